@@ -1,0 +1,247 @@
+"""A session kept connected by one task and one timer, however many calls are waiting."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import math
+import threading
+import time
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Any, cast
+
+from rdzv import host
+from rdzv.protocol.endpoints import Endpoint
+from rdzv.protocol.errors import Error
+from rdzv.session import parting
+from rdzv.session.arguments import Duration, seconds
+from rdzv.session.calls import Call
+from rdzv.session.news import FailureCallback
+from rdzv.session.operation import Operation, T
+from rdzv.session.session import Session, SessionOptions
+
+_TIMER_SECONDS_MIN, _TIMER_SECONDS_MAX = 0.001, 3600.0
+_FAREWELL_BYTES_MAX = 16 * 1024  # with more unsent, the server is not reading and a close would wait for ever
+
+_running_callbacks: set[asyncio.Task[None]] = set()
+
+
+class Link:
+    _loop: asyncio.AbstractEventLoop
+
+    def __init__(self, options: SessionOptions) -> None:
+        self.session = Session(options, self._run_callback)
+        self._task: asyncio.Task[None] | None = None
+        self._connection: _Connection | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = math.inf
+        self._disowned = False
+
+    async def call(self, operation: Operation[T], timeout: Duration | None) -> T:
+        session, loop = self.session, asyncio.get_running_loop()
+        limit = session.options.timeout if timeout is None else seconds("timeout", timeout)
+        if session.ended is not None:
+            raise session.ended.copy()
+        if self._task is None:
+            self._loop = loop
+            self._task = loop.create_task(self._stay_connected())
+            host.open_links.add(self)
+        elif loop is not self._loop:
+            raise RuntimeError("this client belongs to the event loop of its first call: make one for each loop")
+
+        done, now = loop.create_future(), time.monotonic()
+        call = Call(operation, limit, now, partial(_resolve, done, None))
+        session.submit(call, now)
+        self.catch_up()
+        try:
+            await done
+        except asyncio.CancelledError:
+            session.abandon(call)
+            self.catch_up()
+            raise
+        return cast(T, call.result())
+
+    async def part(self, how: parting.Parting) -> None:
+        self._end(how)
+        await asyncio.sleep(0)  # the transport closes in the next turn of the loop
+
+    def part_from_any_thread(self, how: parting.Parting) -> None:
+        if self._task is not None and self.session.ended is None:
+            with suppress(RuntimeError):  # the loop is closed
+                self._loop.call_soon_threadsafe(self._end, how)
+
+    def part_at_exit(self, uncaught: BaseException | None) -> None:
+        if self._loop.is_running():
+            self.part_from_any_thread(parting.exited(uncaught))
+        else:
+            with suppress(RuntimeError):
+                self._end(parting.exited(uncaught))
+
+    def wait_parted(self, seconds: float) -> None:
+        give_up_at = time.monotonic() + seconds
+        while self in host.open_links and self._loop.is_running() and time.monotonic() < give_up_at:
+            time.sleep(_TIMER_SECONDS_MIN)
+
+    def disown(self) -> list[int]:
+        self._disowned = True
+        self.session.disown()
+        connection = self._connection and self._connection.transport.get_extra_info("socket")
+        return [connection.fileno()] if connection else []
+
+    def catch_up(self) -> None:
+        """Do what the session now wants: write, wake up sooner, or stop."""
+        session, connection = self.session, self._connection
+        if self._disowned or self._task is None:
+            return
+        if (output := session.take_output()) and connection and not connection.transport.is_closing():
+            connection.transport.write(output)
+        if session.ended is not None:
+            self._stop()
+        elif session.wake_at < self._timer_due:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer_due = session.wake_at
+            delay = min(max(session.wake_at - time.monotonic(), _TIMER_SECONDS_MIN), _TIMER_SECONDS_MAX)
+            self._timer = self._loop.call_later(delay, self._tick)
+
+    def _end(self, how: parting.Parting) -> None:
+        self.session.end(*how)
+        self.catch_up()
+
+    def _stop(self) -> None:
+        assert self._task is not None
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._connection is not None:
+            self._connection.drop(None)
+        else:
+            self._task.cancel()
+        host.open_links.discard(self)
+
+    def _tick(self) -> None:
+        self._timer_due = math.inf
+        if self._disowned:
+            return
+        try:
+            self.session.tick(time.monotonic())
+        except TimeoutError as silence:
+            if self._connection is not None:
+                self._connection.drop(silence)
+        self.catch_up()
+
+    async def _stay_connected(self) -> None:
+        session = self.session
+        try:
+            while session.ended is None:
+                try:
+                    failure = await (await self._dial()).lost
+                except OSError as error:
+                    failure = error
+                self._connection = None
+                if session.ended is None:
+                    delay = session.connection_lost(failure, time.monotonic())
+                    self.catch_up()
+                    await asyncio.sleep(delay)
+        finally:  # `asyncio.run` cancels this task as it returns
+            if session.ended is None:
+                self._end(parting.exited(None))
+
+    async def _dial(self) -> _Connection:
+        route = self.session.route
+        route.looking_up(time.monotonic())
+        *others, last = host.literal_address(route.endpoint) or await _look_up(route.endpoint)
+        for address in others:
+            with suppress(OSError):
+                return await self._connect(address)
+        return await self._connect(last)
+
+    async def _connect(self, address: host.Address) -> _Connection:
+        family, peer = address
+        self.session.route.connecting(time.monotonic())
+        scope = f"%{peer[3]}" if len(peer) > 3 and peer[3] else ""
+        connecting = self._loop.create_connection(partial(_Connection, self), peer[0] + scope, peer[1], family=family)
+        try:
+            transport, connection = await asyncio.wait_for(connecting, host.CONNECT_SECONDS)
+        except asyncio.TimeoutError:
+            raise TimeoutError from None
+        self._connection = connection
+        try:
+            own_address = host.local_address(transport.get_extra_info("sockname") or peer, peer)
+        except OSError as error:
+            connection.drop(error)
+        else:
+            if self.session.ended is None:
+                self.session.connection_made(own_address, time.monotonic())
+                connection.start()
+            self.catch_up()
+        return connection
+
+    def _run_callback(self, callback: FailureCallback, error: Error) -> None:
+        task = self._loop.create_task(_call_and_await(callback, error))
+        _running_callbacks.add(task)
+        task.add_done_callback(_running_callbacks.discard)
+
+
+class _Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._early: list[bytes] | None = []  # what a server that is not ours says before it is greeted
+        self.lost: asyncio.Future[OSError | None] = asyncio.get_running_loop().create_future()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def start(self) -> None:
+        early, self._early = self._early or (), None
+        for data in early:
+            self.data_received(data)
+
+    def data_received(self, data: bytes) -> None:
+        if self._early is not None:
+            self._early.append(data)
+            return
+        try:
+            self._link.session.receive(data, time.monotonic())
+        except ConnectionError as error:
+            self.drop(error)
+        self._link.catch_up()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        _resolve(self.lost, exc if isinstance(exc, OSError) else None)
+
+    def drop(self, error: OSError | None) -> None:
+        """Without an error, what is written still goes out."""
+        if error is None and self.transport.get_write_buffer_size() < _FAREWELL_BYTES_MAX:
+            self.transport.close()
+        else:
+            self.transport.abort()
+        _resolve(self.lost, error)
+
+
+def _resolve(future: asyncio.Future[Any], result: object) -> None:
+    if not future.done():
+        future.set_result(result)
+
+
+async def _call_and_await(callback: FailureCallback, error: Error) -> None:
+    if inspect.isawaitable(result := callback(error)):
+        await result
+
+
+def _look_up(endpoint: Endpoint) -> asyncio.Future[list[host.Address]]:
+    """Not on the loop's executor, whose threads would hold up the exit while a resolver stalls."""
+    found: Future[list[host.Address]] = Future()
+
+    def look_up() -> None:
+        if found.set_running_or_notify_cancel():
+            try:
+                found.set_result(host.look_up(endpoint))
+            except OSError as error:
+                found.set_exception(error)
+
+    threading.Thread(target=look_up, name="rdzv-look-up", daemon=True).start()
+    return asyncio.wrap_future(found)

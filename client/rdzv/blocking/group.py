@@ -1,0 +1,147 @@
+"""The blocking group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, MutableSequence
+from contextlib import suppress
+from types import TracebackType
+from typing import Any
+
+from rdzv.blocking.link import Link
+from rdzv.blocking.store import GenerationStore, Store
+from rdzv.protocol.errors import Error, GroupFailed, JobClosed
+from rdzv.protocol.messages import Member, Seat
+from rdzv.session import parting
+from rdzv.session.application import Application, takes_join_arguments
+from rdzv.session.arguments import Duration
+from rdzv.session.place import Place
+from rdzv.session.store_operations import StoreOperations
+
+
+@takes_join_arguments
+def join(application: Application) -> Group:
+    link = Link(application.options)
+    try:
+        return Group(application, link, link.call(application.join(), None))
+    except BaseException:
+        link.part(parting.closed())
+        raise
+
+
+class Group(Place):
+    """A member's handle on its generation. Leaving `with` passes the exit barrier, or on an exception fails
+    the group. Any thread may call it."""
+
+    def __init__(self, application: Application, link: Link, seat: Seat) -> None:
+        super().__init__(application, link.session, seat)
+        self._link = link
+        self.store: Store = GenerationStore(link, StoreOperations(seat.generation, self._news))
+
+    def __enter__(self) -> Group:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        exception: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._link.session.parted:
+            return
+        if exception is not None and not parting.is_normal_exit(exception):
+            self._newest()._part_raising(exception)
+            return
+        try:
+            self._newest().close()
+        except BaseException as failure:
+            self._link.part(parting.after_closing(failure))
+            raise
+
+    def members(self, *, timeout: Duration | None = None) -> list[Member]:
+        """Every member, by rank."""
+        return self._link.call(self._operations.members(), timeout)
+
+    def barrier(
+        self, name: str = "default", ranks: Iterable[int] | None = None, *, timeout: Duration | None = None
+    ) -> None:
+        """Wait for all members, or for `ranks`. After a timeout, calling again resumes the same round."""
+        self._link.call(self._operations.barrier(name, ranks), timeout)
+
+    def broadcast(
+        self, value: Any = None, src: int = 0, *, pickle: bool = False, timeout: Duration | None = None
+    ) -> Any:
+        """Return the value of rank `src` on every member."""
+        return self._link.call(self._operations.broadcast(value, src, pickle), timeout)
+
+    def broadcast_object_list(
+        self,
+        objects: MutableSequence[Any],
+        src: int = 0,
+        *,
+        pickle: bool = False,
+        timeout: Duration | None = None,
+    ) -> None:
+        """Fill `objects` with those of rank `src`, whatever it held."""
+        self._link.call(self._operations.broadcast_object_list(objects, src, pickle), timeout)
+
+    def all_gather(self, value: Any, *, pickle: bool = False, timeout: Duration | None = None) -> list[Any]:
+        """Return every member's value, by rank."""
+        return self._link.call(self._operations.all_gather(value, pickle), timeout)
+
+    def gather(
+        self, value: Any, dst: int = 0, *, pickle: bool = False, timeout: Duration | None = None
+    ) -> list[Any] | None:
+        """Return every member's value on rank `dst`, and None elsewhere."""
+        return self._link.call(self._operations.gather(value, dst, pickle), timeout)
+
+    def scatter(
+        self,
+        values: Iterable[Any] | None = None,
+        src: int = 0,
+        *,
+        pickle: bool = False,
+        timeout: Duration | None = None,
+    ) -> Any:
+        """Return this member's item of the `values` of rank `src`."""
+        return self._link.call(self._operations.scatter(values, src, pickle), timeout)
+
+    def close(self, *, timeout: Duration | None = None) -> None:
+        """Pass the exit barrier and end the session. The default timeout is `exit_timeout`."""
+        try:
+            self._link.call(self._operations.close(), self._application.exit_timeout if timeout is None else timeout)
+        except JobClosed as closed:
+            if closed.failed:
+                raise
+        self._link.part(self._finished())
+
+    def leave(self) -> None:
+        """Leave the job and end the session. The others' generation ends, and the job stays open."""
+        newest = self._newest()
+        try:
+            if newest._news.ending is None:
+                with suppress(Error):
+                    self._link.call(newest._operations.abort("left", ""), parting.CAUSE_SECONDS)
+        finally:
+            self._link.part(newest._left())
+
+    def abort(self, reason: str, final: bool = False, *, timeout: Duration | None = None) -> None:
+        """End this generation for everyone. With `final`, also close the job as failed."""
+        with suppress(GroupFailed, JobClosed):
+            self._link.call(self._operations.abort("aborted", str(reason), final=final), timeout)
+
+    def rejoin(self, *, timeout: Duration | None = None) -> Group:
+        """Return the group of the next generation, ending this one if it is still live."""
+        newest = self._newest()
+        if newest is not self and newest._news.ending is None:
+            return newest
+        seat = self._link.call(self._application.join(parting.reason_for_rejoining()), timeout)
+        return Group(self._application, self._link, seat)
+
+    def _part_raising(self, exception: BaseException) -> None:
+        try:
+            if isinstance(exception, Exception):  # Ctrl-C waits for nothing
+                self._link.call(self._operations.report(exception), parting.CAUSE_SECONDS)
+        except Error as cause:
+            parting.note_first_cause(exception, cause, self.rank)
+        finally:
+            self._link.part(parting.raised(exception))

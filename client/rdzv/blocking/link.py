@@ -1,0 +1,232 @@
+"""A session kept connected by a daemon thread.
+
+Only that thread touches the session and the socket. Callers post work to it and wait, so they need no lock, and
+neither Ctrl-C nor a signal handler that makes a call of its own can catch the session half changed.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import select
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import cast
+
+from rdzv import host
+from rdzv.protocol.errors import Error
+from rdzv.session import parting
+from rdzv.session.arguments import Duration, seconds
+from rdzv.session.calls import Call
+from rdzv.session.news import FailureCallback
+from rdzv.session.operation import Operation, T
+from rdzv.session.session import Session, SessionOptions
+
+_READ_BYTES = 64 * 1024
+_WAIT_SLICE_SECONDS = 0.25  # a signal taken by another thread interrupts no wait
+_POLL_SECONDS_MAX = 3600.0
+
+
+class Link:
+    def __init__(self, options: SessionOptions) -> None:
+        self.session = Session(options, _run_on_own_thread)
+        self._posted: deque[Callable[[], object]] = deque()
+        self._thread: threading.Thread | None = None
+        self._lifecycle = threading.RLock()  # keeps a caller from waking a pipe that is being closed
+        self._wake_reader = self._wake_writer = -1
+        self._stopped = self._disowned = False
+        self._socket: socket.socket | None = None
+        self._dialing: socket.socket | None = None
+        self._dial_at = 0.0
+        self._unsent: deque[memoryview] = deque()
+
+    # In the callers' threads
+
+    def call(self, operation: Operation[T], timeout: Duration | None) -> T:
+        limit = self.session.options.timeout if timeout is None else seconds("timeout", timeout)
+        done = threading.Lock()
+        done.acquire()
+        call = Call(operation, limit, time.monotonic(), done.release)
+        try:
+            if not self._post(lambda: self.session.submit(call, time.monotonic())):
+                assert self.session.ended is not None
+                raise self.session.ended.copy()
+            while not done.acquire(timeout=_WAIT_SLICE_SECONDS):
+                pass
+        except BaseException:
+            self._post(partial(self.session.abandon, call))
+            raise
+        return cast(T, call.result())
+
+    def part(self, how: parting.Parting) -> None:
+        self.start_parting(how)
+        self.wait_parted(host.FAREWELL_SECONDS)
+
+    def start_parting(self, how: parting.Parting) -> None:
+        if self._disowned:
+            return
+        with self._lifecycle:
+            if self._thread is None:
+                self._stopped = True
+                self.session.end(*how)
+            else:
+                self._post(partial(self.session.end, *how))
+
+    def part_at_exit(self, uncaught: BaseException | None) -> None:
+        self.start_parting(parting.exited(uncaught))
+
+    def wait_parted(self, seconds: float) -> None:
+        if self._thread is not None and not self._disowned:
+            self._thread.join(seconds)
+
+    def disown(self) -> list[int]:
+        self._disowned = True
+        self.session.disown()
+        return [connection.fileno() for connection in (self._socket, self._dialing) if connection is not None]
+
+    def _post(self, work: Callable[[], object]) -> bool:
+        if self._disowned:
+            return False
+        with self._lifecycle:
+            if self._stopped:
+                return False
+            if self._thread is None:
+                self._start()
+            self._posted.append(work)
+            with suppress(BlockingIOError):
+                os.write(self._wake_writer, b".")
+        return True
+
+    def _start(self) -> None:
+        self._wake_reader, self._wake_writer = os.pipe()
+        os.set_blocking(self._wake_writer, False)
+        host.open_links.add(self)
+        self._thread = threading.Thread(target=self._run, name="rdzv", daemon=True)
+        self._thread.start()
+
+    # In the link's thread
+
+    def _run(self) -> None:
+        try:
+            while self.session.ended is None:
+                try:
+                    self._turn()
+                except OSError as error:
+                    self._disconnect(error)
+            self._write()
+        finally:
+            self.session.end(Error("the client's thread has failed: its traceback is on stderr"), failed=True)
+            with self._lifecycle:
+                self._stopped = True
+                os.close(self._wake_reader)
+                os.close(self._wake_writer)
+            self._run_posted()
+            if self._socket is not None:
+                self._socket.close()
+            host.open_links.discard(self)
+
+    def _turn(self) -> None:
+        session = self.session
+        if time.monotonic() >= self._dial_at:
+            self._dial_at = math.inf
+            threading.Thread(target=self._dial, name="rdzv-dial", daemon=True).start()
+        self._write()
+
+        poller = select.poll()
+        poller.register(self._wake_reader, select.POLLIN)
+        if self._socket is not None:
+            poller.register(self._socket, select.POLLIN | (select.POLLOUT if self._unsent else 0))
+        delay = min(session.wake_at, self._dial_at) - time.monotonic()
+        ready = dict(poller.poll(1000 * min(max(delay, 0), _POLL_SECONDS_MAX)))
+
+        if self._socket is not None and ready.get(self._socket.fileno(), 0) & ~select.POLLOUT:
+            self._read(self._socket)
+        if self._wake_reader in ready:
+            os.read(self._wake_reader, _READ_BYTES)
+            self._run_posted()
+        session.tick(time.monotonic())
+
+    def _run_posted(self) -> None:
+        while self._posted:
+            self._posted.popleft()()
+
+    def _read(self, connection: socket.socket) -> None:
+        with suppress(BlockingIOError):
+            if data := connection.recv(_READ_BYTES):
+                self.session.receive(data, time.monotonic())
+            else:
+                self._disconnect(None)
+
+    def _write(self) -> None:
+        if output := self.session.take_output():
+            self._unsent.append(memoryview(output))
+        try:
+            while self._unsent and self._socket is not None:
+                sent = self._socket.send(self._unsent[0])
+                self._unsent[0] = self._unsent[0][sent:]
+                if not self._unsent[0]:
+                    self._unsent.popleft()
+        except BlockingIOError:
+            pass
+        except OSError:  # the server's last replies may still be there to read, and reading finds the end
+            self._unsent.clear()
+
+    def _disconnect(self, error: OSError | None) -> None:
+        connection, self._socket = self._socket, None
+        if connection is not None:
+            connection.close()
+        self._unsent.clear()
+        now = time.monotonic()
+        self._dial_at = now + self.session.connection_lost(error, now)
+
+    def _adopt(self, connection: socket.socket, address: str) -> None:
+        if self.session.ended is not None:
+            connection.close()
+            return
+        self._socket, self._dialing = connection, None
+        self.session.connection_made(address, time.monotonic())
+
+    # In a thread of its own for each attempt, since a look-up cannot be interrupted
+
+    def _dial(self) -> None:
+        route = self.session.route
+        endpoint, failure = route.endpoint, None
+        try:
+            route.looking_up(time.monotonic())
+            addresses = host.literal_address(endpoint) or host.look_up(endpoint)
+        except OSError as error:
+            addresses, failure = [], error
+        for address in addresses:
+            route.connecting(time.monotonic())
+            try:
+                connection, own_address = self._connect(address)
+            except OSError as error:
+                failure = error
+            else:
+                if not self._post(partial(self._adopt, connection, own_address)):
+                    connection.close()
+                return
+        self._post(partial(self._disconnect, failure))
+
+    def _connect(self, address: host.Address) -> tuple[socket.socket, str]:
+        family, peer = address
+        connection = self._dialing = socket.socket(family)
+        try:
+            connection.settimeout(host.CONNECT_SECONDS)
+            connection.connect(peer)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            connection.setblocking(False)
+            return connection, host.local_address(connection.getsockname(), peer)
+        except OSError:
+            connection.close()
+            raise
+
+
+def _run_on_own_thread(callback: FailureCallback, error: Error) -> None:
+    """So that a callback may block, or call the client."""
+    threading.Thread(target=callback, args=(error,), name="rdzv-on-failure", daemon=True).start()

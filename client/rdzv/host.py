@@ -1,0 +1,95 @@
+"""What the client needs from its host: addresses, a free port, and a part in the process's forks and exit."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import socket
+import sys
+import time
+from contextlib import suppress
+from typing import Any, Protocol
+
+from rdzv.protocol.endpoints import Endpoint
+
+Address = tuple[socket.AddressFamily, tuple[Any, ...]]
+
+CONNECT_SECONDS = 5.0
+FAREWELL_SECONDS = 0.5  # the most that saying goodbye may hold up a caller, or the exit of the process
+
+
+def literal_address(endpoint: Endpoint) -> list[Address]:
+    """The endpoint's address if it is written as one. No resolver is asked."""
+    family = socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET
+    try:
+        socket.inet_pton(family, endpoint.host)
+    except OSError:
+        return []
+    return [(family, tuple(endpoint))]
+
+
+def look_up(endpoint: Endpoint) -> list[Address]:
+    """May block for as long as the resolver likes, so call it on a daemon thread."""
+    try:
+        found = socket.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)
+    except UnicodeError as error:
+        raise socket.gaierror(socket.EAI_NONAME, str(error)) from None
+    return [(family, address) for family, _, _, _, address in found]
+
+
+def local_address(own: tuple[Any, ...], peer: tuple[Any, ...]) -> str:
+    if own[:2] == peer[:2]:  # TCP can connect a socket to itself when nothing listens on a local port
+        raise ConnectionRefusedError("Connection refused")
+    return str(own[0])
+
+
+def free_port(other_than: int = 0) -> int:
+    """A port that nothing on this host uses now, in either family."""
+    try:
+        probe = socket.socket(socket.AF_INET6)
+        probe.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
+    except OSError:
+        probe = socket.socket(socket.AF_INET)
+    with probe:
+        probe.bind(("", 0))
+        port: int = probe.getsockname()[1]
+        return port if port != other_than else free_port()
+
+
+class OpenLink(Protocol):
+    def disown(self) -> list[int]:
+        """In a forked child: refuse all use from now on, and return the descriptors shared with the parent."""
+
+    def part_at_exit(self, uncaught: BaseException | None) -> None:
+        """Start saying goodbye."""
+
+    def wait_parted(self, seconds: float) -> None: ...
+
+
+open_links: set[OpenLink] = set()
+
+
+def _after_fork_in_child() -> None:
+    if not open_links:
+        return
+    # Each descriptor is replaced, not closed: its object will close that number some day.
+    null = os.open(os.devnull, os.O_RDWR)
+    for link in open_links:
+        for descriptor in link.disown():
+            with suppress(OSError):
+                os.dup2(null, descriptor, inheritable=False)
+    os.close(null)
+    open_links.clear()
+
+
+def _at_exit() -> None:
+    links = list(open_links)
+    for link in links:
+        link.part_at_exit(getattr(sys, "last_value", None))
+    give_up_at = time.monotonic() + FAREWELL_SECONDS
+    for link in links:
+        link.wait_parted(max(give_up_at - time.monotonic(), 0))
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)
+atexit.register(_at_exit)

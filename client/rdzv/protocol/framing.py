@@ -1,0 +1,165 @@
+"""Frames: a 4-byte big-endian length, then one msgpack array.
+
+A request is `[id, lane, operation, arguments]` and a reply is `[id, kind, payload]`. Ids and lanes are written
+at a fixed width, so the rest of a message is encoded once and reused under any id.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import msgpack
+
+from rdzv.protocol.errors import Error, InvalidRequest, LimitError
+
+GREETING_FRAME_BYTES = 4096
+
+_LENGTH = struct.Struct(">I")
+_REQUEST_HEAD = struct.Struct(">IBBQBH")
+_REPLY_HEAD = struct.Struct(">IBBQ")
+_BINARY_HEAD = struct.Struct(">BI")
+_ARRAY_OF_3, _ARRAY_OF_4, _UINT16, _UINT64, _BINARY32 = 0x93, 0x94, 0xCD, 0xCF, 0xC6
+_ARRAY_MARKERS = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
+_COPY_BYTES_MAX = 16 * 1024
+_REQUEST_DEPTH_MAX = 3
+
+
+class FrameReader:
+    """Cuts a byte stream into frames, however it was split on the way."""
+
+    __slots__ = ("_buffer", "_start", "max_bytes")
+
+    def __init__(self) -> None:
+        self.max_bytes = GREETING_FRAME_BYTES
+        self._buffer: bytes | bytearray = b""
+        self._start = 0
+
+    def feed(self, data: bytes) -> None:
+        if not self._buffer:
+            self._buffer = data
+            return
+        if self._start or isinstance(self._buffer, bytes):
+            self._buffer = bytearray(memoryview(self._buffer)[self._start :])
+            self._start = 0
+        self._buffer += data
+
+    def next_frame(self) -> bytes | bytearray | None:
+        """The next whole frame, if there is one. A length past the limit raises before its bytes come."""
+        buffer, start = self._buffer, self._start + _LENGTH.size
+        if len(buffer) < start:
+            return None
+        (length,) = _LENGTH.unpack_from(buffer, self._start)
+        if length > self.max_bytes:
+            raise LimitError(f"a frame of {length} bytes is past the limit of {self.max_bytes}")
+        end = start + length
+        if len(buffer) < end:
+            return None
+        if len(buffer) == end:
+            self._buffer, self._start = b"", 0
+        else:
+            self._start = end
+        return buffer[start:end]
+
+
+def encode_request(operation: str, arguments: Sequence[Any] = ()) -> bytes:
+    return msgpack.packb(operation) + msgpack.packb(arguments)
+
+
+def request_frame(request_id: int, lane: int, encoded: bytes) -> bytes:
+    return _REQUEST_HEAD.pack(request_length(encoded), _ARRAY_OF_4, _UINT64, request_id, _UINT16, lane) + encoded
+
+
+def request_length(encoded: bytes) -> int:
+    return _REQUEST_HEAD.size - _LENGTH.size + len(encoded)
+
+
+def decode_request(frame: bytes | bytearray, max_items: int) -> Any:
+    """Decode untrusted bytes in memory proportional to `max_items`, whatever they claim or nest."""
+    try:
+        if len(frame) <= GREETING_FRAME_BYTES:
+            return msgpack.unpackb(frame)
+        return _BoundedDecoder(frame, max_items).decode()
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise InvalidRequest(f"the frame is not a request in msgpack ({type(error).__name__})") from None
+
+
+class _BoundedDecoder:
+    """msgpack limits each array but not their sum, and one byte on the wire can cost 60 in memory."""
+
+    def __init__(self, frame: bytes | bytearray, max_items: int) -> None:
+        self._frame = frame
+        self._max_items = max_items
+        self._items_left = 2 * max_items + 64
+        self._unpacker = msgpack.Unpacker(max_buffer_size=len(frame), max_array_len=0, max_map_len=0)
+        self._unpacker.feed(frame)
+        self._cut_short = False
+
+    def decode(self) -> Any:
+        message = self._next(depth=1)
+        if not self._cut_short and self._unpacker.tell() != len(self._frame):
+            raise ValueError("bytes follow the message")
+        return message
+
+    def _next(self, depth: int) -> Any:
+        unpacker = self._unpacker
+        position = unpacker.tell()
+        if position == len(self._frame) or self._frame[position] not in _ARRAY_MARKERS:
+            return unpacker.unpack()
+        count = unpacker.read_array_header()
+        if depth == _REQUEST_DEPTH_MAX and count > self._max_items:
+            self._cut_short = True
+            return TooLong(count)
+        self._items_left -= count
+        if self._items_left < 0:
+            raise ValueError("too many items")
+        if depth == _REQUEST_DEPTH_MAX:
+            return [unpacker.unpack() for _ in range(count)]
+        return [self._next(depth + 1) for _ in range(count) if not self._cut_short]
+
+
+class TooLong:
+    """Stands for a list that was not worth decoding, so that its request alone can be refused."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+
+class Reply:
+    """What the server says, to one client or to many. It is encoded when first sent, and only once."""
+
+    __slots__ = ("_encoded", "kind", "payload", "size")
+
+    def __init__(self, kind: str, payload: Any = None, size: int = 0) -> None:
+        self.kind = kind
+        self.payload = payload
+        self.size = size  # roughly the payload's bytes, where they may be many
+        self._encoded: tuple[bytes, bytes] | None = None
+
+    @classmethod
+    def of_error(cls, error: Error) -> Reply:
+        return cls("error", error.to_wire())
+
+    def frame(self, request_id: int) -> tuple[bytes, bytes]:
+        """The frame in two parts. The second is empty, or large and shared with other receivers."""
+        start, rest = self._encoded or self._encode()
+        length = _REPLY_HEAD.size - _LENGTH.size + len(start) + len(rest)
+        return _REPLY_HEAD.pack(length, _ARRAY_OF_3, _UINT64, request_id) + start, rest
+
+    def _encode(self) -> tuple[bytes, bytes]:
+        kind, payload = msgpack.packb(self.kind), self.payload
+        if type(payload) is bytes and len(payload) > _COPY_BYTES_MAX:
+            self._encoded = kind + _BINARY_HEAD.pack(_BINARY32, len(payload)), payload
+        else:
+            packed = msgpack.packb(payload)
+            self._encoded = (kind, packed) if len(packed) > _COPY_BYTES_MAX else (kind + packed, b"")
+        return self._encoded
+
+
+def decode_reply(frame: bytes | bytearray) -> tuple[int, str, Any]:
+    try:
+        request_id, kind, payload = msgpack.unpackb(frame)
+    except (ValueError, TypeError, msgpack.UnpackException):
+        raise InvalidRequest("the frame is not a reply in msgpack") from None
+    return request_id, kind, payload

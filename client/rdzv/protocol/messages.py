@@ -1,0 +1,96 @@
+"""The records that travel as arrays, and the constants that both sides must agree on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+VERSION = 1
+DEFAULT_PORT = 29400
+LANES = 65536
+JOB_STORE = 0  # in place of a generation: the store that outlives them
+SESSION_LINGER_SECONDS = 600.0  # how long a session without a connection is remembered
+REASON_LENGTH_MAX = 2000
+DETAIL_LENGTH_MAX = 4000
+
+
+class Hello(NamedTuple):
+    """The greeting: the first request on every connection."""
+
+    version: int
+    job: str
+    session: bytes
+    attempt: int
+    resume: bool
+    ttl: float
+    reconnect_grace: float
+    address: str
+    token: str | None
+
+
+class Terms(NamedTuple):
+    """How a job's generations are formed."""
+
+    min_size: int
+    max_size: int
+    multiple_of: int
+    last_call: float
+    rejoin_timeout: float
+    max_restarts: int | None
+
+    def usable(self, count: int) -> int:
+        """How many of `count` members a generation can take."""
+        count = min(count, self.max_size)
+        return count - count % self.multiple_of
+
+    def describe_size(self) -> str:
+        fixed = self.min_size == self.max_size
+        size = f"size={self.min_size}" if fixed else f"size=({self.min_size}, {self.max_size})"
+        return size if self.multiple_of == 1 else f"{size} with multiple_of={self.multiple_of}"
+
+
+class Profile(NamedTuple):
+    """What a member says of itself when it joins."""
+
+    name: str
+    host: str
+    address: str | None
+    port: int
+    rank: int | None
+    slots: int
+    role: str
+    topology: Sequence[str]
+
+
+class Seat(NamedTuple):
+    """The reply to a join: a member's place in its generation, of one size however many there are."""
+
+    generation: int
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    node_rank: int
+    node_count: int
+    first_worker: int
+    world_size: int
+    first_local_worker: int
+    local_world_size: int
+    first_role_worker: int
+    role_world_size: int
+    master_addr: str
+    master_port: int
+    restarts: int
+    warning: str | None
+
+
+class Member(NamedTuple):
+    """One row of `Group.members()`. `stayed` is true for a process that was in the generation before."""
+
+    rank: int
+    name: str
+    host: str
+    address: str
+    stayed: bool
+    slots: int
+    role: str

@@ -1,0 +1,163 @@
+"""Each operation's arguments. The client checks them to tell its caller, the server to protect itself."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from rdzv.protocol.messages import DETAIL_LENGTH_MAX, REASON_LENGTH_MAX, Profile, Terms
+
+COLLECTIVES = ("broadcast", "broadcast_object_list", "all_gather", "gather", "scatter")
+INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
+
+_NAME_LENGTH_MAX = 255
+_TOPOLOGY_DEPTH_MAX = 16
+_TOKEN_LENGTH_MAX = 512
+_COUNT_MAX = 2**31 - 1
+_TTL_SECONDS_MIN = 0.1
+
+
+class Rule(NamedTuple):
+    types: tuple[type, ...]
+    expected: str
+    accepts: Callable[[Any], object] | None = None
+
+    def or_none(self) -> Rule:
+        accepts = self.accepts
+        return Rule(
+            (*self.types, type(None)),
+            self.expected,
+            accepts and (lambda value: value is None or accepts(value)),
+        )
+
+
+def _is_name(text: object) -> bool:
+    return type(text) is str and 0 < len(text) <= _NAME_LENGTH_MAX and text.isprintable()
+
+
+def _integer(least: int, most: int = _COUNT_MAX) -> Rule:
+    return Rule((int,), f"an integer from {least} to {most}", lambda value: least <= value <= most)
+
+
+def _seconds(least: float) -> Rule:
+    return Rule((float, int), f"at least {least:g} seconds", lambda value: value >= least)
+
+
+def _text(length_max: int) -> Rule:
+    return Rule((str,), f"a string of at most {length_max} characters", lambda text: len(text) <= length_max)
+
+
+def _list_of(item_type: type) -> Rule:
+    return Rule((list,), f"a list of {item_type.__name__}", lambda items: set(map(type, items)) <= {item_type})
+
+
+def _one_of(*choices: str) -> Rule:
+    return Rule((str,), f"one of {', '.join(choices)}", choices.__contains__)
+
+
+_NAME = Rule((str,), f"a string of 1 to {_NAME_LENGTH_MAX} printable characters", _is_name)
+_KEY = Rule((str,), "a string")
+_VALUE = Rule((bytes,), "bytes")
+_FLAG = Rule((bool,), "True or False")
+_GENERATION = _integer(0, INT64_MAX)
+_REASON = _text(REASON_LENGTH_MAX)
+_FAILURE_KIND = _one_of("died", "raised", "aborted", "left")
+_ONE_KEY = {"generation": _GENERATION, "key": _KEY}
+_MANY_KEYS = {"generation": _GENERATION, "keys": _list_of(str)}
+
+OPERATIONS: dict[str, dict[str, Rule]] = {
+    "hello": {
+        "version": _integer(1),
+        "job": _NAME,
+        "session": Rule((bytes,), "16 random bytes", lambda session: len(session) == 16),
+        "attempt": _integer(1, INT64_MAX),
+        "resume": _FLAG,
+        "ttl": _seconds(_TTL_SECONDS_MIN),
+        "reconnect_grace": _seconds(0),
+        "address": _NAME,
+        "token": _text(_TOKEN_LENGTH_MAX).or_none(),
+    },
+    "ping": {},
+    "cancel": {},
+    "bye": {"kind": _FAILURE_KIND.or_none(), "reason": _REASON},
+    "join": {
+        "min_size": _integer(1),
+        "max_size": _integer(1),
+        "multiple_of": _integer(1),
+        "last_call": _seconds(0),
+        "rejoin_timeout": _seconds(0),
+        "max_restarts": _integer(0).or_none(),
+        "name": _NAME,
+        "host": _NAME,
+        "address": _NAME.or_none(),
+        "port": _integer(0, 65535),
+        "rank": _integer(0).or_none(),
+        "slots": _integer(1),
+        "role": _NAME,
+        "topology": Rule(
+            (list,),
+            f"at most {_TOPOLOGY_DEPTH_MAX} names, each {_NAME.expected}",
+            lambda path: len(path) <= _TOPOLOGY_DEPTH_MAX and all(map(_is_name, path)),
+        ),
+        "reason": _REASON.or_none(),
+    },
+    "members": {"generation": _GENERATION},
+    "barrier": {"generation": _GENERATION, "name": _NAME, "ranks": _list_of(int)},
+    "collective": {
+        "generation": _GENERATION,
+        "kind": _one_of(*COLLECTIVES),
+        "root": _integer(0),
+        "pickle": _FLAG,
+        "parts": _list_of(bytes),
+    },
+    "close": {"generation": _GENERATION},
+    "abort": {
+        "generation": _GENERATION,
+        "kind": _FAILURE_KIND,
+        "reason": _REASON,
+        "detail": _text(DETAIL_LENGTH_MAX),
+        "final": _FLAG,
+    },
+    "set": {**_ONE_KEY, "value": _VALUE},
+    "get": _ONE_KEY,
+    "add": {**_ONE_KEY, "amount": _integer(INT64_MIN, INT64_MAX)},
+    "append": {**_ONE_KEY, "value": _VALUE},
+    "compare_set": {**_ONE_KEY, "expected": _VALUE.or_none(), "desired": _VALUE},
+    "check": _MANY_KEYS,
+    "wait": _MANY_KEYS,
+    "delete": _ONE_KEY,
+    "multi_get": _MANY_KEYS,
+    "multi_set": {**_MANY_KEYS, "values": _list_of(bytes)},
+    "keys": {"generation": _GENERATION, "prefix": _KEY},
+    "queue_push": {**_ONE_KEY, "value": _VALUE},
+    "queue_pop": _ONE_KEY,
+    "queue_len": _ONE_KEY,
+}
+
+
+def check_arguments(operation: str, arguments: Sequence[Any]) -> None:
+    """Raise `TypeError` or `ValueError`, naming the argument and what it should be."""
+    rules = OPERATIONS.get(operation)
+    if rules is None:
+        raise ValueError(f"there is no operation {reprlib.repr(operation)}")
+    if len(arguments) != len(rules):
+        raise TypeError(f"{operation} takes {len(rules)} arguments ({', '.join(rules)}), not {len(arguments)}")
+    for (name, (types, expected, accepts)), value in zip(rules.items(), arguments):  # noqa: B905
+        if type(value) not in types:
+            raise TypeError(f"{name} must be {expected}, not {type(value).__name__}")
+        if accepts is not None and not accepts(value):
+            shown = "a longer one" if name == "token" else reprlib.repr(value)
+            raise ValueError(f"{name} must be {expected}, not {shown}")
+
+
+def check_join(terms: Terms, profile: Profile) -> None:
+    """Raise `ValueError` for arguments that are fine one by one but not together."""
+    if terms.min_size > terms.max_size:
+        raise ValueError(f"size must be (min, max) with min <= max, not ({terms.min_size}, {terms.max_size})")
+    if terms.usable(terms.max_size) < terms.min_size:
+        raise ValueError(f"{terms.describe_size()} allows no group: change size or multiple_of")
+    if profile.rank is not None and terms.min_size != terms.max_size:
+        raise ValueError(f"rank= needs a fixed size, not {terms.describe_size()}: drop rank or fix the size")
+    if profile.rank is not None and profile.rank >= terms.max_size:
+        raise ValueError(f"rank must be from 0 to {terms.max_size - 1} at {terms.describe_size()}, not {profile.rank}")

@@ -1,0 +1,121 @@
+"""The arguments of `join`, stated once for both front ends."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ParamSpec
+
+from rdzv.host import free_port
+from rdzv.protocol.messages import Profile, Seat, Terms
+from rdzv.protocol.operations import check_arguments, check_join
+from rdzv.session.arguments import Duration, integer, seconds, trimmed
+from rdzv.session.operation import Operation, T
+from rdzv.session.options import session_options
+
+P = ParamSpec("P")
+
+
+class Application:
+    """Join `job`, wait until its generation is sealed, and return this member's group.
+
+    `size` counts members: a number, or `(min, max)`. `job`, `endpoint` and `token` default to `RDZV_JOB`,
+    `RDZV_ENDPOINT` (else 127.0.0.1:29400) and `RDZV_TOKEN`. Times are seconds or a `timedelta`, and `math.inf`
+    is no limit. `timeout` bounds the join, and is the default of the group's calls. See docs/api.md.
+    """
+
+    def __init__(
+        self,
+        job: str | None = None,
+        *,
+        size: int | tuple[int, int] | None = None,
+        endpoint: str | None = None,
+        name: str | None = None,
+        host: str | None = None,
+        address: str | None = None,
+        rank: int | None = None,
+        slots: int = 1,
+        role: str = "default",
+        topology: str | Sequence[str] = (),
+        multiple_of: int = 1,
+        last_call: Duration = 5,
+        rejoin_timeout: Duration = 60,
+        ttl: Duration = 15,
+        reconnect_grace: Duration = 1,
+        server_timeout: Duration | None = None,
+        timeout: Duration = 600,
+        exit_timeout: Duration = 300,
+        token: str | None = None,
+    ) -> None:
+        self.options = session_options(job, endpoint, token, timeout, ttl, reconnect_grace, server_timeout)
+        self.exit_timeout = seconds("exit_timeout", exit_timeout)
+        self.terms = Terms(
+            *_size_range(size),
+            integer("multiple_of", multiple_of),
+            seconds("last_call", last_call),
+            seconds("rejoin_timeout", rejoin_timeout),
+            max_restarts=None,
+        )
+        self.profile = Profile(
+            name=f"pid{os.getpid()}-{os.urandom(6).hex()}" if name is None else trimmed(name),
+            host=(socket.gethostname() or "localhost") if host is None else trimmed(host),
+            address=address.strip().strip("[]") if isinstance(address, str) else address,
+            port=0,
+            rank=None if rank is None else integer("rank", rank),
+            slots=integer("slots", slots),
+            role=trimmed(role),
+            topology=_topology_path(topology),
+        )
+        self.newest: object = None  # the group of the latest generation that this member was in
+        check_arguments("join", (*self.terms, *self.profile, None))
+        check_join(self.terms, self.profile)
+
+    def join(self, reason: str | None = None) -> Operation[Seat]:
+        """Any member may become rank 0, so each offers a port, and never the same one twice running."""
+        self.profile = self.profile._replace(port=free_port(other_than=self.profile.port))
+        return Operation("join", (*self.terms, *self.profile, reason), _decode_seat, resumes="join")
+
+
+def _with_arguments_of(
+    prepare: Callable[P, Application],
+) -> Callable[[Callable[[Application], T]], Callable[P, T]]:
+    def decorate(function: Callable[[Application], T]) -> Callable[P, T]:
+        def join(*args: P.args, **kwargs: P.kwargs) -> T:
+            return function(prepare(*args, **kwargs))
+
+        join.__doc__, join.__module__, join.__qualname__ = prepare.__doc__, function.__module__, "join"
+        join.__dict__["__wrapped__"] = prepare  # for help() and inspect.signature
+        return join
+
+    return decorate
+
+
+takes_join_arguments = _with_arguments_of(Application)
+Application.__init__.__qualname__ = "join"  # the name in Python's own complaint about a misspelt keyword
+
+
+def _decode_seat(payload: list[Any]) -> Seat:
+    return Seat(*payload[: len(Seat._fields)])
+
+
+def _size_range(size: object) -> tuple[int, int]:
+    if size is None:
+        raise ValueError("size is missing: pass the number of members, or (min, max)")
+    bounds = size if isinstance(size, (tuple, list)) else (size, size)
+    if len(bounds) != 2:
+        raise ValueError(f"size must be a number or (min, max), not {size!r}")
+    least, most = (integer("size", bound) for bound in bounds)
+    if least < 1:
+        raise ValueError(f"size must be at least 1, not {size!r}")
+    if least > most:
+        raise ValueError(f"size must be (min, max) with min <= max, not {size!r}")
+    return least, most
+
+
+def _topology_path(topology: object) -> list[str]:
+    if isinstance(topology, str):
+        return [part.strip() for part in topology.split("/") if part.strip()]
+    if not isinstance(topology, Iterable):
+        raise TypeError(f"topology must be a path such as 'rack/switch' or its parts, not {type(topology).__name__}")
+    return [str(part) if type(part) is int else trimmed(part) for part in topology]

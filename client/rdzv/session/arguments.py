@@ -1,0 +1,71 @@
+"""Callers' arguments in the forms that the protocol takes, or an error that says what to change."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any, SupportsIndex
+
+from rdzv.protocol.messages import DEFAULT_PORT
+
+Duration = float | timedelta
+Value = bytes | bytearray | memoryview | str
+Keys = str | Iterable[str]
+
+DEFAULT_ENDPOINT = f"127.0.0.1:{DEFAULT_PORT}"
+
+
+def seconds(name: str, duration: Duration) -> float:
+    if isinstance(duration, timedelta):
+        duration = duration.total_seconds()
+    elif isinstance(duration, bool) or not hasattr(duration, "__float__"):
+        raise TypeError(f"{name} must be seconds or a timedelta, not {type(duration).__name__}")
+    if not duration >= 0:
+        raise ValueError(f"{name} must be 0 or more seconds, or math.inf for no limit, not {duration}")
+    return float(duration)
+
+
+def integer(name: str, number: Any) -> int:
+    """Takes NumPy's integers too."""
+    if isinstance(number, bool) or not isinstance(number, SupportsIndex):
+        raise TypeError(f"{name} must be an integer, not {type(number).__name__}")
+    return operator.index(number)
+
+
+def as_bytes(name: str, value: Value) -> bytes:
+    if isinstance(value, str):
+        return value.encode()
+    if isinstance(value, (bytes, bytearray, memoryview)):
+        return bytes(value)
+    raise TypeError(f"{name} must be bytes or str, not {type(value).__name__}: convert or serialize it first")
+
+
+def as_text(text: str) -> str:
+    """The protocol takes `str` itself, not an enum or another subclass."""
+    return str.__str__(text) if isinstance(text, str) else text
+
+
+def key_list(keys: Keys) -> list[str]:
+    if isinstance(keys, str):
+        return [as_text(keys)]
+    if isinstance(keys, bytes) or not isinstance(keys, Iterable):
+        raise TypeError(f"keys must be a string or a list of strings, not {type(keys).__name__}")
+    return list(map(as_text, keys))
+
+
+def trimmed(text: str) -> str:
+    return text.strip() if isinstance(text, str) else text
+
+
+def given_or_environment(given: str | None, variable: str) -> str | None:
+    return trimmed(given) if given is not None else os.environ.get(variable, "").strip() or None
+
+
+def clipped(text: str, length_max: int, *, keep_end: bool = False) -> str:
+    """Text that is sure to travel: short enough, and free of lone surrogates."""
+    text = text.encode(errors="backslashreplace").decode()
+    if len(text) <= length_max:
+        return text
+    return "..." + text[3 - length_max :] if keep_end else text[: length_max - 3] + "..."

@@ -1,0 +1,120 @@
+"""The operations of a group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, MutableSequence, Sequence
+from typing import Any
+
+from rdzv.protocol.errors import FailureKind
+from rdzv.protocol.messages import DETAIL_LENGTH_MAX, REASON_LENGTH_MAX, Member, Seat
+from rdzv.protocol.ranges import to_ranges
+from rdzv.session.arguments import as_text, clipped, integer
+from rdzv.session.news import News
+from rdzv.session.operation import Operation, T, nothing
+from rdzv.session.parting import describe_exception, format_traceback
+from rdzv.session.values import decode_value, encode_value
+
+
+class GroupOperations:
+    def __init__(self, seat: Seat, news: News) -> None:
+        self._seat = seat
+        self._news = news
+
+    def members(self) -> Operation[list[Member]]:
+        return self._build("members", (), lambda rows: [Member(*row[: len(Member._fields)]) for row in rows])
+
+    def barrier(self, name: str, ranks: Iterable[int] | None) -> Operation[None]:
+        name, ranges = as_text(name), [] if ranks is None else self._subset(ranks)
+        return self._build("barrier", (name, ranges), nothing, round_key=(name, *ranges))
+
+    def broadcast(self, value: Any, src: int, pickle: bool) -> Operation[Any]:
+        src = self._rank("src", src)
+        parts = [encode_value(value, pickle)] if src == self._seat.rank else []
+        return self._collective(
+            "broadcast", src, pickle, parts, lambda sent: decode_value(parts[0] if parts else sent, pickle)
+        )
+
+    def broadcast_object_list(self, objects: MutableSequence[Any], src: int, pickle: bool) -> Operation[None]:
+        if not isinstance(objects, MutableSequence):
+            raise TypeError(f"objects must be a list, since it is filled in place, not {type(objects).__name__}")
+        src = self._rank("src", src)
+        parts = [encode_value(list(objects), pickle)] if src == self._seat.rank else []
+
+        def fill(sent: bytes) -> None:
+            if not parts:
+                received = decode_value(sent, pickle)
+                objects.clear()
+                objects.extend(received)
+
+        return self._collective("broadcast_object_list", src, pickle, parts, fill)
+
+    def all_gather(self, value: Any, pickle: bool) -> Operation[list[Any]]:
+        parts = [encode_value(value, pickle)]
+        return self._collective("all_gather", 0, pickle, parts, lambda sent: _decode_each(sent, pickle))
+
+    def gather(self, value: Any, dst: int, pickle: bool) -> Operation[list[Any] | None]:
+        dst, parts = self._rank("dst", dst), [encode_value(value, pickle)]
+        return self._collective("gather", dst, pickle, parts, lambda sent: sent and _decode_each(sent, pickle))
+
+    def scatter(self, values: Iterable[Any] | None, src: int, pickle: bool) -> Operation[Any]:
+        src, size, parts = self._rank("src", src), self._seat.size, []
+        if src == self._seat.rank:
+            if not isinstance(values, Iterable) or isinstance(values, (str, bytes, dict)):
+                raise TypeError(f"values must be a list of {size} on rank {src}, not {type(values).__name__}")
+            parts = [encode_value(value, pickle) for value in values]
+            if len(parts) != size:
+                raise ValueError(f"scatter needs one value for each of the {size} ranks, not {len(parts)}")
+        return self._collective("scatter", src, pickle, parts, lambda sent: decode_value(sent, pickle))
+
+    def close(self) -> Operation[None]:
+        return self._build("close", (), nothing, round_key=())
+
+    def abort(self, kind: FailureKind, reason: str, detail: str = "", final: bool = False) -> Operation[None]:
+        """Ends in `GroupFailed` once the first cause is settled. It is sent even after that, for `final`."""
+        reason, detail = clipped(reason, REASON_LENGTH_MAX), clipped(detail, DETAIL_LENGTH_MAX, keep_end=True)
+        return Operation("abort", (self._seat.generation, kind, reason, detail, bool(final)), nothing)
+
+    def report(self, exception: BaseException) -> Operation[None]:
+        operation = self.abort("raised", describe_exception(exception), format_traceback(exception))
+        operation.generation = self._seat.generation  # there is nothing to tell once the cause is known
+        return operation
+
+    def _collective(
+        self, kind: str, root: int, pickle: bool, parts: list[bytes], decode: Callable[[Any], T]
+    ) -> Operation[T]:
+        operation = self._build("collective", (kind, root, bool(pickle), parts), decode, round_key=())
+        operation.variant = (kind, root, bool(pickle))
+        return operation
+
+    def _build(
+        self,
+        name: str,
+        arguments: Sequence[Any],
+        decode: Callable[[Any], T],
+        round_key: tuple[object, ...] | None = None,
+    ) -> Operation[T]:
+        if self._news.ending is not None:
+            raise self._news.ending.copy()
+        generation = self._seat.generation
+        operation = Operation(name, (generation, *arguments), decode, generation=generation)
+        if round_key is not None:
+            operation.resumes, operation.stands = (name, generation, round_key), True
+        return operation
+
+    def _rank(self, name: str, rank: int) -> int:
+        rank = integer(name, rank)
+        if not 0 <= rank < self._seat.size:
+            raise ValueError(f"{name} must be a rank from 0 to {self._seat.size - 1}, not {rank}")
+        return rank
+
+    def _subset(self, ranks: Iterable[int]) -> list[int]:
+        if not isinstance(ranks, Iterable):
+            raise TypeError(f"ranks must be a list of ranks, not {type(ranks).__name__}; a timeout goes by keyword")
+        chosen = {self._rank("each of ranks", rank) for rank in ranks}
+        if self._seat.rank not in chosen:
+            raise ValueError(f"ranks must include the caller, rank {self._seat.rank}: the others skip this barrier")
+        return [] if len(chosen) == self._seat.size else to_ranges(sorted(chosen))
+
+
+def _decode_each(parts: list[bytes], pickle: bool) -> list[Any]:
+    return [decode_value(part, pickle) for part in parts]

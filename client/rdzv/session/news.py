@@ -1,0 +1,41 @@
+"""What the server has pushed about a generation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from rdzv.protocol.errors import Error
+
+FailureCallback = Callable[[Error], object]
+RunCallback = Callable[[FailureCallback, Error], None]
+
+
+class News:
+    """Read from any thread. Each callback fires once, whichever of `end` and `on_failure` comes first."""
+
+    __slots__ = ("_callbacks", "_failure", "_run", "ending", "waiting")
+
+    def __init__(self, run: RunCallback) -> None:
+        self.waiting = 0
+        self.ending: Error | None = None
+        self._failure: Error | None = None
+        self._run = run
+        self._callbacks: list[FailureCallback] = []
+
+    def end(self, ending: Error, *, failed: bool) -> None:
+        if self.ending is None:
+            self.ending, self.waiting = ending, 0
+            self._failure = ending if failed else None
+            self._fire()
+
+    def on_failure(self, callback: FailureCallback) -> None:
+        self._callbacks.append(callback)
+        self._fire()
+
+    def _fire(self) -> None:
+        while self._failure is not None:
+            try:
+                callback = self._callbacks.pop(0)
+            except IndexError:
+                return
+            self._run(callback, self._failure.copy())

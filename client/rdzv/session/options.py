@@ -1,0 +1,38 @@
+"""The options of a session, from arguments and the environment."""
+
+from __future__ import annotations
+
+import math
+
+from rdzv.protocol.endpoints import parse_endpoints
+from rdzv.protocol.operations import check_arguments
+from rdzv.session.arguments import DEFAULT_ENDPOINT, Duration, given_or_environment, seconds
+from rdzv.session.session import SessionOptions
+
+
+def session_options(
+    job: str | None,
+    endpoint: str | None,
+    token: str | None,
+    timeout: Duration,
+    ttl: Duration = 15,
+    reconnect_grace: Duration = 1,
+    server_timeout: Duration | None = None,
+) -> SessionOptions:
+    job = given_or_environment(job, "RDZV_JOB")
+    if job is None:
+        raise ValueError("the job has no name: pass one as the first argument, or set RDZV_JOB")
+    endpoint = given_or_environment(endpoint, "RDZV_ENDPOINT")
+    options = SessionOptions(
+        job,
+        parse_endpoints(DEFAULT_ENDPOINT if endpoint is None else endpoint),
+        given_or_environment(token, "RDZV_TOKEN"),
+        seconds("timeout", timeout),
+        seconds("ttl", ttl),
+        seconds("reconnect_grace", reconnect_grace),
+        math.inf if server_timeout is None else seconds("server_timeout", server_timeout),
+    )
+    if options.server_timeout == 0:
+        raise ValueError("server_timeout must be above 0, or None to keep trying")
+    check_arguments("hello", options.hello(bytes(16), 1, False, "-"))
+    return options

@@ -1,0 +1,68 @@
+"""How a member's way out of `with`, or out of its process, is told to the others."""
+
+from __future__ import annotations
+
+import sys
+from typing import NamedTuple
+
+from rdzv.protocol.errors import Error, FailureKind, GroupFailed, Timeout
+from rdzv.protocol.messages import REASON_LENGTH_MAX
+from rdzv.session.arguments import clipped
+
+CAUSE_SECONDS = 3.0  # how long a member that is on its way out waits to hear the first cause
+
+
+class Parting(NamedTuple):
+    """Without a `kind`, a member has left, unless it had arrived in the exit barrier: that stands."""
+
+    ending: Error  # what later calls raise
+    kind: FailureKind | None = None
+    reason: str = ""
+
+
+def closed() -> Parting:
+    return Parting(Error("this client is closed"), None, "it ended its session")
+
+
+def exited(uncaught: BaseException | None) -> Parting:
+    return closed()._replace(reason="it exited without close()") if uncaught is None else raised(uncaught)
+
+
+def raised(exception: BaseException) -> Parting:
+    return closed()._replace(kind="raised", reason=describe_exception(exception))
+
+
+def after_closing(exception: BaseException) -> Parting:
+    """The exit barrier at the end of `with` has raised."""
+    return closed() if isinstance(exception, Timeout) else raised(exception)
+
+
+def is_normal_exit(exception: BaseException | None) -> bool:
+    return exception is None or (isinstance(exception, SystemExit) and exception.code in (None, 0))
+
+
+def describe_exception(exception: BaseException) -> str:
+    name = type(exception).__name__
+    try:
+        text = str(exception)
+    except Exception:
+        text = ""
+    return clipped(f"{name}: {text}" if text else name, REASON_LENGTH_MAX)
+
+
+def format_traceback(exception: BaseException) -> str:
+    import traceback
+
+    return "".join(traceback.format_exception(exception))
+
+
+def reason_for_rejoining() -> str | None:
+    """The exception being handled, if `rejoin()` is called from an `except` block."""
+    exception = sys.exc_info()[1]
+    return None if exception is None or isinstance(exception, GroupFailed) else describe_exception(exception)
+
+
+def note_first_cause(exception: BaseException, cause: Error, own_rank: int) -> None:
+    """An error in a backend is often the echo of a peer's failure. Say so under its traceback."""
+    if isinstance(cause, GroupFailed) and cause.rank != own_rank and not isinstance(exception, GroupFailed):
+        exception.__dict__.setdefault("__notes__", []).append(f"rdzv: the first cause is elsewhere: {cause}")

@@ -1,0 +1,168 @@
+"""The part of a group that needs no round trip."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TypeVar, cast
+
+from rdzv.protocol.endpoints import Endpoint
+from rdzv.protocol.errors import GroupFailed, JobClosed
+from rdzv.protocol.messages import Seat
+from rdzv.session.application import Application
+from rdzv.session.arguments import integer
+from rdzv.session.group_operations import GroupOperations
+from rdzv.session.news import FailureCallback
+from rdzv.session.parting import Parting
+from rdzv.session.session import Session, Traffic
+
+_P = TypeVar("_P", bound="Place")
+
+
+class Place:
+    """A member's place in one generation."""
+
+    def __init__(self, application: Application, session: Session, seat: Seat) -> None:
+        self._application = application
+        self._session = session
+        self._seat = seat
+        self._news = session.news(seat.generation)
+        self._operations = GroupOperations(seat, self._news)
+        application.newest = self
+        if seat.warning:
+            warnings.warn(seat.warning, RuntimeWarning, stacklevel=5)
+
+    def __repr__(self) -> str:
+        return f"<rdzv group {self.job!r}: generation {self.generation}, rank {self.rank} of {self.size}>"
+
+    @property
+    def job(self) -> str:
+        return self._application.options.job
+
+    @property
+    def name(self) -> str:
+        return self._application.profile.name
+
+    @property
+    def timeout(self) -> float:
+        """The default timeout of this group's calls, in seconds."""
+        return self._application.options.timeout
+
+    @property
+    def traffic(self) -> Traffic:
+        """What this member's session has sent and received so far, over all generations."""
+        return self._session.traffic
+
+    @property
+    def generation(self) -> int:
+        return self._seat.generation
+
+    @property
+    def rank(self) -> int:
+        return self._seat.rank
+
+    @property
+    def size(self) -> int:
+        return self._seat.size
+
+    @property
+    def local_rank(self) -> int:
+        """This member's position among the members of its host."""
+        return self._seat.local_rank
+
+    @property
+    def local_size(self) -> int:
+        return self._seat.local_size
+
+    @property
+    def node_rank(self) -> int:
+        """Its host's position among the hosts."""
+        return self._seat.node_rank
+
+    @property
+    def worker_ranks(self) -> range:
+        """The ranks of this member's slots among all slots."""
+        return self._slots_from(self._seat.first_worker)
+
+    @property
+    def world_size(self) -> int:
+        return self._seat.world_size
+
+    @property
+    def role_worker_ranks(self) -> range:
+        """The ranks of this member's slots among those of its role."""
+        return self._slots_from(self._seat.first_role_worker)
+
+    @property
+    def role_world_size(self) -> int:
+        return self._seat.role_world_size
+
+    @property
+    def master_addr(self) -> str:
+        return self._seat.master_addr
+
+    @property
+    def master_port(self) -> int:
+        """A port that was free on rank 0's host when that member joined."""
+        return self._seat.master_port
+
+    @property
+    def master_endpoint(self) -> str:
+        """`master_addr:master_port`, with an IPv6 address in brackets."""
+        return str(Endpoint(self.master_addr, self.master_port))
+
+    @property
+    def restarts(self) -> int:
+        """How many of the job's generations have ended in a failure."""
+        return self._seat.restarts
+
+    @property
+    def waiting(self) -> int:
+        """How many newcomers a `rejoin()` would admit now."""
+        return self._news.waiting
+
+    def env(self, slot: int = 0) -> dict[str, str]:
+        """torchrun's variables for the worker in one of this member's slots."""
+        seat, profile, slot = self._seat, self._application.profile, integer("slot", slot)
+        if not 0 <= slot < profile.slots:
+            raise ValueError(f"slot must be from 0 to {profile.slots - 1} with slots={profile.slots}, not {slot}")
+        variables = {
+            "RANK": seat.first_worker + slot,
+            "WORLD_SIZE": seat.world_size,
+            "LOCAL_RANK": seat.first_local_worker + slot,
+            "LOCAL_WORLD_SIZE": seat.local_world_size,
+            "GROUP_RANK": seat.node_rank,
+            "GROUP_WORLD_SIZE": seat.node_count,
+            "ROLE_NAME": profile.role,
+            "ROLE_RANK": seat.first_role_worker + slot,
+            "ROLE_WORLD_SIZE": seat.role_world_size,
+            "MASTER_ADDR": seat.master_addr,
+            "MASTER_PORT": seat.master_port,
+            "TORCHELASTIC_RUN_ID": self.job,
+            "TORCHELASTIC_RESTART_COUNT": seat.restarts,
+            "TORCHELASTIC_MAX_RESTARTS": self._application.terms.max_restarts or 0,
+            "TORCHELASTIC_USE_AGENT_STORE": False,
+        }
+        return {name: str(value) for name, value in variables.items()}
+
+    def on_failure(self, callback: FailureCallback) -> None:
+        """Call `callback(error)` once when this generation fails, or at once if it has.
+
+        The error is `GroupFailed`, unless the server was lost: then it is `StateLost` or `Unavailable`.
+        """
+        if not callable(callback):
+            raise TypeError(f"callback must be a function of one argument, not {type(callback).__name__}")
+        self._news.on_failure(callback)
+
+    def _newest(self: _P) -> _P:
+        return cast(_P, self._application.newest)
+
+    def _slots_from(self, first: int) -> range:
+        return range(first, first + self._application.profile.slots)
+
+    def _finished(self) -> Parting:
+        return Parting(JobClosed(f"job {self.job!r} has finished"))
+
+    def _left(self) -> Parting:
+        message = f"this member has left job {self.job!r}"
+        ending = GroupFailed(message, self.rank, self.name, self._application.profile.host, "left")
+        return Parting(ending, "left")

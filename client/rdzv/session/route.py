@@ -1,0 +1,87 @@
+"""Which server to try next, when, and what to say if none answers."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Callable
+
+from rdzv.protocol.endpoints import Endpoint
+from rdzv.protocol.errors import Outage, Unavailable
+
+_BACKOFF_SECONDS_MIN = 0.05
+_BACKOFF_SECONDS_MAX = 1.0
+_STUCK_SECONDS = 0.2
+
+
+def _random_fraction() -> float:
+    # Not `random`: workers often seed it alike, and expect nobody else to draw from it.
+    return int.from_bytes(os.urandom(2), "big") / 2**16
+
+
+class Route:
+    def __init__(self, endpoints: list[Endpoint], jitter: Callable[[], float] = _random_fraction) -> None:
+        self._endpoints = endpoints
+        self._jitter = jitter
+        self._position = 0
+        self._failures_in_a_row = 0
+        self._failures: dict[Endpoint, tuple[Outage, str]] = {}
+        self._step: tuple[Outage, str] | None = None  # what to blame if the attempt under way goes no further
+        self._step_began_at = 0.0
+        self._reached_at: float | None = None
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return self._endpoints[self._position]
+
+    @property
+    def is_down(self) -> bool:
+        return len(self._failures) == len(set(self._endpoints))
+
+    def looking_up(self, now: float) -> None:
+        self._step, self._step_began_at = ("dns", "got no answer to its DNS look-up"), now
+
+    def connecting(self, now: float) -> None:
+        self._step, self._step_began_at = ("silence", "was silent: it did not accept the connection"), now
+
+    def greeting(self, now: float) -> None:
+        self._step, self._step_began_at = ("silence", "accepted the connection, then was silent"), now
+
+    def reached(self, now: float) -> None:
+        self._failures.clear()
+        self._failures_in_a_row, self._reached_at = 0, now
+        self._step, self._step_began_at = ("silence", "has gone silent"), now
+
+    def failed(self, error: OSError | None, now: float) -> float:
+        """Returns the seconds until the next attempt. `error` is None if the server closed the connection."""
+        reached_at, self._reached_at = self._reached_at, None
+        step, self._step = self._step, None
+        if reached_at is not None and not isinstance(error, TimeoutError):
+            return 0.0 if now - reached_at > _BACKOFF_SECONDS_MIN else _BACKOFF_SECONDS_MIN * self._jitter()
+        self._failures[self.endpoint] = step if step and isinstance(error, TimeoutError) else _classify(error)
+        self._position = (self._position + 1) % len(self._endpoints)
+        self._failures_in_a_row += 1
+        laps, within_lap = divmod(self._failures_in_a_row, len(self._endpoints))
+        if within_lap or reached_at is not None:
+            return 0.0
+        ceiling = min(_BACKOFF_SECONDS_MIN * 2.0 ** min(laps - 1, 10), _BACKOFF_SECONDS_MAX)
+        return ceiling * (0.5 + 0.5 * self._jitter())
+
+    def unavailable(self, waited: float, now: float) -> Unavailable:
+        failures, endpoint = dict(self._failures), self.endpoint
+        if self._step is not None and (endpoint not in failures or now - self._step_began_at > _STUCK_SECONDS):
+            failures[endpoint] = self._step
+        failures = failures or {endpoint: ("silence", "closed the connection, and was silent since")}
+        told = "; ".join(f"{endpoint} {text}" for endpoint, (_, text) in failures.items())
+        outage, _ = next(reversed(failures.values()))
+        return Unavailable(f"no rdzv server answered within {waited:g} s: {told}", outage)
+
+
+def _classify(error: OSError | None) -> tuple[Outage, str]:
+    if isinstance(error, socket.gaierror):
+        return "dns", f"failed its DNS look-up ({error.strerror or error})"
+    if isinstance(error, ConnectionRefusedError):
+        return "refused", "refused the connection (is rdzv-server running there?)"
+    if error is None or isinstance(error, ConnectionError):
+        return "refused", "refused us: it closed or reset the connection without a word"
+    return "refused", f"could not be reached ({os.strerror(error.errno) if error.errno else error})"

@@ -1,0 +1,335 @@
+"""The client's side of the protocol: calls and their deadlines, retries, and heartbeats.
+
+A front end reports what happens to its connection, calls `tick` at `wake_at`, and after each of those writes
+`take_output()`. It must use a session from one thread at a time.
+
+The client alone keeps a call's deadline. When that passes it sends a cancel, which the server answers with who
+or what is missing; if even that does not come within a short slack, the server is unavailable.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Any, NamedTuple
+
+from rdzv.protocol.endpoints import Endpoint
+from rdzv.protocol.errors import (
+    Error,
+    FailureKind,
+    GroupFailed,
+    InvalidRequest,
+    LimitError,
+    Timeout,
+    Unavailable,
+    error_from_wire,
+)
+from rdzv.protocol.framing import (
+    GREETING_FRAME_BYTES,
+    FrameReader,
+    decode_reply,
+    encode_request,
+    request_frame,
+    request_length,
+)
+from rdzv.protocol.messages import SESSION_LINGER_SECONDS, VERSION, Hello
+from rdzv.session.calls import Call, Calls
+from rdzv.session.news import News, RunCallback
+from rdzv.session.route import Route
+
+_PING = request_frame(0, 0, encode_request("ping"))
+_CANCEL = encode_request("cancel")
+_HEARTBEAT_SECONDS_MAX = 30.0
+_PONG_PATIENCE_SECONDS_MIN = 1.0
+_WELCOME_PATIENCE_SECONDS_MIN = 5.0
+_SLACK_SECONDS_MIN, _SLACK_SECONDS_MAX = 0.25, 2.0
+_GENERATIONS_REMEMBERED = 2
+
+
+class SessionOptions(NamedTuple):
+    job: str
+    endpoints: list[Endpoint]
+    token: str | None
+    timeout: float
+    ttl: float = 15.0
+    reconnect_grace: float = 1.0
+    server_timeout: float = math.inf
+
+    def hello(self, session: bytes, attempt: int, resume: bool, address: str) -> Hello:
+        return Hello(VERSION, self.job, session, attempt, resume, self.ttl, self.reconnect_grace, address, self.token)
+
+    def __repr__(self) -> str:
+        return f"SessionOptions(job={self.job!r})"  # without the token
+
+
+class Traffic(NamedTuple):
+    messages_sent: int
+    messages_received: int
+    bytes_sent: int
+    bytes_received: int
+
+
+class Session:
+    def __init__(self, options: SessionOptions, run_callback: RunCallback) -> None:
+        self.options = options
+        self.route = Route(options.endpoints)
+        self.ended: Error | None = None
+        self.parted = False  # it ended by this side's choice, so leaving `with` has nothing left to do
+        self.wake_at = math.inf
+        self._id = os.urandom(16)
+        self._run_callback = run_callback
+        self._calls = Calls()
+        self._news: dict[int, News] = {}
+        self._output: list[bytes] = []
+        self._reader = FrameReader()
+        self._heartbeat = min(options.ttl / 3, options.server_timeout / 3, _HEARTBEAT_SECONDS_MAX)
+
+        self._messages_sent = self._messages_received = self._bytes_sent = self._bytes_received = 0
+        self._attempts = 0
+        self._connected = self._welcomed = self._established = False
+        self._frame_bytes_max = GREETING_FRAME_BYTES
+        self._held_back: list[Call] = []  # until the welcome says how large a frame may be
+        self._sent_at = self._heard_at = 0.0
+        self._asked_at = math.inf  # when the greeting or ping went out that is still unanswered
+        self._out_of_touch_since = math.inf
+
+    # From the caller
+
+    @property
+    def traffic(self) -> Traffic:
+        return Traffic(self._messages_sent, self._messages_received, self._bytes_sent, self._bytes_received)
+
+    def news(self, generation: int) -> News:
+        return self._news.get(generation) or self._news.setdefault(generation, News(self._run_callback))
+
+    def submit(self, call: Call, now: float) -> None:
+        news = self._news.get(call.operation.generation)
+        if ending := (news and news.ending) or self.ended:
+            call.finish(None, ending.copy())
+            return
+        try:
+            self._calls.start(call)
+        except LimitError as error:
+            call.finish(None, error)
+        if not call.done:
+            self.wake_at = min(self.wake_at, call.deadline)
+            self._transmit(call, now)
+
+    def abandon(self, call: Call) -> None:
+        """The caller was cancelled or interrupted."""
+        if call.done:
+            self._calls.keep_result(call)
+        elif self._calls.in_flight.get(call.id) is call:
+            self._cancel(call)
+            self._calls.retire(call, resumable=True)
+
+    def end(self, ending: Error, kind: FailureKind | None = None, reason: str = "", *, failed: bool = False) -> None:
+        """Say goodbye if there is a connection. Every call, waiting or later, raises `ending`."""
+        if self.ended is not None:
+            return
+        if self._connected:
+            self._output.append(request_frame(0, 0, encode_request("bye", (kind, reason))))
+        for news in list(self._news.values()):
+            news.end(ending, failed=failed)
+        self.parted = not failed
+        self.ended, self.wake_at = ending, math.inf
+        for call in list(self._calls.in_flight.values()):
+            self._finish(call, None, ending.copy())
+
+    def disown(self) -> None:
+        """In a forked child: end without a word to the server or to anyone who waits."""
+        self.ended = Error("this client belongs to the parent process: a forked child must make its own")
+        self.parted = True
+
+    # From the front end
+
+    def take_output(self) -> bytes:
+        output = b"".join(self._output)
+        self._messages_sent += len(self._output)
+        self._bytes_sent += len(output)
+        self._output.clear()
+        return output
+
+    def connection_made(self, address: str, now: float) -> None:
+        """Greet, and send every unanswered request again. The server's lanes make that harmless."""
+        self._attempts += 1
+        self._connected, self._reader = True, FrameReader()
+        self._asked_at = self._sent_at = now
+        self.route.greeting(now)
+        calls = list(self._calls.in_flight.values())
+        # A request sent so long ago may have taken effect in a session that the server has since forgotten.
+        resume = self._established or any(
+            now - call.sent_at > SESSION_LINGER_SECONDS and call.operation.name != "join" for call in calls
+        )
+        hello = self.options.hello(self._id, self._attempts, resume, address)
+        self._output.append(request_frame(0, 0, encode_request("hello", hello)))
+        for call in calls:
+            self._transmit(call, now)
+        self.wake_at = min(self.wake_at, self._next_liveness_check())
+
+    def connection_lost(self, error: OSError | None, now: float) -> float:
+        """The connection, or the attempt at one, is over. Returns the seconds to wait before the next."""
+        self._connected = self._welcomed = False
+        self._asked_at = math.inf
+        self._output.clear()
+        self._held_back.clear()
+        if self._established:
+            self._out_of_touch_since = min(self._out_of_touch_since, now)
+            self.wake_at = min(self.wake_at, self._next_liveness_check())
+        return self.route.failed(error, now)
+
+    def receive(self, data: bytes, now: float) -> None:
+        """Raises `ConnectionError` if the connection is of no more use."""
+        self._heard_at = now
+        self._bytes_received += len(data)
+        self._reader.feed(data)
+        try:
+            while self.ended is None and (frame := self._reader.next_frame()) is not None:
+                request_id, kind, payload = decode_reply(frame)
+                self._messages_received += 1
+                if request_id:
+                    self._on_reply(request_id, kind, payload)
+                else:
+                    self._on_event(kind, payload, now)
+        except (LimitError, InvalidRequest):
+            if self._established:
+                raise ConnectionAbortedError("the server's reply made no sense") from None
+            self._connected = False
+            text = f"{self.route.endpoint} answered, but it is not an rdzv server: check the endpoint's port"
+            self.end(Unavailable(text, "refused"), failed=True)
+        if self._welcomed:
+            self._asked_at = self._out_of_touch_since = math.inf
+
+    def tick(self, now: float) -> None:
+        """Raises `TimeoutError` if the server has been silent for so long that a new connection is worth a try."""
+        if now < self.wake_at:
+            return
+        for call in [call for call in self._calls.in_flight.values() if call.deadline <= now]:
+            self._on_deadline(call, now)
+        if now >= self._out_of_touch_since + self.options.server_timeout:
+            error = self.route.unavailable(self.options.server_timeout, now)
+            self.end(error, "left", "it could not reach the server", failed=True)
+            return
+        silent = now >= self._asked_at + self._patience()
+        if silent:
+            self._connected = self._welcomed = False
+            self._asked_at = math.inf
+        elif now >= self._next_heartbeat():
+            self._ping(now)
+        deadlines = (call.deadline for call in self._calls.in_flight.values())
+        self.wake_at = min(self._next_liveness_check(), min(deadlines, default=math.inf))
+        if silent:
+            raise TimeoutError
+
+    # Calls
+
+    def _transmit(self, call: Call, now: float) -> None:
+        if not self._connected:
+            return
+        length = request_length(call.operation.encoded)
+        if not self._welcomed and (self._held_back or length > GREETING_FRAME_BYTES):
+            self._held_back.append(call)
+        elif length > self._frame_bytes_max:
+            fact = f"the size of the {call.operation.name} request is {length}"
+            limit = f"the server's limit of {self._frame_bytes_max} (--max-frame-bytes)"
+            self._finish(call, None, LimitError(f"{fact}, past {limit}"))
+        else:
+            self._output.append(request_frame(call.id, call.lane, call.operation.encoded))
+            self._sent_at, call.sent_at = now, min(call.sent_at, now)
+            if call.expired:
+                self._cancel(call)
+
+    def _cancel(self, call: Call) -> None:
+        if self._connected:
+            self._output.append(request_frame(call.id, call.lane, _CANCEL))
+
+    def _on_deadline(self, call: Call, now: float) -> None:
+        if call.expired or (self.route.is_down and not self._connected):
+            self._finish(call, None, self.route.unavailable(call.timeout, now), resumable=True)
+        else:
+            call.expired = True
+            call.deadline = now + min(max(call.timeout / 10, _SLACK_SECONDS_MIN), _SLACK_SECONDS_MAX)
+            self._cancel(call)
+
+    def _on_reply(self, request_id: int, kind: str, payload: Any) -> None:
+        call = self._calls.in_flight.get(request_id)
+        error = error_from_wire(payload) if kind == "error" else None
+        if not isinstance(error, Timeout):
+            if call is not None:
+                self._finish(call, payload, error)
+        elif call is None:
+            self._calls.withdrawn(request_id)
+        elif call.expired:  # else it answers the cancel of a call that this one resumes
+            error.args = (str(error).replace("timed out", f"timed out after {call.timeout:g} s", 1),)
+            self._finish(call, None, error, resumable=call.operation.stands or call.resumed)
+
+    def _finish(self, call: Call, payload: Any, error: Error | None, *, resumable: bool = False) -> None:
+        self._calls.retire(call, resumable=resumable)
+        call.finish(payload, error)
+
+    # Events
+
+    def _on_event(self, kind: str, payload: Any, now: float) -> None:
+        if kind == "welcome":
+            self._on_welcome(payload[1], now)
+        elif kind == "refused":
+            self._connected = False
+            self.end(error_from_wire(payload), failed=True)
+        elif kind == "probe":
+            self._output.append(_PING)
+        elif kind == "standby":
+            self._set_standby(payload, now)
+        elif kind == "waiting":
+            self.news(payload[0]).waiting = payload[1]
+        elif kind == "ended":
+            self._on_ended(payload[0], error_from_wire(payload[1]))
+
+    def _on_welcome(self, frame_bytes_max: int, now: float) -> None:
+        self._welcomed = self._established = True
+        self._asked_at = math.inf
+        self._frame_bytes_max, self._reader.max_bytes = frame_bytes_max, 2**32
+        self.route.reached(now)
+        self._set_standby(False, now)
+        self.wake_at = min(self.wake_at, self._next_heartbeat())
+        held_back, self._held_back = self._held_back, []
+        for call in held_back:
+            if self._calls.in_flight.get(call.id) is call:
+                self._transmit(call, now)
+
+    def _set_standby(self, standby: bool, now: float) -> None:
+        """A spare's join has no deadline while a generation is live, and a fresh one when that ends."""
+        for call in self._calls.in_flight.values():
+            if call.operation.name == "join" and not call.expired:
+                call.deadline = math.inf if standby else min(call.deadline, now + call.timeout)
+                self.wake_at = min(self.wake_at, call.deadline)
+
+    def _on_ended(self, generation: int, ending: Error) -> None:
+        self.news(generation).end(ending, failed=isinstance(ending, GroupFailed))
+        self._calls.forget_generation(generation)
+        for number in sorted(self._news)[: -_GENERATIONS_REMEMBERED - 1]:
+            del self._news[number]
+
+    # Liveness
+
+    def _ping(self, now: float) -> None:
+        self._output.append(_PING)
+        self._sent_at = now
+        self._asked_at = min(self._asked_at, now)
+        self._out_of_touch_since = min(self._out_of_touch_since, now)
+
+    def _next_heartbeat(self) -> float:
+        """The server must hear from us, and we from it."""
+        if not self._welcomed:
+            return math.inf
+        quiet_since = self._sent_at if self._asked_at < math.inf else min(self._sent_at, self._heard_at)
+        return quiet_since + self._heartbeat
+
+    def _patience(self) -> float:
+        return max(self._heartbeat, _PONG_PATIENCE_SECONDS_MIN if self._welcomed else _WELCOME_PATIENCE_SECONDS_MIN)
+
+    def _next_liveness_check(self) -> float:
+        return min(
+            self._next_heartbeat(),
+            self._asked_at + self._patience(),
+            self._out_of_touch_since + self.options.server_timeout,
+        )

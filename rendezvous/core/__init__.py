@@ -1,0 +1,7 @@
+"""The rules of the service. Nothing here touches a socket, a disk or a clock."""
+
+from rendezvous.core.batch import Batch, Change, Path, Row
+from rendezvous.core.core import Core
+from rendezvous.core.limits import Limits
+
+__all__ = ["Batch", "Change", "Core", "Limits", "Path", "Row"]

@@ -1,0 +1,38 @@
+"""What the core asks of whoever drives it."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rdzv.protocol.framing import Reply
+
+# The durable state is a tree of rows. A change puts a row at a path or, with None, drops the path and all
+# that lies beneath it. restore.py lists the paths.
+Path = tuple[str | int | bytes, ...]
+Row = tuple[Any, ...]
+Change = tuple[Path, Row | None]
+
+
+class Notice(NamedTuple):
+    """A line for the log."""
+
+    text: str
+    level: int = logging.INFO
+
+
+class HangUp(NamedTuple):
+    connection: int
+    complaint: str | None  # for the log, if the peer did something wrong
+
+
+@dataclass(slots=True)
+class Batch:
+    """Persist `changes` first, then write `sends` in order, then close `hang_ups`."""
+
+    changes: list[Change] = field(default_factory=list)
+    sends: list[tuple[int, int, Reply]] = field(default_factory=list)  # connection, request id, reply
+    hang_ups: list[HangUp] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
+    reply_bytes: int = 0

@@ -1,0 +1,43 @@
+"""Why a generation ended, and which of several reports is the first cause."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from rdzv.protocol.errors import FailureKind, GroupFailed
+from rdzv.protocol.messages import Profile
+from rendezvous.core.wording import who
+
+# A death often shows first as errors in its peers. This is how long the real news has to catch up.
+MOMENT_SECONDS = 0.1
+
+_VERBS: dict[FailureKind, str] = {
+    "died": "died",
+    "raised": "failed",
+    "aborted": "aborted",
+    "left": "left",
+    "resize": "rejoined",
+}
+
+
+class Cause(NamedTuple):
+    rank: int
+    kind: FailureKind
+    reason: str
+    at: float
+    detail: str = ""
+
+    def outranks(self, other: Cause) -> bool:
+        return (self.kind != "died", self.at) < (other.kind != "died", other.at)
+
+    @property
+    def spends_restart(self) -> bool:
+        return self.kind not in ("left", "resize")
+
+    def describe(self, culprit: Profile) -> str:
+        text = f"rank {self.rank} ({who(culprit)}) {_VERBS[self.kind]}"
+        return f"{text}: {self.reason}" if self.reason else text
+
+    def as_error(self, job: str, generation: int, culprit: Profile) -> GroupFailed:
+        message = f"generation {generation} of job {job!r} ended: {self.describe(culprit)}"
+        return GroupFailed(message, self.rank, culprit.name, culprit.host, self.kind, self.reason, self.detail)

@@ -1,0 +1,63 @@
+"""What each member gives to an object collective and gets from it. The values are bytes that nobody here opens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from rdzv.protocol.errors import Conflict, InvalidRequest
+from rdzv.protocol.framing import Reply
+from rendezvous.core.context import Context
+from rendezvous.core.limits import Limits
+from rendezvous.core.sessions import OK
+from rendezvous.core.store_requests import list_reply
+
+
+class Collective(NamedTuple):
+    """A collective as one member called it."""
+
+    kind: str
+    root: int
+    pickle: bool
+    caller: int
+
+    def matches(self, other: Collective) -> bool:
+        return (self.kind, self.root, self.pickle) == (other.kind, other.root, other.pickle)
+
+    def describe(self) -> str:
+        arguments = [] if self.kind == "all_gather" else [f"{'dst' if self.kind == 'gather' else 'src'}={self.root}"]
+        if self.pickle:
+            arguments.append("pickle=True")
+        return f"{self.kind}({', '.join(arguments)})"
+
+    def conflict_with(self, first: Collective) -> Conflict:
+        return Conflict(
+            f"rank {first.caller} called {first.describe()}, but rank {self.caller} called {self.describe()}: "
+            "all members must call the same collectives in the same order"
+        )
+
+    def check(self, parts: Sequence[bytes], size: int, limits: Limits) -> None:
+        if self.root >= size:
+            raise InvalidRequest(f"{self.describe()} names no rank of a group of {size}")
+        if self.kind in ("all_gather", "gather"):
+            expected = 1
+        elif self.caller != self.root:
+            expected = 0
+        else:
+            expected = size if self.kind == "scatter" else 1
+        if len(parts) != expected:
+            raise InvalidRequest(f"{self.describe()} takes {expected} parts from rank {self.caller}, not {len(parts)}")
+        limits.check("max_value_bytes", max(map(len, parts), default=0), f"the size of the value for {self.kind}")
+
+    def replies(self, parts: Mapping[int, Sequence[bytes]], context: Context) -> Callable[[int], Reply]:
+        """Each rank's reply. Ranks that get the same value share one."""
+        if self.kind == "scatter":
+            pieces = parts[self.root]
+            return lambda rank: Reply("ok", pieces[rank], len(pieces[rank]))
+        if self.kind in ("broadcast", "broadcast_object_list"):
+            (value,) = parts[self.root]
+            shared = Reply("ok", value, len(value))
+            return lambda rank: OK if rank == self.root else shared
+        values = [parts[rank][0] for rank in range(len(parts))]
+        gathered = list_reply(context, values, sum(map(len, values)))
+        return lambda rank: gathered if self.kind == "all_gather" or rank == self.root else OK

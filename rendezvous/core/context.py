@@ -1,0 +1,33 @@
+"""What all parts of one core share."""
+
+from __future__ import annotations
+
+import logging
+
+from rendezvous.core.alarms import Alarms
+from rendezvous.core.batch import Batch, Notice, Path, Row
+from rendezvous.core.limits import Account, Limits
+
+
+class Context:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.now = 0.0
+        self.batch = Batch()
+        self.alarms = Alarms()
+        self.account = Account(None, "the server", "max_total_bytes", limits.max_total_bytes)
+        self.last_serial = 0
+
+    def next_serial(self) -> int:
+        """A rising number, to name rows that have no name of their own and to keep their order."""
+        self.last_serial += 1
+        return self.last_serial
+
+    def save(self, path: Path, row: Row) -> None:
+        self.batch.changes.append((path, row))
+
+    def drop(self, path: Path) -> None:
+        self.batch.changes.append((path, None))
+
+    def log(self, text: str, level: int = logging.INFO) -> None:
+        self.batch.notices.append(Notice(text, level))

@@ -1,0 +1,100 @@
+"""From a request on the wire to the rule that serves it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rdzv.protocol.errors import InvalidRequest
+from rdzv.protocol.framing import TooLong
+from rdzv.protocol.messages import JOB_STORE, Profile, Terms
+from rdzv.protocol.operations import check_arguments, check_join
+from rendezvous.core.generation import Member
+from rendezvous.core.limits import Limits, past_limit
+from rendezvous.core.sessions import OK, Request
+from rendezvous.core.store_requests import StoreRequests
+
+_GROUP_OPERATIONS = frozenset({"barrier", "collective", "close", "members", "abort"})
+_TERMS_END = len(Terms._fields)
+_PROFILE_END = _TERMS_END + len(Profile._fields)
+
+
+def check_request(operation: str, arguments: list[Any], limits: Limits) -> None:
+    try:
+        check_arguments(operation, arguments)
+    except (TypeError, ValueError) as problem:
+        if arguments and isinstance(arguments[-1], TooLong):
+            fact = f"the number of items is {arguments[-1].count}"
+            raise past_limit("max_request_keys", limits.max_request_keys, fact) from None
+        raise InvalidRequest(str(problem)) from None
+
+
+def dispatch(request: Request, operation: str, arguments: list[Any]) -> None:
+    """Answer the request or park it. An `Error` raised here has changed nothing."""
+    if operation == "join":
+        _join(request, arguments)
+        return
+    number, *rest = arguments
+    if operation in _GROUP_OPERATIONS:
+        if operation == "abort":
+            _abort(request, number, rest)
+        if member := _live_member(request, operation, number):
+            _on_group(request, member, operation, rest)
+    elif number == JOB_STORE:
+        _on_store(request, request.session.job.store, operation, rest)
+    elif member := _live_member(request, operation, number):
+        _on_store(request, member.generation.store, operation, rest)
+
+
+def _join(request: Request, arguments: list[Any]) -> None:
+    terms, profile = Terms(*arguments[:_TERMS_END]), Profile(*arguments[_TERMS_END:_PROFILE_END])
+    try:
+        check_join(terms, profile)
+    except ValueError as problem:
+        raise InvalidRequest(str(problem)) from None
+    if profile.address is None:
+        profile = profile._replace(address=request.session.address)
+    request.session.job.membership.join(request, terms, profile, arguments[_PROFILE_END])
+
+
+def _abort(request: Request, number: int, arguments: list[Any]) -> None:
+    """Make the report. The request then waits for the cause, as any other on a failing generation."""
+    member = request.session.member
+    if member is not None and member.generation.number == number:
+        request.session.job.membership.abort(member, *arguments)
+
+
+def _live_member(request: Request, operation: str, number: int) -> Member | None:
+    """The fence: only a member of a live generation gets past. Any other request is dealt with here."""
+    session = request.session
+    request.generation = number
+    member = session.member
+    if member is not None and member.generation.number == number and member.generation.live:
+        return member
+    if number not in session.generations:
+        raise InvalidRequest(f"this session is not a member of generation {number}")
+    ending = session.job.ending_of(number)
+    if ending is None:
+        assert session.job.membership.generation is not None
+        session.job.membership.generation.hold(request)
+    else:
+        finished = ending.payload[0] == "JobClosed"
+        request.answer(OK if finished and operation == "close" else ending)
+    return None
+
+
+def _on_group(request: Request, member: Member, operation: str, arguments: list[Any]) -> None:
+    generation = member.generation
+    if operation == "barrier":
+        generation.rounds.barrier(request, member, *arguments)
+    elif operation == "collective":
+        generation.rounds.collective(request, member, *arguments)
+    elif operation == "close":
+        generation.close(request, member)
+    else:
+        generation.list_members(request)
+
+
+def _on_store(request: Request, store: StoreRequests, operation: str, arguments: list[Any]) -> None:
+    keys = arguments[0]
+    store.store.check_keys([keys] if isinstance(keys, str) else keys)
+    getattr(store, operation)(request, *arguments)

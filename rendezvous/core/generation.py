@@ -1,0 +1,162 @@
+"""One sealed membership of a job, from its seal until it has finished or failed.
+
+A generation is live, then perhaps failing, then ended. While it is failing, a failure is known but a better
+cause may still come, and its requests are held so that it changes nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import TYPE_CHECKING
+
+from rdzv.protocol.errors import Absentee
+from rdzv.protocol.framing import Reply
+from rdzv.protocol.messages import Member as MemberRow
+from rdzv.protocol.messages import Profile
+from rdzv.protocol.ranges import format_ranges, to_ranges
+from rendezvous.core.alarms import Alarm
+from rendezvous.core.causes import MOMENT_SECONDS, Cause
+from rendezvous.core.rounds import Rounds
+from rendezvous.core.sessions import Request, Session, Wait
+from rendezvous.core.store_requests import StoreRequests
+
+if TYPE_CHECKING:
+    from rendezvous.core.membership import Membership
+
+_MEMBER_ROW_BYTES = 32
+
+
+class Member:
+    __slots__ = ("generation", "profile", "rank", "session", "stayed")
+
+    def __init__(self, generation: Generation, rank: int, session: Session, profile: Profile, stayed: bool) -> None:
+        self.generation = generation
+        self.rank = rank
+        self.session = session
+        self.profile = profile
+        self.stayed = stayed
+
+    def save(self) -> None:
+        row = (self.session.id, self.profile, self.stayed, self.session.member is self)
+        self.generation.context.save((*self.generation.path, "member", self.rank), row)
+
+    def as_absentee(self) -> Absentee:
+        silent_seconds = round(self.generation.context.now - self.session.heard_at, 3)
+        return Absentee(self.rank, self.profile.name, self.profile.host, silent_seconds, self.session.activity())
+
+
+class _AwaitingCause(Wait):
+    def describe(self) -> str:
+        return "for the first cause of the group's failure"
+
+
+_AWAITING_CAUSE = _AwaitingCause()
+
+
+class Generation:
+    def __init__(self, membership: Membership, number: int) -> None:
+        job = membership.job
+        self._membership = membership
+        self.context = job.context
+        self.number = number
+        self.path = (*job.path, "generation")
+        self.members: list[Member] = []
+        self.store = StoreRequests(job.context, (*self.path, "store"), job.account)
+        self.rounds = Rounds(self, job.account)
+        self.cause: Cause | None = None
+        self.closes_job = False  # someone aborted for good
+        self.ended = False
+        self._away: dict[int, float] = {}  # ranks within their reconnect grace, and since when, oldest first
+        self._moment_ends_at = 0.0
+        self._alarm = Alarm(self._announce_when_sure)
+        self._members_reply: Reply | None = None
+
+    @property
+    def live(self) -> bool:
+        return self.cause is None and not self.ended
+
+    def save(self) -> None:
+        self.context.save(self.path, (self.number, self.cause, self.closes_job, self.ended))
+
+    def hold(self, request: Request) -> None:
+        request.wait = _AWAITING_CAUSE
+
+    def list_members(self, request: Request) -> None:
+        if self._members_reply is None:
+            rows = [
+                MemberRow(m.rank, (p := m.profile).name, p.host, p.address or "", m.stayed, p.slots, p.role)
+                for m in self.members
+            ]
+            size = sum(_MEMBER_ROW_BYTES + len(f"{r.name}{r.host}{r.address}{r.role}".encode()) for r in rows)
+            self.context.limits.check("max_frame_bytes", size, "the size of the member list")
+            self._members_reply = Reply("ok", rows, size)
+        request.answer(self._members_reply)
+
+    def close(self, request: Request, member: Member) -> None:
+        self.rounds.close(request, member)
+        self._finish_when_all_are_here()
+
+    def disconnected(self, member: Member) -> None:
+        self._away[member.rank] = self.context.now
+
+    def accounted_for(self, member: Member) -> None:
+        """The member is back, or known to be gone."""
+        if self._away.pop(member.rank, None) is not None:
+            self._finish_when_all_are_here()
+            self._announce_when_sure()
+
+    def report(self, cause: Cause, final: bool = False) -> None:
+        if self.ended:
+            return
+        if self.cause is None:
+            self._moment_ends_at = self.context.now + MOMENT_SECONDS
+            self.context.alarms.set(self._alarm, self._moment_ends_at)
+        if self.cause is None or cause.outranks(self.cause):
+            self.cause = cause
+        self.closes_job |= final
+        self.save()
+
+    def announce(self) -> None:
+        """Settle on the best cause so far."""
+        if self.cause is not None and not self.ended:
+            self._membership.generation_failed(self, self.cause)
+
+    def end(self, ending: Reply, already_told: Container[Session] = ()) -> None:
+        """Give `ending` to every member and to every request that waits, and free what the generation held."""
+        self.ended = True
+        self.context.alarms.cancel(self._alarm)
+        event = ended_event(self.number, ending)
+        for member in self.members:
+            if member.session not in already_told:
+                member.session.send(event)
+        self.store.clear(ending)
+        for member in self.members:
+            for request in member.session.parked():
+                if request.generation == self.number:
+                    request.answer(ending)
+        self.rounds.clear()
+        self._members_reply = None
+        self._away.clear()
+        self.save()
+
+    def describe_doubt(self) -> str:
+        if self.cause is not None:
+            return "the group is failing"
+        return f"the connection to rank {format_ranges(to_ranges(sorted(self._away)))} is down"
+
+    def _finish_when_all_are_here(self) -> None:
+        # One who arrived and then lost its connection may be dead, and then nobody may report success.
+        exit_round = self.rounds.exit
+        if self.live and exit_round is not None and not exit_round.absent and not self._away:
+            self._membership.generation_finished(self, list(exit_round.requests.values()))
+
+    def _announce_when_sure(self) -> None:
+        if self.context.now < self._moment_ends_at:
+            return
+        away_longest_since = next(iter(self._away.values()), None)
+        if away_longest_since is None or away_longest_since > self._moment_ends_at:
+            self.announce()
+
+
+def ended_event(generation: int, ending: Reply) -> Reply:
+    return Reply("ended", (generation, ending.payload))

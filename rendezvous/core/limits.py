@@ -1,0 +1,74 @@
+"""The limits of a server, and the accounts that hold memory within them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rdzv.protocol.errors import LimitError
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+ENTRY_BYTES = 200  # what Python spends on keeping any one thing, beside its content
+RESERVED_DESCRIPTORS = 64  # for listeners, files, and connections that are about to be refused
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    max_key_bytes: int = 8 * KIB
+    max_value_bytes: int = 16 * MIB
+    max_frame_bytes: int = 64 * MIB
+    max_request_keys: int = 131_072
+    max_job_members: int = 131_072
+    max_job_bytes: int = GIB
+    max_total_bytes: int = 4 * GIB
+    max_sessions: int = 524_288
+    idle_job_seconds: float = 24 * 3600.0
+    greeting_seconds: float = 10.0
+    descriptors: int = 2**31
+
+    def check(self, setting: str, amount: int, what: str) -> None:
+        limit: int = getattr(self, setting)
+        if amount > limit:
+            raise past_limit(setting, limit, f"{what} is {amount}")
+
+    def check_descriptors(self, connections: int, what: str) -> None:
+        needed = connections + RESERVED_DESCRIPTORS
+        if needed > self.descriptors:
+            raise LimitError(
+                f"{what} needs {needed} file descriptors on the server, whose limit is {self.descriptors}: "
+                "raise its hard limit (ulimit -Hn, or LimitNOFILE under systemd)"
+            )
+
+
+def past_limit(setting: str, limit: int, fact: str) -> LimitError:
+    return LimitError(f"{fact}, past the server's limit of {limit} (--{setting.replace('_', '-')})")
+
+
+class Account:
+    """Bytes held by a generation, a job or the server. A charge counts for every account above it too."""
+
+    __slots__ = ("_chain", "_limit", "_owner", "_setting", "used")
+
+    def __init__(self, parent: Account | None, owner: str = "", setting: str = "", limit: int | None = None) -> None:
+        self.used = 0
+        self._owner = owner
+        self._setting = setting
+        self._limit = limit
+        self._chain: tuple[Account, ...] = parent._chain if parent else ()
+        self._chain += (self,)
+
+    def charge(self, size: int) -> None:
+        """Add `size`, which may be negative, or raise and change nothing."""
+        if size > 0:
+            for account in reversed(self._chain):
+                if account._limit is not None and account.used + size > account._limit:
+                    fact = f"{account._owner} would hold {account.used + size} bytes"
+                    raise past_limit(account._setting, account._limit, fact)
+        self.adjust(size)
+
+    def adjust(self, size: int) -> None:
+        """Add `size` whatever the limits, for memory that is freed or cannot be refused any more."""
+        for account in self._chain:
+            account.used += size
+
+    def clear(self) -> None:
+        self.adjust(-self.used)

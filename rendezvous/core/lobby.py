@@ -1,0 +1,137 @@
+"""Those who have asked to join and have no seat yet.
+
+A candidate is nothing but a parked request: it goes with its connection and comes back with the retry. So only
+connected members can be sealed, and the lobby needs no rows.
+"""
+
+from __future__ import annotations
+
+from itertools import chain, islice
+from typing import TYPE_CHECKING
+
+from rdzv.protocol.errors import Timeout
+from rdzv.protocol.messages import Profile, Terms
+from rdzv.protocol.ranges import format_ranges, to_ranges
+from rendezvous.core.sessions import Request, Session, Wait
+from rendezvous.core.wording import listing, who
+
+if TYPE_CHECKING:
+    from rendezvous.core.membership import Membership
+
+
+class Candidate(Wait):
+    __slots__ = ("_membership", "arrived_at", "conflict", "holder", "profile", "request", "session", "terms")
+
+    def __init__(self, membership: Membership, request: Request, terms: Terms, profile: Profile) -> None:
+        self._membership = membership
+        self.request = request
+        self.session = request.session
+        self.terms = terms
+        self.profile = profile
+        self.arrived_at = request.session.context.now
+        self.holder: Session | None = None  # who has what it asks for, and may turn out to be dead
+        self.conflict = ""  # what to say if the holder is alive
+
+    def describe(self) -> str:
+        return "to join"
+
+    def withdraw(self, request: Request) -> None:
+        self._membership.withdraw(self, gave_up=False)
+
+    def expire(self, request: Request) -> Timeout:
+        timeout = self._membership.roll_call(self)
+        self._membership.withdraw(self, gave_up=True)
+        return timeout
+
+
+class Lobby:
+    def __init__(self) -> None:
+        self.candidates: dict[str, Candidate] = {}  # by name, in order of arrival
+        self.by_requested_rank: dict[int, Candidate] = {}
+        self._claims: dict[Session, dict[Candidate, None]] = {}
+        # Members time out one after another. The last should still hear of the first.
+        self._gave_up: dict[str, Profile] = {}
+        self._last_refusal = ""
+        self._missing: list[int] | None = None
+
+    def __len__(self) -> int:
+        return len(self.candidates)
+
+    def add(self, candidate: Candidate) -> None:
+        profile = candidate.profile
+        self.candidates[profile.name] = candidate
+        if profile.rank is not None:
+            self.by_requested_rank[profile.rank] = candidate
+        self._gave_up.pop(profile.name, None)
+        self._missing = None
+
+    def claim(self, candidate: Candidate, holder: Session, conflict: str) -> None:
+        candidate.holder, candidate.conflict = holder, conflict
+        self._claims.setdefault(holder, {})[candidate] = None
+
+    def take_claims_on(self, holder: Session) -> list[Candidate]:
+        claimants = list(self._claims.pop(holder, ()))
+        for claimant in claimants:
+            claimant.holder = None
+        return claimants
+
+    def remove(self, candidate: Candidate, gave_up: bool = False) -> None:
+        if candidate.holder is not None:
+            claimants = self._claims[candidate.holder]
+            del claimants[candidate]
+            if not claimants:
+                del self._claims[candidate.holder]
+            return
+        profile = candidate.profile
+        del self.candidates[profile.name]
+        if profile.rank is not None:
+            del self.by_requested_rank[profile.rank]
+        if gave_up and len(self._gave_up) < candidate.terms.max_size:
+            self._gave_up[profile.name] = profile
+        else:
+            self._missing = None
+
+    def take_everyone(self) -> list[Candidate]:
+        everyone = [*self.candidates.values(), *chain.from_iterable(self._claims.values())]
+        self.candidates.clear()
+        self.by_requested_rank.clear()
+        self._claims.clear()
+        return everyone
+
+    def arrival_of_newcomer(self, position: int, survivors: int, last_ranks: dict[str, int]) -> float:
+        """When the lobby came to hold `position` members, counting the survivors as always there."""
+        newcomers = (candidate for name, candidate in self.candidates.items() if name not in last_ranks)
+        return next(islice(newcomers, position - survivors - 1, None)).arrived_at
+
+    def note_refusal(self, text: str) -> None:
+        self._last_refusal = text
+
+    def forget_past(self) -> None:
+        self._gave_up.clear()
+        self._last_refusal = ""
+        self._missing = None
+
+    def roll_call(self, terms: Terms, last_ranks: dict[str, int]) -> tuple[str, list[int]]:
+        """Who came, in words, and the ranges of the ranks that are known to be missing."""
+        came = len(self.candidates) + len(self._gave_up)
+        names = chain(
+            (who(candidate.profile) for candidate in self.candidates.values()),
+            (f"{who(profile)} (gave up waiting)" for profile in self._gave_up.values()),
+        )
+        needed = terms.min_size + -terms.min_size % terms.multiple_of
+        wanted = needed if terms.min_size == terms.max_size else f"at least {needed}"
+        text = f"{came} of {wanted} members came: {listing(names, came)}"
+        if self._missing is None:
+            self._missing = to_ranges(sorted(self._missing_ranks(terms, last_ranks)))
+        if self._missing:
+            text += f"; missing ranks: {format_ranges(self._missing)}"
+        if self._last_refusal:
+            text += f"; turned away: {self._last_refusal}"
+        return text, self._missing
+
+    def _missing_ranks(self, terms: Terms, last_ranks: dict[str, int]) -> set[int]:
+        came = [*(candidate.profile for candidate in self.candidates.values()), *self._gave_up.values()]
+        requested = {profile.rank for profile in came if profile.rank is not None}
+        if all(profile.rank is not None for profile in came):
+            return set(range(terms.max_size)) - requested
+        return {last_ranks[name] for name in last_ranks.keys() - {profile.name for profile in came}} - requested

@@ -1,0 +1,392 @@
+"""Who belongs to a job: joining, sealing, the end of a generation and the closing of the job."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterable, Reversible
+from typing import TYPE_CHECKING
+
+from rdzv.protocol.errors import Conflict, FailureKind, JobClosed, Timeout
+from rdzv.protocol.framing import Reply
+from rdzv.protocol.messages import Profile, Terms
+from rendezvous.core.alarms import Alarm
+from rendezvous.core.causes import Cause
+from rendezvous.core.generation import Generation, Member, ended_event
+from rendezvous.core.lobby import Candidate, Lobby
+from rendezvous.core.ranks import assign_seats, order_members
+from rendezvous.core.rounds import describe_absentee
+from rendezvous.core.sessions import OK, Request, Session
+from rendezvous.core.wording import DETAILED_MEMBERS, listing, quote, who
+
+if TYPE_CHECKING:
+    from rendezvous.core.jobs import Job
+
+_PROBE = Reply("probe")
+_STANDBY = {state: Reply("standby", state) for state in (True, False)}
+_WAITING_DELAY_SECONDS = 0.05  # so that a wave of newcomers costs each member one message
+
+
+class Membership:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._context = job.context
+        self.terms: Terms | None = None
+        self.restarts = 0
+        self.generation: Generation | None = None  # the latest, until the next is sealed
+        self.lobby = Lobby()
+        self.seated: dict[str, Member] = {}  # members of the latest generation that still have a right to a seat
+        self.last_ranks: dict[str, int] = {}
+        self._awaited: dict[str, Member] = {}  # the seated who have not asked for the next generation
+        self._seats_kept_until = math.inf
+        self._last_call_ends_at: float | None = None
+        self._seal_alarm = Alarm(self._seal_when_ready)
+        self._waiting_told = 0
+        self._waiting_alarm = Alarm(self._tell_waiting)
+
+    # Requests
+
+    def join(self, request: Request, terms: Terms, profile: Profile, reason: str | None) -> None:
+        session = request.session
+        if session.outcome is not None:
+            request.answer(session.outcome)
+            return
+        if session.candidate is not None:
+            raise Conflict("this member is already waiting to join")
+        if session.member is not None and session.member.profile.name != profile.name:
+            raise Conflict(f"a member keeps its name: rejoin as {session.member.profile.name!r}")
+        limits = self._context.limits
+        limits.check("max_job_members", terms.max_size, "the size of the job")
+        limits.check_descriptors(terms.min_size, f"a job of {terms.min_size} members")
+
+        if not session.applied:
+            session.applied = True
+            session.save()
+        if session.member is not None:
+            self._report(session.member, "raised" if reason else "resize", reason or "")
+        candidate = Candidate(self, request, terms, profile)
+        request.wait = session.candidate = candidate
+        self._admit(candidate)
+        self._seal_when_ready()
+
+    def abort(self, member: Member, kind: FailureKind, reason: str, detail: str, final: bool) -> None:
+        cause = Cause(member.rank, kind, reason, self._context.now, detail)
+        if not member.generation.ended:
+            member.generation.report(cause, final)
+        elif final:
+            self._close_as_failed(cause.describe(member.profile), detail)
+
+    def withdraw(self, candidate: Candidate, gave_up: bool) -> None:
+        session, name = candidate.session, candidate.profile.name
+        session.candidate = None
+        self.lobby.remove(candidate, gave_up)
+        self._last_call_ends_at = None
+        member = session.member
+        if member is not None and not gave_up:
+            self._awaited[name] = member
+            return
+        if member is not None:
+            self._unseat(member)
+        self._make_way(session)
+
+    def roll_call(self, candidate: Candidate) -> Timeout:
+        opening = f"timed out joining job {self.job.name!r}"
+        if candidate.holder is not None:
+            return Timeout(f"{opening}: {candidate.conflict}, which is silent but not yet known to be gone")
+        text, missing = self.lobby.roll_call(candidate.terms, self.last_ranks)
+        first_awaited = zip(self._awaited.values(), range(DETAILED_MEMBERS), strict=False)
+        absent = [member.as_absentee() for member, _ in first_awaited]
+        if absent:
+            seats = listing(map(describe_absentee, absent), len(self._awaited), separator="\n  ")
+            text += f"; seats are kept for:\n  {seats}"
+        return Timeout(f"{opening}: {text}", missing, absent)
+
+    # News of sessions
+
+    def disconnected(self, session: Session) -> None:
+        if session.member is not None and not session.member.generation.ended:
+            session.member.generation.disconnected(session.member)
+
+    def reconnected(self, session: Session) -> None:
+        """Repeat the news that the session may have missed."""
+        for number in session.generations:
+            if ending := self.job.ending_of(number):
+                session.send(ended_event(number, ending))
+        self.heard_from(session)
+        if (member := session.member) is not None and not member.generation.ended:
+            session.send(Reply("waiting", (member.generation.number, self._waiting_told)))
+            member.generation.accounted_for(member)
+
+    def heard_from(self, session: Session) -> None:
+        for claimant in self.lobby.take_claims_on(session):
+            self._turn_away(claimant, claimant.conflict)
+
+    def died(self, session: Session, reason: str, at: float) -> None:
+        if (member := session.member) is not None:
+            member.generation.report(Cause(member.rank, "died", reason, at))
+            self._unseat(member)
+            member.generation.announce()  # no later news can outrank this
+            self._make_way(session)
+
+    def departed(self, session: Session, kind: FailureKind | None, reason: str) -> None:
+        if (member := session.member) is None:
+            return
+        generation = member.generation
+        if kind is not None or not generation.rounds.is_closing(member):
+            self._report(member, kind or "left", reason)
+        self._unseat(member)
+        if not self.seated:
+            generation.announce()
+        generation.accounted_for(member)
+        self._make_way(session)
+
+    # The end of a generation
+
+    def generation_failed(self, generation: Generation, cause: Cause) -> None:
+        assert self.terms is not None
+        culprit = generation.members[cause.rank].profile
+        ending = Reply.of_error(cause.as_error(self.job.name, generation.number, culprit))
+        self.job.record_ending(generation, ending)
+        generation.end(ending)
+        self._context.log(
+            f"job {self.job.name!r}: generation {generation.number} ended: "
+            + cause._replace(reason=cause.reason and quote(cause.reason)).describe(culprit),
+            logging.WARNING if cause.spends_restart else logging.INFO,
+        )
+        self.restarts += cause.spends_restart
+        self.job.save()
+        max_restarts = self.terms.max_restarts
+        if generation.closes_job:
+            self._close_as_failed(cause.describe(culprit), cause.detail)
+        elif max_restarts is not None and self.restarts > max_restarts:
+            self._close_as_failed(cause.describe(culprit), cause.detail, f" after {max_restarts} restarts")
+        else:
+            self.keep_seats()
+            self._tell_standby(self.lobby.candidates.values(), False)
+
+    def keep_seats(self) -> None:
+        assert self.terms is not None
+        self._seats_kept_until = self._context.now + self.terms.rejoin_timeout
+        self._context.alarms.set(self._seal_alarm, self._context.now)
+
+    def generation_finished(self, generation: Generation, closers: list[Request]) -> None:
+        outcome = Reply.of_error(JobClosed(f"job {self.job.name!r} has finished"))
+        listeners = {request.session for request in closers if request.listening}
+        for request in closers:
+            request.answer(OK)
+        self.job.record_ending(generation, outcome)
+        generation.end(outcome, already_told=listeners)
+        self._context.log(f"job {self.job.name!r}: finished in generation {generation.number}")
+        self._close(outcome)
+
+    def _close_as_failed(self, reason: str, detail: str, when: str = "") -> None:
+        self._context.log(f"job {self.job.name!r}: failed{when}: {quote(reason)}", logging.WARNING)
+        self._close(Reply.of_error(JobClosed(f"job {self.job.name!r} failed{when}: {reason}", True, reason, detail)))
+
+    def _close(self, outcome: Reply) -> None:
+        for candidate in self.lobby.take_everyone():
+            candidate.session.candidate = None
+            candidate.request.answer(outcome)
+        for member in self.seated.values():
+            member.session.member = None
+        self._start_afresh()
+        self.job.close(outcome)
+
+    def _start_afresh(self) -> None:
+        if self.generation is not None:
+            self._context.drop(self.generation.path)
+            self.generation.members.clear()
+        self.terms, self.generation, self.restarts = None, None, 0
+        self.seated, self._awaited, self.last_ranks = {}, {}, {}
+        self._seats_kept_until, self._last_call_ends_at = math.inf, None
+        self.lobby.forget_past()
+        self._context.alarms.cancel(self._seal_alarm)
+        self._context.alarms.cancel(self._waiting_alarm)
+        self.job.save()
+
+    # Admission
+
+    def _admit(self, candidate: Candidate) -> None:
+        session, profile = candidate.session, candidate.profile
+        if self.terms is None:
+            self.terms = candidate.terms
+        if candidate.terms[:3] != self.terms[:3]:
+            self._disagree(candidate, self.terms)
+            return
+        if rival := self._rival_of(candidate):
+            holder, conflict = rival
+            self.lobby.claim(candidate, holder, conflict)
+            holder.send(_PROBE)
+            return
+        self.lobby.add(candidate)
+        if session.member is not None:
+            del self._awaited[profile.name]
+        if profile.name in self.last_ranks:
+            self._last_call_ends_at = None
+        if self.generation is not None and self.generation.live:
+            self._tell_standby([candidate], True)
+
+    def _disagree(self, candidate: Candidate, terms: Terms) -> None:
+        present: Reversible[Candidate | Member] = self.lobby.candidates.values() or self.seated.values()
+        witness = next(reversed(present))
+        conflict = (
+            f"{who(candidate.profile)} joined job {self.job.name!r} with {candidate.terms.describe_size()}, "
+            f"but {who(witness.profile)} joined it with {terms.describe_size()}"
+        )
+        if witness.session.connection is None:  # perhaps the whole job was killed, to be run at another size
+            self.lobby.claim(candidate, witness.session, conflict)
+        else:
+            self._turn_away(candidate, conflict)
+
+    def _rival_of(self, candidate: Candidate) -> tuple[Session, str] | None:
+        """Whoever else holds the name or has requested the rank."""
+        name, rank = candidate.profile.name, candidate.profile.rank
+        holder = self.lobby.candidates.get(name) or self.seated.get(name)
+        if holder is not None and holder.session is not candidate.session:
+            return (
+                holder.session,
+                f"the name {name!r} in job {self.job.name!r} is held by {who(holder.profile)}",
+            )
+        if rank is None:
+            return None
+        holder = self.lobby.by_requested_rank.get(rank)
+        if holder is None and self.generation is not None:
+            member = self.generation.members[rank]
+            holder = member if member.profile.rank == rank and member.session.member is member else None
+        if holder is not None and holder.session is not candidate.session:
+            return (
+                holder.session,
+                f"{who(candidate.profile)} asked for rank {rank}, held by {who(holder.profile)}",
+            )
+        return None
+
+    def _turn_away(self, candidate: Candidate, conflict: str) -> None:
+        self.lobby.note_refusal(conflict)
+        candidate.session.candidate = None
+        candidate.request.answer(Reply.of_error(Conflict(conflict)))
+
+    def _report(self, member: Member, kind: FailureKind, reason: str) -> None:
+        member.generation.report(Cause(member.rank, kind, reason, self._context.now))
+
+    def seat(self, member: Member) -> None:
+        member.session.member = self.seated[member.profile.name] = self._awaited[member.profile.name] = member
+
+    def _unseat(self, member: Member) -> None:
+        member.session.member = None
+        del self.seated[member.profile.name]
+        self._awaited.pop(member.profile.name, None)
+        member.save()
+
+    def _make_way(self, gone: Session) -> None:
+        """Let in those who wanted what `gone` held, before any spare can take it."""
+        claimants = self.lobby.take_claims_on(gone)
+        if self.terms is not None and not self.seated and not self.lobby:
+            if self.generation is not None:
+                self.generation.announce()
+            self._start_afresh()
+        for claimant in claimants:
+            if claimant.session.outcome is None:
+                self._admit(claimant)
+            else:
+                claimant.session.candidate = None
+                claimant.request.answer(claimant.session.outcome)
+        self._seal_when_ready()
+
+    # Sealing
+
+    def _seal_when_ready(self) -> None:
+        terms, context = self.terms, self._context
+        if terms is None:
+            return
+        if self.generation is not None and not self.generation.ended:
+            context.alarms.set(self._waiting_alarm, context.now + _WAITING_DELAY_SECONDS)
+            return
+        if self._awaited:
+            if context.now < self._seats_kept_until:
+                context.alarms.set(self._seal_alarm, self._seats_kept_until)
+            else:
+                self._give_up_kept_seats()
+            return
+        size = terms.usable(len(self.lobby))
+        if size < terms.min_size:
+            return
+        if size < terms.usable(terms.max_size):
+            if self._last_call_ends_at is None:
+                self._last_call_ends_at = self._end_of_last_call(terms)
+            if context.now < self._last_call_ends_at:
+                context.alarms.set(self._seal_alarm, self._last_call_ends_at)
+                return
+        self._seal(size)
+
+    def _give_up_kept_seats(self) -> None:
+        late = list(self._awaited.values())
+        for member in late:
+            self._unseat(member)
+        for member in late:
+            self._make_way(member.session)
+
+    def _end_of_last_call(self, terms: Terms) -> float:
+        """The last call runs from the arrival that made a group possible, or a larger one than the last."""
+        survivors = len(self.last_ranks.keys() & self.lobby.candidates.keys())
+        if terms.usable(survivors) < terms.min_size:
+            threshold = terms.min_size + -terms.min_size % terms.multiple_of
+        else:
+            threshold = len(self.last_ranks) + terms.multiple_of
+        if len(self.lobby) < threshold:
+            return -math.inf
+        return self.lobby.arrival_of_newcomer(threshold, survivors, self.last_ranks) + terms.last_call
+
+    def _seal(self, size: int) -> None:
+        context, lobby = self._context, self.lobby
+        profiles = [candidate.profile for candidate in lobby.candidates.values()]
+        ordered = order_members(profiles, size, self.last_ranks, len(self.last_ranks))
+        survivors = {member.session for member in self.seated.values()}
+        for session in survivors:
+            session.member = None
+        if self.generation is not None:
+            context.drop(self.generation.path)
+            self.generation.members.clear()
+
+        generation = self.generation = Generation(self, self.job.next_generation())
+        generation.save()
+        self.seated, self._awaited, self.last_ranks = {}, {}, {}
+        seats = assign_seats(ordered, generation.number, self.restarts)
+        for seat, profile in zip(seats, ordered, strict=True):
+            candidate = lobby.candidates[profile.name]
+            lobby.remove(candidate)
+            session = candidate.session
+            member = Member(generation, seat.rank, session, profile, session in survivors)
+            generation.members.append(member)
+            self.last_ranks[profile.name] = seat.rank
+            self.seat(member)
+            member.save()
+            session.candidate = None
+            session.generations = (*session.generations[-1:], generation.number)
+            session.save()
+            candidate.request.commit(Reply("ok", seat))
+
+        lobby.forget_past()
+        self._seats_kept_until, self._last_call_ends_at, self._waiting_told = math.inf, None, 0
+        self._tell_standby(lobby.candidates.values(), True)
+        context.log(
+            f"job {self.job.name!r}: generation {generation.number} sealed with {size} members, "
+            f"{seats[0].world_size} workers and {len(lobby)} spares"
+        )
+        if seats[0].warning:
+            context.log(f"job {self.job.name!r}: {seats[0].warning}", logging.WARNING)
+
+    def _tell_standby(self, candidates: Iterable[Candidate], standby: bool) -> None:
+        for candidate in candidates:
+            candidate.session.send(_STANDBY[standby])
+
+    def _tell_waiting(self) -> None:
+        generation = self.generation
+        if generation is None or self.terms is None or not generation.live:
+            return
+        size = len(generation.members)
+        waiting = self.terms.usable(size + len(self.lobby)) - size
+        if waiting != self._waiting_told:
+            self._waiting_told = waiting
+            event = Reply("waiting", (generation.number, waiting))
+            for member in generation.members:
+                member.session.send(event)

@@ -1,0 +1,237 @@
+"""Barriers and collectives, each as a counter plus a flag.
+
+The counter is the round's set of absent ranks. The flag is the reply that its release leaves on each member's
+lane, where a member that timed out or reconnected finds it. So a round is forgotten as soon as it is released,
+and a job may use any number of names.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
+
+from rdzv.protocol.errors import Absentee, Conflict, InvalidRequest, LimitError, Timeout
+from rdzv.protocol.framing import Reply
+from rdzv.protocol.ranges import format_ranges, from_ranges, in_ranges, to_ranges
+from rendezvous.core.collectives import Collective
+from rendezvous.core.limits import ENTRY_BYTES, Account
+from rendezvous.core.sessions import OK, Request, Wait
+from rendezvous.core.wording import DETAILED_MEMBERS, listing, who
+
+if TYPE_CHECKING:
+    from rendezvous.core.generation import Generation, Member
+
+_RANK_BYTES = 64  # a place in the set of absent ranks
+_ROUNDS_AHEAD_MAX = 1024
+
+
+class RoundKey(NamedTuple):
+    kind: str  # "barrier", "collective" or "exit"
+    name: str = ""
+    ranges: tuple[int, ...] = ()  # empty for all ranks
+
+
+COLLECTIVE, EXIT = RoundKey("collective"), RoundKey("exit")
+
+
+class Round(Wait):
+    stands = True
+
+    def __init__(self, generation: Generation, key: RoundKey, collective: Collective | None, serial: int) -> None:
+        self.generation = generation
+        self.key = key
+        self.collective = collective
+        self.path = (*generation.path, "round", serial)
+        self.absent = set(from_ranges(key.ranges) if key.ranges else range(len(generation.members)))
+        self.size = len(self.absent)
+        self.requests: dict[tuple[int, int], Request] = {}  # by rank and lane
+        self.parts: dict[int, Sequence[bytes]] = {}
+        self.refusal: Reply | None = None  # once set, what everyone gets, including those still to come
+        self.weight = 0
+        self._absent_in_order: tuple[list[int], list[int]] | None = None
+
+    def save(self) -> None:
+        self.generation.context.save(self.path, (self.key, self.collective, self.refusal and self.refusal.payload))
+
+    def arrive(self, rank: int, request: Request, parts: Sequence[bytes] = ()) -> None:
+        self.absent.discard(rank)
+        self._absent_in_order = None
+        self.requests[rank, request.lane] = request
+        if parts:
+            self.parts[rank] = parts
+        request.wait = self
+        self.generation.context.save((*self.path, rank), (request.id, request.lane, parts))
+
+    def answer_all(self, reply: Reply) -> None:
+        for request in self.requests.values():
+            request.commit(reply)
+        self.requests.clear()
+
+    def describe(self) -> str:
+        if self.collective is not None:
+            return f"in {self.collective.describe()}"
+        if self.key == EXIT:
+            return "in the exit barrier"
+        subset = f" of ranks {format_ranges(self.key.ranges)}" if self.key.ranges else ""
+        return f"in barrier {self.key.name!r}{subset}"
+
+    def expire(self, request: Request) -> Timeout:
+        if not self.absent:
+            return Timeout(f"timed out {self.describe()}: all have arrived, but {self.generation.describe_doubt()}")
+        if self._absent_in_order is None:  # many waiters time out together
+            ranks = sorted(self.absent)
+            self._absent_in_order = ranks[:DETAILED_MEMBERS], to_ranges(ranks)
+        first_ranks, ranges = self._absent_in_order
+        absent = [self.generation.members[rank].as_absentee() for rank in first_ranks]
+        return Timeout(
+            f"timed out {self.describe()}: {self.size - len(self.absent)} of {self.size} have arrived, "
+            f"missing {'rank' if len(absent) == 1 else 'ranks'} {format_ranges(ranges)}:\n  "
+            + listing(map(describe_absentee, absent), len(self.absent), separator="\n  "),
+            ranges,
+            absent,
+        )
+
+
+def describe_absentee(absentee: Absentee) -> str:
+    rank, name, host, silent_seconds, activity = absentee
+    text = f"rank {rank} ({name!r} on {host}), last heard {silent_seconds:.1f} s ago"
+    return f"{text}, {activity}" if activity else text
+
+
+class Rounds:
+    """The open rounds of one generation. A member's arrival goes to the oldest one that still lacks it."""
+
+    def __init__(self, generation: Generation, parent: Account) -> None:
+        self._generation = generation
+        self._context = generation.context
+        self._account = Account(parent)
+        self.open: dict[RoundKey, deque[Round]] = {}
+        self.exit: Round | None = None
+
+    def barrier(self, request: Request, member: Member, name: str, ranges: list[int]) -> None:
+        if ranges == [0, len(self._generation.members)]:
+            ranges = []
+        if ranges and not in_ranges(member.rank, ranges):
+            raise InvalidRequest(f"rank {member.rank} is not one of the ranks of barrier {name!r}")
+        self._arrive(request, member, RoundKey("barrier", name, tuple(ranges)))
+
+    def collective(
+        self, request: Request, member: Member, kind: str, root: int, pickle: bool, parts: list[bytes]
+    ) -> None:
+        collective = Collective(kind, root, pickle, member.rank)
+        collective.check(parts, len(self._generation.members), self._context.limits)
+        self._arrive(request, member, COLLECTIVE, collective, parts)
+
+    def close(self, request: Request, member: Member) -> None:
+        """Arrive in the exit barrier. The generation decides when it opens."""
+        exit_round = self.exit or self.start(EXIT, None, self._context.next_serial())
+        exit_round.arrive(member.rank, request)
+        for rounds in list(self.open.values()):
+            for round_ in list(rounds):
+                if member.rank in round_.absent:
+                    round_.answer_all(Reply.of_error(_waits_for_closing(round_, member)))
+                    self._forget(round_)
+
+    def is_closing(self, member: Member) -> bool:
+        return self.exit is not None and member.rank not in self.exit.absent
+
+    def start(self, key: RoundKey, collective: Collective | None, serial: int) -> Round:
+        round_ = Round(self._generation, key, collective, serial)
+        if key == EXIT:
+            self.exit = round_
+        else:
+            self.open.setdefault(key, deque()).append(round_)
+            self.charge(round_, ENTRY_BYTES + _RANK_BYTES * round_.size)
+        round_.save()
+        return round_
+
+    def charge(self, round_: Round, size: int) -> None:
+        round_.weight += size
+        self._account.adjust(size)
+
+    def clear(self) -> None:
+        self.open.clear()
+        self.exit = None
+        self._account.clear()
+        self._context.drop((*self._generation.path, "round"))
+
+    def _arrive(
+        self,
+        request: Request,
+        member: Member,
+        key: RoundKey,
+        collective: Collective | None = None,
+        parts: Sequence[bytes] = (),
+    ) -> None:
+        for round_ in self.open.get(key, ()):
+            if member.rank in round_.absent:
+                break
+        else:
+            round_ = self._start_checked(member, key, collective)
+        if parts:
+            weight = parts_weight(parts)
+            try:
+                self._account.charge(weight)
+            except LimitError:
+                if len(round_.absent) == round_.size:
+                    self._forget(round_)
+                raise
+            round_.weight += weight
+        round_.arrive(member.rank, request, parts)
+
+        if collective and round_.collective and not round_.refusal and not collective.matches(round_.collective):
+            round_.refusal = Reply.of_error(collective.conflict_with(round_.collective))
+            round_.save()
+        if round_.refusal:
+            round_.answer_all(round_.refusal)
+        if not round_.absent:
+            self._release(round_)
+
+    def _start_checked(self, member: Member, key: RoundKey, collective: Collective | None) -> Round:
+        members, ranges = self._generation.members, key.ranges
+        if len(ranges) % 2 or any(low >= high for low, high in pairwise((-1, *ranges, len(members) + 1))):
+            raise InvalidRequest(f"ranks must be rising pairs of start and stop, from 0 to {len(members)}")
+        if len(self.open.get(key, ())) >= _ROUNDS_AHEAD_MAX:
+            raise LimitError(f"a member may be at most {_ROUNDS_AHEAD_MAX} rounds ahead of the others")
+        self._account.charge(ENTRY_BYTES)  # a full job opens no more rounds
+        self._account.adjust(-ENTRY_BYTES)
+        round_ = self.start(key, collective, self._context.next_serial())
+        if self.exit is not None and (closing := round_.absent - self.exit.absent - {member.rank}):
+            self._forget(round_)
+            raise _waits_for_closing(round_, members[min(closing)])
+        return round_
+
+    def _release(self, round_: Round) -> None:
+        self._forget(round_)
+        if round_.refusal:
+            return
+        if round_.collective is None:
+            round_.answer_all(OK)
+            return
+        try:
+            reply_for = round_.collective.replies(round_.parts, self._context)
+        except LimitError as error:
+            round_.answer_all(Reply.of_error(error))
+            return
+        for (rank, _), request in round_.requests.items():
+            request.commit(reply_for(rank))
+
+    def _forget(self, round_: Round) -> None:
+        rounds = self.open[round_.key]
+        rounds.remove(round_)
+        if not rounds:
+            del self.open[round_.key]
+        self._account.adjust(-round_.weight)
+        self._context.drop(round_.path)
+
+
+def parts_weight(parts: Sequence[bytes]) -> int:
+    return sum(map(len, parts)) + _RANK_BYTES * len(parts)
+
+
+def _waits_for_closing(round_: Round, member: Member) -> Conflict:
+    return Conflict(
+        f"cannot wait {round_.describe()} for rank {member.rank} ({who(member.profile)}): it is already in close()"
+    )

@@ -1,0 +1,221 @@
+"""Sessions and their requests, each of which takes effect exactly once.
+
+A client sends every request on a lane, and reuses the lane only when it has no more interest in that request.
+So the server need only remember the last request of each lane: a retry finds its reply there, and memory is
+bounded by the number of calls that the client has had in flight at once.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+from rdzv.protocol.errors import Timeout
+from rdzv.protocol.framing import Reply
+from rendezvous.core.batch import Path, Row
+from rendezvous.core.context import Context
+from rendezvous.core.limits import ENTRY_BYTES, Account
+
+if TYPE_CHECKING:
+    from rendezvous.core.generation import Member
+    from rendezvous.core.jobs import Job
+    from rendezvous.core.lobby import Candidate
+
+OK = Reply("ok")
+PONG = Reply("pong")
+
+
+class Wait(ABC):
+    """Whatever a request is parked on."""
+
+    __slots__ = ()
+
+    stands = False  # whether the request counts even while nobody listens for its reply
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Completes "waiting ...", for those who in turn wait for this member."""
+
+    def withdraw(self, request: Request) -> None:  # noqa: B027
+        """Forget a request that does not stand."""
+
+    def expire(self, request: Request) -> Timeout:
+        """The caller's time is up: say what it was waiting for, and withdraw it."""
+        timeout = Timeout(f"timed out waiting {self.describe()}")
+        self.withdraw(request)
+        return timeout
+
+
+class Request:
+    __slots__ = ("generation", "id", "kept", "lane", "listening", "session", "wait")
+
+    def __init__(self, session: Session, request_id: int, lane: int) -> None:
+        self.session = session
+        self.id = request_id
+        self.lane = lane
+        self.generation = 0
+        self.listening = True
+        self.wait: Wait | None = None
+        self.kept: Reply | None = None
+
+    def answer(self, reply: Reply) -> None:
+        """Reply to a request that changed nothing, so that a retry may simply run again."""
+        self.wait = None
+        if self.listening:
+            self.listening = False
+            self.session.send(reply, self.id)
+
+    def commit(self, reply: Reply) -> None:
+        """Reply to a request that took effect, and keep the reply for a retry."""
+        session = self.session
+        if session.lanes.get(self.lane) is self:
+            self.kept = reply
+            session.context.save((*session.path, self.lane), (self.id, *session.job.replies.hold(reply)))
+            self.answer(reply)
+
+    def expire(self) -> None:
+        wait = self.wait
+        if wait is not None and self.listening:
+            self.answer(Reply.of_error(wait.expire(self)))
+            if wait.stands:
+                self.wait = wait
+
+    def abandon(self) -> None:
+        self.listening = False
+        wait = self.wait
+        if wait is not None and not wait.stands:
+            self.wait = None
+            wait.withdraw(self)
+
+
+class Session:
+    __slots__ = (
+        "address",
+        "applied",
+        "attempt",
+        "candidate",
+        "connection",
+        "context",
+        "disconnected_at",
+        "generations",
+        "heard_at",
+        "id",
+        "job",
+        "lanes",
+        "member",
+        "outcome",
+        "path",
+        "reconnect_grace",
+        "told_at",
+        "ttl",
+    )
+
+    def __init__(self, job: Job, session_id: bytes, ttl: float, reconnect_grace: float) -> None:
+        self.context = job.context
+        self.job = job
+        self.id = session_id
+        self.path = (*job.path, "session", session_id)
+        self.ttl = ttl
+        self.reconnect_grace = reconnect_grace
+        self.lanes: dict[int, Request] = {}
+
+        self.connection: int | None = None
+        self.attempt = 0
+        self.address = ""
+        self.heard_at = self.disconnected_at = self.context.now
+        self.told_at = -math.inf
+
+        self.applied = False  # whether it has asked to join, and so must hear when the job closes
+        self.candidate: Candidate | None = None
+        self.member: Member | None = None
+        self.generations: tuple[int, ...] = ()  # its last two, whose endings it may not have heard
+        self.outcome: Reply | None = None
+
+    def save(self) -> None:
+        outcome = self.outcome and self.outcome.payload
+        self.context.save(self.path, (self.ttl, self.reconnect_grace, self.applied, self.generations, outcome))
+
+    def send(self, reply: Reply, request_id: int = 0) -> None:
+        if self.connection is not None:
+            batch = self.context.batch
+            batch.sends.append((self.connection, request_id, reply))
+            batch.reply_bytes += reply.size
+            self.told_at = self.context.now
+
+    def begin(self, request_id: int, lane: int) -> Request | None:
+        """The request to run, or None for a retry that the lane's record has dealt with."""
+        last = self.lanes.get(lane)
+        if last is not None:
+            if request_id < last.id:
+                return None
+            if request_id > last.id:
+                self._forget(last)
+            elif last.kept is not None:
+                self.send(last.kept, request_id)
+                return None
+            elif last.wait is not None:
+                last.listening = True
+                return None
+        request = self.lanes[lane] = Request(self, request_id, lane)
+        return request
+
+    def cancel(self, request_id: int, lane: int) -> None:
+        request = self.lanes.get(lane)
+        if request is not None and request.id == request_id:
+            request.expire()
+
+    def parked(self) -> list[Request]:
+        return [request for request in self.lanes.values() if request.wait is not None]
+
+    def activity(self) -> str:
+        if self.connection is None:
+            return "disconnected"
+        for request in self.lanes.values():
+            if request.wait is not None and request.listening:
+                return f"waiting {request.wait.describe()}"
+        return ""
+
+    def forget_requests(self) -> None:
+        for request in self.lanes.values():
+            request.abandon()
+            if request.kept is not None:
+                self.job.replies.release(request.kept)
+        self.lanes.clear()
+
+    def _forget(self, request: Request) -> None:
+        request.abandon()
+        if request.kept is not None:
+            self.job.replies.release(request.kept)
+            self.context.drop((*self.path, request.lane))
+
+
+class KeptReplies:
+    """Counts and stores a large reply once, however many lanes keep it."""
+
+    def __init__(self, context: Context, path: Path, account: Account) -> None:
+        self._context = context
+        self._path = path
+        self._account = account
+        self._serials: dict[Reply, int] = {}
+        self._holders: dict[Reply, int] = {}
+
+    def hold(self, reply: Reply, serial: int | None = None) -> Row:
+        """Returns how a lane's row holds the reply: whole, or by the serial of a row of its own."""
+        if reply.size <= ENTRY_BYTES:
+            return reply.kind, reply.payload
+        if reply not in self._serials:
+            serial = self._serials[reply] = serial or self._context.next_serial()
+            self._context.save((*self._path, serial), (reply.kind, reply.payload, reply.size))
+            self._account.adjust(reply.size)
+        self._holders[reply] = self._holders.get(reply, 0) + 1
+        return (self._serials[reply],)
+
+    def release(self, reply: Reply) -> None:
+        if reply.size <= ENTRY_BYTES:
+            return
+        self._holders[reply] -= 1
+        if not self._holders[reply]:
+            del self._holders[reply]
+            self._context.drop((*self._path, self._serials.pop(reply)))
+            self._account.adjust(-reply.size)

@@ -1,0 +1,1 @@
+"""The listeners that translate between sockets and the core."""

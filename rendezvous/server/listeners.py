@@ -1,0 +1,61 @@
+"""Binding the listening sockets."""
+
+from __future__ import annotations
+
+import errno
+import ipaddress
+import socket
+from contextlib import ExitStack
+from typing import Any
+
+from rdzv.protocol.endpoints import Endpoint
+
+_ABSENT_FAMILY = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+
+
+class CannotListen(OSError):
+    """The server could not start. The message is one line that says what to change."""
+
+
+def bind(host: str, port: int, *, loopback_only: bool) -> list[socket.socket]:
+    """A socket for each address of `host`, all on one port."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    except (OSError, UnicodeError) as error:
+        raise CannotListen(f"cannot listen on {host!r}: it is no address or known name ({error})") from None
+    addresses = dict.fromkeys((family, address) for family, _, _, _, address in found)
+    if loopback_only and not all(ipaddress.ip_address(address[0]).is_loopback for _, address in addresses):
+        raise CannotListen(
+            f"listening on {host} would let in anyone who can reach it: "
+            "give a token (--token-file or RDZV_TOKEN), or pass --insecure"
+        )
+
+    listeners: list[socket.socket] = []
+    with ExitStack() as on_failure:
+        for position, (family, address) in enumerate(addresses, 1):
+            try:
+                listener = _bind_one(family, (address[0], port, *address[2:]))
+            except OSError as error:
+                # `localhost` may name ::1 on a machine without IPv6.
+                if error.errno in _ABSENT_FAMILY and (listeners or position < len(addresses)):
+                    continue
+                advice = "; stop what uses it, or choose another port" if error.errno == errno.EADDRINUSE else ""
+                raise CannotListen(f"cannot listen on {Endpoint(host, port)}: {error.strerror}{advice}") from None
+            listeners.append(on_failure.enter_context(listener))
+            port = listener.getsockname()[1]
+        on_failure.pop_all()
+    return listeners
+
+
+def _bind_one(family: socket.AddressFamily, address: tuple[Any, ...]) -> socket.socket:
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+        if family == socket.AF_INET6:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
+        listener.bind(address)
+        listener.listen()  # two sockets may share a port until one listens
+    except OSError:
+        listener.close()
+        raise
+    return listener

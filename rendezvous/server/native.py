@@ -1,0 +1,168 @@
+"""One connection that speaks the native protocol.
+
+Back-pressure runs through here. A peer is read only while its replies are being taken, and only so many of its
+requests are served in one turn of the loop, so it can cost the others neither memory nor much time.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from typing import cast
+
+from rdzv.protocol.endpoints import Endpoint
+from rdzv.protocol.errors import Error, InvalidRequest, LimitError
+from rdzv.protocol.framing import FrameReader, Reply, decode_request
+from rendezvous.server.driver import Driver
+from rendezvous.server.system import unacknowledged_bytes
+
+_REQUESTS_A_TURN = 256
+_REPLY_BYTES_A_TURN = 256 * 1024
+_WRITE_BYTES = 64 * 1024  # a transport may copy what it cannot send at once, so large replies go in slices
+_NOTHING = memoryview(b"")
+
+
+class NativeConnection(asyncio.Protocol):
+    __slots__ = (
+        "_driver",
+        "_number",
+        "_outbox",
+        "_reader",
+        "_reading",
+        "_serving",
+        "_transport",
+        "_unwritten",
+        "_waiting_for_turn",
+        "_writable",
+    )
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._reader = FrameReader()
+        self._outbox: deque[tuple[int, Reply]] = deque()
+        self._unwritten = _NOTHING
+        self._serving = self._reading = self._writable = True
+        self._waiting_for_turn = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(high=0)
+        self._number = self._driver.register(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._serving = self._writable = False
+        self._outbox.clear()
+        self._driver.unregister(self._number)
+
+    def data_received(self, data: bytes) -> None:
+        if self._serving:
+            self._reader.feed(data)
+            if self._reading:
+                self._serve()
+
+    def pause_writing(self) -> None:
+        self._writable = False
+
+    def resume_writing(self) -> None:
+        self._writable = True
+        self._driver.core.progressed(self._number, self._driver.clock.now())
+        self._driver.flush_soon(self._carry_on)
+
+    def queue(self, request_id: int, reply: Reply) -> None:
+        self._outbox.append((request_id, reply))
+
+    def write_queued(self) -> None:
+        outbox, transport = self._outbox, self._transport
+        while self._writable and (outbox or self._unwritten) and not transport.is_closing():
+            if self._unwritten:
+                piece, self._unwritten = (
+                    self._unwritten[:_WRITE_BYTES],
+                    self._unwritten[_WRITE_BYTES:] or _NOTHING,
+                )
+                transport.write(piece)
+                continue
+            pieces, size = [], 0
+            while outbox and size < _WRITE_BYTES and not self._unwritten:
+                request_id, reply = outbox.popleft()
+                start, rest = reply.frame(request_id)
+                pieces.append(start)
+                size += len(start)
+                if rest:
+                    self._unwritten = memoryview(rest)
+            transport.write(b"".join(pieces))
+        if not self._writable and self._serving:
+            self._set_reading(False)
+
+    def hang_up(self) -> None:
+        self._serving = False
+        if self._writable:
+            self._transport.close()
+        else:  # a close would wait for a reader that has stalled
+            self._transport.abort()
+
+    def stop_serving(self) -> None:
+        self._serving = False
+        self._set_reading(True)  # closing a socket with unread input would reset it
+
+    def has_delivered_all(self) -> bool:
+        if self._outbox or self._unwritten or not self._writable:
+            return False
+        if self._transport.is_closing():
+            return True
+        return not unacknowledged_bytes(self._transport.get_extra_info("socket").fileno())
+
+    def describe_peer(self) -> str:
+        peer = self._transport.get_extra_info("peername")
+        return str(Endpoint(*peer[:2])) if peer else "an unknown address"
+
+    def _serve(self) -> None:
+        driver, reader, number = self._driver, self._reader, self._number
+        core, now = driver.core, driver.clock.now()
+        limits = core.limits
+        max_items = max(limits.max_request_keys, limits.max_job_members + 1)
+        reply_bytes_max = core.pending_reply_bytes + _REPLY_BYTES_A_TURN
+        driver.flush_soon()
+        try:
+            for served in range(_REQUESTS_A_TURN):
+                frame = reader.next_frame()
+                if frame is None:
+                    if not served:
+                        core.progressed(number, now)
+                    self._set_reading(True)
+                    return
+                core.receive(number, decode_request(frame, max_items), now)
+                if not core.greeted(number):  # it was refused, or said goodbye
+                    self._serving = False
+                    return
+                reader.max_bytes = limits.max_frame_bytes
+                if core.pending_reply_bytes > reply_bytes_max:
+                    break
+        except Error as error:
+            self._serving = False
+            core.refuse(number, self._explain(error), now)
+            return
+        self._set_reading(False)
+        self._waiting_for_turn = True
+        driver.flush_soon(self._take_turn)
+
+    def _explain(self, error: Error) -> Error:
+        if not self._driver.core.greeted(self._number):
+            return InvalidRequest("this port speaks the rdzv protocol, and that was no greeting in it")
+        return LimitError(f"{error} (--max-frame-bytes)") if isinstance(error, LimitError) else error
+
+    def _take_turn(self) -> None:
+        self._waiting_for_turn = False
+        self._carry_on()
+
+    def _carry_on(self) -> None:
+        self.write_queued()
+        if self._serving and self._writable and not self._reading and not self._waiting_for_turn:
+            self._serve()
+
+    def _set_reading(self, reading: bool) -> None:
+        if reading != self._reading and not self._transport.is_closing():
+            self._reading = reading
+            if reading:
+                self._transport.resume_reading()
+            else:
+                self._transport.pause_reading()

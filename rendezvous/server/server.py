@@ -1,0 +1,79 @@
+"""A server on the running event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from functools import partial
+from typing import Any
+
+from rdzv.protocol.endpoints import Endpoint
+from rendezvous.core import Core
+from rendezvous.journal import NoJournal
+from rendezvous.server.driver import Driver, log
+from rendezvous.server.listeners import bind
+from rendezvous.server.native import NativeConnection
+from rendezvous.server.settings import Settings
+from rendezvous.server.system import largest_backlog, raise_descriptor_limit
+
+_DRAIN_SECONDS = 5.0
+_DRAIN_CHECK_SECONDS = 0.005
+_LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class Server:
+    """`async with Server(Settings(port=0)) as server:` serves at `server.endpoint`."""
+
+    address: Endpoint  # as bound
+    core: Core
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._listeners: list[asyncio.Server] = []
+
+    @property
+    def endpoint(self) -> str:
+        """Where a client on this machine reaches the server."""
+        host, port = self.address
+        return str(Endpoint(_LOOPBACK_OF_WILDCARD.get(host, host), port))
+
+    async def __aenter__(self) -> Server:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.stop()
+
+    async def start(self) -> None:
+        settings, loop = self.settings, asyncio.get_running_loop()
+        token = settings.token.get_secret_value() if settings.token else None
+        sockets = bind(settings.host, settings.port, loopback_only=token is None and not settings.insecure)
+        self.address = Endpoint(*sockets[0].getsockname()[:2])
+        descriptors, backlog = raise_descriptor_limit(), settings.backlog or largest_backlog()
+        self.core = Core(settings.limits(descriptors), token)
+        self._driver = Driver(self.core, NoJournal())
+        for listener in sockets:
+            factory = partial(NativeConnection, self._driver)
+            self._listeners.append(await loop.create_server(factory, sock=listener, backlog=backlog))
+        log.info("serving on %s, with a backlog of %d and %d descriptors", self.address, backlog, descriptors)
+
+    async def stop(self) -> None:
+        """Stop listening, deliver the replies that are pending, and close every connection."""
+        for listener in self._listeners:
+            listener.close()
+        await self._driver.stop()
+        connections = self._driver.connections
+        give_up_at = time.monotonic() + _DRAIN_SECONDS
+        while connections:
+            out_of_time = time.monotonic() > give_up_at
+            for connection in list(connections.values()):
+                if out_of_time or connection.has_delivered_all():
+                    connection.hang_up()
+            await asyncio.sleep(_DRAIN_CHECK_SECONDS)  # the kernel has no event for "all acknowledged"
+
+    def handle_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """For a loop that the server has to itself. Out of descriptors, asyncio would log every accept."""
+        if isinstance(context.get("exception"), OSError):
+            self._driver.complaints.add(f"{context['message']}: {context['exception']}")
+        else:
+            loop.default_exception_handler(context)
