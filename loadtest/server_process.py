@@ -1,0 +1,56 @@
+"""An `rdzv-server` in a process of its own, and what it costs."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+_STOP_SECONDS = 15
+
+
+class ServerProcess:
+    def __init__(self, pid: int, endpoint: str) -> None:
+        self.endpoint = endpoint
+        self._process = psutil.Process(pid)
+
+    def cpu_seconds(self) -> float:
+        times = self._process.cpu_times()
+        return times.user + times.system
+
+    def peak_memory_bytes(self) -> int | None:
+        """The high-water mark of resident memory, where the system keeps one (Linux)."""
+        try:
+            status = Path(f"/proc/{self._process.pid}/status").read_text()
+        except OSError:
+            return None
+        peak = re.search(r"VmHWM:\s*(\d+) kB", status)
+        return int(peak[1]) * 1024 if peak else None
+
+
+@contextmanager
+def server_process(arguments: Sequence[str] = ()) -> Iterator[ServerProcess]:
+    """A server on loopback with default settings, whatever the environment says, but for `RDZV_TOKEN`."""
+    command = [sys.executable, "-m", "rendezvous.cli.server", "--port", "0", *arguments]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RDZV_SERVER_")}
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    ) as process:
+        assert process.stdout is not None
+        try:
+            ready = process.stdout.readline()
+            if not ready.startswith("listening on "):
+                raise ChildProcessError(f"the server did not start: run {' '.join(command)} to see why")
+            yield ServerProcess(process.pid, ready.split()[-1])
+        finally:
+            process.terminate()
+            try:
+                process.wait(_STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
