@@ -70,8 +70,9 @@ class Hosts:
         async def pass_barrier(index: int) -> None:
             nonlocal arrived
             if index == self._order[-1]:
-                # The last host first makes a round trip, which gives a faulty server time to release the others.
-                await self.groups[index].store.check([])
+                # The last host first makes round trips, which give a faulty server time to release the others.
+                for _ in range(2):
+                    await self.groups[index].store.check([])
             arrived += 1
             await enter(self.groups[index])
             if arrived < self._plan.hosts:

@@ -120,7 +120,8 @@ class Lobby:
         )
         needed = terms.min_size + -terms.min_size % terms.multiple_of
         wanted = needed if terms.min_size == terms.max_size else f"at least {needed}"
-        text = f"{came} of {wanted} members came: {listing(names, came)}"
+        caveat = ", but not at the same time" if came >= needed > len(self.candidates) else ""
+        text = f"{came} of {wanted} members came{caveat}: {listing(names, came)}"
         if self._missing is None:
             self._missing = to_ranges(sorted(self._missing_ranks(terms, last_ranks)))
         if self._missing:

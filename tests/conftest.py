@@ -1,0 +1,68 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import rendezvous
+from tests.support.front_ends import Client
+from tests.support.processes import Processes
+from tests.support.proxy import Proxy
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("RDZV_", "SLURM", "OMPI_", "PMI", "TORCHELASTIC_")) or name in ("RANK", "WORLD_SIZE"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def server(monkeypatch, caplog):
+    """A server in this process, which clients here and in child processes find through the environment."""
+    with rendezvous.serve() as running:
+        monkeypatch.setenv("RDZV_ENDPOINT", running.endpoint)
+        yield running
+    assert not [record.getMessage() for record in caplog.get_records("call") if record.levelname == "ERROR"]
+
+
+@pytest.fixture
+def processes(tmp_path):
+    with Processes(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture
+def daemon(processes, monkeypatch):
+    """A server in a process of its own."""
+    running = processes.server()
+    monkeypatch.setenv("RDZV_ENDPOINT", running.endpoint)
+    return running
+
+
+@pytest.fixture
+def proxy(server):
+    with Proxy(server.port) as running:
+        yield running
+
+
+@pytest.fixture(params=["blocking", "aio"])
+async def client(request, server):
+    front_end = Client(request.param == "blocking")
+    yield front_end
+    await front_end.end()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI installs every outside program, so there a skip would hide a test that never runs."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
+    return report

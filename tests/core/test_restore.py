@@ -1,0 +1,69 @@
+"""The core's changes are all that a successor needs."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.world import World
+
+SIZE = 3
+LARGE = bytes(500)
+
+ACTIONS = {
+    "add": lambda m: m.on_job("add", "n", 1),
+    "set": lambda m: m.on_group("set", "k", LARGE),
+    "get": lambda m: m.on_group("get", "k"),
+    "delete": lambda m: m.on_group("delete", "k"),
+    "push": lambda m: m.on_job("queue_push", "q", LARGE + b"%d" % m.last_id),
+    "pop": lambda m: m.on_job("queue_pop", "q").cancel(),
+    "barrier": lambda m: m.barrier(),
+    "pair": lambda m: m.barrier("pair", [0, 2]),
+    "all_gather": lambda m: m.collective("all_gather", LARGE),
+    "gather": lambda m: m.collective("gather", b"small"),
+    "members": lambda m: m.on_group("members"),
+    "close": lambda m: m.close(),
+    "abort": lambda m: m.abort(reason="because"),
+    "rejoin": lambda m: m.rejoin() if m.joining.done else m.joining,
+    "leave": lambda m: m.bye("left"),
+}
+weighted = [*ACTIONS, *["barrier", "all_gather", "rejoin", "push"] * 3]
+steps = st.tuples(st.sets(st.integers(0, SIZE - 1), min_size=1), st.sampled_from(weighted), st.booleans())
+
+
+def play(script, restarts):
+    world = World()
+    members = world.group(SIZE, (2, SIZE))
+    pendings = []
+    for indexes, action, restart in script:
+        latest = [ACTIONS[action](members[index]) for index in sorted(indexes)]
+        if restart and restarts:
+            world.restart()
+            if action in ("add", "push", "barrier", "all_gather"):
+                for pending in latest:
+                    pending.retry()
+        world.advance(0.2)
+        pendings += filter(None, latest)
+    return [(pending.done, pending.payload) for pending in pendings], world.core.used_bytes
+
+
+@settings(max_examples=300)
+@given(st.lists(steps, max_size=25))
+def test_a_restored_core_gives_the_same_answers(script):
+    assert play(script, restarts=True) == play(script, restarts=False)
+
+
+def test_members_get_a_fresh_lease_from_a_restored_core(world):
+    a, b = world.group(2, ttl=15)
+    waiting = a.barrier()
+    b.disconnect()
+    world.restart()
+    world.advance(14)
+    b.connect()
+    assert (b.barrier().result, waiting.result) == (None, None)
+
+
+def test_reads_and_heartbeats_change_nothing(world):
+    (member,) = world.group(1)
+    member.on_job("check", [])
+    for message in ([0, 0, "ping", []], [50, 0, "get", [0, "k"]], [51, 1, "members", [1]]):
+        world.core.receive(member.connection, message, world.now)
+    assert world.core.take_batch().changes == []

@@ -1,0 +1,100 @@
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+
+import rdzv
+from rdzv.handoff.torch import TorchStore, init_process_group
+from tests.support.processes import ROOT
+
+
+def test_four_processes_run_an_all_reduce_and_a_ddp_step(server, processes):
+    source = (ROOT / "examples/ddp.py").read_text()
+    workers = [processes.python(source, 4) for _ in range(4)]
+    assert sorted(worker.succeeds() for worker in workers) == [f"rank {r}: sum 10, weight 2.5\n" for r in range(4)]
+
+
+@pytest.mark.parametrize("variables", [{}, {"TORCH_GLOO_LAZY_INIT": "1", "TORCH_DIST_INIT_BARRIER": "1"}], ids=str)
+def test_new_group_and_a_second_hand_off_work_after_a_garbage_collection(server, processes, variables):
+    source = """
+        import gc, torch, torch.distributed as dist, rdzv
+        from rdzv.handoff.torch import init_process_group
+
+        with rdzv.join("job", size=3) as group:
+            for _ in range(2):
+                init_process_group(group, "gloo", timeout=60)
+                gc.collect()
+                assert (dist.get_rank(), dist.get_world_size()) == (group.rank, 3)
+                ends = dist.new_group([0, 2])
+                total = torch.tensor(group.rank + 1)
+                if group.rank != 1:
+                    dist.all_reduce(total, group=ends)
+                print(group.rank, total.item(), end=" ")
+                dist.barrier()
+    """
+    workers = [processes.python(source, env=variables) for _ in range(3)]
+    assert sorted(worker.succeeds() for worker in workers) == ["0 4 0 4 ", "1 2 1 2 ", "2 4 2 4 "]
+
+
+def test_gloo_takes_the_batched_path_and_a_missing_peer_is_named(server, processes):
+    source = """
+        import rdzv
+        from rdzv.handoff.torch import init_process_group
+
+        with rdzv.join("job", size=3, ttl=600) as group:
+            before = group.traffic.messages_sent
+            init_process_group(group, "gloo")
+            print(group.traffic.messages_sent - before)
+            group.barrier()
+            if group.rank == 2:
+                raise KeyError("no such checkpoint")
+            init_process_group(group, "gloo")
+    """
+    workers = [processes.python(source) for _ in range(3)]
+    assert [worker.wait() for worker in workers] == [1, 1, 1]
+    assert all(int(worker.stdout) <= 3 for worker in workers)
+    assert all("KeyError: 'no such checkpoint'" in worker.stderr for worker in workers)
+    assert sum("rdzv.GroupFailed" in worker.stderr for worker in workers) == 2
+
+
+def test_through_cpp_the_store_answers_as_pytorchs_own_does(server):
+    def answers(base):
+        store = dist.PrefixStore("p", base)
+        store.set("a", "1")
+        store.set("empty", "")
+        store.append("a", "2")
+        store.multi_set(["b", "c"], ["x", "y"])
+        store.wait(["a", "b"])
+        swaps = [("new", "x", "y"), ("new", "", "y"), ("new", "", "z"), ("new", "y", "z"), ("empty", "", "full")]
+        return [
+            store.add("a", 3),
+            store.multi_get(["a", "c"]),
+            [store.compare_set(*swap) for swap in swaps],
+            [store.check(["a"]), store.check(["a", "nope"]), store.delete_key("b"), store.delete_key("b")],
+            store.num_keys(),
+            store.clone().get("c"),
+        ]
+
+    with rdzv.Store("job") as store:
+        assert answers(TorchStore(store, "torch/")) == answers(dist.HashStore())
+
+
+def test_a_timeout_is_the_error_that_pytorch_expects(server):
+    with rdzv.Store("job") as store:
+        prefixed = dist.PrefixStore("p", TorchStore(store))
+        with pytest.raises(dist.DistStoreError, match="key 'p/absent'"):
+            prefixed.wait(["absent"], timedelta(milliseconds=10))
+        prefixed.set_timeout(timedelta(milliseconds=20))
+        with pytest.raises(dist.DistStoreError, match=r"after 0\.02 s"):
+            prefixed.get("absent")
+
+
+def test_a_group_of_agents_is_refused_with_advice(server):
+    with rdzv.join("job", size=1, slots=2) as group, pytest.raises(ValueError, match="slots=1"):
+        init_process_group(group, "gloo")
+
+
+def test_without_pytorch_the_error_says_what_to_install(processes):
+    child = processes.python("import sys; sys.modules['torch'] = None; import rdzv.handoff.torch")
+    assert child.wait() == 1
+    assert "needs PyTorch" in child.stderr

@@ -1,0 +1,99 @@
+"""Child processes that a test starts, and that end with it."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+from contextlib import suppress
+from pathlib import Path
+
+from tests.support.waiting import PATIENCE, wait_until
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+
+
+class Child:
+    def __init__(self, command, stem, env, **options):
+        self._stdout, self._stderr = stem.with_suffix(".out"), stem.with_suffix(".err")
+        environment = os.environ | {"PYTHONUNBUFFERED": "1"} | {k: str(v) for k, v in (env or {}).items()}
+        with self._stdout.open("wb") as stdout, self._stderr.open("wb") as stderr:
+            self.process = subprocess.Popen(
+                [str(part) for part in command],
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+                **options,
+            )
+        self.pid = self.process.pid
+
+    @property
+    def stdout(self):
+        return self._stdout.read_text(errors="replace")
+
+    @property
+    def stderr(self):
+        return self._stderr.read_text(errors="replace")
+
+    def expect(self, pattern, stream="stdout"):
+        def look():
+            exited = self.process.poll() is not None
+            match = re.search(pattern, getattr(self, stream), re.MULTILINE)
+            assert match or not exited, f"it exited without {pattern!r}:\n{self.stdout}\n{self.stderr}"
+            return match
+
+        return wait_until(look)
+
+    def tell(self, line=""):
+        self.process.stdin.write(f"{line}\n".encode())
+        self.process.stdin.flush()
+
+    def signal(self, number):
+        self.process.send_signal(number)
+
+    def wait(self, patience=PATIENCE):
+        return self.process.wait(patience)
+
+    def succeeds(self, patience=PATIENCE):
+        assert self.wait(patience) == 0, f"{self.stdout}\n{self.stderr}"
+        return self.stdout
+
+    def end(self):
+        if self.process.poll() is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+            self.process.wait()
+        with suppress(BrokenPipeError):
+            self.process.stdin.close()
+
+
+class Processes:
+    def __init__(self, folder):
+        self.folder = folder
+        self._children = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        for child in self._children:
+            child.end()
+
+    def start(self, *command, env=None, **options):
+        options.setdefault("cwd", self.folder)
+        child = Child(command, self.folder / f"child{len(self._children)}", env, **options)
+        self._children.append(child)
+        return child
+
+    def python(self, source, *arguments, **options):
+        return self.start(sys.executable, "-c", textwrap.dedent(source), *arguments, **options)
+
+    def server(self, *arguments, command=(BIN / "rdzv-server",), port=0, **options):
+        child = self.start(*command, "--port", port, *arguments, **options)
+        child.endpoint = child.expect(r"^listening on (\S+)\n")[1]
+        child.port = int(child.endpoint.rpartition(":")[2])
+        return child

@@ -1,0 +1,87 @@
+"""A TCP proxy on loopback that counts what passes, and loses it on demand."""
+
+import asyncio
+import struct
+import threading
+
+
+class Proxy:
+    def __init__(self, upstream_port):
+        self.upstream_port = upstream_port
+        self.connections = 0
+        self.frames = {"up": 0, "down": 0}
+        self.bytes = {"up": 0, "down": 0}
+        self.swallowed = 0
+        self.swallow = set()  # the directions in which frames vanish
+        self.cut_after = None  # a function of the direction: whether to cut the connection in place of a frame
+        self.refuse = False
+        self._writers = set()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+
+    def __enter__(self):
+        self._thread.start()
+        self._server = self._run(asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=4096))
+        self.endpoint = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        return self
+
+    def __exit__(self, *exc_info):
+        async def stop():
+            self.refuse = True
+            self._server.close()
+            while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+                await self._cut()
+                await asyncio.wait(tasks, timeout=0.1)
+
+        self._run(stop())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def cut(self):
+        """Close every connection, and let new ones work."""
+        self._run(self._cut())
+
+    async def _cut(self):
+        for writer in list(self._writers):
+            writer.transport.abort()
+        self.swallow = set()
+
+    def _run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    async def _serve(self, client_reader, client_writer):
+        writers = [client_writer]
+        try:
+            if not self.refuse:
+                server_reader, server_writer = await asyncio.open_connection("127.0.0.1", self.upstream_port)
+                writers.append(server_writer)
+                self.connections += 1
+                self._writers.update(writers)
+                await asyncio.gather(
+                    self._pump("up", client_reader, server_writer), self._pump("down", server_reader, client_writer)
+                )
+        except OSError:
+            pass
+        finally:
+            for writer in writers:
+                writer.close()
+            self._writers.difference_update(writers)
+
+    async def _pump(self, direction, reader, writer):
+        try:
+            while True:
+                header = await reader.readexactly(4)
+                frame = header + await reader.readexactly(*struct.unpack(">I", header))
+                if self.cut_after and self.cut_after(direction):
+                    break
+                if direction in self.swallow:
+                    self.swallowed += 1
+                    continue
+                self.frames[direction] += 1
+                self.bytes[direction] += len(frame)
+                writer.write(frame)
+                await writer.drain()
+        except (asyncio.IncompleteReadError, OSError):
+            pass
+        writer.close()

@@ -1,0 +1,64 @@
+"""A client written from docs/protocol.md alone, with a socket and msgpack."""
+
+import os
+import socket
+import struct
+
+import msgpack
+
+from tests.support.waiting import PATIENCE
+
+
+def frame(*message):
+    body = msgpack.packb(message)
+    return struct.pack(">I", len(body)) + body
+
+
+def hello(job="job", version=1, session=None, attempt=1, resume=False, ttl=600, grace=1, token=None):
+    return frame(0, 0, "hello", [version, job, session or os.urandom(16), attempt, resume, ttl, grace, "::1", token])
+
+
+def join_arguments(size, name, host="host"):
+    return [size, size, 1, 5, 60, None, name, host, None, 0, None, 1, "default", [], None]
+
+
+class Wire:
+    def __init__(self, port, receive_buffer=None):
+        self.socket = socket.socket()
+        if receive_buffer:
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
+        self.socket.settimeout(PATIENCE)
+        self.socket.connect(("127.0.0.1", port))
+        self._file = self.socket.makefile("rb")
+        self._last_id = 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self._file.close()
+        self.socket.close()
+
+    def greet(self, **fields):
+        self.socket.sendall(hello(**fields))
+        assert self.read()[:2] == [0, "welcome"]
+        return self
+
+    def send(self, operation, *arguments, lane=0):
+        self._last_id += 1
+        self.socket.sendall(frame(self._last_id, lane, operation, arguments))
+
+    def call(self, operation, *arguments):
+        self.send(operation, *arguments)
+        return self.read()[1:]
+
+    def read(self):
+        """The next message, or None once the server has hung up."""
+        try:
+            header = self._file.read(4)
+            return msgpack.unpackb(self._file.read(*struct.unpack(">I", header))) if header else None
+        except ConnectionResetError:
+            return None
+
+    def read_to_end(self):
+        return list(iter(self.read, None))

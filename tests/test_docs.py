@@ -1,0 +1,59 @@
+"""The docs keep up with the code."""
+
+import inspect
+import re
+
+import pytest
+
+import rdzv
+from rdzv.protocol.messages import Seat
+from rdzv.protocol.operations import OPERATIONS
+from rendezvous.cli.server import main as server_command
+from tests.support.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def page(name):
+    return (ROOT / name).read_text()
+
+
+def first_python_block(name):
+    return re.search(r"```python\n(.*?)```", page(name), re.DOTALL)[1]
+
+
+def test_the_readmes_program_runs(server, processes):
+    workers = [processes.python(first_python_block("README.md")) for _ in range(4)]
+    assert sorted(worker.succeeds() for worker in workers) == [f"{rank} {{'lr': 0.1}}\n" for rank in range(4)]
+
+
+def test_the_embedded_server_example_runs(processes):
+    assert processes.python(first_python_block("docs/server.md")).wait() == 0
+
+
+def test_the_protocol_page_has_every_operation_with_its_arguments():
+    text = page("docs/protocol.md")
+    for name, rules in OPERATIONS.items():
+        assert (f"| `{name}` | `{', '.join(rules)}` |" if rules else f"| `{name}` | |") in text
+    assert f"[{', '.join(Seat._fields)}]" in text.replace("\n", " ")
+
+
+def test_the_api_page_has_every_public_name():
+    names = {*rdzv.__all__, *inspect.signature(rdzv.join).parameters, *dir(rdzv.Group), *dir(rdzv.Store)}
+    text = page("docs/api.md")
+    assert not {name for name in names if name[0] != "_" and not re.search(rf"[`.]{name}[`(]", text)}
+
+
+def test_the_server_page_has_every_flag():
+    flags = {option.opts[0] for option in server_command.params} - {"--version"}
+    assert not {flag for flag in flags if f"| `{flag}` |" not in page("docs/server.md")}
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
+        linked = path.parent / target if target else path
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]

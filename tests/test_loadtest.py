@@ -1,0 +1,80 @@
+import json
+import sys
+
+import pytest
+
+from loadtest.hosts import CheckFailed, Hosts, Plan
+from rendezvous.core import membership
+from rendezvous.core.rounds import Round
+from rendezvous.core.sessions import OK
+from tests.support.processes import ROOT
+from tests.support.world import World
+
+
+def loadtest(processes, *options):
+    return processes.start(sys.executable, "-m", "loadtest", *options, cwd=ROOT)
+
+
+def test_messages_and_bytes_per_host_do_not_grow_from_100_hosts_to_4000(processes):
+    small, large = (json.loads(loadtest(processes, "--hosts", hosts, "--json").succeeds()) for hosts in (100, 4000))
+    assert [phase["name"] for phase in large["phases"]] == ["join", "barrier", "exit barrier"]
+    assert large["server_cpu_seconds"] > 0
+    # Hello, join, barrier, close and bye, and all but the last are answered. A slow machine adds heartbeats.
+    heartbeats = large["seconds"] // 5
+    assert 5 <= large["per_host"]["messages_sent"] <= small["per_host"]["messages_sent"] + heartbeats
+    assert 4 <= large["per_host"]["messages_received"] <= small["per_host"]["messages_received"] + heartbeats
+    for direction in ("bytes_sent", "bytes_received"):  # larger numbers take a byte or two more to write
+        assert large["per_host"][direction] <= small["per_host"][direction] + 16 + 25 * heartbeats
+
+
+def test_the_cores_work_per_host_does_not_grow_from_100_hosts_to_4000():
+    def python_calls_per_host(size):
+        world, calls = World(keep_rows=False), 0
+
+        def count(frame, event, argument):
+            nonlocal calls
+            calls += 1
+
+        sys.setprofile(count)
+        try:
+            members = world.group(size)
+            pendings = [member.barrier() for member in members] + [member.close() for member in members]
+        finally:
+            sys.setprofile(None)
+        assert {(pending.done, pending.error) for pending in pendings} == {(True, None)}
+        assert {len(member.received) for member in members} == {4}
+        return calls / size
+
+    assert python_calls_per_host(4000) <= python_calls_per_host(100)
+
+
+def test_the_table_for_a_server_started_elsewhere(server, processes):
+    run = loadtest(processes, "--hosts", 20, "--barriers", 2, "--endpoint", server.endpoint)
+    for expected in ("20 hosts, 160 workers", "p99", "barrier 2", "exit barrier", "started elsewhere"):
+        assert expected in run.succeeds()
+    assert "20/20" in run.stderr
+
+
+def test_a_failure_is_one_line(processes):
+    run = loadtest(processes, "--hosts", 5, "--endpoint", "http://nowhere")
+    assert (run.wait(), run.stderr.count("\n"), "tcp://" in run.stderr) == (1, 1, True)
+
+
+async def test_it_notices_wrong_ranks(server, monkeypatch):
+    monkeypatch.setattr(membership, "order_members", lambda profiles, *rest: profiles)
+    with pytest.raises(CheckFailed, match=r"got \(rank"):
+        await Hosts(Plan(20, quiet=True), server.endpoint).run()
+
+
+@pytest.mark.parametrize(("barriers", "name"), [(1, "the barrier"), (0, "the exit barrier")])
+async def test_it_notices_a_barrier_that_opens_one_arrival_early(server, monkeypatch, barriers, name):
+    arrive = Round.arrive
+
+    def arrive_and_open_early(self, *arguments):
+        arrive(self, *arguments)
+        if len(self.absent) == 1:
+            self.answer_all(OK)
+
+    monkeypatch.setattr(Round, "arrive", arrive_and_open_early)
+    with pytest.raises(CheckFailed, match=f"left {name} when 19 of 20 had arrived"):
+        await Hosts(Plan(20, barriers=barriers, quiet=True), server.endpoint).run()
