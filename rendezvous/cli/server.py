@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import os
 import signal
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from pydantic import ByteSize, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 import rdzv
+from rendezvous.cli.common import EXISTING_FILE, HELP_OPTIONS, read_token
 from rendezvous.server.driver import log
 from rendezvous.server.listeners import CannotListen
 from rendezvous.server.server import Server
@@ -58,10 +58,10 @@ def _setting_options() -> list[click.Parameter]:
     return options
 
 
-@click.command(params=_setting_options(), context_settings={"help_option_names": ["-h", "--help"]})
+@click.command(params=_setting_options(), context_settings=HELP_OPTIONS)
 @click.option(
     "--token-file",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    type=EXISTING_FILE,
     envvar=f"{_PREFIX}TOKEN_FILE",
     help="File with the secret that clients must give.  [default: RDZV_TOKEN, if set]",
 )
@@ -85,12 +85,7 @@ def main(token_file: Path | None, **flags: str | bool | None) -> None:
 
 
 def _read_settings(given: dict[str, Any], token_file: Path | None) -> Settings:
-    if token_file is not None:
-        try:
-            given["token"] = token_file.read_text("utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise click.UsageError(f"cannot read {token_file} as UTF-8 text ({type(error).__name__})") from None
-    elif token := os.environ.get("RDZV_TOKEN", "").strip():
+    if token := read_token(token_file):
         given["token"] = token
     try:
         return DaemonSettings(**given)

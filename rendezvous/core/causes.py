@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from rdzv.protocol.errors import FailureKind, GroupFailed
+from rdzv.protocol.errors import FailureKind, GroupFailed, JobClosed
+from rdzv.protocol.framing import Reply
 from rdzv.protocol.messages import Profile
 from rendezvous.core.wording import who
 
@@ -16,7 +17,7 @@ _VERBS: dict[FailureKind, str] = {
     "raised": "failed",
     "aborted": "aborted",
     "left": "left",
-    "resize": "rejoined",
+    "resize": "asked for a new generation",
 }
 
 
@@ -38,6 +39,13 @@ class Cause(NamedTuple):
         text = f"rank {self.rank} ({who(culprit)}) {_VERBS[self.kind]}"
         return f"{text}: {self.reason}" if self.reason else text
 
-    def as_error(self, job: str, generation: int, culprit: Profile) -> GroupFailed:
-        message = f"generation {generation} of job {job!r} ended: {self.describe(culprit)}"
-        return GroupFailed(message, self.rank, culprit.name, culprit.host, self.kind, self.reason, self.detail)
+    def as_error(self, job_title: str, generation: int, culprit: Profile) -> GroupFailed:
+        message = f"generation {generation} of {job_title} ended: {self.describe(culprit)}"
+        return GroupFailed(
+            message, self.rank, culprit.name, culprit.host, self.kind, self.reason, self.detail, generation
+        )
+
+
+def closed_with_parent(job_title: str, parent_ending: Reply) -> JobClosed:
+    name, message, _ = parent_ending.payload
+    return JobClosed(f"{job_title} is over: {message}", name == "GroupFailed", message)

@@ -23,7 +23,7 @@ from rendezvous.core.limits import Limits
 from rendezvous.core.restore import restore
 from rendezvous.core.sessions import PONG, Session
 
-_SESSION_OPERATIONS = frozenset({"ping", "cancel", "bye", "hello"})
+_SESSION_OPERATIONS = frozenset({"ping", "cancel", "explain", "bye", "hello"})
 
 
 class Core:
@@ -146,7 +146,7 @@ class Core:
         known = session is not None
         if session is None:
             session = self._open_session(hello)
-        elif session.job.name != hello.job:
+        elif (session.job.name, session.job.parent_generation) != (hello.job, hello.workers_of):
             raise AuthError("that session belongs to another job")
         elif hello.attempt <= session.attempt:  # overtaken on its way by a later connection
             del self._strangers[connection]
@@ -181,7 +181,7 @@ class Core:
         connections = len(self._by_connection) + 1
         self.limits.check_descriptors(connections, f"serving {connections} connections")
         self.limits.check("max_sessions", len(self.sessions) + 1, "the number of sessions")
-        job = self.jobs.open(hello.job)
+        job = self.jobs.open_child(hello.job, hello.workers_of) if hello.workers_of else self.jobs.open(hello.job)
         session = self.sessions[hello.session] = Session(job, hello.session, hello.ttl, hello.reconnect_grace)
         job.sessions[session] = None
         session.save()
@@ -194,6 +194,8 @@ class Core:
             session.job.membership.heard_from(session)
         elif operation == "cancel":
             session.cancel(request_id, lane)
+        elif operation == "explain":
+            session.explain(request_id, lane)
         elif operation == "bye":
             self._say_goodbye(session, *arguments)
         else:

@@ -33,6 +33,9 @@ def dispatch(request: Request, operation: str, arguments: list[Any]) -> None:
     if operation == "join":
         _join(request, arguments)
         return
+    if operation == "history":
+        request.answer(request.session.job.failures())
+        return
     number, *rest = arguments
     if operation in _GROUP_OPERATIONS:
         if operation == "abort":
@@ -89,7 +92,7 @@ def _on_group(request: Request, member: Member, operation: str, arguments: list[
     elif operation == "collective":
         generation.rounds.collective(request, member, *arguments)
     elif operation == "close":
-        generation.close(request, member)
+        request.session.job.membership.close(request, member)
     else:
         generation.list_members(request)
 

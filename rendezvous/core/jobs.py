@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from rdzv.protocol.errors import GroupFailed
+from rdzv.protocol.errors import GroupFailed, JobClosed
 from rdzv.protocol.framing import Reply
 from rendezvous.core.alarms import Alarm
+from rendezvous.core.batch import Path
+from rendezvous.core.causes import closed_with_parent
 from rendezvous.core.context import Context
 from rendezvous.core.generation import Generation
-from rendezvous.core.limits import Account
+from rendezvous.core.limits import ENTRY_BYTES, Account
 from rendezvous.core.membership import Membership
 from rendezvous.core.sessions import KeptReplies, Session
 from rendezvous.core.store_requests import StoreRequests
@@ -22,11 +24,23 @@ _JOB_BYTES = 4096
 
 
 class Job:
-    def __init__(self, context: Context, name: str, last_generation: int) -> None:
+    """A job that a client named, or the child job of the workers that one generation's agents started."""
+
+    def __init__(
+        self, context: Context, name: str, last_generation: int, parent: Job | None = None, parent_generation: int = 0
+    ) -> None:
         self.context = context
         self.name = name
-        self.path = ("job", name)
-        self.account = Account(context.account, f"job {name!r}", "max_job_bytes", context.limits.max_job_bytes)
+        self.parent = parent
+        self.parent_generation = parent_generation
+        self.children: dict[int, Job] = {}
+        self.path: Path
+        if parent is None:
+            self.title, self.path = f"job {name!r}", ("job", name)
+            self.account = Account(context.account, self.title, "max_job_bytes", context.limits.max_job_bytes)
+        else:
+            self.title, self.path = _child_title(name), (*parent.path, "child", parent_generation)
+            self.account = Account(parent.account)
         self.store = StoreRequests(context, (*self.path, "store"), self.account)
         self.replies = KeptReplies(context, (*self.path, "reply"), self.account)
         self.sessions: dict[Session, None] = {}
@@ -46,27 +60,57 @@ class Job:
         self.context.save(self.path, row)
 
     def next_generation(self) -> int:
-        self.last_generation += 1
+        """Workers start at their agents' number and share their counter, so that they can fence writes by it."""
+        if self.parent is not None and not self.last_generation:
+            self.last_generation = self.parent_generation
+        elif self.parent is not None:
+            self.last_generation = self.parent.next_generation()
+        else:
+            self.last_generation += 1
         self.outcome = None
         self.save()
         return self.last_generation
 
     def record_ending(self, generation: Generation, ending: Reply) -> None:
-        self.history[generation.number] = ending
-        self.context.save((*self.path, "ending", generation.number), (ending.payload,))
+        self.remember(generation.number, ending)
+        if child := self.children.get(generation.number):
+            child.membership.end_with_parent(ending)
+            child.drop_if_orphaned()
+
+    def remember(self, number: int, ending: Reply) -> None:
+        self.history[number] = ending
+        self.account.adjust(_weight(ending))
+        self.context.save((*self.path, "ending", number), (ending.payload,))
         if len(self.history) > HISTORY_LENGTH:
             oldest = next(iter(self.history))
-            del self.history[oldest]
+            self.account.adjust(-_weight(self.history.pop(oldest)))
             self.context.drop((*self.path, "ending", oldest))
+
+    def failures(self) -> Reply:
+        failed = [ending for ending in self.history.values() if ending.payload[0] == "GroupFailed"]
+        return Reply("ok", [ending.payload for ending in failed], sum(map(_weight, failed)))
+
+    def child(self, generation: int) -> Job:
+        if generation not in self.children:
+            self.children[generation] = Job(self.context, self.name, 0, self, generation)
+            self.children[generation].save()
+        return self.children[generation]
+
+    def drop_if_orphaned(self) -> None:
+        """A child job goes once its parent's generation and its own sessions have."""
+        parent = self.parent
+        if parent is not None and not self.sessions and parent.ending_of(self.parent_generation):
+            del parent.children[self.parent_generation]
+            self.account.clear()
+            self.context.drop(self.path)
 
     def ending_of(self, number: int) -> Reply | None:
         """How one of this job's generations ended, or None while it has not."""
         current = self.membership.generation
-        if current is not None and current.number == number and not current.ended:
-            return None
-        return self.history.get(number) or Reply.of_error(
-            GroupFailed(f"generation {number} of job {self.name!r} ended too long ago to say why")
-        )
+        if number in self.history or (current is not None and current.number == number):
+            return self.history.get(number)
+        forgotten = GroupFailed(f"generation {number} of {self.title} ended too long ago to say why", generation=number)
+        return Reply.of_error(forgotten)
 
     def close(self, outcome: Reply) -> None:
         self.outcome = outcome
@@ -76,6 +120,15 @@ class Job:
             if session.applied and session.outcome is None:
                 session.outcome = outcome
                 session.save()
+
+
+def _child_title(name: str) -> str:
+    return f"the workers' job of {name!r}"
+
+
+def _weight(ending: Reply) -> int:
+    _, message, details = ending.payload
+    return ENTRY_BYTES + len(message) + len(details["reason"]) + len(details["detail"])
 
 
 class Jobs:
@@ -102,8 +155,18 @@ class Jobs:
             self._context.alarms.cancel(alarm)
         return job
 
+    def open_child(self, name: str, generation: int) -> Job:
+        parent = self.by_name.get(name)
+        if parent is None or generation > parent.last_generation:
+            raise JobClosed(f"job {name!r} has no generation {generation} on this server, and so no workers", True)
+        if ending := parent.ending_of(generation):
+            raise closed_with_parent(_child_title(name), ending)
+        return parent.child(generation)
+
     def drop_when_idle(self, job: Job) -> None:
-        if job.sessions:
+        job.drop_if_orphaned()
+        job = job.parent or job
+        if job.sessions or job.children:
             return
         idle_seconds = self._context.limits.idle_job_seconds
         if not job.store.store and not job.history:

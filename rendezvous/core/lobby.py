@@ -9,10 +9,9 @@ from __future__ import annotations
 from itertools import chain, islice
 from typing import TYPE_CHECKING
 
-from rdzv.protocol.errors import Timeout
 from rdzv.protocol.messages import Profile, Terms
 from rdzv.protocol.ranges import format_ranges, to_ranges
-from rendezvous.core.sessions import Request, Session, Wait
+from rendezvous.core.sessions import Holdup, Request, Session, Wait
 from rendezvous.core.wording import listing, who
 
 if TYPE_CHECKING:
@@ -38,10 +37,11 @@ class Candidate(Wait):
     def withdraw(self, request: Request) -> None:
         self._membership.withdraw(self, gave_up=False)
 
-    def expire(self, request: Request) -> Timeout:
-        timeout = self._membership.roll_call(self)
+    def give_up(self, request: Request) -> None:
         self._membership.withdraw(self, gave_up=True)
-        return timeout
+
+    def explain(self) -> Holdup:
+        return self._membership.roll_call(self)
 
 
 class Lobby:

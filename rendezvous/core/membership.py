@@ -7,16 +7,16 @@ import math
 from collections.abc import Iterable, Reversible
 from typing import TYPE_CHECKING
 
-from rdzv.protocol.errors import Conflict, FailureKind, JobClosed, Timeout
+from rdzv.protocol.errors import Conflict, FailureKind, JobClosed
 from rdzv.protocol.framing import Reply
 from rdzv.protocol.messages import Profile, Terms
 from rendezvous.core.alarms import Alarm
-from rendezvous.core.causes import Cause
+from rendezvous.core.causes import Cause, closed_with_parent
 from rendezvous.core.generation import Generation, Member, ended_event
 from rendezvous.core.lobby import Candidate, Lobby
 from rendezvous.core.ranks import assign_seats, order_members
 from rendezvous.core.rounds import describe_absentee
-from rendezvous.core.sessions import OK, Request, Session
+from rendezvous.core.sessions import OK, Holdup, Request, Session
 from rendezvous.core.wording import DETAILED_MEMBERS, listing, quote, who
 
 if TYPE_CHECKING:
@@ -89,17 +89,25 @@ class Membership:
             self._unseat(member)
         self._make_way(session)
 
-    def roll_call(self, candidate: Candidate) -> Timeout:
-        opening = f"timed out joining job {self.job.name!r}"
+    def roll_call(self, candidate: Candidate) -> Holdup:
+        opening = f"waiting to join {self.job.title}"
         if candidate.holder is not None:
-            return Timeout(f"{opening}: {candidate.conflict}, which is silent but not yet known to be gone")
+            return Holdup(f"{opening}: {candidate.conflict}, which is silent but not yet known to be gone")
+        if self.generation is not None and self.generation.live:
+            size = len(self.generation.members)
+            return Holdup(f"{opening}: a spare for now, beside the {size} of generation {self.generation.number}")
         text, missing = self.lobby.roll_call(candidate.terms, self.last_ranks)
         first_awaited = zip(self._awaited.values(), range(DETAILED_MEMBERS), strict=False)
         absent = [member.as_absentee() for member, _ in first_awaited]
         if absent:
             seats = listing(map(describe_absentee, absent), len(self._awaited), separator="\n  ")
             text += f"; seats are kept for:\n  {seats}"
-        return Timeout(f"{opening}: {text}", missing, absent)
+        return Holdup(f"{opening}: {text}", missing, absent)
+
+    def close(self, request: Request, member: Member) -> None:
+        member.generation.close(request, member)
+        if self._waiting_told:
+            self._tell_waiting()
 
     # News of sessions
 
@@ -145,11 +153,11 @@ class Membership:
     def generation_failed(self, generation: Generation, cause: Cause) -> None:
         assert self.terms is not None
         culprit = generation.members[cause.rank].profile
-        ending = Reply.of_error(cause.as_error(self.job.name, generation.number, culprit))
+        ending = Reply.of_error(cause.as_error(self.job.title, generation.number, culprit))
         self.job.record_ending(generation, ending)
         generation.end(ending)
         self._context.log(
-            f"job {self.job.name!r}: generation {generation.number} ended: "
+            f"{self.job.title}: generation {generation.number} ended: "
             + cause._replace(reason=cause.reason and quote(cause.reason)).describe(culprit),
             logging.WARNING if cause.spends_restart else logging.INFO,
         )
@@ -159,7 +167,9 @@ class Membership:
         if generation.closes_job:
             self._close_as_failed(cause.describe(culprit), cause.detail)
         elif max_restarts is not None and self.restarts > max_restarts:
-            self._close_as_failed(cause.describe(culprit), cause.detail, f" after {max_restarts} restarts")
+            self._close_as_failed(
+                cause.describe(culprit), cause.detail, f" with no restarts left ({max_restarts} allowed)"
+            )
         else:
             self.keep_seats()
             self._tell_standby(self.lobby.candidates.values(), False)
@@ -170,18 +180,25 @@ class Membership:
         self._context.alarms.set(self._seal_alarm, self._context.now)
 
     def generation_finished(self, generation: Generation, closers: list[Request]) -> None:
-        outcome = Reply.of_error(JobClosed(f"job {self.job.name!r} has finished"))
+        outcome = Reply.of_error(JobClosed(f"{self.job.title} has finished"))
         listeners = {request.session for request in closers if request.listening}
         for request in closers:
             request.answer(OK)
         self.job.record_ending(generation, outcome)
         generation.end(outcome, already_told=listeners)
-        self._context.log(f"job {self.job.name!r}: finished in generation {generation.number}")
+        self._context.log(f"{self.job.title}: finished in generation {generation.number}")
         self._close(outcome)
 
+    def end_with_parent(self, ending: Reply) -> None:
+        """The workers of a generation share its end, and its cause."""
+        if self.generation is not None and not self.generation.ended:
+            self.job.record_ending(self.generation, ending)
+            self.generation.end(ending)
+        self._close(Reply.of_error(closed_with_parent(self.job.title, ending)))
+
     def _close_as_failed(self, reason: str, detail: str, when: str = "") -> None:
-        self._context.log(f"job {self.job.name!r}: failed{when}: {quote(reason)}", logging.WARNING)
-        self._close(Reply.of_error(JobClosed(f"job {self.job.name!r} failed{when}: {reason}", True, reason, detail)))
+        self._context.log(f"{self.job.title}: failed{when}: {quote(reason)}", logging.WARNING)
+        self._close(Reply.of_error(JobClosed(f"{self.job.title} failed{when}: {reason}", True, reason, detail)))
 
     def _close(self, outcome: Reply) -> None:
         for candidate in self.lobby.take_everyone():
@@ -210,10 +227,8 @@ class Membership:
         session, profile = candidate.session, candidate.profile
         if self.terms is None:
             self.terms = candidate.terms
-        if candidate.terms[:3] != self.terms[:3]:
-            self._disagree(candidate, self.terms)
-            return
-        if rival := self._rival_of(candidate):
+        if rival := self._disagreement(candidate, self.terms) or self._rival_of(candidate):
+            # The holder may be dead and not yet known to be. It keeps what it has by answering.
             holder, conflict = rival
             self.lobby.claim(candidate, holder, conflict)
             holder.send(_PROBE)
@@ -226,17 +241,16 @@ class Membership:
         if self.generation is not None and self.generation.live:
             self._tell_standby([candidate], True)
 
-    def _disagree(self, candidate: Candidate, terms: Terms) -> None:
+    def _disagreement(self, candidate: Candidate, terms: Terms) -> tuple[Session, str] | None:
+        """Someone who joined at another size."""
+        if candidate.terms.sizes == terms.sizes:
+            return None
         present: Reversible[Candidate | Member] = self.lobby.candidates.values() or self.seated.values()
         witness = next(reversed(present))
-        conflict = (
-            f"{who(candidate.profile)} joined job {self.job.name!r} with {candidate.terms.describe_size()}, "
+        return witness.session, (
+            f"{who(candidate.profile)} joined {self.job.title} with {candidate.terms.describe_size()}, "
             f"but {who(witness.profile)} joined it with {terms.describe_size()}"
         )
-        if witness.session.connection is None:  # perhaps the whole job was killed, to be run at another size
-            self.lobby.claim(candidate, witness.session, conflict)
-        else:
-            self._turn_away(candidate, conflict)
 
     def _rival_of(self, candidate: Candidate) -> tuple[Session, str] | None:
         """Whoever else holds the name or has requested the rank."""
@@ -245,7 +259,7 @@ class Membership:
         if holder is not None and holder.session is not candidate.session:
             return (
                 holder.session,
-                f"the name {name!r} in job {self.job.name!r} is held by {who(holder.profile)}",
+                f"the name {name!r} in {self.job.title} is held by {who(holder.profile)}",
             )
         if rank is None:
             return None
@@ -369,11 +383,11 @@ class Membership:
         self._seats_kept_until, self._last_call_ends_at, self._waiting_told = math.inf, None, 0
         self._tell_standby(lobby.candidates.values(), True)
         context.log(
-            f"job {self.job.name!r}: generation {generation.number} sealed with {size} members, "
+            f"{self.job.title}: generation {generation.number} sealed with {size} members, "
             f"{seats[0].world_size} workers and {len(lobby)} spares"
         )
         if seats[0].warning:
-            context.log(f"job {self.job.name!r}: {seats[0].warning}", logging.WARNING)
+            context.log(f"{self.job.title}: {seats[0].warning}", logging.WARNING)
 
     def _tell_standby(self, candidates: Iterable[Candidate], standby: bool) -> None:
         for candidate in candidates:
@@ -384,7 +398,8 @@ class Membership:
         if generation is None or self.terms is None or not generation.live:
             return
         size = len(generation.members)
-        waiting = self.terms.usable(size + len(self.lobby)) - size
+        finishing = generation.rounds.exit is not None
+        waiting = 0 if finishing else self.terms.usable(size + len(self.lobby)) - size
         if waiting != self._waiting_told:
             self._waiting_told = waiting
             event = Reply("waiting", (generation.number, waiting))

@@ -3,6 +3,7 @@
     floor                           the highest generation number of any job whose name is forgotten
     retired/NAME                    the last generation number of a dropped job
     job/NAME                        last generation number, terms, restarts, outcome
+      child/NUMBER                  the job of that generation's workers, with rows like any other
       ending/NUMBER                 how a generation ended
       store/...                     value/KEY, and item/SERIAL for what is in a queue
       reply/SERIAL                  a large reply that lanes share
@@ -61,6 +62,9 @@ def restore(rows: Mapping[Path, Row], context: Context, jobs: Jobs) -> Iterator[
         job = jobs.open(name)
         _restore_job(job, node)
         yield from job.sessions
+        for number, child in node["child"].children.items():
+            _restore_job(job.child(number), child)
+            yield from job.child(number).sessions
     (jobs.generation_floor,) = root["floor"].row or (0,)
     jobs.retired = {name: node.row[0] for name, node in root["retired"].children.items()}
     for job in list(jobs.by_name.values()):
@@ -70,7 +74,8 @@ def restore(rows: Mapping[Path, Row], context: Context, jobs: Jobs) -> Iterator[
 def _restore_job(job: Job, node: _Node) -> None:
     job.last_generation, terms, job.membership.restarts, outcome = node.row
     job.outcome = _error(outcome)
-    job.history = {number: Reply("error", ending.row[0]) for number, ending in node["ending"].in_order()}
+    for number, ending in node["ending"].in_order():
+        job.remember(number, Reply("error", ending.row[0]))
     _restore_store(job.store.store, node["store"])
 
     shared = {serial: Reply(*reply.row) for serial, reply in node["reply"].children.items()}

@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
-from rdzv.protocol.errors import Absentee, Conflict, InvalidRequest, LimitError, Timeout
+from rdzv.protocol.errors import Absentee, Conflict, InvalidRequest, LimitError
 from rdzv.protocol.framing import Reply
 from rdzv.protocol.ranges import format_ranges, from_ranges, in_ranges, to_ranges
 from rendezvous.core.collectives import Collective
 from rendezvous.core.limits import ENTRY_BYTES, Account
-from rendezvous.core.sessions import OK, Request, Wait
+from rendezvous.core.sessions import OK, Holdup, Request, Wait
 from rendezvous.core.wording import DETAILED_MEMBERS, listing, who
 
 if TYPE_CHECKING:
@@ -77,16 +77,16 @@ class Round(Wait):
         subset = f" of ranks {format_ranges(self.key.ranges)}" if self.key.ranges else ""
         return f"in barrier {self.key.name!r}{subset}"
 
-    def expire(self, request: Request) -> Timeout:
+    def explain(self) -> Holdup:
         if not self.absent:
-            return Timeout(f"timed out {self.describe()}: all have arrived, but {self.generation.describe_doubt()}")
+            return Holdup(f"waiting {self.describe()}: all have arrived, but {self.generation.describe_doubt()}")
         if self._absent_in_order is None:  # many waiters time out together
             ranks = sorted(self.absent)
             self._absent_in_order = ranks[:DETAILED_MEMBERS], to_ranges(ranks)
         first_ranks, ranges = self._absent_in_order
         absent = [self.generation.members[rank].as_absentee() for rank in first_ranks]
-        return Timeout(
-            f"timed out {self.describe()}: {self.size - len(self.absent)} of {self.size} have arrived, "
+        return Holdup(
+            f"waiting {self.describe()}: {self.size - len(self.absent)} of {self.size} have arrived, "
             f"missing {'rank' if len(absent) == 1 else 'ranks'} {format_ranges(ranges)}:\n  "
             + listing(map(describe_absentee, absent), len(self.absent), separator="\n  "),
             ranges,

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from rdzv.protocol.errors import Timeout
+from rdzv.protocol.errors import Absentee, Timeout
 from rdzv.protocol.framing import Reply
 from rendezvous.core.batch import Path, Row
 from rendezvous.core.context import Context
@@ -24,6 +25,14 @@ if TYPE_CHECKING:
 
 OK = Reply("ok")
 PONG = Reply("pong")
+
+
+class Holdup(NamedTuple):
+    """Why a request is still waiting."""
+
+    text: str
+    missing: Sequence[int] = ()  # as ranges
+    absent: Sequence[Absentee] = ()
 
 
 class Wait(ABC):
@@ -40,11 +49,12 @@ class Wait(ABC):
     def withdraw(self, request: Request) -> None:  # noqa: B027
         """Forget a request that does not stand."""
 
-    def expire(self, request: Request) -> Timeout:
-        """The caller's time is up: say what it was waiting for, and withdraw it."""
-        timeout = Timeout(f"timed out waiting {self.describe()}")
+    def give_up(self, request: Request) -> None:
+        """As `withdraw`, when the caller's time is up and not merely its connection lost."""
         self.withdraw(request)
-        return timeout
+
+    def explain(self) -> Holdup:
+        return Holdup(f"waiting {self.describe()}")
 
 
 class Request:
@@ -77,9 +87,12 @@ class Request:
     def expire(self) -> None:
         wait = self.wait
         if wait is not None and self.listening:
-            self.answer(Reply.of_error(wait.expire(self)))
+            text, missing, absent = wait.explain()
+            self.answer(Reply.of_error(Timeout(f"timed out {text}", missing, absent)))
             if wait.stands:
                 self.wait = wait
+            else:
+                wait.give_up(self)
 
     def abandon(self) -> None:
         self.listening = False
@@ -164,6 +177,11 @@ class Session:
         request = self.lanes.get(lane)
         if request is not None and request.id == request_id:
             request.expire()
+
+    def explain(self, request_id: int, lane: int) -> None:
+        request = self.lanes.get(lane)
+        if request is not None and request.id == request_id and request.wait is not None:
+            self.send(Reply("holdup", (request_id, request.wait.explain().text)))
 
     def parked(self) -> list[Request]:
         return [request for request in self.lanes.values() if request.wait is not None]

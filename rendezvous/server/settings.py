@@ -24,29 +24,35 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True, hide_input_in_errors=True)
 
-    host: str = Field("127.0.0.1", min_length=1, description="Address to listen on; :: is all of IPv4 and IPv6.")
-    port: int = Field(DEFAULT_PORT, ge=0, le=65535, description="Port to listen on; 0 picks a free one.")
-    token: SecretStr | None = Field(None, description="The secret that clients must give.")
-    insecure: bool = Field(False, description="Listen beyond loopback without a token.")
+    host: str = Field(
+        default="127.0.0.1", min_length=1, description="Address to listen on; :: is all of IPv4 and IPv6."
+    )
+    port: int = Field(default=DEFAULT_PORT, ge=0, le=65535, description="Port to listen on; 0 picks a free one.")
+    token: SecretStr | None = Field(default=None, description="The secret that clients must give.")
+    insecure: bool = Field(default=False, description="Listen beyond loopback without a token.")
     backlog: Count | None = Field(
-        None, le=2**31 - 1, description="Length of the accept queue.  [default: the system's maximum]"
+        default=None, le=2**31 - 1, description="Length of the accept queue.  [default: the system's maximum]"
     )
 
-    max_key_bytes: Size = Field(ByteSize(_DEFAULTS.max_key_bytes), description="Largest key.")
-    max_value_bytes: Size = Field(ByteSize(_DEFAULTS.max_value_bytes), description="Largest value.")
+    max_key_bytes: Size = Field(default=ByteSize(_DEFAULTS.max_key_bytes), description="Largest key.")
+    max_value_bytes: Size = Field(default=ByteSize(_DEFAULTS.max_value_bytes), description="Largest value.")
     max_frame_bytes: ByteSize = Field(
-        ByteSize(_DEFAULTS.max_frame_bytes),
+        default=ByteSize(_DEFAULTS.max_frame_bytes),
         ge=GREETING_FRAME_BYTES,
         le=2 * GIB,
         description="Largest request or reply.",
     )
-    max_request_keys: Count = Field(_DEFAULTS.max_request_keys, description="Most keys in one request.")
-    max_job_members: Count = Field(_DEFAULTS.max_job_members, description="Largest size of a job.")
-    max_job_bytes: Size = Field(ByteSize(_DEFAULTS.max_job_bytes), description="Most memory for one job.")
-    max_total_bytes: Size = Field(ByteSize(_DEFAULTS.max_total_bytes), description="Most memory for all jobs.")
-    max_sessions: Count = Field(_DEFAULTS.max_sessions, description="Most sessions, connected or not.")
-    idle_job_seconds: Seconds = Field(_DEFAULTS.idle_job_seconds, description="How long a job with no session is kept.")
-    greeting_seconds: Seconds = Field(_DEFAULTS.greeting_seconds, description="How long a new connection has to greet.")
+    max_request_keys: Count = Field(default=_DEFAULTS.max_request_keys, description="Most keys in one request.")
+    max_job_members: Count = Field(default=_DEFAULTS.max_job_members, description="Largest size of a job.")
+    max_job_bytes: Size = Field(default=ByteSize(_DEFAULTS.max_job_bytes), description="Most memory for one job.")
+    max_total_bytes: Size = Field(default=ByteSize(_DEFAULTS.max_total_bytes), description="Most memory for all jobs.")
+    max_sessions: Count = Field(default=_DEFAULTS.max_sessions, description="Most sessions, connected or not.")
+    idle_job_seconds: Seconds = Field(
+        default=_DEFAULTS.idle_job_seconds, description="How long a job with no session is kept."
+    )
+    greeting_seconds: Seconds = Field(
+        default=_DEFAULTS.greeting_seconds, description="How long a new connection has to greet."
+    )
 
     @field_validator("host")
     @classmethod

@@ -32,7 +32,10 @@ def test_members_that_disagree_on_size_are_told_both_values(world):
 
 def test_a_join_that_times_out_says_who_came_and_gives_up_its_seat(world):
     a, b = world.applicant("a", 3, host="h1"), world.applicant("b", 3, host="h2")
-    assert str(a.joining.cancel().error) == "timed out joining job 'job': 2 of 3 members came: 'a' on h1, 'b' on h2"
+    assert (
+        str(a.joining.cancel().error)
+        == "timed out waiting to join job 'job': 2 of 3 members came: 'a' on h1, 'b' on h2"
+    )
     c = world.applicant("c", 3)
     assert (b.seat, c.seat) == (None, None)
     assert "3 of 3 members came, but not at the same time" in str(b.joining.cancel().error)

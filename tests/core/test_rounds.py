@@ -58,7 +58,7 @@ def test_a_timeout_says_who_is_absent_where_and_when_last_heard(world):
     error = a.barrier("data").cancel().error
     assert error.missing == [1, 2, 3]
     assert str(error).splitlines() == [
-        "timed out in barrier 'data': 1 of 4 have arrived, missing ranks 1-3:",
+        "timed out waiting in barrier 'data': 1 of 4 have arrived, missing ranks 1-3:",
         "  rank 1 ('m1' on host), last heard 2.0 s ago",
         "  rank 2 ('m2' on host), last heard 9.0 s ago, waiting in barrier 'other'",
         "  rank 3 ('m3' on host), last heard 9.0 s ago, disconnected",

@@ -35,7 +35,7 @@ async def test_a_late_member_is_named_at_one_limit_and_passes_within_another(ser
     hasty, patient, late = await join_all_aio(3)
     reading = asyncio.ensure_future(patient.store.get("k"))
     closing = asyncio.ensure_future(patient.close(timeout=60))
-    with pytest.raises(rdzv.Timeout, match="after 1 s in the exit barrier") as caught:
+    with pytest.raises(rdzv.Timeout, match="after 1 s waiting in the exit barrier") as caught:
         await hasty.close(timeout=1)
     assert caught.value.missing == [2]
     await late.store.set("k", "kept its own limit")

@@ -95,7 +95,7 @@ def test_a_token_file_may_have_a_byte_order_mark_and_crlf(processes, tmp_path):
         (["--max-job-bytes", "lots"], {}, "--max-job-bytes: could not parse"),
         ([], {"RDZV_SERVER_PORT": "70000"}, "RDZV_SERVER_PORT: Input should be less than or equal to 65535"),
         (["--token-file", "absent"], {}, "'absent' does not exist"),
-        (["--token-file", "empty"], {}, "empty: a token has 1 to 512 characters, not 0"),
+        (["--token-file", "empty"], {}, "empty holds no token"),
     ],
 )
 def test_a_mistake_gets_a_sentence_and_no_traceback(processes, tmp_path, arguments, variables, told):

@@ -14,7 +14,7 @@ class Threaded:
 
     def __getattr__(self, name):
         attribute = getattr(self._blocking, name)
-        if not inspect.ismethod(attribute) or name in ("env", "on_failure"):
+        if not inspect.ismethod(attribute) or name in ("env", "on_failure", "on_waiting"):
             return _wrapped(attribute)
         return lambda *args, **kwargs: _on_thread(attribute, *args, **kwargs)
 

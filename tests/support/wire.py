@@ -15,7 +15,7 @@ def frame(*message):
 
 
 def hello(job="job", version=1, session=None, attempt=1, resume=False, ttl=600, grace=1, token=None):
-    return frame(0, 0, "hello", [version, job, session or os.urandom(16), attempt, resume, ttl, grace, "::1", token])
+    return frame(0, 0, "hello", [version, job, session or os.urandom(16), attempt, resume, ttl, grace, "::1", token, 0])
 
 
 def join_arguments(size, name, host="host"):

@@ -30,8 +30,8 @@ class World:
         self.peers.append(peer)
         return peer.connect()
 
-    def applicant(self, name, size, *, job="job", ttl=math.inf, grace=1, **options):
-        peer = self.peer(job, ttl=ttl, grace=grace)
+    def applicant(self, name, size, *, job="job", ttl=math.inf, grace=1, workers_of=0, **options):
+        peer = self.peer(job, ttl=ttl, grace=grace, workers_of=workers_of)
         peer.join(name, size, **options)
         return peer
 
@@ -101,7 +101,8 @@ class Pending:
 
 
 class Peer:
-    def __init__(self, world, job, ttl=math.inf, grace=1, token=None):
+    def __init__(self, world, job, ttl=math.inf, grace=1, token=None, workers_of=0):
+        self.workers_of = workers_of
         self.world, self.job, self.ttl, self.grace, self.token = world, job, ttl, grace, token
         self.session = len(world.peers).to_bytes(16, "big")
         self.attempt = self.last_id = 0
@@ -117,7 +118,7 @@ class Peer:
         self.world.by_connection[self.connection] = self
         self.world.core.connected(self.connection, self.world.now)
         hello = [1, self.job, self.session, self.attempt, self.attempt > 1, self.ttl, self.grace, "10.0.0.1"]
-        self.transmit([0, 0, "hello", [*hello, self.token]])
+        self.transmit([0, 0, "hello", [*hello, self.token, self.workers_of]])
         for pending in list(self.waiting.values()):
             self.transmit(pending.message)
         return self

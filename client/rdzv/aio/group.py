@@ -9,7 +9,7 @@ from typing import Any
 
 from rdzv.aio.link import Link
 from rdzv.aio.store import GenerationStore, Store
-from rdzv.protocol.errors import Error, GroupFailed, JobClosed
+from rdzv.protocol.errors import Error, FailureKind, GroupFailed, JobClosed
 from rdzv.protocol.messages import Member, Seat
 from rdzv.session import parting
 from rdzv.session.application import Application, takes_join_arguments
@@ -94,6 +94,9 @@ class Group(Place):
     async def members(self, *, timeout: Duration | None = None) -> list[Member]:
         return await self._link.call(self._operations.members(), timeout)
 
+    async def history(self, *, timeout: Duration | None = None) -> list[GroupFailed]:
+        return await self._link.call(self._operations.history(), timeout)
+
     async def barrier(
         self, name: str = "default", ranks: Iterable[int] | None = None, *, timeout: Duration | None = None
     ) -> None:
@@ -151,9 +154,17 @@ class Group(Place):
         finally:
             await self._link.part(newest._left())
 
-    async def abort(self, reason: str, final: bool = False, *, timeout: Duration | None = None) -> None:
+    async def abort(
+        self,
+        reason: str,
+        final: bool = False,
+        *,
+        kind: FailureKind = "aborted",
+        detail: str = "",
+        timeout: Duration | None = None,
+    ) -> None:
         with suppress(GroupFailed, JobClosed):
-            await self._link.call(self._operations.abort("aborted", str(reason), final=final), timeout)
+            await self._link.call(self._operations.abort(kind, str(reason), str(detail), final), timeout)
 
     async def rejoin(self, *, timeout: Duration | None = None) -> Group:
         newest = self._newest()

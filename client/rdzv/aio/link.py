@@ -7,6 +7,7 @@ import inspect
 import math
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -14,11 +15,9 @@ from typing import Any, cast
 
 from rdzv import host
 from rdzv.protocol.endpoints import Endpoint
-from rdzv.protocol.errors import Error
 from rdzv.session import parting
 from rdzv.session.arguments import Duration, seconds
 from rdzv.session.calls import Call
-from rdzv.session.news import FailureCallback
 from rdzv.session.operation import Operation, T
 from rdzv.session.session import Session, SessionOptions
 
@@ -178,8 +177,8 @@ class Link:
             self.catch_up()
         return connection
 
-    def _run_callback(self, callback: FailureCallback, error: Error) -> None:
-        task = self._loop.create_task(_call_and_await(callback, error))
+    def _run_callback(self, callback: Callable[[Any], object], argument: object) -> None:
+        task = self._loop.create_task(_call_and_await(callback, argument))
         _running_callbacks.add(task)
         task.add_done_callback(_running_callbacks.discard)
 
@@ -227,8 +226,8 @@ def _resolve(future: asyncio.Future[Any], result: object) -> None:
         future.set_result(result)
 
 
-async def _call_and_await(callback: FailureCallback, error: Error) -> None:
-    if inspect.isawaitable(result := callback(error)):
+async def _call_and_await(callback: Callable[[Any], object], argument: object) -> None:
+    if inspect.isawaitable(result := callback(argument)):
         await result
 
 

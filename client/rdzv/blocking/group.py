@@ -9,7 +9,7 @@ from typing import Any
 
 from rdzv.blocking.link import Link
 from rdzv.blocking.store import GenerationStore, Store
-from rdzv.protocol.errors import Error, GroupFailed, JobClosed
+from rdzv.protocol.errors import Error, FailureKind, GroupFailed, JobClosed
 from rdzv.protocol.messages import Member, Seat
 from rdzv.session import parting
 from rdzv.session.application import Application, takes_join_arguments
@@ -60,6 +60,10 @@ class Group(Place):
     def members(self, *, timeout: Duration | None = None) -> list[Member]:
         """Every member, by rank."""
         return self._link.call(self._operations.members(), timeout)
+
+    def history(self, *, timeout: Duration | None = None) -> list[GroupFailed]:
+        """The first causes of the job's latest failed generations, oldest first."""
+        return self._link.call(self._operations.history(), timeout)
 
     def barrier(
         self, name: str = "default", ranks: Iterable[int] | None = None, *, timeout: Duration | None = None
@@ -124,10 +128,18 @@ class Group(Place):
         finally:
             self._link.part(newest._left())
 
-    def abort(self, reason: str, final: bool = False, *, timeout: Duration | None = None) -> None:
+    def abort(
+        self,
+        reason: str,
+        final: bool = False,
+        *,
+        kind: FailureKind = "aborted",
+        detail: str = "",
+        timeout: Duration | None = None,
+    ) -> None:
         """End this generation for everyone. With `final`, also close the job as failed."""
         with suppress(GroupFailed, JobClosed):
-            self._link.call(self._operations.abort("aborted", str(reason), final=final), timeout)
+            self._link.call(self._operations.abort(kind, str(reason), str(detail), final), timeout)
 
     def rejoin(self, *, timeout: Duration | None = None) -> Group:
         """Return the group of the next generation, ending this one if it is still live."""

@@ -16,14 +16,13 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 from rdzv import host
 from rdzv.protocol.errors import Error
 from rdzv.session import parting
 from rdzv.session.arguments import Duration, seconds
 from rdzv.session.calls import Call
-from rdzv.session.news import FailureCallback
 from rdzv.session.operation import Operation, T
 from rdzv.session.session import Session, SessionOptions
 
@@ -227,6 +226,6 @@ class Link:
             raise
 
 
-def _run_on_own_thread(callback: FailureCallback, error: Error) -> None:
+def _run_on_own_thread(callback: Callable[[Any], object], argument: object) -> None:
     """So that a callback may block, or call the client."""
-    threading.Thread(target=callback, args=(error,), name="rdzv-on-failure", daemon=True).start()
+    threading.Thread(target=callback, args=(argument,), name="rdzv-callback", daemon=True).start()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import atexit
 import math
 import os
 import sys
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,6 +19,7 @@ import rdzv
 from rdzv.session.arguments import Duration, Value, seconds
 
 try:
+    import torch
     import torch.distributed as dist
 except ModuleNotFoundError as missing:
     raise ModuleNotFoundError(
@@ -24,6 +28,7 @@ except ModuleNotFoundError as missing:
 
 __all__ = ["TorchStore", "init_process_group"]
 
+_UNUSED_TAG = 2**31 - 1
 _FOREVER = timedelta(days=3650)  # PyTorch has no infinite timeout
 
 # C++ does not keep a store's Python half alive, and may call it for as long as any process group lives.
@@ -51,12 +56,57 @@ def init_process_group(
     # Without this, gloo fetches its peers' addresses one request at a time.
     os.environ.setdefault("GLOO_ENABLE_STORE_V2_API", "1")
 
+    _interrupter.stand_down()
     _forget_last_process_group()
     store = TorchStore(group.store, f"torch/{next(_hand_offs.setdefault(group, count()))}/")
     store.set_timeout(_as_timedelta(group.timeout) if limit is None else limit)
     excepthook = sys.excepthook
     dist.init_process_group(backend, store=store, rank=group.rank, world_size=group.size, timeout=limit, **options)
     _excepthooks[sys.excepthook] = excepthook
+    _interrupter.watch(group)
+
+
+class _Interrupter:
+    """Makes gloo's collectives raise when the group fails.
+
+    gloo tells only the ranks that were exchanging with a dead peer, and nobody of a frozen one. It has no abort,
+    but any operation that times out closes all connections of its process group.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._watched: object = None
+
+    def watch(self, group: rdzv.Group) -> None:
+        self._watched = hand_off = object()
+        group.on_failure(partial(self._interrupt, hand_off))
+
+    def stand_down(self) -> None:
+        with self._lock:
+            self._watched = None
+
+    def _interrupt(self, hand_off: object, error: rdzv.Error) -> None:
+        if not isinstance(error, rdzv.GroupFailed):  # losing the server is no reason to stop training
+            return
+        with self._lock:
+            if self._watched is hand_off:
+                for process_group in list(dist.distributed_c10d._world.pg_map):
+                    _close_gloo_connections(process_group)
+
+
+def _close_gloo_connections(process_group: Any) -> None:
+    try:
+        backend = process_group._get_backend(torch.device("cpu"))
+    except RuntimeError:  # it has no CPU backend
+        return
+    for peer in range(process_group.size()):  # a peer whose connection is closed fails at once, with no timeout
+        if peer != process_group.rank():
+            with suppress(RuntimeError):
+                backend.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+_interrupter = _Interrupter()
+atexit.register(_interrupter.stand_down)  # a thread that is inside PyTorch at exit aborts the process
 
 
 def _forget_last_process_group() -> None:

@@ -70,12 +70,14 @@ class GroupFailed(Error):
         kind: FailureKind = "died",
         reason: str = "",
         detail: str = "",
+        generation: int = 0,
     ) -> None:
         super().__init__(message)
         self.rank = rank
         self.member = member
         self.host = host
         self.kind = kind
+        self.generation = generation
         self.reason = reason
         self.detail = detail
 
@@ -125,7 +127,7 @@ class InvalidRequest(Error, ValueError):
 
 
 _DETAILS: dict[type[Error], tuple[str, ...]] = {
-    GroupFailed: ("rank", "member", "host", "kind", "reason", "detail"),
+    GroupFailed: ("rank", "member", "host", "kind", "reason", "detail", "generation"),
     JobClosed: ("failed", "reason", "detail"),
 }
 _BY_NAME = {"Error": Error} | {cls.__name__: cls for cls in Error.__subclasses__()}

@@ -26,6 +26,7 @@ class Hello(NamedTuple):
     reconnect_grace: float
     address: str
     token: str | None
+    workers_of: int  # 0, or the generation of `job` whose workers' own job this session is for
 
 
 class Terms(NamedTuple):
@@ -37,6 +38,11 @@ class Terms(NamedTuple):
     last_call: float
     rejoin_timeout: float
     max_restarts: int | None
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """The part that all members must agree on."""
+        return self.min_size, self.max_size, self.multiple_of
 
     def usable(self, count: int) -> int:
         """How many of `count` members a generation can take."""

@@ -62,7 +62,7 @@ _VALUE = Rule((bytes,), "bytes")
 _FLAG = Rule((bool,), "True or False")
 _GENERATION = _integer(0, INT64_MAX)
 _REASON = _text(REASON_LENGTH_MAX)
-_FAILURE_KIND = _one_of("died", "raised", "aborted", "left")
+_FAILURE_KIND = _one_of("died", "raised", "aborted", "left", "resize")
 _ONE_KEY = {"generation": _GENERATION, "key": _KEY}
 _MANY_KEYS = {"generation": _GENERATION, "keys": _list_of(str)}
 
@@ -77,9 +77,11 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         "reconnect_grace": _seconds(0),
         "address": _NAME,
         "token": _text(_TOKEN_LENGTH_MAX).or_none(),
+        "workers_of": _GENERATION,
     },
     "ping": {},
     "cancel": {},
+    "explain": {},
     "bye": {"kind": _FAILURE_KIND.or_none(), "reason": _REASON},
     "join": {
         "min_size": _integer(1),
@@ -102,6 +104,7 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         ),
         "reason": _REASON.or_none(),
     },
+    "history": {},
     "members": {"generation": _GENERATION},
     "barrier": {"generation": _GENERATION, "name": _NAME, "ranks": _list_of(int)},
     "collective": {

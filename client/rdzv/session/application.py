@@ -7,10 +7,11 @@ import socket
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec
 
+from rdzv import launchers
 from rdzv.host import free_port
 from rdzv.protocol.messages import Profile, Seat, Terms
 from rdzv.protocol.operations import check_arguments, check_join
-from rdzv.session.arguments import Duration, integer, seconds, trimmed
+from rdzv.session.arguments import Duration, function, given_or_environment, integer, seconds, trimmed
 from rdzv.session.operation import Operation, T
 from rdzv.session.options import session_options
 
@@ -20,8 +21,9 @@ P = ParamSpec("P")
 class Application:
     """Join `job`, wait until its generation is sealed, and return this member's group.
 
-    `size` counts members: a number, or `(min, max)`. `job`, `endpoint` and `token` default to `RDZV_JOB`,
-    `RDZV_ENDPOINT` (else 127.0.0.1:29400) and `RDZV_TOKEN`. Times are seconds or a `timedelta`, and `math.inf`
+    `size` counts members: a number, or `(min, max)`. Without it, size and rank come from the launcher.
+    `job`, `endpoint` and `token` default to `RDZV_JOB`, `RDZV_ENDPOINT`
+    (else 127.0.0.1:29400) and `RDZV_TOKEN`. Times are seconds or a `timedelta`, and `math.inf`
     is no limit. `timeout` bounds the join, and is the default of the group's calls. See docs/api.md.
     """
 
@@ -47,25 +49,34 @@ class Application:
         timeout: Duration = 600,
         exit_timeout: Duration = 300,
         token: str | None = None,
+        max_restarts: int | None = None,
+        on_wait: Callable[[str], object] | None = None,
     ) -> None:
-        self.options = session_options(job, endpoint, token, timeout, ttl, reconnect_grace, server_timeout)
+        options = session_options(job, endpoint, token, timeout, ttl, reconnect_grace, server_timeout)
+        self.options = options._replace(
+            workers_of=launchers.agent_generation(options.job),
+            on_wait=None if on_wait is None else function("on_wait", on_wait),
+        )
+        if size is None and (launched := launchers.rank_and_size()):
+            rank, size = launched[0] if rank is None else rank, launched[1]
+        host, address = given_or_environment(host, "RDZV_HOST"), given_or_environment(address, "RDZV_ADDRESS")
         self.exit_timeout = seconds("exit_timeout", exit_timeout)
         self.terms = Terms(
             *_size_range(size),
             integer("multiple_of", multiple_of),
             seconds("last_call", last_call),
             seconds("rejoin_timeout", rejoin_timeout),
-            max_restarts=None,
+            None if max_restarts is None else integer("max_restarts", max_restarts),
         )
         self.profile = Profile(
             name=f"pid{os.getpid()}-{os.urandom(6).hex()}" if name is None else trimmed(name),
-            host=(socket.gethostname() or "localhost") if host is None else trimmed(host),
-            address=address.strip().strip("[]") if isinstance(address, str) else address,
+            host=(socket.gethostname() or "localhost") if host is None else host,
+            address=address.strip("[]") if isinstance(address, str) else address,
             port=0,
             rank=None if rank is None else integer("rank", rank),
             slots=integer("slots", slots),
             role=trimmed(role),
-            topology=_topology_path(topology),
+            topology=_topology_path(topology) or launchers.topology(),
         )
         self.newest: object = None  # the group of the latest generation that this member was in
         check_arguments("join", (*self.terms, *self.profile, None))
@@ -101,7 +112,10 @@ def _decode_seat(payload: list[Any]) -> Seat:
 
 def _size_range(size: object) -> tuple[int, int]:
     if size is None:
-        raise ValueError("size is missing: pass the number of members, or (min, max)")
+        raise ValueError(
+            "size is missing: pass the number of members or (min, max), "
+            "or start the program with rdzv run, torchrun, mpirun or srun"
+        )
     bounds = size if isinstance(size, (tuple, list)) else (size, size)
     if len(bounds) != 2:
         raise ValueError(f"size must be a number or (min, max), not {size!r}")

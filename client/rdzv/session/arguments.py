@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, TypeVar
 
 from rdzv.protocol.messages import DEFAULT_PORT
 
+T = TypeVar("T")
 Duration = float | timedelta
 Value = bytes | bytearray | memoryview | str
 Keys = str | Iterable[str]
@@ -32,6 +33,12 @@ def integer(name: str, number: Any) -> int:
     if isinstance(number, bool) or not isinstance(number, SupportsIndex):
         raise TypeError(f"{name} must be an integer, not {type(number).__name__}")
     return operator.index(number)
+
+
+def function(name: str, callback: Callable[[T], object]) -> Callable[[T], object]:
+    if not callable(callback):
+        raise TypeError(f"{name} must be a function of one argument, not {type(callback).__name__}")
+    return callback
 
 
 def as_bytes(name: str, value: Value) -> bytes:

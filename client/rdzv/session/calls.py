@@ -19,12 +19,14 @@ class Call:
         "done",
         "error",
         "expired",
+        "explain_at",
         "id",
         "lane",
         "operation",
         "payload",
         "resumed",
         "sent_at",
+        "started_at",
         "timeout",
         "wake",
     )
@@ -35,7 +37,8 @@ class Call:
         self.deadline = now + timeout
         self.wake = wake
         self.id = self.lane = 0
-        self.sent_at = math.inf
+        self.started_at = now
+        self.sent_at = self.explain_at = math.inf
         self.expired = self.resumed = self.done = False
         self.payload: Any = None
         self.error: Error | None = None

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, MutableSequence, Sequence
-from typing import Any
+from typing import Any, cast
 
-from rdzv.protocol.errors import FailureKind
+from rdzv.protocol.errors import FailureKind, GroupFailed, error_from_wire
 from rdzv.protocol.messages import DETAIL_LENGTH_MAX, REASON_LENGTH_MAX, Member, Seat
 from rdzv.protocol.ranges import to_ranges
 from rdzv.session.arguments import as_text, clipped, integer
@@ -22,6 +22,9 @@ class GroupOperations:
 
     def members(self) -> Operation[list[Member]]:
         return self._build("members", (), lambda rows: [Member(*row[: len(Member._fields)]) for row in rows])
+
+    def history(self) -> Operation[list[GroupFailed]]:
+        return Operation("history", (), lambda rows: [cast(GroupFailed, error_from_wire(row)) for row in rows])
 
     def barrier(self, name: str, ranks: Iterable[int] | None) -> Operation[None]:
         name, ranges = as_text(name), [] if ranks is None else self._subset(ranks)

@@ -3,24 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from rdzv.protocol.errors import Error
 
 FailureCallback = Callable[[Error], object]
-RunCallback = Callable[[FailureCallback, Error], None]
+RunCallback = Callable[[Callable[[Any], object], Any], None]  # calls a user's function away from the session
 
 
 class News:
     """Read from any thread. Each callback fires once, whichever of `end` and `on_failure` comes first."""
 
-    __slots__ = ("_callbacks", "_failure", "_run", "ending", "waiting")
+    __slots__ = ("_callbacks", "_failure", "_run", "_watchers", "ending", "waiting")
 
     def __init__(self, run: RunCallback) -> None:
         self.waiting = 0
         self.ending: Error | None = None
         self._failure: Error | None = None
         self._run = run
+        self._watchers: tuple[Callable[[int], object], ...] = ()
         self._callbacks: list[FailureCallback] = []
+
+    def set_waiting(self, count: int) -> None:
+        if count != self.waiting:
+            self.waiting = count
+            for watcher in self._watchers:
+                self._run(watcher, count)
+
+    def on_waiting(self, callback: Callable[[int], object]) -> None:
+        self._watchers += (callback,)
 
     def end(self, ending: Error, *, failed: bool) -> None:
         if self.ending is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from rdzv import launchers
 from rdzv.protocol.endpoints import parse_endpoints
 from rdzv.protocol.operations import check_arguments
 from rdzv.session.arguments import DEFAULT_ENDPOINT, Duration, given_or_environment, seconds
@@ -19,7 +20,7 @@ def session_options(
     reconnect_grace: Duration = 1,
     server_timeout: Duration | None = None,
 ) -> SessionOptions:
-    job = given_or_environment(job, "RDZV_JOB")
+    job = given_or_environment(job, "RDZV_JOB") or launchers.job_name()
     if job is None:
         raise ValueError("the job has no name: pass one as the first argument, or set RDZV_JOB")
     endpoint = given_or_environment(endpoint, "RDZV_ENDPOINT")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from typing import TypeVar, cast
 
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.errors import GroupFailed, JobClosed
 from rdzv.protocol.messages import Seat
 from rdzv.session.application import Application
-from rdzv.session.arguments import integer
+from rdzv.session.arguments import function, integer
 from rdzv.session.group_operations import GroupOperations
 from rdzv.session.news import FailureCallback
 from rdzv.session.parting import Parting
@@ -149,9 +150,11 @@ class Place:
 
         The error is `GroupFailed`, unless the server was lost: then it is `StateLost` or `Unavailable`.
         """
-        if not callable(callback):
-            raise TypeError(f"callback must be a function of one argument, not {type(callback).__name__}")
-        self._news.on_failure(callback)
+        self._news.on_failure(function("callback", callback))
+
+    def on_waiting(self, callback: Callable[[int], object]) -> None:
+        """Call `callback(waiting)` whenever that count changes during this generation."""
+        self._news.on_waiting(function("callback", callback))
 
     def _newest(self: _P) -> _P:
         return cast(_P, self._application.newest)
@@ -164,5 +167,7 @@ class Place:
 
     def _left(self) -> Parting:
         message = f"this member has left job {self.job!r}"
-        ending = GroupFailed(message, self.rank, self.name, self._application.profile.host, "left")
+        ending = GroupFailed(
+            message, self.rank, self.name, self._application.profile.host, "left", generation=self.generation
+        )
         return Parting(ending, "left")

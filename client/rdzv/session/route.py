@@ -68,13 +68,17 @@ class Route:
         return ceiling * (0.5 + 0.5 * self._jitter())
 
     def unavailable(self, waited: float, now: float) -> Unavailable:
+        outage, told = self.trouble(now)
+        return Unavailable(f"no rdzv server answered within {waited:g} s: {told}", outage)
+
+    def trouble(self, now: float) -> tuple[Outage, str]:
         failures, endpoint = dict(self._failures), self.endpoint
         if self._step is not None and (endpoint not in failures or now - self._step_began_at > _STUCK_SECONDS):
             failures[endpoint] = self._step
         failures = failures or {endpoint: ("silence", "closed the connection, and was silent since")}
         told = "; ".join(f"{endpoint} {text}" for endpoint, (_, text) in failures.items())
         outage, _ = next(reversed(failures.values()))
-        return Unavailable(f"no rdzv server answered within {waited:g} s: {told}", outage)
+        return outage, told
 
 
 def _classify(error: OSError | None) -> tuple[Outage, str]:

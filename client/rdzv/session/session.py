@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rdzv.protocol.endpoints import Endpoint
@@ -39,6 +40,8 @@ from rdzv.session.route import Route
 
 _PING = request_frame(0, 0, encode_request("ping"))
 _CANCEL = encode_request("cancel")
+_EXPLAIN = encode_request("explain")
+_EXPLAIN_SECONDS_MIN, _EXPLAIN_SECONDS_MAX = 2.0, 60.0
 _HEARTBEAT_SECONDS_MAX = 30.0
 _PONG_PATIENCE_SECONDS_MIN = 1.0
 _WELCOME_PATIENCE_SECONDS_MIN = 5.0
@@ -54,9 +57,12 @@ class SessionOptions(NamedTuple):
     ttl: float = 15.0
     reconnect_grace: float = 1.0
     server_timeout: float = math.inf
+    workers_of: int = 0
+    on_wait: Callable[[str], object] | None = None
 
     def hello(self, session: bytes, attempt: int, resume: bool, address: str) -> Hello:
-        return Hello(VERSION, self.job, session, attempt, resume, self.ttl, self.reconnect_grace, address, self.token)
+        lease = (self.ttl, self.reconnect_grace)
+        return Hello(VERSION, self.job, session, attempt, resume, *lease, address, self.token, self.workers_of)
 
     def __repr__(self) -> str:
         return f"SessionOptions(job={self.job!r})"  # without the token
@@ -112,7 +118,9 @@ class Session:
         except LimitError as error:
             call.finish(None, error)
         if not call.done:
-            self.wake_at = min(self.wake_at, call.deadline)
+            if self.options.on_wait is not None:
+                call.explain_at = now + _EXPLAIN_SECONDS_MIN
+            self.wake_at = min(self.wake_at, call.deadline, call.explain_at)
             self._transmit(call, now)
 
     def abandon(self, call: Call) -> None:
@@ -204,8 +212,11 @@ class Session:
         """Raises `TimeoutError` if the server has been silent for so long that a new connection is worth a try."""
         if now < self.wake_at:
             return
-        for call in [call for call in self._calls.in_flight.values() if call.deadline <= now]:
-            self._on_deadline(call, now)
+        for call in list(self._calls.in_flight.values()):
+            if call.deadline <= now:
+                self._on_deadline(call, now)
+            elif call.explain_at <= now:
+                self._ask_why(call, now)
         if now >= self._out_of_touch_since + self.options.server_timeout:
             error = self.route.unavailable(self.options.server_timeout, now)
             self.end(error, "left", "it could not reach the server", failed=True)
@@ -216,7 +227,7 @@ class Session:
             self._asked_at = math.inf
         elif now >= self._next_heartbeat():
             self._ping(now)
-        deadlines = (call.deadline for call in self._calls.in_flight.values())
+        deadlines = (min(call.deadline, call.explain_at) for call in self._calls.in_flight.values())
         self.wake_at = min(self._next_liveness_check(), min(deadlines, default=math.inf))
         if silent:
             raise TimeoutError
@@ -242,6 +253,17 @@ class Session:
     def _cancel(self, call: Call) -> None:
         if self._connected:
             self._output.append(request_frame(call.id, call.lane, _CANCEL))
+
+    def _ask_why(self, call: Call, now: float) -> None:
+        call.explain_at = now + min(now - call.started_at, _EXPLAIN_SECONDS_MAX)
+        if self._welcomed:
+            self._output.append(request_frame(call.id, call.lane, _EXPLAIN))
+        else:
+            self._tell_holdup(f"waiting for a server: {self.route.trouble(now)[1]}")
+
+    def _tell_holdup(self, text: str) -> None:
+        if self.options.on_wait is not None:
+            self._run_callback(self.options.on_wait, text)
 
     def _on_deadline(self, call: Call, now: float) -> None:
         if call.expired or (self.route.is_down and not self._connected):
@@ -280,7 +302,9 @@ class Session:
         elif kind == "standby":
             self._set_standby(payload, now)
         elif kind == "waiting":
-            self.news(payload[0]).waiting = payload[1]
+            self.news(payload[0]).set_waiting(payload[1])
+        elif kind == "holdup" and payload[0] in self._calls.in_flight:
+            self._tell_holdup(payload[1])
         elif kind == "ended":
             self._on_ended(payload[0], error_from_wire(payload[1]))
 

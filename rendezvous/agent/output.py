@@ -1,0 +1,143 @@
+"""Where the workers' output and the agent's own messages go.
+
+All writing happens on threads. A terminal or a disk that stalls must hold up the workers that write to it, but
+not the event loop, which sends the heartbeats.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import select
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from queue import SimpleQueue
+from urllib.parse import quote
+
+STDOUT, STDERR = 1, 2
+
+_READ_BYTES = _LINE_BYTES_MAX = 64 * 1024
+_TAIL_BYTES, _TAIL_LINES = 8192, 20
+_FOLDER_NAME_LENGTH_MAX = 200
+_FLUSH_SECONDS = 5.0
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\n|\r)")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+class Console:
+    """The agent's stdout and stderr, written a whole line at a time."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # one for both, which are often the same file
+        self._messages: SimpleQueue[bytes] = SimpleQueue()
+        self._speaker = threading.Thread(target=self._speak, name="rdzv-console", daemon=True)
+        self._speaker.start()
+
+    def say(self, text: str) -> None:
+        """Returns at once. The text may come from another host, so it gets no control over the terminal."""
+        harmless = _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+        self._messages.put(f"rdzv: {harmless}\n".encode(errors="backslashreplace"))
+
+    def write(self, descriptor: int, data: bytes) -> None:
+        with self._lock, suppress(OSError):  # the reader of our output may go; the job need not
+            _write_all(descriptor, data)
+
+    def close(self) -> None:
+        self._messages.put(b"")
+        self._speaker.join(_FLUSH_SECONDS)
+
+    def _speak(self) -> None:
+        while message := self._messages.get():
+            self.write(STDERR, message)
+
+
+class Stream:
+    """A pipe from one worker, copied to `sink` until everything that holds its other end has exited."""
+
+    def __init__(self, sink: Callable[[bytes], None]) -> None:
+        self._reader, self.writer = os.pipe()
+        self._sink = sink
+        self._tail = b""
+        self.drained: Future[None] = Future()
+        self.drained.set_running_or_notify_cancel()
+        threading.Thread(target=self._copy, name="rdzv-output", daemon=True).start()
+
+    def last_lines(self) -> list[str]:
+        text = _COLOUR.sub("", self._tail.decode(errors="replace"))
+        return [line.rstrip() for line in text.splitlines() if line.strip()][-_TAIL_LINES:]
+
+    def _copy(self) -> None:
+        while data := os.read(self._reader, _READ_BYTES):
+            self._tail = (self._tail + data)[-_TAIL_BYTES:]
+            self._sink(data)
+        self._sink(b"")
+        os.close(self._reader)
+        self.drained.set_result(None)
+
+
+class PrefixedLines:
+    """A sink that puts a worker's rank before each line. A progress bar's carriage return ends a line too."""
+
+    def __init__(self, console: Console, descriptor: int, rank: int) -> None:
+        self._console = console
+        self._descriptor = descriptor
+        self._prefix = b"[%d] " % rank
+        self._unfinished = b""
+
+    def __call__(self, data: bytes) -> None:
+        text = self._unfinished + data
+        if (text and not data) or (len(text) > _LINE_BYTES_MAX and b"\n" not in text and b"\r" not in text[:-1]):
+            text += b"\n"
+        end = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1  # a last \r may be half of \r\n
+        self._unfinished = text[end:]
+        if end:
+            self._console.write(self._descriptor, b"".join(self._prefix + line for line in _LINE.findall(text[:end])))
+
+
+class LogFile:
+    """A sink that appends to a file. If that fails, it says so once and falls back on the console."""
+
+    def __init__(self, path: Path, console: Console, fallback: Callable[[bytes], None]) -> None:
+        self._path = path
+        self._console = console
+        self._fallback = fallback
+        self._descriptor: int | None = None
+        self._broken = False
+
+    def __call__(self, data: bytes) -> None:
+        if not self._broken:
+            try:
+                self._append(data)
+            except OSError as error:
+                self._broken = True
+                self._console.say(f"cannot write {self._path} ({error.strerror}), so that output follows here")
+        if self._broken:
+            self._fallback(data)
+        if not data and self._descriptor is not None:
+            with suppress(OSError):
+                os.close(self._descriptor)
+
+    def _append(self, data: bytes) -> None:
+        if self._descriptor is None:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        _write_all(self._descriptor, data)
+
+
+def log_folder(log_dir: Path, job: str, generation: int) -> Path:
+    """A job's name is text, never a path."""
+    folder = re.sub(r"^\.", "%2E", quote(job, safe=" "))[:_FOLDER_NAME_LENGTH_MAX]
+    return log_dir / folder / f"generation-{generation}"
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:  # whoever shares the descriptor has made it non-blocking
+            select.select([], [descriptor], [])

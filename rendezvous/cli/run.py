@@ -1,0 +1,150 @@
+"""`rdzv run`: the launcher."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+import rdzv
+import rdzv.aio
+import rendezvous
+from rdzv import launchers
+from rdzv.session.application import Application
+from rendezvous.agent.environment import shared_variables
+from rendezvous.agent.gang import Agent, Interrupted, with_detail
+from rendezvous.agent.output import Console
+from rendezvous.agent.workers import Program
+from rendezvous.cli.common import EXISTING_FILE, exit_code, read_token
+from rendezvous.cli.run_options import duration, node_range, runnable, worker_count
+
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+def _option(flag: str, *names: str, **settings: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option(flag, *names, show_default=True, **settings)
+
+
+def _seconds(flag: str, default: int, text: str, *names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return _option(flag, *names, type=duration, default=str(default), metavar="SECONDS", help=text)
+
+
+@click.command(
+    context_settings={"allow_interspersed_args": False, "token_normalize_func": lambda flag: flag.replace("_", "-")}
+)
+@_option("--job", help="The job's name.  [default: RDZV_JOB, or Slurm's job and step]")
+@_option("--endpoint", help="The server.  [default: RDZV_ENDPOINT; else for one host, a private server]")
+@_option("--token-file", type=EXISTING_FILE, help="File with the server's secret.  [default: RDZV_TOKEN]")
+@_option("--nnodes", "size", type=node_range, default="1", metavar="N|MIN:MAX", help="Hosts in the job.")
+@_option("--nproc-per-node", "slots", type=worker_count, default="1", metavar="N|gpu|cpu", help="Workers here.")
+@_option(
+    "--max-restarts", type=click.IntRange(min=0), metavar="N", default=3, help="Failures that the whole job survives."
+)
+@_option(
+    "--multiple-of", type=click.IntRange(min=1), metavar="N", default=1, help="Run on a multiple of this many hosts."
+)
+@_option(
+    "--node-rank", "rank", type=click.IntRange(min=0), metavar="N", help="A rank for this host. Needs a fixed --nnodes."
+)
+@_option("--name", help="Identifies this agent, so that a restarted one takes its seat back.")
+@_option("--host", help="This machine's name.  [default: the host name]")
+@_option("--address", help="Where other hosts reach this one.  [default: its address towards the server]")
+@_option("--topology", metavar="RACK/SWITCH", help="Orders the hosts.  [default: Slurm's]")
+@_option("--role", default="default", help="Workers are also numbered within their role.")
+@_option("--log-dir", type=click.Path(file_okay=False, path_type=Path), help="Write output here, not to the console.")
+@_seconds("--last-call", 5, "Wait this long for more hosts before starting or growing.")
+@_seconds("--join-timeout", 600, "Wait this long for enough hosts.", "timeout")
+@_seconds("--rejoin-timeout", 60, "Keep a live host's seat this long after a failure.")
+@_seconds("--stop-timeout", 10, "Time for workers between TERM and KILL.")
+@_seconds("--ttl", 15, "A host that is silent this long is dead.")
+@_seconds("--reconnect-grace", 1, "A host whose connection is down this long is dead.")
+@_option("--server-timeout", type=duration, metavar="SECONDS", help="Give up without a server.  [default: never]")
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def run(
+    command: tuple[str, ...], token_file: Path | None, log_dir: Path | None, stop_timeout: float, **joining: Any
+) -> None:
+    """Run COMMAND on this host as part of a gang.
+
+    Start one of these on each host. The workers get torchrun's variables. When one fails anywhere, all are ended
+    and started again.
+
+    \b
+    rdzv run --nproc-per-node 4 -- python train.py
+    rdzv run --job bert --endpoint head:29400 --nnodes 2:8 -- python train.py
+    """
+    arguments = runnable(command)
+    if os.environ.pop("RDZV_GENERATION", None):  # started by a worker, whose job is not ours to join
+        os.environ.pop("RDZV_JOB", None)
+    joining["topology"] = joining["topology"] or ()
+    joining["token"] = read_token(token_file)
+    joining["endpoint"] = _given(joining["endpoint"], "RDZV_ENDPOINT")
+    private = joining["endpoint"] is None and joining["size"] == (1, 1)
+    joining["job"] = _given(joining["job"], "RDZV_JOB") or ("local" if private else launchers.job_name())
+    if joining["job"] is None:
+        raise click.UsageError("the job has no name: give every host the same --job, or set RDZV_JOB")
+    try:
+        terms = Application(**joining).terms
+        if log_dir is not None:
+            log_dir.mkdir(parents=True, exist_ok=True)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    except OSError as error:
+        raise click.UsageError(f"cannot make --log-dir {log_dir}: {error.strerror}") from None
+
+    console = Console()
+    warnings.showwarning = lambda message, *_: console.say(f"warning: {message}")
+
+    async def launch() -> None:
+        async with AsyncExitStack() as stack:
+            if private:
+                joining["token"] = os.urandom(16).hex()
+                server = rendezvous.Server(rendezvous.Settings(port=0, token=joining["token"]))
+                joining["endpoint"] = (await stack.enter_async_context(server)).endpoint
+            passed_on = {f"RDZV_{name.upper()}": joining[name] for name in ("endpoint", "token", "host", "address")}
+            agent = Agent(
+                partial(rdzv.aio.join, **joining, on_wait=console.say),
+                Program(arguments, shared_variables(joining["slots"], passed_on), stop_timeout, log_dir),
+                console,
+                largest_size=terms.usable(terms.max_size),
+                last_call=terms.last_call,
+            )
+            _pass_signals_to(agent)
+            await agent.run()
+
+    sys.exit(_report_outcome(lambda: asyncio.run(launch()), console))
+
+
+def _given(value: str | None, variable: str) -> str | None:
+    return (value or os.environ.get(variable, "")).strip() or None
+
+
+def _pass_signals_to(agent: Agent) -> None:
+    loop = asyncio.get_running_loop()
+    for number in (*_ENDING_SIGNALS, *_FORWARDED_SIGNALS):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means what it says
+            loop.add_signal_handler(number, agent.interrupt if number in _ENDING_SIGNALS else agent.forward, number)
+
+
+def _report_outcome(launch: Callable[[], None], console: Console) -> int:
+    try:
+        launch()
+    except Interrupted as interruption:
+        console.say(str(interruption))
+        return 128 + interruption.number
+    except rdzv.Error as error:
+        console.say(with_detail(str(error), getattr(error, "detail", "")))
+        return exit_code(error)
+    else:
+        return 0
+    finally:
+        console.close()
