@@ -58,11 +58,19 @@ class Hosts:
             timeout=plan.timeout,
             exit_timeout=plan.timeout,
         )
-        got = (group.rank, group.node_rank, group.size, group.worker_ranks, group.world_size)
         workers = range(index * plan.slots, (index + 1) * plan.slots)
-        expected = (index, index, plan.hosts, workers, plan.hosts * plan.slots)
-        if got != expected:
-            raise CheckFailed(f"node{index} got (rank, node rank, size, workers, world size) {got}, not {expected}")
+        expected = {
+            "rank": index,
+            "size": plan.hosts,
+            "node_rank": index,
+            "local_rank": 0,
+            "worker_ranks": workers,
+            "role_worker_ranks": workers,
+            "world_size": plan.hosts * plan.slots,
+        }
+        for name, value in expected.items():
+            if getattr(group, name) != value:
+                raise CheckFailed(f"node{index} got {name} {getattr(group, name)}, not {value}")
 
     async def _barrier(self, name: str, enter: Callable[[rdzv.aio.Group], Awaitable[None]]) -> Phase:
         arrived = 0

@@ -62,7 +62,7 @@ def test_a_failure_is_one_line(processes):
 
 async def test_it_notices_wrong_ranks(server, monkeypatch):
     monkeypatch.setattr(membership, "order_members", lambda profiles, *rest: profiles)
-    with pytest.raises(CheckFailed, match=r"got \(rank"):
+    with pytest.raises(CheckFailed, match=r"node\d+ got rank"):
         await Hosts(Plan(20, quiet=True), server.endpoint).run()
 
 

@@ -6,15 +6,18 @@ import atexit
 import os
 import socket
 import sys
+import threading
 import time
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from rdzv.protocol.endpoints import Endpoint
 
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
 Address = tuple[socket.AddressFamily, tuple[Any, ...]]
 
-CONNECT_SECONDS = 5.0
 FAREWELL_SECONDS = 0.5  # the most that saying goodbye may hold up a caller, or the exit of the process
 
 
@@ -28,13 +31,24 @@ def literal_address(endpoint: Endpoint) -> list[Address]:
     return [(family, tuple(endpoint))]
 
 
-def look_up(endpoint: Endpoint) -> list[Address]:
-    """May block for as long as the resolver likes, so call it on a daemon thread."""
-    try:
-        found = socket.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)
-    except UnicodeError as error:
-        raise socket.gaierror(socket.EAI_NONAME, str(error)) from None
-    return [(family, address) for family, _, _, _, address in found]
+def look_up(endpoint: Endpoint) -> Future[list[Address]]:
+    """A resolver cannot be interrupted. On a daemon thread it can be abandoned, and holds up no exit."""
+    from concurrent.futures import Future  # slow to import, and a literal address needs none
+
+    future: Future[list[Address]] = Future()
+    future.set_running_or_notify_cancel()
+
+    def resolve() -> None:
+        try:
+            found = socket.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)
+            future.set_result([(family, address) for family, _, _, _, address in found])
+        except OSError as error:
+            future.set_exception(error)
+        except UnicodeError as error:
+            future.set_exception(socket.gaierror(socket.EAI_NONAME, str(error)))
+
+    threading.Thread(target=resolve, name="rdzv-look-up", daemon=True).start()
+    return future
 
 
 def local_address(own: tuple[Any, ...], peer: tuple[Any, ...]) -> str:

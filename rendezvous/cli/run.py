@@ -115,7 +115,7 @@ def run(
                 partial(rdzv.aio.join, **joining, on_wait=console.say),
                 Program(arguments, shared_variables(joining["slots"], passed_on), stop_timeout, log_dir),
                 console,
-                largest_size=terms.usable(terms.max_size),
+                largest_size=terms.largest,
                 last_call=terms.last_call,
             )
             _pass_signals_to(agent)

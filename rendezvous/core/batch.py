@@ -36,3 +36,4 @@ class Batch:
     hang_ups: list[HangUp] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
     reply_bytes: int = 0
+    value_positions: dict[Path, int] = field(default_factory=dict)  # where in `changes` each value was last put

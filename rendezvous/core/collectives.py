@@ -57,7 +57,7 @@ class Collective(NamedTuple):
         if self.kind in ("broadcast", "broadcast_object_list"):
             (value,) = parts[self.root]
             shared = Reply("ok", value, len(value))
-            return lambda rank: OK if rank == self.root else shared
+            return lambda rank: shared
         values = [parts[rank][0] for rank in range(len(parts))]
         gathered = list_reply(context, values, sum(map(len, values)))
         return lambda rank: gathered if self.kind == "all_gather" or rank == self.root else OK

@@ -26,6 +26,14 @@ class Context:
     def save(self, path: Path, row: Row) -> None:
         self.batch.changes.append((path, row))
 
+    def save_value(self, path: Path, value: bytes) -> None:
+        """Keeps only a batch's last version, or each small append would hold a copy of a large value."""
+        changes, positions = self.batch.changes, self.batch.value_positions
+        if path in positions:
+            changes[positions[path]] = (path, None)
+        positions[path] = len(changes)
+        changes.append((path, (value,)))
+
     def drop(self, path: Path) -> None:
         self.batch.changes.append((path, None))
 

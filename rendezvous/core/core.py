@@ -118,12 +118,12 @@ class Core:
         except Error as error:
             self.refuse(connection, error, now)
             return
-        if request := session.begin(request_id, lane):
-            try:
+        try:
+            if request := session.begin(request_id, lane):
                 check_request(operation, arguments, self.limits)
                 dispatch(request, operation, arguments)
-            except Error as error:
-                request.answer(Reply.of_error(error))
+        except Error as error:
+            session.send(Reply.of_error(error), request_id)
 
     def refuse(self, connection: int, error: Error, now: float) -> None:
         """Tell a peer what it did wrong, and hang up."""

@@ -59,11 +59,14 @@ class Account:
     def charge(self, size: int) -> None:
         """Add `size`, which may be negative, or raise and change nothing."""
         if size > 0:
-            for account in reversed(self._chain):
-                if account._limit is not None and account.used + size > account._limit:
-                    fact = f"{account._owner} would hold {account.used + size} bytes"
-                    raise past_limit(account._setting, account._limit, fact)
+            self.check_room(size)
         self.adjust(size)
+
+    def check_room(self, size: int) -> None:
+        for account in reversed(self._chain):
+            if account._limit is not None and account.used + size > account._limit:
+                fact = f"{account._owner} would hold {account.used + size} bytes"
+                raise past_limit(account._setting, account._limit, fact)
 
     def adjust(self, size: int) -> None:
         """Add `size` whatever the limits, for memory that is freed or cannot be refused any more."""

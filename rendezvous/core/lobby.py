@@ -6,6 +6,7 @@ connected members can be sealed, and the lobby needs no rows.
 
 from __future__ import annotations
 
+import math
 from itertools import chain, islice
 from typing import TYPE_CHECKING
 
@@ -98,10 +99,14 @@ class Lobby:
         self._claims.clear()
         return everyone
 
-    def arrival_of_newcomer(self, position: int, survivors: int, last_ranks: dict[str, int]) -> float:
-        """When the lobby came to hold `position` members, counting the survivors as always there."""
+    def end_of_last_call(self, terms: Terms, last_ranks: dict[str, int]) -> float:
+        """It runs from the arrival that made a group possible, or a larger one than the last. A shrink has none."""
+        survivors = len(last_ranks.keys() & self.candidates.keys())
+        threshold = terms.smallest if survivors < terms.smallest else len(last_ranks) + terms.multiple_of
+        if len(self) < threshold:
+            return -math.inf
         newcomers = (candidate for name, candidate in self.candidates.items() if name not in last_ranks)
-        return next(islice(newcomers, position - survivors - 1, None)).arrived_at
+        return next(islice(newcomers, threshold - survivors - 1, None)).arrived_at + terms.last_call
 
     def note_refusal(self, text: str) -> None:
         self._last_refusal = text
@@ -113,15 +118,15 @@ class Lobby:
 
     def roll_call(self, terms: Terms, last_ranks: dict[str, int]) -> tuple[str, list[int]]:
         """Who came, in words, and the ranges of the ranks that are known to be missing."""
-        came = len(self.candidates) + len(self._gave_up)
-        names = chain(
-            (who(candidate.profile) for candidate in self.candidates.values()),
-            (f"{who(profile)} (gave up waiting)" for profile in self._gave_up.values()),
-        )
-        needed = terms.min_size + -terms.min_size % terms.multiple_of
+        here = (who(candidate.profile) for candidate in self.candidates.values())
+        gone = (f"{who(profile)} (gave up waiting)" for profile in self._gave_up.values())
+        came, needed = len(self) + len(self._gave_up), terms.smallest
         wanted = needed if terms.min_size == terms.max_size else f"at least {needed}"
-        caveat = ", but not at the same time" if came >= needed > len(self.candidates) else ""
-        text = f"{came} of {wanted} members came{caveat}: {listing(names, came)}"
+        if came < needed or not self._gave_up:
+            text = f"{came} of {wanted} members came: {listing(chain(here, gone), came)}"
+        else:  # they missed each other, or one keeps trying under new names
+            text = f"{len(self)} of {wanted} members are here: {listing(here, len(self))}"
+            text += f"; before them: {listing(gone, len(self._gave_up))}"
         if self._missing is None:
             self._missing = to_ranges(sorted(self._missing_ranks(terms, last_ranks)))
         if self._missing:

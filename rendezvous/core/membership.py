@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterable, Reversible
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from rdzv.protocol.errors import Conflict, FailureKind, JobClosed
@@ -15,9 +15,10 @@ from rendezvous.core.causes import Cause, closed_with_parent
 from rendezvous.core.generation import Generation, Member, ended_event
 from rendezvous.core.lobby import Candidate, Lobby
 from rendezvous.core.ranks import assign_seats, order_members
+from rendezvous.core.rivals import rival_of
 from rendezvous.core.rounds import describe_absentee
 from rendezvous.core.sessions import OK, Holdup, Request, Session
-from rendezvous.core.wording import DETAILED_MEMBERS, listing, quote, who
+from rendezvous.core.wording import DETAILED_MEMBERS, listing, quote
 
 if TYPE_CHECKING:
     from rendezvous.core.jobs import Job
@@ -227,7 +228,7 @@ class Membership:
         session, profile = candidate.session, candidate.profile
         if self.terms is None:
             self.terms = candidate.terms
-        if rival := self._disagreement(candidate, self.terms) or self._rival_of(candidate):
+        if rival := rival_of(candidate, self, self.terms):
             # The holder may be dead and not yet known to be. It keeps what it has by answering.
             holder, conflict = rival
             self.lobby.claim(candidate, holder, conflict)
@@ -240,39 +241,6 @@ class Membership:
             self._last_call_ends_at = None
         if self.generation is not None and self.generation.live:
             self._tell_standby([candidate], True)
-
-    def _disagreement(self, candidate: Candidate, terms: Terms) -> tuple[Session, str] | None:
-        """Someone who joined at another size."""
-        if candidate.terms.sizes == terms.sizes:
-            return None
-        present: Reversible[Candidate | Member] = self.lobby.candidates.values() or self.seated.values()
-        witness = next(reversed(present))
-        return witness.session, (
-            f"{who(candidate.profile)} joined {self.job.title} with {candidate.terms.describe_size()}, "
-            f"but {who(witness.profile)} joined it with {terms.describe_size()}"
-        )
-
-    def _rival_of(self, candidate: Candidate) -> tuple[Session, str] | None:
-        """Whoever else holds the name or has requested the rank."""
-        name, rank = candidate.profile.name, candidate.profile.rank
-        holder = self.lobby.candidates.get(name) or self.seated.get(name)
-        if holder is not None and holder.session is not candidate.session:
-            return (
-                holder.session,
-                f"the name {name!r} in {self.job.title} is held by {who(holder.profile)}",
-            )
-        if rank is None:
-            return None
-        holder = self.lobby.by_requested_rank.get(rank)
-        if holder is None and self.generation is not None:
-            member = self.generation.members[rank]
-            holder = member if member.profile.rank == rank and member.session.member is member else None
-        if holder is not None and holder.session is not candidate.session:
-            return (
-                holder.session,
-                f"{who(candidate.profile)} asked for rank {rank}, held by {who(holder.profile)}",
-            )
-        return None
 
     def _turn_away(self, candidate: Candidate, conflict: str) -> None:
         self.lobby.note_refusal(conflict)
@@ -324,9 +292,9 @@ class Membership:
         size = terms.usable(len(self.lobby))
         if size < terms.min_size:
             return
-        if size < terms.usable(terms.max_size):
+        if size < terms.largest:
             if self._last_call_ends_at is None:
-                self._last_call_ends_at = self._end_of_last_call(terms)
+                self._last_call_ends_at = self.lobby.end_of_last_call(terms, self.last_ranks)
             if context.now < self._last_call_ends_at:
                 context.alarms.set(self._seal_alarm, self._last_call_ends_at)
                 return
@@ -338,17 +306,6 @@ class Membership:
             self._unseat(member)
         for member in late:
             self._make_way(member.session)
-
-    def _end_of_last_call(self, terms: Terms) -> float:
-        """The last call runs from the arrival that made a group possible, or a larger one than the last."""
-        survivors = len(self.last_ranks.keys() & self.lobby.candidates.keys())
-        if terms.usable(survivors) < terms.min_size:
-            threshold = terms.min_size + -terms.min_size % terms.multiple_of
-        else:
-            threshold = len(self.last_ranks) + terms.multiple_of
-        if len(self.lobby) < threshold:
-            return -math.inf
-        return self.lobby.arrival_of_newcomer(threshold, survivors, self.last_ranks) + terms.last_call
 
     def _seal(self, size: int) -> None:
         context, lobby = self._context, self.lobby

@@ -195,8 +195,7 @@ class Rounds:
             raise InvalidRequest(f"ranks must be rising pairs of start and stop, from 0 to {len(members)}")
         if len(self.open.get(key, ())) >= _ROUNDS_AHEAD_MAX:
             raise LimitError(f"a member may be at most {_ROUNDS_AHEAD_MAX} rounds ahead of the others")
-        self._account.charge(ENTRY_BYTES)  # a full job opens no more rounds
-        self._account.adjust(-ENTRY_BYTES)
+        self._account.check_room(ENTRY_BYTES)
         round_ = self.start(key, collective, self._context.next_serial())
         if self.exit is not None and (closing := round_.absent - self.exit.absent - {member.rank}):
             self._forget(round_)

@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 OK = Reply("ok")
 PONG = Reply("pong")
 
+_UNCHARGED_LANES = 16  # so that a full job can still be emptied and closed
+_LANE_BYTES = 2 * ENTRY_BYTES
+
 
 class Holdup(NamedTuple):
     """Why a request is still waiting."""
@@ -115,6 +118,7 @@ class Session:
         "heard_at",
         "id",
         "job",
+        "lane_bytes",
         "lanes",
         "member",
         "outcome",
@@ -132,6 +136,7 @@ class Session:
         self.ttl = ttl
         self.reconnect_grace = reconnect_grace
         self.lanes: dict[int, Request] = {}
+        self.lane_bytes = 0
 
         self.connection: int | None = None
         self.attempt = 0
@@ -170,6 +175,9 @@ class Session:
             elif last.wait is not None:
                 last.listening = True
                 return None
+        elif len(self.lanes) >= _UNCHARGED_LANES:
+            self.job.account.charge(_LANE_BYTES)
+            self.lane_bytes += _LANE_BYTES
         request = self.lanes[lane] = Request(self, request_id, lane)
         return request
 
@@ -200,6 +208,7 @@ class Session:
             if request.kept is not None:
                 self.job.replies.release(request.kept)
         self.lanes.clear()
+        self.job.account.adjust(-self.lane_bytes)
 
     def _forget(self, request: Request) -> None:
         request.abandon()

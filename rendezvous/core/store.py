@@ -111,7 +111,7 @@ class Store:
 
     def _put(self, key: str, value: bytes) -> None:
         self.values[key] = value
-        self._context.save((*self._path, "value", key), (value,))
+        self._context.save_value((*self._path, "value", key), value)
 
 
 def _weight(key: str, value: bytes) -> int:

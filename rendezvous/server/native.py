@@ -7,6 +7,7 @@ requests are served in one turn of the loop, so it can cost the others neither m
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import deque
 from typing import cast
 
@@ -17,6 +18,7 @@ from rendezvous.server.driver import Driver
 from rendezvous.server.system import unacknowledged_bytes
 
 _REQUESTS_A_TURN = 256
+_SECONDS_A_TURN = 0.005
 _REPLY_BYTES_A_TURN = 256 * 1024
 _WRITE_BYTES = 64 * 1024  # a transport may copy what it cannot send at once, so large replies go in slices
 _NOTHING = memoryview(b"")
@@ -121,6 +123,7 @@ class NativeConnection(asyncio.Protocol):
         limits = core.limits
         max_items = max(limits.max_request_keys, limits.max_job_members + 1)
         reply_bytes_max = core.pending_reply_bytes + _REPLY_BYTES_A_TURN
+        turn_ends_at = time.monotonic() + _SECONDS_A_TURN
         driver.flush_soon()
         try:
             for served in range(_REQUESTS_A_TURN):
@@ -135,7 +138,7 @@ class NativeConnection(asyncio.Protocol):
                     self._serving = False
                     return
                 reader.max_bytes = limits.max_frame_bytes
-                if core.pending_reply_bytes > reply_bytes_max:
+                if core.pending_reply_bytes > reply_bytes_max or time.monotonic() > turn_ends_at:
                     break
         except Error as error:
             self._serving = False

@@ -134,6 +134,18 @@ async def test_resuming_does_not_count_towards_the_next_round(client):
         await b.barrier(timeout=0.05)
 
 
+async def test_a_resumed_broadcast_gives_its_first_value_to_the_source_too(client):
+    a, b = await client.group(2)
+    with pytest.raises(rdzv.Timeout):
+        await a.broadcast("first", timeout=0)
+    assert await asyncio.gather(a.broadcast("second"), b.broadcast()) == ["first", "first"]
+    with pytest.raises(rdzv.Timeout):
+        await a.broadcast_object_list([1], timeout=0)
+    lists = [[2], []]
+    await each([a, b], lambda g: g.broadcast_object_list(lists[g.rank]))
+    assert lists == [[1], [1]]
+
+
 async def test_another_collective_after_a_timeout_is_the_next_one(client):
     a, b = await client.group(2)
     with pytest.raises(rdzv.Timeout):

@@ -126,6 +126,8 @@ def test_a_frozen_server_does_not_block_exit(daemon, processes):
         print("joined")
         input()
         threading.Thread(target=group.store.set, args=("k", bytes(15_000_000)), daemon=True).start()
+        while group.traffic.bytes_sent < 15_000_000:
+            threading.Event().wait(0.01)
     """)
     child.expect("joined")
     daemon.signal(signal.SIGSTOP)
@@ -172,3 +174,32 @@ def test_a_forked_child_cannot_prolong_its_parents_session(server, processes, so
     assert "its connection closed" in waiting.exception(60).reason
     assert forked.is_running()
     group.leave()
+
+
+@pytest.mark.parametrize(
+    ("store", "add"), [("rdzv.Store", "store.add('n')"), ("rdzv.aio.Store", "asyncio.run(store.add('n'))")]
+)
+def test_forks_of_an_unused_store_get_sessions_of_their_own(server, processes, store, add):
+    child = processes.python(f"""
+        import asyncio, os, rdzv
+        store = {store}("job")
+        for _ in range(3):
+            if os.fork() == 0:
+                print({add})
+                os._exit(0)
+            os.wait()
+        print({add})
+    """)
+    assert child.succeeds().split() == ["1", "2", "3", "4"]
+
+
+def test_a_thread_that_could_not_start_is_started_by_the_next_call(server, monkeypatch):
+    def refuse(self):
+        raise RuntimeError("can't start new thread")
+
+    with rdzv.Store("job") as store:
+        with monkeypatch.context() as patched:
+            patched.setattr(threading.Thread, "start", refuse)
+            with pytest.raises(RuntimeError, match="new thread"):
+                store.add("n")
+        assert store.add("n") == 1

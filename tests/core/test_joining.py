@@ -38,7 +38,7 @@ def test_a_join_that_times_out_says_who_came_and_gives_up_its_seat(world):
     )
     c = world.applicant("c", 3)
     assert (b.seat, c.seat) == (None, None)
-    assert "3 of 3 members came, but not at the same time" in str(b.joining.cancel().error)
+    assert "2 of 3 members are here" in str(b.joining.cancel().error)
     assert "'a' on h1 (gave up waiting)" in str(b.joining.error)
 
 

@@ -113,7 +113,7 @@ def test_collectives_wait_for_everyone_and_pair_up_in_order(world):
     assert not any(pending.done for pending in ahead)
     assert b.collective("broadcast").result == b"cast"
     assert b.collective("gather", b"b", root=1).result == [b"a", b"b"]
-    assert [pending.result for pending in ahead] == [None, None]
+    assert [pending.result for pending in ahead] == [b"cast", None]
 
 
 @pytest.mark.parametrize(

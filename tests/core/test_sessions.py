@@ -162,3 +162,13 @@ def test_no_message_breaks_the_core_or_another_job(messages):
         (hostile if hostile.connection else hostile.connect()).transmit(message)
     world.advance(100)
     assert (b.barrier().result, waiting.result) == (None, None)
+
+
+def test_lanes_count_towards_the_jobs_memory():
+    world = World(max_job_bytes=10_000)
+    peer = world.peer()
+    errors = [peer.on_job("queue_len", "q", lane=lane).error for lane in range(100)]
+    assert (errors[20], type(errors[-1])) == (None, LimitError)
+    assert peer.on_job("queue_len", "q", lane=0).result == 0
+    peer.bye()
+    assert world.core.used_bytes == 0

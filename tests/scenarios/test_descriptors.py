@@ -8,6 +8,7 @@ import sys
 from contextlib import ExitStack
 from functools import partial
 
+import psutil
 import pytest
 
 import rdzv
@@ -63,9 +64,11 @@ def test_running_out_causes_no_busy_loop_and_no_flood(processes, loop):
     daemon = processes.server("--greeting-seconds", 2, **command, **with_descriptors(80, 80))
     with rdzv.Store("job", endpoint=daemon.endpoint) as store, ExitStack() as stack:
         store.set("k", "v")
+        cpu_before = sum(psutil.Process(daemon.pid).cpu_times()[:2])
         idlers = [stack.enter_context(socket.create_connection(("127.0.0.1", daemon.port), 60)) for _ in range(120)]
         assert store.get("k") == b"v"
         assert idlers[0].recv(1) == b""
+        assert sum(psutil.Process(daemon.pid).cpu_times()[:2]) - cpu_before < 1  # a busy loop would spend all 2 s
     with Wire(daemon.port) as wire:
         wire.socket.sendall(hello())
         assert wire.read()[1] == "welcome"

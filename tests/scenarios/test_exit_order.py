@@ -2,9 +2,10 @@
 
 import rdzv
 from tests.support.waiting import in_background
-from tests.support.wire import Wire, join_arguments
+from tests.support.wire import Wire, frame, join_arguments
 
 ROUNDS = 200
+BALLAST = bytes(6 * 2**20)  # more than the kernel will hold, so the last reply is still in the server when it stops
 
 # Each round is a forked process of its own, which saves importing everything 200 times.
 HOST = """
@@ -15,6 +16,7 @@ HOST = """
                 print("port", server.port)
                 with rdzv.join("job", size=3, name="a", endpoint=server.endpoint) as group:
                     group.barrier("last")
+                print("closed")
             os._exit(0)
         print("exit", os.wait()[1])
 """
@@ -30,12 +32,13 @@ def test_all_succeed_200_times_running(processes):
     host = processes.python(HOST)
     for finished in range(ROUNDS):
         host.tell()
-        port = int(host.expect(rf"\A(?:port \d+\nexit 0\n){{{finished}}}port (\d+)\n")[1])
+        port = int(host.expect(rf"\A(?:port \d+\nclosed\nexit 0\n){{{finished}}}port (\d+)\n")[1])
         ordinary = in_background(member, port)
-        with Wire(port) as slow:
+        with Wire(port, receive_buffer=65536) as slow:
             slow.greet().call("join", *join_arguments(3, "c"))
-            slow.call("barrier", 1, "last", [])
-            slow.send("close", 1)
-            host.expect(rf"\A(?:port \d+\nexit 0\n){{{finished + 1}}}")  # it reads only once the server is gone
-            assert slow.read() == [3, "ok", None]
+            slow.call("set", 0, "k", BALLAST if finished % 10 == 0 else b"")
+            last_requests = [("barrier", [1, "last", []]), ("close", [1]), ("get", [0, "k"])]
+            slow.socket.sendall(b"".join(frame(3 + lane, lane, *each) for lane, each in enumerate(last_requests)))
+            host.expect(rf"\A(?:port \d+\nclosed\nexit 0\n){{{finished}}}port \d+\nclosed")
+            assert [4, "ok", None] in slow.read_to_end()
         assert ordinary.result() == "passed"

@@ -84,6 +84,7 @@ async def test_clients_may_start_before_the_name_and_the_server_exist(client, re
             assert await asyncio.gather(*(group.close() for group in await joining)) == [None, None]
 
 
+@pytest.mark.real_slack
 @pytest.mark.parametrize("stalls", [False, True])
 async def test_a_final_error_says_that_it_was_dns(client, resolver, stalls):
     release = threading.Event()
@@ -93,6 +94,15 @@ async def test_a_final_error_says_that_it_was_dns(client, resolver, stalls):
         await client.join(size=1, endpoint="alias.invalid", timeout=0.3)
     release.set()
     assert caught.value.outage == "dns"
+
+
+async def test_a_stalled_look_up_does_not_keep_the_next_endpoint_from_being_tried(
+    client, server, resolver, monkeypatch
+):
+    monkeypatch.setattr("rdzv.session.route._PATIENCE_SECONDS", 0.2)
+    resolver.answer = release = threading.Event()
+    assert await client.store(endpoint=f"alias.invalid,{server.endpoint}").add("n") == 1
+    release.set()
 
 
 def test_a_stalled_resolver_does_not_block_exit(processes):

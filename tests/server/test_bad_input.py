@@ -3,6 +3,7 @@
 import random
 import socket
 import struct
+import time
 from contextlib import suppress
 
 import psutil
@@ -10,6 +11,7 @@ import pytest
 
 import rdzv
 import rendezvous
+from rendezvous.core.store_requests import StoreRequests
 from tests.support.waiting import in_background, peek, wait_until
 from tests.support.wire import Wire, frame, hello
 
@@ -135,3 +137,20 @@ def test_a_stalled_reader_is_cut_off_when_its_lease_ends(daemon):
         with suppress(ConnectionError):
             wire.socket.sendall(b"".join(frame(number, 0, "get", [0, "k"]) for number in range(2, 10)))
         wait_until(lambda: server.num_fds() <= before + 1 and len(server.net_connections("tcp")) == 1)
+
+
+def test_a_peer_with_slow_requests_does_not_keep_the_turn(server, monkeypatch):
+    served, keys = [], StoreRequests.keys
+
+    def slow_keys(self, request, prefix):
+        served.append(prefix)
+        time.sleep(0.01)  # stands for a scan of many keys
+        keys(self, request, prefix)
+
+    monkeypatch.setattr(StoreRequests, "keys", slow_keys)
+    with Wire(server.port) as greedy, Wire(server.port) as modest:
+        modest.greet(job="other")
+        greedy.greet().socket.sendall(b"".join(frame(number, 0, "keys", [0, "greedy"]) for number in range(1, 251)))
+        wait_until(lambda: served)
+        modest.call("keys", 0, "modest")
+    assert served.index("modest") < 250

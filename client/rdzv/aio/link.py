@@ -5,16 +5,13 @@ from __future__ import annotations
 import asyncio
 import inspect
 import math
-import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
 from rdzv import host
-from rdzv.protocol.endpoints import Endpoint
 from rdzv.session import parting
 from rdzv.session.arguments import Duration, seconds
 from rdzv.session.calls import Call
@@ -150,7 +147,8 @@ class Link:
     async def _dial(self) -> _Connection:
         route = self.session.route
         route.looking_up(time.monotonic())
-        *others, last = host.literal_address(route.endpoint) or await _look_up(route.endpoint)
+        addresses = host.literal_address(route.endpoint)
+        *others, last = addresses or await _within(route.patience, asyncio.wrap_future(host.look_up(route.endpoint)))
         for address in others:
             with suppress(OSError):
                 return await self._connect(address)
@@ -161,10 +159,7 @@ class Link:
         self.session.route.connecting(time.monotonic())
         scope = f"%{peer[3]}" if len(peer) > 3 and peer[3] else ""
         connecting = self._loop.create_connection(partial(_Connection, self), peer[0] + scope, peer[1], family=family)
-        try:
-            transport, connection = await asyncio.wait_for(connecting, host.CONNECT_SECONDS)
-        except asyncio.TimeoutError:
-            raise TimeoutError from None
+        transport, connection = await _within(self.session.route.patience, connecting)
         self._connection = connection
         try:
             own_address = host.local_address(transport.get_extra_info("sockname") or peer, peer)
@@ -221,6 +216,13 @@ class _Connection(asyncio.Protocol):
         _resolve(self.lost, error)
 
 
+async def _within(limit: float, step: Awaitable[T]) -> T:
+    try:
+        return await asyncio.wait_for(step, limit)
+    except asyncio.TimeoutError:  # no OSError before Python 3.11
+        raise TimeoutError from None
+
+
 def _resolve(future: asyncio.Future[Any], result: object) -> None:
     if not future.done():
         future.set_result(result)
@@ -229,18 +231,3 @@ def _resolve(future: asyncio.Future[Any], result: object) -> None:
 async def _call_and_await(callback: Callable[[Any], object], argument: object) -> None:
     if inspect.isawaitable(result := callback(argument)):
         await result
-
-
-def _look_up(endpoint: Endpoint) -> asyncio.Future[list[host.Address]]:
-    """Not on the loop's executor, whose threads would hold up the exit while a resolver stalls."""
-    found: Future[list[host.Address]] = Future()
-
-    def look_up() -> None:
-        if found.set_running_or_notify_cancel():
-            try:
-                found.set_result(host.look_up(endpoint))
-            except OSError as error:
-                found.set_exception(error)
-
-    threading.Thread(target=look_up, name="rdzv-look-up", daemon=True).start()
-    return asyncio.wrap_future(found)

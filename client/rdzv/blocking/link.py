@@ -1,7 +1,7 @@
 """A session kept connected by a daemon thread.
 
-Only that thread touches the session and the socket. Callers post work to it and wait, so they need no lock, and
-neither Ctrl-C nor a signal handler that makes a call of its own can catch the session half changed.
+Only that thread touches the calls and the connection. Callers post work to it and wait, so they need no lock, and
+neither Ctrl-C nor a signal handler that makes a call of its own can catch them half changed.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from functools import partial
 from typing import Any, cast
 
 from rdzv import host
+from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.errors import Error
 from rdzv.session import parting
 from rdzv.session.arguments import Duration, seconds
@@ -35,7 +36,9 @@ class Link:
     def __init__(self, options: SessionOptions) -> None:
         self.session = Session(options, _run_on_own_thread)
         self._posted: deque[Callable[[], object]] = deque()
-        self._thread: threading.Thread | None = None
+        self._started = False
+        self._finished = threading.Event()
+        self._thread_running = threading.Lock()
         self._lifecycle = threading.RLock()  # keeps a caller from waking a pipe that is being closed
         self._wake_reader = self._wake_writer = -1
         self._stopped = self._disowned = False
@@ -58,7 +61,8 @@ class Link:
             while not done.acquire(timeout=_WAIT_SLICE_SECONDS):
                 pass
         except BaseException:
-            self._post(partial(self.session.abandon, call))
+            if self._started:
+                self._post(partial(self.session.abandon, call))
             raise
         return cast(T, call.result())
 
@@ -70,7 +74,7 @@ class Link:
         if self._disowned:
             return
         with self._lifecycle:
-            if self._thread is None:
+            if not self._started:
                 self._stopped = True
                 self.session.end(*how)
             else:
@@ -80,8 +84,8 @@ class Link:
         self.start_parting(parting.exited(uncaught))
 
     def wait_parted(self, seconds: float) -> None:
-        if self._thread is not None and not self._disowned:
-            self._thread.join(seconds)
+        if self._started and not self._disowned:
+            self._finished.wait(seconds)
 
     def disown(self) -> list[int]:
         self._disowned = True
@@ -94,7 +98,7 @@ class Link:
         with self._lifecycle:
             if self._stopped:
                 return False
-            if self._thread is None:
+            if not self._started:
                 self._start()
             self._posted.append(work)
             with suppress(BlockingIOError):
@@ -102,15 +106,19 @@ class Link:
         return True
 
     def _start(self) -> None:
-        self._wake_reader, self._wake_writer = os.pipe()
+        """May fail or be interrupted at any line, and is then simply called again."""
+        if self._wake_reader < 0:
+            self._wake_reader, self._wake_writer = os.pipe()
         os.set_blocking(self._wake_writer, False)
         host.open_links.add(self)
-        self._thread = threading.Thread(target=self._run, name="rdzv", daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._run, name="rdzv", daemon=True).start()
+        self._started = True
 
     # In the link's thread
 
     def _run(self) -> None:
+        if not self._thread_running.acquire(blocking=False):
+            return
         try:
             while self.session.ended is None:
                 try:
@@ -128,6 +136,7 @@ class Link:
             if self._socket is not None:
                 self._socket.close()
             host.open_links.discard(self)
+            self._finished.set()
 
     def _turn(self) -> None:
         session = self.session
@@ -190,14 +199,14 @@ class Link:
         self._socket, self._dialing = connection, None
         self.session.connection_made(address, time.monotonic())
 
-    # In a thread of its own for each attempt, since a look-up cannot be interrupted
+    # In a thread of its own for each attempt, so that deadlines are kept meanwhile
 
     def _dial(self) -> None:
         route = self.session.route
         endpoint, failure = route.endpoint, None
         try:
             route.looking_up(time.monotonic())
-            addresses = host.literal_address(endpoint) or host.look_up(endpoint)
+            addresses = host.literal_address(endpoint) or _look_up(endpoint, route.patience)
         except OSError as error:
             addresses, failure = [], error
         for address in addresses:
@@ -216,7 +225,7 @@ class Link:
         family, peer = address
         connection = self._dialing = socket.socket(family)
         try:
-            connection.settimeout(host.CONNECT_SECONDS)
+            connection.settimeout(self.session.route.patience)
             connection.connect(peer)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             connection.setblocking(False)
@@ -224,6 +233,15 @@ class Link:
         except OSError:
             connection.close()
             raise
+
+
+def _look_up(endpoint: Endpoint, patience: float) -> list[host.Address]:
+    from concurrent.futures import wait
+
+    found = host.look_up(endpoint)
+    if not wait([found], patience).done:
+        raise TimeoutError
+    return found.result()
 
 
 def _run_on_own_thread(callback: Callable[[Any], object], argument: object) -> None:

@@ -42,8 +42,8 @@ def init_process_group(
 ) -> None:
     """Make `group` PyTorch's default process group, in place of any earlier one. Every member must call it.
 
-    `timeout` bounds this call and the collectives that follow (default: PyTorch's own). `options` go to
-    `torch.distributed.init_process_group`.
+    `timeout` bounds this call (default: the group's) and the collectives that follow (default: PyTorch's own).
+    `options` go to `torch.distributed.init_process_group`.
     """
     if not isinstance(group, rdzv.Group):
         raise TypeError(f"group must come from the blocking rdzv.join(), not be a {type(group).__qualname__}")

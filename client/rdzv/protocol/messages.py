@@ -44,6 +44,14 @@ class Terms(NamedTuple):
         """The part that all members must agree on."""
         return self.min_size, self.max_size, self.multiple_of
 
+    @property
+    def smallest(self) -> int:
+        return self.min_size + -self.min_size % self.multiple_of
+
+    @property
+    def largest(self) -> int:
+        return self.usable(self.max_size)
+
     def usable(self, count: int) -> int:
         """How many of `count` members a generation can take."""
         count = min(count, self.max_size)

@@ -158,7 +158,7 @@ def check_join(terms: Terms, profile: Profile) -> None:
     """Raise `ValueError` for arguments that are fine one by one but not together."""
     if terms.min_size > terms.max_size:
         raise ValueError(f"size must be (min, max) with min <= max, not ({terms.min_size}, {terms.max_size})")
-    if terms.usable(terms.max_size) < terms.min_size:
+    if terms.largest < terms.smallest:
         raise ValueError(f"{terms.describe_size()} allows no group: change size or multiple_of")
     if profile.rank is not None and terms.min_size != terms.max_size:
         raise ValueError(f"rank= needs a fixed size, not {terms.describe_size()}: drop rank or fix the size")

@@ -33,9 +33,7 @@ class GroupOperations:
     def broadcast(self, value: Any, src: int, pickle: bool) -> Operation[Any]:
         src = self._rank("src", src)
         parts = [encode_value(value, pickle)] if src == self._seat.rank else []
-        return self._collective(
-            "broadcast", src, pickle, parts, lambda sent: decode_value(parts[0] if parts else sent, pickle)
-        )
+        return self._collective("broadcast", src, pickle, parts, lambda sent: decode_value(sent, pickle))
 
     def broadcast_object_list(self, objects: MutableSequence[Any], src: int, pickle: bool) -> Operation[None]:
         if not isinstance(objects, MutableSequence):
@@ -44,7 +42,7 @@ class GroupOperations:
         parts = [encode_value(list(objects), pickle)] if src == self._seat.rank else []
 
         def fill(sent: bytes) -> None:
-            if not parts:
+            if parts != [sent]:  # the source keeps its own objects, unless it resumed a round with others
                 received = decode_value(sent, pickle)
                 objects.clear()
                 objects.extend(received)

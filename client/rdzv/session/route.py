@@ -11,6 +11,7 @@ from rdzv.protocol.errors import Outage, Unavailable
 
 _BACKOFF_SECONDS_MIN = 0.05
 _BACKOFF_SECONDS_MAX = 1.0
+_PATIENCE_SECONDS = 5.0
 _STUCK_SECONDS = 0.2
 
 
@@ -37,6 +38,11 @@ class Route:
     @property
     def is_down(self) -> bool:
         return len(self._failures) == len(set(self._endpoints))
+
+    @property
+    def patience(self) -> float:
+        """Seconds for a look-up or a connect. It grows, so that a slow one is not abandoned for ever."""
+        return _PATIENCE_SECONDS * min(1 + self._failures_in_a_row // len(self._endpoints), 6)
 
     def looking_up(self, now: float) -> None:
         self._step, self._step_began_at = ("dns", "got no answer to its DNS look-up"), now

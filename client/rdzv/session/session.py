@@ -82,7 +82,7 @@ class Session:
         self.ended: Error | None = None
         self.parted = False  # it ended by this side's choice, so leaving `with` has nothing left to do
         self.wake_at = math.inf
-        self._id = os.urandom(16)
+        self._id = b""
         self._run_callback = run_callback
         self._calls = Calls()
         self._news: dict[int, News] = {}
@@ -160,6 +160,7 @@ class Session:
 
     def connection_made(self, address: str, now: float) -> None:
         """Greet, and send every unanswered request again. The server's lanes make that harmless."""
+        self._id = self._id or os.urandom(16)  # only now, so that forks of an unused client do not share one
         self._attempts += 1
         self._connected, self._reader = True, FrameReader()
         self._asked_at = self._sent_at = now
@@ -181,6 +182,7 @@ class Session:
         self._asked_at = math.inf
         self._output.clear()
         self._held_back.clear()
+        self._set_standby(False, now)
         if self._established:
             self._out_of_touch_since = min(self._out_of_touch_since, now)
             self.wake_at = min(self.wake_at, self._next_liveness_check())
@@ -313,7 +315,6 @@ class Session:
         self._asked_at = math.inf
         self._frame_bytes_max, self._reader.max_bytes = frame_bytes_max, 2**32
         self.route.reached(now)
-        self._set_standby(False, now)
         self.wake_at = min(self.wake_at, self._next_heartbeat())
         held_back, self._held_back = self._held_back, []
         for call in held_back:
@@ -321,7 +322,7 @@ class Session:
                 self._transmit(call, now)
 
     def _set_standby(self, standby: bool, now: float) -> None:
-        """A spare's join has no deadline while a generation is live, and a fresh one when that ends."""
+        """A spare's join has no deadline while a generation is live, and a fresh one when that is over or unknown."""
         for call in self._calls.in_flight.values():
             if call.operation.name == "join" and not call.expired:
                 call.deadline = math.inf if standby else min(call.deadline, now + call.timeout)
