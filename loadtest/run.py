@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Awaitable
 from statistics import fmean
+from typing import TypeVar
 
 from loadtest.hosts import Hosts, Plan
-from loadtest.report import PerHost, Phase, Report
+from loadtest.report import PerHost, Report
 from loadtest.server_process import ServerProcess, server_process
 from rdzv.protocol.errors import LimitError
 from rendezvous.core.limits import RESERVED_DESCRIPTORS
 from rendezvous.server.system import calm_garbage_collector, new_event_loop, raise_descriptor_limit
 
+T = TypeVar("T")
+
 
 def run(plan: Plan, endpoint: str | None = None) -> Report:
     """Against `endpoint`, or else a server started for this run."""
-    limit, needed = raise_descriptor_limit(), plan.hosts + RESERVED_DESCRIPTORS
-    if needed > limit:
-        raise LimitError(
-            f"{plan.hosts} hosts need {needed} file descriptors, and the limit here is {limit}: "
-            "raise it with ulimit -Hn, or use fewer --hosts"
-        )
+    prepare_for(plan.hosts)
     if endpoint is not None:
         return _measure(plan, endpoint, None)
     with server_process() as server:
@@ -29,11 +28,10 @@ def run(plan: Plan, endpoint: str | None = None) -> Report:
 
 
 def _measure(plan: Plan, endpoint: str, server: ServerProcess | None) -> Report:
-    calm_garbage_collector()
     hosts = Hosts(plan, endpoint)
     server_cpu_before = server.cpu_seconds() if server else 0.0
     cpu_before = time.process_time()
-    phases = _run_on_new_loop(hosts)
+    phases = run_on_new_loop(hosts.run())
     return Report(
         hosts=plan.hosts,
         workers=plan.hosts * plan.slots,
@@ -46,10 +44,20 @@ def _measure(plan: Plan, endpoint: str, server: ServerProcess | None) -> Report:
     )
 
 
-def _run_on_new_loop(hosts: Hosts) -> list[Phase]:
+def prepare_for(hosts: int) -> None:
+    limit, needed = raise_descriptor_limit(), hosts + RESERVED_DESCRIPTORS
+    if needed > limit:
+        raise LimitError(
+            f"{hosts} hosts need {needed} file descriptors, and the limit here is {limit}: "
+            "raise it with ulimit -Hn, or use fewer --hosts"
+        )
+    calm_garbage_collector()
+
+
+def run_on_new_loop(work: Awaitable[T]) -> T:
     loop = new_event_loop()
     try:
-        return loop.run_until_complete(hosts.run())
+        return loop.run_until_complete(work)
     finally:
         if leftovers := asyncio.all_tasks(loop):
             for task in leftovers:

@@ -1,0 +1,106 @@
+"""The benchmark of recovery: from a SIGKILL until everyone is in the next generation. All settings are defaults."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from statistics import median
+
+import rdzv
+import rdzv.aio
+from loadtest.figures import spread, table
+from loadtest.hosts import CheckFailed
+from loadtest.run import prepare_for, run_on_new_loop
+from loadtest.server_process import server_process
+
+_AGENTS, _WORKERS_AN_AGENT, _HOSTS = 3, 2, 4000
+_WORKER = ("sh", "-c", "echo $$; exec sleep 60")
+_VICTIM = (
+    "import rdzv, sys, time; rdzv.join('job', size=int(sys.argv[1]), endpoint=sys.argv[2], host='a'); time.sleep(60)"
+)
+
+
+def benchmark(runs: int) -> tuple[str, dict[str, bool]]:
+    cases: list[tuple[str, float, Callable[[], float]]] = [
+        ("A worker is killed under `rdzv run`", 0.3, partial(_gang_recovery, kill_node=False)),
+        ("A node is killed under `rdzv run`", 1.5, partial(_gang_recovery, kill_node=True)),
+        (f"One of {_HOSTS} hosts is killed, and a spare replaces it", 3, _spare_promotion),
+    ]
+    rows, verdicts = [], {}
+    for title, target, measure in cases:
+        samples = [measure() for _ in range(runs)]
+        rows.append((title, spread(samples), f"{target:g}"))
+        verdicts[f"{title}: within {target:g} s"] = median(samples) < target
+    return table(("Event", "Seconds", "Target"), rows), verdicts
+
+
+@contextmanager
+def _processes(*commands: list[str]) -> Iterator[list[subprocess.Popen[str]]]:
+    started = [
+        subprocess.Popen(each, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) for each in commands
+    ]
+    try:
+        yield started
+    finally:
+        for process in started:
+            process.kill()
+            process.communicate()
+
+
+def _gang_recovery(kill_node: bool) -> float:
+    """Ends when every worker of the next generation is running, which is after the seal."""
+
+    def worker_pids(agents: list[subprocess.Popen[str]]) -> list[int]:
+        lines = [agent.stdout.readline() for agent in agents if agent.stdout for _ in range(_WORKERS_AN_AGENT)]
+        if not all(lines):
+            raise CheckFailed("an agent exited")
+        return [int(line.split()[-1]) for line in lines]
+
+    with server_process() as server:
+        options = ["--job", "job", "--endpoint", server.endpoint, "--nnodes", f"2:{_AGENTS}"]
+        command = [sys.executable, "-m", "rendezvous.cli.main", "run", *options]
+        with _processes(*[[*command, "--nproc-per-node", str(_WORKERS_AN_AGENT), *_WORKER]] * _AGENTS) as agents:
+            first_worker = worker_pids(agents)[0]
+            began = time.perf_counter()
+            os.kill(agents[0].pid if kill_node else first_worker, signal.SIGKILL)
+            worker_pids(agents[1:] if kill_node else agents)
+            return time.perf_counter() - began
+
+
+def _spare_promotion() -> float:
+    prepare_for(_HOSTS)
+    with (
+        server_process() as server,
+        _processes([sys.executable, "-c", _VICTIM, str(_HOSTS), server.endpoint]) as (victim,),
+    ):
+        return run_on_new_loop(_replace(victim, server.endpoint))
+
+
+async def _replace(victim: subprocess.Popen[str], endpoint: str) -> float:
+    async def survive(group: rdzv.aio.Group) -> rdzv.aio.Group:
+        failed: asyncio.Future[rdzv.Error] = asyncio.get_running_loop().create_future()
+        group.on_failure(failed.set_result)
+        failure, following = await failed, await group.rejoin()
+        if not isinstance(failure, rdzv.GroupFailed) or failure.rank != 0 or following.rank != group.rank:
+            raise CheckFailed(f"rank {group.rank} became {following.rank} after: {failure}")
+        return following
+
+    join = partial(rdzv.aio.join, "job", size=_HOSTS, endpoint=endpoint, timeout=60)
+    groups = await asyncio.gather(*(join(host=f"node{index}") for index in range(1, _HOSTS)))
+    recovering = asyncio.gather(join(host="spare"), *map(survive, groups))
+    await groups[0].store.check([])  # time for the spare to arrive
+    began = time.perf_counter()
+    victim.kill()
+    groups = await recovering
+    seconds = time.perf_counter() - began
+    if groups[0].rank != 0:
+        raise CheckFailed(f"the spare got rank {groups[0].rank}, not the hole")
+    await asyncio.gather(*(group.close() for group in groups))
+    return seconds
