@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 2
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint format bench clean
@@ -9,7 +10,7 @@ demo: $(VENV)/.runtime  ## a group of real processes, then the 4000-host load te
 	$(BIN)/python -m loadtest --hosts 4000
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(JOBS) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

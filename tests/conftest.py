@@ -19,6 +19,7 @@ def clean_environment(monkeypatch):
     for name in list(os.environ):
         if name.startswith(("RDZV_", "SLURM", "OMPI_", "PMI", "TORCHELASTIC_")) or name in ("RANK", "WORLD_SIZE"):
             monkeypatch.delenv(name)
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # hundreds of children would each compile rdzv
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 

@@ -8,6 +8,7 @@ import pytest
 import rdzv
 from rdzv.protocol.messages import Seat
 from rdzv.protocol.operations import OPERATIONS
+from rendezvous.cli.run import run as run_command
 from rendezvous.cli.server import main as server_command
 from tests.support.processes import ROOT
 
@@ -44,9 +45,10 @@ def test_the_api_page_has_every_public_name():
     assert not {name for name in names if name[0] != "_" and not re.search(rf"[`.]{name}[`(]", text)}
 
 
-def test_the_server_page_has_every_flag():
-    flags = {option.opts[0] for option in server_command.params} - {"--version"}
-    assert not {flag for flag in flags if f"| `{flag}` |" not in page("docs/server.md")}
+@pytest.mark.parametrize(("command", "name"), [(server_command, "docs/server.md"), (run_command, "docs/run.md")])
+def test_a_commands_page_has_every_flag(command, name):
+    flags = {option.opts[0] for option in command.params} - {"--version", "command"}
+    assert not {flag for flag in flags if f"| `{flag}` |" not in page(name)}
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)

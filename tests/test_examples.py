@@ -1,8 +1,13 @@
 """examples/ddp.py runs in tests/handoff/test_torch.py."""
 
+import re
+import signal
 import sys
 
 from tests.support.processes import ROOT
+from tests.support.waiting import wait_until
+
+WEIGHTS = "weights [1.42161758, -2.08383242, 0.35078382]\n"  # of 60 steps in one process
 
 
 def example(processes, name, *arguments):
@@ -17,3 +22,20 @@ def test_demo_and_hello(processes):
 
 def test_work_queue(server, processes):
     assert example(processes, "work_queue.py").succeeds() == "sum of squares: 385\n"
+
+
+def test_elastic_ddp_loses_a_node_and_ends_with_the_right_result(processes):
+    run = example(processes, "lose_a_node.py")
+    assert "ended with the same weights" in run.succeeds(150)
+    assert re.search(r"rank 0 of 2 starts at step [1-9]", run.stdout)
+    assert WEIGHTS in run.stdout
+
+
+def test_the_elastic_loop_loses_a_member_and_ends_with_the_right_result(server, processes, tmp_path):
+    members = [example(processes, "elastic_loop.py", "model.pt") for _ in range(4)]
+    ranks = [int(member.expect(r"rank (\d) of 4 starts at step 0")[1]) for member in members]
+    wait_until((tmp_path / "model.pt").exists)
+    members.pop(ranks.index(2)).signal(signal.SIGKILL)
+    for member in members:
+        assert member.succeeds().endswith(WEIGHTS)
+        assert re.search(r"ended: rank 2 .* died.*\nrank \d of 3 starts at step [1-9]", member.stdout)

@@ -27,6 +27,7 @@ def imports_of(folder):
         ("client/rdzv/session", {*INPUT_AND_OUTPUT - {"socket"}, "rdzv.aio", "rdzv.blocking"}),
         ("rendezvous/core", {*INPUT_AND_OUTPUT, *SERVICE, "os", "random", "pydantic", "rdzv.session"}),
         ("rendezvous/journal", SERVICE - {"rendezvous.journal"}),
+        ("rendezvous/agent", {"rendezvous.cli", "rendezvous.core"}),
         ("rendezvous/server", {"rendezvous.cli", "rendezvous.agent"}),
     ],
 )

@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 
 import rdzv.aio
 
 
 def shared_variables(slots: int, for_joining: dict[str, str | None]) -> dict[str, str]:
     """The agent's own, with torchrun's defaults beneath and what a bare `rdzv.join()` needs on top."""
-    defaults = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    defaults = {
+        "PYTHONUNBUFFERED": "1",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+    }
     if slots > 1:  # else each worker would start a thread for every core
         defaults["OMP_NUM_THREADS"] = "1"
     return defaults | os.environ | {name: value for name, value in for_joining.items() if value is not None}
 
 
-def worker_variables(group: rdzv.aio.Group, slot: int) -> dict[str, str]:
+def worker_variables(group: rdzv.aio.Group, slot: int, error_file: Path) -> dict[str, str]:
     """As under torchrun, a node is an agent, even where two of them share a host."""
     own = {
         "LOCAL_RANK": slot,
         "LOCAL_WORLD_SIZE": len(group.worker_ranks),
         "GROUP_RANK": group.rank,
         "GROUP_WORLD_SIZE": group.size,
+        "TORCHELASTIC_ERROR_FILE": error_file,
         "RDZV_JOB": group.job,
         "RDZV_GENERATION": group.generation,
     }

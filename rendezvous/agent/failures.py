@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import re
 import signal
 from dataclasses import dataclass
+from pathlib import Path
 
 from rdzv.protocol.errors import FailureKind
 
@@ -27,7 +29,7 @@ class Failure:
     is_echo: bool = False  # it looks like the result of another worker's failure
 
     @classmethod
-    def of_exit(cls, rank: int, pid: int, code: int, last_lines: list[str]) -> Failure:
+    def of_exit(cls, rank: int, pid: int, code: int, last_lines: list[str], recorded: str | None) -> Failure:
         worker = f"worker {rank} (pid {pid})"
         recent = last_lines[-_LINES_SEARCHED:]
         # A program that loses a peer exits, or aborts itself. Any other signal is news, whatever it had printed.
@@ -38,9 +40,18 @@ class Failure:
             reason = f"{worker} exited with code {code}, a shell's word for {_signal_name(code - _SHELL_SIGNAL_BASE)}"
             return cls("died", reason, tuple(last_lines))
         reason = f"{worker} exited with code {code}"
-        if exceptions := [match[1] for line in recent if (match := _EXCEPTION.fullmatch(line))]:
-            reason += f": {exceptions[-1][:_QUOTED_LENGTH_MAX]}"
+        printed = (match[1] for line in reversed(recent) if (match := _EXCEPTION.fullmatch(line)))
+        if exception := recorded or next(printed, None):
+            reason += f": {exception[:_QUOTED_LENGTH_MAX]}"
         return cls("raised", reason, tuple(last_lines), is_echo)
+
+
+def recorded_exception(error_file: Path) -> str | None:
+    """What a worker's `@record` decorator wrote to TORCHELASTIC_ERROR_FILE."""
+    try:
+        return str(json.loads(error_file.read_bytes())["message"]["message"]).partition("\n")[0]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
 
 
 def _signal_name(number: int) -> str:

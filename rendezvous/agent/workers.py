@@ -11,11 +11,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import gettempdir
 
 import rdzv.aio
 from rendezvous.agent import keeper
 from rendezvous.agent.environment import worker_variables
-from rendezvous.agent.failures import Failure
+from rendezvous.agent.failures import Failure, recorded_exception
 from rendezvous.agent.output import STDERR, STDOUT, Console, LogFile, PrefixedLines, Stream, log_folder
 
 _TAIL_SECONDS = 0.03  # a worker's own children may keep its stderr open
@@ -47,6 +48,7 @@ class Workers:
         self._on_exit = on_exit
         self._running = set(range(len(group.worker_ranks)))
         self._streams = [(self._stream(rank, STDOUT), self._stream(rank, STDERR)) for rank in group.worker_ranks]
+        self._error_files = [Path(gettempdir(), f"rdzv-{os.urandom(12).hex()}.json") for _ in self._running]
         self._stopping = False
 
     async def start(self) -> None:
@@ -65,7 +67,7 @@ class Workers:
             for writer in writers:
                 os.close(writer)
         workers = [
-            (worker_variables(self._group, slot), stdout.writer, stderr.writer)
+            (worker_variables(self._group, slot, self._error_files[slot]), stdout.writer, stderr.writer)
             for slot, (stdout, stderr) in enumerate(self._streams)
         ]
         self._tell("start", self._program.command, self._program.environment, workers)
@@ -83,6 +85,9 @@ class Workers:
             self._stopping = True
             self._tell("stop", number, self._program.stop_timeout)
         await asyncio.shield(self._watching)
+        for error_file in self._error_files:
+            with suppress(OSError):
+                error_file.unlink()
         drained = [asyncio.wrap_future(stream.drained) for pair in self._streams for stream in pair]
         await asyncio.wait(drained, timeout=_DRAIN_SECONDS)
 
@@ -121,7 +126,8 @@ class Workers:
     async def _report_exit(self, slot: int, pid: int, code: int) -> None:
         _, stderr = self._streams[slot]
         await asyncio.wait([asyncio.wrap_future(stderr.drained)], timeout=_TAIL_SECONDS)
-        self._exited(slot, Failure.of_exit(self._group.worker_ranks[slot], pid, code, stderr.last_lines()))
+        rank, recorded = self._group.worker_ranks[slot], recorded_exception(self._error_files[slot])
+        self._exited(slot, Failure.of_exit(rank, pid, code, stderr.last_lines(), recorded))
 
     def _exited(self, slot: int, failure: Failure | None) -> None:
         self._running.remove(slot)

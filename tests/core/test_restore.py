@@ -23,6 +23,8 @@ ACTIONS = {
     "close": lambda m: m.close(),
     "abort": lambda m: m.abort(reason="because"),
     "rejoin": lambda m: m.rejoin() if m.joining.done else m.joining,
+    "final": lambda m: m.abort(final=True),
+    "history": lambda m: m.send("history"),
     "leave": lambda m: m.bye("left"),
 }
 weighted = [*ACTIONS, *["barrier", "all_gather", "rejoin", "push"] * 3]

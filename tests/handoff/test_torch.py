@@ -6,6 +6,7 @@ import torch.distributed as dist
 import rdzv
 from rdzv.handoff.torch import TorchStore, init_process_group
 from tests.support.processes import ROOT
+from tests.support.waiting import wait_until
 
 
 def test_four_processes_run_an_all_reduce_and_a_ddp_step(server, processes):
@@ -98,3 +99,55 @@ def test_without_pytorch_the_error_says_what_to_install(processes):
     child = processes.python("import sys; sys.modules['torch'] = None; import rdzv.handoff.torch")
     assert child.wait() == 1
     assert "needs PyTorch" in child.stderr
+
+
+@pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP"])
+def test_the_elastic_loop_frees_every_rank_from_gloo_and_names_the_lost_one(server, processes, fault):
+    # With five ranks in a ring, two never exchange with the lost one.
+    source = """
+        import os, signal, sys, torch, torch.distributed as dist, rdzv
+        from rdzv.handoff.torch import init_process_group
+
+        with rdzv.join("job", size=(2, 5), last_call=600, rejoin_timeout=600, ttl=5) as group:
+            for retries_left in reversed(range(5)):
+                try:
+                    init_process_group(group, "gloo")
+                    everyone = dist.new_group()
+                    group.barrier()
+                    if group.size == 5 and group.rank == 2:
+                        os.kill(os.getpid(), signal.Signals[sys.argv[1]])
+                    total = torch.ones(100_000)
+                    dist.all_reduce(total, group=everyone)
+                    group.close()
+                    break
+                except (rdzv.GroupFailed, RuntimeError):
+                    if not retries_left:
+                        raise
+                    group = group.rejoin()
+                    print([(failure.rank, failure.kind) for failure in group.history()], end=" ")
+        print(total[0].item())
+    """
+    workers = [processes.python(source, fault) for _ in range(5)]
+    wait_until(lambda: sum(worker.process.poll() == 0 for worker in workers) == 4)
+    assert sorted(worker.stdout for worker in workers) == ["", *["[(2, 'died')] 4.0\n"] * 4]
+
+
+def test_a_hand_off_that_failed_halfway_does_not_spoil_the_next(server, processes):
+    source = """
+        import sys, torch, torch.distributed as dist, rdzv
+        from rdzv.handoff.torch import init_process_group
+
+        with rdzv.join("job", size=2) as group:
+            if group.rank == 0:
+                try:
+                    init_process_group(group, "gloo")
+                except rdzv.GroupFailed:
+                    pass
+            else:
+                group.store.wait("torch/0/0//cpu//0/0")
+            group = group.rejoin()
+            init_process_group(group, "gloo", timeout=30)
+            dist.all_reduce(total := torch.tensor(1))
+            print(total.item())
+    """
+    assert [worker.succeeds() for worker in [processes.python(source) for _ in range(2)]] == ["2\n"] * 2

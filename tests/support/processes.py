@@ -9,10 +9,23 @@ import textwrap
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from tests.support.waiting import PATIENCE, wait_until
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def python(source):
+    return [sys.executable, "-c", textwrap.dedent(source)]
 
 
 class Child:
@@ -48,6 +61,18 @@ class Child:
 
         return wait_until(look)
 
+    def tree(self):
+        """This process and its descendants."""
+        return [psutil.Process(self.pid), *psutil.Process(self.pid).children(recursive=True)]
+
+    def signal_tree(self, number):
+        """What befalls a whole machine. Nobody gets to react to another's death."""
+        tree = self.tree()
+        for each in (signal.SIGSTOP, number):
+            for process in tree:
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(each)
+
     def tell(self, line=""):
         self.process.stdin.write(f"{line}\n".encode())
         self.process.stdin.flush()
@@ -64,8 +89,8 @@ class Child:
 
     def end(self):
         if self.process.poll() is None:
-            with suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)
+            with suppress(psutil.NoSuchProcess):
+                self.signal_tree(signal.SIGKILL)
             self.process.wait()
         with suppress(BrokenPipeError):
             self.process.stdin.close()
@@ -90,7 +115,12 @@ class Processes:
         return child
 
     def python(self, source, *arguments, **options):
-        return self.start(sys.executable, "-c", textwrap.dedent(source), *arguments, **options)
+        return self.start(*python(source), *arguments, **options)
+
+    def agent(self, *options, worker, before=(), **settings):
+        """`rdzv run` with `worker`: a list is the command, and a string is a shell script."""
+        command = ["sh", "-c", worker] if isinstance(worker, str) else worker
+        return self.start(*before, BIN / "rdzv", "run", *options, "--", *command, **settings)
 
     def server(self, *arguments, command=(BIN / "rdzv-server",), port=0, **options):
         child = self.start(*command, "--port", port, *arguments, **options)

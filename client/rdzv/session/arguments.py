@@ -6,7 +6,7 @@ import operator
 import os
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import Any, SupportsIndex, TypeVar
+from typing import Any, TypeVar
 
 from rdzv.protocol.messages import DEFAULT_PORT
 
@@ -30,7 +30,7 @@ def seconds(name: str, duration: Duration) -> float:
 
 def integer(name: str, number: Any) -> int:
     """Takes NumPy's integers too."""
-    if isinstance(number, bool) or not isinstance(number, SupportsIndex):
+    if isinstance(number, bool) or not hasattr(number, "__index__"):
         raise TypeError(f"{name} must be an integer, not {type(number).__name__}")
     return operator.index(number)
 

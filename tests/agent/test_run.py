@@ -1,0 +1,300 @@
+"""`rdzv run` as a user meets it."""
+
+import json
+import os
+import signal
+import sys
+
+import psutil
+import pytest
+
+import rdzv
+import rendezvous
+from tests.support.processes import BIN, is_gone, python
+from tests.support.waiting import peek, wait_until
+
+PRINT_ENVIRONMENT = python("import json, os; print(json.dumps(dict(os.environ)))")
+# A child that ignores TERM, a stopped one, and a daemon that has left the worker's session and lost its parent.
+UNRULY = """
+    (trap '' TERM; exec sleep 600) &
+    sh -c 'kill -STOP $$' &
+    (setsid env -i sleep 600 &)
+    echo ready $$
+    wait
+"""
+
+
+def environments(agent):
+    return sorted(
+        (json.loads(line.partition(" ")[2]) for line in agent.succeeds().splitlines()), key=lambda e: e["RANK"]
+    )
+
+
+def unruly_processes(agent):
+    agent.expect("ready")
+    wait_until(lambda: [process.name() for process in agent.tree()].count("sleep") == 2)
+    wait_until(lambda: psutil.STATUS_STOPPED in [process.status() for process in agent.tree()])
+    return agent.tree()[1:]
+
+
+def test_workers_get_every_variable_that_torchrun_sets(processes):
+    ours = environments(processes.agent("--nproc_per_node=2", "--max-restarts", 0, worker=PRINT_ENVIRONMENT))
+    options = ("--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+    dump = python("import json, os; open('env' + os.environ['RANK'], 'w').write(json.dumps(dict(os.environ)))")
+    processes.start(BIN / "torchrun", *options, "--no-python", *dump).succeeds()
+    theirs = [json.loads((processes.folder / f"env{rank}").read_text()) for rank in range(2)]
+    for own, other in zip(ours, theirs, strict=True):
+        differing = {name for name in other if own.get(name) != other[name]}
+        assert differing <= own.keys()
+        assert differing <= {
+            "MASTER_PORT",
+            "TORCHELASTIC_ERROR_FILE",
+            "TORCHELASTIC_RUN_ID",
+            "TORCHELASTIC_USE_AGENT_STORE",
+        }
+
+
+def test_ranks_follow_topology_with_unequal_hosts_on_one_connection_each(server, processes):
+    options = ("--job", "job", "--nnodes", 2)
+    worker = "echo $RANK $LOCAL_RANK $GROUP_RANK $WORLD_SIZE $MASTER_ADDR; while [ ! -e go ]; do sleep 0.01; done"
+    far = processes.agent(*options, "--host", "a", "--topology", " rack10/s1/", worker=worker)
+    slurm = {"SLURM_TOPOLOGY_ADDR": "rack9.s1.z", "SLURM_TOPOLOGY_ADDR_PATTERN": "switch.switch.node"}
+    near = processes.agent(*options, "--host", "z", "--nproc-per-node", 2, "--address", "::1", worker=worker, env=slurm)
+    far.expect(r"\[2\]")
+    assert peek(server, lambda core: len(core.sessions)) == 2
+    (processes.folder / "go").touch()
+    assert sorted(near.succeeds().splitlines()) == ["[0] 0 0 0 3 ::1", "[1] 1 1 0 3 ::1"]
+    assert far.succeeds() == "[2] 2 0 1 3 ::1\n"
+
+
+@pytest.mark.parametrize(
+    ("word", "variables", "count"),
+    [
+        (" CPU ", {}, len(os.sched_getaffinity(0))),
+        ("gpu", {"CUDA_VISIBLE_DEVICES": "2, GPU-8f3a,0,-1,5"}, 3),
+        ("GPU", {"PATH": f".:{os.environ['PATH']}"}, 2),
+    ],
+)
+def test_workers_may_be_counted_by_device(processes, monkeypatch, word, variables, count):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    tool = processes.folder / "nvidia-smi"
+    tool.write_text("#!/bin/sh\necho 'GPU 0: A (UUID: GPU-1)'; echo '  MIG 1g Device 0'; echo 'GPU 1: A (UUID: GPU-2)'")
+    tool.chmod(0o755)
+    assert (
+        len(processes.agent("--nproc-per-node", word, worker=["echo"], env=variables).succeeds().splitlines()) == count
+    )
+
+
+def test_restarts_are_counted_once_and_all_end_with_the_first_cause_and_its_stderr(server, processes):
+    worker = r"""
+        echo $TORCHELASTIC_RESTART_COUNT $MASTER_PORT; touch $RANK.$RDZV_GENERATION
+        [ $RANK = $((RDZV_GENERATION % 2)) ] || exec sleep 600
+        while [ ! -e $((1 - RANK)).$RDZV_GENERATION ]; do sleep 0.01; done
+        seq 100 >&2; printf 'last words \033]0;title\007' >&2; exit 7
+    """
+    options = ("--job", "job", "--nnodes", 2, "--max-restarts", 2)
+    agents = [processes.agent(*options, "--host", f"h{index}", worker=worker) for index in range(2)]
+    for agent in agents:
+        assert agent.wait() == 1
+        _, counts, ports = zip(*map(str.split, agent.stdout.splitlines()), strict=True)
+        assert (counts, ports[0] != ports[1] != ports[2]) == (("0", "1", "2"), True)
+        verdict, *tail = agent.stderr.splitlines()[-21:]
+        assert verdict.startswith("rdzv: job 'job' failed with no restarts left (2 allowed): rank 1 (")
+        assert verdict.endswith("exited with code 7")
+        assert tail == [*(f"  | {line}" for line in range(82, 101)), r"  | last words \x1b]0;title\x07"]
+
+
+def test_a_slow_culprit_is_named_and_not_the_peer_that_it_brought_down(server, processes):
+    worker = """
+        if [ $RANK = 0 ]; then echo 'RuntimeError: Connection closed by peer' >&2; touch down; exit 1; fi
+        while [ ! -e down ]; do sleep 0.01; done; sleep 0.3; echo 'KeyError: 5' >&2; exit 1
+    """
+    agent = processes.agent("--job", "job", "--nproc-per-node", 2, "--max-restarts", 0, worker=worker)
+    assert agent.wait() == 1
+    assert agent.stderr.splitlines()[-2].endswith("exited with code 1: KeyError: 5")
+
+
+def test_pytorchs_record_decorator_gives_the_reason(processes, tmp_path):
+    worker = python("""
+        import os, sys
+        from torch.distributed.elastic.multiprocessing.errors import record
+        os.close(2)
+        record(lambda: {}["vocabulary"])()
+    """)
+    (scratch := tmp_path / "scratch").mkdir()
+    agent = processes.agent("--max-restarts", 0, worker=worker, env={"TMPDIR": scratch})
+    assert agent.wait() == 1
+    assert agent.stderr.endswith(": KeyError: 'vocabulary'\n")
+    assert not list(scratch.glob("rdzv-*"))
+
+
+def test_lines_are_prefixed_whole_whatever_their_ending(processes):
+    worker = python(r"""
+        import os, sys
+        for _ in range(300):
+            for piece in ("x" * 3000, os.environ["RANK"], "\n"):
+                os.write(1, piece.encode())
+        os.write(2, b"crlf\r\n10%\r20%\rbinary \xff\nno end")
+    """)
+    agent = processes.agent("--nproc-per-node", 2, worker=worker)
+    assert sorted(agent.succeeds().splitlines()) == [f"[{r}] {'x' * 3000}{r}" for r in (0, 1) for _ in range(300)]
+    told = [line for line in agent.stderr.splitlines() if line.startswith("[1]")]
+    assert told == ["[1] crlf", "[1] 10%", "[1] 20%", "[1] binary \ufffd", "[1] no end"]
+
+
+def test_log_dir_gets_a_file_for_each_rank_and_generation_and_the_jobs_name_is_no_path(processes, tmp_path):
+    worker = "echo out $RDZV_GENERATION; echo err >&2; [ $RDZV_GENERATION = 2 ]"
+    agent = processes.agent("--job", "../up", "--log-dir", "logs/new", worker=worker)
+    assert agent.succeeds() == ""
+    files = {str(path.relative_to(tmp_path)): path.read_text() for path in tmp_path.rglob("rank-*")}
+    assert files == {
+        f"logs/new/%2E.%2Fup/generation-{generation}/rank-0.{stream}": text
+        for generation in (1, 2)
+        for stream, text in [("stdout", f"out {generation}\n"), ("stderr", "err\n")]
+    }
+
+
+def test_output_that_cannot_be_logged_is_not_lost(processes, tmp_path):
+    (tmp_path / "local/generation-1").mkdir(parents=True)
+    (tmp_path / "local/generation-1/rank-0.stdout").symlink_to("/dev/full")
+    agent = processes.agent("--log-dir", ".", worker="echo precious")
+    assert (agent.succeeds(), "No space left" in agent.stderr) == ("[0] precious\n", True)
+
+
+def test_a_stalled_reader_of_the_output_costs_no_lease_and_no_line(server, processes):
+    pipeline = f"{BIN}/rdzv run --job job --nnodes 2 --ttl 2 --host a seq 100000 | (read go < gate; wc -l)"
+    os.mkfifo(processes.folder / "gate")
+    run = processes.start("sh", "-c", pipeline)
+    with rdzv.join("job", size=2, host="b") as peer:
+        with pytest.raises(rdzv.Timeout):
+            peer.store.get("two leases pass", timeout=4)
+        (processes.folder / "gate").write_text("go\n")
+    assert run.succeeds().strip() == "100000"
+
+
+@pytest.mark.parametrize("fault", ["worker fails", "agent killed", "keeper killed", "agent and keeper killed"])
+def test_no_process_of_a_worker_is_left(processes, fault):
+    agent = processes.agent("--max-restarts", 0, "--stop-timeout", 0.5, worker=UNRULY)
+    keeper, *rest = tree = unruly_processes(agent)
+    worker = psutil.Process(int(agent.expect(r"ready (\d+)")[1]))
+    if fault == "agent and keeper killed":  # nobody is left to clean up, and the kernel ends the worker itself
+        keeper.suspend()
+        agent.signal(signal.SIGKILL)
+        keeper.kill()
+        wait_until(lambda: is_gone(worker))
+        for process in (each for each in rest if not is_gone(each)):
+            process.kill()
+        return
+    {"worker fails": worker, "agent killed": agent.process, "keeper killed": keeper}[fault].kill()
+    assert agent.wait() == (-signal.SIGKILL if fault == "agent killed" else 1)
+    assert wait_until(lambda: all(map(is_gone, tree)), patience=60 if fault == "agent killed" else 0)
+
+
+def test_what_a_successful_worker_left_running_is_ended(processes):
+    agent = processes.agent(worker="(setsid sleep 600 & echo $!)")
+    assert not psutil.pid_exists(int(agent.succeeds().split()[1]))
+
+
+def test_a_stopped_worker_is_woken_to_take_its_term(processes):
+    agent = processes.agent(
+        "--stop-timeout", "inf", worker="trap 'echo saved; exit' TERM; echo $$; kill -STOP $$; sleep 9"
+    )
+    worker = psutil.Process(int(agent.expect(r"\] (\d+)\n")[1]))
+    wait_until(lambda: worker.status() == psutil.STATUS_STOPPED)
+    agent.signal(signal.SIGTERM)
+    assert (agent.wait(), "saved" in agent.stdout) == (143, True)
+
+
+@pytest.mark.parametrize("name", ["TERM", "INT", "HUP"])
+def test_signals_are_forwarded_and_a_second_one_kills(processes, name):
+    worker = python("""
+        import signal, time
+        for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1"):
+            signal.signal(signal.Signals[name], lambda number, _: print(signal.Signals(number).name))
+        print("ready")
+        time.sleep(600)
+    """)
+    number = signal.Signals[f"SIG{name}"]
+    agent = processes.agent(
+        "--stop-timeout", "inf", worker=worker, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)
+    )
+    agent.expect("ready")
+    for each in (signal.SIGUSR1, number):
+        agent.signal(each)
+        agent.expect(each.name)
+    agent.signal(number)
+    assert (agent.wait(), "Traceback" in agent.stderr) == (128 + number, False)
+
+
+def test_it_shows_whom_it_waits_for_and_can_be_stopped_meanwhile(server, processes):
+    agent = processes.agent("--job", "job", "--nnodes", 3, "--name", "me", "--host", "h", worker="true")
+    agent.expect("^rdzv: waiting to join job 'job': 1 of 3 members came: 'me' on h$", "stderr")
+    agent.signal(signal.SIGINT)
+    assert agent.wait() == 130
+    wait_until(lambda: peek(server, lambda core: not core.sessions))
+
+
+def test_a_bare_join_gives_the_workers_group_and_a_bare_store_outlives_it(processes, tmp_path):
+    (tmp_path / "token").write_text("s3cret\r\n")
+    (tmp_path / "train.py").write_text("""if True:
+        import os, rdzv
+        with rdzv.join() as group:
+            assert (group.rank, group.size) == (int(os.environ["RANK"]), 3)
+            starts = group.broadcast(rdzv.Store().add("starts") if group.rank == 0 else None)
+            if group.generation == 1 and group.rank == 2:
+                raise ValueError("first try")
+            print(group.generation, starts, group.all_gather(group.local_rank))
+    """)
+    with rendezvous.serve(token="s3cret") as server:
+        options = ("--job", "job", "--nnodes", 2, "--endpoint", server.endpoint, "--token-file", "token")
+        agents = [
+            processes.agent(*options, "--host", host, "--nproc-per-node", count, worker=["train.py"])
+            for host, count in [("a", 2), ("b", 1)]
+        ]
+        lines = sorted(line for agent in agents for line in agent.succeeds().splitlines())
+    assert lines == [f"[{rank}] 2 2 [0, 1, 0]" for rank in range(3)]
+    assert all(" worker 2 (pid" in agent.expect("^rdzv: generation 1 .* ended.*", "stderr")[0] for agent in agents)
+
+
+def test_a_lost_state_ends_the_workers(processes):
+    with rendezvous.serve() as first:
+        agent = processes.agent("--job", "job", "--endpoint", first.endpoint, worker="echo $$; exec sleep 600")
+        pid = int(agent.expect(r"\] (\d+)\n")[1])
+    with rendezvous.serve(port=first.port):
+        assert (agent.wait(), psutil.pid_exists(pid), "restarted" in agent.stderr) == (4, False, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "command", "code", "told"),
+    [
+        (["--nnodes", "3:2"], "true", 2, "1 <= MIN <= MAX"),
+        (["--nnodes", "2-4"], "true", 2, "or MIN:MAX"),
+        (["--nproc-per-node", "0"], "true", 2, "'gpu' or 'cpu'"),
+        (["--nproc-per-node", "gpu"], "true", 2, "names no GPU: give a number"),
+        (["--ttl", "soon"], "true", 2, "not a number of seconds"),
+        (["--nnodes", "3", "--multiple-of", "2"], "true", 2, "allows no group"),
+        (["--job", ""], "true", 2, "give every host the same --job"),
+        (["--endpoint", "http://x"], "true", 2, "use tcp://"),
+        (["--log-dir", "text/logs"], "true", 2, "cannot make --log-dir"),
+        ([], "pyhton", 2, "no such program on PATH"),
+        ([], "./text", 2, "make it executable"),
+        (["--max-restarts", "0"], "./garbage", 1, "could not be started: ./garbage: Exec format error"),
+        (["--nnodes", " 2 : 2 ", "--join-timeout", "0.5s"], "true", 3, "1 of 2 members came"),
+        (["--nnodes", "200000"], "true", 5, "--max-job-members"),
+    ],
+)
+def test_a_mistake_gets_a_sentence_and_its_exit_code(server, processes, tmp_path, options, command, code, told):
+    (tmp_path / "text").touch()
+    (tmp_path / "garbage").write_bytes(b"\0")
+    (tmp_path / "garbage").chmod(0o755)
+    agent = processes.agent("--job", "job", *options, worker=[command], env={"CUDA_VISIBLE_DEVICES": ""})
+    assert (agent.wait(), "Traceback" in agent.stderr) == (code, False)
+    assert told in agent.stderr.splitlines()[-1]
+
+
+def test_arguments_reach_the_program_as_they_are(processes):
+    arguments = ["--nnodes", "--my_flag", "two words", "$HOME", "--", os.fsdecode(b"\xff")]
+    run = processes.start(
+        BIN / "rdzv", "run", sys.executable, "-c", "import sys; print(ascii(sys.argv[1:]))", *arguments
+    )
+    assert run.succeeds() == f"[0] {arguments!a}\n"
