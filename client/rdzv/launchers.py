@@ -37,6 +37,10 @@ def job_name() -> str | None:
         return f"mpirun-{namespace}"
     if _read("PMI_RANK") and (control_port := _hydra_control_port()):
         return f"mpirun-{control_port}"
+    return slurm_job_name()
+
+
+def slurm_job_name() -> str | None:
     if job_id := _read("SLURM_JOB_ID"):
         step_id = _read("SLURM_STEP_ID")
         return f"slurm-{job_id}.{step_id}" if step_id else f"slurm-{job_id}"

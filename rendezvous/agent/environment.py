@@ -6,11 +6,13 @@ import os
 from pathlib import Path
 
 import rdzv.aio
+from rendezvous.agent import relay
 
 
 def shared_variables(slots: int, for_joining: dict[str, str | None]) -> dict[str, str]:
     """The agent's own, with torchrun's defaults beneath and what a bare `rdzv.join()` needs on top."""
     defaults = {
+        "GLOO_ENABLE_STORE_V2_API": "1",  # gloo then reads its peers' addresses in batches
         "PYTHONUNBUFFERED": "1",
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
@@ -20,7 +22,7 @@ def shared_variables(slots: int, for_joining: dict[str, str | None]) -> dict[str
     return defaults | os.environ | {name: value for name, value in for_joining.items() if value is not None}
 
 
-def worker_variables(group: rdzv.aio.Group, slot: int, error_file: Path) -> dict[str, str]:
+def worker_variables(group: rdzv.aio.Group, slot: int, error_file: Path, relay_port: int | None) -> dict[str, str]:
     """As under torchrun, a node is an agent, even where two of them share a host."""
     own = {
         "LOCAL_RANK": slot,
@@ -31,4 +33,6 @@ def worker_variables(group: rdzv.aio.Group, slot: int, error_file: Path) -> dict
         "RDZV_JOB": group.job,
         "RDZV_GENERATION": group.generation,
     }
+    if relay_port is not None:
+        own |= {"MASTER_ADDR": relay.HOST, "MASTER_PORT": relay_port, "TORCHELASTIC_USE_AGENT_STORE": True}
     return group.env(slot) | {name: str(value) for name, value in own.items()}

@@ -18,6 +18,7 @@ from rendezvous.agent import keeper
 from rendezvous.agent.environment import worker_variables
 from rendezvous.agent.failures import Failure, recorded_exception
 from rendezvous.agent.output import STDERR, STDOUT, Console, LogFile, PrefixedLines, Stream, log_folder
+from rendezvous.agent.relay import Relay
 
 _TAIL_SECONDS = 0.03  # a worker's own children may keep its stderr open
 _DRAIN_SECONDS = 10.0
@@ -31,6 +32,7 @@ class Program:
     environment: dict[str, str]
     stop_timeout: float
     log_dir: Path | None = None
+    relay: bool = False  # whether the workers' TCPStore is a relay, or hosted by worker 0
 
 
 class Workers:
@@ -49,9 +51,16 @@ class Workers:
         self._running = set(range(len(group.worker_ranks)))
         self._streams = [(self._stream(rank, STDOUT), self._stream(rank, STDERR)) for rank in group.worker_ranks]
         self._error_files = [Path(gettempdir(), f"rdzv-{os.urandom(12).hex()}.json") for _ in self._running]
+        self._relay: Relay | None = None
+        self._successes = 0
         self._stopping = False
 
     async def start(self) -> None:
+        relay_port = None
+        if self._program.relay:
+            self._relay = Relay(self._group, self._console.say)
+            await self._relay.start()
+            relay_port = self._relay.port
         writers = [stream.writer for pair in self._streams for stream in pair]
         keeper.adopt_orphans()  # in case the keeper is the one that is killed
         try:
@@ -67,7 +76,7 @@ class Workers:
             for writer in writers:
                 os.close(writer)
         workers = [
-            (worker_variables(self._group, slot, self._error_files[slot]), stdout.writer, stderr.writer)
+            (worker_variables(self._group, slot, self._error_files[slot], relay_port), stdout.writer, stderr.writer)
             for slot, (stdout, stderr) in enumerate(self._streams)
         ]
         self._tell("start", self._program.command, self._program.environment, workers)
@@ -81,10 +90,13 @@ class Workers:
 
     async def stop(self, number: signal.Signals = signal.SIGTERM) -> None:
         """Returns when no process that any worker started is left, and their output is out."""
+        succeeded = self._successes == len(self._streams)
         if not self._stopping:
             self._stopping = True
             self._tell("stop", number, self._program.stop_timeout)
         await asyncio.shield(self._watching)
+        if self._relay is not None:
+            await self._relay.stop(drain=succeeded)
         for error_file in self._error_files:
             with suppress(OSError):
                 error_file.unlink()
@@ -131,6 +143,7 @@ class Workers:
 
     def _exited(self, slot: int, failure: Failure | None) -> None:
         self._running.remove(slot)
+        self._successes += failure is None
         if not self._stopping:
             self._on_exit(failure)
 

@@ -20,12 +20,13 @@ import rdzv.aio
 import rendezvous
 from rdzv import launchers
 from rdzv.session.application import Application
+from rdzv.session.arguments import parse_seconds
 from rendezvous.agent.environment import shared_variables
 from rendezvous.agent.gang import Agent, Interrupted, with_detail
 from rendezvous.agent.output import Console
 from rendezvous.agent.workers import Program
 from rendezvous.cli.common import EXISTING_FILE, exit_code, read_token
-from rendezvous.cli.run_options import duration, node_range, runnable, worker_count
+from rendezvous.cli.run_options import node_range, runnable, worker_count
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -36,7 +37,7 @@ def _option(flag: str, *names: str, **settings: Any) -> Callable[[Callable[..., 
 
 
 def _seconds(flag: str, default: int, text: str, *names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    return _option(flag, *names, type=duration, default=str(default), metavar="SECONDS", help=text)
+    return _option(flag, *names, type=parse_seconds, default=str(default), metavar="SECONDS", help=text)
 
 
 @click.command(
@@ -61,6 +62,12 @@ def _seconds(flag: str, default: int, text: str, *names: str) -> Callable[[Calla
 @_option("--address", help="Where other hosts reach this one.  [default: its address towards the server]")
 @_option("--topology", metavar="RACK/SWITCH", help="Orders the hosts.  [default: Slurm's]")
 @_option("--role", default="default", help="Workers are also numbered within their role.")
+@_option(
+    "--store",
+    type=click.Choice(["rank0", "relay"], case_sensitive=False),
+    default="rank0",
+    help="Who hosts the workers' TCPStore: worker 0, or the server through each host's agent.",
+)
 @_option("--log-dir", type=click.Path(file_okay=False, path_type=Path), help="Write output here, not to the console.")
 @_seconds("--last-call", 5, "Wait this long for more hosts before starting or growing.")
 @_seconds("--join-timeout", 600, "Wait this long for enough hosts.", "timeout")
@@ -68,10 +75,15 @@ def _seconds(flag: str, default: int, text: str, *names: str) -> Callable[[Calla
 @_seconds("--stop-timeout", 10, "Time for workers between TERM and KILL.")
 @_seconds("--ttl", 15, "A host that is silent this long is dead.")
 @_seconds("--reconnect-grace", 1, "A host whose connection is down this long is dead.")
-@_option("--server-timeout", type=duration, metavar="SECONDS", help="Give up without a server.  [default: never]")
+@_option("--server-timeout", type=parse_seconds, metavar="SECONDS", help="Give up without a server.  [default: never]")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
-    command: tuple[str, ...], token_file: Path | None, log_dir: Path | None, stop_timeout: float, **joining: Any
+    command: tuple[str, ...],
+    token_file: Path | None,
+    log_dir: Path | None,
+    stop_timeout: float,
+    store: str,
+    **joining: Any,
 ) -> None:
     """Run COMMAND on this host as part of a gang.
 
@@ -86,6 +98,7 @@ def run(
     if os.environ.pop("RDZV_GENERATION", None):  # started by a worker, whose job is not ours to join
         os.environ.pop("RDZV_JOB", None)
     joining["topology"] = joining["topology"] or ()
+    joining["agree_on"] = f"store={store}"
     joining["token"] = read_token(token_file)
     joining["endpoint"] = _given(joining["endpoint"], "RDZV_ENDPOINT")
     private = joining["endpoint"] is None and joining["size"] == (1, 1)
@@ -113,7 +126,9 @@ def run(
             passed_on = {f"RDZV_{name.upper()}": joining[name] for name in ("endpoint", "token", "host", "address")}
             agent = Agent(
                 partial(rdzv.aio.join, **joining, on_wait=console.say),
-                Program(arguments, shared_variables(joining["slots"], passed_on), stop_timeout, log_dir),
+                Program(
+                    arguments, shared_variables(joining["slots"], passed_on), stop_timeout, log_dir, store == "relay"
+                ),
                 console,
                 largest_size=terms.largest,
                 last_call=terms.last_call,

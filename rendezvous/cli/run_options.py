@@ -36,16 +36,6 @@ def worker_count(text: str) -> int:
     return int(word)
 
 
-def duration(text: str) -> float:
-    try:
-        seconds = float(text.strip().lower().removesuffix("s"))
-    except ValueError:
-        seconds = -1
-    if not seconds >= 0:
-        raise ValueError(f"{text!r} is not a number of seconds, or 'inf'")
-    return seconds
-
-
 def runnable(command: Sequence[str]) -> list[str]:
     """A Python file runs under this interpreter, as with torchrun. A typo is caught before the gang forms."""
     program = command[0]

@@ -105,6 +105,8 @@ async def _serve_until_signal(server: Server) -> None:
         loop.add_signal_handler(number, stop.set)
     async with server:
         click.echo(f"listening on {server.address}")
+        if server.tcpstore_address is not None:
+            click.echo(f"TCPStore protocol on {server.tcpstore_address}")
         await stop.wait()
         log.info("stopping")
 

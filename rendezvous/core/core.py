@@ -77,6 +77,13 @@ class Core:
         deadline = self._strangers[connection] = now + self.limits.greeting_seconds
         self._context.alarms.set(self._strangers_alarm, deadline)
 
+    def admit(self, connection: int, job: str, session_id: bytes, now: float) -> None:
+        """Open a session with no greeting, token or lease, for a protocol that has none. May raise `LimitError`."""
+        self._context.now = now
+        if connection in self._strangers:
+            hello = Hello(VERSION, job, session_id, 1, False, math.inf, 0, "", None, 0)
+            self._attach(connection, self._open_session(hello), hello)
+
     def greeted(self, connection: int) -> bool:
         return connection in self._by_connection
 
@@ -155,14 +162,17 @@ class Core:
         elif session.connection is not None:
             self._cut_off(session)
 
+        self._attach(connection, session, hello)
+        session.send(self._welcome)
+        if known:
+            session.job.membership.reconnected(session)
+
+    def _attach(self, connection: int, session: Session, hello: Hello) -> None:
         del self._strangers[connection]
         self._by_connection[connection] = session
         session.connection, session.attempt, session.address = connection, hello.attempt, hello.address
         session.heard_at = self._context.now
         self._leases.watch(session)
-        session.send(self._welcome)
-        if known:
-            session.job.membership.reconnected(session)
 
     def _authenticate(self, hello: Hello) -> None:
         if self._token is None:

@@ -98,6 +98,9 @@ def _on_group(request: Request, member: Member, operation: str, arguments: list[
 
 
 def _on_store(request: Request, store: StoreRequests, operation: str, arguments: list[Any]) -> None:
+    if operation == "tcpstore":
+        store.tcpstore.serve(request, *arguments)
+        return
     keys = arguments[0]
     store.store.check_keys([keys] if isinstance(keys, str) else keys)
     getattr(store, operation)(request, *arguments)

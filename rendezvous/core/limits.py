@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rdzv.protocol.errors import LimitError
+from rdzv.protocol.tcpstore import Bounds
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 ENTRY_BYTES = 200  # what Python spends on keeping any one thing, beside its content
@@ -24,6 +25,10 @@ class Limits:
     idle_job_seconds: float = 24 * 3600.0
     greeting_seconds: float = 10.0
     descriptors: int = 2**31
+
+    @property
+    def tcpstore_bounds(self) -> Bounds:
+        return Bounds(self.max_key_bytes, self.max_value_bytes, self.max_request_keys, self.max_frame_bytes)
 
     def check(self, setting: str, amount: int, what: str) -> None:
         limit: int = getattr(self, setting)

@@ -21,15 +21,15 @@ class Rival(NamedTuple):
 
 
 def rival_of(candidate: Candidate, membership: Membership, terms: Terms) -> Rival | None:
-    """Someone who joined at another size, holds the name, or has requested the rank."""
+    """Someone who joined on other terms, holds the name, or has requested the rank."""
     profile, title = candidate.profile, membership.job.title
-    if candidate.terms.sizes != terms.sizes:
+    if difference := _difference(candidate.terms, terms):
         present: Reversible[Candidate | Member] = membership.lobby.candidates.values() or membership.seated.values()
         witness = next(reversed(present))
         return Rival(
             witness.session,
-            f"{who(profile)} joined {title} with {candidate.terms.describe_size()}, "
-            f"but {who(witness.profile)} joined it with {terms.describe_size()}",
+            f"{who(profile)} joined {title} with {difference[0]}, "
+            f"but {who(witness.profile)} joined it with {difference[1]}",
         )
     holder = membership.lobby.candidates.get(profile.name) or membership.seated.get(profile.name)
     if holder is not None and holder.session is not candidate.session:
@@ -37,6 +37,14 @@ def rival_of(candidate: Candidate, membership: Membership, terms: Terms) -> Riva
     holder = None if profile.rank is None else _requester_of(profile.rank, membership)
     if holder is not None and holder.session is not candidate.session:
         return Rival(holder.session, f"{who(profile)} asked for rank {profile.rank}, held by {who(holder.profile)}")
+    return None
+
+
+def _difference(ours: Terms, theirs: Terms) -> tuple[str, str] | None:
+    if ours.sizes != theirs.sizes:
+        return ours.describe_size(), theirs.describe_size()
+    if ours.agree_on and theirs.agree_on and ours.agree_on != theirs.agree_on:
+        return ours.agree_on, theirs.agree_on
     return None
 
 

@@ -11,6 +11,7 @@ from rendezvous.core.context import Context
 from rendezvous.core.limits import ENTRY_BYTES, Account
 from rendezvous.core.sessions import OK, Request, Wait
 from rendezvous.core.store import Store
+from rendezvous.core.tcpstore_requests import TcpStoreRequests
 from rendezvous.core.wording import listing, quote
 
 _ITEM_BYTES = 5  # msgpack's header for a string or for bytes, at most
@@ -24,6 +25,7 @@ class StoreRequests:
         self._waits_account = Account(parent)
         self._key_waits: dict[str, dict[_Parked, None]] = {}
         self._pop_waits: dict[str, dict[_Parked, None]] = {}
+        self.tcpstore = TcpStoreRequests(context, self.store, self._waits_account, self._written, self._pushed)
 
     def set(self, request: Request, key: str, value: bytes) -> None:
         self.store.set(key, value)
@@ -71,11 +73,7 @@ class StoreRequests:
 
     def queue_push(self, request: Request, key: str, value: bytes) -> None:
         self.store.push(key, value)
-        request.commit(OK)
-        if key in self._pop_waits:
-            longest_waiting = next(iter(self._pop_waits[key]))
-            longest_waiting.withdraw(longest_waiting.request)
-            self.queue_pop(longest_waiting.request, key)
+        self._pushed(request, OK, key)
 
     def queue_pop(self, request: Request, key: str) -> None:
         if key in self.store.queues:
@@ -95,6 +93,7 @@ class StoreRequests:
                 for wait in waits:
                     wait.request.answer(reply)
             index.clear()
+        self.tcpstore.clear(reply)
         self._waits_account.clear()
 
     def _written(self, request: Request, reply: Reply, keys: Iterable[str]) -> None:
@@ -103,6 +102,17 @@ class StoreRequests:
             for wait in self._key_waits.pop(key, ()):
                 assert isinstance(wait, _KeyWait)
                 wait.advance()
+            if key in self.tcpstore.waits:
+                self.tcpstore.on_write(key)
+
+    def _pushed(self, request: Request, reply: Reply, key: str) -> None:
+        request.commit(reply)
+        if key in self._pop_waits:
+            longest_waiting = next(iter(self._pop_waits[key]))
+            longest_waiting.withdraw(longest_waiting.request)
+            self.queue_pop(longest_waiting.request, key)
+        else:
+            self.tcpstore.on_push(key)
 
     def _when_set(self, request: Request, keys: list[str], read: Callable[[list[str]], Reply]) -> None:
         if all(map(self.store.values.__contains__, keys)):

@@ -39,6 +39,11 @@ class EmbeddedServer:
     def port(self) -> int:
         return self.server.address.port
 
+    @property
+    def tcpstore_port(self) -> int | None:
+        address = self.server.tcpstore_address
+        return None if address is None else address.port
+
     def __enter__(self) -> EmbeddedServer:
         return self
 

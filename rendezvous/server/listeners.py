@@ -17,18 +17,15 @@ class CannotListen(OSError):
     """The server could not start. The message is one line that says what to change."""
 
 
-def bind(host: str, port: int, *, loopback_only: bool) -> list[socket.socket]:
-    """A socket for each address of `host`, all on one port."""
+def bind(host: str, port: int, *, loopback_only: str | None) -> list[socket.socket]:
+    """A socket for each address of `host`, all on one port. `loopback_only` says how to lift that restriction."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
     except (OSError, UnicodeError) as error:
         raise CannotListen(f"cannot listen on {host!r}: it is no address or known name ({error})") from None
     addresses = dict.fromkeys((family, address) for family, _, _, _, address in found)
     if loopback_only and not all(ipaddress.ip_address(address[0]).is_loopback for _, address in addresses):
-        raise CannotListen(
-            f"listening on {host} would let in anyone who can reach it: "
-            "give a token (--token-file or RDZV_TOKEN), or pass --insecure"
-        )
+        raise CannotListen(f"listening on {host} would let in anyone who can reach it: {loopback_only}")
 
     listeners: list[socket.socket] = []
     with ExitStack() as on_failure:

@@ -11,11 +11,11 @@ import time
 from collections import deque
 from typing import cast
 
-from rdzv.protocol.endpoints import Endpoint
+from rdzv.protocol import tcpstore
 from rdzv.protocol.errors import Error, InvalidRequest, LimitError
 from rdzv.protocol.framing import FrameReader, Reply, decode_request
 from rendezvous.server.driver import Driver
-from rendezvous.server.system import unacknowledged_bytes
+from rendezvous.server.system import describe_peer, has_delivered
 
 _REQUESTS_A_TURN = 256
 _SECONDS_A_TURN = 0.005
@@ -32,13 +32,15 @@ class NativeConnection(asyncio.Protocol):
         "_reader",
         "_reading",
         "_serving",
+        "_tcpstore_advice",
         "_transport",
         "_unwritten",
         "_waiting_for_turn",
         "_writable",
     )
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: Driver, tcpstore_advice: str) -> None:
+        self._tcpstore_advice = tcpstore_advice
         self._driver = driver
         self._reader = FrameReader()
         self._outbox: deque[tuple[int, Reply]] = deque()
@@ -107,15 +109,10 @@ class NativeConnection(asyncio.Protocol):
         self._set_reading(True)  # closing a socket with unread input would reset it
 
     def has_delivered_all(self) -> bool:
-        if self._outbox or self._unwritten or not self._writable:
-            return False
-        if self._transport.is_closing():
-            return True
-        return not unacknowledged_bytes(self._transport.get_extra_info("socket").fileno())
+        return not self._outbox and not self._unwritten and has_delivered(self._transport)
 
     def describe_peer(self) -> str:
-        peer = self._transport.get_extra_info("peername")
-        return str(Endpoint(*peer[:2])) if peer else "an unknown address"
+        return describe_peer(self._transport)
 
     def _serve(self) -> None:
         driver, reader, number = self._driver, self._reader, self._number
@@ -142,7 +139,12 @@ class NativeConnection(asyncio.Protocol):
                     break
         except Error as error:
             self._serving = False
-            core.refuse(number, self._explain(error), now)
+            if not core.greeted(number) and reader.starts_with(tcpstore.GREETING[:4]):
+                advice = f"{self.describe_peer()} is a PyTorch TCPStore client: {self._tcpstore_advice}"
+                driver.complaints.add(advice)
+                self.hang_up()  # it would take any word of ours for a reply
+            else:
+                core.refuse(number, self._explain(error), now)
             return
         self._set_reading(False)
         self._waiting_for_turn = True

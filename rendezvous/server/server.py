@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import socket
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -15,7 +18,10 @@ from rendezvous.server.listeners import bind
 from rendezvous.server.native import NativeConnection
 from rendezvous.server.settings import Settings
 from rendezvous.server.system import largest_backlog, raise_descriptor_limit
+from rendezvous.server.tcpstore_port import TcpStorePortConnection
 
+_GIVE_TOKEN = "give a token (--token-file or RDZV_TOKEN), or pass --insecure"
+_NO_TOKENS = "TCPStore clients cannot give a token, so drop --tcpstore-port or pass --insecure"
 _DRAIN_SECONDS = 5.0
 _DRAIN_CHECK_SECONDS = 0.005
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -25,6 +31,7 @@ class Server:
     """`async with Server(Settings(port=0)) as server:` serves at `server.endpoint`."""
 
     address: Endpoint  # as bound
+    tcpstore_address: Endpoint | None = None
     core: Core
 
     def __init__(self, settings: Settings) -> None:
@@ -47,14 +54,34 @@ class Server:
     async def start(self) -> None:
         settings, loop = self.settings, asyncio.get_running_loop()
         token = settings.token.get_secret_value() if settings.token else None
-        sockets = bind(settings.host, settings.port, loopback_only=token is None and not settings.insecure)
-        self.address = Endpoint(*sockets[0].getsockname()[:2])
+        with ExitStack() as on_failure:
+            stock: list[socket.socket] = []
+            if settings.tcpstore_port is not None:
+                stock = bind(
+                    settings.host, settings.tcpstore_port, loopback_only=None if settings.insecure else _NO_TOKENS
+                )
+                self.tcpstore_address = Endpoint(*stock[0].getsockname()[:2])
+            for listener in stock:
+                on_failure.enter_context(listener)
+            native = bind(
+                settings.host, settings.port, loopback_only=None if token or settings.insecure else _GIVE_TOKEN
+            )
+            on_failure.pop_all()
+        self.address = Endpoint(*native[0].getsockname()[:2])
+
         descriptors, backlog = raise_descriptor_limit(), settings.backlog or largest_backlog()
         self.core = Core(settings.limits(descriptors), token)
         self._driver = Driver(self.core, NoJournal())
-        for listener in sockets:
-            factory = partial(NativeConnection, self._driver)
-            self._listeners.append(await loop.create_server(factory, sock=listener, backlog=backlog))
+        advice = "start the server with --tcpstore-port, and point the client at that port"
+        if self.tcpstore_address is not None:
+            advice = f"point it at port {self.tcpstore_address.port}, not {self.address.port}"
+        factories: list[tuple[list[socket.socket], Callable[[], asyncio.Protocol]]] = [
+            (native, partial(NativeConnection, self._driver, advice)),
+            (stock, partial(TcpStorePortConnection, self._driver)),
+        ]
+        for listeners, factory in factories:
+            for listener in listeners:
+                self._listeners.append(await loop.create_server(factory, sock=listener, backlog=backlog))
         log.info("serving on %s, with a backlog of %d and %d descriptors", self.address, backlog, descriptors)
 
     async def stop(self) -> None:

@@ -28,8 +28,16 @@ class Settings(BaseModel):
         default="127.0.0.1", min_length=1, description="Address to listen on; :: is all of IPv4 and IPv6."
     )
     port: int = Field(default=DEFAULT_PORT, ge=0, le=65535, description="Port to listen on; 0 picks a free one.")
+    tcpstore_port: int | None = Field(
+        default=None,
+        ge=0,
+        le=65535,
+        description="Port for stock PyTorch TCPStore clients, who need no token.  [default: off]",
+    )
     token: SecretStr | None = Field(default=None, description="The secret that clients must give.")
-    insecure: bool = Field(default=False, description="Listen beyond loopback without a token.")
+    insecure: bool = Field(
+        default=False, description="Listen beyond loopback without a token, or with a TCPStore port."
+    )
     backlog: Count | None = Field(
         default=None, le=2**31 - 1, description="Length of the accept queue.  [default: the system's maximum]"
     )

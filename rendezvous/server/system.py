@@ -6,10 +6,11 @@ import asyncio
 import fcntl
 import gc
 import resource
-import struct
 import termios
 from contextlib import suppress
 from pathlib import Path
+
+from rdzv.protocol.endpoints import Endpoint
 
 _DESCRIPTOR_FALLBACKS = (2**20, 2**16, 10240)  # where the hard limit reads as unlimited and is not (macOS)
 _BACKLOG_FALLBACK = 65535  # the kernel lowers it to what it allows
@@ -44,13 +45,20 @@ def largest_backlog() -> int:
         return _BACKLOG_FALLBACK
 
 
-def unacknowledged_bytes(descriptor: int) -> int | None:
-    """What the kernel has yet to deliver on a socket, or None where it does not say."""
+def has_delivered(transport: asyncio.Transport) -> bool:
+    """Whether the peer has acknowledged all that was written, as far as the system says."""
+    if transport.is_closing():
+        return True
     try:
-        (count,) = struct.unpack("i", fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)))
+        unacknowledged = fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
     except OSError:
-        return None
-    return int(count)
+        unacknowledged = b""
+    return not transport.get_write_buffer_size() and not any(unacknowledged)
+
+
+def describe_peer(transport: asyncio.Transport) -> str:
+    peer = transport.get_extra_info("peername")
+    return str(Endpoint(*peer[:2])) if peer else "an unknown address"
 
 
 def calm_garbage_collector() -> None:

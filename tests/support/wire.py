@@ -19,7 +19,7 @@ def hello(job="job", version=1, session=None, attempt=1, resume=False, ttl=600, 
 
 
 def join_arguments(size, name, host="host"):
-    return [size, size, 1, 5, 60, None, name, host, None, 0, None, 1, "default", [], None]
+    return [size, size, 1, 5, 60, None, None, name, host, None, 0, None, 1, "default", [], None]
 
 
 class Wire:

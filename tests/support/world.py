@@ -181,7 +181,7 @@ class Peer:
         topology=(),
     ):
         least, most = size if isinstance(size, tuple) else (size, size)
-        terms = [least, most, multiple_of, last_call, rejoin_timeout, max_restarts]
+        terms = [least, most, multiple_of, last_call, rejoin_timeout, max_restarts, None]
         self._application = [*terms, name, host, address, 5000, rank, slots, role, list(topology)]
         return self.rejoin()
 

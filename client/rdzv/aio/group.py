@@ -9,7 +9,7 @@ from typing import Any
 
 from rdzv.aio.link import Link
 from rdzv.aio.store import GenerationStore, Store
-from rdzv.protocol.errors import Error, FailureKind, GroupFailed, JobClosed
+from rdzv.protocol.errors import Error, FailureKind, GroupFailed, JobClosed, Timeout
 from rdzv.protocol.messages import Member, Seat
 from rdzv.session import parting
 from rdzv.session.application import Application, takes_join_arguments
@@ -65,6 +65,8 @@ class Joining(Coroutine[Any, Any, "Group"]):
 
 class Group(Place):
     """`rdzv.Group` with coroutines. Its heartbeats need the event loop, so do not block that for `ttl`."""
+
+    _link: Link
 
     def __init__(self, application: Application, link: Link, seat: Seat) -> None:
         super().__init__(application, link.session, seat)
@@ -135,7 +137,14 @@ class Group(Place):
     ) -> Any:
         return await self._link.call(self._operations.scatter(values, src, pickle), timeout)
 
-    async def close(self, *, timeout: Duration | None = None) -> None:
+    async def close(self, *, wait: bool = True, timeout: Duration | None = None) -> None:
+        if not wait:
+            try:
+                with suppress(Timeout):
+                    await self.close(timeout=0)
+            finally:
+                await self._link.part(parting.closed())
+            return
         try:
             await self._link.call(
                 self._operations.close(), self._application.exit_timeout if timeout is None else timeout

@@ -47,17 +47,23 @@ class Link:
         elif loop is not self._loop:
             raise RuntimeError("this client belongs to the event loop of its first call: make one for each loop")
 
-        done, now = loop.create_future(), time.monotonic()
-        call = Call(operation, limit, now, partial(_resolve, done, None))
-        session.submit(call, now)
-        self.catch_up()
+        done = loop.create_future()
+        call = Call(operation, limit, time.monotonic(), partial(_resolve, done, None))
+        self.start(call)
         try:
             await done
         except asyncio.CancelledError:
-            session.abandon(call)
-            self.catch_up()
+            self.abandon(call)
             raise
         return cast(T, call.result())
+
+    def start(self, call: Call) -> None:
+        self.session.submit(call, time.monotonic())
+        self.catch_up()
+
+    def abandon(self, call: Call) -> None:
+        self.session.abandon(call)
+        self.catch_up()
 
     async def part(self, how: parting.Parting) -> None:
         self._end(how)

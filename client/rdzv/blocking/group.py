@@ -9,7 +9,7 @@ from typing import Any
 
 from rdzv.blocking.link import Link
 from rdzv.blocking.store import GenerationStore, Store
-from rdzv.protocol.errors import Error, FailureKind, GroupFailed, JobClosed
+from rdzv.protocol.errors import Error, FailureKind, GroupFailed, JobClosed, Timeout
 from rdzv.protocol.messages import Member, Seat
 from rdzv.session import parting
 from rdzv.session.application import Application, takes_join_arguments
@@ -31,6 +31,8 @@ def join(application: Application) -> Group:
 class Group(Place):
     """A member's handle on its generation. Leaving `with` passes the exit barrier, or on an exception fails
     the group. Any thread may call it."""
+
+    _link: Link
 
     def __init__(self, application: Application, link: Link, seat: Seat) -> None:
         super().__init__(application, link.session, seat)
@@ -109,8 +111,18 @@ class Group(Place):
         """Return this member's item of the `values` of rank `src`."""
         return self._link.call(self._operations.scatter(values, src, pickle), timeout)
 
-    def close(self, *, timeout: Duration | None = None) -> None:
-        """Pass the exit barrier and end the session. The default timeout is `exit_timeout`."""
+    def close(self, *, wait: bool = True, timeout: Duration | None = None) -> None:
+        """Pass the exit barrier and end the session. The default timeout is `exit_timeout`.
+
+        With `wait=False`, arrive and go: the arrival stands, and this member never learns how the job ended.
+        """
+        if not wait:
+            try:
+                with suppress(Timeout):
+                    self.close(timeout=0)
+            finally:
+                self._link.part(parting.closed())
+            return
         try:
             self._link.call(self._operations.close(), self._application.exit_timeout if timeout is None else timeout)
         except JobClosed as closed:

@@ -55,16 +55,22 @@ class Link:
         done.acquire()
         call = Call(operation, limit, time.monotonic(), done.release)
         try:
-            if not self._post(lambda: self.session.submit(call, time.monotonic())):
-                assert self.session.ended is not None
-                raise self.session.ended.copy()
+            self.start(call)
             while not done.acquire(timeout=_WAIT_SLICE_SECONDS):
                 pass
         except BaseException:
-            if self._started:
-                self._post(partial(self.session.abandon, call))
+            self.abandon(call)
             raise
         return cast(T, call.result())
+
+    def start(self, call: Call) -> None:
+        if not self._post(lambda: self.session.submit(call, time.monotonic())):
+            assert self.session.ended is not None
+            call.finish(None, self.session.ended.copy())
+
+    def abandon(self, call: Call) -> None:
+        if self._started:
+            self._post(partial(self.session.abandon, call))
 
     def part(self, how: parting.Parting) -> None:
         self.start_parting(how)

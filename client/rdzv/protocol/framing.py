@@ -45,6 +45,9 @@ class FrameReader:
             self._start = 0
         self._buffer += data
 
+    def starts_with(self, prefix: bytes) -> bool:
+        return self._buffer.startswith(prefix, self._start)
+
     def next_frame(self) -> bytes | bytearray | None:
         """The next whole frame, if there is one. A length past the limit raises before its bytes come."""
         buffer, start = self._buffer, self._start + _LENGTH.size

@@ -38,10 +38,10 @@ class Terms(NamedTuple):
     last_call: float
     rejoin_timeout: float
     max_restarts: int | None
+    agree_on: str | None
 
     @property
     def sizes(self) -> tuple[int, int, int]:
-        """The part that all members must agree on."""
         return self.min_size, self.max_size, self.multiple_of
 
     @property

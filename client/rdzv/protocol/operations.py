@@ -90,6 +90,7 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         "last_call": _seconds(0),
         "rejoin_timeout": _seconds(0),
         "max_restarts": _integer(0).or_none(),
+        "agree_on": _NAME.or_none(),
         "name": _NAME,
         "host": _NAME,
         "address": _NAME.or_none(),
@@ -136,6 +137,13 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
     "queue_push": {**_ONE_KEY, "value": _VALUE},
     "queue_pop": _ONE_KEY,
     "queue_len": _ONE_KEY,
+    "tcpstore": {
+        "generation": _GENERATION,
+        "command": _KEY,
+        "keys": _list_of(bytes),
+        "values": _list_of(bytes),
+        "number": _integer(INT64_MIN, INT64_MAX),
+    },
 }
 
 

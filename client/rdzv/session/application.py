@@ -50,6 +50,7 @@ class Application:
         exit_timeout: Duration = 300,
         token: str | None = None,
         max_restarts: int | None = None,
+        agree_on: str | None = None,
         on_wait: Callable[[str], object] | None = None,
     ) -> None:
         options = session_options(job, endpoint, token, timeout, ttl, reconnect_grace, server_timeout)
@@ -67,6 +68,7 @@ class Application:
             seconds("last_call", last_call),
             seconds("rejoin_timeout", rejoin_timeout),
             None if max_restarts is None else integer("max_restarts", max_restarts),
+            agree_on,
         )
         self.profile = Profile(
             name=f"pid{os.getpid()}-{os.urandom(6).hex()}" if name is None else trimmed(name),

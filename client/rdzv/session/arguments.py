@@ -28,6 +28,17 @@ def seconds(name: str, duration: Duration) -> float:
     return float(duration)
 
 
+def parse_seconds(text: str) -> float:
+    """From a command line: `5`, `0.5s` or `inf`."""
+    try:
+        number = float(text.strip().lower().removesuffix("s"))
+    except ValueError:
+        number = -1
+    if not number >= 0:
+        raise ValueError(f"{text!r} is not a number of seconds, or 'inf'")
+    return number
+
+
 def integer(name: str, number: Any) -> int:
     """Takes NumPy's integers too."""
     if isinstance(number, bool) or not hasattr(number, "__index__"):

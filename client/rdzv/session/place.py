@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import Protocol, TypeVar, cast
 
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.errors import GroupFailed, JobClosed
 from rdzv.protocol.messages import Seat
 from rdzv.session.application import Application
 from rdzv.session.arguments import function, integer
+from rdzv.session.calls import Call
 from rdzv.session.group_operations import GroupOperations
 from rdzv.session.news import FailureCallback
 from rdzv.session.parting import Parting
@@ -19,8 +20,17 @@ from rdzv.session.session import Session, Traffic
 _P = TypeVar("_P", bound="Place")
 
 
+class AnyLink(Protocol):
+    """What the links of both front ends have in common."""
+
+    def start(self, call: Call) -> None: ...
+    def abandon(self, call: Call) -> None: ...
+
+
 class Place:
     """A member's place in one generation."""
+
+    _link: AnyLink
 
     def __init__(self, application: Application, session: Session, seat: Seat) -> None:
         self._application = application

@@ -1,0 +1,16 @@
+"""PyTorch's process groups over a group's store. Importing this also enables `init_method="rdzv://..."`."""
+
+try:
+    from torch.distributed.rendezvous import register_rendezvous_handler
+except ModuleNotFoundError as missing:
+    raise ModuleNotFoundError(
+        "rdzv.handoff.torch needs PyTorch: pip install torch, or install rdzv with its [torch] extra", name="torch"
+    ) from missing
+
+from rdzv.handoff.torch.init_method import meet
+from rdzv.handoff.torch.process_group import init_process_group
+from rdzv.handoff.torch.store import TorchStore
+
+__all__ = ["TorchStore", "init_process_group"]
+
+register_rendezvous_handler("rdzv", meet)  # type: ignore[no-untyped-call]

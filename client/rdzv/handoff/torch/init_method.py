@@ -1,0 +1,100 @@
+"""`init_method="rdzv://HOST:PORT/JOB"`, for a script that never sees a group."""
+
+from __future__ import annotations
+
+import atexit
+import multiprocessing.util
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, unquote
+
+import rdzv
+from rdzv.handoff.torch.interrupt import interrupt_on_failure
+from rdzv.handoff.torch.store import TorchStore, fresh_store, prefer_batched_reads
+from rdzv.session.arguments import parse_seconds
+
+_OPTIONS: dict[str, Callable[[str], object]] = {
+    "rank": int,
+    "world_size": int,
+    "name": str,
+    "host": str,
+    "address": str,
+    "topology": str,
+    "ttl": parse_seconds,
+    "reconnect_grace": parse_seconds,
+}
+
+
+class _Joined(NamedTuple):
+    group: rdzv.Group
+    options: dict[str, Any]
+    failures: list[rdzv.Error]
+
+
+_joined: dict[tuple[int, str | None, str | None], _Joined] = {}  # by pid, endpoint and job
+
+
+def meet(url: str, timeout: timedelta = timedelta(minutes=30), **_: object) -> Iterator[tuple[TorchStore, int, int]]:
+    """PyTorch adds `rank` and `world_size` to the URL where its caller gave them."""
+    endpoint, job, options = _parse(url)
+    key = (os.getpid(), endpoint, job)
+    last = _joined.get(key)
+    if last is not None and last.options == options and not last.failures:
+        group = last.group
+    else:
+        if last is not None and last.options == options:
+            group = last.group.rejoin(timeout=timeout)
+        else:
+            if last is not None:
+                with suppress(rdzv.GroupFailed):
+                    last.group.close(timeout=timeout)
+                last.group.leave()
+            group = _join(job, endpoint=endpoint, timeout=timeout, **options)
+        _joined[key] = _Joined(group, options, [])
+        group.on_failure(_joined[key].failures.append)
+        # A forked child of multiprocessing runs no atexit function, but it runs these.
+        multiprocessing.util.Finalize(None, _finish, exitpriority=0)
+
+    prefer_batched_reads()
+    store = fresh_store(group)
+    store.set_timeout(timeout)
+    interrupt_on_failure(group, store)
+    yield store, group.rank, group.size
+
+
+def _join(job: str | None, **options: Any) -> rdzv.Group:
+    try:
+        return rdzv.join(job, **options)
+    except rdzv.JobClosed as closed:
+        if closed.failed:
+            raise
+    # The last script under this name was still running elsewhere, since no script waits for the others at its end.
+    return rdzv.join(job, **options)
+
+
+@atexit.register
+def _finish() -> None:
+    """A normal end is an arrival in the exit barrier, which stands though this process does not wait there."""
+    if getattr(sys, "last_value", None) is None:
+        for key in [key for key in _joined if key[0] == os.getpid()]:
+            with suppress(rdzv.Error):
+                _joined.pop(key).group.close(wait=False)
+
+
+def _parse(url: str) -> tuple[str | None, str | None, dict[str, Any]]:
+    location, _, query = url.partition(":")[2].removeprefix("//").partition("?")
+    endpoint, _, job = location.partition("/")
+    options: dict[str, Any] = {}
+    for name, text in parse_qsl(query, keep_blank_values=True):
+        if name not in _OPTIONS:
+            raise ValueError(f"init_method {url!r} has the unknown option {name!r}: use one of {', '.join(_OPTIONS)}")
+        try:
+            options["size" if name == "world_size" else name] = _OPTIONS[name](text)
+        except ValueError as problem:
+            raise ValueError(f"init_method {url!r} has a wrong {name}: {problem}") from None
+    given = {name: value for name, value in options.items() if value != -1}
+    return endpoint.strip() or None, unquote(job).strip("/ ") or None, given

@@ -1,0 +1,53 @@
+"""Making gloo's collectives raise when the group fails.
+
+gloo tells only the ranks that were exchanging with a dead peer, and nobody of a frozen one. It has no abort, but any
+operation that times out closes all connections of its process group.
+"""
+
+from __future__ import annotations
+
+import atexit
+import threading
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
+
+import rdzv
+from rdzv.handoff.torch.store import TorchStore
+
+_UNUSED_TAG = 2**31 - 1
+
+_inside_pytorch = threading.Lock()
+atexit.register(_inside_pytorch.acquire, timeout=1)  # a thread that is in there at exit aborts the process
+
+
+def interrupt_on_failure(group: rdzv.Group, store: TorchStore) -> None:
+    """For the process groups that were made over `store`."""
+    group.on_failure(partial(_interrupt, store))
+
+
+def _interrupt(store: TorchStore, error: rdzv.Error) -> None:
+    if not isinstance(error, rdzv.GroupFailed):  # losing the server is no reason to stop training
+        return
+    with _inside_pytorch:
+        for process_group, (_, its_store) in list(dist.distributed_c10d._world.pg_map.items()):
+            while isinstance(its_store, PrefixStore):
+                its_store = its_store.underlying_store
+            if its_store is store:
+                _close_gloo_connections(process_group)
+
+
+def _close_gloo_connections(process_group: Any) -> None:
+    try:
+        backend = process_group._get_backend(torch.device("cpu"))
+    except RuntimeError:  # it has no CPU backend
+        return
+    for peer in range(process_group.size()):  # a peer whose connection is closed fails at once, with no timeout
+        if peer != process_group.rank():
+            with suppress(RuntimeError):
+                backend.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

@@ -1,0 +1,117 @@
+"""torchrun's flags and `--rdzv-conf`, as the arguments of a join."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch.distributed.elastic.rendezvous.api import RendezvousParameters
+
+from rdzv import launchers
+from rdzv.session.arguments import parse_seconds
+
+log = logging.getLogger("rdzv")
+
+_KEEP_ALIVE_INTERVAL, _KEEP_ALIVE_MAX_ATTEMPT = 5.0, 3  # c10d's defaults, whose product is our default ttl
+
+
+def _store_mode(text: str) -> str:
+    if text.lower() not in ("rank0", "relay"):
+        raise ValueError(f"{text!r} is not rank0 or relay")
+    return text.lower()
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _token(path: str) -> str:
+    try:
+        return Path(path).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"cannot read {path} as UTF-8 text ({type(error).__name__})") from None
+
+
+# Each key of --rdzv-conf: how to read it, and the argument of `join` that it sets, if any.
+KEYS: dict[str, tuple[Callable[[str], object], str | None]] = {
+    "join_timeout": (parse_seconds, "timeout"),
+    "last_call_timeout": (parse_seconds, "last_call"),
+    "keep_alive_interval": (parse_seconds, None),
+    "keep_alive_max_attempt": (_count, None),
+    "read_timeout": (parse_seconds, None),
+    "close_timeout": (parse_seconds, None),
+    "heartbeat_timeout": (parse_seconds, None),
+    "timeout": (str, None),  # torchrun always adds this, and c10d ignores it too
+    "is_host": (str, None),
+    "store_type": (str, None),
+    "store": (_store_mode, None),
+    "token_file": (_token, "token"),
+    "name": (str, "name"),
+    "host": (str, "host"),
+    "topology": (str, "topology"),
+    "rank": (_count, "rank"),
+    "multiple_of": (_count, "multiple_of"),
+    "ttl": (parse_seconds, "ttl"),
+    "reconnect_grace": (parse_seconds, "reconnect_grace"),
+    "rejoin_timeout": (parse_seconds, "rejoin_timeout"),
+    "server_timeout": (parse_seconds, "server_timeout"),
+    "exit_timeout": (parse_seconds, "exit_timeout"),
+}
+
+
+@dataclass(frozen=True, repr=False)  # it may hold the token
+class Config:
+    joining: dict[str, Any]
+    relay: bool
+    read_timeout: float
+    close_timeout: float
+
+
+def read_config(parameters: RendezvousParameters) -> Config:
+    given = _read_keys(parameters.config)
+    if given.get("is_host", "").lower() in ("1", "true", "t", "yes", "y"):
+        log.warning("rdzv: is_host has no effect: no agent hosts the rendezvous, so start rdzv-server at the endpoint")
+    store = given.get("store", "rank0")
+    joining = {
+        "job": _job(parameters.run_id),
+        "size": (parameters.min_nodes, parameters.max_nodes),
+        "endpoint": (parameters.endpoint or "").strip() or None,
+        "address": parameters.local_addr or None,
+        "agree_on": f"store={store}",
+        "exit_timeout": math.inf,
+        "ttl": given.get("keep_alive_interval", _KEEP_ALIVE_INTERVAL)
+        * given.get("keep_alive_max_attempt", _KEEP_ALIVE_MAX_ATTEMPT),
+    }
+    joining |= {argument: value for key, value in given.items() if (argument := KEYS[key][1])}
+    return Config(joining, store == "relay", given.get("read_timeout", math.inf), given.get("close_timeout", 30))
+
+
+def _read_keys(config: dict[str, Any]) -> dict[str, Any]:
+    given = {}
+    for typed, value in config.items():
+        key = typed.strip().lower().replace("-", "_")
+        if key not in KEYS:
+            from difflib import get_close_matches
+
+            advice = "".join(f" (did you mean {match}?)" for match in get_close_matches(key, KEYS, n=1))
+            log.warning("rdzv: ignoring the unknown key %r in --rdzv-conf%s", typed, advice)
+            continue
+        try:
+            given[key] = KEYS[key][0](str(value).strip())
+        except ValueError as problem:
+            raise ValueError(f"--rdzv-conf {key}: {problem}") from None
+    return given
+
+
+def _job(run_id: str) -> str:
+    """torchrun's default id is `none`, under which two jobs on one server would meet."""
+    job = run_id.strip() if run_id.strip() not in ("", "none") else launchers.slurm_job_name()
+    if job is None:
+        raise ValueError("the job has no name: give every agent the same --rdzv-id, and no other job that one")
+    return job

@@ -1,0 +1,182 @@
+"""torchrun's rendezvous handler: one member for one agent."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from torch.distributed.elastic.rendezvous import api
+
+import rdzv
+from rdzv.handoff.torch.store import as_timedelta, prefer_batched_reads
+from rdzv.handoff.torchrun.agent_store import AgentStore
+from rdzv.handoff.torchrun.config import log, read_config
+from rdzv.handoff.torchrun.relay_thread import RelayThread
+from rdzv.session.application import Application
+
+_TORCH_ERRORS: dict[type[rdzv.Error], type[Exception]] = {
+    rdzv.Timeout: api.RendezvousTimeoutError,
+    rdzv.JobClosed: api.RendezvousClosedError,
+    rdzv.Unavailable: api.RendezvousConnectionError,
+    rdzv.StateLost: api.RendezvousStateError,
+}
+
+
+class Handler(api.RendezvousHandler):
+    def __init__(self, parameters: api.RendezvousParameters) -> None:
+        self._config = read_config(parameters)
+        application = Application(**self._config.joining)  # a mistake shows now, before anything has started
+        self._terms, self._options = application.terms, application.options
+        self._group: rdzv.Group | None = None
+        self._relay: RelayThread | None = None
+        self._ending: rdzv.Error | None = None  # of the current generation
+        self._newcomers_since: float | None = None
+        self._workers_running = False
+        self._closed = False
+        self._broken_exit: rdzv.Error | None = None
+
+    def get_backend(self) -> str:
+        return "rdzv"
+
+    def get_run_id(self) -> str:
+        return self._options.job
+
+    @property
+    def use_agent_store(self) -> bool:
+        return self._config.relay
+
+    def next_rendezvous(self) -> api.RendezvousInfo:
+        self._workers_running = False
+        self._stop_relay()
+        with self._as_torch_errors():
+            group = self._group = self._next_group()
+        self._ending = self._newcomers_since = None
+        group.on_failure(lambda error: self._on_failure(group, error))
+
+        store = AgentStore(group, self._pass_exit_barrier)
+        store.set_timeout(as_timedelta(self._config.read_timeout))
+        master = (group.master_addr, group.master_port)
+        if self._config.relay:
+            self._relay = RelayThread(group, _say)
+            master = self._relay.address
+        self._set_workers_variables(group)
+        self._workers_running = True
+        return api.RendezvousInfo(store, group.rank, group.size, api.RendezvousStoreInfo(*master))
+
+    def num_nodes_waiting(self) -> int:
+        """Above 0 makes the agent restart its workers without spending a restart. It costs no round trip.
+
+        It is above 0 only once the generation has ended, so that the end of our workers is nobody's first cause.
+        """
+        group = self._group
+        if group is None:
+            return 0
+        with self._as_torch_errors():
+            if isinstance(self._ending, rdzv.GroupFailed):
+                return 1
+            if self._ending is not None:
+                raise self._ending
+            if not self._is_time_to_grow(group):
+                return 0
+            newcomers = group.waiting
+            group.abort(f"{newcomers} more can join", kind="resize")
+        return max(newcomers, 1)
+
+    def is_closed(self) -> bool:
+        return self._closed
+
+    def set_closed(self) -> None:
+        self._close_as_failed("its agent closed the rendezvous")
+
+    def shutdown(self) -> bool:
+        """torchrun does not say how it went. If the workers have not reached the exit barrier, it has given up."""
+        if self._workers_running:
+            self._close_as_failed(_describe_giving_up(sys.exc_info()[1]))
+        self._stop_relay()
+        if self._group is not None:
+            self._group.leave()
+        broken_exit, self._broken_exit = self._broken_exit, None
+        if broken_exit is not None and sys.exc_info()[1] is None:  # torchrun logged it, and would now exit with 0
+            raise api.RendezvousError(f"the workers here succeeded, but the job did not: {broken_exit}")
+        return True
+
+    def _next_group(self) -> rdzv.Group:
+        if self._group is None:
+            os.environ.pop("RDZV_GENERATION", None)  # an agent is nobody's worker
+            return rdzv.join(**self._config.joining, on_wait=_say)
+        if self._ending is None:
+            self._group.abort("a worker failed, as torchrun's log on that host tells", kind="raised")
+        return self._group.rejoin()
+
+    def _on_failure(self, group: rdzv.Group, error: rdzv.Error) -> None:
+        if self._group is group:
+            self._ending = error
+        _say(str(error))
+
+    def _is_time_to_grow(self, group: rdzv.Group) -> bool:
+        """The workers carry on through the last call, in which more newcomers may come."""
+        if not group.waiting:
+            self._newcomers_since = None
+            return False
+        self._newcomers_since = self._newcomers_since or time.monotonic()
+        full = group.size + group.waiting >= self._terms.largest
+        return full or time.monotonic() - self._newcomers_since >= self._terms.last_call
+
+    def _pass_exit_barrier(self) -> None:
+        assert self._group is not None
+        self._workers_running = False
+        self._stop_relay(drain=True)
+        try:
+            self._group.close()
+        except rdzv.Error as error:
+            self._broken_exit = error
+            raise
+        self._closed = True
+
+    def _close_as_failed(self, reason: str) -> None:
+        self._workers_running, self._closed = False, True
+        if self._group is not None:
+            with suppress(rdzv.Error):
+                self._group.abort(reason, final=True, kind="raised", timeout=self._config.close_timeout)
+
+    def _stop_relay(self, *, drain: bool = False) -> None:
+        relay, self._relay = self._relay, None
+        if relay is not None:
+            relay.stop(drain=drain)
+
+    def _set_workers_variables(self, group: rdzv.Group) -> None:
+        """torchrun has no other way for a handler to reach the workers."""
+        prefer_batched_reads()
+        os.environ["RDZV_ENDPOINT"] = ",".join(map(str, self._options.endpoints))
+        if self._options.token is not None:
+            os.environ["RDZV_TOKEN"] = self._options.token
+        if os.environ.get("RDZV_JOB", "").strip() == group.job:  # else a bare join would land among the agents
+            os.environ["RDZV_GENERATION"] = str(group.generation)
+
+    @contextmanager
+    def _as_torch_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except rdzv.Error as error:
+            self._workers_running = False
+            if isinstance(error, rdzv.JobClosed):
+                self._closed = True
+                if not error.failed:  # torchrun's own exception for spares ends in a crash and exit code 1
+                    _say("the job has finished without this host")
+                    raise SystemExit(0) from None
+            raise _TORCH_ERRORS.get(type(error), api.RendezvousError)(str(error)) from None
+
+
+def _say(text: str) -> None:
+    log.warning("rdzv: %s", text)
+
+
+def _describe_giving_up(exception: BaseException | None) -> str:
+    failures = getattr(exception, "failures", None)
+    if not failures:
+        return f"its agent ended with {type(exception).__name__}: {exception}" if exception else "its agent ended"
+    rank, failure = min(failures.items(), key=lambda item: item[1].timestamp)
+    return f"worker {rank} (pid {failure.pid}) ended with code {failure.exitcode}, and torchrun had no restart left"

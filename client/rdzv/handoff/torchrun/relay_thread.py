@@ -1,0 +1,35 @@
+"""A relay for an agent that has no event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import rdzv
+
+
+class RelayThread:
+    def __init__(self, group: rdzv.Group, complain: Callable[[str], object]) -> None:
+        self._started: Future[tuple[str, int]] = Future()
+        self._drain: Future[bool] = Future()
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._serve(group, complain)), daemon=True)
+        self._thread.start()
+        self.address = self._started.result()
+
+    def stop(self, *, drain: bool = False) -> None:
+        self._drain.set_result(drain)
+        self._thread.join()
+
+    async def _serve(self, group: rdzv.Group, complain: Callable[[str], object]) -> None:
+        try:
+            from rendezvous.agent.relay import HOST, Relay
+
+            relay = Relay(group, complain)
+            await relay.start()
+        except Exception as error:
+            self._started.set_exception(error)
+            return
+        self._started.set_result((HOST, relay.port))
+        await relay.stop(drain=await asyncio.wrap_future(self._drain))

@@ -1,0 +1,223 @@
+"""A store as TCPStore clients see it: the same keys and queues, with that protocol's meanings and replies.
+
+Each result is the bytes to write to the client, so the server's port and an agent's relay need not look inside.
+Three commands are not on the wire. A barrier is `count` and then `await_count`, so that a retry cannot count twice.
+`watch` is a wait that takes no queue item's wake-up from those who would pop it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+
+from rdzv.protocol.errors import InvalidRequest
+from rdzv.protocol.framing import Reply
+from rdzv.protocol.operations import INT64_MAX, INT64_MIN
+from rdzv.protocol.tcpstore import NOT_READY, READY, encode_blobs, encode_number
+from rendezvous.core.context import Context
+from rendezvous.core.limits import ENTRY_BYTES, Account
+from rendezvous.core.sessions import Request, Wait
+from rendezvous.core.store import Store
+from rendezvous.core.wording import listing, quote
+
+_LEADING_INTEGER = re.compile(rb"\s*([+-]?)0*([0-9]{1,20})")
+_RAW_KEY = "\0"  # marks a key that is no UTF-8, kept as Latin-1
+_BLOB_HEAD_BYTES = 8
+_NOTHING, _READY, _NOT_READY = Reply("ok", b""), Reply("ok", READY), Reply("ok", NOT_READY)
+
+# How many keys and values each command takes. None is any number.
+_SHAPES: dict[str, tuple[int | None, int | None]] = {
+    **dict.fromkeys(("set", "append", "queue_push"), (1, 1)),
+    **dict.fromkeys(("get", "add", "delete_key", "queue_pop", "queue_len", "count", "await_count", "watch"), (1, 0)),
+    **dict.fromkeys(("check", "wait", "multi_get"), (None, 0)),
+    **dict.fromkeys(("num_keys", "list_keys"), (0, 0)),
+    "compare_set": (1, 2),
+    "multi_set": (None, None),
+    "ping": (0, 1),
+}
+
+
+class TcpStoreRequests:
+    """`written` and `pushed` commit a request and wake every kind of waiter, these included."""
+
+    def __init__(
+        self,
+        context: Context,
+        store: Store,
+        waits_account: Account,
+        written: Callable[[Request, Reply, Iterable[str]], None],
+        pushed: Callable[[Request, Reply, str], None],
+    ) -> None:
+        self._context = context
+        self._store = store
+        self._written = written
+        self._pushed = pushed
+        self.account = waits_account
+        # By key, then by the count that they wait for, or None for the key itself.
+        self.waits: dict[str, dict[int | None, dict[_Wait, None]]] = {}
+
+    def serve(self, request: Request, command: str, raw_keys: list[bytes], values: list[bytes], number: int) -> None:
+        _check_shape(command, len(raw_keys), len(values))
+        keys = list(map(_as_text, raw_keys))
+        self._store.check_keys(keys)
+        store = self._store
+        match command:
+            case "set" | "multi_set":
+                store.set_many(zip(keys, values, strict=True))
+                self._written(request, _NOTHING, keys)
+            case "append":
+                store.append(keys[0], values[0])
+                self._written(request, _NOTHING, keys)
+            case "add":
+                self._written(request, _reply(encode_number(self._add(keys[0], number))), keys)
+            case "count":
+                self._add(keys[0], 1)
+                self._written(request, _NOTHING, keys)
+            case "compare_set":
+                self._compare_set(request, keys[0], *values)
+            case "delete_key":
+                request.commit(_reply(encode_number(store.delete(keys[0]))))
+            case "get" | "multi_get":
+                request.answer(_reply(self._blobs([store.values.get(key, b"") for key in keys])))
+            case "check":
+                request.answer(_READY if all(map(self._is_present, keys)) else _NOT_READY)
+            case "wait" | "watch":
+                missing = [key for key in keys if not self._is_present(key)]
+                self._wait(request, missing, None, takes_push=command == "wait")
+            case "await_count":
+                self._wait(request, [] if (self._counter(keys[0]) or 0) >= number else keys, number, takes_push=False)
+            case "num_keys":
+                request.answer(_reply(encode_number(len(store.values))))
+            case "list_keys":
+                listed = self._blobs(list(map(_as_bytes, store.values)))
+                request.answer(_reply(encode_number(len(store.values)) + listed))
+            case "queue_push":
+                store.push(keys[0], values[0])
+                self._pushed(request, _NOTHING, keys[0])
+            case "queue_pop" if keys[0] in store.queues:
+                length = encode_number(len(store.queues[keys[0]]))
+                request.commit(_reply(length + encode_blobs([store.pop(keys[0])])))
+            case "queue_pop" | "queue_len":
+                request.answer(_reply(encode_number(len(store.queues.get(keys[0], ())))))
+            case "ping":
+                request.answer(_reply(values[0]))
+
+    def on_write(self, key: str) -> None:
+        for count, waits in list(self.waits.get(key, {}).items()):
+            if count is None or (self._counter(key) or 0) >= count:
+                for wait in list(waits):
+                    wait.seen(key)
+
+    def on_push(self, key: str) -> None:
+        """A client pops after its wait is over, and fails if the queue is empty. So an item ends only one wait."""
+        taken = False
+        for wait in list(self.waits.get(key, {}).get(None, ())):
+            if not (taken and wait.takes_push):
+                taken |= wait.takes_push
+                wait.seen(key)
+
+    def clear(self, reply: Reply) -> None:
+        for by_count in self.waits.values():
+            for waits in by_count.values():
+                for wait in waits:
+                    wait.request.answer(reply)
+        self.waits.clear()
+
+    def _is_present(self, key: str) -> bool:
+        return key in self._store.values or key in self._store.queues
+
+    def _wait(self, request: Request, keys: list[str], count: int | None, takes_push: bool) -> None:
+        if keys:
+            request.wait = _Wait(self, request, keys, count, takes_push)
+        else:
+            request.answer(_READY)
+
+    def _counter(self, key: str) -> int | None:
+        """The number that the value starts with, as C's `strtoll` reads it."""
+        match = _LEADING_INTEGER.match(self._store.values.get(key, b"0"))
+        number = int(match[1] + match[2]) if match else None
+        return number if number is not None and INT64_MIN <= number <= INT64_MAX else None
+
+    def _add(self, key: str, amount: int) -> int:
+        current = self._counter(key)
+        if current is None:
+            raise InvalidRequest(f"cannot add to key {quote(key)}: its value is not a 64-bit integer")
+        total = (current + amount - INT64_MIN) % 2**64 + INT64_MIN
+        self._store.set(key, b"%d" % total)
+        return total
+
+    def _compare_set(self, request: Request, key: str, expected: bytes, desired: bytes) -> None:
+        if self._store.values.get(key, b"") == expected:
+            self._store.set(key, desired)
+            self._written(request, _reply(encode_blobs([desired])), (key,))
+        else:
+            request.answer(_reply(encode_blobs([self._store.values.get(key, expected)])))
+
+    def _blobs(self, blobs: list[bytes]) -> bytes:
+        size = sum(map(len, blobs)) + _BLOB_HEAD_BYTES * len(blobs)
+        self._context.limits.check("max_frame_bytes", size, "the size of the reply")
+        return encode_blobs(blobs)
+
+
+class _Wait(Wait):
+    """Over once each key has been seen, even if one was deleted again."""
+
+    __slots__ = ("_count", "_missing", "_owner", "_weight", "request", "takes_push")
+
+    def __init__(
+        self, owner: TcpStoreRequests, request: Request, keys: list[str], count: int | None, takes_push: bool
+    ) -> None:
+        self._weight = 2 * ENTRY_BYTES * len(keys) + sum(map(len, keys))
+        owner.account.charge(self._weight)
+        self._owner = owner
+        self._missing = dict.fromkeys(keys)
+        self._count = count
+        self.request = request
+        self.takes_push = takes_push
+        for key in self._missing:
+            owner.waits.setdefault(key, {}).setdefault(count, {})[self] = None
+
+    def seen(self, key: str) -> None:
+        self._unfile(key)
+        del self._missing[key]
+        if not self._missing:
+            self.withdraw(self.request)
+            self.request.answer(_READY)
+
+    def withdraw(self, request: Request) -> None:
+        self._owner.account.adjust(-self._weight)
+        for key in self._missing:
+            self._unfile(key)
+
+    def describe(self) -> str:
+        return f"for {listing(map(quote, self._missing), len(self._missing), shown=8)} for a TCPStore client"
+
+    def _unfile(self, key: str) -> None:
+        by_count = self._owner.waits[key]
+        del by_count[self._count][self]
+        if not by_count[self._count]:
+            del by_count[self._count]
+        if not by_count:
+            del self._owner.waits[key]
+
+
+def _check_shape(command: str, keys: int, values: int) -> None:
+    shape = _SHAPES.get(command)
+    if shape is None or (keys, values) != tuple(keys if count is None else count for count in shape):
+        raise InvalidRequest(f"there is no TCPStore command {quote(command)} with {keys} keys and {values} values")
+
+
+def _reply(data: bytes) -> Reply:
+    return Reply("ok", data, len(data))
+
+
+def _as_text(key: bytes) -> str:
+    try:
+        text = key.decode()
+    except UnicodeDecodeError:
+        text = _RAW_KEY
+    return _RAW_KEY + key.decode("latin-1") if text.startswith(_RAW_KEY) else text
+
+
+def _as_bytes(key: str) -> bytes:
+    return key[1:].encode("latin-1", "replace") if key.startswith(_RAW_KEY) else key.encode()

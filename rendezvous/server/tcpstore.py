@@ -1,0 +1,169 @@
+"""One connection of a stock TCPStore client, to the server's own port or to an agent's relay.
+
+It turns the client's requests into commands for the core, and writes what comes back. The protocol has no error
+reply, so any error closes the connection. Replies have no ids either, so one is awaited at a time; only waits, whose
+replies may be overtaken, and writes, which have none, run ahead.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Hashable
+from enum import Enum, auto
+from typing import cast
+
+from rdzv.protocol.errors import Error, LimitError
+from rdzv.protocol.tcpstore import WAIT_CANCELLED, Bounds, Command, CommandReader
+
+_WRITES = frozenset({"set", "multi_set", "append", "queue_push", "count"})
+_WAITS = frozenset({"wait", "await_count"})
+_WRITES_AHEAD_MAX = _WAITS_MAX = 64
+_WRITE_BYTES_AHEAD_MAX = 2**20
+_UNREAD_BYTES_MAX = 2**16
+
+
+class _State(Enum):
+    OPEN = auto()
+    DRAINING = auto()  # the client has gone, but the writes that it sent last still count
+    CLOSED = auto()
+
+
+class TcpStoreConnection(asyncio.Protocol):
+    """A subclass carries the commands, in order, and calls `answered` for each, never from within `carry`."""
+
+    transport: asyncio.Transport
+
+    def __init__(self, bounds: Bounds) -> None:
+        self._reader = CommandReader(bounds)
+        self._state = _State.OPEN
+        self._writes: dict[Hashable, int] = {}  # tickets, and their bytes
+        self._waits: set[Hashable] = set()
+        self._awaited: Hashable = None
+        self._writable = True
+        self._unread_bytes = 0
+
+    @abstractmethod
+    def validated(self) -> None: ...
+
+    @abstractmethod
+    def carry(self, command: Command) -> Hashable:
+        """Returns a ticket for the command."""
+
+    @abstractmethod
+    def abandon(self, ticket: Hashable) -> None: ...
+
+    @abstractmethod
+    def refused(self, error: Error) -> None:
+        """Say why the connection is about to be closed."""
+
+    @abstractmethod
+    def finished(self) -> None:
+        """Nothing more will be carried."""
+
+    def answer_locally(self, command: Command) -> bytes | None:
+        return None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.transport.set_write_buffer_limits(high=0)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._state is _State.OPEN:
+            self._state, self._writable = _State.DRAINING, True
+            self._serve()
+
+    def data_received(self, data: bytes) -> None:
+        if self._state is _State.OPEN:
+            self._reader.feed(data)
+            self._unread_bytes += len(data)
+            self._serve()
+
+    def pause_writing(self) -> None:
+        self._writable = False
+
+    def resume_writing(self) -> None:
+        self._writable = True
+        asyncio.get_running_loop().call_soon(self._serve)
+
+    def answered(self, ticket: Hashable, result: bytes | Error) -> None:
+        if ticket == self._awaited:
+            self._awaited = None
+        elif ticket in self._waits:
+            self._waits.remove(ticket)
+        elif self._writes.pop(ticket, None) is None:
+            return  # a wait that was cancelled
+        if isinstance(result, Error):
+            self._refuse(result)
+        else:
+            self._write(result)
+            self._serve()
+
+    def close(self) -> None:
+        if self._state is not _State.CLOSED:
+            self._state = _State.CLOSED
+            self._cancel_waits()
+            self._awaited = None
+            self._writes.clear()
+            if self._writable:
+                self.transport.close()
+            else:
+                self.transport.abort()
+            self.finished()
+
+    def _may_serve(self) -> bool:
+        ahead = len(self._writes) >= _WRITES_AHEAD_MAX or sum(self._writes.values()) > _WRITE_BYTES_AHEAD_MAX
+        return self._state is not _State.CLOSED and self._writable and self._awaited is None and not ahead
+
+    def _serve(self) -> None:
+        try:
+            while self._may_serve():
+                command = self._reader.next_command()
+                if command is None:
+                    self._on_input_used_up()
+                    return
+                self._obey(command)
+        except Error as error:
+            self._refuse(error)
+        if self._unread_bytes > _UNREAD_BYTES_MAX and not self.transport.is_closing():
+            self.transport.pause_reading()
+
+    def _on_input_used_up(self) -> None:
+        if self._unread_bytes > _UNREAD_BYTES_MAX and not self.transport.is_closing():
+            self.transport.resume_reading()
+        self._unread_bytes = 0
+        if self._state is _State.DRAINING and not self._writes:
+            self.close()
+
+    def _obey(self, command: Command) -> None:
+        if command.name == "validate":
+            self.validated()
+        elif command.name == "cancel_wait":  # answered here, so that the client's timeout holds whatever happens
+            self._cancel_waits()
+            self._write(WAIT_CANCELLED)
+        elif command.name == "barrier":
+            self._obey(command._replace(name="count"))
+            self._obey(command._replace(name="await_count"))
+        elif command.name in _WRITES:
+            self._writes[self.carry(command)] = sum(map(len, command.keys)) + sum(map(len, command.values))
+        elif command.name in _WAITS:
+            if len(self._waits) == _WAITS_MAX:
+                raise LimitError(f"a TCPStore connection may have at most {_WAITS_MAX} waits at once")
+            self._waits.add(self.carry(command))
+        elif not self._waits and (result := self.answer_locally(command)) is not None:
+            self._write(result)
+        else:
+            self._awaited = self.carry(command)
+
+    def _cancel_waits(self) -> None:
+        waits, self._waits = self._waits, set()
+        for ticket in waits:
+            self.abandon(ticket)
+
+    def _write(self, data: bytes) -> None:
+        if data and not self.transport.is_closing():
+            self.transport.write(data)
+
+    def _refuse(self, error: Error) -> None:
+        self.refused(error)
+        self.close()
