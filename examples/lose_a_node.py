@@ -17,11 +17,11 @@ def start_agent(checkpoint: Path, *options: str) -> subprocess.Popen[str]:
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 
 
-def final_weights(agent: subprocess.Popen[str]) -> str:
+def final_weights(agent: subprocess.Popen[str], size: int) -> str:
     output = agent.communicate()[0]
     print(output, end="")
-    if agent.returncode:
-        sys.exit(f"An agent exited with {agent.returncode}.")
+    if agent.returncode or f"of {size} starts" not in output:
+        sys.exit(f"An agent did not finish in a gang of {size}.")
     return str(re.findall(r"weights (.*)", output)[-1])
 
 
@@ -35,8 +35,8 @@ with TemporaryDirectory() as folder, rendezvous.serve() as server:
     print("Killing node0.", flush=True)
     victim.kill()
     victim.communicate()
-    results = {final_weights(agent) for agent in survivors}
-    undisturbed = final_weights(start_agent(Path(folder, "alone.pt"), *job, "alone"))
+    results = {final_weights(agent, 2) for agent in survivors}
+    undisturbed = final_weights(start_agent(Path(folder, "alone.pt"), *job, "alone"), 1)
 
 if results != {undisturbed}:
     sys.exit("The results differ.")

@@ -22,12 +22,14 @@ def imports_of(folder):
 @pytest.mark.parametrize(
     ("folder", "forbidden"),
     [
-        ("client/rdzv", {"rendezvous", "loadtest"}),
+        ("client/rdzv/blocking", {"rendezvous", "rdzv.aio"}),
+        ("client/rdzv/aio", {"rendezvous", "rdzv.blocking"}),
+        ("client/rdzv/handoff/torch", {"rendezvous"}),
         ("client/rdzv/protocol", {*INPUT_AND_OUTPUT, "os", "rdzv.session", "rdzv.host"}),
-        ("client/rdzv/session", {*INPUT_AND_OUTPUT - {"socket"}, "rdzv.aio", "rdzv.blocking"}),
+        ("client/rdzv/session", {*INPUT_AND_OUTPUT - {"socket"}, "rendezvous", "rdzv.aio", "rdzv.blocking"}),
         ("rendezvous/core", {*INPUT_AND_OUTPUT, *SERVICE, "os", "random", "pydantic", "rdzv.session"}),
         ("rendezvous/journal", SERVICE - {"rendezvous.journal"}),
-        ("rendezvous/agent", {"rendezvous.cli", "rendezvous.core"}),
+        ("rendezvous/agent", {"rendezvous.cli"}),
         ("rendezvous/server", {"rendezvous.cli", "rendezvous.agent"}),
     ],
 )

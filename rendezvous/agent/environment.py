@@ -9,7 +9,7 @@ import rdzv.aio
 from rendezvous.agent import relay
 
 
-def shared_variables(slots: int, for_joining: dict[str, str | None]) -> dict[str, str]:
+def shared_variables(slots: int, joining: dict[str, object]) -> dict[str, str]:
     """The agent's own, with torchrun's defaults beneath and what a bare `rdzv.join()` needs on top."""
     defaults = {
         "GLOO_ENABLE_STORE_V2_API": "1",  # gloo then reads its peers' addresses in batches
@@ -19,7 +19,8 @@ def shared_variables(slots: int, for_joining: dict[str, str | None]) -> dict[str
     }
     if slots > 1:  # else each worker would start a thread for every core
         defaults["OMP_NUM_THREADS"] = "1"
-    return defaults | os.environ | {name: value for name, value in for_joining.items() if value is not None}
+    passed_on = {f"RDZV_{name.upper()}": str(value) for name, value in joining.items() if value is not None}
+    return defaults | os.environ | passed_on
 
 
 def worker_variables(group: rdzv.aio.Group, slot: int, error_file: Path, relay_port: int | None) -> dict[str, str]:

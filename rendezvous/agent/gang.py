@@ -15,6 +15,7 @@ from typing import Any
 
 import rdzv
 import rdzv.aio
+from rdzv.protocol.messages import Terms
 from rendezvous.agent.output import Console
 from rendezvous.agent.watch import Watch
 from rendezvous.agent.workers import Program, Workers
@@ -36,21 +37,21 @@ class Agent:
         join: Callable[[], Awaitable[rdzv.aio.Group]],
         program: Program,
         console: Console,
-        *,
-        largest_size: int,
-        last_call: float,
+        terms: Terms,
     ) -> None:
         self._join = join
         self._program = program
         self._console = console
-        self._largest_size = largest_size
-        self._last_call = last_call
+        self._terms = terms
+        self._watch: Watch | None = None
         self._group: rdzv.aio.Group | None = None
         self._workers: Workers | None = None
         self._interruption: asyncio.Future[signal.Signals] = asyncio.get_running_loop().create_future()
 
     def interrupt(self, number: signal.Signals) -> None:
         """Pass the signal to the workers and leave the job. A second one kills them."""
+        if self._watch is not None:
+            self._watch.end()  # whatever now befalls the workers is part of leaving
         if not self._interruption.done():
             self._interruption.set_result(number)
         elif self._workers is not None:
@@ -66,7 +67,7 @@ class Agent:
         racing: list[asyncio.Future[Any]] = [serving, self._interruption]
         try:
             await asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED)
-            if serving.done():
+            if not self._interruption.done():
                 return serving.result()
             serving.cancel()
             await asyncio.gather(serving, return_exceptions=True)
@@ -90,16 +91,16 @@ class Agent:
     async def _run_generation(self, group: rdzv.aio.Group) -> bool:
         """Returns whether every worker on every host succeeded."""
         self._console.say(_describe_start(group))
-        watch = Watch(group, self._largest_size, self._last_call)
-        workers = Workers(self._program, group, self._console, watch.worker_exited)
+        watch = self._watch = Watch(group, self._terms)
+        self._workers = Workers(self._program, group, self._console, watch.worker_exited)
         try:
-            await workers.start()
-            self._workers = workers
+            await self._workers.start()
             await watch.outcome
             await self._stop_workers()  # whatever they have left running
             await group.close(timeout=math.inf)
         except rdzv.GroupFailed as failure:
-            self._console.say(with_detail(str(failure), failure.detail))
+            is_last = group.restarts == self._terms.max_restarts  # then the job's outcome will bring the detail
+            self._console.say(with_detail(str(failure), "" if is_last else failure.detail))
             await self._stop_workers()
             return False
         finally:

@@ -1,11 +1,13 @@
 """The parent of one generation's workers, which sees to it that none of their processes outlives the agent.
 
-It is a small program of its own, in its own session, so it survives a SIGKILL of the agent and finds its stdin
-closed. On Linux it adopts orphans, so that whatever a worker has started stays among its descendants. It exits
+It is a small program of its own, in its own session, so it survives a SIGKILL of the agent and finds their
+socket closed. On Linux it adopts orphans, so that whatever a worker has started stays among its descendants. It exits
 when it has none left.
 
-Each line is a JSON array. In: `["start", ...]`, then `["forward", SIGNAL]` or `["stop", SIGNAL, SECONDS]`.
-Out: `["exited", SLOT, PID, CODE]`, where a negative code is a signal, or `["unstartable", SLOT, REASON]`.
+That socket is its stdin, since anything in a Python process may print. Each line on it is a JSON array.
+ In: `["start", ...]`, then `["forward", SIGNAL]` or `["stop", SIGNAL, SECONDS]`.
+Out: `["exited", SLOT, PID, CODE]`, where a negative code is a signal, `["unstartable", SLOT, REASON]`, and
+`["killing", PIDS]`.
 """
 
 from __future__ import annotations
@@ -24,6 +26,7 @@ from typing import Any
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _KILL_AGAIN_SECONDS = 0.05  # a process may fork between being listed and being killed
+_PIDS_TOLD = 16
 _STDIN = 0
 
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
@@ -34,13 +37,15 @@ def adopt_orphans() -> None:
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def signal_descendants(*signals: int) -> None:
+def signal_descendants(*signals: int) -> list[int]:
     import psutil
 
-    for process in psutil.Process().children(recursive=True):
+    descendants = psutil.Process().children(recursive=True)
+    for process in descendants:
         with suppress(psutil.Error):
             for number in signals:
                 process.send_signal(number)
+    return [process.pid for process in descendants]
 
 
 def _die_with_parent() -> None:
@@ -53,7 +58,7 @@ class Keeper:
         self._workers: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}  # by pid, with their slots
         self._kill_at = math.inf
         self._unread = b""
-        self._started = False
+        self._started = self._killing = False
 
     def run(self) -> None:
         adopt_orphans()
@@ -68,11 +73,16 @@ class Keeper:
         sources = [_STDIN, child_exited]
         while self._reap() or not self._started:
             if time.monotonic() >= self._kill_at:
-                signal_descendants(signal.SIGKILL)
+                pids = signal_descendants(signal.SIGKILL)
+                if not self._killing:
+                    self._killing = True
+                    _tell("killing", pids[:_PIDS_TOLD])
                 self._kill_at = time.monotonic() + _KILL_AGAIN_SECONDS
             delay = max(self._kill_at - time.monotonic(), 0)
             for source in select.select(sources, [], [], min(delay, 3600))[0]:
-                data = os.read(source, 65536)
+                data = b""
+                with suppress(ConnectionError):
+                    data = os.read(source, 65536)
                 if source == _STDIN and data:
                     self._obey(data)
                 elif source == _STDIN:
@@ -92,6 +102,7 @@ class Keeper:
                     for pid in self._workers:
                         os.kill(pid, number)
                 case ["stop", number, seconds]:
+                    self._started = True  # or now never will
                     self._kill_at = min(self._kill_at, time.monotonic() + seconds)
                     signal_descendants(number, signal.SIGCONT)  # a stopped process must wake to obey
 
@@ -131,8 +142,8 @@ class Keeper:
 
 
 def _tell(*message: Any) -> None:
-    with suppress(BrokenPipeError):
-        os.write(sys.stdout.fileno(), json.dumps(message).encode() + b"\n")
+    with suppress(ConnectionError):
+        os.write(_STDIN, json.dumps(message).encode() + b"\n")
 
 
 if __name__ == "__main__":

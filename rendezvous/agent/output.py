@@ -10,6 +10,7 @@ import os
 import re
 import select
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -22,7 +23,8 @@ STDOUT, STDERR = 1, 2
 _READ_BYTES = _LINE_BYTES_MAX = 64 * 1024
 _TAIL_BYTES, _TAIL_LINES = 8192, 20
 _FOLDER_NAME_LENGTH_MAX = 200
-_FLUSH_SECONDS = 5.0
+_BACKLOG_READS_MAX = 16
+_LOOK_AGAIN_SECONDS = 0.5
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\n|\r)")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -34,6 +36,7 @@ class Console:
     def __init__(self) -> None:
         self._lock = threading.Lock()  # one for both, which are often the same file
         self._messages: SimpleQueue[bytes] = SimpleQueue()
+        self.copiers: set[threading.Thread] = set()
         self._speaker = threading.Thread(target=self._speak, name="rdzv-console", daemon=True)
         self._speaker.start()
 
@@ -46,9 +49,11 @@ class Console:
         with self._lock, suppress(OSError):  # the reader of our output may go; the job need not
             _write_all(descriptor, data)
 
-    def close(self) -> None:
+    def close(self, patience: float | None) -> None:
+        """Wait until all output is out, or each part of it for `patience` seconds."""
         self._messages.put(b"")
-        self._speaker.join(_FLUSH_SECONDS)
+        for thread in (*self.copiers, self._speaker):
+            thread.join(patience)
 
     def _speak(self) -> None:
         while message := self._messages.get():
@@ -56,26 +61,62 @@ class Console:
 
 
 class Stream:
-    """A pipe from one worker, copied to `sink` until everything that holds its other end has exited."""
+    """A pipe from one worker, copied to `sink`."""
 
-    def __init__(self, sink: Callable[[bytes], None]) -> None:
+    def __init__(self, console: Console, sink: Callable[[bytes], None]) -> None:
         self._reader, self.writer = os.pipe()
+        os.set_blocking(self._reader, False)
+        self._console = console
         self._sink = sink
+        self._reading = threading.Lock()
+        self._backlog: deque[bytes] = deque()  # read, and not yet given to the sink
         self._tail = b""
+        self._ended = self._finishing = False
         self.drained: Future[None] = Future()
         self.drained.set_running_or_notify_cancel()
-        threading.Thread(target=self._copy, name="rdzv-output", daemon=True).start()
+        copier = threading.Thread(target=self._copy, name="rdzv-output", daemon=True)
+        console.copiers.add(copier)
+        copier.start()
 
     def last_lines(self) -> list[str]:
+        """Up to the last byte written, however far behind the sink is."""
+        for _ in range(_BACKLOG_READS_MAX):
+            if not self._read():
+                break
         text = _COLOUR.sub("", self._tail.decode(errors="replace"))
         return [line.rstrip() for line in text.splitlines() if line.strip()][-_TAIL_LINES:]
 
+    def finish(self) -> None:
+        """The workers are gone. Stop once the pipe is empty, even if one has handed its end to a stranger."""
+        self._finishing = True
+
+    def _read(self) -> bool:
+        with self._reading, suppress(BlockingIOError):
+            if not self._ended and (data := os.read(self._reader, _READ_BYTES)):
+                self._tail = (self._tail + data)[-_TAIL_BYTES:]
+                self._backlog.append(data)
+                return True
+            self._ended = True
+        return False
+
     def _copy(self) -> None:
-        while data := os.read(self._reader, _READ_BYTES):
-            self._tail = (self._tail + data)[-_TAIL_BYTES:]
-            self._sink(data)
+        poller = select.poll()
+        poller.register(self._reader, select.POLLIN)
+        while True:
+            finishing = self._finishing
+            if not self._backlog:
+                self._read()
+            if self._backlog:
+                self._sink(self._backlog.popleft())
+            elif self._ended or finishing:
+                break
+            else:
+                poller.poll(1000 * _LOOK_AGAIN_SECONDS)
+        with self._reading:
+            self._ended = True
+            os.close(self._reader)
         self._sink(b"")
-        os.close(self._reader)
+        self._console.copiers.discard(threading.current_thread())
         self.drained.set_result(None)
 
 

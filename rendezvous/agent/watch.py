@@ -11,18 +11,16 @@ from typing import Any
 import rdzv
 import rdzv.aio
 from rdzv.protocol.errors import FailureKind
+from rdzv.protocol.messages import Terms
 from rendezvous.agent.failures import Failure
-
-_ECHO_SECONDS = 2.0  # how long a failure that looks like an echo waits for the real one to be reported
 
 
 class Watch:
     """`outcome` is set when all of this host's workers have succeeded, or raises why the generation is over."""
 
-    def __init__(self, group: rdzv.aio.Group, largest_size: int, last_call: float) -> None:
+    def __init__(self, group: rdzv.aio.Group, terms: Terms) -> None:
         self._group = group
-        self._largest_size = largest_size
-        self._last_call = last_call
+        self._terms = terms
         self._successes = 0
         self._any_exited = False
         self._tasks: list[asyncio.Task[None]] = []
@@ -33,16 +31,18 @@ class Watch:
         self._consider_growing(group.waiting)
 
     def worker_exited(self, failure: Failure | None) -> None:
+        if self.outcome.done():
+            return
         self._any_exited = True
         if failure is not None:
-            delay = _ECHO_SECONDS if failure.is_echo else 0
-            self._start(self._report(delay, failure.kind, failure.reason, "\n".join(failure.last_lines)))
+            self._start(self._report(failure.hold_seconds, failure.kind, failure.reason, "\n".join(failure.last_lines)))
             return
         self._successes += 1
-        if self._successes == len(self._group.worker_ranks) and not self.outcome.done():
+        if self._successes == len(self._group.worker_ranks):
             self.outcome.set_result(None)
 
     def end(self) -> None:
+        """Report nothing more."""
         self.outcome.cancel()
         for task in self._tasks:
             task.cancel()
@@ -55,12 +55,12 @@ class Watch:
         """The workers carry on through the last call, in which more newcomers may come."""
         if self.outcome.done():
             return
-        full = self._group.size + waiting >= self._largest_size
+        full = self._group.size + waiting >= self._terms.largest
         if self._growth is not None and (full or not waiting):
             self._growth.cancel()
             self._growth = None
         if waiting and self._growth is None:
-            self._growth = self._start(self._grow(0 if full else self._last_call))
+            self._growth = self._start(self._grow(0 if full else self._terms.last_call))
 
     async def _grow(self, delay: float) -> None:
         await asyncio.sleep(delay)

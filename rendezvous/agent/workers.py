@@ -6,12 +6,14 @@ import asyncio
 import json
 import os
 import signal
+import socket
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import gettempdir
+from typing import Any
 
 import rdzv.aio
 from rendezvous.agent import keeper
@@ -20,8 +22,8 @@ from rendezvous.agent.failures import Failure, recorded_exception
 from rendezvous.agent.output import STDERR, STDOUT, Console, LogFile, PrefixedLines, Stream, log_folder
 from rendezvous.agent.relay import Relay
 
-_TAIL_SECONDS = 0.03  # a worker's own children may keep its stderr open
-_DRAIN_SECONDS = 10.0
+_DRAIN_SECONDS = 1.0
+_KILL_AGAIN_SECONDS = 0.03
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,7 @@ class Program:
 
 
 class Workers:
-    """`on_exit` is called once for each slot: with the failure, or with None for a clean exit."""
-
-    _keeper: asyncio.subprocess.Process
-    _watching: asyncio.Task[None]
+    """`on_exit` is called for each worker that ends of itself: with the failure, or with None for a clean exit."""
 
     def __init__(
         self, program: Program, group: rdzv.aio.Group, console: Console, on_exit: Callable[[Failure | None], None]
@@ -48,39 +47,23 @@ class Workers:
         self._group = group
         self._console = console
         self._on_exit = on_exit
-        self._running = set(range(len(group.worker_ranks)))
-        self._streams = [(self._stream(rank, STDOUT), self._stream(rank, STDERR)) for rank in group.worker_ranks]
-        self._error_files = [Path(gettempdir(), f"rdzv-{os.urandom(12).hex()}.json") for _ in self._running]
+        self._ranks = group.worker_ranks
+        self._error_files = [Path(gettempdir(), f"rdzv-{os.urandom(12).hex()}.json") for _ in self._ranks]
+        self._streams: list[Stream] = []  # each slot's stdout, then its stderr
         self._relay: Relay | None = None
+        self._to_keeper: asyncio.StreamWriter | None = None
+        self._watching: asyncio.Task[None] | None = None
         self._successes = 0
         self._stopping = False
 
     async def start(self) -> None:
-        relay_port = None
-        if self._program.relay:
-            self._relay = Relay(self._group, self._console.say)
-            await self._relay.start()
-            relay_port = self._relay.port
-        writers = [stream.writer for pair in self._streams for stream in pair]
-        keeper.adopt_orphans()  # in case the keeper is the one that is killed
         try:
-            self._keeper = await asyncio.create_subprocess_exec(
-                sys.executable,
-                keeper.__file__,
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                pass_fds=writers,
-                start_new_session=True,
-            )
+            await self._start()
+        except OSError as error:
+            self._on_exit(Failure("raised", f"the workers could not be started: {error}"))
         finally:
-            for writer in writers:
-                os.close(writer)
-        workers = [
-            (worker_variables(self._group, slot, self._error_files[slot], relay_port), stdout.writer, stderr.writer)
-            for slot, (stdout, stderr) in enumerate(self._streams)
-        ]
-        self._tell("start", self._program.command, self._program.environment, workers)
-        self._watching = asyncio.create_task(self._watch())
+            for stream in self._streams:
+                os.close(stream.writer)
 
     def forward(self, number: signal.Signals) -> None:
         self._tell("forward", number)
@@ -89,61 +72,88 @@ class Workers:
         self._tell("stop", signal.SIGKILL, 0)
 
     async def stop(self, number: signal.Signals = signal.SIGTERM) -> None:
-        """Returns when no process that any worker started is left, and their output is out."""
-        succeeded = self._successes == len(self._streams)
+        """Returns when no process that any worker started is left."""
         if not self._stopping:
             self._stopping = True
             self._tell("stop", number, self._program.stop_timeout)
-        await asyncio.shield(self._watching)
+        if self._watching is not None:
+            await asyncio.shield(self._watching)
+        if self._to_keeper is not None:
+            self._to_keeper.close()
         if self._relay is not None:
-            await self._relay.stop(drain=succeeded)
+            await self._relay.stop(drain=self._successes == len(self._ranks))
         for error_file in self._error_files:
             with suppress(OSError):
                 error_file.unlink()
-        drained = [asyncio.wrap_future(stream.drained) for pair in self._streams for stream in pair]
-        await asyncio.wait(drained, timeout=_DRAIN_SECONDS)
+        for stream in self._streams:
+            stream.finish()
+        if self._streams:  # for the order of lines only: what is slower still comes out later
+            await asyncio.wait([asyncio.wrap_future(each.drained) for each in self._streams], timeout=_DRAIN_SECONDS)
 
-    def _stream(self, rank: int, descriptor: int) -> Stream:
-        lines = PrefixedLines(self._console, descriptor, rank)
-        if self._program.log_dir is None:
-            return Stream(lines)
-        folder = log_folder(self._program.log_dir, self._group.job, self._group.generation)
-        name = f"rank-{rank}.{'stdout' if descriptor == STDOUT else 'stderr'}"
-        return Stream(LogFile(folder / name, self._console, lines))
+    async def _start(self) -> None:
+        if self._program.relay:
+            relay = Relay(self._group, self._console.say)
+            await relay.start()
+            self._relay = relay
+        workers = []
+        for slot, rank in enumerate(self._ranks):
+            variables = worker_variables(self._group, slot, self._error_files[slot], self._relay and self._relay.port)
+            workers.append((variables, self._open_stream(rank, STDOUT), self._open_stream(rank, STDERR)))
+
+        keeper.adopt_orphans()  # in case the keeper is the one that is killed
+        ours, theirs = socket.socketpair()
+        with theirs:
+            from_keeper, self._to_keeper = await asyncio.open_connection(sock=ours)
+            process = await asyncio.create_subprocess_exec(
+                sys.executable,
+                keeper.__file__,
+                stdin=theirs,
+                stdout=asyncio.subprocess.DEVNULL,
+                pass_fds=[stream.writer for stream in self._streams],
+                start_new_session=True,
+            )
+        self._tell("start", self._program.command, self._program.environment, workers)
+        self._watching = asyncio.create_task(self._watch(process, from_keeper))
+
+    def _open_stream(self, rank: int, descriptor: int) -> int:
+        sink: Callable[[bytes], None] = PrefixedLines(self._console, descriptor, rank)
+        if self._program.log_dir is not None:
+            folder = log_folder(self._program.log_dir, self._group.job, self._group.generation)
+            sink = LogFile(
+                folder / f"rank-{rank}.{'stdout' if descriptor == STDOUT else 'stderr'}", self._console, sink
+            )
+        self._streams.append(Stream(self._console, sink))
+        return self._streams[-1].writer
 
     def _tell(self, *message: object) -> None:
-        assert self._keeper.stdin is not None
-        if not self._keeper.stdin.is_closing():
-            self._keeper.stdin.write(json.dumps(message).encode() + b"\n")
+        if self._to_keeper is not None and not self._to_keeper.is_closing():
+            self._to_keeper.write(json.dumps(message).encode() + b"\n")
 
-    async def _watch(self) -> None:
-        assert self._keeper.stdout is not None
-        reports = []
-        async for line in self._keeper.stdout:
-            match json.loads(line):
-                case ["exited", slot, pid, code] if code:
-                    reports.append(asyncio.create_task(self._report_exit(slot, pid, code)))
-                case ["exited", slot, _, _]:
-                    self._exited(slot, None)
-                case ["unstartable", slot, reason]:
-                    rank = self._group.worker_ranks[slot]
-                    self._exited(slot, Failure("raised", f"worker {rank} could not be started: {reason}"))
-        code = await self._keeper.wait()
-        await asyncio.gather(*reports)
-        if code:
+    async def _watch(self, process: asyncio.subprocess.Process, from_keeper: asyncio.StreamReader) -> None:
+        with suppress(ConnectionError):
+            async for line in from_keeper:
+                self._hear(json.loads(line))
+        if code := await process.wait():
             await _kill_orphans()
-            for slot in list(self._running):
-                self._exited(slot, Failure("died", f"the workers' keeper (pid {self._keeper.pid}) ended with {code}"))
+            self._exited(Failure("died", f"the workers' keeper (pid {process.pid}) ended with code {code}"))
 
-    async def _report_exit(self, slot: int, pid: int, code: int) -> None:
-        _, stderr = self._streams[slot]
-        await asyncio.wait([asyncio.wrap_future(stderr.drained)], timeout=_TAIL_SECONDS)
-        rank, recorded = self._group.worker_ranks[slot], recorded_exception(self._error_files[slot])
-        self._exited(slot, Failure.of_exit(rank, pid, code, stderr.last_lines(), recorded))
+    def _hear(self, message: list[Any]) -> None:
+        match message:
+            case ["exited", _, _, 0]:
+                self._successes += 1
+                self._exited(None)
+            case ["exited", slot, pid, code]:
+                last_lines, recorded = (
+                    self._streams[2 * slot + 1].last_lines(),
+                    recorded_exception(self._error_files[slot]),
+                )
+                self._exited(Failure.of_exit(self._ranks[slot], pid, code, last_lines, recorded))
+            case ["unstartable", slot, reason]:
+                self._exited(Failure("raised", f"worker {self._ranks[slot]} could not be started: {reason}"))
+            case ["killing", pids]:
+                self._console.say(f"killing what is still running, and waiting for it: pid {', '.join(map(str, pids))}")
 
-    def _exited(self, slot: int, failure: Failure | None) -> None:
-        self._running.remove(slot)
-        self._successes += failure is None
+    def _exited(self, failure: Failure | None) -> None:
         if not self._stopping:
             self._on_exit(failure)
 
@@ -154,4 +164,4 @@ async def _kill_orphans() -> None:
             keeper.signal_descendants(signal.SIGKILL)
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
-            await asyncio.sleep(_TAIL_SECONDS)
+            await asyncio.sleep(_KILL_AGAIN_SECONDS)

@@ -7,8 +7,8 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Callable
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,8 @@ from rendezvous.cli.common import EXISTING_FILE, exit_code, read_token
 from rendezvous.cli.run_options import node_range, runnable, worker_count
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_PASSED_TO_WORKERS = ("endpoint", "token", "host", "address", "ttl", "reconnect_grace")
+_FLUSH_SECONDS = 1.0
 _FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -57,7 +59,7 @@ def _seconds(flag: str, default: int, text: str, *names: str) -> Callable[[Calla
 @_option(
     "--node-rank", "rank", type=click.IntRange(min=0), metavar="N", help="A rank for this host. Needs a fixed --nnodes."
 )
-@_option("--name", help="Identifies this agent, so that a restarted one takes its seat back.")
+@_option("--name", help="Identifies this agent. One restarted under it gets its rank back.")
 @_option("--host", help="This machine's name.  [default: the host name]")
 @_option("--address", help="Where other hosts reach this one.  [default: its address towards the server]")
 @_option("--topology", metavar="RACK/SWITCH", help="Orders the hosts.  [default: Slurm's]")
@@ -95,18 +97,9 @@ def run(
     rdzv run --job bert --endpoint head:29400 --nnodes 2:8 -- python train.py
     """
     arguments = runnable(command)
-    if os.environ.pop("RDZV_GENERATION", None):  # started by a worker, whose job is not ours to join
-        os.environ.pop("RDZV_JOB", None)
-    joining["topology"] = joining["topology"] or ()
-    joining["agree_on"] = f"store={store}"
-    joining["token"] = read_token(token_file)
-    joining["endpoint"] = _given(joining["endpoint"], "RDZV_ENDPOINT")
-    private = joining["endpoint"] is None and joining["size"] == (1, 1)
-    joining["job"] = _given(joining["job"], "RDZV_JOB") or ("local" if private else launchers.job_name())
-    if joining["job"] is None:
-        raise click.UsageError("the job has no name: give every host the same --job, or set RDZV_JOB")
+    joining = _completed(joining, token_file, store)
     try:
-        terms = Application(**joining).terms
+        terms = Application(**joining).terms  # a mistake shows now, before anything has started
         if log_dir is not None:
             log_dir.mkdir(parents=True, exist_ok=True)
     except ValueError as error:
@@ -118,25 +111,46 @@ def run(
     warnings.showwarning = lambda message, *_: console.say(f"warning: {message}")
 
     async def launch() -> None:
-        async with AsyncExitStack() as stack:
-            if private:
-                joining["token"] = os.urandom(16).hex()
-                server = rendezvous.Server(rendezvous.Settings(port=0, token=joining["token"]))
-                joining["endpoint"] = (await stack.enter_async_context(server)).endpoint
-            passed_on = {f"RDZV_{name.upper()}": joining[name] for name in ("endpoint", "token", "host", "address")}
-            agent = Agent(
-                partial(rdzv.aio.join, **joining, on_wait=console.say),
-                Program(
-                    arguments, shared_variables(joining["slots"], passed_on), stop_timeout, log_dir, store == "relay"
-                ),
-                console,
-                largest_size=terms.largest,
-                last_call=terms.last_call,
-            )
+        async with _server_for(joining) as server:
+            options = joining | server
+            environment = shared_variables(options["slots"], {name: options[name] for name in _PASSED_TO_WORKERS})
+            program = Program(arguments, environment, stop_timeout, log_dir, relay=store == "relay")
+            agent = Agent(partial(rdzv.aio.join, **options, on_wait=console.say), program, console, terms)
             _pass_signals_to(agent)
             await agent.run()
 
     sys.exit(_report_outcome(lambda: asyncio.run(launch()), console))
+
+
+def _completed(joining: dict[str, Any], token_file: Path | None, store: str) -> dict[str, Any]:
+    """The options that are arguments of `join`, with what the environment adds."""
+    if os.environ.pop("RDZV_GENERATION", None):  # started by a worker, whose job is not ours to join
+        os.environ.pop("RDZV_JOB", None)
+    joining = joining | {
+        "endpoint": _given(joining["endpoint"], "RDZV_ENDPOINT"),
+        "token": read_token(token_file),
+        "topology": joining["topology"] or (),
+        "agree_on": f"store={store}",
+    }
+    job = _given(joining["job"], "RDZV_JOB") or ("local" if _is_private(joining) else launchers.job_name())
+    if job is None:
+        raise click.UsageError("the job has no name: give every host the same --job, or set RDZV_JOB")
+    return joining | {"job": job}
+
+
+def _is_private(joining: dict[str, Any]) -> bool:
+    return joining["endpoint"] is None and joining["size"] == (1, 1)
+
+
+@asynccontextmanager
+async def _server_for(joining: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
+    """The endpoint and token of a private server, where one is called for."""
+    if not _is_private(joining):
+        yield {}
+        return
+    token = os.urandom(16).hex()
+    async with rendezvous.Server(rendezvous.Settings.model_validate({"port": 0, "token": token})) as server:
+        yield {"endpoint": server.endpoint, "token": token}
 
 
 def _given(value: str | None, variable: str) -> str | None:
@@ -151,15 +165,15 @@ def _pass_signals_to(agent: Agent) -> None:
 
 
 def _report_outcome(launch: Callable[[], None], console: Console) -> int:
+    """The last output waits for a slow reader as long as it takes, unless the agent was told to stop."""
+    code, patience = 0, None
     try:
         launch()
     except Interrupted as interruption:
         console.say(str(interruption))
-        return 128 + interruption.number
+        code, patience = 128 + interruption.number, _FLUSH_SECONDS
     except rdzv.Error as error:
         console.say(with_detail(str(error), getattr(error, "detail", "")))
-        return exit_code(error)
-    else:
-        return 0
-    finally:
-        console.close()
+        code = exit_code(error)
+    console.close(patience)
+    return code

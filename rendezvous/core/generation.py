@@ -6,7 +6,9 @@ cause may still come, and its requests are held so that it changes nothing.
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Container
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from rdzv.protocol.errors import Absentee
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from rendezvous.core.membership import Membership
 
 _MEMBER_ROW_BYTES = 32
+_SUSPECT_SECONDS = 2.0
 
 
 class Member:
@@ -69,6 +72,8 @@ class Generation:
         self._away: dict[int, float] = {}  # ranks within their reconnect grace, and since when, oldest first
         self._moment_ends_at = 0.0
         self._alarm = Alarm(self._announce_when_sure)
+        self._suspect: Cause | None = None
+        self._suspect_alarm = Alarm(self._report_suspect)
         self._members_reply: Reply | None = None
 
     @property
@@ -108,6 +113,9 @@ class Generation:
     def report(self, cause: Cause, final: bool = False) -> None:
         if self.ended:
             return
+        if self._suspect is not None and not cause.outranks(self._suspect):
+            its_own_agent = cause.rank == self._suspect.rank
+            cause = self._suspect._replace(detail=self._suspect.detail or (cause.detail if its_own_agent else ""))
         if self.cause is None:
             self._moment_ends_at = self.context.now + MOMENT_SECONDS
             self.context.alarms.set(self._alarm, self._moment_ends_at)
@@ -115,6 +123,20 @@ class Generation:
             self.cause = cause
         self.closes_job |= final
         self.save()
+
+    def suspect(self, cause: Cause | None) -> None:
+        """A worker has raised in the workers' own job. It gets a little time to exit, or with None has recovered."""
+        self._suspect = cause
+        self.context.alarms.cancel(self._suspect_alarm)
+        if cause is not None:
+            self.context.alarms.set(self._suspect_alarm, self.context.now + _SUSPECT_SECONDS)
+
+    def agent_of(self, worker: Profile) -> int:
+        """The rank of the member that started this worker."""
+        ends = list(accumulate(member.profile.slots for member in self.members))
+        if worker.rank is not None and worker.rank < ends[-1]:
+            return bisect_right(ends, worker.rank)
+        return next((member.rank for member in self.members if member.profile.host == worker.host), 0)
 
     def announce(self) -> None:
         """Settle on the best cause so far."""
@@ -125,6 +147,7 @@ class Generation:
         """Give `ending` to every member and to every request that waits, and free what the generation held."""
         self.ended = True
         self.context.alarms.cancel(self._alarm)
+        self.suspect(None)
         event = ended_event(self.number, ending)
         for member in self.members:
             if member.session not in already_told:
@@ -149,6 +172,10 @@ class Generation:
         exit_round = self.rounds.exit
         if self.live and exit_round is not None and not exit_round.absent and not self._away:
             self._membership.generation_finished(self, list(exit_round.requests.values()))
+
+    def _report_suspect(self) -> None:
+        if self._suspect is not None:
+            self.report(self._suspect)
 
     def _announce_when_sure(self) -> None:
         if self.context.now < self._moment_ends_at:

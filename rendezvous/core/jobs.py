@@ -7,9 +7,10 @@ from functools import partial
 
 from rdzv.protocol.errors import GroupFailed, JobClosed
 from rdzv.protocol.framing import Reply
+from rdzv.protocol.messages import Profile
 from rendezvous.core.alarms import Alarm
 from rendezvous.core.batch import Path
-from rendezvous.core.causes import closed_with_parent
+from rendezvous.core.causes import Cause, closed_with_parent
 from rendezvous.core.context import Context
 from rendezvous.core.generation import Generation
 from rendezvous.core.limits import ENTRY_BYTES, Account
@@ -76,6 +77,20 @@ class Job:
         if child := self.children.get(generation.number):
             child.membership.end_with_parent(ending)
             child.drop_if_orphaned()
+
+    def tell_parent(self, cause: Cause | None, culprit: Profile | None = None, final: bool = False) -> None:
+        """A failure among the workers is one of their agents' too. With no cause, they have formed a new group."""
+        agents = self.parent and self.parent.membership.generation
+        if agents is None or agents.number != self.parent_generation or agents.ended:
+            return
+        if cause is None or culprit is None:
+            agents.suspect(None)
+        elif cause.spends_restart or final:
+            cause = cause._replace(rank=agents.agent_of(culprit), reason=f"worker {cause.rank}: {cause.reason}")
+            if final or cause.kind == "died":
+                agents.report(cause, final)
+            else:
+                agents.suspect(cause)
 
     def remember(self, number: int, ending: Reply) -> None:
         self.history[number] = ending

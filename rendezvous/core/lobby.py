@@ -102,11 +102,13 @@ class Lobby:
     def end_of_last_call(self, terms: Terms, last_ranks: dict[str, int]) -> float:
         """It runs from the arrival that made a group possible, or a larger one than the last. A shrink has none."""
         survivors = len(last_ranks.keys() & self.candidates.keys())
-        threshold = terms.smallest if survivors < terms.smallest else len(last_ranks) + terms.multiple_of
-        if len(self) < threshold:
+        next_size_up = len(last_ranks) + terms.multiple_of
+        size_that_starts_it = terms.smallest if survivors < terms.smallest else next_size_up
+        if len(self) < size_that_starts_it:
             return -math.inf
         newcomers = (candidate for name, candidate in self.candidates.items() if name not in last_ranks)
-        return next(islice(newcomers, threshold - survivors - 1, None)).arrived_at + terms.last_call
+        newcomers_needed = size_that_starts_it - survivors
+        return next(islice(newcomers, newcomers_needed - 1, None)).arrived_at + terms.last_call
 
     def note_refusal(self, text: str) -> None:
         self._last_refusal = text

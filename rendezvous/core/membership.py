@@ -75,6 +75,7 @@ class Membership:
         if not member.generation.ended:
             member.generation.report(cause, final)
         elif final:
+            self.job.tell_parent(cause, member.profile, final)
             self._close_as_failed(cause.describe(member.profile), detail)
 
     def withdraw(self, candidate: Candidate, gave_up: bool) -> None:
@@ -162,6 +163,7 @@ class Membership:
             + cause._replace(reason=cause.reason and quote(cause.reason)).describe(culprit),
             logging.WARNING if cause.spends_restart else logging.INFO,
         )
+        self.job.tell_parent(cause, culprit, generation.closes_job)
         self.restarts += cause.spends_restart
         self.job.save()
         max_restarts = self.terms.max_restarts
@@ -320,6 +322,7 @@ class Membership:
 
         generation = self.generation = Generation(self, self.job.next_generation())
         generation.save()
+        self.job.tell_parent(None)
         self.seated, self._awaited, self.last_ranks = {}, {}, {}
         seats = assign_seats(ordered, generation.number, self.restarts)
         for seat, profile in zip(seats, ordered, strict=True):

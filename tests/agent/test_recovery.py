@@ -95,12 +95,14 @@ def test_a_restarted_agent_takes_its_seat_back_under_its_name(node, processes):
     worker = (
         "echo generation $RDZV_GENERATION: rank $RANK of $WORLD_SIZE, pid $$; [ $RDZV_GENERATION = 2 ] || sleep 600"
     )
-    agents = [node(index, 2, "--reconnect-grace", 5, worker=worker) for index in range(2)]
+    agents = [node(index, 2, "--ttl", 600, worker=worker) for index in range(2)]
     running(agents, 1)
     spare = node(9, 2, worker=worker)
     spare.expect("a spare for now", "stderr")
-    agents[0].signal(signal.SIGKILL)
-    agents[0] = node(0, 2, worker=worker)
+    agents[0].signal(signal.SIGSTOP)  # so that it cannot answer for its name
+    dying, agents[0] = agents[0], node(0, 2, worker=worker)
+    agents[0].expect("silent but not yet known to be gone", "stderr")
+    dying.signal(signal.SIGKILL)
     running(agents, 2)
     assert spare.succeeds() == ""
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 import sys
 
@@ -107,11 +108,11 @@ def test_restarts_are_counted_once_and_all_end_with_the_first_cause_and_its_stde
 def test_a_slow_culprit_is_named_and_not_the_peer_that_it_brought_down(server, processes):
     worker = """
         if [ $RANK = 0 ]; then echo 'RuntimeError: Connection closed by peer' >&2; touch down; exit 1; fi
-        while [ ! -e down ]; do sleep 0.01; done; sleep 0.3; echo 'KeyError: 5' >&2; exit 1
+        while [ ! -e down ]; do sleep 0.01; done; sleep 0.3; echo 'OSError: Connection reset by peer' >&2; exit 1
     """
     agent = processes.agent("--job", "job", "--nproc-per-node", 2, "--max-restarts", 0, worker=worker)
     assert agent.wait() == 1
-    assert agent.stderr.splitlines()[-2].endswith("exited with code 1: KeyError: 5")
+    assert agent.stderr.splitlines()[-2].endswith("exited with code 1: OSError: Connection reset by peer")
 
 
 def test_pytorchs_record_decorator_gives_the_reason(processes, tmp_path):
@@ -172,22 +173,86 @@ def test_a_stalled_reader_of_the_output_costs_no_lease_and_no_line(server, proce
     assert run.succeeds().strip() == "100000"
 
 
-@pytest.mark.parametrize("fault", ["worker fails", "agent killed", "keeper killed", "agent and keeper killed"])
+@pytest.mark.parametrize("fault", ["worker fails", "agent killed", "keeper killed"])
 def test_no_process_of_a_worker_is_left(processes, fault):
     agent = processes.agent("--max-restarts", 0, "--stop-timeout", 0.5, worker=UNRULY)
-    keeper, *rest = tree = unruly_processes(agent)
+    keeper, *_ = tree = unruly_processes(agent)
     worker = psutil.Process(int(agent.expect(r"ready (\d+)")[1]))
-    if fault == "agent and keeper killed":  # nobody is left to clean up, and the kernel ends the worker itself
-        keeper.suspend()
-        agent.signal(signal.SIGKILL)
-        keeper.kill()
-        wait_until(lambda: is_gone(worker))
-        for process in (each for each in rest if not is_gone(each)):
-            process.kill()
-        return
     {"worker fails": worker, "agent killed": agent.process, "keeper killed": keeper}[fault].kill()
     assert agent.wait() == (-signal.SIGKILL if fault == "agent killed" else 1)
     assert wait_until(lambda: all(map(is_gone, tree)), patience=60 if fault == "agent killed" else 0)
+
+
+def test_a_worker_dies_even_with_both_its_agent_and_its_keeper(processes):
+    agent = processes.agent(worker="echo $$; exec sleep 600")
+    worker = psutil.Process(int(agent.expect(r"\] (\d+)\n")[1]))
+    keeper = worker.parent()
+    keeper.suspend()
+    agent.signal(signal.SIGKILL)
+    keeper.kill()
+    assert wait_until(lambda: is_gone(worker))
+
+
+@pytest.mark.parametrize("manner", ["the whole host", "workers first", "twice"])
+def test_a_host_that_is_stopped_has_left_and_spends_no_restart(server, processes, manner):
+    options = ("--job", "job", "--nnodes", "1:2", "--max-restarts", 0, "--last-call", 600)
+    leaver, stayer = (processes.agent(*options, worker="echo; [ $WORLD_SIZE = 1 ] || exec sleep 600") for _ in range(2))
+    leaver.expect(r"\] ")
+    tree = leaver.tree()
+    for process in {"the whole host": tree, "workers first": tree[::-1], "twice": tree[:1]}[manner]:
+        process.terminate()
+    if manner == "twice":
+        leaver.expect("passing it to the workers", "stderr")
+        leaver.signal(signal.SIGTERM)
+    assert (stayer.wait(), "left: its agent got SIGTERM" in stayer.stderr) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("fault", "generations", "told"),
+    [
+        ("os.kill(os.getpid(), signal.SIGSTOP)", 2, "died: worker 1: nothing heard from it for 3 s"),
+        ("atexit.register(time.sleep, 600); 1 / 0", 2, "failed: worker 1: ZeroDivisionError: division by zero"),
+        ("group.abort('hopeless', final=True); time.sleep(600)", 1, "aborted: worker 1: hopeless"),
+    ],
+    ids=["frozen", "slow to exit", "final abort"],
+)
+def test_a_failure_in_the_workers_group_is_the_gangs_and_names_the_right_host(
+    server, processes, fault, generations, told
+):
+    worker = python(f"""
+        import atexit, os, signal, time, rdzv
+        with rdzv.join() as group:
+            if group.rank == 1:
+                {fault}
+            time.sleep(600)  # as in a backend that notices nothing
+    """)
+    options = ("--job", "job", "--nnodes", 2, "--max-restarts", 1, "--ttl", 3)
+    for agent in [processes.agent(*options, "--host", host, "--name", host, worker=worker) for host in "ab"]:
+        assert agent.wait() == 1
+        assert agent.stderr.count(f"ended: rank 1 ('b' on b) {told}") == generations
+
+
+def test_a_stalled_console_loses_neither_the_last_output_nor_the_reason(server, processes):
+    worker = "seq 12000 >&2; touch written; echo ValueError: real >&2; exit 1"
+    os.mkfifo(processes.folder / "gate")
+    run = processes.start(
+        "sh", "-c", f"{BIN}/rdzv run --job job --max-restarts 0 sh -c '{worker}' 2>&1 | (read go < gate; cat)"
+    )
+    wait_until(lambda: (processes.folder / "written").exists() and peek(server, lambda core: not core.sessions))
+    (processes.folder / "gate").write_text("go\n")
+    assert (run.succeeds().count("[0] "), "exited with code 1: ValueError: real" in run.stdout) == (12001, True)
+
+
+def test_a_python_that_prints_at_its_start_does_not_confuse_the_agent(processes, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('welcome to the cluster')")
+    assert "[0] fine" in processes.agent(worker="echo fine", env={"PYTHONPATH": tmp_path}).succeeds()
+
+
+def test_workers_that_cannot_be_started_are_a_failure_like_any_other(server, processes):
+    limit = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))}
+    agent = processes.agent("--job", "job", "--nproc-per-node", 20, "--max-restarts", 0, worker="true", **limit)
+    assert (agent.wait(), "Traceback" in agent.stderr) == (1, False)
+    assert agent.stderr.endswith("could not be started: [Errno 24] Too many open files\n")
 
 
 def test_what_a_successful_worker_left_running_is_ended(processes):
@@ -253,7 +318,10 @@ def test_a_bare_join_gives_the_workers_group_and_a_bare_store_outlives_it(proces
         ]
         lines = sorted(line for agent in agents for line in agent.succeeds().splitlines())
     assert lines == [f"[{rank}] 2 2 [0, 1, 0]" for rank in range(3)]
-    assert all(" worker 2 (pid" in agent.expect("^rdzv: generation 1 .* ended.*", "stderr")[0] for agent in agents)
+    assert all(
+        "worker 2: ValueError: first try" in agent.expect("^rdzv: generation 1 .* ended.*", "stderr")[0]
+        for agent in agents
+    )
 
 
 def test_a_lost_state_ends_the_workers(processes):

@@ -178,6 +178,18 @@ def test_workers_may_fail_and_rejoin_without_their_agents_and_numbers_keep_risin
     agents = world.group(1)
     workers = world.group(2, workers_of=1)
     fail_and_rejoin(world, workers)
+    world.advance(60)
     assert (workers[0].seat.generation, agents[0].ending) == (2, None)
     fail_and_rejoin(world, agents)
     assert world.group(2, workers_of=agents[0].seat.generation)[0].seat.generation == 3
+
+
+def test_a_workers_exception_outranks_the_exit_of_a_peer_that_it_brought_down(world):
+    agents = world.group(2, slots=2)
+    workers = [world.applicant(f"w{rank}", 4, rank=rank, workers_of=1) for rank in range(4)]
+    workers[2].abort("raised", "KeyError: 5", "its traceback")
+    world.advance(1)
+    assert agents[0].ending is None
+    agents[0].abort("raised", "worker 0 exited with code 1", "another's stderr")
+    world.advance(0.11)
+    assert (causes(agents), agents[0].ending.detail) == ({(1, "raised", "worker 2: KeyError: 5")}, "its traceback")

@@ -8,7 +8,7 @@ GLOO_WORKER = python("""
     dist.init_process_group("gloo")
     try:
         dist.all_reduce(total := torch.tensor(dist.get_rank() + 1))
-        generation, size = os.environ["RDZV_GENERATION"], dist.get_world_size()
+        generation, size = os.environ.get("RDZV_GENERATION", "?"), dist.get_world_size()
         assert total == size * (size + 1) // 2
         print(f"generation {generation}: rank {dist.get_rank()} of {size}, pid {os.getpid()}")
         finish = torch.tensor(0)

@@ -13,7 +13,7 @@ from rdzv.protocol.messages import Profile, Seat, Terms
 from rdzv.protocol.operations import check_arguments, check_join
 from rdzv.session.arguments import Duration, function, given_or_environment, integer, seconds, trimmed
 from rdzv.session.operation import Operation, T
-from rdzv.session.options import session_options
+from rdzv.session.options import RECONNECT_GRACE, TTL, session_options
 
 P = ParamSpec("P")
 
@@ -43,8 +43,8 @@ class Application:
         multiple_of: int = 1,
         last_call: Duration = 5,
         rejoin_timeout: Duration = 60,
-        ttl: Duration = 15,
-        reconnect_grace: Duration = 1,
+        ttl: Duration = TTL,
+        reconnect_grace: Duration = RECONNECT_GRACE,
         server_timeout: Duration | None = None,
         timeout: Duration = 600,
         exit_timeout: Duration = 300,

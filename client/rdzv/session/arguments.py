@@ -18,6 +18,18 @@ Keys = str | Iterable[str]
 DEFAULT_ENDPOINT = f"127.0.0.1:{DEFAULT_PORT}"
 
 
+class Default(int):
+    """A default that a variable may replace, unlike the same number when a caller passes it."""
+
+
+def unless_default(duration: Duration, variable: str) -> Duration:
+    text = given_or_environment(None, variable) if isinstance(duration, Default) else None
+    try:
+        return duration if text is None else parse_seconds(text)
+    except ValueError as problem:
+        raise ValueError(f"{variable}: {problem}") from None
+
+
 def seconds(name: str, duration: Duration) -> float:
     if isinstance(duration, timedelta):
         duration = duration.total_seconds()

@@ -7,8 +7,10 @@ import math
 from rdzv import launchers
 from rdzv.protocol.endpoints import parse_endpoints
 from rdzv.protocol.operations import check_arguments
-from rdzv.session.arguments import DEFAULT_ENDPOINT, Duration, given_or_environment, seconds
+from rdzv.session.arguments import DEFAULT_ENDPOINT, Default, Duration, given_or_environment, seconds, unless_default
 from rdzv.session.session import SessionOptions
+
+TTL, RECONNECT_GRACE = Default(15), Default(1)
 
 
 def session_options(
@@ -16,8 +18,8 @@ def session_options(
     endpoint: str | None,
     token: str | None,
     timeout: Duration,
-    ttl: Duration = 15,
-    reconnect_grace: Duration = 1,
+    ttl: Duration = TTL,
+    reconnect_grace: Duration = RECONNECT_GRACE,
     server_timeout: Duration | None = None,
 ) -> SessionOptions:
     job = given_or_environment(job, "RDZV_JOB") or launchers.job_name()
@@ -29,8 +31,8 @@ def session_options(
         parse_endpoints(DEFAULT_ENDPOINT if endpoint is None else endpoint),
         given_or_environment(token, "RDZV_TOKEN"),
         seconds("timeout", timeout),
-        seconds("ttl", ttl),
-        seconds("reconnect_grace", reconnect_grace),
+        seconds("ttl", unless_default(ttl, "RDZV_TTL")),
+        seconds("reconnect_grace", unless_default(reconnect_grace, "RDZV_RECONNECT_GRACE")),
         math.inf if server_timeout is None else seconds("server_timeout", server_timeout),
     )
     if options.server_timeout == 0:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable
 
 from rdzv.protocol.tcpstore import Command
@@ -22,7 +21,7 @@ class Tunnel:
     def start(self, command: Command, done: Callable[[Call], object]) -> Call:
         """`done` may be called at once, or from the link's thread. The client keeps the timeout, so there is none."""
         operation = Operation("tcpstore", (self._generation, *command), bytes, generation=self._generation)
-        call: Call = Call(operation, math.inf, time.monotonic(), lambda: done(call))
+        call: Call = Call(operation, math.inf, 0, lambda: done(call))
         self._link.start(call)
         return call
 
