@@ -21,8 +21,8 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-bench: $(VENV)/.runtime  ## the figures of docs/performance.md
-	$(BIN)/python -m loadtest.bench
+bench: $(VENV)/.dev  ## the figures of docs/performance.md
+	$(BIN)/python -m loadtest.bench $(ARGS)
 
 clean:
 	rm -rf $(VENV) dist .hypothesis .mypy_cache .pytest_cache .ruff_cache

@@ -6,9 +6,9 @@ import sys
 
 import click
 
-from loadtest import recovery, start_up
+from loadtest import recovery, start_up, torchrun
 
-_BENCHMARKS = {"start-up": start_up.benchmark, "recovery": recovery.benchmark}
+_BENCHMARKS = {"start-up": start_up.benchmark, "recovery": recovery.benchmark, "torchrun": torchrun.benchmark}
 
 
 @click.command()

@@ -8,8 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from statistics import median
 
@@ -17,6 +16,7 @@ import rdzv
 import rdzv.aio
 from loadtest.figures import spread, table
 from loadtest.hosts import CheckFailed
+from loadtest.processes import processes, read_line
 from loadtest.run import prepare_for, run_on_new_loop
 from loadtest.server_process import server_process
 
@@ -41,32 +41,16 @@ def benchmark(runs: int) -> tuple[str, dict[str, bool]]:
     return table(("Event", "Seconds", "Target"), rows), verdicts
 
 
-@contextmanager
-def _processes(*commands: list[str]) -> Iterator[list[subprocess.Popen[str]]]:
-    started = [
-        subprocess.Popen(each, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) for each in commands
-    ]
-    try:
-        yield started
-    finally:
-        for process in started:
-            process.kill()
-            process.communicate()
-
-
 def _gang_recovery(kill_node: bool) -> float:
     """Ends when every worker of the next generation is running, which is after the seal."""
 
     def worker_pids(agents: list[subprocess.Popen[str]]) -> list[int]:
-        lines = [agent.stdout.readline() for agent in agents if agent.stdout for _ in range(_WORKERS_AN_AGENT)]
-        if not all(lines):
-            raise CheckFailed("an agent exited")
-        return [int(line.split()[-1]) for line in lines]
+        return [int(read_line(agent).split()[-1]) for agent in agents for _ in range(_WORKERS_AN_AGENT)]
 
     with server_process() as server:
         options = ["--job", "job", "--endpoint", server.endpoint, "--nnodes", f"2:{_AGENTS}"]
         command = [sys.executable, "-m", "rendezvous.cli.main", "run", *options]
-        with _processes(*[[*command, "--nproc-per-node", str(_WORKERS_AN_AGENT), *_WORKER]] * _AGENTS) as agents:
+        with processes(*[[*command, "--nproc-per-node", str(_WORKERS_AN_AGENT), *_WORKER]] * _AGENTS) as agents:
             first_worker = worker_pids(agents)[0]
             began = time.perf_counter()
             os.kill(agents[0].pid if kill_node else first_worker, signal.SIGKILL)
@@ -78,7 +62,7 @@ def _spare_promotion() -> float:
     prepare_for(_HOSTS)
     with (
         server_process() as server,
-        _processes([sys.executable, "-c", _VICTIM, str(_HOSTS), server.endpoint]) as (victim,),
+        processes([sys.executable, "-c", _VICTIM, str(_HOSTS), server.endpoint]) as (victim,),
     ):
         return run_on_new_loop(_replace(victim, server.endpoint))
 

@@ -8,6 +8,9 @@ from tests.support.front_ends import Client
 from tests.support.processes import Processes
 from tests.support.proxy import Proxy
 
+# PyTorch's store looks up the name of every address it meets. No test should wait for DNS, or reach it.
+os.environ["RES_OPTIONS"] = "attempts:0"
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -95,9 +95,9 @@ class Workers:
             relay = Relay(self._group, self._console.say)
             await relay.start()
             self._relay = relay
-        workers = []
+        relay_port, workers = self._relay.port if self._relay else None, []
         for slot, rank in enumerate(self._ranks):
-            variables = worker_variables(self._group, slot, self._error_files[slot], self._relay and self._relay.port)
+            variables = worker_variables(self._group, slot, self._error_files[slot], relay_port)
             workers.append((variables, self._open_stream(rank, STDOUT), self._open_stream(rank, STDERR)))
 
         keeper.adopt_orphans()  # in case the keeper is the one that is killed
@@ -107,7 +107,7 @@ class Workers:
             process = await asyncio.create_subprocess_exec(
                 sys.executable,
                 keeper.__file__,
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=asyncio.subprocess.DEVNULL,
                 pass_fds=[stream.writer for stream in self._streams],
                 start_new_session=True,

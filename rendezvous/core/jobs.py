@@ -80,7 +80,7 @@ class Job:
 
     def tell_parent(self, cause: Cause | None, culprit: Profile | None = None, final: bool = False) -> None:
         """A failure among the workers is one of their agents' too. With no cause, they have formed a new group."""
-        agents = self.parent and self.parent.membership.generation
+        agents = self.parent.membership.generation if self.parent else None
         if agents is None or agents.number != self.parent_generation or agents.ended:
             return
         if cause is None or culprit is None:

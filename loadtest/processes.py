@@ -1,0 +1,47 @@
+"""The processes that a benchmark starts."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+import psutil
+
+# Everything stays on loopback. PyTorch's store looks up the name of each address, and that must cost it nothing.
+_VARIABLES = {"GLOO_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0", "OMP_NUM_THREADS": "1"}
+
+
+@contextmanager
+def processes(
+    *commands: list[str], variables: Mapping[str, str] | None = None
+) -> Iterator[list[subprocess.Popen[str]]]:
+    environment = {**os.environ, **_VARIABLES, **(variables or {})}
+    started = [
+        subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+        for command in commands
+    ]
+    try:
+        yield started
+    finally:
+        for process in started:
+            kill_tree(process)
+            process.communicate()
+
+
+def kill_tree(process: subprocess.Popen[str]) -> None:
+    """As when a machine is lost."""
+    if process.poll() is None:
+        root = psutil.Process(process.pid)
+        root.suspend()
+        for each in (root, *root.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+
+
+def read_line(process: subprocess.Popen[str]) -> str:
+    assert process.stdout is not None
+    if not (line := process.stdout.readline()):
+        raise ChildProcessError(f"this exited too early: {process.args!r}")
+    return str(line)

@@ -1,0 +1,137 @@
+"""Real torchrun agents on this backend, with an unmodified script and no tuning."""
+
+import os
+import re
+import signal
+
+import pytest
+
+from tests.support.gangs import GLOO_WORKER, finish
+from tests.support.processes import BIN, python
+from tests.support.waiting import parked, peek, wait_until
+
+UNTIL_FINISH = ["sh", "-c", "echo running; while [ ! -e finish ]; do sleep 0.01; done"]
+
+
+@pytest.fixture
+def torchrun(server, processes, monkeypatch):
+    monkeypatch.delenv("RDZV_ENDPOINT")
+
+    def start(index, nnodes, *options, conf="", job="job", restarts=3, worker=GLOO_WORKER):
+        backend = ("--rdzv-backend=rdzv", f"--rdzv-endpoint={server.endpoint}", f"--rdzv-id={job}")
+        sizes = (f"--nnodes={nnodes}", f"--max-restarts={restarts}", f"--rdzv-conf=host=node{index}{conf}")
+        return processes.start(BIN / "torchrun", *backend, *sizes, *options, "--no-python", *worker)
+
+    return start
+
+
+def running(agents, unlike=()):
+    """Waits until each agent's worker has completed an all_reduce at its rank and this size. Returns their pids."""
+
+    def pid(agent, rank):
+        agent.expect(rf"rank {rank} of {len(agents)}, pid (?!(?:{'|'.join(map(str, unlike))})\n)\d+\n")
+        return int(re.findall(r"pid (\d+)\n", agent.stdout)[-1])
+
+    return [pid(agent, rank) for rank, agent in enumerate(agents)]
+
+
+@pytest.mark.parametrize("store", ["rank0", "relay"])
+def test_a_worker_is_killed_and_then_rank_0s_node_is_replaced_by_a_spare(torchrun, processes, store):
+    agents = [torchrun(index, 2, conf=f",store={store}") for index in range(2)]
+    pids = running(agents)
+    spare = torchrun(9, 2, conf=f",store={store}")
+    os.kill(pids[1], signal.SIGKILL)
+    pids = running(agents, unlike=pids)
+    spare.expect("a spare for now", "stderr")
+    agents[0].signal_tree(signal.SIGKILL)
+    running([spare, agents[1]], unlike=pids)
+    assert finish(processes, [spare, agents[1]])
+
+
+def test_a_node_is_killed_and_then_one_is_added(torchrun, processes):
+    agents = [torchrun(index, "2:3") for index in range(3)]
+    pids = running(agents)
+    agents.pop(1).signal_tree(signal.SIGKILL)
+    pids += running(agents)
+    assert all("on node1) died" in agent.stderr for agent in agents)
+    agents.append(torchrun(9, "2:3"))
+    running(agents, unlike=pids)
+    assert finish(processes, agents)
+
+
+def test_a_node_is_killed_and_replaced_later(torchrun, processes):
+    agents = [torchrun(index, 2) for index in range(2)]
+    pids = running(agents)
+    agents[1].signal_tree(signal.SIGKILL)
+    agents[0].expect("1 of 2 members came", "stderr")
+    agents[1] = torchrun(9, 2)
+    running(agents, unlike=pids)
+    assert finish(processes, agents)
+
+
+def test_a_frozen_node_is_dropped_without_spending_a_restart(torchrun, processes):
+    agents = [torchrun(index, "1:2", restarts=0, conf=",last_call_timeout=600") for index in range(2)]
+    running(agents)
+    agents.pop(0).signal_tree(signal.SIGSTOP)
+    running(agents)
+    assert "on node0) died: nothing heard from it for 15 s" in agents[0].stderr
+    assert finish(processes, agents)
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
+def test_a_lost_peer_breaks_the_exit_barrier_and_that_is_no_success(torchrun, fault):
+    early = torchrun(0, 2, worker=["true"])
+    late = torchrun(1, 2, conf=",keep_alive_interval=1,keep_alive_max_attempt=4", worker=UNTIL_FINISH)
+    early.expect("waiting in the exit barrier: 1 of 2 have arrived", "stderr")
+    late.signal_tree(fault)
+    assert early.wait() == 1
+    assert re.search("the job did not: .* on node1. died", early.stderr.splitlines()[-1])
+
+
+def test_when_a_node_never_arrives_the_others_say_who_did(torchrun):
+    agents = [torchrun(index, 3, conf=",join_timeout=6,jion_timeout=1") for index in range(2)]
+    for agent in agents:
+        assert agent.wait() == 1
+        assert re.search("RendezvousTimeoutError: .* 2 of 3 members came", agent.stderr)
+        assert "unknown key 'jion_timeout' in --rdzv-conf (did you mean join_timeout?)" in agent.stderr
+
+
+@pytest.mark.parametrize(("last_command", "code"), [("true", 0), ("false", 1)])
+def test_a_spare_exits_with_the_jobs_outcome(torchrun, processes, server, last_command, code):
+    agent = torchrun(0, 1, restarts=0, worker=[*UNTIL_FINISH[:2], f"{UNTIL_FINISH[2]}; {last_command}"])
+    agent.expect("running")
+    spare = torchrun(1, 1, worker=["echo", "never"])
+    wait_until(lambda: parked(server) == 1)
+    (processes.folder / "finish").touch()
+    assert (agent.wait(), spare.wait(), spare.stdout) == (code, code, "")
+    assert ("ended with code 1, and torchrun had no restart left" in spare.stderr) == bool(code)
+
+
+def test_sigterm_to_one_agent_closes_nothing(torchrun, processes):
+    worker = ["sh", "-c", "echo size $WORLD_SIZE; [ $WORLD_SIZE = 1 ] || exec sleep 600"]
+    leaver, stayer = (
+        torchrun(index, "1:2", restarts=0, conf=",last_call_timeout=600", worker=worker) for index in range(2)
+    )
+    for agent in (leaver, stayer):
+        agent.expect("size 2")
+    leaver.signal(signal.SIGTERM)
+    assert stayer.succeeds() == "size 2\nsize 1\n"
+
+
+def test_two_jobs_with_one_script_never_mix(torchrun, server):
+    worker = python("""
+        import os, torch.distributed as dist, rdzv
+        dist.init_process_group("gloo")
+        dist.all_gather_object(jobs := [None, None], os.environ["TORCHELASTIC_RUN_ID"])
+        with rdzv.join() as group:
+            assert group.all_gather(os.environ["TORCHELASTIC_RUN_ID"]) == jobs
+        print(*jobs, os.environ["MASTER_ADDR"], os.environ["GLOO_ENABLE_STORE_V2_API"])
+        dist.destroy_process_group()
+    """)
+    agents = [
+        torchrun(index, 2, "--local-addr=localhost", job=job, conf=f",store={store}", worker=worker)
+        for index in range(2)
+        for job, store in [("one", "rank0"), ("two", "relay")]
+    ]
+    assert [agent.succeeds() for agent in agents] == ["one one localhost 1\n", "two two 127.0.0.1 1\n"] * 2
+    assert peek(server, lambda core: [bool(core.jobs.by_name[job].outcome) for job in ("one", "two")]) == [True] * 2

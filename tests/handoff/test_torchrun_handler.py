@@ -1,0 +1,120 @@
+"""The handler in this process, under torchrun's own agent code."""
+
+import os
+
+import pytest
+from torch.distributed.elastic.rendezvous import RendezvousConnectionError, RendezvousParameters
+from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
+
+import rdzv
+import rendezvous
+from loadtest.torchrun_agents import IdleAgent
+from rdzv.handoff.torchrun.config import read_config
+from tests.support.waiting import in_background, on_each, wait_until
+
+
+@pytest.fixture(autouse=True)
+def restored_environment():
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+def parameters(nodes=(1, 1), job="job", endpoint="", **conf):
+    return RendezvousParameters("rdzv", endpoint, job, *nodes, timeout=900, **conf)
+
+
+def handler(*arguments, **conf):
+    return get_rendezvous_handler(parameters(*arguments, **conf))
+
+
+def test_loading_the_entry_point_imports_neither_the_handler_nor_the_service(processes):
+    child = processes.python("""
+        import sys
+        from torch.distributed.elastic.rendezvous import rendezvous_handler_registry as registry
+        print("rdzv" in registry._registry, end=" ")
+        print([name for name in sys.modules if name.startswith(("rdzv.handoff.", "rendezvous"))])
+    """)
+    assert (child.succeeds(), child.stderr) == ("True ['rdzv.handoff.torchrun']\n", "")
+
+
+def test_several_handlers_live_in_one_process(server):
+    def run(arguments):
+        job, index = arguments
+        agent = IdleAgent(own := handler((3, 3), job, name=f"n{index}"), workers=index + 1)
+        assert not agent.run().is_failed()
+        assert (own.is_closed(), own.shutdown(), own.get_run_id()) == (True, True, job)
+        return [worker.global_rank for worker in agent.get_worker_group().workers]
+
+    assert on_each([(job, index) for job in "ab" for index in range(3)], run) == [[0], [1, 2], [3, 4, 5]] * 2
+
+
+@pytest.mark.parametrize("survivor", ["a", "z"], ids=["rank 0", "another rank"])
+def test_a_peer_lost_during_rank_assignment_means_a_restart_and_not_the_agents_end(server, survivor):
+    own = handler((1, 2), name=survivor, last_call_timeout=600)
+    agent = IdleAgent(own, workers=2)
+    running = in_background(agent.start_up)
+    rdzv.join("job", size=(1, 2), name="m", last_call=600).leave()
+    running.result(60)
+    assert wait_until(own.num_nodes_waiting) == 1
+    agent.start_up()
+    assert [(w.global_rank, w.world_size) for w in agent.get_worker_group().workers] == [(0, 2), (1, 2)]
+    own.shutdown()
+
+
+def test_polling_costs_no_round_trip_and_growth_waits_for_the_last_call(server):
+    options = {"size": (1, 3), "last_call": 600}
+    first = rdzv.join("job", **options | {"last_call": 0})
+    joining = in_background((own := handler((1, 3), last_call_timeout=600, ttl=600)).next_rendezvous)
+    wait_until(lambda: first.waiting)
+    first.leave()
+    assert joining.result(60).world_size == 1
+
+    newcomers = [in_background(rdzv.join, "job", **options)]
+    wait_until(lambda: own._group.waiting)
+    sent = own._group.traffic.messages_sent
+    assert ([own.num_nodes_waiting() for _ in range(100)], own._group.traffic.messages_sent) == ([0] * 100, sent)
+    newcomers.append(in_background(rdzv.join, "job", **options))
+    assert wait_until(own.num_nodes_waiting) == 2
+    assert own.next_rendezvous().world_size == 3
+    own.set_closed()
+    with pytest.raises(rdzv.JobClosed):
+        newcomers[0].result(60).rejoin()
+
+
+def test_c10ds_keys_are_understood(caplog, tmp_path):
+    (tmp_path / "token").write_text("s3cret\r\n")
+    conf = {"Join-Timeout": " 30 ", "last_call_timeout": "2", "keep_alive_interval": "2", "read_timeout": "9"}
+    quiet = {"is_host": "0", "store_type": "tcp", "heartbeat_timeout": "5", "close_timeout": "7", "store": "Relay"}
+    config = read_config(parameters(**conf, **quiet, token_file=str(tmp_path / "token")))
+    assert [config.joining[name] for name in ("timeout", "last_call", "ttl")] == [30, 2, 6]
+    assert (config.read_timeout, config.close_timeout, config.relay, caplog.text) == (9, 7, True, "")
+    with rendezvous.serve(token="s3cret") as server:
+        own = handler(endpoint=f"tcp://{server.endpoint}/", token_file=str(tmp_path / "token"))
+        assert own.next_rendezvous().rank == 0
+        own.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"job": "none"}, "give every agent the same --rdzv-id"),
+        ({"join_timeout": "soon"}, "--rdzv-conf join_timeout: 'soon' is not a number of seconds"),
+        ({"store": "etcd"}, "not rank0 or relay"),
+        ({"token_file": "absent"}, "cannot read absent"),
+        ({"endpoint": "host:0"}, "port must be a number from 1"),
+    ],
+)
+def test_a_mistake_shows_before_anything_starts(options, advice):
+    with pytest.raises(ValueError, match=advice):
+        handler(**options)
+
+
+def test_no_server_is_torchruns_connection_error():
+    with rendezvous.serve() as gone:
+        pass
+    own = handler(endpoint=gone.endpoint, join_timeout="0.2")
+    with pytest.raises(RendezvousConnectionError, match="is rdzv-server running there"):
+        own.next_rendezvous()
+    assert own.shutdown()

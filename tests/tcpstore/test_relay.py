@@ -1,0 +1,126 @@
+"""An agent's relay."""
+
+import random
+import signal
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+
+import rdzv
+from rdzv.handoff.torchrun.relay_thread import RelayThread
+from tests.support.gangs import GLOO_WORKER, cause, finish, reduced
+from tests.support.processes import python
+from tests.support.tcpstore import stock_client
+from tests.support.waiting import in_background, join_all, on_each, parked, peek, wait_until
+
+
+@pytest.fixture
+def relayed():
+    """Opens a relay for a group, and returns its port."""
+    opened = []
+
+    def relay(group):
+        opened.append((RelayThread(group, print), group))
+        return opened[-1][0].address[1]
+
+    yield relay
+    for relay, _ in opened:
+        relay.stop()
+    on_each([group for _, group in opened], lambda group: group.leave())
+
+
+def test_nccls_check_reaches_the_server_once_a_host_and_still_sees_a_write(server, relayed):
+    here, there = join_all(2, ttl=600)
+    port = relayed(here)
+    ranks = [stock_client(port) for _ in range(8)]
+    assert not ranks[0].check(["exception_dump"])
+    wait_until(lambda: parked(server) == 1)
+    sent = here.traffic.messages_sent
+    assert not any(rank.check(["exception_dump"]) for rank in ranks for _ in range(20))
+    assert here.traffic.messages_sent == sent
+
+    stock_client(relayed(there)).set("exception_dump", "5")
+    wait_until(lambda: here.traffic.messages_sent > sent or ranks[1].check(["exception_dump"]))
+    assert [(rank.check(["exception_dump"]), rank.get("exception_dump")) for rank in ranks] == [(True, b"5")] * 8
+
+
+def test_a_worker_sees_its_own_write_of_that_key_at_once(server, relayed):
+    store = stock_client(relayed(*join_all(1)))
+    for _ in range(20):
+        assert [store.check(["exception_dump"]) for _ in range(2)] == [False, False]
+        store.set("exception_dump", "")
+        assert (store.check(["exception_dump"]), store.delete_key("exception_dump")) == (True, True)
+
+
+def test_calls_take_effect_once_over_a_session_that_keeps_breaking(proxy, relayed):
+    ports = [relayed(group) for group in join_all(2, endpoint=proxy.endpoint, reconnect_grace=60)]
+    chance = random.Random(2)
+    proxy.cut_after = lambda direction: chance.random() < 0.03
+
+    def work(port):
+        store = stock_client(port)
+        for step in range(1, 21):
+            store.append("log", "x")
+            store.barrier(f"step{step}", 4)
+            assert (store.add(f"step{step}", 0), len(store.get("log")) >= 4 * step) == (4, True)
+        return store
+
+    assert on_each(ports * 2, work)[0].get("log") == b"x" * 80
+    assert proxy.connections > 6
+
+
+def test_a_workers_timeout_holds_while_the_server_is_frozen(daemon, relayed):
+    store = stock_client(relayed(*join_all(1)))
+    daemon.signal(signal.SIGSTOP)
+    with pytest.raises(dist.DistStoreError):
+        store.wait(["k"], timedelta(milliseconds=50))
+    daemon.signal(signal.SIGCONT)
+    assert store.add("n", 1) == 1
+
+
+def test_the_end_of_the_generation_ends_a_wait_and_the_next_starts_empty(server, relayed):
+    (group,) = join_all(1)
+    store = stock_client(relayed(group))
+    store.set("k", "old")
+    assert group.store.get("/k") == b"old"
+    waiting = in_background(store.get, "never")
+    wait_until(lambda: parked(server) == 1)
+    following = group.rejoin()
+    assert isinstance(waiting.exception(60), dist.DistNetworkError)
+    assert stock_client(relayed(following)).num_keys() == 0
+
+
+def test_a_gang_on_relays_has_one_connection_a_host_and_recovers(server, processes):
+    options = ("--job", "job", "--nnodes", 2, "--store", "RELAY")
+    worker = ["sh", "-c", 'echo at $MASTER_ADDR:$MASTER_PORT; exec "$@"', "wrapper", *GLOO_WORKER]
+    agents = [
+        processes.agent(*options, "--host", host, "--nproc-per-node", count, worker=worker)
+        for host, count in [("a", 2), ("b", 1)]
+    ]
+    reduced(agents[1], 1, 2, 3)
+    assert peek(server, lambda core: len(core.sessions)) == 2
+    (processes.folder / "raise-1-2").touch()
+    assert cause(agents[0], 1).endswith("ValueError: bad batch")
+    reduced(agents[0], 2, 0, 3)
+    assert finish(processes, agents)
+    assert len({line for line in agents[1].stdout.splitlines() if " at 127.0.0.1:" in line}) == 2
+
+
+@pytest.mark.parametrize(("variables", "batched"), [({}, True), ({"GLOO_ENABLE_STORE_V2_API": "0"}, False)])
+def test_gloo_takes_the_batched_path_unless_told_otherwise(proxy, processes, variables, batched):
+    worker = python("import torch.distributed as dist; dist.init_process_group('gloo'); dist.barrier()")
+    options = ("--job", "job", "--endpoint", proxy.endpoint, "--store", "relay", "--nproc-per-node", 3, "--ttl", 600)
+    processes.agent(*options, worker=worker, env=variables).succeeds()
+    own, handshakes = 4, 2 * 3
+    assert proxy.frames["up"] - own - handshakes == (3 * 3 if batched else 3 + 3 * 3**2)
+
+
+def test_hosts_that_disagree_on_the_store_are_told(server, processes):
+    first = processes.agent("--job", "job", "--nnodes", 2, worker="true")
+    wait_until(lambda: parked(server) == 1)
+    second = processes.agent("--job", "job", "--nnodes", 2, "--store", "relay", worker="true")
+    assert second.wait() == 5
+    assert "with store=relay, but" in second.stderr
+    rdzv.join("job", size=2).close()
+    assert first.wait() == 0
