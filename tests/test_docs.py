@@ -59,3 +59,9 @@ def test_links_lead_somewhere(path):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_pytorch_page_has_every_key_of_rdzv_conf():
+    from rdzv.handoff.torchrun.config import KEYS
+
+    assert not {key for key in KEYS if f"`{key}`" not in page("docs/pytorch.md")}
