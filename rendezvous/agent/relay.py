@@ -48,7 +48,8 @@ class Relay:
             self._idle.clear()
             waiting = asyncio.ensure_future(self._idle.wait())
             await asyncio.wait([waiting], timeout=_DRAIN_SECONDS)
-            waiting.cancel()
+            if waiting.cancel():
+                self.complain("the relay is closing before the server has taken the workers' last writes")
         for connection in list(self.connections):
             connection.close()
         self._stop_watching()

@@ -13,6 +13,7 @@ from rendezvous.core.context import Context
 from rendezvous.core.limits import ENTRY_BYTES, Account
 from rendezvous.core.wording import quote
 
+COUNTER_BYTES_MAX = 64  # no more of a value is read as a number, or 16 MiB of spaces would stall the server
 _INTEGER = re.compile(rb"\s*[+-]?[0-9]{1,19}\s*")
 
 
@@ -49,7 +50,7 @@ class Store:
     def add(self, key: str, amount: int) -> int:
         """Counters are decimal text, so `get` can read them and `set` can start them."""
         text = self.values.get(key, b"0")
-        if not _INTEGER.fullmatch(text):
+        if len(text) > COUNTER_BYTES_MAX or not _INTEGER.fullmatch(text):
             raise InvalidRequest(f"cannot add to key {quote(key)}: its value is not a decimal integer")
         total = int(text) + amount
         if not INT64_MIN <= total <= INT64_MAX:

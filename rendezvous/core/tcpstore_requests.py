@@ -17,7 +17,7 @@ from rdzv.protocol.tcpstore import NOT_READY, READY, encode_blobs, encode_number
 from rendezvous.core.context import Context
 from rendezvous.core.limits import ENTRY_BYTES, Account
 from rendezvous.core.sessions import Request, Wait
-from rendezvous.core.store import Store
+from rendezvous.core.store import COUNTER_BYTES_MAX, Store
 from rendezvous.core.wording import listing, quote
 
 _LEADING_INTEGER = re.compile(rb"\s*([+-]?)0*([0-9]{1,20})")
@@ -103,8 +103,9 @@ class TcpStoreRequests:
                 request.answer(_reply(values[0]))
 
     def on_write(self, key: str) -> None:
+        counter = self._counter(key) or 0
         for count, waits in list(self.waits.get(key, {}).items()):
-            if count is None or (self._counter(key) or 0) >= count:
+            if count is None or counter >= count:
                 for wait in list(waits):
                     wait.seen(key)
 
@@ -134,8 +135,8 @@ class TcpStoreRequests:
 
     def _counter(self, key: str) -> int | None:
         """The number that the value starts with, as C's `strtoll` reads it."""
-        match = _LEADING_INTEGER.match(self._store.values.get(key, b"0"))
-        number = int(match[1] + match[2]) if match else None
+        match = _LEADING_INTEGER.match(self._store.values.get(key, b"0"), 0, COUNTER_BYTES_MAX + 1)
+        number = int(match[1] + match[2]) if match and match.end() <= COUNTER_BYTES_MAX else None
         return number if number is not None and INT64_MIN <= number <= INT64_MAX else None
 
     def _add(self, key: str, amount: int) -> int:

@@ -22,6 +22,9 @@ from rendezvous.server.tcpstore_port import TcpStorePortConnection
 
 _GIVE_TOKEN = "give a token (--token-file or RDZV_TOKEN), or pass --insecure"
 _NO_TOKENS = "TCPStore clients cannot give a token, so drop --tcpstore-port or pass --insecure"
+# Plain asyncio makes as many accepts a turn as the backlog that it is given, even while each fails for want of a
+# descriptor. So it is given a small one, and the socket the real one afterwards.
+_ACCEPTS_A_TURN = 32
 _DRAIN_SECONDS = 5.0
 _DRAIN_CHECK_SECONDS = 0.005
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -81,7 +84,8 @@ class Server:
         ]
         for listeners, factory in factories:
             for listener in listeners:
-                self._listeners.append(await loop.create_server(factory, sock=listener, backlog=backlog))
+                self._listeners.append(await loop.create_server(factory, sock=listener, backlog=_ACCEPTS_A_TURN))
+                listener.listen(backlog)
         log.info("serving on %s, with a backlog of %d and %d descriptors", self.address, backlog, descriptors)
 
     async def stop(self) -> None:

@@ -1,5 +1,7 @@
 """`init_method="rdzv://HOST:PORT/JOB"`."""
 
+import sys
+
 import pytest
 import torch.distributed as dist
 
@@ -55,6 +57,23 @@ if __name__ == "__main__":
 """)
     processes.python("import runpy; runpy.run_path('script.py', run_name='__main__')").succeeds()
     assert wait_until(lambda: outcome(server, "job")) == "job 'job' has finished"
+
+
+@pytest.mark.parametrize(
+    "start", ["torch.multiprocessing.spawn(work)", "multiprocessing.get_context('fork').Process(target=work).start()"]
+)
+def test_an_exception_in_a_child_of_multiprocessing_is_no_success(server, processes, tmp_path, start):
+    (tmp_path / "script.py").write_text(f"""{START}import multiprocessing
+def work(*_):
+    dist.init_process_group("gloo", init_method="rdzv:///job", world_size=1)
+    raise KeyError("no such shard")
+
+if __name__ == "__main__":
+    {start}
+""")
+    processes.start(sys.executable, "script.py").wait()
+    endings = peek(server, lambda core: [ending.payload[1] for ending in core.jobs.by_name["job"].history.values()])
+    assert [ending.partition(") ")[2] for ending in endings] == ["failed: KeyError: 'no such shard'"]
 
 
 def test_an_uncaught_exception_fails_the_others_with_its_text(server, processes):

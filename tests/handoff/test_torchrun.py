@@ -88,12 +88,13 @@ def test_a_lost_peer_breaks_the_exit_barrier_and_that_is_no_success(torchrun, fa
     assert re.search("the job did not: .* on node1. died", early.stderr.splitlines()[-1])
 
 
-def test_when_a_node_never_arrives_the_others_say_who_did(torchrun):
-    agents = [torchrun(index, 3, conf=",join_timeout=6,jion_timeout=1") for index in range(2)]
-    for agent in agents:
-        assert agent.wait() == 1
-        assert re.search("RendezvousTimeoutError: .* 2 of 3 members came", agent.stderr)
-        assert "unknown key 'jion_timeout' in --rdzv-conf (did you mean join_timeout?)" in agent.stderr
+def test_when_a_node_never_arrives_the_others_say_who_did(torchrun, server):
+    torchrun(0, 3)
+    wait_until(lambda: parked(server) == 1)
+    agent = torchrun(1, 3, conf=",join_timeout=2,jion_timeout=1")
+    assert agent.wait() == 1
+    assert re.search("RendezvousTimeoutError: .* 2 of 3 members came: .* on node0, .* on node1", agent.stderr)
+    assert "unknown key 'jion_timeout' in --rdzv-conf (did you mean join_timeout?)" in agent.stderr
 
 
 @pytest.mark.parametrize(("last_command", "code"), [("true", 0), ("false", 1)])
@@ -118,7 +119,9 @@ def test_sigterm_to_one_agent_closes_nothing(torchrun, processes):
     assert stayer.succeeds() == "size 2\nsize 1\n"
 
 
-def test_two_jobs_with_one_script_never_mix(torchrun, server):
+@pytest.mark.parametrize(("store", "master"), [("rank0", "localhost"), ("relay", "127.0.0.1")])
+def test_two_jobs_with_one_script_never_mix(torchrun, server, monkeypatch, store, master):
+    monkeypatch.setenv("RDZV_ENDPOINT", server.endpoint)
     worker = python("""
         import os, torch.distributed as dist, rdzv
         dist.init_process_group("gloo")
@@ -131,7 +134,7 @@ def test_two_jobs_with_one_script_never_mix(torchrun, server):
     agents = [
         torchrun(index, 2, "--local-addr=localhost", job=job, conf=f",store={store}", worker=worker)
         for index in range(2)
-        for job, store in [("one", "rank0"), ("two", "relay")]
+        for job in ("one", "two")
     ]
-    assert [agent.succeeds() for agent in agents] == ["one one localhost 1\n", "two two 127.0.0.1 1\n"] * 2
+    assert [agent.succeeds() for agent in agents] == [f"{job} {job} {master} 1\n" for job in ("one", "two")] * 2
     assert peek(server, lambda core: [bool(core.jobs.by_name[job].outcome) for job in ("one", "two")]) == [True] * 2

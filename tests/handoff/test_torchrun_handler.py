@@ -93,6 +93,7 @@ def test_c10ds_keys_are_understood(caplog, tmp_path):
     with rendezvous.serve(token="s3cret") as server:
         own = handler(endpoint=f"tcp://{server.endpoint}/", token_file=str(tmp_path / "token"))
         assert own.next_rendezvous().rank == 0
+        assert "s3cret" not in os.environ.values()  # where another handler would find it
         own.shutdown()
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import rdzv
 import rendezvous
-from tests.support.waiting import in_background, until
+from tests.support.waiting import in_background, until, wait_until
 
 LOOK_UPS = ("getaddrinfo", "gethostbyname", "gethostbyaddr", "getnameinfo", "getfqdn")
 NO_RESOLVER = f"""
@@ -125,6 +125,6 @@ def test_rank_0_on_loopback_among_other_hosts_gets_a_warning(server, caplog):
         other = in_background(rdzv.join, "job", size=2, host="h1", address="192.0.2.7")
         groups = [rdzv.join("job", size=2, name="head", host="h0"), other.result()]
     assert __file__ in [warning.filename for warning in warned]
-    assert "advertises the loopback address" in caplog.text
+    wait_until(lambda: "advertises the loopback address" in caplog.text)
     for group in groups:
         group.leave()

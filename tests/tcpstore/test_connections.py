@@ -67,21 +67,34 @@ def test_or_at_several(cuts):
         request(wire.MULTI_SET, -1),
         request(wire.MULTI_SET, 5, *[b"k", bytes(2**24)] * 3, b"k", 2**24),
         request(wire.SET, b"junk", b"abc") + request(wire.ADD, b"junk", 1),
+        request(wire.SET, b"long", b" " * 64 + b"1") + request(wire.ADD, b"long", 1),
         request(wire.WAIT, [b"never"]) * 65,
         request(19),
         wire.GREETING,
     ],
-    ids=["key", "value", "huge", "count", "huge count", "total", "add", "waits", "opcode", "second greeting"],
+    ids=[
+        "key",
+        "value",
+        "huge",
+        "count",
+        "huge count",
+        "total",
+        "add",
+        "long counter",
+        "waits",
+        "opcode",
+        "second greeting",
+    ],
 )
 def test_what_is_past_a_limit_or_wrong_closes_only_that_connection(port, data):
-    bystander = stock_client(port)
-    waiting = in_background(bystander.get, "k")
-    with RawClient(port) as offender:
+    with RawClient(port) as bystander, RawClient(port) as offender:
+        bystander.send(wire.WAIT, [b"/k"])
+        assert bystander.heard() == b""
         with suppress(ConnectionError):
             offender.socket.sendall(data)
         assert offender.read(1) == b""
-    stock_client(port).set("k", "unharmed")
-    assert waiting.result() == b"unharmed"
+        stock_client(port).set("k", "")
+        assert bystander.read(1) == b"\0"
 
 
 def test_a_write_that_the_server_refuses_closes_the_connection(our_port):

@@ -64,7 +64,7 @@ def perform(store, name, *arguments):
             return store.wait(wanted, BRIEF)
     if name == "barrier":
         key, size = arguments
-        count = store.add(key, 0)
+        count = store.add(key, 0) if key in store.list_keys() else 0
         return store.barrier(key, size, LONG if size <= count + 1 < 2**63 else BRIEF)
     if name == "queue_pop":
         return store.queue_pop(*arguments, block=store.queue_len(*arguments) > 0)
@@ -118,22 +118,6 @@ def a_barrier_counts_one_who_has_gone(one, other):
     return other.heard()
 
 
-def a_failed_compare_set_on_an_absent_key(one, other):
-    one.send(WAIT, [b"k"])
-    one.heard()
-    other.send(COMPARE_SET, b"k", b"x", b"y")
-    other.heard()
-    return one.heard()
-
-
-def an_add_of_zero_to_a_barrier(one, other):
-    one.send(BARRIER, b"b", 2)
-    one.heard()
-    other.send(ADD, b"b", 0)
-    other.heard()
-    return one.heard()
-
-
 def two_waits_on_one_connection(one, other):
     one.send(WAIT, [b"a"])
     one.send(WAIT, [b"b"])
@@ -157,15 +141,32 @@ def a_push_after_a_served_queue_waiter_waits_for_something_else(one, other):
     return one.heard()
 
 
-# What the waiting client has been told, by the stock server and by ours. Those that differ are its defects.
+def story_of(parked, arriving):
+    """One client sends `parked`, and then another sends `arriving`."""
+
+    def story(one, other):
+        one.send(*parked)
+        one.heard()
+        other.send(*arriving)
+        other.heard()
+        return one.heard()
+
+    return story
+
+
+# What the waiting client has been told, by the stock server and by ours. docs/tcpstore.md lists those that differ.
 @pytest.mark.parametrize(
     ("story", "theirs", "ours"),
     [
         (a_wait_on_a_key_that_came_and_went, b"\0", b"\0"),
         (one_push_for_two_waiters, b"\0", b"\0"),
         (a_barrier_counts_one_who_has_gone, b"\0", b"\0"),
-        (a_failed_compare_set_on_an_absent_key, b"\0", b""),
-        (an_add_of_zero_to_a_barrier, b"\0", b""),
+        (story_of((WAIT, [b"k"]), (COMPARE_SET, b"k", b"x", b"y")), b"\0", b""),
+        (story_of((BARRIER, b"b", 2), (ADD, b"b", 0)), b"\0", b""),
+        (story_of((BARRIER, b"b", 2), (SET, b"b", b"1")), b"\0", b""),
+        (story_of((WAIT, [b"b"]), (BARRIER, b"b", 2)), b"", b"\0"),
+        (story_of((BARRIER, b"b", 3), (BARRIER, b"b", 2)), b"\0", b""),
+        (story_of((BARRIER, b"b", 2), (BARRIER, b"b", 3)), b"", b"\0"),
         (two_waits_on_one_connection, b"\0", b"\0\0"),
         (a_push_after_a_served_queue_waiter_waits_for_something_else, b"\0", b""),
     ],

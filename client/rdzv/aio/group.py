@@ -54,13 +54,8 @@ class Joining(Coroutine[Any, Any, "Group"]):
         self._group = await self._joining
         return self._group
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        exception: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        await self._group.__aexit__(kind, exception, traceback)
+    async def __aexit__(self, *exc_info: Any) -> None:
+        await self._group.__aexit__(*exc_info)
 
 
 class Group(Place):

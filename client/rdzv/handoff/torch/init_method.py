@@ -16,6 +16,7 @@ import rdzv
 from rdzv.handoff.torch.interrupt import interrupt_on_failure
 from rdzv.handoff.torch.store import TorchStore, fresh_store, prefer_batched_reads
 from rdzv.session.arguments import parse_seconds
+from rdzv.session.parting import is_normal_exit
 
 _OPTIONS: dict[str, Callable[[str], object]] = {
     "rank": int,
@@ -79,10 +80,17 @@ def _join(job: str | None, **options: Any) -> rdzv.Group:
 @atexit.register
 def _finish() -> None:
     """A normal end is an arrival in the exit barrier, which stands though this process does not wait there."""
-    if getattr(sys, "last_value", None) is None:
-        for key in [key for key in _joined if key[0] == os.getpid()]:
+    # multiprocessing calls this while a child's exception is still on its way out.
+    exception = sys.exc_info()[1] or getattr(sys, "last_value", None)
+    if isinstance(exception, SystemExit) and not is_normal_exit(exception):
+        exception = exception.__context__ or exception  # PyTorch's spawn catches the real one, and exits
+    for key in [key for key in _joined if key[0] == os.getpid()]:
+        group = _joined.pop(key).group
+        if exception is None or is_normal_exit(exception):
             with suppress(rdzv.Error):
-                _joined.pop(key).group.close(wait=False)
+                group.close(wait=False)
+        else:
+            group.__exit__(type(exception), exception, None)
 
 
 def _parse(url: str) -> tuple[str | None, str | None, dict[str, Any]]:

@@ -150,9 +150,6 @@ class Handler(api.RendezvousHandler):
     def _set_workers_variables(self, group: rdzv.Group) -> None:
         """torchrun has no other way for a handler to reach the workers."""
         prefer_batched_reads()
-        os.environ["RDZV_ENDPOINT"] = ",".join(map(str, self._options.endpoints))
-        if self._options.token is not None:
-            os.environ["RDZV_TOKEN"] = self._options.token
         if os.environ.get("RDZV_JOB", "").strip() == group.job:  # else a bare join would land among the agents
             os.environ["RDZV_GENERATION"] = str(group.generation)
 
