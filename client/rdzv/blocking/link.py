@@ -28,7 +28,7 @@ from rdzv.session.operation import Operation, T
 from rdzv.session.session import Session, SessionOptions
 
 _READ_BYTES = 64 * 1024
-_WAIT_SLICE_SECONDS = 0.25  # a signal taken by another thread interrupts no wait
+_WAIT_SLICE_SECONDS = 0.25  # for the main thread, whose wait goes on if another thread takes a signal
 _POLL_SECONDS_MAX = 3600.0
 
 
@@ -56,7 +56,8 @@ class Link:
         call = Call(operation, limit, time.monotonic(), done.release)
         try:
             self.start(call)
-            while not done.acquire(timeout=_WAIT_SLICE_SECONDS):
+            slice_seconds = _WAIT_SLICE_SECONDS if threading.current_thread() is threading.main_thread() else -1
+            while not done.acquire(timeout=slice_seconds):
                 pass
         except BaseException:
             self.abandon(call)
