@@ -26,8 +26,9 @@ from rendezvous.server.system import raise_descriptor_limit
 
 _WORKERS_AN_AGENT = 8
 # Each thread that wants the GIL wakes this often to ask for it. At the default of 5 ms, a thousand of them can spend
-# both cores on asking, which says nothing about agents that each have a host.
-_SWITCH_SECONDS = 0.5
+# both cores on asking, which says nothing about agents that each have a host. Smaller runs keep the default, since
+# a longer interval slows c10d and would flatter the comparison.
+_CROWD, _SWITCH_SECONDS = 500, 0.5
 
 
 class IdleAgent(SimpleElasticAgent):
@@ -75,6 +76,7 @@ def time_start_up(backend: str, endpoint: str, agents: int) -> float:
 
 if __name__ == "__main__":
     raise_descriptor_limit()
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    if int(sys.argv[3]) >= _CROWD:
+        sys.setswitchinterval(_SWITCH_SECONDS)
     print(time_start_up(sys.argv[1], sys.argv[2], int(sys.argv[3])), flush=True)
     os._exit(0)  # the way out is not what is measured
