@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -200,7 +201,8 @@ def test_a_host_that_is_stopped_has_left_and_spends_no_restart(server, processes
     leaver.expect(r"\] ")
     tree = leaver.tree()
     for process in {"the whole host": tree, "workers first": tree[::-1], "twice": tree[:1]}[manner]:
-        process.terminate()
+        with suppress(psutil.NoSuchProcess):  # the keeper goes by itself once its worker has
+            process.terminate()
     if manner == "twice":
         leaver.expect("passing it to the workers", "stderr")
         leaver.signal(signal.SIGTERM)

@@ -108,10 +108,11 @@ def test_a_gang_on_relays_has_one_connection_a_host_and_recovers(server, process
 
 
 @pytest.mark.parametrize(("variables", "batched"), [({}, True), ({"GLOO_ENABLE_STORE_V2_API": "0"}, False)])
-def test_gloo_takes_the_batched_path_unless_told_otherwise(proxy, processes, variables, batched):
+def test_gloo_takes_the_batched_path_unless_told_otherwise(server, proxy, processes, variables, batched):
     worker = python("import torch.distributed as dist; dist.init_process_group('gloo'); dist.barrier()")
     options = ("--job", "job", "--endpoint", proxy.endpoint, "--store", "relay", "--nproc-per-node", 3, "--ttl", 600)
     processes.agent(*options, worker=worker, env=variables).succeeds()
+    wait_until(lambda: peek(server, lambda core: not core.sessions))
     own, handshakes = 4, 2 * 3
     assert proxy.frames["up"] - own - handshakes == (3 * 3 if batched else 3 + 3 * 3**2)
 
