@@ -109,7 +109,12 @@ def test_a_gang_on_relays_has_one_connection_a_host_and_recovers(server, process
 
 @pytest.mark.parametrize(("variables", "batched"), [({}, True), ({"GLOO_ENABLE_STORE_V2_API": "0"}, False)])
 def test_gloo_takes_the_batched_path_unless_told_otherwise(server, proxy, processes, variables, batched):
-    worker = python("import torch.distributed as dist; dist.init_process_group('gloo'); dist.barrier()")
+    worker = python("""
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        dist.destroy_process_group()
+    """)
     options = ("--job", "job", "--endpoint", proxy.endpoint, "--store", "relay", "--nproc-per-node", 3, "--ttl", 600)
     processes.agent(*options, worker=worker, env=variables).succeeds()
     wait_until(lambda: peek(server, lambda core: not core.sessions))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import threading
+import time
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -21,9 +22,19 @@ import rdzv
 from rdzv.handoff.torch.store import TorchStore
 
 _UNUSED_TAG = 2**31 - 1
+_GLOO_TURN_SECONDS = 0.1
 
 _inside_pytorch = threading.Lock()
-atexit.register(_inside_pytorch.acquire, timeout=1)  # a thread that is in there at exit aborts the process
+
+
+@atexit.register
+def _let_threads_leave_pytorch() -> None:
+    """A thread that is in PyTorch's C++ and wants the GIL once Python is finalizing aborts the process.
+
+    Ours can be waited for. gloo's own, which free a collective's tensors just after it ends, can only be given a turn.
+    """
+    _inside_pytorch.acquire(timeout=1)
+    time.sleep(_GLOO_TURN_SECONDS)
 
 
 def interrupt_on_failure(group: rdzv.Group, store: TorchStore) -> None:
@@ -34,12 +45,16 @@ def interrupt_on_failure(group: rdzv.Group, store: TorchStore) -> None:
 def _interrupt(store: TorchStore, error: rdzv.Error) -> None:
     if not isinstance(error, rdzv.GroupFailed):  # losing the server is no reason to stop training
         return
-    with _inside_pytorch:
-        for process_group, (_, its_store) in list(dist.distributed_c10d._world.pg_map.items()):
-            while isinstance(its_store, PrefixStore):
-                its_store = its_store.underlying_store
-            if its_store is store:
-                _close_gloo_connections(process_group)
+    with _inside_pytorch:  # around the whole call, whose variables may be the last to hold a process group
+        _interrupt_groups_over(store)
+
+
+def _interrupt_groups_over(store: TorchStore) -> None:
+    for process_group, (_, its_store) in list(dist.distributed_c10d._world.pg_map.items()):
+        while isinstance(its_store, PrefixStore):
+            its_store = its_store.underlying_store
+        if its_store is store:
+            _close_gloo_connections(process_group)
 
 
 def _close_gloo_connections(process_group: Any) -> None:
