@@ -95,7 +95,8 @@ class Workers:
             relay = Relay(self._group, self._console.say)
             await relay.start()
             self._relay = relay
-        relay_port, workers = self._relay.port if self._relay else None, []
+        relay_port = self._relay.port if self._relay else None
+        workers = []
         for slot, rank in enumerate(self._ranks):
             variables = worker_variables(self._group, slot, self._error_files[slot], relay_port)
             workers.append((variables, self._open_stream(rank, STDOUT), self._open_stream(rank, STDERR)))
@@ -143,10 +144,8 @@ class Workers:
                 self._successes += 1
                 self._exited(None)
             case ["exited", slot, pid, code]:
-                last_lines, recorded = (
-                    self._streams[2 * slot + 1].last_lines(),
-                    recorded_exception(self._error_files[slot]),
-                )
+                last_lines = self._streams[2 * slot + 1].last_lines()
+                recorded = recorded_exception(self._error_files[slot])
                 self._exited(Failure.of_exit(self._ranks[slot], pid, code, last_lines, recorded))
             case ["unstartable", slot, reason]:
                 self._exited(Failure("raised", f"worker {self._ranks[slot]} could not be started: {reason}"))

@@ -7,12 +7,11 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, SecretStr, field_validator
 
 from rdzv.protocol.framing import GREETING_FRAME_BYTES
-from rdzv.protocol.messages import DEFAULT_PORT
+from rdzv.protocol.messages import DEFAULT_PORT, TOKEN_LENGTH_MAX
 from rendezvous.core import Limits
 from rendezvous.core.limits import GIB
 
 _DEFAULTS = Limits()
-_TOKEN_LENGTH_MAX = 512
 
 Size = Annotated[ByteSize, Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
@@ -72,8 +71,8 @@ class Settings(BaseModel):
     def _usable_token(cls, token: Any) -> Any:
         if isinstance(token, str):
             token = token.strip()
-            if not 0 < len(token) <= _TOKEN_LENGTH_MAX:
-                raise ValueError(f"a token has 1 to {_TOKEN_LENGTH_MAX} characters, not {len(token)}")
+            if not 0 < len(token) <= TOKEN_LENGTH_MAX:
+                raise ValueError(f"a token has 1 to {TOKEN_LENGTH_MAX} characters, not {len(token)}")
         return token
 
     def limits(self, descriptors: int) -> Limits:

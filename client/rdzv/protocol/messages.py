@@ -12,6 +12,7 @@ JOB_STORE = 0  # in place of a generation: the store that outlives them
 SESSION_LINGER_SECONDS = 600.0  # how long a session without a connection is remembered
 REASON_LENGTH_MAX = 2000
 DETAIL_LENGTH_MAX = 4000
+TOKEN_LENGTH_MAX = 512
 
 
 class Hello(NamedTuple):

@@ -6,14 +6,13 @@ import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rdzv.protocol.messages import DETAIL_LENGTH_MAX, REASON_LENGTH_MAX, Profile, Terms
+from rdzv.protocol.messages import DETAIL_LENGTH_MAX, REASON_LENGTH_MAX, TOKEN_LENGTH_MAX, Profile, Terms
 
 COLLECTIVES = ("broadcast", "broadcast_object_list", "all_gather", "gather", "scatter")
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 
 _NAME_LENGTH_MAX = 255
 _TOPOLOGY_DEPTH_MAX = 16
-_TOKEN_LENGTH_MAX = 512
 _COUNT_MAX = 2**31 - 1
 _TTL_SECONDS_MIN = 0.1
 
@@ -76,7 +75,7 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         "ttl": _seconds(_TTL_SECONDS_MIN),
         "reconnect_grace": _seconds(0),
         "address": _NAME,
-        "token": _text(_TOKEN_LENGTH_MAX).or_none(),
+        "token": _text(TOKEN_LENGTH_MAX).or_none(),
         "workers_of": _GENERATION,
     },
     "ping": {},

@@ -29,7 +29,7 @@ class Handler(api.RendezvousHandler):
     def __init__(self, parameters: api.RendezvousParameters) -> None:
         self._config = read_config(parameters)
         application = Application(**self._config.joining)  # a mistake shows now, before anything has started
-        self._terms, self._options = application.terms, application.options
+        self._terms, self._job = application.terms, application.options.job
         self._group: rdzv.Group | None = None
         self._relay: RelayThread | None = None
         self._ending: rdzv.Error | None = None  # of the current generation
@@ -42,7 +42,7 @@ class Handler(api.RendezvousHandler):
         return "rdzv"
 
     def get_run_id(self) -> str:
-        return self._options.job
+        return self._job
 
     @property
     def use_agent_store(self) -> bool:
