@@ -71,9 +71,9 @@ async def client(request, server):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
+def pytest_runtest_makereport(item):
     """CI installs every outside program, so there a skip would hide a test that never runs."""
     report = yield
-    if report.skipped and os.environ.get("CI"):
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
     return report

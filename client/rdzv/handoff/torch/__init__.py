@@ -1,11 +1,9 @@
 """PyTorch's process groups over a group's store. Importing this also enables `init_method="rdzv://..."`."""
 
-try:
+from rdzv.handoff.checks import needs
+
+with needs("PyTorch", "torch"):
     from torch.distributed.rendezvous import register_rendezvous_handler
-except ModuleNotFoundError as missing:
-    raise ModuleNotFoundError(
-        "rdzv.handoff.torch needs PyTorch: pip install torch, or install rdzv with its [torch] extra", name="torch"
-    ) from missing
 
 from rdzv.handoff.torch.init_method import meet
 from rdzv.handoff.torch.process_group import init_process_group

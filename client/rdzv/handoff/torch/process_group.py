@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 import rdzv
+from rdzv.handoff.checks import check_group, check_place
 from rdzv.handoff.torch.interrupt import interrupt_on_failure
 from rdzv.handoff.torch.store import as_timedelta, fresh_store, prefer_batched_reads
 from rdzv.session.arguments import Duration
@@ -23,13 +24,7 @@ def init_process_group(
     `timeout` bounds this call (default: the group's) and the collectives that follow (default: PyTorch's own).
     `options` go to `torch.distributed.init_process_group`.
     """
-    if not isinstance(group, rdzv.Group):
-        raise TypeError(f"group must come from the blocking rdzv.join(), not be a {type(group).__qualname__}")
-    if group.world_size != group.size:
-        raise ValueError(
-            f"this group's {group.size} members stand for {group.world_size} workers: "
-            "join with slots=1, or start each worker with group.env(slot)"
-        )
+    check_group(group)
     limit = None if timeout is None else as_timedelta(timeout)
     prefer_batched_reads()
     _forget_last_process_group()
@@ -38,6 +33,7 @@ def init_process_group(
     excepthook = sys.excepthook
     dist.init_process_group(backend, store=store, rank=group.rank, world_size=group.size, timeout=limit, **options)
     _excepthooks[sys.excepthook] = excepthook
+    check_place("PyTorch", dist.get_rank(), dist.get_world_size(), group)
     interrupt_on_failure(group, store)
 
 

@@ -1,0 +1,41 @@
+"""What every hand-off makes sure of: that its library is there, that the group suits it, and that they agree."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import rdzv
+
+
+@contextmanager
+def needs(library: str, extra: str) -> Iterator[None]:
+    """Around the imports of a library that rdzv does not depend on."""
+    try:
+        yield
+    except ModuleNotFoundError as missing:
+        raise not_installed(library, extra, f"there is no module {missing.name!r}", missing.name) from missing
+
+
+def not_installed(library: str, extra: str, finding: str, module: str | None = None) -> ModuleNotFoundError:
+    advice = f"install rdzv with its [{extra}] extra: pip install '.[{extra}]' in its folder"
+    return ModuleNotFoundError(f"this needs {library}, and {finding}: {advice}", name=module)
+
+
+def check_group(group: rdzv.Group) -> None:
+    """A backend counts processes, so each member must be one."""
+    if not isinstance(group, rdzv.Group):
+        raise TypeError(f"group must come from the blocking rdzv.join(), not be a {type(group).__qualname__}")
+    if group.world_size != group.size:
+        raise ValueError(
+            f"this group's {group.size} members stand for {group.world_size} workers: "
+            "join with slots=1, or start each worker with group.env(slot)"
+        )
+
+
+def check_place(library: str, rank: int, size: int, group: rdzv.Group) -> None:
+    if (rank, size) != (group.rank, group.size):
+        raise rdzv.Conflict(
+            f"{library} made this process rank {rank} of {size}, but in job {group.job!r} it is "
+            f"rank {group.rank} of {group.size}"
+        )
