@@ -6,7 +6,7 @@ from typing import Any
 
 from rdzv.protocol.errors import InvalidRequest
 from rdzv.protocol.framing import TooLong
-from rdzv.protocol.messages import JOB_STORE, Profile, Terms
+from rdzv.protocol.messages import JOB_STORE, LIVE_GENERATION, Profile, Terms
 from rdzv.protocol.operations import check_arguments, check_join
 from rendezvous.core.generation import Member
 from rendezvous.core.limits import Limits, past_limit
@@ -37,7 +37,12 @@ def dispatch(request: Request, operation: str, arguments: list[Any]) -> None:
         request.answer(request.session.job.failures())
         return
     number, *rest = arguments
-    if operation in _GROUP_OPERATIONS:
+    if operation == "pmi":
+        _on_pmi(request, number, rest)
+    elif operation == "members" and number == LIVE_GENERATION:
+        membership = request.session.job.membership
+        membership.onlookers.list_members(request, membership.generation)
+    elif operation in _GROUP_OPERATIONS:
         if operation == "abort":
             _abort(request, number, rest)
         if member := _live_member(request, operation, number):
@@ -64,6 +69,18 @@ def _abort(request: Request, number: int, arguments: list[Any]) -> None:
     member = request.session.member
     if member is not None and member.generation.number == number:
         request.session.job.membership.abort(member, *arguments)
+
+
+def _on_pmi(request: Request, number: int, arguments: list[Any]) -> None:
+    """A bridge has a session of its own, so any session of the job may speak for a worker."""
+    job = request.session.job
+    if not 0 < number <= job.last_generation:
+        raise InvalidRequest(f"{job.title} has no generation {number}")
+    if ending := job.ending_of(number):
+        request.answer(ending)
+    else:
+        assert job.membership.generation is not None
+        job.membership.generation.pmi.serve(request, *arguments)
 
 
 def _live_member(request: Request, operation: str, number: int) -> Member | None:

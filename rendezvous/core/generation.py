@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Container
+from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from rdzv.protocol.messages import Profile
 from rdzv.protocol.ranges import format_ranges, to_ranges
 from rendezvous.core.alarms import Alarm
 from rendezvous.core.causes import MOMENT_SECONDS, Cause
+from rendezvous.core.pmi import Pmi
 from rendezvous.core.rounds import Rounds
 from rendezvous.core.sessions import Request, Session, Wait
 from rendezvous.core.store_requests import StoreRequests
@@ -66,6 +68,7 @@ class Generation:
         self.members: list[Member] = []
         self.store = StoreRequests(job.context, (*self.path, "store"), job.account)
         self.rounds = Rounds(self, job.account)
+        self.pmi = Pmi(self, job.account)
         self.cause: Cause | None = None
         self.closes_job = False  # someone aborted for good
         self.ended = False
@@ -79,6 +82,17 @@ class Generation:
     @property
     def live(self) -> bool:
         return self.cause is None and not self.ended
+
+    @property
+    def world_size(self) -> int:
+        return self._slot_ends[-1]
+
+    @cached_property
+    def _slot_ends(self) -> list[int]:
+        return list(accumulate(member.profile.slots for member in self.members))
+
+    def member_of(self, worker_rank: int) -> int:
+        return bisect_right(self._slot_ends, worker_rank)
 
     def save(self) -> None:
         self.context.save(self.path, (self.number, self.cause, self.closes_job, self.ended))
@@ -133,9 +147,8 @@ class Generation:
 
     def agent_of(self, worker: Profile) -> int:
         """The rank of the member that started this worker."""
-        ends = list(accumulate(member.profile.slots for member in self.members))
-        if worker.rank is not None and worker.rank < ends[-1]:
-            return bisect_right(ends, worker.rank)
+        if worker.rank is not None and worker.rank < self.world_size:
+            return self.member_of(worker.rank)
         return next((member.rank for member in self.members if member.profile.host == worker.host), 0)
 
     def announce(self) -> None:
@@ -153,6 +166,7 @@ class Generation:
             if member.session not in already_told:
                 member.session.send(event)
         self.store.clear(ending)
+        self.pmi.clear(ending)
         for member in self.members:
             for request in member.session.parked():
                 if request.generation == self.number:

@@ -14,6 +14,7 @@ from rendezvous.core.alarms import Alarm
 from rendezvous.core.causes import Cause, closed_with_parent
 from rendezvous.core.generation import Generation, Member, ended_event
 from rendezvous.core.lobby import Candidate, Lobby
+from rendezvous.core.onlookers import Onlookers
 from rendezvous.core.ranks import assign_seats, order_members
 from rendezvous.core.rivals import rival_of
 from rendezvous.core.rounds import describe_absentee
@@ -36,6 +37,7 @@ class Membership:
         self.restarts = 0
         self.generation: Generation | None = None  # the latest, until the next is sealed
         self.lobby = Lobby()
+        self.onlookers = Onlookers(job.title)
         self.seated: dict[str, Member] = {}  # members of the latest generation that still have a right to a seat
         self.last_ranks: dict[str, int] = {}
         self._awaited: dict[str, Member] = {}  # the seated who have not asked for the next generation
@@ -133,7 +135,9 @@ class Membership:
 
     def died(self, session: Session, reason: str, at: float) -> None:
         if (member := session.member) is not None:
-            member.generation.report(Cause(member.rank, "died", reason, at))
+            known = member.generation.cause
+            if known is None or (known.rank, known.kind) != (member.rank, "aborted"):  # else it went as it said
+                member.generation.report(Cause(member.rank, "died", reason, at))
             self._unseat(member)
             member.generation.announce()  # no later news can outrank this
             self._make_way(session)
@@ -339,6 +343,7 @@ class Membership:
             session.save()
             candidate.request.commit(Reply("ok", seat))
 
+        self.onlookers.sealed(generation)
         lobby.forget_past()
         self._seats_kept_until, self._last_call_ends_at, self._waiting_told = math.inf, None, 0
         self._tell_standby(lobby.candidates.values(), True)

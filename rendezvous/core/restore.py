@@ -11,7 +11,7 @@
         LANE                        a request's id, and its reply or the serial of that
       generation                    number, cause, whether it closes the job, whether it has ended
         member/RANK                 session, profile, whether it stayed, whether it still has its seat
-        store/...                   as above
+        store/..., pmi/...          as above; pmi.py lists the keys of the second
         round/SERIAL                key, collective, refusal
           RANK                      the id and lane of the arrival's request, and its parts
 
@@ -135,6 +135,7 @@ def _restore_generation(job: Job, node: _Node, sessions: Mapping[bytes, Session]
             membership.seat(member)
             membership.disconnected(session)
     _restore_store(generation.store.store, node["store"])
+    _restore_store(generation.pmi.store, node["pmi"])
     for serial, child in node["round"].in_order():
         _restore_round(generation, serial, child)
     if ended:

@@ -9,6 +9,7 @@ VERSION = 1
 DEFAULT_PORT = 29400
 LANES = 65536
 JOB_STORE = 0  # in place of a generation: the store that outlives them
+LIVE_GENERATION = 0  # in a request for the members: whichever is live, for a session that is no member
 SESSION_LINGER_SECONDS = 600.0  # how long a session without a connection is remembered
 REASON_LENGTH_MAX = 2000
 DETAIL_LENGTH_MAX = 4000

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from rdzv.protocol.messages import DETAIL_LENGTH_MAX, REASON_LENGTH_MAX, TOKEN_LENGTH_MAX, Profile, Terms
+from rdzv.protocol.pmi import LINE_BYTES_MAX
 
 COLLECTIVES = ("broadcast", "broadcast_object_list", "all_gather", "gather", "scatter")
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
@@ -142,6 +143,12 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         "keys": _list_of(bytes),
         "values": _list_of(bytes),
         "number": _integer(INT64_MIN, INT64_MAX),
+    },
+    "pmi": {
+        "generation": _GENERATION,
+        "rank": _integer(0),
+        "turn": _integer(0, INT64_MAX),
+        "line": Rule((bytes,), f"at most {LINE_BYTES_MAX} bytes", lambda line: len(line) <= LINE_BYTES_MAX),
     },
 }
 
