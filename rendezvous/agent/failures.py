@@ -30,6 +30,7 @@ class Failure:
     reason: str
     last_lines: tuple[str, ...] = ()
     hold_seconds: float = 0  # before it is reported, in case a better cause is on its way
+    final: bool = False  # whether a restart could only end the same way
 
     @classmethod
     def of_exit(cls, rank: int, pid: int, code: int, last_lines: list[str], recorded: str | None) -> Failure:

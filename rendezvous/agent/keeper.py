@@ -107,8 +107,9 @@ class Keeper:
                     signal_descendants(number, signal.SIGCONT)  # a stopped process must wake to obey
 
     def _start(
-        self, slot: int, command: list[str], shared: dict[str, str], own: dict[str, str], stdout: int, stderr: int
+        self, slot: int, command: list[str], shared: dict[str, str], own: dict[str, str], *descriptors: int
     ) -> None:
+        stdout, stderr, *inherited = descriptors
         try:
             process = subprocess.Popen(
                 command,
@@ -116,6 +117,7 @@ class Keeper:
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=stderr,
+                pass_fds=inherited,
                 start_new_session=True,
                 preexec_fn=_die_with_parent,
             )
@@ -123,8 +125,8 @@ class Keeper:
             _tell("unstartable", slot, f"{command[0]}: {error.strerror}")
         else:
             self._workers[process.pid] = slot, process
-        os.close(stdout)
-        os.close(stderr)
+        for descriptor in descriptors:
+            os.close(descriptor)
 
     def _reap(self) -> bool:
         """Returns whether any child is left."""

@@ -79,12 +79,14 @@ class Stream:
         copier.start()
 
     def last_lines(self) -> list[str]:
+        return [line.rstrip() for line in self.tail().splitlines() if line.strip()][-_TAIL_LINES:]
+
+    def tail(self) -> str:
         """Up to the last byte written, however far behind the sink is."""
         for _ in range(_BACKLOG_READS_MAX):
             if not self._read():
                 break
-        text = _COLOUR.sub("", self._tail.decode(errors="replace"))
-        return [line.rstrip() for line in text.splitlines() if line.strip()][-_TAIL_LINES:]
+        return _COLOUR.sub("", self._tail.decode(errors="replace"))
 
     def finish(self) -> None:
         """The workers are gone. Stop once the pipe is empty, even if one has handed its end to a stranger."""

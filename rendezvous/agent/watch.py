@@ -10,7 +10,6 @@ from typing import Any
 
 import rdzv
 import rdzv.aio
-from rdzv.protocol.errors import FailureKind
 from rdzv.protocol.messages import Terms
 from rendezvous.agent.failures import Failure
 
@@ -35,7 +34,7 @@ class Watch:
             return
         self._any_exited = True
         if failure is not None:
-            self._start(self._report(failure.hold_seconds, failure.kind, failure.reason, "\n".join(failure.last_lines)))
+            self._start(self._report(failure))
             return
         self._successes += 1
         if self._successes == len(self._group.worker_ranks):
@@ -65,12 +64,13 @@ class Watch:
     async def _grow(self, delay: float) -> None:
         await asyncio.sleep(delay)
         if self._group.waiting and not self._any_exited:
-            await self._report(0, "resize", f"{self._group.waiting} more can join")
+            await self._report(Failure("resize", f"{self._group.waiting} more can join"))
 
-    async def _report(self, delay: float, kind: FailureKind, reason: str, detail: str = "") -> None:
-        await asyncio.sleep(delay)
+    async def _report(self, failure: Failure) -> None:
+        await asyncio.sleep(failure.hold_seconds)
+        detail = "\n".join(failure.last_lines)
         with suppress(rdzv.Error):  # whatever ends the session reaches `_fail` too
-            await self._group.abort(reason, kind=kind, detail=detail, timeout=math.inf)
+            await self._group.abort(failure.reason, failure.final, kind=failure.kind, detail=detail, timeout=math.inf)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._tasks.append(asyncio.create_task(work))

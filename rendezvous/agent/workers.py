@@ -16,10 +16,12 @@ from tempfile import gettempdir
 from typing import Any
 
 import rdzv.aio
+from rdzv.handoff import open_mpi
 from rendezvous.agent import keeper
 from rendezvous.agent.environment import worker_variables
 from rendezvous.agent.failures import Failure, recorded_exception
 from rendezvous.agent.output import STDERR, STDOUT, Console, LogFile, PrefixedLines, Stream, log_folder
+from rendezvous.agent.pmi import PmiConnections
 from rendezvous.agent.relay import Relay
 
 _DRAIN_SECONDS = 1.0
@@ -35,6 +37,7 @@ class Program:
     stop_timeout: float
     log_dir: Path | None = None
     relay: bool = False  # whether the workers' TCPStore is a relay, or hosted by worker 0
+    mpi: bool = False  # whether each worker gets a PMI connection
 
 
 class Workers:
@@ -51,6 +54,8 @@ class Workers:
         self._error_files = [Path(gettempdir(), f"rdzv-{os.urandom(12).hex()}.json") for _ in self._ranks]
         self._streams: list[Stream] = []  # each slot's stdout, then its stderr
         self._relay: Relay | None = None
+        self._pmi = PmiConnections(group, self._exited) if program.mpi else None
+        self._given_away: list[int] = []  # the workers' ends of pipes and sockets
         self._to_keeper: asyncio.StreamWriter | None = None
         self._watching: asyncio.Task[None] | None = None
         self._successes = 0
@@ -62,8 +67,8 @@ class Workers:
         except OSError as error:
             self._on_exit(Failure("raised", f"the workers could not be started: {error}"))
         finally:
-            for stream in self._streams:
-                os.close(stream.writer)
+            for descriptor in self._given_away:
+                os.close(descriptor)
 
     def forward(self, number: signal.Signals) -> None:
         self._tell("forward", number)
@@ -82,6 +87,8 @@ class Workers:
             self._to_keeper.close()
         if self._relay is not None:
             await self._relay.stop(drain=self._successes == len(self._ranks))
+        if self._pmi is not None:
+            self._pmi.close()
         for error_file in self._error_files:
             with suppress(OSError):
                 error_file.unlink()
@@ -99,7 +106,11 @@ class Workers:
         workers = []
         for slot, rank in enumerate(self._ranks):
             variables = worker_variables(self._group, slot, self._error_files[slot], relay_port)
-            workers.append((variables, self._open_stream(rank, STDOUT), self._open_stream(rank, STDERR)))
+            descriptors = [self._open_stream(rank, STDOUT), self._open_stream(rank, STDERR)]
+            if self._pmi is not None:
+                descriptors.append(self._give_away(self._pmi.open(rank)))
+                variables |= self._pmi.variables(rank, descriptors[-1])
+            workers.append((variables, *descriptors))
 
         keeper.adopt_orphans()  # in case the keeper is the one that is killed
         ours, theirs = socket.socketpair()
@@ -110,7 +121,7 @@ class Workers:
                 keeper.__file__,
                 stdin=theirs.fileno(),
                 stdout=asyncio.subprocess.DEVNULL,
-                pass_fds=[stream.writer for stream in self._streams],
+                pass_fds=self._given_away,
                 start_new_session=True,
             )
         self._tell("start", self._program.command, self._program.environment, workers)
@@ -124,7 +135,11 @@ class Workers:
                 folder / f"rank-{rank}.{'stdout' if descriptor == STDOUT else 'stderr'}", self._console, sink
             )
         self._streams.append(Stream(self._console, sink))
-        return self._streams[-1].writer
+        return self._give_away(self._streams[-1].writer)
+
+    def _give_away(self, descriptor: int) -> int:
+        self._given_away.append(descriptor)
+        return descriptor
 
     def _tell(self, *message: object) -> None:
         if self._to_keeper is not None and not self._to_keeper.is_closing():
@@ -140,13 +155,18 @@ class Workers:
 
     def _hear(self, message: list[Any]) -> None:
         match message:
-            case ["exited", _, _, 0]:
+            case ["exited", slot, _, 0]:
+                if self._pmi is not None and not self._stopping:
+                    self._pmi.worker_succeeded(self._ranks[slot])
                 self._successes += 1
                 self._exited(None)
             case ["exited", slot, pid, code]:
                 last_lines = self._streams[2 * slot + 1].last_lines()
                 recorded = recorded_exception(self._error_files[slot])
-                self._exited(Failure.of_exit(self._ranks[slot], pid, code, last_lines, recorded))
+                if self._pmi is not None and open_mpi.has_refused(self._streams[2 * slot + 1].tail()):
+                    self._exited(Failure("raised", open_mpi.NEEDS_MPIRUN, final=True))
+                else:
+                    self._exited(Failure.of_exit(self._ranks[slot], pid, code, last_lines, recorded))
             case ["unstartable", slot, reason]:
                 self._exited(Failure("raised", f"worker {self._ranks[slot]} could not be started: {reason}"))
             case ["killing", pids]:

@@ -1,13 +1,19 @@
-"""What the commands share: the token, and exit codes."""
+"""What the commands share: the token, the way to a server, and exit codes."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
 
 import rdzv
+from rdzv.blocking.link import Link
+from rdzv.session import parting
+from rdzv.session.arguments import parse_seconds
+from rdzv.session.options import session_options
 
 HELP_OPTIONS = {"help_option_names": ["-h", "--help"]}
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -39,3 +45,34 @@ def read_token(token_file: Path | None) -> str | None:
     if not token:
         raise click.UsageError(f"{token_file} holds no token")
     return token
+
+
+def client_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The options that `session_on` takes."""
+    options = [
+        click.option("--endpoint", help="The server.  [default: RDZV_ENDPOINT, else 127.0.0.1:29400]"),
+        click.option("--token-file", type=EXISTING_FILE, help="File with the secret.  [default: RDZV_TOKEN]"),
+        click.option(
+            "--timeout", type=parse_seconds, default="600", show_default=True, metavar="SECONDS", help="Longest wait."
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@contextmanager
+def session_on(job: str | None, endpoint: str | None, token_file: Path | None, timeout: float) -> Iterator[Link]:
+    """A session of a short command, which says why it waits. An error ends the command in one line and a code."""
+    try:
+        options = session_options(job, endpoint, read_token(token_file), timeout)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    link = Link(options._replace(on_wait=lambda text: click.echo(f"rdzv: {text}", err=True)))
+    try:
+        yield link
+    except rdzv.Error as error:
+        click.echo(f"rdzv: {error}", err=True)
+        raise click.exceptions.Exit(exit_code(error)) from None
+    finally:
+        link.part(parting.closed())

@@ -70,6 +70,9 @@ def _seconds(flag: str, default: int, text: str, *names: str) -> Callable[[Calla
     default="rank0",
     help="Who hosts the workers' TCPStore: worker 0, or the server through each host's agent.",
 )
+@_option(
+    "--mpi", is_flag=True, help="Run an MPI program with no mpirun. For MPICH and its relatives, such as Intel MPI."
+)
 @_option("--log-dir", type=click.Path(file_okay=False, path_type=Path), help="Write output here, not to the console.")
 @_seconds("--last-call", 5, "Wait this long for more hosts before starting or growing.")
 @_seconds("--join-timeout", 600, "Wait this long for enough hosts.", "timeout")
@@ -85,6 +88,7 @@ def run(
     log_dir: Path | None,
     stop_timeout: float,
     store: str,
+    mpi: bool,
     **joining: Any,
 ) -> None:
     """Run COMMAND on this host as part of a gang.
@@ -97,7 +101,7 @@ def run(
     rdzv run --job bert --endpoint head:29400 --nnodes 2:8 -- python train.py
     """
     arguments = runnable(command)
-    joining = _completed(joining, token_file, store)
+    joining = _completed(joining, token_file, f"store={store}{' and --mpi' * mpi}")
     try:
         terms = Application(**joining).terms  # a mistake shows now, before anything has started
         if log_dir is not None:
@@ -114,7 +118,7 @@ def run(
         async with _server_for(joining) as server:
             options = joining | server
             environment = shared_variables(options["slots"], {name: options[name] for name in _PASSED_TO_WORKERS})
-            program = Program(arguments, environment, stop_timeout, log_dir, relay=store == "relay")
+            program = Program(arguments, environment, stop_timeout, log_dir, relay=store == "relay", mpi=mpi)
             agent = Agent(partial(rdzv.aio.join, **options, on_wait=console.say), program, console, terms)
             _pass_signals_to(agent)
             await agent.run()
@@ -122,7 +126,7 @@ def run(
     sys.exit(_report_outcome(lambda: asyncio.run(launch()), console))
 
 
-def _completed(joining: dict[str, Any], token_file: Path | None, store: str) -> dict[str, Any]:
+def _completed(joining: dict[str, Any], token_file: Path | None, agree_on: str) -> dict[str, Any]:
     """The options that are arguments of `join`, with what the environment adds."""
     if os.environ.pop("RDZV_GENERATION", None):  # started by a worker, whose job is not ours to join
         os.environ.pop("RDZV_JOB", None)
@@ -130,7 +134,7 @@ def _completed(joining: dict[str, Any], token_file: Path | None, store: str) -> 
         "endpoint": _given(joining["endpoint"], "RDZV_ENDPOINT"),
         "token": read_token(token_file),
         "topology": joining["topology"] or (),
-        "agree_on": f"store={store}",
+        "agree_on": agree_on,
     }
     job = _given(joining["job"], "RDZV_JOB") or ("local" if _is_private(joining) else launchers.job_name())
     if job is None:

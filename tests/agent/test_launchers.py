@@ -1,7 +1,6 @@
 """A bare `rdzv.join()` under other launchers."""
 
 import os
-import shutil
 import socket
 import subprocess
 
@@ -10,6 +9,7 @@ import pytest
 from rdzv import launchers
 from rdzv.host import free_port
 from tests.support.processes import BIN, python
+from tests.support.programs import need
 from tests.support.waiting import wait_until
 
 WORKER = python("""
@@ -37,11 +37,6 @@ TopologyPlugin=topology/tree
 NodeName=node1 NodeHostname={host} NodeAddr=127.0.0.1 CPUs=4
 PartitionName=all Nodes=node1 Default=YES
 """
-
-
-def need(*programs):
-    if missing := [program for program in programs if not shutil.which(program)]:
-        pytest.skip(f"not installed: {', '.join(missing)}")
 
 
 def told(launch):

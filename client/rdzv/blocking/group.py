@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, MutableSequence
+from collections.abc import Callable, Iterable, MutableSequence
 from contextlib import suppress
 from types import TracebackType
 from typing import Any
@@ -38,6 +38,7 @@ class Group(Place):
         super().__init__(application, link.session, seat)
         self._link = link
         self.store: Store = GenerationStore(link, StoreOperations(seat.generation, self._news))
+        self._before_close: list[Callable[[Duration], None]] = []  # the hand-offs' teardowns, which need the group
 
     def __enter__(self) -> Group:
         return self
@@ -118,13 +119,16 @@ class Group(Place):
         """
         if not wait:
             try:
+                self._tear_down(self._application.exit_timeout)
                 with suppress(Timeout):
                     self.close(timeout=0)
             finally:
                 self._link.part(parting.closed())
             return
+        limit = self._application.exit_timeout if timeout is None else timeout
+        self._tear_down(limit)
         try:
-            self._link.call(self._operations.close(), self._application.exit_timeout if timeout is None else timeout)
+            self._link.call(self._operations.close(), limit)
         except JobClosed as closed:
             if closed.failed:
                 raise
@@ -160,6 +164,11 @@ class Group(Place):
             return newest
         seat = self._link.call(self._application.join(parting.reason_for_rejoining()), timeout)
         return Group(self._application, self._link, seat)
+
+    def _tear_down(self, timeout: Duration) -> None:
+        while self._before_close:  # one that times out stays, to be resumed
+            self._before_close[-1](timeout)
+            self._before_close.pop()
 
     def _part_raising(self, exception: BaseException) -> None:
         try:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import rdzv
+from rdzv.session.arguments import integer
 
 
 @contextmanager
@@ -39,3 +41,15 @@ def check_place(library: str, rank: int, size: int, group: rdzv.Group) -> None:
             f"{library} made this process rank {rank} of {size}, but in job {group.job!r} it is "
             f"rank {group.rank} of {group.size}"
         )
+
+
+def device_index(group: rdzv.Group, visible: int, chosen: int | None = None) -> int:
+    """The GPU of this member's local rank, or the only one that the process was told to see."""
+    if chosen is None:
+        was_given = visible == 1 and "CUDA_VISIBLE_DEVICES" in os.environ
+        chosen, who = 0 if was_given else group.local_rank, f"local rank {group.local_rank} of {group.local_size}"
+    else:
+        who = "this member"
+    if not 0 <= integer("device", chosen) < visible:
+        raise RuntimeError(f"{who} needs GPU {chosen}, but the process sees {visible}: NCCL takes one for each rank")
+    return chosen

@@ -18,9 +18,9 @@ def nothing(payload: Any) -> None:
 class Operation(Generic[T]):
     """`resumes` names a call that may take effect after its caller has stopped waiting. The next call of that
     name and `variant` then takes over the same request. `stands` says that this holds even after the server
-    has answered with a timeout."""
+    has answered with a timeout. A `quiet` call is made for someone else, so `on_wait` does not hear of it."""
 
-    __slots__ = ("decode", "encoded", "generation", "name", "resumes", "stands", "variant")
+    __slots__ = ("decode", "encoded", "generation", "name", "quiet", "resumes", "stands", "variant")
 
     def __init__(
         self,
@@ -32,6 +32,7 @@ class Operation(Generic[T]):
         resumes: Hashable = None,
         variant: Hashable = None,
         stands: bool = False,
+        quiet: bool = False,
     ) -> None:
         check_arguments(name, arguments)
         self.name = name
@@ -41,3 +42,4 @@ class Operation(Generic[T]):
         self.resumes = resumes
         self.variant = variant
         self.stands = stands
+        self.quiet = quiet

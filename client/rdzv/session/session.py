@@ -118,7 +118,7 @@ class Session:
         except LimitError as error:
             call.finish(None, error)
         if not call.done:
-            if self.options.on_wait is not None and call.operation.name != "tcpstore":  # those are not our caller's
+            if self.options.on_wait is not None and not call.operation.quiet:
                 call.explain_at = now + _EXPLAIN_SECONDS_MIN
             self.wake_at = min(self.wake_at, call.deadline, call.explain_at)
             self._transmit(call, now)

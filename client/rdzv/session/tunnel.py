@@ -20,7 +20,7 @@ class Tunnel:
 
     def start(self, command: Command, done: Callable[[Call], object]) -> Call:
         """`done` may be called at once, or from the link's thread. The client keeps the timeout, so there is none."""
-        operation = Operation("tcpstore", (self._generation, *command), bytes, generation=self._generation)
+        operation = Operation("tcpstore", (self._generation, *command), bytes, generation=self._generation, quiet=True)
         call: Call = Call(operation, math.inf, 0, lambda: done(call))
         self._link.start(call)
         return call

@@ -1,0 +1,107 @@
+"""Ties a library's calls, and its life, to those of a generation. Most libraries wait for a dead peer for ever."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import rdzv
+from rdzv.session.arguments import Duration, seconds
+
+T = TypeVar("T")
+
+FAILURE_GRACE = 10.0
+_WAIT_SLICE_SECONDS = 0.25  # so that Ctrl-C is seen, whichever thread takes the signal
+
+
+def time_limit(group: rdzv.Group, timeout: Duration | None) -> float:
+    return group.timeout if timeout is None else seconds("timeout", timeout)
+
+
+class LibraryThread:
+    """Runs a library's blocking calls in order, so that their caller can stop waiting when the group fails.
+
+    Such a call cannot be interrupted. It stays behind on this thread, and every later one raises the same error.
+    """
+
+    def __init__(self, group: rdzv.Group, library: str) -> None:
+        self._library = library
+        self._work: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._changed = threading.Condition()
+        self._failure: rdzv.Error | None = None
+        threading.Thread(target=self._run, name=f"rdzv-{library}", daemon=True).start()
+        on_group_failed(group, self._fail)
+
+    def call(self, what: str, function: Callable[[], T], timeout: float) -> T:
+        outcome: Future[T] = Future()
+        give_up_at = time.monotonic() + timeout
+        with self._changed:
+            if self._failure is None:
+                self._work.put((function, outcome))
+            try:
+                while self._failure is None and not outcome.done():
+                    if (left := give_up_at - time.monotonic()) <= 0:
+                        self._failure = rdzv.Timeout(f"timed out after {timeout:g} s in {self._library}'s {what}")
+                    self._changed.wait(min(left, _WAIT_SLICE_SECONDS))
+            except BaseException:
+                self._failure = rdzv.Error(f"{self._library}'s {what} was interrupted, and is still under way")
+                raise
+        if outcome.done():
+            return outcome.result()
+        assert self._failure is not None
+        raise self._failure.copy()
+
+    def close(self) -> None:
+        self._work.put(None)
+
+    def _fail(self, error: rdzv.Error) -> None:
+        with self._changed:
+            self._failure = self._failure or error
+            self._changed.notify_all()
+
+    def _run(self) -> None:
+        while work := self._work.get():
+            function, outcome = work
+            try:
+                outcome.set_result(function())
+            except Exception as error:
+                outcome.set_exception(error)
+            with self._changed:
+                self._changed.notify_all()
+
+
+def on_group_failed(group: rdzv.Group, callback: Callable[[rdzv.GroupFailed], object]) -> None:
+    """As `on_failure`, but losing the server is no reason to stop training."""
+    group.on_failure(lambda error: callback(error) if isinstance(error, rdzv.GroupFailed) else None)
+
+
+def exit_on_failure(group: rdzv.Group, library: str, grace: float) -> None:
+    """For a library that neither lets go of its caller nor can be started twice."""
+
+    def end_process(error: rdzv.GroupFailed) -> None:
+        time.sleep(grace)
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+            print(f"rdzv: ending this process, as {library} cannot go on: {error}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+    if grace < math.inf:
+        on_group_failed(group, end_process)
+
+
+def tear_down_at_close(group: rdzv.Group, name: str, tear_down: Callable[[], object]) -> None:
+    """Run `tear_down` on all members together, before the exit barrier. Our own barrier says who is missing."""
+
+    def together(timeout: Duration) -> None:
+        group.barrier(name, timeout=timeout)
+        tear_down()
+
+    group._before_close.append(together)

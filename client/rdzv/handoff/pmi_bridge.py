@@ -1,0 +1,127 @@
+"""Carries one MPI process's PMI connection to the server, over a session.
+
+So MPI gets the session's token, and its retries through a lost connection. An agent runs a bridge for each worker.
+For `rdzv.handoff.mpi` this module is a program of its own: MPI also speaks PMI while it holds the GIL, and at exit,
+when Python's threads are gone.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import os
+import pickle
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+
+from rdzv.aio.link import Link
+from rdzv.protocol import pmi
+from rdzv.protocol.errors import Error, InvalidRequest
+from rdzv.session.operation import Operation
+from rdzv.session.session import SessionOptions
+
+_UNANSWERED_MAX = 64  # MPI waits for each reply
+
+
+class Bridge:
+    """`on_error` is told of what leaves MPI without a reply. `explains` lets the session's `on_wait` hear of waits."""
+
+    def __init__(
+        self,
+        link: Link,
+        generation: int,
+        rank: int,
+        connection: socket.socket,
+        on_error: Callable[[Error], object],
+        explains: bool = False,
+    ) -> None:
+        self._link = link
+        self._generation = generation
+        self._rank = rank
+        self._connection = connection
+        self._on_error = on_error
+        self._explains = explains
+        self._reader = pmi.LineReader()
+        self._turns = count()
+        self._unanswered: set[asyncio.Task[None]] = set()
+        self._loop = asyncio.get_running_loop()
+        self.closed = asyncio.Event()
+        self.aborted = False
+        connection.setblocking(False)
+        self._loop.add_reader(connection, self._read)
+
+    def process_succeeded(self) -> None:
+        """The server decides whether that was too early."""
+        while self._read():
+            pass
+        self._carry(pmi.EXITED)
+
+    def close(self) -> None:
+        if not self.closed.is_set():
+            self.closed.set()
+            self._loop.remove_reader(self._connection)
+            self._connection.close()
+
+    def _read(self) -> bool:
+        try:
+            data = self._connection.recv(pmi.LINE_BYTES_MAX)
+            for line in self._reader.feed(data):
+                if len(self._unanswered) == _UNANSWERED_MAX:
+                    raise InvalidRequest(f"{_UNANSWERED_MAX} PMI requests were sent with no wait for a reply")
+                self._carry(line)
+        except BlockingIOError:
+            return False
+        except InvalidRequest as error:
+            self._on_error(error)
+            data = b""
+        except OSError:
+            data = b""
+        if not data:
+            self.close()
+        return bool(data)
+
+    def _carry(self, line: bytes) -> None:
+        command = pmi.decode_line(line).get("cmd")
+        self.aborted |= command == "abort"
+        # MPI may finalize as late as the exit of its process, when the job and even the server are gone.
+        is_last = line == pmi.EXITED or command == "finalize"
+        if command == "finalize":
+            self._write(pmi.FINALIZE_ACK)
+        arguments = (self._generation, self._rank, next(self._turns), line)
+        operation = Operation("pmi", arguments, bytes, generation=self._generation, quiet=not self._explains)
+        task = self._loop.create_task(self._ask(operation, wants_reply=not is_last))
+        self._unanswered.add(task)
+        task.add_done_callback(self._unanswered.discard)
+
+    async def _ask(self, operation: Operation[bytes], wants_reply: bool) -> None:
+        try:
+            reply = await self._link.call(operation, math.inf)
+        except Error as error:
+            if wants_reply:
+                self._on_error(error)
+        else:
+            if wants_reply:
+                self._write(reply)
+
+    def _write(self, reply: bytes) -> None:
+        with suppress(OSError):  # the process has gone, and reading finds that
+            self._connection.sendall(reply)
+
+
+async def _serve(options: SessionOptions, generation: int, rank: int, descriptor: int, pid: int) -> None:
+    def give_up(error: Error) -> None:
+        print(f"rdzv: MPI cannot go on: {error}", file=sys.stderr, flush=True)
+        if bridge.aborted and os.getppid() == pid:  # MPI_Abort returns, and counts on its process manager for this
+            os.kill(pid, signal.SIGKILL)
+        bridge.close()
+
+    bridge = Bridge(Link(options), generation, rank, socket.socket(fileno=descriptor), give_up)
+    await bridge.closed.wait()
+
+
+if __name__ == "__main__":
+    asyncio.run(_serve(*pickle.load(sys.stdin.buffer)))

@@ -1,0 +1,64 @@
+"""`rdzv hostfile`: a job's hosts, for mpirun."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from pathlib import Path
+
+import click
+
+from rdzv.protocol.messages import Member
+from rdzv.session.group_operations import live_members
+from rendezvous.cli.common import client_options, session_on
+
+_LINES = {"openmpi": "{host} slots={slots}", "mpich": "{host}:{slots}"}
+_HOST = re.compile(r"\w[\w.%:-]*|::[\w.:]+", re.ASCII)  # anything else could pass for an option of mpirun or ssh
+
+
+@click.command()
+@click.argument("job", required=False)
+@client_options
+@click.option(
+    "--format",
+    "dialect",
+    type=click.Choice(list(_LINES), case_sensitive=False),
+    default="openmpi",
+    show_default=True,
+    help="Whose mpirun reads it.",
+)
+@click.option(
+    "--slots", type=click.IntRange(min=1), metavar="N", help="Processes on each host.  [default: its workers]"
+)
+@click.option("--addresses", is_flag=True, help="List the hosts by address, not by name.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
+def hostfile(
+    job: str | None,
+    endpoint: str | None,
+    token_file: Path | None,
+    timeout: float,
+    dialect: str,
+    slots: int | None,
+    addresses: bool,
+    as_json: bool,
+) -> None:
+    """Print the hosts of JOB in the order of their ranks, as a hostfile for mpirun.
+
+    It waits until the job has a live generation, and does not join it. JOB defaults to RDZV_JOB.
+    """
+    with session_on(job, endpoint, token_file, timeout) as link:
+        members = link.call(live_members(), None)
+    workers: Counter[str] = Counter()
+    for member in members:
+        workers[_host_of(member, addresses)] += member.slots
+    hosts = [{"host": host, "slots": slots or count} for host, count in workers.items()]
+    click.echo(json.dumps(hosts) if as_json else "\n".join(_LINES[dialect].format(**host) for host in hosts))
+
+
+def _host_of(member: Member, by_address: bool) -> str:
+    host = member.address if by_address else member.host
+    if not _HOST.fullmatch(host):
+        advice = "" if by_address else ": try --addresses"
+        raise click.ClickException(f"rank {member.rank} is at {host!r}, which cannot stand in a hostfile{advice}")
+    return host

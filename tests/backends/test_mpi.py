@@ -1,0 +1,250 @@
+"""mpi4py on MPICH's wheel, and C programs on the system's MPICH and Open MPI."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.processes import BIN, ROOT, python
+from tests.support.programs import MPI_WORKER, import_error, members, need
+from tests.support.waiting import parked, wait_until
+
+SUMS = [f"rank {rank} of 3: the sum is 6" for rank in range(3)]
+ON_TCP = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+START = "from rdzv.handoff import mpi; world = mpi.init(group, failure_grace=0.5)"
+
+
+@pytest.fixture(autouse=True)
+def no_listeners(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "self,sm")
+    monkeypatch.setenv("OMPI_MCA_btl", "self,vader")
+    monkeypatch.setenv("OMPI_MCA_oob_tcp_if_include", "lo")
+
+
+@pytest.fixture
+def open_mpi():
+    need("mpirun.openmpi")
+    return {"MPI4PY_MPIABI": "openmpi", "MPI4PY_LIBMPI": "libmpi.so.40"}
+
+
+def compiled(compiler, folder):
+    need(compiler)
+    subprocess.run([compiler, ROOT / "examples/mpi_allreduce.c", "-o", folder / "allreduce"], check=True)
+    return folder / "allreduce"
+
+
+def unprefixed(*agents):
+    return sorted(line.partition(" ")[2] for agent in agents for line in agent.succeeds().splitlines())
+
+
+def gang(processes, source, *options):
+    return processes.agent("--mpi", "--nproc-per-node=3", "--max-restarts=0", *options, worker=python(source))
+
+
+def test_separately_started_processes_allreduce_behind_a_token(processes):
+    daemon = processes.server(env={"RDZV_TOKEN": "secret"})
+    env = {"RDZV_ENDPOINT": daemon.endpoint, "RDZV_TOKEN": "secret"}
+    ranks = [processes.start(sys.executable, ROOT / "examples/mpi_allreduce.py", env=env) for _ in range(3)]
+    assert sorted(rank.succeeds().strip() for rank in ranks) == SUMS
+    assert [rank.stderr for rank in ranks] == [""] * 3
+
+
+def test_mpi_has_the_groups_ranks_and_hosts_and_ends_with_the_group(server, processes):
+    source = """
+        import os, sys, rdzv
+        from rdzv.handoff import mpi
+        with rdzv.join("job", size=3, rank=int(sys.argv[1]), host=sys.argv[2]) as group:
+            world = mpi.init(group)
+            from mpi4py import MPI
+            assert mpi.init(group) is world is MPI.COMM_WORLD and "PMI_FD" not in os.environ
+            print(world.allgather(group.rank), world.Split_type(MPI.COMM_TYPE_SHARED).allgather(group.rank))
+            try:
+                world.send(None, dest=7)
+            except MPI.Exception:
+                print("errors are exceptions")
+        assert MPI.Is_finalized()
+    """
+    ranks = [processes.python(source, rank, host, env=ON_TCP) for rank, host in enumerate("aba")]
+    expected = [f"[0, 1, 2] {local}\nerrors are exceptions\n" for local in ([0, 2], [1], [0, 2])]
+    assert [rank.succeeds() for rank in ranks] == expected
+
+
+def test_a_member_is_heard_while_mpi_starts(server, processes):
+    """Rank 1 stays out of MPI_Init until rank 0, which is in it, has sent heartbeats for longer than its lease."""
+    source = """
+        import sys, threading, time, rdzv
+        from rdzv.handoff import mpi
+        with rdzv.join("job", size=2, rank=int(sys.argv[1]), ttl=1.5) as group:
+            def report():
+                sent = group.traffic.messages_sent
+                while group.traffic.messages_sent < sent + 8:
+                    time.sleep(0.05)
+                print("heard")
+            if group.rank == 0:
+                threading.Thread(target=report).start()
+            else:
+                initialize = mpi._initialize
+                mpi._initialize = lambda library: (input(), initialize(library))
+            print(mpi.init(group).allreduce(1))
+    """
+    first, second = (processes.python(source, rank) for rank in range(2))
+    first.expect("heard")
+    assert wait_until(lambda: parked(server)) == 1  # in PMI
+    second.tell()
+    assert (first.succeeds(), second.succeeds()) == ("heard\n2\n", "2\n")
+
+
+def test_a_member_that_never_starts_mpi_is_named(server, processes):
+    ranks = members(processes, 2, "from rdzv.handoff import mpi; mpi.init(group, timeout=1) if rank == 0 else input()")
+    assert ranks[0].wait() == 1
+    assert "missing rank 1" in ranks[0].stderr
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("os.kill(os.getpid(), 9)", "died"),
+        ("world.Abort(7)", "aborted: worker 1 called MPI_Abort with code 7"),
+        ("raise ValueError('bad batch')", "failed: ValueError: bad batch"),
+        ("sys.exit(3)", "failed: SystemExit: 3"),
+    ],
+)
+def test_survivors_that_wait_in_mpi_are_ended_with_the_cause(server, processes, fault, cause):
+    ranks = members(processes, 3, f"{START}\nworld.Barrier()\nif rank == 1: {fault}; input()\nworld.Barrier()")
+    assert ranks[1].wait() != 0
+    for survivor in ranks[::2]:
+        assert survivor.wait() == 1
+        survivor.expect(rf"rdzv: ending this process, as MPI cannot go on: .* rank 1 \('m1' on .*\) {cause}", "stderr")
+
+
+def test_mpi_does_not_start_twice(server, processes):
+    source = "from rdzv.handoff import mpi; mpi.init(group); mpi.init(group.rejoin())"
+    (alone,) = members(processes, 1, source)
+    assert alone.wait() == 1
+    assert "MPI starts only once in a process" in alone.stderr
+
+
+def test_an_early_import_of_mpi4py_is_explained(server, processes):
+    for rank in members(processes, 2, f"from mpi4py import MPI\n{START}"):
+        assert rank.wait() == 1
+        assert "MPI has already started, with this process alone" in rank.stderr
+
+
+def test_a_program_may_finalize_mpi_itself(server, processes):
+    for rank in members(processes, 2, f"{START}\nfrom mpi4py import MPI\nMPI.Finalize()"):
+        rank.succeeds()
+
+
+def test_a_launchers_mpi_is_adopted_and_checked(server, processes):
+    launch = processes.start(BIN / "mpirun", "-n", 3, *MPI_WORKER)
+    assert sorted(launch.succeeds().splitlines()) == SUMS
+    reversed_ranks = python("""
+        import os, rdzv
+        from rdzv.handoff import mpi
+        with rdzv.join("job", size=2, rank=1 - int(os.environ["PMI_RANK"])) as group:
+            mpi.init(group)
+    """)
+    launch = processes.start(BIN / "mpirun", "-n", 2, *reversed_ranks)
+    assert launch.wait() != 0
+    launch.expect(r"MPI made this process rank \d of 2, but in job 'job' it is rank \d of 2", "stderr")
+
+
+def test_without_mpi4py_or_a_library_the_error_says_which(server, processes):
+    assert "needs mpi4py" in import_error(processes, "rdzv.handoff.mpi", "mpi4py")
+    (alone,) = members(processes, 1, START, env={"MPI4PY_LIBMPI": "libabsent.so"})
+    assert alone.wait() == 1
+    assert "needs an MPI library" in alone.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("compiler", [BIN / "mpicc", "mpicc.mpich"], ids=["wheel", "system"])
+def test_rdzv_run_runs_a_c_program_on_two_agents(server, processes, tmp_path, compiler):
+    program, options = [compiled(compiler, tmp_path)], ("--mpi", "--job=job", "--nnodes=2")
+    agents = [processes.agent(*options, f"--nproc-per-node={slots}", worker=program) for slots in (1, 2)]
+    assert unprefixed(*agents) == SUMS
+
+
+@pytest.mark.parametrize("flags", [(), ("--mpi",)])
+def test_a_bare_join_starts_mpi_under_an_agent(processes, flags):
+    assert unprefixed(processes.agent(*flags, "--nproc-per-node=3", worker=MPI_WORKER)) == SUMS
+
+
+def test_a_gang_restarts_mpi_after_a_kill(processes):
+    source = """
+        import os
+        from mpi4py import MPI
+        world = MPI.COMM_WORLD
+        world.Barrier()
+        if (world.rank, os.environ["RDZV_GENERATION"]) == (1, "1"):
+            os.kill(os.getpid(), 9)
+        print(f"rank {world.rank} of {world.size}: the sum is {world.allreduce(world.rank + 1)}")
+    """
+    agent = gang(processes, source, "--max-restarts=1")
+    assert unprefixed(agent) == SUMS
+    agent.expect(r"worker 1 \(pid \d+\) was killed by SIGKILL", "stderr")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "cause"),
+    [
+        ("pass", "world.Abort(7)", "aborted: worker 1 called MPI_Abort with code 7"),
+        ("pass", "os._exit(0)", "failed: worker 1 exited without calling MPI_Finalize"),
+        ("os._exit(0)", "pass", "failed: worker 1 exited without calling MPI_Init"),
+    ],
+)
+def test_an_abort_or_an_early_exit_fails_the_gang(processes, before, after, cause):
+    source = f"""
+        import os
+        if os.environ["RANK"] == "1": {before}
+        from mpi4py.MPI import COMM_WORLD as world
+        if world.rank == 1: {after}
+        world.Barrier()
+    """
+    agent = gang(processes, source)
+    assert agent.wait() == 1
+    agent.expect(f"job 'local' failed .*{cause}", "stderr")
+
+
+def test_the_agent_says_who_has_not_started_mpi(processes):
+    agent = gang(processes, "import os, time; os.environ['RANK'] == '2' and time.sleep(170); from mpi4py import MPI")
+    agent.expect("rdzv: waiting in MPI's start or end, missing workers: 2", "stderr")
+    agent.signal(signal.SIGTERM)
+    assert agent.wait() == 128 + signal.SIGTERM
+
+
+def test_mpi_starts_through_a_cut_connection(server, proxy, processes):
+    source = (
+        "import os; os.environ['RANK'] == '2' and open('go').read(); from mpi4py import MPI; print(MPI.COMM_WORLD.size)"
+    )
+    subprocess.run(["mkfifo", processes.folder / "go"], check=True)
+    agent = gang(processes, source, "--job=job", f"--endpoint={proxy.endpoint}", "--reconnect-grace=30")
+    wait_until(lambda: parked(server) == 2)
+    proxy.cut()
+    (processes.folder / "go").write_text("")
+    assert unprefixed(agent) == ["3"] * 3
+
+
+def test_open_mpi_is_refused_by_the_agent_with_no_restart(processes, tmp_path):
+    agent = processes.agent("--mpi", "--nproc-per-node=2", worker=[compiled("mpicc.openmpi", tmp_path)])
+    assert agent.wait() == 1
+    assert "rank 0 of 1: the sum" not in agent.stdout
+    assert "generation 2" not in agent.stderr
+    agent.expect("job 'local' failed: .* uses Open MPI.*rdzv hostfile", "stderr")
+
+
+def test_open_mpi_is_refused_by_init(server, processes, open_mpi):
+    for rank in members(processes, 2, START, env=open_mpi):
+        assert rank.wait() == 1
+        rank.expect("RuntimeError: this program uses Open MPI.*rdzv hostfile", "stderr")
+
+
+def test_the_documented_route_for_open_mpi_works(server, processes, open_mpi):
+    script = (ROOT / "examples/open_mpi.sh").read_text().replace("mpirun", "mpirun.openmpi --allow-run-as-root")
+    (processes.folder / "open_mpi.sh").write_text(script)
+    env = open_mpi | {"PATH": f"{BIN}:/usr/bin:/bin"}
+    options = ("--job=job", "--nnodes=2", "--host=localhost")
+    agents = [
+        processes.agent(*options, f"--nproc-per-node={slots}", worker=["sh", "open_mpi.sh", *MPI_WORKER], env=env)
+        for slots in (1, 2)
+    ]
+    assert unprefixed(*agents) == SUMS
