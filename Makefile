@@ -3,8 +3,10 @@ VENV ?= .venv
 JOBS ?= 2
 BIN := $(VENV)/bin
 BACKENDS := $(VENV)-backends
+INTEL := $(VENV)-intel
+ONECCL := 2022.1.2
 
-.PHONY: demo test test-all test-backends lint format bench clean
+.PHONY: demo test test-all test-backends test-intel lint format bench bench-dask clean
 
 demo: $(VENV)/.runtime  ## a group of real processes, then the 4000-host load test
 	$(BIN)/python examples/demo.py
@@ -13,10 +15,13 @@ demo: $(VENV)/.runtime  ## a group of real processes, then the 4000-host load te
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses $(JOBS) $(ARGS)
 
-test-all: test test-backends
+test-all: test test-backends test-intel
 
 test-backends: $(BACKENDS)/.installed  ## the large libraries, in an environment of their own
-	$(BACKENDS)/bin/python -m pytest --numprocesses $(JOBS) tests/backends $(ARGS)
+	$(BACKENDS)/bin/python -m pytest --numprocesses $(JOBS) tests/backends --ignore tests/backends/intel $(ARGS)
+
+test-intel: $(INTEL)/.installed  ## oneCCL and Intel MPI, whose files clash with MPICH's
+	$(INTEL)/bin/python -m pytest tests/backends/intel $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -30,8 +35,11 @@ format: $(VENV)/.dev
 bench: $(VENV)/.dev  ## the figures of docs/performance.md
 	$(BIN)/python -m loadtest.bench $(ARGS)
 
+bench-dask: $(BACKENDS)/.installed
+	$(BACKENDS)/bin/python -m loadtest.bench dask $(ARGS)
+
 clean:
-	rm -rf $(VENV) $(BACKENDS) dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) $(BACKENDS) $(INTEL) dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -47,4 +55,12 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 $(BACKENDS)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(BACKENDS)
 	$(BACKENDS)/bin/python -m pip install --quiet --editable '.[dev-backends]'
+	touch $@
+
+# The [oneccl] extra brings 1.8 GB for GPUs. This takes its C API alone, then puts the CPU build back over it.
+$(INTEL)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(INTEL)
+	$(INTEL)/bin/python -m pip install --quiet --editable '.[test]' ml_dtypes mpi4py oneccl-cpu==$(ONECCL)
+	$(INTEL)/bin/python -m pip install --quiet --no-deps oneccl==$(ONECCL)
+	$(INTEL)/bin/python -m pip install --quiet --no-deps --force-reinstall oneccl-cpu==$(ONECCL)
 	touch $@

@@ -8,6 +8,7 @@ import pytest
 import rdzv
 from rdzv.protocol.messages import Seat
 from rdzv.protocol.operations import OPERATIONS
+from rendezvous.cli.hostfile import hostfile
 from rendezvous.cli.run import run as run_command
 from rendezvous.cli.server import main as server_command
 from tests.support.processes import ROOT
@@ -45,9 +46,12 @@ def test_the_api_page_has_every_public_name():
     assert not {name for name in names if name[0] != "_" and not re.search(rf"[`.]{name}[`(]", text)}
 
 
-@pytest.mark.parametrize(("command", "name"), [(server_command, "docs/server.md"), (run_command, "docs/run.md")])
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [(server_command, "docs/server.md"), (run_command, "docs/run.md"), (hostfile, "docs/backends.md")],
+)
 def test_a_commands_page_has_every_flag(command, name):
-    flags = {option.opts[0] for option in command.params} - {"--version", "command"}
+    flags = {option.opts[0] for option in command.params} - {"--version", "command", "job"}
     assert not {flag for flag in flags if f"| `{flag}` |" not in page(name)}
 
 
@@ -65,3 +69,9 @@ def test_the_pytorch_page_has_every_key_of_rdzv_conf():
     from rdzv.handoff.torchrun.config import KEYS
 
     assert not {key for key in KEYS if f"`{key}`" not in page("docs/pytorch.md")}
+
+
+def test_the_backends_page_has_every_type_of_oneccl():
+    from rdzv.handoff.oneccl import DATA_TYPES, REDUCTIONS
+
+    assert not {name for name in (*DATA_TYPES, *REDUCTIONS) if f"`{name}`" not in page("docs/backends.md")}

@@ -1,7 +1,7 @@
-"""Making gloo's collectives raise when the group fails.
+"""Making collectives end when the group fails.
 
 gloo tells only the ranks that were exchanging with a dead peer, and nobody of a frozen one. It has no abort, but any
-operation that times out closes all connections of its process group.
+operation that times out closes all connections of its process group. NCCL tells nobody, and has an abort.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
 import rdzv
+from rdzv.handoff.lifetime import on_group_failed
 from rdzv.handoff.torch.store import TorchStore
 
 _UNUSED_TAG = 2**31 - 1
@@ -39,12 +40,10 @@ def _let_threads_leave_pytorch() -> None:
 
 def interrupt_on_failure(group: rdzv.Group, store: TorchStore) -> None:
     """For the process groups that were made over `store`."""
-    group.on_failure(partial(_interrupt, store))
+    on_group_failed(group, partial(_interrupt, store))
 
 
 def _interrupt(store: TorchStore, error: rdzv.Error) -> None:
-    if not isinstance(error, rdzv.GroupFailed):  # losing the server is no reason to stop training
-        return
     with _inside_pytorch:  # around the whole call, whose variables may be the last to hold a process group
         _interrupt_groups_over(store)
 
@@ -55,6 +54,14 @@ def _interrupt_groups_over(store: TorchStore) -> None:
             its_store = its_store.underlying_store
         if its_store is store:
             _close_gloo_connections(process_group)
+            _abort_nccl(process_group)
+
+
+def _abort_nccl(process_group: Any) -> None:
+    with suppress(RuntimeError):  # it has no GPU backend
+        backend = process_group._get_backend(torch.device("cuda"))
+        if backend.name() == "nccl":
+            backend.abort()
 
 
 def _close_gloo_connections(process_group: Any) -> None:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import rdzv
 from rdzv.handoff.checks import check_group, check_place
+from rdzv.handoff.torch.gpu import take_gpu, uses_nccl
 from rdzv.handoff.torch.interrupt import interrupt_on_failure
 from rdzv.handoff.torch.store import as_timedelta, fresh_store, prefer_batched_reads
 from rdzv.session.arguments import Duration
@@ -22,10 +23,13 @@ def init_process_group(
     """Make `group` PyTorch's default process group, in place of any earlier one. Every member must call it.
 
     `timeout` bounds this call (default: the group's) and the collectives that follow (default: PyTorch's own).
-    `options` go to `torch.distributed.init_process_group`.
+    With NCCL, the GPU of this member's local rank becomes the current device. `options` go to
+    `torch.distributed.init_process_group`.
     """
     check_group(group)
     limit = None if timeout is None else as_timedelta(timeout)
+    if uses_nccl(backend):
+        options["device_id"] = take_gpu(group, options.get("device_id"))
     prefer_batched_reads()
     _forget_last_process_group()
     store = fresh_store(group)
