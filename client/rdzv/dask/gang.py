@@ -1,0 +1,125 @@
+"""A gang: a function on several workers as one group, run again until an attempt succeeds."""
+
+from __future__ import annotations
+
+import logging
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+from distributed import Client
+
+from rdzv.dask.attempt import Attempt
+from rdzv.dask.local import HeldPartitions, LocalPartitions
+from rdzv.dask.member import Rules
+from rdzv.dask.server import Server, private_server
+from rdzv.dask.workers import Size, choose_workers
+from rdzv.session.arguments import Duration, integer, seconds
+from rdzv.session.options import TTL, session_options
+from rdzv.session.parting import describe_exception
+
+T = TypeVar("T")
+
+log = logging.getLogger("rdzv.dask")
+
+
+def run_gang(
+    client: Client,
+    function: Callable[..., T],
+    /,
+    *arguments: Any,
+    size: int | tuple[int, int] | None = None,
+    max_restarts: int = 3,
+    timeout: Duration = 600,
+    stop_grace: Duration = 10,
+    ttl: Duration = TTL,
+    endpoint: str | None = None,
+    token: str | None = None,
+) -> list[T]:
+    """Call `function(group, *arguments)` on `size` workers (default: all), and return the results by rank.
+
+    If a member raises or its worker dies, all stop and the gang runs again on the live workers. After `max_restarts`
+    of those, the first cause is raised. Of an argument from `local_partitions` or `read_ahead`, each member gets its
+    share. Without an `endpoint`, the gang has a server of its own. See docs/dask.md.
+    """
+    _check_call(client, function)
+    bounds = Size.parse(size)
+    if integer("max_restarts", max_restarts) < 0:
+        raise ValueError(f"max_restarts must be 0 or more, not {max_restarts}")
+    if endpoint is None and token is not None:
+        raise ValueError("a token needs its endpoint: pass both, or neither for a private server")
+    stop_grace = seconds("stop_grace", stop_grace)
+    name = f"gang-{uuid.uuid4().hex[:12]}"
+    options = session_options(name, endpoint, token, timeout, ttl)  # checked here, not on every attempt
+
+    with ExitStack() as stack:
+        server = stack.enter_context(private_server(client)) if endpoint is None else Server(endpoint, options.token)
+        held = [each.hold(client) if isinstance(each, LocalPartitions) else each for each in arguments]
+        gang = _Gang(client, name, function, held, bounds, Rules(server, options.timeout, ttl, stop_grace))
+        stack.callback(gang.release_partitions)
+        return gang.run(attempts=max_restarts + 1)
+
+
+def _check_call(client: Client, function: object) -> None:
+    if not isinstance(client, Client):
+        raise TypeError(f"the first argument must be a distributed.Client, not {type(client).__name__}")
+    if client.asynchronous:
+        raise ValueError("run_gang blocks, so it needs a client with asynchronous=False")
+    if client.status != "running":
+        raise ValueError(f"the Dask client is {client.status}")
+    if not callable(function):
+        raise TypeError(f"the second argument must be a function of the group, not {type(function).__name__}")
+
+
+class _Gang:
+    def __init__(
+        self,
+        client: Client,
+        name: str,
+        function: Callable[..., Any],
+        arguments: Sequence[Any],
+        size: Size,
+        rules: Rules,
+    ) -> None:
+        self._client = client
+        self._name = name
+        self._function = function
+        self._arguments = arguments
+        self._size = size
+        self._rules = rules
+        self._held = [argument for argument in arguments if isinstance(argument, HeldPartitions)]
+        self._stuck: set[str] = set()
+
+    def run(self, attempts: int) -> list[Any]:
+        causes: list[Exception] = []
+        for number in range(1, attempts + 1):
+            try:
+                outcome = self._attempt(number)
+            except Exception as obstacle:
+                if causes:
+                    raise obstacle from causes[0]
+                raise
+            if not isinstance(outcome, Exception):
+                return outcome
+            causes.append(outcome)
+            log.warning("attempt %d of %d of %s failed: %s", number, attempts, self._name, describe_exception(outcome))
+        first, *later = causes
+        for number, cause in enumerate(later, 2):
+            first.__dict__.setdefault("__notes__", []).append(f"rdzv: attempt {number}: {describe_exception(cause)}")
+        raise first
+
+    def release_partitions(self) -> None:
+        for partitions in self._held:
+            partitions.release()
+
+    def _attempt(self, number: int) -> list[Any] | Exception:
+        workers = choose_workers(self._client, self._size, self._held, self._stuck, self._rules.timeout)
+        attempt = Attempt(self._client, f"{self._name}.attempt{number}", workers, self._rules)
+        try:
+            attempt.start(self._function, self._arguments)
+            return attempt.outcome()
+        finally:
+            for worker in attempt.stop():
+                log.warning("the member of %s on %s does not stop, so the gang avoids that worker", self._name, worker)
+                self._stuck.add(worker)

@@ -1,0 +1,117 @@
+"""Local partitions: data that the cluster holds, read by each member where it lies."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
+from typing import Any, NoReturn
+
+from distributed.utils_comm import gather_from_workers
+
+import rdzv
+from rdzv.dask.partitions import Key, as_item, partitions_of
+from rdzv.dask.shares import CHECK_SECONDS, Divisible, Share, deal
+
+
+def local_partitions(*collections: Any) -> LocalPartitions:
+    """An argument for `run_gang`: each member gets a replayable iterable over its share, local partitions first.
+
+    A collection is a Dask array, a dataframe or a list of futures. Several are read together, as tuples.
+    """
+    return LocalPartitions(collections)
+
+
+class LocalPartitions:
+    def __init__(self, collections: Sequence[Any]) -> None:
+        self._collections = collections  # they keep their futures alive
+        self._partitions = partitions_of(collections)
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("local_partitions() must be an argument of run_gang() itself, which gives each member a share")
+
+    def hold(self, client: Any) -> HeldPartitions:
+        graph = {key: task for partition in self._partitions for key, task in partition.graph.items()}
+        keys = [partition.keys for partition in self._partitions]
+        return HeldPartitions(client, client.get(graph, keys, sync=False) if keys else [])
+
+
+class HeldPartitions(Divisible):
+    """Members get keys: futures, as arguments, would all be loaded at once. So the driver keeps the data alive."""
+
+    def __init__(self, client: Any, rows: list[list[Any]]) -> None:
+        self._client = client
+        self._keys = [[future.key for future in row] for row in rows]
+        self._futures = [future for row in rows for future in row]
+
+    def release(self) -> None:
+        for future in self._futures:
+            future.release()
+
+    def wait(self) -> None:
+        """Until all are computed, or computed again."""
+        for future in self._futures:
+            if not future.cancelled():
+                future.exception()
+        self.check()
+
+    def check(self) -> None:
+        for future in self._futures:
+            if future.status == "error":
+                future.result()
+            elif future.cancelled():
+                raise rdzv.Error(
+                    f"partition {future.key!r} is gone, and Dask cannot compute it again: "
+                    "it was cancelled, or was scattered to a worker that is lost"
+                )
+
+    def count_by_worker(self) -> Counter[str]:
+        return Counter(worker for workers in self._holders().values() for worker in workers)
+
+    def divide(self, workers: Sequence[str]) -> list[LocalShare]:
+        holders = self._holders()
+        hands = deal([holders[keys[0]] for keys in self._keys], workers)
+        return [LocalShare([self._keys[index] for index in hand]) for hand in hands]
+
+    def _holders(self) -> dict[Key, list[str]]:
+        return dict(self._client.who_has(self._futures)) if self._futures else {}
+
+
+class LocalShare(Share):
+    def __init__(self, partitions: list[list[Key]]) -> None:
+        self._partitions = partitions
+
+    def __len__(self) -> int:
+        return len(self._partitions)
+
+    def __iter__(self) -> Iterator[Any]:
+        for keys in self._partitions:
+            yield as_item([self._load(key) for key in keys])
+
+    def _load(self, key: Key) -> Any:
+        while True:
+            self._check()
+            reading = asyncio.run_coroutine_threadsafe(_read(self._worker, key), self._worker.loop.asyncio_loop)
+            try:
+                while not wait([reading], CHECK_SECONDS).done:
+                    self._check()
+            finally:
+                reading.cancel()
+            if found := reading.result():
+                return found.pop()
+            time.sleep(CHECK_SECONDS)  # its holder is lost, and Dask computes it again
+
+
+async def _read(worker: Any, key: Key) -> list[Any]:
+    """The value in a list, or nothing. On the worker's loop, which is where spilling happens."""
+    if key in worker.data:
+        return [worker.data[key]]
+    holders = await worker.scheduler.who_has(keys=[key])
+    fetched, _, unreadable, _ = await gather_from_workers(holders, rpc=worker.rpc)
+    if unreadable:
+        raise rdzv.Error(
+            f"partition {key!r} cannot be fetched from {holders[key]}: the log of {worker.address} says why"
+        )
+    return [fetched.pop(key)] if fetched else []

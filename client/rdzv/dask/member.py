@@ -1,0 +1,169 @@
+"""The task that is one member of an attempt, on its worker."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from distributed import get_worker, secede
+
+import rdzv
+from rdzv.blocking.link import Link
+from rdzv.dask.server import Server, network_host
+from rdzv.dask.shares import CHECK_SECONDS, Share
+from rdzv.protocol.errors import FailureKind
+from rdzv.session.application import Application
+from rdzv.session.arguments import Duration
+from rdzv.session.parting import CAUSE_SECONDS, closed, describe_exception, format_traceback
+
+_CALLED_OFF = "the gang's driver called the attempt off"
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What holds for every attempt of a gang."""
+
+    server: Server
+    timeout: float
+    ttl: Duration
+    stop_grace: float
+
+
+@dataclass(frozen=True)
+class Ticket:
+    job: str
+    rank: int
+    size: int
+    rules: Rules
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.job, self.rank
+
+
+class Interrupted(BaseException):
+    """Raised inside a member that runs on after its attempt has failed."""
+
+
+def run_member(ticket: Ticket, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Raises the member's own exception if that is the first cause, and otherwise the cause."""
+    secede()  # or two gangs could each take some of the workers' threads, and wait for the rest
+    return _Member(ticket, get_worker()).run(function, arguments)
+
+
+class _Member:
+    def __init__(self, ticket: Ticket, worker: Any) -> None:
+        rules = ticket.rules
+        self._ticket = ticket
+        self._worker = worker
+        self._application = Application(
+            ticket.job,
+            size=ticket.size,
+            rank=ticket.rank,
+            name=worker.address,
+            address=network_host(worker.address),
+            endpoint=rules.server.endpoint_from(worker),
+            token=rules.server.token,
+            timeout=rules.timeout,
+            exit_timeout=math.inf,  # a peer may have far more to do; it is awaited for as long as it lives
+            ttl=rules.ttl,
+            max_restarts=0,  # each attempt is a job, so a straggler cannot enter the next
+        )
+        self._link = Link(self._application.options)  # not `rdzv.join`, which another thread could not call off
+        self._group: rdzv.Group | None = None
+        self._failure: rdzv.Error | None = None
+        self._finished = threading.Event()
+        self._interrupting = threading.Lock()
+        self._thread_in_function: int | None = None
+
+    def run(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        threading.Thread(target=self._watch, name="rdzv-member-watch", daemon=True).start()
+        try:
+            group = self._group = rdzv.Group(
+                self._application, self._link, self._link.call(self._application.join(), None)
+            )
+            group.on_failure(self._note_failure)
+            try:
+                result = self._call(function, group, arguments)
+                group.close()
+            except BaseException as error:
+                cause = self._first_cause(group, error)
+                if cause is error:
+                    raise
+                raise cause from error
+            return result
+        finally:
+            self._finished.set()
+            self._link.part(closed())
+
+    def _call(self, function: Callable[..., Any], group: rdzv.Group, arguments: Sequence[Any]) -> Any:
+        for argument in arguments:
+            if isinstance(argument, Share):
+                argument.attach(self._worker, self._check)
+        try:
+            self._thread_in_function = threading.get_ident()
+            return function(group, *arguments)
+        finally:
+            with self._interrupting:
+                self._thread_in_function = None
+
+    def _first_cause(self, group: rdzv.Group, error: BaseException) -> Exception:
+        """Always an `Exception`: Dask would close the worker over a `SystemExit`."""
+        cause = self._fail(group, "raised", describe_exception(error), format_traceback(error))
+        is_own = cause is None or (cause.rank, cause.kind) == (group.rank, "raised")
+        if is_own and isinstance(error, Exception):
+            return error
+        return cause or self._failure or rdzv.Error(f"rank {group.rank} raised {describe_exception(error)}")
+
+    def _fail(self, group: rdzv.Group, kind: FailureKind, reason: str, detail: str = "") -> rdzv.GroupFailed | None:
+        """End the generation, and return its first cause, unless there is no server to judge."""
+        patience = self._application.options.reconnect_grace + CAUSE_SECONDS
+        with suppress(rdzv.Error):
+            group.abort(reason, kind=kind, detail=detail, timeout=patience)
+            try:
+                group.store.check([], timeout=patience)
+            except rdzv.GroupFailed as cause:
+                return cause
+        return None
+
+    def _note_failure(self, failure: rdzv.Error) -> None:
+        self._failure = failure
+
+    def _check(self) -> None:
+        if self._failure is not None:
+            raise self._failure.copy()
+
+    # In the watching thread
+
+    def _watch(self) -> None:
+        while self._failure is None:
+            if self._finished.wait(CHECK_SECONDS):
+                return
+            if self._is_cancelled():
+                self._call_off()
+        while not self._finished.wait(max(self._ticket.rules.stop_grace, CHECK_SECONDS)):
+            self._interrupt()
+
+    def _is_cancelled(self) -> bool:
+        """Dask only marks a running task, when the driver cancels it or is gone."""
+        task = self._worker.state.tasks.get(self._ticket.key)
+        return task is None or task.state == "cancelled" or self._worker.status.name in ("closing", "closed")
+
+    def _call_off(self) -> None:
+        if self._group is not None and (cause := self._fail(self._group, "aborted", _CALLED_OFF)):
+            self._failure = cause
+        else:
+            self._failure = rdzv.GroupFailed(_CALLED_OFF, kind="aborted", reason=_CALLED_OFF)
+            self._link.part(closed()._replace(ending=self._failure))
+
+    def _interrupt(self) -> None:
+        """Takes effect when the thread next runs Python, as Ctrl-C does."""
+        with self._interrupting:
+            if self._thread_in_function is not None:
+                thread = ctypes.c_ulong(self._thread_in_function)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Interrupted))

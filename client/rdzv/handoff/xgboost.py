@@ -1,0 +1,196 @@
+"""From a group to XGBoost's communicator, and from a member's partitions to its `DataIter`."""
+
+from __future__ import annotations
+
+import math
+import socket
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import rdzv
+from rdzv.handoff.checks import check_group, check_place, needs
+from rdzv.session.arguments import Duration, function, seconds
+from rdzv.session.parting import CAUSE_SECONDS, describe_exception, format_traceback
+
+with needs("XGBoost", "xgboost"):
+    import numpy as np
+    from xgboost import DataIter, collective
+    from xgboost.core import XGBoostError
+    from xgboost.tracker import RabitTracker
+
+__all__ = ["Batches", "communicator"]
+
+Batch = dict[str, Any]
+
+_TIMEOUT_SECONDS_MAX = 2_000_000  # XGBoost polls with 32 bits of milliseconds
+_STRAGGLER_SECONDS = 1
+_FIELDS_BY_ROW = {"data", "label", "weight", "base_margin", "qid", "label_lower_bound", "label_upper_bound"}
+
+
+@contextmanager
+def communicator(group: rdzv.Group, *, timeout: Duration | None = None) -> Iterator[None]:
+    """Inside, XGBoost trains across `group` on this thread. Every member must enter; an exception fails the group.
+
+    `timeout` bounds the start, each of XGBoost's collectives and the end. The default is the group's.
+    """
+    check_group(group)
+    limit = group.timeout if timeout is None else seconds("timeout", timeout)
+    whole_seconds = max(math.ceil(min(limit, _TIMEOUT_SECONDS_MAX)), 1)
+    if collective.is_distributed():
+        raise RuntimeError("this thread already has an XGBoost communicator: leave that one first")
+
+    with ExitStack() as teardown:
+        try:
+            tracker = teardown.enter_context(_Tracker(group, whole_seconds)) if group.rank == 0 else None
+            context = collective.CommunicatorContext(
+                **group.broadcast(tracker.address if tracker else None, timeout=limit),
+                dmlc_task_id=str(group.rank).zfill(len(str(group.size))),  # the tracker sorts them as text
+                dmlc_timeout=whole_seconds,
+                dmlc_retry=1,  # the tracker is listening already, or is gone for good
+            )
+            collective.init(**context.args)
+            teardown.callback(_finalize)
+            if tracker:
+                tracker.all_connected = True
+            check_place("XGBoost", collective.get_rank(), collective.get_world_size(), group)
+            yield
+        except Exception as error:
+            _report(group, error)  # while the connections stand, or a peer's echo would become the first cause
+            raise
+        _finalize()
+        group.barrier("rdzv.handoff.xgboost", timeout=limit)  # each member needs the tracker to finalize
+
+
+def _finalize() -> None:
+    if collective.is_distributed():
+        with suppress(XGBoostError):  # the tracker has died, which the group reports
+            collective.finalize()
+
+
+def _report(group: rdzv.Group, error: Exception) -> None:
+    with suppress(rdzv.Error):
+        group.abort(describe_exception(error), kind="raised", detail=format_traceback(error), timeout=CAUSE_SECONDS)
+
+
+class _Tracker:
+    """XGBoost's own meeting point, in rank 0."""
+
+    def __init__(self, group: rdzv.Group, timeout: int) -> None:
+        host = socket.getaddrinfo(group.master_addr, None, type=socket.SOCK_STREAM)[0][4][0]
+        self._rabit = RabitTracker(group.size, host, sortby="task", timeout=timeout)
+        self._rabit.start()
+        self._freeing = threading.Lock()
+        self.address = self._rabit.worker_args()
+        self.all_connected = False
+        group.on_failure(self._release_waiters)
+
+    def __enter__(self) -> _Tracker:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._free(wait=self.all_connected)
+
+    def _release_waiters(self, error: rdzv.Error) -> None:
+        """Members that wait in the tracker for a lost peer return only when it closes."""
+        if isinstance(error, rdzv.GroupFailed) and not self.all_connected:
+            self._free(wait=False)
+
+    def _free(self, wait: bool) -> None:
+        with self._freeing:
+            rabit, self._rabit = self._rabit, None
+        if rabit is None:
+            return
+        if wait:
+            with suppress(XGBoostError):  # both calls raise unless every member has finalized
+                rabit.wait_for(_STRAGGLER_SECONDS)
+        with suppress(XGBoostError):
+            rabit.free()
+
+
+class Batches(DataIter):  # type: ignore[misc]
+    """A member's partitions as a `DataIter`. Every member must make one, even if it has no partition.
+
+    A partition is `(data, label)`, or a dict of `DMatrix`'s keywords, or whatever `to_batch` turns into one of those.
+    `options` go to `DataIter`.
+    """
+
+    def __init__(
+        self,
+        group: rdzv.Group,
+        partitions: Iterable[Any],
+        to_batch: Callable[[Any], object] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        check_group(group)
+        if isinstance(partitions, Iterator) or not isinstance(partitions, Iterable):
+            raise TypeError(
+                "XGBoost reads the partitions several times, so they must be a list or another replayable iterable, "
+                f"not a {type(partitions).__name__}"
+            )
+        self._partitions = partitions
+        self._to_batch = None if to_batch is None else function("to_batch", to_batch)
+        self._pass: Iterator[Batch] | None = None
+        self._stand_in: Batch | None = None
+        self._weigh_rows = False
+        self._provide_for_empty_members(group)
+
+    def reset(self) -> None:
+        self._pass = None
+
+    def next(self, input_data: Callable[..., None]) -> bool:
+        if self._pass is None:
+            self._pass = self._own_batches() if self._stand_in is None else iter([self._stand_in])
+        batch = next(self._pass, None)
+        if batch is None:
+            return False
+        if self._weigh_rows and "weight" not in batch:
+            batch["weight"] = np.ones(_row_count(batch))
+        input_data(**batch)
+        return True
+
+    def _own_batches(self) -> Iterator[Batch]:
+        # Unlike a generator, these keep no hold on one partition while the next is loaded.
+        parts = iter(self._partitions) if self._to_batch is None else map(self._to_batch, self._partitions)
+        return filter(_row_count, map(_as_batch, parts))
+
+    def _provide_for_empty_members(self, group: rdzv.Group) -> None:
+        """A member with no batch fails all, so it borrows the shape of a peer's."""
+        first = next(self._own_batches(), None)
+        has_rows = group.all_gather(first is not None)
+        if all(has_rows):
+            return
+        if not any(has_rows):
+            raise ValueError(f"none of the {group.size} members has a partition with a row in it")
+        lender = has_rows.index(True)
+        lent = _stand_in_for(first) if first is not None and group.rank == lender else None
+        stand_in = group.broadcast(lent, lender, pickle=True)
+        self._weigh_rows = _row_count(stand_in) > 0  # members with and without weights call different collectives
+        if first is None:
+            self._stand_in = stand_in
+
+
+def _as_batch(partition: object) -> Batch:
+    if isinstance(partition, tuple) and len(partition) == 2:
+        partition = {"data": partition[0], "label": partition[1]}
+    if not isinstance(partition, Mapping) or not hasattr(partition.get("data"), "shape"):
+        raise TypeError(
+            "a batch must be (data, label) or a dict of DMatrix's keywords, with an array or a dataframe as data, "
+            f"and this {type(partition).__name__} is neither: pass to_batch to convert it"
+        )
+    return {field: value for field, value in partition.items() if value is not None}
+
+
+def _row_count(batch: Batch) -> int:
+    return int(batch["data"].shape[0])
+
+
+def _stand_in_for(batch: Batch) -> Batch:
+    """A batch with the same fields and columns that has no effect on the model."""
+    has_categories = any(str(dtype) == "category" for dtype in getattr(batch["data"], "dtypes", ()))
+    # XGBoost reads categories only from a frame with rows. In ranking, weights are not by row.
+    rows = 1 if has_categories and "qid" not in batch else 0
+    stand_in = {field: value[:rows] if field in _FIELDS_BY_ROW else value for field, value in batch.items()}
+    return stand_in | {"weight": np.zeros(rows)} if rows else stand_in
