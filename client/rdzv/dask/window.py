@@ -48,7 +48,7 @@ class ReadAhead(Share, Divisible):
 
     def __iter__(self) -> Iterator[Any]:
         worker = self._worker or _worker_of_this_task()
-        client = get_client()
+        client = get_client() if worker is None else worker.client
         # Softly, so that no load is left waiting for a worker that has died.
         nearby = {} if worker is None else {"workers": [worker.address], "allow_other_workers": True}
         loads = (client.get(each.graph, each.keys, sync=False, **nearby) for each in self._partitions)
@@ -59,6 +59,7 @@ class ReadAhead(Share, Divisible):
                 self._wait_for(window[0])
                 yield as_item(client.gather(window[0]))
                 _release(window.popleft())
+                client.sync(asyncio.sleep, 0)  # a release takes one more turn of the loop, and must not be overtaken
                 window.extend(islice(loads, 1))
         finally:
             for futures in window:

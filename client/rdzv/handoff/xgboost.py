@@ -189,8 +189,8 @@ def _row_count(batch: Batch) -> int:
 
 def _stand_in_for(batch: Batch) -> Batch:
     """A batch with the same fields and columns that has no effect on the model."""
-    has_categories = any(str(dtype) == "category" for dtype in getattr(batch["data"], "dtypes", ()))
-    # XGBoost reads categories only from a frame with rows. In ranking, weights are not by row.
-    rows = 1 if has_categories and "qid" not in batch else 0
+    # XGBoost takes names, types and categories only from a batch with rows. In ranking, a row has no weight to zero.
+    describes_columns = hasattr(batch["data"], "columns") or "feature_names" in batch or "feature_types" in batch
+    rows = 1 if describes_columns and "qid" not in batch else 0
     stand_in = {field: value[:rows] if field in _FIELDS_BY_ROW else value for field, value in batch.items()}
     return stand_in | {"weight": np.zeros(rows)} if rows else stand_in

@@ -1,0 +1,215 @@
+import re
+import signal
+import sys
+import threading
+
+import numpy as np
+import pandas as pd
+import pytest
+import xgboost
+from xgboost import collective
+from xgboost.core import XGBoostError
+
+import rdzv
+from rdzv.handoff.xgboost import Batches, communicator
+from tests.backends.dask_cluster import listeners
+from tests.backends.isolation import loopback_only  # noqa: F401
+from tests.support.processes import ROOT
+from tests.support.waiting import PATIENCE, in_background, join_all, on_each, parked, wait_until
+
+pytestmark = pytest.mark.usefixtures("loopback_only", "server")
+
+FEATURES = np.random.default_rng(0).integers(0, 10, size=(400, 3)).astype(float)
+LABELS = FEATURES[:, 0] + FEATURES[:, 1]
+FRAME = pd.DataFrame(FEATURES, columns=["a", "b", "c"])
+CATEGORIES = FRAME.astype({"a": int}).astype({"a": "category"})
+
+SUMMING_MEMBER = """
+    import numpy as np, rdzv, sys
+    from xgboost import collective
+    from rdzv.handoff.xgboost import communicator
+
+    with rdzv.join("job", size=(2, 3), name=sys.argv[1], last_call=60) as group:
+        try:
+            with communicator(group):
+                print("summing as rank", collective.get_rank())
+                while True:
+                    collective.allreduce(np.ones(1), collective.Op.SUM)
+        except ValueError:  # XGBoostError
+            group = group.rejoin()
+        with communicator(group):
+            (cause,) = group.history()
+            print(cause.kind, cause.rank, collective.allreduce(np.ones(1), collective.Op.SUM))
+"""
+
+
+def total(value):
+    return collective.allreduce(np.array([value]), collective.Op.SUM)[0]
+
+
+def in_communicators(groups, work, **options):
+    """XGBoost's communicator belongs to a thread, so members can share this process."""
+
+    def member(group):
+        with group, communicator(group, **options):
+            return work(group)
+
+    return on_each(groups, member)
+
+
+def train(rows):
+    return xgboost.train({"nthread": 1}, rows, num_boost_round=5)
+
+
+def test_two_processes_train_one_model(processes):
+    members = [processes.start(sys.executable, ROOT / "examples" / "xgboost_training.py") for _ in range(2)]
+    lines = sorted(re.search(r"rank (\d): model (\w+).*error:(\S+)", member.succeeds()).groups() for member in members)
+    assert [line[0] for line in lines] == ["0", "1"]
+    assert lines[0][1:] == lines[1][1:]
+    assert float(lines[0][2]) < 0.02
+
+
+@pytest.mark.parametrize("size", [1, 12])
+def test_xgboost_has_the_groups_ranks_and_leaves_nothing_open(size):
+    before = listeners()
+    places = in_communicators(join_all(size), lambda _: (collective.get_rank(), collective.get_world_size(), total(1)))
+    assert places == [(rank, size, size) for rank in range(size)]
+    assert listeners() == before
+
+
+def test_one_group_serves_for_several_communicators():
+    def member(group):
+        sums = []
+        with group:
+            for value in (1, 10):
+                with communicator(group, timeout=float("inf")):
+                    sums.append(total(value))
+                assert not collective.is_distributed()
+        return sums
+
+    assert on_each(join_all(2), member) == [[2, 20]] * 2
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_survivors_rejoin_and_go_on_after_a_kill(processes, victim):
+    members = [processes.python(SUMMING_MEMBER, f"m{rank}") for rank in range(3)]
+    for rank, member in enumerate(members):
+        member.expect(f"summing as rank {rank}")
+    members.pop(victim).signal(signal.SIGKILL)
+    for member in members:
+        assert member.succeeds().endswith(f"died {victim} [2.]\n")
+
+
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_an_exception_is_the_first_cause_and_not_its_echo(culprit):
+    def member(group):
+        with pytest.raises(KeyError if group.rank == culprit else XGBoostError), communicator(group):  # noqa: PT012
+            if group.rank == culprit:
+                raise KeyError("bad batch")
+            total(1)
+        with pytest.raises(rdzv.GroupFailed) as failed:
+            group.barrier()
+        group.leave()
+        return failed.value.rank, failed.value.reason
+
+    assert on_each(join_all(2), member) == [(culprit, "KeyError: 'bad batch'")] * 2
+
+
+def test_a_peer_lost_during_the_start_releases_those_in_the_tracker():
+    host, absent = join_all(2)
+    starting = in_background(in_communicators, [host], lambda _: None, timeout=10 * PATIENCE)
+    assert absent.broadcast()["dmlc_tracker_uri"] == "127.0.0.1"
+    absent.leave()
+    assert isinstance(starting.exception(PATIENCE), XGBoostError)
+
+
+def test_a_peer_that_never_enters_is_named(server):
+    host, absent = join_all(2)
+    before = listeners()
+    with pytest.raises(rdzv.Timeout) as timeout, host, communicator(host, timeout=0.2):
+        pass
+    assert timeout.value.missing == [1]
+    assert listeners() == before
+    absent.leave()
+    wait_until(lambda: not parked(server))
+
+
+def test_a_stalled_peer_costs_the_timeout():
+    given_up = threading.Event()
+
+    def member(group):
+        with pytest.raises((XGBoostError, rdzv.GroupFailed)) as error, group, communicator(group, timeout=3):  # noqa: PT012
+            if group.rank == 0:
+                assert given_up.wait(PATIENCE)
+            else:
+                total(1)
+        given_up.set()
+        return error.type
+
+    assert on_each(join_all(2), member) == [rdzv.GroupFailed, XGBoostError]
+
+
+@pytest.mark.parametrize("features", [FEATURES, FRAME, CATEGORIES], ids=["array", "frame", "categories"])
+@pytest.mark.parametrize("owners", [(0, 0, 0, 1), (0, 0, 0, 0), (1, 1, 1, 1)], ids=["uneven", "1-empty", "0-empty"])
+def test_batches_give_the_model_of_all_rows_however_they_are_shared(features, owners):
+    partitions = [(features[start : start + 100], LABELS[start : start + 100]) for start in range(0, 400, 100)]
+
+    def work(group):
+        share = [partition for partition, owner in zip(partitions, owners, strict=True) if owner == group.rank]
+        return train(xgboost.QuantileDMatrix(Batches(group, share), enable_categorical=True))
+
+    first, second = in_communicators(join_all(2), work)
+    alone = train(xgboost.QuantileDMatrix(features, LABELS, enable_categorical=True))
+    assert first.save_raw() == second.save_raw()
+    np.testing.assert_allclose(first.inplace_predict(features), alone.inplace_predict(features), atol=1e-4)
+
+
+def test_batches_are_converted_and_feed_external_memory_and_may_have_no_rows(tmp_path):
+    table = FRAME.assign(y=LABELS, w=1 + FEATURES[:, 2])
+
+    def to_batch(part):
+        return {"data": part[["a", "b", "c"]], "label": part["y"], "weight": part["w"], "base_margin": None}
+
+    def work(group):
+        share = [table[:0], table[:150], table[150:]] if group.rank else [table[:0]]
+        batches = Batches(group, share, to_batch, cache_prefix=str(tmp_path / f"cache{group.rank}"))
+        return train(xgboost.ExtMemQuantileDMatrix(batches)).inplace_predict(FRAME)
+
+    alone = train(xgboost.QuantileDMatrix(**to_batch(table))).inplace_predict(FRAME)
+    np.testing.assert_allclose(in_communicators(join_all(2), work), [alone] * 2, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ([iter([(FEATURES, LABELS)])], TypeError, "reads the partitions several times"),
+        ([[FEATURES]], TypeError, "this ndarray is neither: pass to_batch"),
+        ([[{"label": LABELS}]], TypeError, "an array or a dataframe as data"),
+        ([[FEATURES], "label"], TypeError, "to_batch must be a function"),
+        ([[]], ValueError, "none of the 1 members has a partition"),
+    ],
+)
+def test_bad_partitions_are_refused(arguments, error, message):
+    with rdzv.join("job", size=1) as group, pytest.raises(error, match=message):
+        Batches(group, *arguments)
+
+
+def test_bad_arguments_are_refused():
+    with pytest.raises(TypeError, match="group must come from"), communicator("job"):
+        pass
+    with rdzv.join("slots", size=1, slots=2) as group, pytest.raises(ValueError, match="slots=1"), communicator(group):
+        pass
+    with rdzv.join("job", size=1) as group:
+        with pytest.raises(ValueError, match="timeout must be 0 or more"), communicator(group, timeout=-1):
+            pass
+        with communicator(group), pytest.raises(RuntimeError, match="already has"), communicator(group):
+            pass
+
+
+@pytest.mark.parametrize(
+    ("module", "absent", "extra"), [("handoff.xgboost", "xgboost", "xgboost"), ("dask", "distributed", "dask")]
+)
+def test_a_missing_library_is_named(processes, module, absent, extra):
+    child = processes.python(f"import sys; sys.modules['{absent}'] = None; import rdzv.{module}")
+    assert child.wait() == 1
+    assert f"there is no module '{absent}': install rdzv with its [{extra}] extra" in child.stderr
