@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import sys
+from importlib import import_module
 
 import click
 
-from loadtest import recovery, start_up, torchrun
-
-_BENCHMARKS = {"start-up": start_up.benchmark, "recovery": recovery.benchmark, "torchrun": torchrun.benchmark}
+# Imported on demand, since no one environment need have both PyTorch and Dask.
+_MODULES = {"start-up": "start_up", "recovery": "recovery", "torchrun": "torchrun", "dask": "dask_memory"}
+_BY_DEFAULT = ("start-up", "recovery", "torchrun")
 
 
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice(list(_BENCHMARKS)))
+@click.argument("names", nargs=-1, type=click.Choice(list(_MODULES)))
 @click.option("--runs", type=click.IntRange(min=1), default=5, show_default=True)
 def main(names: tuple[str, ...], runs: int) -> None:
-    """Print medians with their ranges, and exit with 1 if a target is missed. With no name, all are run."""
+    """Print medians with their ranges, and exit with 1 if a target is missed. With no name, all but dask are run."""
     all_met = True
-    for name in names or _BENCHMARKS:
-        figures, verdicts = _BENCHMARKS[name](runs)
+    for name in names or _BY_DEFAULT:
+        figures, verdicts = import_module(f"loadtest.{_MODULES[name]}").benchmark(runs)
         click.echo(f"\n{figures}\n")
         for target, met in verdicts.items():
             click.echo(f"{'met' if met else 'MISSED'}: {target}")
