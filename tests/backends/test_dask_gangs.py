@@ -119,6 +119,15 @@ def test_a_member_that_ignores_the_failure_is_stopped_before_the_next_attempt(da
     assert run_gang(dask_client, member, stop_grace=0.5) == [True, True]
 
 
+def test_a_member_that_waits_to_rejoin_is_stopped(dask_client, tmp_path):
+    def member(group):
+        if first_time(tmp_path / f"ran{group.rank}"):
+            return group.rejoin() if group.rank else group.barrier()
+        return group.size
+
+    assert run_gang(dask_client, member, stop_grace=0.5) == [2, 2]
+
+
 def test_a_worker_whose_member_cannot_be_stopped_is_left_out(dask_client, tmp_path):
     def member(group):
         if group.size == 1:

@@ -233,6 +233,15 @@ def test_a_pass_that_is_cut_short_releases_its_window(dask_client, tmp_path):
     wait_until(lambda: not loads_known(dask_client, tmp_path))
 
 
+def test_a_member_that_ends_releases_a_pass_that_is_still_referred_to(dask_client, tmp_path):
+    def member(group, partitions):
+        get_worker().unfinished_pass = unfinished = iter(partitions)
+        return next(unfinished)
+
+    assert run_gang(dask_client, member, read_ahead(recorded_loads(tmp_path, 8), window=3)) == [0, 1]
+    wait_until(lambda: not loads_known(dask_client, tmp_path))
+
+
 def test_consumers_in_plain_tasks_do_not_starve_their_loads(dask_client):
     consumers = [
         dask_client.submit(rows_of, read_ahead(frame()), workers=[worker], pure=False)

@@ -102,15 +102,17 @@ class _Member:
             self._link.part(closed())
 
     def _call(self, function: Callable[..., Any], group: rdzv.Group, arguments: Sequence[Any]) -> Any:
-        for argument in arguments:
-            if isinstance(argument, Share):
-                argument.attach(self._worker, self._check)
+        shares = [argument for argument in arguments if isinstance(argument, Share)]
+        for share in shares:
+            share.attach(self._worker, self._check)
         try:
             self._thread_in_function = threading.get_ident()
             return function(group, *arguments)
         finally:
             with self._interrupting:
                 self._thread_in_function = None
+            for share in shares:
+                share.detach()
 
     def _first_cause(self, group: rdzv.Group, error: BaseException) -> Exception:
         """Always an `Exception`: Dask would close the worker over a `SystemExit`."""
@@ -167,3 +169,4 @@ class _Member:
             if self._thread_in_function is not None:
                 thread = ctypes.c_ulong(self._thread_in_function)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Interrupted))
+                self._link.part(closed())  # it may be waiting for the server, as in `rejoin()`

@@ -25,6 +25,9 @@ class Share(ABC):
         """To a gang's member. `check` raises once its attempt has failed."""
         self._worker, self._member_check = worker, check
 
+    def detach(self) -> None:  # noqa: B027
+        """Its member has ended. Let go of whatever its unfinished passes hold."""
+
     def _check(self) -> None:
         if self._member_check is not None:
             self._member_check()

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from distributed import Future, get_client, get_worker, secede
@@ -36,6 +36,7 @@ class ReadAhead(Share, Divisible):
         self._partitions = partitions
         self._window = window
         self._collections = collections  # they keep alive the futures that their graphs start from
+        self._open_windows: dict[int, deque[list[Any]]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ReadAhead, (self._partitions, self._window)
@@ -46,6 +47,10 @@ class ReadAhead(Share, Divisible):
     def divide(self, workers: Sequence[str]) -> list[ReadAhead]:
         return [ReadAhead(self._partitions[rank :: len(workers)], self._window) for rank in range(len(workers))]
 
+    def detach(self) -> None:
+        for window in list(self._open_windows.values()):  # a traceback can keep a pass alive for long
+            _release(chain.from_iterable(window))
+
     def __iter__(self) -> Iterator[Any]:
         worker = self._worker or _worker_of_this_task()
         client = get_client() if worker is None else worker.client
@@ -53,6 +58,7 @@ class ReadAhead(Share, Divisible):
         nearby = {} if worker is None else {"workers": [worker.address], "allow_other_workers": True}
         loads = (client.get(each.graph, each.keys, sync=False, **nearby) for each in self._partitions)
         window: deque[list[Any]] = deque()
+        self._open_windows[id(window)] = window
         try:
             window.extend(islice(loads, self._window))
             while window:
@@ -62,8 +68,7 @@ class ReadAhead(Share, Divisible):
                 client.sync(asyncio.sleep, 0)  # a release takes one more turn of the loop, and must not be overtaken
                 window.extend(islice(loads, 1))
         finally:
-            for futures in window:
-                _release(futures)
+            _release(chain.from_iterable(self._open_windows.pop(id(window))))
 
     def _wait_for(self, futures: list[Any]) -> None:
         self._check()
@@ -85,6 +90,6 @@ def _worker_of_this_task() -> Any:
     return worker
 
 
-def _release(futures: list[Any]) -> None:
+def _release(futures: Iterable[Any]) -> None:
     for future in futures:
         future.release()
