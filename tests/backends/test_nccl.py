@@ -111,7 +111,8 @@ def test_the_communicator_is_aborted_when_the_group_fails(server, processes):
             group.abort("enough")
             while communicator.is_valid:
                 time.sleep(0.01)
+            communicator.rank  # raises NCCL's own error
     """
     (alone,) = members(processes, 1, source)
     assert alone.wait() == 1
-    alone.expect("GroupFailed: .* aborted: enough", "stderr")
+    assert "aborted: enough" in alone.stderr.splitlines()[-1]

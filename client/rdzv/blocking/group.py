@@ -116,6 +116,7 @@ class Group(Place):
         """Pass the exit barrier and end the session. The default timeout is `exit_timeout`.
 
         With `wait=False`, arrive and go: the arrival stands, and this member never learns how the job ended.
+        The teardown of a hand-off to MPI or JAX still waits for all members.
         """
         if not wait:
             try:

@@ -43,11 +43,17 @@ def check_place(library: str, rank: int, size: int, group: rdzv.Group) -> None:
         )
 
 
+def was_given_one_gpu() -> bool:
+    return "," not in os.environ.get("CUDA_VISIBLE_DEVICES", ",")
+
+
 def device_index(group: rdzv.Group, visible: int, chosen: int | None = None) -> int:
     """The GPU of this member's local rank, or the only one that the process was told to see."""
     if chosen is None:
-        was_given = visible == 1 and "CUDA_VISIBLE_DEVICES" in os.environ
-        chosen, who = 0 if was_given else group.local_rank, f"local rank {group.local_rank} of {group.local_size}"
+        chosen, who = (
+            0 if was_given_one_gpu() else group.local_rank,
+            f"local rank {group.local_rank} of {group.local_size}",
+        )
     else:
         who = "this member"
     if not 0 <= integer("device", chosen) < visible:

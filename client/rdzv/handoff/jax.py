@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import ipaddress
-import math
 import os
 from typing import Any
 
 import rdzv
-from rdzv.handoff.checks import check_group, check_place, needs
-from rdzv.handoff.lifetime import FAILURE_GRACE, exit_on_failure, tear_down_at_close, time_limit
+from rdzv.handoff.checks import check_group, check_place, needs, was_given_one_gpu
+from rdzv.handoff.lifetime import FAILURE_GRACE, exit_on_failure, tear_down_at_close, time_limit, whole_seconds
 from rdzv.host import free_port
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.session.arguments import Duration, seconds
@@ -19,7 +18,6 @@ with needs("JAX", "jax"):
 
 __all__ = ["initialize"]
 
-_SECONDS_MAX = 10**8  # JAX has no infinite timeout
 _started: list[rdzv.Group] = []
 
 
@@ -41,7 +39,7 @@ def initialize(
     defaults = {
         "coordinator_bind_address": coordinator if _is_loopback(group.master_addr) else None,
         "local_device_ids": _own_devices(group),
-        "initialization_timeout": max(math.ceil(min(limit, _SECONDS_MAX)), 1),
+        "initialization_timeout": whole_seconds(limit),
         "cluster_detection_method": "deactivate",
     }
     exit_on_failure(group, "JAX", grace)
@@ -53,7 +51,7 @@ def initialize(
 
 def _own_devices(group: rdzv.Group) -> list[int] | None:
     """Members that share a host take one GPU each, unless they were given theirs. One alone takes all."""
-    was_given = "JAX_LOCAL_DEVICE_IDS" in os.environ or "," not in os.environ.get("CUDA_VISIBLE_DEVICES", ",")
+    was_given = "JAX_LOCAL_DEVICE_IDS" in os.environ or was_given_one_gpu()
     return None if group.local_size == 1 or was_given else [group.local_rank]
 
 

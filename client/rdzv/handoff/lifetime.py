@@ -19,11 +19,17 @@ from rdzv.session.arguments import Duration, seconds
 T = TypeVar("T")
 
 FAILURE_GRACE = 10.0
+_SECONDS_MAX = 10**6
 _WAIT_SLICE_SECONDS = 0.25  # so that Ctrl-C is seen, whichever thread takes the signal
 
 
 def time_limit(group: rdzv.Group, timeout: Duration | None) -> float:
     return group.timeout if timeout is None else seconds("timeout", timeout)
+
+
+def whole_seconds(limit: float) -> int:
+    """For a library that takes neither a fraction nor infinity."""
+    return max(math.ceil(min(limit, _SECONDS_MAX)), 1)
 
 
 class LibraryThread:

@@ -33,10 +33,10 @@ def unique_ids(group: rdzv.Group, count: int | None = None, *, timeout: Duration
         raise ValueError(f"count must be from 1 to the group's size, {group.size}, not {count}")
     share, rest = divmod(group.size, count)
     makers = {index * share + min(index, rest) for index in range(count)}
-    made = group.gather((count, bytes(nccl.get_unique_id()) if group.rank in makers else None), timeout=timeout)
-    counts, ids = group.broadcast(
-        made and (sorted({each for each, _ in made}), [each for _, each in made if each]), timeout=timeout
-    )
+    own_id = bytes(nccl.get_unique_id()) if group.rank in makers else None
+    offers = group.gather((count, own_id), timeout=timeout) or []  # through rank 0, so that traffic stays linear
+    summary = sorted({wanted for wanted, _ in offers}), [made for _, made in offers if made]
+    counts, ids = group.broadcast(summary, timeout=timeout)
     if len(counts) > 1:
         raise rdzv.Conflict(f"the members ask for different numbers of NCCL ids: {', '.join(map(str, counts))}")
     return list(ids)
@@ -68,8 +68,10 @@ def communicator(
     with closing(LibraryThread(group, "NCCL")) as thread:
         started = thread.call("start", start, time_limit(group, timeout))
     ending = threading.Lock()  # ending a communicator twice at once would free it twice
+    failures: list[rdzv.GroupFailed] = []
 
-    def abort(_: object = None) -> None:
+    def abort(*failure: rdzv.GroupFailed) -> None:
+        failures.extend(failure)
         with ending:
             started.abort()
 
@@ -81,6 +83,10 @@ def communicator(
         group.barrier("nccl-destroy", timeout=timeout)
         with ending:
             started.destroy()
+    except Exception as error:
+        if failures and not isinstance(error, rdzv.GroupFailed):  # an aborted communicator says only that it is invalid
+            raise failures[0] from error
+        raise
     finally:
         abort()
 

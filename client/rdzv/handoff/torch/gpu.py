@@ -14,11 +14,9 @@ def uses_nccl(backend: str | None) -> bool:
     return torch.cuda.is_available() and dist.is_nccl_available() if backend is None else "nccl" in backend.lower()
 
 
-def take_gpu(group: rdzv.Group, chosen: torch.device | int | None) -> torch.device:
+def take_gpu(group: rdzv.Group, chosen: torch.device | int | None) -> None:
     """Make it the current device. Otherwise every rank would use GPU 0."""
     if not dist.is_nccl_available():
         raise RuntimeError(f"PyTorch {torch.__version__} was built without NCCL: install a CUDA build, or use gloo")
     index = chosen.index if isinstance(chosen, torch.device) else chosen
-    gpu = torch.device("cuda", device_index(group, torch.cuda.device_count(), index))
-    torch.cuda.set_device(gpu)
-    return gpu
+    torch.cuda.set_device(device_index(group, torch.cuda.device_count(), index))

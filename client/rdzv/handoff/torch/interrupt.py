@@ -49,19 +49,34 @@ def _interrupt(store: TorchStore, error: rdzv.Error) -> None:
 
 
 def _interrupt_groups_over(store: TorchStore) -> None:
+    ours = []
     for process_group, (_, its_store) in list(dist.distributed_c10d._world.pg_map.items()):
         while isinstance(its_store, PrefixStore):
             its_store = its_store.underlying_store
         if its_store is store:
-            _close_gloo_connections(process_group)
-            _abort_nccl(process_group)
+            ours.append(process_group)
+    for process_group in ours:
+        _close_gloo_connections(process_group)
+    _abort_together([backend for process_group in reversed(ours) if (backend := _nccl_of(process_group))])
 
 
-def _abort_nccl(process_group: Any) -> None:
-    with suppress(RuntimeError):  # it has no GPU backend
+def _nccl_of(process_group: Any) -> Any:
+    try:
         backend = process_group._get_backend(torch.device("cuda"))
-        if backend.name() == "nccl":
-            backend.abort()
+    except RuntimeError:  # it has no GPU backend
+        return None
+    return backend if backend.name() == "nccl" else None
+
+
+def _abort_together(backends: list[Any]) -> None:
+    """In one NCCL group, newest first, as PyTorch does: one at a time, the aborts could wait for each other."""
+    if backends:
+        backends[-1]._group_start()
+        try:
+            for backend in backends:
+                backend.abort()
+        finally:
+            backends[-1]._group_end()
 
 
 def _close_gloo_connections(process_group: Any) -> None:

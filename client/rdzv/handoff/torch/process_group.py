@@ -29,7 +29,7 @@ def init_process_group(
     check_group(group)
     limit = None if timeout is None else as_timedelta(timeout)
     if uses_nccl(backend):
-        options["device_id"] = take_gpu(group, options.get("device_id"))
+        take_gpu(group, options.get("device_id"))  # with no `device_id`, NCCL connects later, when we can abort it
     prefer_batched_reads()
     _forget_last_process_group()
     store = fresh_store(group)
