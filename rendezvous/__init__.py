@@ -5,19 +5,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from rendezvous.journal import BadState
     from rendezvous.server.embedded import EmbeddedServer, serve
     from rendezvous.server.listeners import CannotListen
     from rendezvous.server.server import Server
     from rendezvous.server.settings import Settings
 
-__all__ = ["CannotListen", "EmbeddedServer", "Server", "Settings", "serve"]
+__all__ = ["BadState", "CannotListen", "EmbeddedServer", "Server", "Settings", "serve"]
 
 _MODULES = {
-    "CannotListen": "listeners",
-    "EmbeddedServer": "embedded",
-    "Server": "server",
-    "Settings": "settings",
-    "serve": "embedded",
+    "BadState": "journal",
+    "CannotListen": "server.listeners",
+    "EmbeddedServer": "server.embedded",
+    "Server": "server.server",
+    "Settings": "server.settings",
+    "serve": "server.embedded",
 }
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
@@ -27,4 +29,4 @@ def __getattr__(name: str) -> object:
     """On demand, so that an agent does not wait for pydantic to load."""
     if name not in _MODULES:
         raise AttributeError(f"module 'rendezvous' has no attribute {name!r}")
-    return getattr(import_module(f"rendezvous.server.{_MODULES[name]}"), name)
+    return getattr(import_module(f"rendezvous.{_MODULES[name]}"), name)

@@ -22,6 +22,7 @@ from rdzv.protocol.errors import (
     Unavailable,
 )
 from rdzv.protocol.messages import Member
+from rdzv.tls import Tls
 
 __version__ = "0.1.0"
 
@@ -39,6 +40,7 @@ __all__ = [
     "StateLost",
     "Store",
     "Timeout",
+    "Tls",
     "Unavailable",
     "join",
 ]

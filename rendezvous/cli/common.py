@@ -47,6 +47,26 @@ def read_token(token_file: Path | None) -> str | None:
     return token
 
 
+def tls_options(command: Callable[..., None]) -> Callable[..., None]:
+    """They set the client's variables, which any worker then inherits."""
+
+    def export(context: click.Context, option: click.Parameter, value: Path | bool | None) -> None:
+        if value:
+            os.environ["RDZV_TLS"] = "1"
+        if isinstance(value, Path):
+            os.environ[f"RDZV_{option.name}".upper()] = str(value.absolute())
+
+    files = {
+        "--tls-key": "Its private key.",
+        "--tls-cert": "A client certificate.",
+        "--tls-ca": "Use TLS, and trust these CAs.",
+    }
+    for flag, text in files.items():
+        command = click.option(flag, type=EXISTING_FILE, expose_value=False, callback=export, help=text)(command)
+    text = "Use TLS, and trust the system's CAs."
+    return click.option("--tls", is_flag=True, expose_value=False, callback=export, help=text)(command)
+
+
 def client_options(command: Callable[..., None]) -> Callable[..., None]:
     """The options that `session_on` takes."""
     options = [
@@ -56,6 +76,7 @@ def client_options(command: Callable[..., None]) -> Callable[..., None]:
             "--timeout", type=parse_seconds, default="600", show_default=True, metavar="SECONDS", help="Longest wait."
         ),
     ]
+    command = tls_options(command)
     for option in reversed(options):
         command = option(command)
     return command
@@ -65,7 +86,7 @@ def client_options(command: Callable[..., None]) -> Callable[..., None]:
 def session_on(job: str | None, endpoint: str | None, token_file: Path | None, timeout: float) -> Iterator[Link]:
     """A session of a short command, which says why it waits. An error ends the command in one line and a code."""
     try:
-        options = session_options(job, endpoint, read_token(token_file), timeout)
+        options = session_options(job, endpoint, read_token(token_file), None, timeout)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     link = Link(options._replace(on_wait=lambda text: click.echo(f"rdzv: {text}", err=True)))

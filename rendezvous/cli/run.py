@@ -18,14 +18,14 @@ import click
 import rdzv
 import rdzv.aio
 import rendezvous
-from rdzv import launchers
+from rdzv import launchers, tls
 from rdzv.session.application import Application
 from rdzv.session.arguments import parse_seconds
 from rendezvous.agent.environment import shared_variables
 from rendezvous.agent.gang import Agent, Interrupted, with_detail
 from rendezvous.agent.output import Console
 from rendezvous.agent.workers import Program
-from rendezvous.cli.common import EXISTING_FILE, exit_code, read_token
+from rendezvous.cli.common import EXISTING_FILE, exit_code, read_token, tls_options
 from rendezvous.cli.run_options import node_range, runnable, worker_count
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -48,6 +48,7 @@ def _seconds(flag: str, default: int, text: str, *names: str) -> Callable[[Calla
 @_option("--job", help="The job's name.  [default: RDZV_JOB, or Slurm's job and step]")
 @_option("--endpoint", help="The server.  [default: RDZV_ENDPOINT; else for one host, a private server]")
 @_option("--token-file", type=EXISTING_FILE, help="File with the server's secret.  [default: RDZV_TOKEN]")
+@tls_options
 @_option("--nnodes", "size", type=node_range, default="1", metavar="N|MIN:MAX", help="Hosts in the job.")
 @_option("--nproc-per-node", "slots", type=worker_count, default="1", metavar="N|gpu|cpu", help="Workers here.")
 @_option(
@@ -139,6 +140,9 @@ def _completed(joining: dict[str, Any], token_file: Path | None, agree_on: str) 
     job = _given(joining["job"], "RDZV_JOB") or ("local" if _is_private(joining) else launchers.job_name())
     if job is None:
         raise click.UsageError("the job has no name: give every host the same --job, or set RDZV_JOB")
+    if _is_private(joining):  # these are for some other server
+        for variable in tls.VARIABLES:
+            os.environ.pop(variable, None)
     return joining | {"job": job}
 
 

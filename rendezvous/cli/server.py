@@ -6,7 +6,7 @@ import asyncio
 import logging
 import signal
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 from pydantic import ByteSize, ValidationError, field_validator
@@ -14,13 +14,15 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 import rdzv
 from rendezvous.cli.common import EXISTING_FILE, HELP_OPTIONS, read_token
+from rendezvous.journal import BadState
 from rendezvous.server.driver import log
 from rendezvous.server.listeners import CannotListen
 from rendezvous.server.server import Server
-from rendezvous.server.settings import Settings
+from rendezvous.server.settings import Settings, flag_of
 from rendezvous.server.system import calm_garbage_collector, new_event_loop
 
 _PREFIX = "RDZV_SERVER_"
+_METAVARS = {ByteSize: "SIZE", float: "SECONDS", str: "TEXT", Path: "PATH"}
 
 
 class DaemonSettings(BaseSettings, Settings):
@@ -33,14 +35,10 @@ class DaemonSettings(BaseSettings, Settings):
         is_link = isinstance(port, str) and port.startswith("tcp://")
         return Settings.model_fields["port"].default if is_link else port
 
-    @field_validator("insecure", mode="before")
+    @field_validator("insecure", "etcd_keep_history", mode="before")
     @classmethod
     def _without_spaces(cls, flag: Any) -> Any:
         return flag.strip() if isinstance(flag, str) else flag
-
-
-def _flag(setting: str) -> str:
-    return "--" + setting.replace("_", "-")
 
 
 def _setting_options() -> list[click.Parameter]:
@@ -49,12 +47,13 @@ def _setting_options() -> list[click.Parameter]:
     for name, field in Settings.model_fields.items():
         default = field.default
         if isinstance(default, bool):
-            options.append(click.Option([_flag(name)], is_flag=True, default=None, help=field.description))
+            options.append(click.Option([flag_of(name)], is_flag=True, default=None, help=field.description))
         elif name != "token":
             shown = default.human_readable().replace(".0", "") if isinstance(default, ByteSize) else default
             text = field.description if default is None else f"{field.description}  [default: {shown}]"
-            metavar = {ByteSize: "SIZE", float: "SECONDS", str: "TEXT"}.get(type(default), "N")
-            options.append(click.Option([_flag(name)], metavar=metavar, help=text))
+            kind = Path if Path in get_args(field.annotation) else type(default)
+            metavar = "URL,..." if name == "etcd" else _METAVARS.get(kind, "N")
+            options.append(click.Option([flag_of(name)], metavar=metavar, help=text))
     return options
 
 
@@ -78,7 +77,7 @@ def main(token_file: Path | None, **flags: str | bool | None) -> None:
     loop = new_event_loop()
     try:
         loop.run_until_complete(_serve_until_signal(Server(settings)))
-    except CannotListen as error:
+    except (CannotListen, BadState) as error:
         raise click.ClickException(str(error)) from None
     finally:
         loop.close()
@@ -91,11 +90,14 @@ def _read_settings(given: dict[str, Any], token_file: Path | None) -> Settings:
         return DaemonSettings(**given)
     except ValidationError as error:
         problem = error.errors()[0]
+        text = problem["msg"].removeprefix("Value error, ")
+        if not problem["loc"]:
+            raise click.UsageError(text) from None
         name = str(problem["loc"][0])
-        source = _flag(name) if name in given else _PREFIX + name.upper()
+        source = flag_of(name) if name in given else _PREFIX + name.upper()
         if name == "token":
             source = str(token_file or "RDZV_TOKEN")
-        raise click.UsageError(f"{source}: {problem['msg'].removeprefix('Value error, ')}") from None
+        raise click.UsageError(f"{source}: {text}") from None
 
 
 async def _serve_until_signal(server: Server) -> None:
@@ -107,8 +109,11 @@ async def _serve_until_signal(server: Server) -> None:
         click.echo(f"listening on {server.address}")
         if server.tcpstore_address is not None:
             click.echo(f"TCPStore protocol on {server.tcpstore_address}")
+        server.role.failure.add_done_callback(lambda _: stop.set())
         await stop.wait()
         log.info("stopping")
+    if server.role.failure.done():
+        raise server.role.failure.result()
 
 
 if __name__ == "__main__":

@@ -5,31 +5,31 @@ Connections are numbers chosen by the caller. Time is any clock in seconds that 
 
 from __future__ import annotations
 
-import hmac
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from rdzv.protocol.errors import AuthError, Error, FailureKind, InvalidRequest, StateLost
 from rdzv.protocol.framing import Reply
 from rdzv.protocol.messages import LANES, SESSION_LINGER_SECONDS, VERSION, Hello
+from rendezvous.core.access import Access, session_id
 from rendezvous.core.alarms import Alarm
-from rendezvous.core.batch import Batch, HangUp, Path, Row
+from rendezvous.core.batch import Batch, HangUp
 from rendezvous.core.context import Context
 from rendezvous.core.dispatch import check_request, dispatch
 from rendezvous.core.jobs import Jobs
 from rendezvous.core.leases import Leases
-from rendezvous.core.limits import Limits
+from rendezvous.core.limits import ENTRY_BYTES, Limits
 from rendezvous.core.restore import restore
+from rendezvous.core.rows import Rows
 from rendezvous.core.sessions import PONG, Session
 
 _SESSION_OPERATIONS = frozenset({"ping", "cancel", "explain", "bye", "hello"})
 
 
 class Core:
-    def __init__(self, limits: Limits | None = None, token: str | None = None) -> None:
+    def __init__(self, limits: Limits | None = None, access: Access | None = None) -> None:
         self.limits = limits or Limits()
-        self._token = token
+        self.access = access or Access()
         self._context = Context(self.limits)
         self.jobs = Jobs(self._context)
         self.sessions: dict[bytes, Session] = {}
@@ -51,17 +51,21 @@ class Core:
     def used_bytes(self) -> int:
         return self._context.account.used
 
+    @property
+    def live_bytes(self) -> int:
+        """Roughly what all rows take."""
+        return self.used_bytes + ENTRY_BYTES * (2 * len(self.sessions) + len(self.jobs.retired))
+
     def take_batch(self) -> Batch:
         batch, self._context.batch = self._context.batch, Batch()
         return batch
 
-    def restore(self, rows: Mapping[Path, Row], now: float) -> None:
+    def restore(self, rows: Rows, now: float) -> None:
         """Take over from the core whose changes left these rows. Its members get a fresh lease."""
         self._context.now = now
-        self._leases.excuse(math.inf)
         for session in restore(rows, self._context, self.jobs):
             self.sessions[session.id] = session
-            self._leases.watch(session)
+            self._leases.watch_restored(session)
         self.take_batch()
 
     def tick(self, now: float) -> None:
@@ -77,15 +81,19 @@ class Core:
         deadline = self._strangers[connection] = now + self.limits.greeting_seconds
         self._context.alarms.set(self._strangers_alarm, deadline)
 
-    def admit(self, connection: int, job: str, session_id: bytes, now: float) -> None:
+    def admit(self, connection: int, job: str, unique_id: bytes, now: float) -> None:
         """Open a session with no greeting, token or lease, for a protocol that has none. May raise `LimitError`."""
         self._context.now = now
         if connection in self._strangers:
-            hello = Hello(VERSION, job, session_id, 1, False, math.inf, 0, "", None, 0)
+            hello = Hello(VERSION, job, unique_id, 1, False, math.inf, 0, "", None, 0)
             self._attach(connection, self._open_session(hello), hello)
 
     def greeted(self, connection: int) -> bool:
         return connection in self._by_connection
+
+    def job_of(self, connection: int) -> str:
+        session = self._by_connection.get(connection)
+        return "" if session is None else session.job.name
 
     def disconnected(self, connection: int, now: float) -> None:
         self._context.now = now
@@ -147,10 +155,11 @@ class Core:
             raise InvalidRequest(f"the client speaks protocol version {arguments[0]}, and the server {VERSION}")
         check_request(operation, arguments, self.limits)
         hello = Hello(*arguments)
-        self._authenticate(hello)
-
+        hello = hello._replace(session=session_id(hello.session))
         session = self.sessions.get(hello.session)
         known = session is not None
+        self.access.check(hello.token, hello.job, is_open=known)
+
         if session is None:
             session = self._open_session(hello)
         elif (session.job.name, session.job.parent_generation) != (hello.job, hello.workers_of):
@@ -172,15 +181,8 @@ class Core:
         self._by_connection[connection] = session
         session.connection, session.attempt, session.address = connection, hello.attempt, hello.address
         session.heard_at = self._context.now
+        session.save()  # with its attempt, so that no successor takes an older connection for the newest
         self._leases.watch(session)
-
-    def _authenticate(self, hello: Hello) -> None:
-        if self._token is None:
-            return
-        if hello.token is None:
-            raise AuthError("the server needs a token: pass token=, or set RDZV_TOKEN")
-        if not hmac.compare_digest(hello.token.encode(), self._token.encode()):
-            raise AuthError("the server did not accept the token")
 
     def _open_session(self, hello: Hello) -> Session:
         if hello.resume:
@@ -191,10 +193,13 @@ class Core:
         connections = len(self._by_connection) + 1
         self.limits.check_descriptors(connections, f"serving {connections} connections")
         self.limits.check("max_sessions", len(self.sessions) + 1, "the number of sessions")
+        if known_job := self.jobs.by_name.get(hello.job):
+            self.limits.check(
+                "max_job_sessions", known_job.session_count + 1, f"the number of sessions of {known_job.title}"
+            )
         job = self.jobs.open_child(hello.job, hello.workers_of) if hello.workers_of else self.jobs.open(hello.job)
         session = self.sessions[hello.session] = Session(job, hello.session, hello.ttl, hello.reconnect_grace)
         job.sessions[session] = None
-        session.save()
         return session
 
     def _on_session(self, session: Session, request_id: int, lane: int, operation: str, arguments: list[Any]) -> None:

@@ -95,7 +95,7 @@ class Generation:
         return bisect_right(self._slot_ends, worker_rank)
 
     def save(self) -> None:
-        self.context.save(self.path, (self.number, self.cause, self.closes_job, self.ended))
+        self.context.save(self.path, (self.number, self.cause, self.closes_job, self.ended, self._suspect))
 
     def hold(self, request: Request) -> None:
         request.wait = _AWAITING_CAUSE
@@ -140,7 +140,9 @@ class Generation:
 
     def suspect(self, cause: Cause | None) -> None:
         """A worker has raised in the workers' own job. It gets a little time to exit, or with None has recovered."""
-        self._suspect = cause
+        if cause != self._suspect:
+            self._suspect = cause
+            self.save()
         self.context.alarms.cancel(self._suspect_alarm)
         if cause is not None:
             self.context.alarms.set(self._suspect_alarm, self.context.now + _SUSPECT_SECONDS)

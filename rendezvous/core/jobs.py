@@ -60,6 +60,10 @@ class Job:
         )
         self.context.save(self.path, row)
 
+    @property
+    def session_count(self) -> int:
+        return len(self.sessions) + sum(len(child.sessions) for child in self.children.values())
+
     def next_generation(self) -> int:
         """Workers start at their agents' number and share their counter, so that they can fence writes by it."""
         if self.parent is not None and not self.last_generation:
@@ -161,13 +165,18 @@ class Jobs:
     def open(self, name: str) -> Job:
         job = self.by_name.get(name)
         if job is None:
-            self._context.account.charge(_JOB_BYTES)
+            self._context.account.check_room(_JOB_BYTES)
             if name in self.retired:
                 self._context.drop(("retired", name))
-            job = self.by_name[name] = Job(self._context, name, self.retired.pop(name, self.generation_floor))
-            job.save()
+            job = self.add(name, self.retired.pop(name, self.generation_floor))
         elif alarm := self._drop_alarms.pop(job, None):
             self._context.alarms.cancel(alarm)
+        return job
+
+    def add(self, name: str, last_generation: int) -> Job:
+        self._context.account.adjust(_JOB_BYTES)
+        job = self.by_name[name] = Job(self._context, name, last_generation)
+        job.save()
         return job
 
     def open_child(self, name: str, generation: int) -> Job:

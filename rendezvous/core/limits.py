@@ -22,8 +22,11 @@ class Limits:
     max_job_bytes: int = GIB
     max_total_bytes: int = 4 * GIB
     max_sessions: int = 524_288
+    max_job_sessions: int = 262_144
+    max_job_unsent_bytes: int = 256 * MIB
     idle_job_seconds: float = 24 * 3600.0
     greeting_seconds: float = 10.0
+    stall_seconds: float = 60.0
     descriptors: int = 2**31
 
     @property

@@ -13,7 +13,6 @@ is harmless to repeat, so no reply is kept. The state is in a store of its own:
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import groupby
@@ -177,7 +176,7 @@ class Pmi(Wait):
     def _name(self) -> str:
         """MPICH names its shared memory after this, so it must differ from that of any other launch anywhere."""
         generation = self._generation
-        return f"rdzv_{hashlib.sha256(generation.members[0].session.id).hexdigest()[:16]}_{generation.number}"
+        return f"rdzv_{generation.members[0].session.id.hex()[:16]}_{generation.number}"
 
     @cached_property
     def _process_mapping(self) -> bytes | None:

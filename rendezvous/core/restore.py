@@ -7,9 +7,9 @@
       ending/NUMBER                 how a generation ended
       store/...                     value/KEY, and item/SERIAL for what is in a queue
       reply/SERIAL                  a large reply that lanes share
-      session/ID                    ttl, grace, whether it joined, its last generations, its job's outcome
+      session/ID                    ttl, grace, whether it joined, its last generations, its job's outcome, last attempt
         LANE                        a request's id, and its reply or the serial of that
-      generation                    number, cause, whether it closes the job, whether it has ended
+      generation                    number, cause, whether it closes the job, whether it has ended, its workers' report
         member/RANK                 session, profile, whether it stayed, whether it still has its seat
         store/..., pmi/...          as above; pmi.py lists the keys of the second
         round/SERIAL                key, collective, refusal
@@ -25,41 +25,20 @@ from typing import Any
 
 from rdzv.protocol.framing import Reply
 from rdzv.protocol.messages import Profile, Terms
-from rendezvous.core.batch import Path, Row
 from rendezvous.core.causes import Cause
 from rendezvous.core.collectives import Collective
 from rendezvous.core.context import Context
 from rendezvous.core.generation import Generation, Member
 from rendezvous.core.jobs import Job, Jobs
 from rendezvous.core.rounds import RoundKey, parts_weight
+from rendezvous.core.rows import Rows
 from rendezvous.core.sessions import Request, Session
 from rendezvous.core.store import Store
 
 
-class _Node:
-    def __init__(self) -> None:
-        self.row: Row = ()
-        self.children: dict[Any, _Node] = {}
-
-    def __getitem__(self, name: Any) -> _Node:
-        return self.children.get(name) or self.children.setdefault(name, _Node())
-
-    def in_order(self) -> list[tuple[Any, _Node]]:
-        return sorted(self.children.items(), key=lambda item: item[0])
-
-
-def restore(rows: Mapping[Path, Row], context: Context, jobs: Jobs) -> Iterator[Session]:
-    root = _Node()
-    for path, row in rows.items():
-        node = root
-        for name in path:
-            node = node[name]
-        node.row = row
-        if path[-2:-1] in (("item",), ("reply",), ("round",)) and isinstance(path[-1], int):
-            context.last_serial = max(context.last_serial, path[-1])
-
+def restore(root: Rows, context: Context, jobs: Jobs) -> Iterator[Session]:
     for name, node in root["job"].children.items():
-        job = jobs.open(name)
+        job = jobs.add(name, 0)
         _restore_job(job, node)
         yield from job.sessions
         for number, child in node["child"].children.items():
@@ -71,9 +50,12 @@ def restore(rows: Mapping[Path, Row], context: Context, jobs: Jobs) -> Iterator[
         jobs.drop_when_idle(job)
 
 
-def _restore_job(job: Job, node: _Node) -> None:
+def _restore_job(job: Job, node: Rows) -> None:
     job.last_generation, terms, job.membership.restarts, outcome = node.row
     job.outcome = _error(outcome)
+    generation = node["generation"]
+    named_by_serial = (node["store"]["item"], node["reply"], generation["store"]["item"], generation["round"])
+    job.context.last_serial = max(job.context.last_serial, *(max(each.children, default=0) for each in named_by_serial))
     for number, ending in node["ending"].in_order():
         job.remember(number, Reply("error", ending.row[0]))
     _restore_store(job.store.store, node["store"])
@@ -84,22 +66,23 @@ def _restore_job(job: Job, node: _Node) -> None:
         for session_id, child in node["session"].children.items()
     }
     job.sessions = dict.fromkeys(sessions.values())
-    if node["generation"].row:
+    if generation.row:
         job.membership.terms = Terms(*terms)
-        _restore_generation(job, node["generation"], sessions)
+        _restore_generation(job, generation, sessions)
 
 
-def _restore_store(store: Store, node: _Node) -> None:
+def _restore_store(store: Store, node: Rows) -> None:
     store.load(
         ((key, child.row[0]) for key, child in node["value"].children.items()),
         ((serial, *child.row) for serial, child in node["item"].in_order()),
     )
 
 
-def _restore_session(job: Job, session_id: bytes, node: _Node, shared: Mapping[int, Reply]) -> Session:
-    ttl, reconnect_grace, applied, generations, outcome = node.row
+def _restore_session(job: Job, session_id: bytes, node: Rows, shared: Mapping[int, Reply]) -> Session:
+    ttl, reconnect_grace, applied, generations, outcome, attempt = node.row
     session = Session(job, session_id, ttl, reconnect_grace)
     session.applied, session.generations, session.outcome = applied, tuple(generations), _error(outcome)
+    session.attempt = attempt
     for lane, child in node.children.items():
         request = _restore_request(session, child.row[0], lane)
         match child.row[1:]:
@@ -120,9 +103,9 @@ def _restore_request(session: Session, request_id: int, lane: int) -> Request:
     return request
 
 
-def _restore_generation(job: Job, node: _Node, sessions: Mapping[bytes, Session]) -> None:
+def _restore_generation(job: Job, node: Rows, sessions: Mapping[bytes, Session]) -> None:
     membership = job.membership
-    number, cause, closes_job, ended = node.row
+    number, cause, closes_job, ended, suspect = node.row
     generation = membership.generation = Generation(membership, number)
     generation.ended = ended
     for rank, child in node["member"].in_order():
@@ -142,9 +125,11 @@ def _restore_generation(job: Job, node: _Node, sessions: Mapping[bytes, Session]
         membership.keep_seats()
     elif cause is not None:
         generation.report(Cause(*cause)._replace(at=job.context.now), closes_job)
+    elif suspect is not None:
+        generation.suspect(Cause(*suspect)._replace(at=job.context.now))
 
 
-def _restore_round(generation: Generation, serial: int, node: _Node) -> None:
+def _restore_round(generation: Generation, serial: int, node: Rows) -> None:
     (kind, name, ranges), collective, refusal = node.row
     rounds = generation.rounds
     round_ = rounds.start(RoundKey(kind, name, tuple(ranges)), collective and Collective(*collective), serial)

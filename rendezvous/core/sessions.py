@@ -152,7 +152,9 @@ class Session:
 
     def save(self) -> None:
         outcome = self.outcome and self.outcome.payload
-        self.context.save(self.path, (self.ttl, self.reconnect_grace, self.applied, self.generations, outcome))
+        self.context.save(
+            self.path, (self.ttl, self.reconnect_grace, self.applied, self.generations, outcome, self.attempt)
+        )
 
     def send(self, reply: Reply, request_id: int = 0) -> None:
         if self.connection is not None:

@@ -5,26 +5,37 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
-from collections.abc import Callable
+import time
+from collections import deque
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import Protocol
 
 from rdzv.protocol.framing import Reply
 from rendezvous.core import Batch, Core
+from rendezvous.core.sessions import PONG
 from rendezvous.journal import Journal
 from rendezvous.server.clock import AwakeClock
 from rendezvous.server.complaints import Complaints
+from rendezvous.server.unsent import Unsent
 
 log = logging.getLogger("rendezvous")
 
 _TICK_SECONDS_MAX = 0.1
 _TICK_SECONDS_MIN = 0.002
 _STALL_SECONDS_LOGGED = 1.0
+_SLOW_COMMIT_SECONDS = 0.25
+_BACKLOG_BYTES_MAX = 16 * 2**20
+_DRAIN_SECONDS = 5.0
+_DRAIN_CHECK_SECONDS = 0.005
 
 
-class Connection(Protocol):
+class Connection(Hashable, Protocol):
     """What the driver needs of a peer's connection, whatever it speaks."""
+
+    number: int
 
     def queue(self, request_id: int, reply: Reply) -> None: ...
     def write_queued(self) -> None: ...
@@ -35,13 +46,17 @@ class Connection(Protocol):
 
 
 class Driver:
-    def __init__(self, core: Core, journal: Journal) -> None:
+    def __init__(self, core: Core, journal: Journal, complaints: Complaints) -> None:
         self.core = core
         self.clock = AwakeClock()
-        self.complaints = Complaints(log)
+        self.complaints = complaints
+        self.unsent: Unsent[Connection] = Unsent(
+            core.limits.max_job_unsent_bytes, core.limits.stall_seconds, self.clock.now
+        )
         self.connections: dict[int, Connection] = {}
         self._journal = journal
         self._loop = asyncio.get_running_loop()
+        self._commits_began_at: deque[float] = deque()
         self._numbers = count(1)
         self._flush_scheduled = False
         self._after_flush: list[Callable[[], None]] = []
@@ -51,14 +66,24 @@ class Driver:
         self.clock.catch_up()
         self._set_timer()
 
+    @property
+    def is_congested(self) -> bool:
+        """Whether a peer must wait for its last requests to be safe before more are read."""
+        return self._journal.backlog_bytes > _BACKLOG_BYTES_MAX or self._commit_is_slow()
+
     def register(self, connection: Connection) -> int:
         number = next(self._numbers)
         self.connections[number] = connection
-        self.core.connected(number, self.clock.now())
+        if self._stopped:  # it was accepted in the last turn of this driver
+            self._loop.call_soon(connection.hang_up)
+        else:
+            self.core.connected(number, self.clock.now())
         return number
 
     def unregister(self, number: int) -> None:
-        del self.connections[number]
+        connection = self.connections.pop(number)
+        self.unsent.unblocked(connection)
+        self.unsent.release(connection)
         if not self._stopped:
             self.core.disconnected(number, self.clock.now())
             self.flush_soon()
@@ -72,25 +97,44 @@ class Driver:
             self._loop.call_soon(self._flush)
 
     async def stop(self) -> None:
-        """Take no more requests, and hand what is pending to the connections."""
+        """Take no more requests, deliver what is pending, and close every connection."""
+        self._stop_serving()
+        flushed = asyncio.Event()
+        self.flush_soon(flushed.set)
+        give_up_at = time.monotonic() + _DRAIN_SECONDS
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(flushed.wait(), _DRAIN_SECONDS)
+        while self.connections:
+            out_of_time = time.monotonic() > give_up_at
+            for connection in list(self.connections.values()):
+                if out_of_time or connection.has_delivered_all():
+                    connection.hang_up()
+            await asyncio.sleep(_DRAIN_CHECK_SECONDS)  # the kernel has no event for "all acknowledged"
+
+    def abandon(self) -> None:
+        """The journal is lost, so what is pending must never be delivered."""
+        self._stop_serving()
+        for connection in list(self.connections.values()):
+            connection.hang_up()
+
+    def _stop_serving(self) -> None:
         self._stopped = True
         if self._timer is not None:
             self._timer.cancel()
         for connection in self.connections.values():
             connection.stop_serving()
-        flushed = asyncio.Event()
-        self.flush_soon(flushed.set)
-        await flushed.wait()
-        self.complaints.summarize()
 
     def _flush(self) -> None:
         self._flush_scheduled = False
         batch, after, self._after_flush = self.core.take_batch(), self._after_flush, []
         if self.core.next_deadline < self._timer_due and not self._stopped:
             self._set_timer()
-        self._journal.commit(batch.changes, partial(self._deliver, batch, after))
+        self._commits_began_at.append(time.monotonic())
+        acknowledges = any(reply is not PONG for _, _, reply in batch.sends)
+        self._journal.commit(batch.changes, acknowledges, partial(self._deliver, batch, after))
 
     def _deliver(self, batch: Batch, after: list[Callable[[], None]]) -> None:
+        self._commits_began_at.popleft()
         connections = self.connections
         receivers: dict[Connection, None] = {}
         for number, request_id, reply in batch.sends:
@@ -112,6 +156,9 @@ class Driver:
     def _set_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
+        if self._commit_is_slow():  # clients hear nothing meanwhile, so the clock is left to stand
+            self._timer_due, self._timer = -math.inf, self._loop.call_later(_TICK_SECONDS_MAX, self._set_timer)
+            return
         self._account_for_stall()
         now = self.clock.now()
         delay = min(max(self.core.next_deadline - now, _TICK_SECONDS_MIN), _TICK_SECONDS_MAX)
@@ -122,14 +169,30 @@ class Driver:
     def _tick(self) -> None:
         self._account_for_stall()
         try:
+            self._look_after_readers()
             self.core.tick(self.clock.now())
         finally:
             self._set_timer()
             self.flush_soon()
         self.complaints.summarize_when_due()
 
+    def _look_after_readers(self) -> None:
+        for connection in self.unsent.stalled():
+            self.complaints.add(f"dropped the connection from {connection.describe_peer()}: it takes no replies")
+            self.unsent.unblocked(connection)
+            connection.hang_up()
+        for connection in self.unsent.waiting():  # their heartbeats lie unread
+            self.core.progressed(connection.number, self.clock.now())
+
+    def _commit_is_slow(self) -> bool:
+        began_at = self._commits_began_at
+        return bool(began_at) and time.monotonic() - began_at[0] > _SLOW_COMMIT_SECONDS
+
     def _account_for_stall(self) -> None:
         if stall := self.clock.catch_up():
             self.core.stalled(stall, self.clock.now())
             if stall >= _STALL_SECONDS_LOGGED:
-                log.warning("the server was paused or overloaded for %.1f s, which counts against no lease", stall)
+                log.warning(
+                    "the server was paused or held up for %.1f s, which counts against no lease",
+                    stall,
+                )

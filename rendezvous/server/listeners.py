@@ -17,7 +17,7 @@ class CannotListen(OSError):
     """The server could not start. The message is one line that says what to change."""
 
 
-def bind(host: str, port: int, *, loopback_only: str | None) -> list[socket.socket]:
+def bind(host: str, port: int, backlog: int, *, loopback_only: str | None) -> list[socket.socket]:
     """A socket for each address of `host`, all on one port. `loopback_only` says how to lift that restriction."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
@@ -31,7 +31,7 @@ def bind(host: str, port: int, *, loopback_only: str | None) -> list[socket.sock
     with ExitStack() as on_failure:
         for position, (family, address) in enumerate(addresses, 1):
             try:
-                listener = _bind_one(family, (address[0], port, *address[2:]))
+                listener = _bind_one(family, (address[0], port, *address[2:]), backlog)
             except OSError as error:
                 # `localhost` may name ::1 on a machine without IPv6.
                 if error.errno in _ABSENT_FAMILY and (listeners or position < len(addresses)):
@@ -44,14 +44,14 @@ def bind(host: str, port: int, *, loopback_only: str | None) -> list[socket.sock
     return listeners
 
 
-def _bind_one(family: socket.AddressFamily, address: tuple[Any, ...]) -> socket.socket:
+def _bind_one(family: socket.AddressFamily, address: tuple[Any, ...], backlog: int) -> socket.socket:
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
         if family == socket.AF_INET6:
             listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
         listener.bind(address)
-        listener.listen()  # two sockets may share a port until one listens
+        listener.listen(backlog)  # two sockets may share a port until one listens
     except OSError:
         listener.close()
         raise

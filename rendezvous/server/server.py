@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import socket
+import ssl
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,22 +12,25 @@ from functools import partial
 from typing import Any
 
 from rdzv.protocol.endpoints import Endpoint
-from rendezvous.core import Core
-from rendezvous.journal import NoJournal
-from rendezvous.server.driver import Driver, log
-from rendezvous.server.listeners import bind
+from rdzv.tls import Tls, new_context
+from rendezvous.core import Access, Core
+from rendezvous.server.complaints import Complaints
+from rendezvous.server.driver import log
+from rendezvous.server.inactive import InactiveConnection
+from rendezvous.server.listeners import CannotListen, bind
 from rendezvous.server.native import NativeConnection
+from rendezvous.server.role import Role
 from rendezvous.server.settings import Settings
+from rendezvous.server.storages import storage_for
 from rendezvous.server.system import largest_backlog, raise_descriptor_limit
 from rendezvous.server.tcpstore_port import TcpStorePortConnection
+from rendezvous.server.tls import TlsConnection
 
 _GIVE_TOKEN = "give a token (--token-file or RDZV_TOKEN), or pass --insecure"
 _NO_TOKENS = "TCPStore clients cannot give a token, so drop --tcpstore-port or pass --insecure"
 # Plain asyncio makes as many accepts a turn as the backlog that it is given, even while each fails for want of a
 # descriptor. So it is given a small one, and the socket the real one afterwards.
 _ACCEPTS_A_TURN = 32
-_DRAIN_SECONDS = 5.0
-_DRAIN_CHECK_SECONDS = 0.005
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -35,17 +39,24 @@ class Server:
 
     address: Endpoint  # as bound
     tcpstore_address: Endpoint | None = None
-    core: Core
+    role: Role
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self._complaints = Complaints(log)
         self._listeners: list[asyncio.Server] = []
+        self._tls: ssl.SSLContext | None = None
 
     @property
     def endpoint(self) -> str:
         """Where a client on this machine reaches the server."""
         host, port = self.address
         return str(Endpoint(_LOOPBACK_OF_WILDCARD.get(host, host), port))
+
+    @property
+    def core(self) -> Core | None:
+        """None while the server is not the active one."""
+        return None if self.role.driver is None else self.role.driver.core
 
     async def __aenter__(self) -> Server:
         await self.start()
@@ -55,32 +66,35 @@ class Server:
         await self.stop()
 
     async def start(self) -> None:
+        """Raises `CannotListen`, or `BadState`."""
         settings, loop = self.settings, asyncio.get_running_loop()
         token = settings.token.get_secret_value() if settings.token else None
-        with ExitStack() as on_failure:
-            stock: list[socket.socket] = []
-            if settings.tcpstore_port is not None:
-                stock = bind(
-                    settings.host, settings.tcpstore_port, loopback_only=None if settings.insecure else _NO_TOKENS
-                )
-                self.tcpstore_address = Endpoint(*stock[0].getsockname()[:2])
-            for listener in stock:
-                on_failure.enter_context(listener)
-            native = bind(
-                settings.host, settings.port, loopback_only=None if token or settings.insecure else _GIVE_TOKEN
-            )
-            on_failure.pop_all()
-        self.address = Endpoint(*native[0].getsockname()[:2])
-
         descriptors, backlog = raise_descriptor_limit(), settings.backlog or largest_backlog()
-        self.core = Core(settings.limits(descriptors), token)
-        self._driver = Driver(self.core, NoJournal())
-        advice = "start the server with --tcpstore-port, and point the client at that port"
-        if self.tcpstore_address is not None:
-            advice = f"point it at port {self.tcpstore_address.port}, not {self.address.port}"
+        with ExitStack() as on_failure:
+            # While the state is loaded, clients wait in the backlog, which costs them less than trying again.
+            def listen(port: int, loopback_only: str | None) -> list[socket.socket]:
+                sockets = bind(settings.host, port, backlog, loopback_only=None if settings.insecure else loopback_only)
+                return [on_failure.enter_context(each) for each in sockets]
+
+            stock = [] if settings.tcpstore_port is None else listen(settings.tcpstore_port, _NO_TOKENS)
+            native = listen(settings.port, None if token else _GIVE_TOKEN)
+            self.address = Endpoint(*native[0].getsockname()[:2])
+            self.tcpstore_address = Endpoint(*stock[0].getsockname()[:2]) if stock else None
+            try:
+                if settings.tls_cert is not None:
+                    files = Tls(settings.tls_client_ca, settings.tls_cert, settings.tls_key)
+                    self._tls = new_context(files, for_server=True)
+                storage = storage_for(settings, f"{socket.gethostname()}, port {self.address.port}")
+            except ValueError as problem:
+                raise CannotListen(str(problem)) from None
+            new_core = partial(Core, settings.limits(descriptors), Access(token, time.time))
+            self.role = Role(new_core, storage, self._complaints)
+            await self.role.start()
+            on_failure.pop_all()
+
         factories: list[tuple[list[socket.socket], Callable[[], asyncio.Protocol]]] = [
-            (native, partial(NativeConnection, self._driver, advice)),
-            (stock, partial(TcpStorePortConnection, self._driver)),
+            (native, self._native_connection),
+            (stock, self._tcpstore_connection),
         ]
         for listeners, factory in factories:
             for listener in listeners:
@@ -92,19 +106,25 @@ class Server:
         """Stop listening, deliver the replies that are pending, and close every connection."""
         for listener in self._listeners:
             listener.close()
-        await self._driver.stop()
-        connections = self._driver.connections
-        give_up_at = time.monotonic() + _DRAIN_SECONDS
-        while connections:
-            out_of_time = time.monotonic() > give_up_at
-            for connection in list(connections.values()):
-                if out_of_time or connection.has_delivered_all():
-                    connection.hang_up()
-            await asyncio.sleep(_DRAIN_CHECK_SECONDS)  # the kernel has no event for "all acknowledged"
+        await self.role.stop()
+        self._complaints.summarize()
 
     def handle_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """For a loop that the server has to itself. Out of descriptors, asyncio would log every accept."""
         if isinstance(context.get("exception"), OSError):
-            self._driver.complaints.add(f"{context['message']}: {context['exception']}")
+            self._complaints.add(f"{context['message']}: {context['exception']}")
         else:
             loop.default_exception_handler(context)
+
+    def _native_connection(self) -> asyncio.Protocol:
+        connection: asyncio.Protocol
+        if self.role.driver is None:
+            connection = InactiveConnection(self.role.why_not, self.settings.greeting_seconds)
+        else:
+            connection = NativeConnection(self.role.driver, self.tcpstore_address)
+        return connection if self._tls is None else TlsConnection(self._tls, connection, self._complaints.add)
+
+    def _tcpstore_connection(self) -> asyncio.Protocol:
+        if self.role.driver is None:
+            return InactiveConnection(None, self.settings.greeting_seconds)
+        return TcpStorePortConnection(self.role.driver)

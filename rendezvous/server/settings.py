@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, SecretStr, field_validator
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, SecretStr, field_validator, model_validator
 
+from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.framing import GREETING_FRAME_BYTES
 from rdzv.protocol.messages import DEFAULT_PORT, TOKEN_LENGTH_MAX
 from rendezvous.core import Limits
+from rendezvous.core.access import is_job_token
 from rendezvous.core.limits import GIB
 
 _DEFAULTS = Limits()
@@ -16,6 +20,19 @@ _DEFAULTS = Limits()
 Size = Annotated[ByteSize, Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0)]
+
+_ETCD_PORT = 2379
+_NEEDS = {
+    "tls_key": "tls_cert",
+    "tls_client_ca": "tls_cert",
+    "etcd_ca": "etcd",
+    "etcd_cert": "etcd",
+    "etcd_key": "etcd_cert",
+}
+
+
+def flag_of(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
 
 
 class Settings(BaseModel):
@@ -41,6 +58,21 @@ class Settings(BaseModel):
         default=None, le=2**31 - 1, description="Length of the accept queue.  [default: the system's maximum]"
     )
 
+    tls_cert: Path | None = Field(default=None, description="Serve TLS with this certificate chain, in PEM.")
+    tls_key: Path | None = Field(default=None, description="Its private key.  [default: in --tls-cert]")
+    tls_client_ca: Path | None = Field(default=None, description="Demand client certificates that these CAs signed.")
+
+    state_dir: Path | None = Field(default=None, description="Keep the state in this folder, to survive a restart.")
+    etcd: str | None = Field(default=None, description="Keep the state in etcd, and elect one active server there.")
+    etcd_prefix: str = Field(default="/rdzv", min_length=1, description="Servers with one prefix are one service.")
+    etcd_lease_seconds: int = Field(
+        default=3, ge=2, le=3600, description="A standby takes over when the active server is silent this long."
+    )
+    etcd_keep_history: bool = Field(default=False, description="Leave the compaction of etcd's revisions to others.")
+    etcd_ca: Path | None = Field(default=None, description="The CAs of etcd's certificates.  [default: the system's]")
+    etcd_cert: Path | None = Field(default=None, description="A client certificate for etcd.")
+    etcd_key: Path | None = Field(default=None, description="Its private key.  [default: in --etcd-cert]")
+
     max_key_bytes: Size = Field(default=ByteSize(_DEFAULTS.max_key_bytes), description="Largest key.")
     max_value_bytes: Size = Field(default=ByteSize(_DEFAULTS.max_value_bytes), description="Largest value.")
     max_frame_bytes: ByteSize = Field(
@@ -54,11 +86,18 @@ class Settings(BaseModel):
     max_job_bytes: Size = Field(default=ByteSize(_DEFAULTS.max_job_bytes), description="Most memory for one job.")
     max_total_bytes: Size = Field(default=ByteSize(_DEFAULTS.max_total_bytes), description="Most memory for all jobs.")
     max_sessions: Count = Field(default=_DEFAULTS.max_sessions, description="Most sessions, connected or not.")
+    max_job_sessions: Count = Field(default=_DEFAULTS.max_job_sessions, description="Most sessions of one job.")
+    max_job_unsent_bytes: Size = Field(
+        default=ByteSize(_DEFAULTS.max_job_unsent_bytes), description="Most memory for one job's outgoing replies."
+    )
     idle_job_seconds: Seconds = Field(
         default=_DEFAULTS.idle_job_seconds, description="How long a job with no session is kept."
     )
     greeting_seconds: Seconds = Field(
         default=_DEFAULTS.greeting_seconds, description="How long a new connection has to greet."
+    )
+    stall_seconds: Seconds = Field(
+        default=_DEFAULTS.stall_seconds, description="How long a client may take none of its replies."
     )
 
     @field_validator("host")
@@ -73,7 +112,51 @@ class Settings(BaseModel):
             token = token.strip()
             if not 0 < len(token) <= TOKEN_LENGTH_MAX:
                 raise ValueError(f"a token has 1 to {TOKEN_LENGTH_MAX} characters, not {len(token)}")
+            if is_job_token(token):
+                raise ValueError("that is a job's token, and a server needs a secret of its own")
         return token
+
+    @field_validator(
+        "tls_cert", "tls_key", "tls_client_ca", "state_dir", "etcd_ca", "etcd_cert", "etcd_key", mode="before"
+    )
+    @classmethod
+    def _path_as_typed(cls, path: Any) -> Any:
+        if isinstance(path, str) and not path.strip():
+            raise ValueError("the path is empty")
+        return Path(path.strip()).expanduser() if isinstance(path, str) else path
+
+    @field_validator("etcd")
+    @classmethod
+    def _etcd_urls(cls, text: str | None) -> str | None:
+        return None if text is None else ",".join(_etcd_url(url) for url in text.replace(",", " ").split() or [""])
+
+    @field_validator("etcd_prefix")
+    @classmethod
+    def _without_last_slash(cls, prefix: str) -> str:
+        return prefix.rstrip("/")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Settings:
+        if self.state_dir is not None and self.etcd is not None:
+            raise ValueError("--state-dir and --etcd are two places for one state: choose one")
+        for setting, needed in _NEEDS.items():
+            if getattr(self, setting) is not None and getattr(self, needed) is None:
+                raise ValueError(f"{flag_of(setting)} needs {flag_of(needed)}")
+        if (self.etcd_ca or self.etcd_cert) and "http://" in (self.etcd or ""):
+            raise ValueError("with --etcd-ca or --etcd-cert, each URL of --etcd must start with https://")
+        return self
 
     def limits(self, descriptors: int) -> Limits:
         return Limits(descriptors=descriptors, **self.model_dump(include=set(Limits.__dataclass_fields__)))
+
+
+def _etcd_url(text: str) -> str:
+    if "@" in text:
+        raise ValueError("a URL must hold no user or password: use --etcd-cert")
+    try:
+        url = urlsplit(text if "://" in text else f"http://{text}")
+        if url.scheme in ("http", "https") and url.hostname and not url.path.strip("/"):
+            return f"{url.scheme}://{Endpoint(url.hostname, url.port or _ETCD_PORT)}"
+    except ValueError:
+        pass
+    raise ValueError(f"{text!r} is not http://HOST:PORT or https://HOST:PORT")

@@ -35,17 +35,25 @@ class TcpStorePortConnection(TcpStoreConnection):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._number = self._driver.register(self)
+        self.number = self._driver.register(self)
 
     def data_received(self, data: bytes) -> None:
         if self._serving:
             self._first_bytes = self._first_bytes or data[: len(_NATIVE_GREETING_START)]
             super().data_received(data)
 
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._driver.unsent.blocked(self)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._driver.unsent.unblocked(self)
+
     # From the TCPStore connection
 
     def validated(self) -> None:
-        self._driver.core.admit(self._number, JOB, os.urandom(16), self._driver.clock.now())
+        self._driver.core.admit(self.number, JOB, os.urandom(16), self._driver.clock.now())
 
     def carry(self, command: Command) -> Hashable:
         request_id = next(self._request_ids)
@@ -64,9 +72,9 @@ class TcpStorePortConnection(TcpStoreConnection):
         self._driver.complaints.add(f"dropped the TCPStore connection from {self.describe_peer()}: {error}")
 
     def finished(self) -> None:
-        if self._driver.core.greeted(self._number):
+        if self._driver.core.greeted(self.number):
             self._send([0, 0, "bye", [None, ""]])
-        self._driver.unregister(self._number)
+        self._driver.unregister(self.number)
 
     # From the driver
 
@@ -94,5 +102,5 @@ class TcpStorePortConnection(TcpStoreConnection):
 
     def _send(self, message: list[object]) -> None:
         if self._serving:
-            self._driver.core.receive(self._number, message, self._driver.clock.now())
+            self._driver.core.receive(self.number, message, self._driver.clock.now())
             self._driver.flush_soon()

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from rdzv import InvalidRequest, LimitError
 from rdzv.protocol.operations import OPERATIONS
+from rendezvous.core.access import session_id
 from tests.support.world import World
 
 
@@ -53,7 +54,7 @@ def test_the_record_stays_small_beside_a_call_that_waits_for_ever(world):
     peer.on_job("get", "never")
     for _ in range(500):
         peer.on_job("add", "n", 1)
-    assert len(world.core.sessions[peer.session].lanes) == 2
+    assert len(world.core.sessions[session_id(peer.session)].lanes) == 2
     assert len(world.rows) == 4  # the job, the key, the session and one reply
 
 

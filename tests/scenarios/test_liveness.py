@@ -43,7 +43,7 @@ def test_a_paused_server_evicts_nobody(daemon):
     daemon.signal(signal.SIGSTOP)
     time.sleep(5)  # past the lease, and long enough for the clients to abandon their connections
     daemon.signal(signal.SIGCONT)
-    daemon.expect("paused or overloaded", "stderr")
+    daemon.expect("paused or held up", "stderr")
     with pytest.raises(rdzv.Timeout):
         groups[0].store.get("a whole lease more", timeout=3)
     groups[0].barrier()

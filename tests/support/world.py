@@ -8,7 +8,7 @@ import msgpack
 from rdzv.protocol.errors import error_from_wire
 from rdzv.protocol.framing import decode_reply
 from rdzv.protocol.messages import Seat
-from rendezvous.core import Core, Limits
+from rendezvous.core import Access, Core, Limits, Rows
 
 
 def through_msgpack(value):
@@ -17,7 +17,7 @@ def through_msgpack(value):
 
 class World:
     def __init__(self, token=None, keep_rows=True, **limits):
-        self.core = Core(Limits(**limits), token)
+        self.core = Core(Limits(**limits), Access(token, lambda: self.now))
         self.now = 0.0
         self.rows = {} if keep_rows else None
         self.peers = []
@@ -69,8 +69,9 @@ class World:
     def restart(self):
         """Replace the core by one made from the rows alone."""
         connected = [peer for peer in self.peers if peer.connection]
-        self.core = Core(self.core.limits)
-        self.core.restore(self.rows, self.now)
+        self.core = Core(self.core.limits, self.core.access)
+        (tree := Rows()).apply(self.rows.items())
+        self.core.restore(tree, self.now)
         self.by_connection.clear()
         for peer in connected:
             peer.connect()

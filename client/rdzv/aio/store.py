@@ -10,6 +10,7 @@ from rdzv.session import parting
 from rdzv.session.arguments import Duration, Keys, Value
 from rdzv.session.options import session_options
 from rdzv.session.store_operations import Items, StoreOperations
+from rdzv.tls import TlsArgument
 
 
 class Store:
@@ -21,9 +22,10 @@ class Store:
         *,
         endpoint: str | None = None,
         token: str | None = None,
+        tls: TlsArgument = None,
         timeout: Duration = 600,
     ) -> None:
-        self._link = Link(session_options(job, endpoint, token, timeout))
+        self._link = Link(session_options(job, endpoint, token, tls, timeout))
         self._operations = StoreOperations()
         weakref.finalize(self, self._link.part_from_any_thread, parting.closed()).atexit = False
 

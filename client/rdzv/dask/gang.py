@@ -18,6 +18,7 @@ from rdzv.dask.workers import Size, choose_workers
 from rdzv.session.arguments import Duration, integer, seconds
 from rdzv.session.options import TTL, session_options
 from rdzv.session.parting import describe_exception
+from rdzv.tls import TlsArgument
 
 T = TypeVar("T")
 
@@ -36,6 +37,7 @@ def run_gang(
     ttl: Duration = TTL,
     endpoint: str | None = None,
     token: str | None = None,
+    tls: TlsArgument = None,
 ) -> list[T]:
     """Call `function(group, *arguments)` on `size` workers (default: all), and return the results by rank.
 
@@ -47,14 +49,16 @@ def run_gang(
     bounds = Size.parse(size)
     if integer("max_restarts", max_restarts) < 0:
         raise ValueError(f"max_restarts must be 0 or more, not {max_restarts}")
-    if endpoint is None and token is not None:
-        raise ValueError("a token needs its endpoint: pass both, or neither for a private server")
+    if endpoint is None and (token is not None or tls):
+        raise ValueError("a token or TLS needs its endpoint: pass that too, or neither for a private server")
     stop_grace = seconds("stop_grace", stop_grace)
     name = f"gang-{uuid.uuid4().hex[:12]}"
-    options = session_options(name, endpoint, token, timeout, ttl)  # checked here, not on every attempt
+    options = session_options(name, endpoint, token, False, timeout, ttl)  # checked here, not on every attempt
 
     with ExitStack() as stack:
-        server = stack.enter_context(private_server(client)) if endpoint is None else Server(endpoint, options.token)
+        server = (
+            stack.enter_context(private_server(client)) if endpoint is None else Server(endpoint, options.token, tls)
+        )
         held = [each.hold(client) if isinstance(each, LocalPartitions) else each for each in arguments]
         gang = _Gang(client, name, function, held, bounds, Rules(server, options.timeout, ttl, stop_grace))
         stack.callback(gang.release_partitions)

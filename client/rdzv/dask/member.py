@@ -69,6 +69,7 @@ class _Member:
             address=network_host(worker.address),
             endpoint=rules.server.endpoint_from(worker),
             token=rules.server.token,
+            tls=rules.server.tls,
             timeout=rules.timeout,
             exit_timeout=math.inf,  # a peer may have far more to do; it is awaited for as long as it lives
             ttl=rules.ttl,

@@ -18,6 +18,7 @@ from distributed import SchedulerPlugin
 from distributed.comm import get_address_host, parse_address
 
 from rdzv.protocol.endpoints import Endpoint
+from rdzv.tls import TlsArgument
 
 if TYPE_CHECKING:
     from rendezvous import EmbeddedServer
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 class Server:
     endpoint: str
     token: str | None = field(repr=False)  # Dask logs the arguments of a task that fails
+    tls: TlsArgument  # read on each worker, where the files must be
 
     def endpoint_from(self, worker: Any) -> str:
         return self.endpoint
@@ -51,7 +53,8 @@ def network_host(dask_address: str) -> str | None:
 def private_server(client: Any) -> Iterator[PrivateServer]:
     name = f"rdzv-server-{uuid.uuid4().hex}"
     try:
-        yield PrivateServer(*client.run_on_scheduler(_start_server, name, client.id))
+        endpoint, token, port = client.run_on_scheduler(_start_server, name, client.id)
+        yield PrivateServer(endpoint, token, False, port)
     finally:
         if client.status == "running":
             with suppress(OSError):  # a scheduler that has lost this client stops the server itself

@@ -14,6 +14,7 @@ from rdzv.protocol.operations import check_arguments, check_join
 from rdzv.session.arguments import Duration, function, given_or_environment, integer, seconds, trimmed
 from rdzv.session.operation import Operation, T
 from rdzv.session.options import RECONNECT_GRACE, TTL, session_options
+from rdzv.tls import TlsArgument
 
 P = ParamSpec("P")
 
@@ -49,11 +50,12 @@ class Application:
         timeout: Duration = 600,
         exit_timeout: Duration = 300,
         token: str | None = None,
+        tls: TlsArgument = None,
         max_restarts: int | None = None,
         agree_on: str | None = None,
         on_wait: Callable[[str], object] | None = None,
     ) -> None:
-        options = session_options(job, endpoint, token, timeout, ttl, reconnect_grace, server_timeout)
+        options = session_options(job, endpoint, token, tls, timeout, ttl, reconnect_grace, server_timeout)
         self.options = options._replace(
             workers_of=launchers.agent_generation(options.job),
             on_wait=None if on_wait is None else function("on_wait", on_wait),

@@ -9,6 +9,7 @@ from rdzv.protocol.endpoints import parse_endpoints
 from rdzv.protocol.operations import check_arguments
 from rdzv.session.arguments import DEFAULT_ENDPOINT, Default, Duration, given_or_environment, seconds, unless_default
 from rdzv.session.session import SessionOptions
+from rdzv.tls import TlsArgument, read_tls
 
 TTL, RECONNECT_GRACE = Default(15), Default(1)
 
@@ -17,6 +18,7 @@ def session_options(
     job: str | None,
     endpoint: str | None,
     token: str | None,
+    tls: TlsArgument,
     timeout: Duration,
     ttl: Duration = TTL,
     reconnect_grace: Duration = RECONNECT_GRACE,
@@ -34,6 +36,7 @@ def session_options(
         seconds("ttl", unless_default(ttl, "RDZV_TTL")),
         seconds("reconnect_grace", unless_default(reconnect_grace, "RDZV_RECONNECT_GRACE")),
         math.inf if server_timeout is None else seconds("server_timeout", server_timeout),
+        tls=read_tls(tls),
     )
     if options.server_timeout == 0:
         raise ValueError("server_timeout must be above 0, or None to keep trying")

@@ -15,6 +15,10 @@ _PATIENCE_SECONDS = 5.0
 _STUCK_SECONDS = 0.2
 
 
+class TurnedAway(ConnectionRefusedError):
+    """A server answered, and is of no use for now. The text completes a sentence about it."""
+
+
 def _random_fraction() -> float:
     # Not `random`: workers often seed it alike, and expect nobody else to draw from it.
     return int.from_bytes(os.urandom(2), "big") / 2**16
@@ -90,6 +94,8 @@ class Route:
 def _classify(error: OSError | None) -> tuple[Outage, str]:
     if isinstance(error, socket.gaierror):
         return "dns", f"failed its DNS look-up ({error.strerror or error})"
+    if isinstance(error, TurnedAway):
+        return "refused", str(error)
     if isinstance(error, ConnectionRefusedError):
         return "refused", "refused the connection (is rdzv-server running there?)"
     if error is None or isinstance(error, ConnectionError):

@@ -12,10 +12,11 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.errors import (
+    AuthError,
     Error,
     FailureKind,
     GroupFailed,
@@ -36,7 +37,11 @@ from rdzv.protocol.framing import (
 from rdzv.protocol.messages import SESSION_LINGER_SECONDS, VERSION, Hello
 from rdzv.session.calls import Call, Calls
 from rdzv.session.news import News, RunCallback
-from rdzv.session.route import Route
+from rdzv.session.route import Route, TurnedAway
+from rdzv.tls import Tls
+
+if TYPE_CHECKING:
+    from rdzv.session.encryption import Encryption
 
 _PING = request_frame(0, 0, encode_request("ping"))
 _CANCEL = encode_request("cancel")
@@ -59,6 +64,7 @@ class SessionOptions(NamedTuple):
     server_timeout: float = math.inf
     workers_of: int = 0
     on_wait: Callable[[str], object] | None = None
+    tls: Tls | None = None
 
     def hello(self, session: bytes, attempt: int, resume: bool, address: str) -> Hello:
         lease = (self.ttl, self.reconnect_grace)
@@ -66,6 +72,12 @@ class SessionOptions(NamedTuple):
 
     def __repr__(self) -> str:
         return f"SessionOptions(job={self.job!r})"  # without the token
+
+
+def _encryption(settings: Tls) -> Encryption:
+    from rdzv.session.encryption import Encryption  # it imports ssl, which is slow
+
+    return Encryption(settings)
 
 
 class Traffic(NamedTuple):
@@ -88,6 +100,7 @@ class Session:
         self._news: dict[int, News] = {}
         self._output: list[bytes] = []
         self._reader = FrameReader()
+        self._encryption = None if options.tls is None else _encryption(options.tls)
         self._heartbeat = min(options.ttl / 3, options.server_timeout / 3, _HEARTBEAT_SECONDS_MAX)
 
         self._messages_sent = self._messages_received = self._bytes_sent = self._bytes_received = 0
@@ -156,13 +169,17 @@ class Session:
         self._messages_sent += len(self._output)
         self._bytes_sent += len(output)
         self._output.clear()
-        return output
+        if self._encryption is None:
+            return output
+        return self._encryption.encrypt(output) if self._connected else b""
 
     def connection_made(self, address: str, now: float) -> None:
         """Greet, and send every unanswered request again. The server's lanes make that harmless."""
         self._id = self._id or os.urandom(16)  # only now, so that forks of an unused client do not share one
         self._attempts += 1
         self._connected, self._reader = True, FrameReader()
+        if self._encryption is not None:
+            self._encryption.connection_made(self.route.endpoint)
         self._asked_at = self._sent_at = now
         self.route.greeting(now)
         calls = list(self._calls.in_flight.values())
@@ -191,6 +208,8 @@ class Session:
     def receive(self, data: bytes, now: float) -> None:
         """Raises `ConnectionError` if the connection is of no more use."""
         self._heard_at = now
+        if self._encryption is not None:
+            data = self._decrypt(self._encryption, data)
         self._bytes_received += len(data)
         self._reader.feed(data)
         try:
@@ -233,6 +252,16 @@ class Session:
         self.wake_at = min(self._next_liveness_check(), min(deadlines, default=math.inf))
         if silent:
             raise TimeoutError
+
+    def _decrypt(self, encryption: Encryption, data: bytes) -> bytes:
+        try:
+            return encryption.decrypt(data)
+        except AuthError as error:
+            self._connected = False
+            if self._established:  # it has worked, and a running job should outlast a mistake in a renewal
+                raise TurnedAway(str(error)) from None
+            self.end(AuthError(f"{self.route.endpoint} {error}"), failed=True)
+            return b""
 
     # Calls
 
@@ -299,6 +328,8 @@ class Session:
         elif kind == "refused":
             self._connected = False
             self.end(error_from_wire(payload), failed=True)
+        elif kind == "inactive":
+            raise TurnedAway(f"is not active: {payload}")
         elif kind == "probe":
             self._output.append(_PING)
         elif kind == "standby":

@@ -13,6 +13,7 @@ from torch.distributed.elastic.rendezvous.api import RendezvousParameters
 
 from rdzv import launchers
 from rdzv.session.arguments import parse_seconds
+from rdzv.tls import Tls
 
 log = logging.getLogger("rdzv")
 
@@ -52,6 +53,9 @@ KEYS: dict[str, tuple[Callable[[str], object], str | None]] = {
     "store_type": (str, None),
     "store": (_store_mode, None),
     "token_file": (_token, "token"),
+    "tls_ca": (str, None),
+    "tls_cert": (str, None),
+    "tls_key": (str, None),
     "name": (str, "name"),
     "host": (str, "host"),
     "topology": (str, "topology"),
@@ -89,6 +93,8 @@ def read_config(parameters: RendezvousParameters) -> Config:
         * given.get("keep_alive_max_attempt", _KEEP_ALIVE_MAX_ATTEMPT),
     }
     joining |= {argument: value for key, value in given.items() if (argument := KEYS[key][1])}
+    if any(files := Tls(*map(given.get, ("tls_ca", "tls_cert", "tls_key")))):
+        joining["tls"] = files
     return Config(joining, store == "relay", given.get("read_timeout", math.inf), given.get("close_timeout", 30))
 
 

@@ -1,0 +1,195 @@
+"""A storage in etcd, which also elects its writer.
+
+    PREFIX/format               the format's version
+    PREFIX/leader               the active server's address, on a lease that it keeps renewing
+    PREFIX/journal/KEY/SIZE     a piece; with the size in its key, a reader can keep each reply within etcd's limit
+
+The lease only says when another server may take over. Safety comes from the fence: each read and write is a
+transaction that runs only while the leader key is the very one that this server created.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import ssl
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
+
+from rendezvous.journal.etcd_gateway import Gateway, NoAnswer, decoded, encoded
+from rendezvous.journal.records import PIECE_BYTES
+from rendezvous.journal.storage import FORMAT_VERSION, Piece, StorageLost, check_format, damaged
+
+T = TypeVar("T")
+
+
+_POLL_SECONDS = 0.1
+_PATIENCE_SECONDS_MIN, _PATIENCE_SECONDS_MAX = 1.0, 8.0
+_RENEWALS_A_LEASE = 6
+_KEYS_A_PAGE = 2000
+_OPERATIONS_MAX = 128
+_REQUEST_BYTES, _REPLY_BYTES = PIECE_BYTES + 2**16, 3 * 2**20
+
+
+class EtcdStorage:
+    shared = True
+
+    def __init__(
+        self,
+        urls: Sequence[str],
+        tls: ssl.SSLContext | None,
+        prefix: str,
+        lease_seconds: int,
+        keeps_history: bool,
+        own_address: str,
+    ) -> None:
+        self.name = f"the state in etcd under {prefix}"
+        self._gateway = Gateway(urls, tls)
+        self._format_key, self._leader_key = encoded(f"{prefix}/format"), encoded(f"{prefix}/leader")
+        self._journal_prefix = f"{prefix}/journal/"
+        self._lease_seconds = lease_seconds
+        self._keeps_history = keeps_history
+        self._own_address = own_address
+        self._lease: str | None = None
+        self._term = "-1"  # the revision at which our leader key was created
+
+    async def acquire(self, standing_by: Callable[[str], None]) -> None:
+        try:
+            while (leader := await self._campaign()).get("lease", "") != self._lease:
+                standing_by(
+                    f"it is the standby of the server on {decoded(leader.get('value', '')).decode('latin-1')!r}"
+                )
+                await asyncio.sleep(_POLL_SECONDS)
+        except NoAnswer as trouble:
+            raise StorageLost(f"it cannot reach etcd ({trouble})") from None
+        self._term = leader["create_revision"]
+
+    async def hold(self) -> NoReturn:
+        clock = asyncio.get_running_loop().time
+        renewed_at = clock()
+        while True:
+            await asyncio.sleep(self._lease_seconds / _RENEWALS_A_LEASE)
+            try:
+                answer = await self._gateway.ask("lease/keepalive", {"ID": self._lease}, _PATIENCE_SECONDS_MIN)
+            except NoAnswer as trouble:
+                if clock() > renewed_at + self._lease_seconds:
+                    raise StorageLost(f"it cannot reach etcd ({trouble})") from None
+            else:
+                if "TTL" not in answer:
+                    raise StorageLost("its lease in etcd has ended")
+                renewed_at = clock()
+
+    async def release(self) -> None:
+        """So that the next leader need not wait for the lease to end."""
+        lease, self._lease, self._term = self._lease, None, "-1"
+        if lease is not None:
+            with suppress(NoAnswer, StorageLost):
+                await self._gateway.ask("lease/revoke", {"ID": lease}, _PATIENCE_SECONDS_MIN)
+
+    async def close(self) -> None:
+        await self._gateway.close()
+
+    async def read(self, before: str) -> AsyncIterator[Piece]:
+        start, end, more = self._journal_prefix, self._journal_prefix + before, True
+        while more:
+            listing = await self._range(start, end, keys_only=True, limit=_KEYS_A_PAGE)
+            keys, more = [self._key_of(item) for item in listing.get("kvs", ())], listing.get("more", False)
+            for some in _in_groups(keys, _size_in, _REPLY_BYTES, _KEYS_A_PAGE):
+                start = some[-1] + "\0"
+                for item in (await self._range(some[0], start)).get("kvs", ()):
+                    key = self._key_of(item).removeprefix(self._journal_prefix).rpartition("/")[0]
+                    yield key, decoded(item.get("value", ""))
+
+    async def write(self, pieces: Sequence[Piece]) -> None:
+        for some in list(_in_groups(pieces, lambda piece: len(piece[1]), _REQUEST_BYTES, _OPERATIONS_MAX)) or [[]]:
+            puts = [_put(encoded(f"{self._journal_prefix}{key}/{len(value)}"), value) for key, value in some]
+            await self._fenced(*puts)
+
+    async def delete(self, start: str, before: str) -> None:
+        keys = _key_range(self._journal_prefix + start, self._journal_prefix + before)
+        answer = await self._fenced({"request_delete_range": keys})
+        if not self._keeps_history:  # etcd holds on to what is deleted until it is told not to
+            with suppress(NoAnswer):
+                await self._gateway.ask("kv/compaction", {"revision": answer["header"]["revision"]}, 5)
+
+    async def _campaign(self) -> dict[str, Any]:
+        """Returns the leader key: ours, if there was none."""
+        look = [{"request_range": {"key": key}} for key in (self._format_key, self._leader_key)]
+        answer = await self._gateway.ask("kv/txn", {"success": look}, _PATIENCE_SECONDS_MIN)
+        version, leader = (_found(response) for response in answer["responses"])
+        if version is not None:
+            text = decoded(version.get("value", ""))
+            if not text.isdigit():
+                raise damaged(self.name, "its format key holds no number")
+            check_format(int(text), self.name)
+        if leader is not None:
+            return leader
+        self._lease = (await self._gateway.ask("lease/grant", {"TTL": self._lease_seconds}, _PATIENCE_SECONDS_MAX))[
+            "ID"
+        ]
+        claim = [_put(self._leader_key, self._own_address, lease=self._lease)]
+        if version is None:
+            claim.append(_put(self._format_key, str(FORMAT_VERSION)))
+        unchanged = [
+            _created_at(self._leader_key, "0"),
+            {"key": self._format_key, "target": "MOD", "mod_revision": version["mod_revision"] if version else "0"},
+        ]
+        await self._gateway.ask("kv/txn", {"compare": unchanged, "success": claim}, _PATIENCE_SECONDS_MIN)
+        return await self._campaign()
+
+    async def _range(self, start: str, before: str, **options: Any) -> dict[str, Any]:
+        answer = await self._fenced({"request_range": _key_range(start, before) | options})
+        return dict(answer["responses"][0]["response_range"])
+
+    async def _fenced(self, *operations: dict[str, Any]) -> dict[str, Any]:
+        """Tries until etcd answers, or `hold` gives up. A late duplicate can only repeat what was done."""
+        request = {"compare": [_created_at(self._leader_key, self._term)], "success": operations}
+        patience = _PATIENCE_SECONDS_MIN
+        while True:
+            with suppress(NoAnswer):
+                answer = await self._gateway.ask("kv/txn", request, patience)
+                break
+            patience = min(2 * patience, _PATIENCE_SECONDS_MAX)
+            await asyncio.sleep(_POLL_SECONDS)
+        if not answer.get("succeeded"):
+            raise StorageLost("its lease in etcd has ended")
+        return answer
+
+    def _key_of(self, item: dict[str, Any]) -> str:
+        key = decoded(item["key"]).decode(errors="replace")
+        if not key.rpartition("/")[2].isdecimal():
+            raise damaged(self.name, f"it holds the stray key {key!r:.100}")
+        return key
+
+
+def _put(key: str, value: str | bytes, **options: Any) -> dict[str, Any]:
+    return {"request_put": {"key": key, "value": encoded(value), **options}}
+
+
+def _created_at(key: str, revision: str) -> dict[str, Any]:
+    return {"key": key, "target": "CREATE", "create_revision": revision}
+
+
+def _key_range(start: str, before: str) -> dict[str, Any]:
+    return {"key": encoded(start), "range_end": encoded(before)}
+
+
+def _found(response: dict[str, Any]) -> dict[str, Any] | None:
+    return next(iter(response["response_range"].get("kvs", ())), None)
+
+
+def _size_in(key: str) -> int:
+    return int(key.rpartition("/")[2])
+
+
+def _in_groups(items: Iterable[T], size_of: Callable[[T], int], bytes_max: int, count_max: int) -> Iterator[list[T]]:
+    group: list[T] = []
+    size = 0
+    for item in items:
+        if group and (size + size_of(item) > bytes_max or len(group) == count_max):
+            yield group
+            group, size = [], 0
+        group.append(item)
+        size += size_of(item)
+    if group:
+        yield group

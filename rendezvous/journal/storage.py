@@ -1,0 +1,60 @@
+"""What a journal needs of the place where it is kept: a sorted map with one writer at a time."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import NoReturn, Protocol
+
+FORMAT_VERSION = 1
+
+Piece = tuple[str, bytes]
+
+
+class BadState(Exception):
+    """The server must not go on with this storage. The message is one line that says why, and what to do."""
+
+
+class StorageLost(Exception):
+    """This server cannot write, or may not, for now. The message completes "the server is not active: ..."."""
+
+
+class StorageFull(StorageLost):
+    """There was no room for a write."""
+
+
+class Storage(Protocol):
+    """Between `acquire` and `release`, every call but `hold` raises `StorageLost` if another server has taken over."""
+
+    name: str  # for messages
+    shared: bool  # whether another server may take over while this one runs
+
+    async def acquire(self, standing_by: Callable[[str], None]) -> None:
+        """Become the only writer. A shared storage waits for as long as another server is, and says so."""
+
+    async def hold(self) -> NoReturn:
+        """Stay the writer, and raise `StorageLost` when that ends."""
+
+    async def release(self) -> None: ...
+
+    async def close(self) -> None: ...
+
+    def read(self, before: str) -> AsyncIterator[Piece]:
+        """The pieces with keys below `before`, in order."""
+
+    async def write(self, pieces: Sequence[Piece]) -> None:
+        """Make the pieces safe, in order. With none, only confirm that this server is still the writer."""
+
+    async def delete(self, start: str, before: str) -> None:
+        """Delete a range of keys at one instant, and free its space."""
+
+
+def check_format(version: int, name: str) -> None:
+    if version > FORMAT_VERSION:
+        raise BadState(
+            f"{name} has format version {version}, and this server knows only up to {FORMAT_VERSION}: "
+            "run the newer rdzv that wrote it. It was left as it is"
+        )
+
+
+def damaged(name: str, finding: str) -> BadState:
+    return BadState(f"{name} is damaged: {finding}. It was left as it is: restore a backup, or start with an empty one")

@@ -1,0 +1,110 @@
+"""Whether this server is the active one.
+
+A server with a storage is active in *terms*. Each starts with a core restored from the storage. It ends when that
+is lost, to another server or to a full disk: then the core is thrown away, with all that it had not yet acknowledged.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, NoReturn
+
+from rendezvous.core import Core
+from rendezvous.journal import NoJournal, Storage, StorageLost, StoredJournal
+from rendezvous.server.complaints import Complaints
+from rendezvous.server.driver import Driver, log
+
+_RETRY_SECONDS = 0.5
+
+
+class Role:
+    """`driver` is None while the server is not active. `failure` is set if it never will be again."""
+
+    def __init__(self, new_core: Callable[[], Core], storage: Storage | None, complaints: Complaints) -> None:
+        self.driver: Driver | None = None
+        self.why_not = "it is starting"
+        self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+        self._new_core = new_core
+        self._storage = storage
+        self._complaints = complaints
+        self._settled = asyncio.Event()
+        self._terms: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        """Returns once the server is active, unless it may have to wait for another one."""
+        if self._storage is None:
+            self.driver = Driver(self._new_core(), NoJournal(), self._complaints)
+            return
+        self._terms.append(asyncio.create_task(self._serve_terms(self._storage)))
+        if not self._storage.shared:
+            await self._settled.wait()
+            if self.failure.done():
+                await self.stop()
+                raise self.failure.result()
+
+    async def stop(self) -> None:
+        """Deliver what is pending, and make way for a successor."""
+        if self.driver is not None:
+            await self.driver.stop()
+        await _cancel(self._terms)
+        if self._storage is not None:
+            await self._storage.release()
+            await self._storage.close()
+
+    async def _serve_terms(self, storage: Storage) -> None:
+        try:
+            while True:
+                try:
+                    await storage.acquire(self._stand_by)
+                    await _together(storage.hold(), self._serve_term(storage))
+                except StorageLost as loss:
+                    self._stand_by(str(loss))
+                await storage.release()
+                await asyncio.sleep(_RETRY_SECONDS)
+        except Exception as error:
+            self.why_not = "it has failed"
+            self.failure.set_result(error)
+            self._settled.set()
+
+    async def _serve_term(self, storage: Storage) -> NoReturn:
+        journal, core = StoredJournal(storage), self._new_core()
+        core.restore(await journal.load(), now=0)
+        log.info(
+            "active, with %d jobs and %d sessions from %s", len(core.jobs.by_name), len(core.sessions), storage.name
+        )
+        driver = self.driver = Driver(core, journal, self._complaints)
+        self._settled.set()
+        try:
+            await _together(journal.keep_writing(), journal.keep_compacting(lambda: core.live_bytes))
+        finally:
+            self.driver, self.why_not = None, "its term has ended"
+            driver.abandon()
+
+    def _stand_by(self, why: str) -> None:
+        if why != self.why_not:
+            log.warning("this server is not active: %s", why)
+        self.why_not = why
+        self._settled.set()
+
+
+async def _together(*duties: Coroutine[Any, Any, NoReturn]) -> NoReturn:
+    """Until one of them raises."""
+    tasks = [asyncio.create_task(duty) for duty in duties]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        next(task for task in tasks if task.done()).result()
+    finally:
+        await _cancel(tasks)
+
+
+async def _cancel(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """Before Python 3.12, `wait_for` may swallow a cancellation, so it is repeated."""
+    for task in tasks:
+        task.cancel()
+    for task in tasks:
+        while not task.done():
+            await asyncio.wait([task], timeout=_RETRY_SECONDS)
+            task.cancel()
+        if not task.cancelled():
+            task.exception()

@@ -1,0 +1,28 @@
+"""The storage that the settings ask for."""
+
+from __future__ import annotations
+
+from rdzv.tls import Tls, new_context
+from rendezvous.journal import Storage
+from rendezvous.server.settings import Settings
+
+
+def storage_for(settings: Settings, own_address: str) -> Storage | None:
+    """Each is imported on demand: aiohttp alone would double the time that a restart takes."""
+    if settings.state_dir is not None:
+        from rendezvous.journal.sqlite import SqliteStorage
+
+        return SqliteStorage(settings.state_dir)
+    if settings.etcd is None:
+        return None
+    from rendezvous.journal.etcd import EtcdStorage
+
+    files = Tls(settings.etcd_ca, settings.etcd_cert, settings.etcd_key)
+    return EtcdStorage(
+        settings.etcd.split(","),
+        new_context(files) if any(files) else None,
+        settings.etcd_prefix,
+        settings.etcd_lease_seconds,
+        settings.etcd_keep_history,
+        own_address,
+    )

@@ -1,0 +1,71 @@
+"""TLS under any of the server's protocols.
+
+The event loops have their own, but that keeps a buffer of 256 KiB for each connection, hides from back-pressure what
+the socket has not taken, and leaves a client that came without TLS to guess what is wrong.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import ssl
+from collections.abc import Callable
+from typing import Any, cast
+
+from rdzv.protocol.errors import AuthError
+from rdzv.protocol.framing import Reply
+from rdzv.protocol.tls import HANDSHAKE_START, TlsChannel, describe_error
+from rendezvous.server.system import describe_peer
+
+_NEEDS_TLS = AuthError("the server needs TLS: pass tls=, or set RDZV_TLS_CA, or RDZV_TLS=1 for the system's CAs")
+
+
+class TlsConnection(asyncio.Protocol):
+    """It is the socket's protocol, and the transport of `inner`, whose deadline for a greeting covers the handshake."""
+
+    def __init__(self, context: ssl.SSLContext, inner: asyncio.Protocol, complain: Callable[[str], object]) -> None:
+        self._context = context
+        self._inner = inner
+        self._complain = complain
+        self._channel: TlsChannel | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._inner.connection_made(cast(asyncio.Transport, self))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._inner.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._inner.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._inner.resume_writing()
+
+    def data_received(self, data: bytes) -> None:
+        if self._channel is None and not data.startswith(HANDSHAKE_START):
+            self._refuse(b"".join(Reply("refused", _NEEDS_TLS.to_wire()).frame(0)), "it came without TLS")
+            return
+        channel = self._channel = self._channel or TlsChannel(self._context)
+        try:
+            plain = channel.receive(data)
+        except ssl.SSLError as error:
+            self._refuse(channel.take_output(), f"TLS failed: {describe_error(error)}")
+            return
+        self.write(b"")
+        if plain:
+            self._inner.data_received(plain)
+
+    def write(self, data: bytes | memoryview) -> None:
+        if self._channel is not None and not self._transport.is_closing():
+            self._channel.send(data)
+            if output := self._channel.take_output():
+                self._transport.write(output)
+
+    def __getattr__(self, name: str) -> Any:
+        """The rest of a transport is the socket's."""
+        return getattr(self._transport, name)
+
+    def _refuse(self, last_words: bytes, complaint: str) -> None:
+        self._complain(f"dropped the connection from {describe_peer(self._transport)}: {complaint}")
+        self._transport.write(last_words)
+        self._transport.close()
