@@ -1,12 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 2
+SEEDS ?= 0:2000
+FUZZ_SECONDS ?= 300
 BIN := $(VENV)/bin
 BACKENDS := $(VENV)-backends
 INTEL := $(VENV)-intel
 ONECCL := 2022.1.2
 
-.PHONY: demo test test-all test-backends test-intel lint format bench bench-dask clean
+.PHONY: demo test test-all test-long test-backends test-intel simulate fuzz lint format bench bench-dask clean
 
 demo: $(VENV)/.runtime  ## a group of real processes, then the 4000-host load test
 	$(BIN)/python examples/demo.py
@@ -15,13 +17,25 @@ demo: $(VENV)/.runtime  ## a group of real processes, then the 4000-host load te
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses $(JOBS) $(ARGS)
 
-test-all: test test-backends test-intel
+test-all: test test-long test-backends test-intel
+
+test-long: $(VENV)/.dev  ## etcd, the simulator, and kills under load
+	$(BIN)/python -m pytest --numprocesses $(JOBS) -m long $(ARGS)
 
 test-backends: $(BACKENDS)/.installed  ## the large libraries, in an environment of their own
 	$(BACKENDS)/bin/python -m pytest --numprocesses $(JOBS) tests/backends --ignore tests/backends/intel $(ARGS)
 
 test-intel: $(INTEL)/.installed  ## oneCCL and Intel MPI, whose files clash with MPICH's
 	$(INTEL)/bin/python -m pytest tests/backends/intel $(ARGS)
+
+simulate: $(VENV)/.dev
+	$(BIN)/python -m tests.proof.simulator $(SEEDS)
+
+fuzz: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet atheris
+	for parser in native tcpstore pmi; do \
+	    $(BIN)/python -m tests.proof.fuzz $$parser -max_total_time=$(FUZZ_SECONDS) || exit; \
+	done
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -16,6 +16,7 @@ from rendezvous.core.alarms import Alarm
 from rendezvous.core.batch import Batch, HangUp
 from rendezvous.core.context import Context
 from rendezvous.core.dispatch import check_request, dispatch
+from rendezvous.core.farewells import Farewells
 from rendezvous.core.jobs import Jobs
 from rendezvous.core.leases import Leases
 from rendezvous.core.limits import ENTRY_BYTES, Limits
@@ -37,6 +38,7 @@ class Core:
         self._strangers: dict[int, float] = {}  # connections yet to greet, and their deadlines, oldest first
         self._strangers_alarm = Alarm(self._dismiss_strangers)
         self._leases = Leases(self._context, self._cut_off, self._forget)
+        self._farewells = Farewells(self._context)
         self._welcome = Reply("welcome", (VERSION, self.limits.max_frame_bytes))
 
     @property
@@ -54,7 +56,7 @@ class Core:
     @property
     def live_bytes(self) -> int:
         """Roughly what all rows take."""
-        return self.used_bytes + ENTRY_BYTES * (2 * len(self.sessions) + len(self.jobs.retired))
+        return self.used_bytes + ENTRY_BYTES * (2 * len(self.sessions) + len(self.jobs.retired) + len(self._farewells))
 
     def take_batch(self) -> Batch:
         batch, self._context.batch = self._context.batch, Batch()
@@ -66,6 +68,8 @@ class Core:
         for session in restore(rows, self._context, self.jobs):
             self.sessions[session.id] = session
             self._leases.watch_restored(session)
+        for ended_id in rows["farewell"].children:
+            self._farewells.add(ended_id)
         self.take_batch()
 
     def tick(self, now: float) -> None:
@@ -160,14 +164,14 @@ class Core:
         known = session is not None
         self.access.check(hello.token, hello.job, is_open=known)
 
+        if hello.session in self._farewells or (session is not None and hello.attempt <= session.attempt):
+            del self._strangers[connection]  # it was overtaken on its way by a later connection
+            self._context.batch.hang_ups.append(HangUp(connection, None))
+            return
         if session is None:
             session = self._open_session(hello)
         elif (session.job.name, session.job.parent_generation) != (hello.job, hello.workers_of):
             raise AuthError("that session belongs to another job")
-        elif hello.attempt <= session.attempt:  # overtaken on its way by a later connection
-            del self._strangers[connection]
-            self._context.batch.hang_ups.append(HangUp(connection, None))
-            return
         elif session.connection is not None:
             self._cut_off(session)
 
@@ -222,6 +226,8 @@ class Core:
         del self._by_connection[session.connection]
         session.connection = None
         self._forget(session, kind, reason)
+        if session.attempt > 1:
+            self._farewells.add(session.id)
 
     def _cut_off(self, session: Session) -> None:
         assert session.connection is not None

@@ -2,6 +2,7 @@
 
     floor                           the highest generation number of any job whose name is forgotten
     retired/NAME                    the last generation number of a dropped job
+    farewell/ID                     a session that has lately said goodbye
     job/NAME                        last generation number, terms, restarts, outcome
       child/NUMBER                  the job of that generation's workers, with rows like any other
       ending/NUMBER                 how a generation ended

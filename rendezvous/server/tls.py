@@ -20,17 +20,18 @@ _NEEDS_TLS = AuthError("the server needs TLS: pass tls=, or set RDZV_TLS_CA, or 
 
 
 class TlsConnection(asyncio.Protocol):
-    """It is the socket's protocol, and the transport of `inner`, whose deadline for a greeting covers the handshake."""
+    """The socket's protocol. The deadline that `inner` has for a greeting covers the handshake too."""
 
     def __init__(self, context: ssl.SSLContext, inner: asyncio.Protocol, complain: Callable[[str], object]) -> None:
-        self._context = context
+        self._channel = TlsChannel(context)
         self._inner = inner
         self._complain = complain
-        self._channel: TlsChannel | None = None
+        self._has_begun = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._inner.connection_made(cast(asyncio.Transport, self))
+        self._encrypting = _EncryptingTransport(self._transport, self._channel)
+        self._inner.connection_made(cast(asyncio.Transport, self._encrypting))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._inner.connection_lost(exc)
@@ -42,30 +43,36 @@ class TlsConnection(asyncio.Protocol):
         self._inner.resume_writing()
 
     def data_received(self, data: bytes) -> None:
-        if self._channel is None and not data.startswith(HANDSHAKE_START):
+        if not self._has_begun and not data.startswith(HANDSHAKE_START):
             self._refuse(b"".join(Reply("refused", _NEEDS_TLS.to_wire()).frame(0)), "it came without TLS")
             return
-        channel = self._channel = self._channel or TlsChannel(self._context)
+        self._has_begun = True
         try:
-            plain = channel.receive(data)
+            plain = self._channel.receive(data)
         except ssl.SSLError as error:
-            self._refuse(channel.take_output(), f"TLS failed: {describe_error(error)}")
+            self._refuse(self._channel.take_output(), f"TLS failed: {describe_error(error)}")
             return
-        self.write(b"")
+        self._encrypting.write(b"")
         if plain:
             self._inner.data_received(plain)
-
-    def write(self, data: bytes | memoryview) -> None:
-        if self._channel is not None and not self._transport.is_closing():
-            self._channel.send(data)
-            if output := self._channel.take_output():
-                self._transport.write(output)
-
-    def __getattr__(self, name: str) -> Any:
-        """The rest of a transport is the socket's."""
-        return getattr(self._transport, name)
 
     def _refuse(self, last_words: bytes, complaint: str) -> None:
         self._complain(f"dropped the connection from {describe_peer(self._transport)}: {complaint}")
         self._transport.write(last_words)
         self._transport.close()
+
+
+class _EncryptingTransport:
+    def __init__(self, transport: asyncio.Transport, channel: TlsChannel) -> None:
+        self._transport = transport
+        self._channel = channel
+
+    def write(self, data: bytes | memoryview) -> None:
+        if not self._transport.is_closing():
+            self._channel.send(data)
+            if output := self._channel.take_output():
+                self._transport.write(output)
+
+    def __getattr__(self, name: str) -> Any:
+        """All else is the socket's."""
+        return getattr(self._transport, name)

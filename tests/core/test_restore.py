@@ -1,5 +1,8 @@
 """The core's changes are all that a successor needs."""
 
+import math
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -69,3 +72,41 @@ def test_reads_and_heartbeats_change_nothing(world):
     for message in ([0, 0, "ping", []], [50, 0, "get", [0, "k"]], [51, 1, "members", [1]]):
         world.core.receive(member.connection, message, world.now)
     assert world.core.take_batch().changes == []
+
+
+@pytest.mark.parametrize("says_goodbye", [False, True])
+def test_a_connection_that_was_given_up_changes_nothing_when_it_arrives_after_all(world, says_goodbye):
+    peer = world.peer().connect()
+    add = peer.on_job("add", "n", 1)
+    peer.on_job("get", "n")
+    if says_goodbye:
+        peer.bye()
+    world.peers.clear()  # none of them comes back by itself
+    world.restart()
+    peer.attempt = 0
+    peer.connect().transmit(add.message)
+    world.peers.append(peer)
+    assert world.peer().on_job("get", "n").result == b"1"
+    world.advance(700)
+    assert not [path for path in world.rows if path[0] == "farewell"]
+
+
+@pytest.mark.parametrize(("ttl", "lease"), [(1, 15), (60, 60), (math.inf, 75)])
+def test_the_fresh_lease_outlasts_a_clients_search_for_the_new_server(world, ttl, lease):
+    gone = world.applicant("gone", 2, ttl=ttl)
+    staying = world.applicant("staying", 2)
+    gone.disconnect()
+    world.restart()
+    world.advance(lease - 0.1)
+    assert staying.ending is None
+    world.advance(0.2)
+    assert staying.ending.reason == f"the server was restarted and it was not back within {lease} s"
+
+
+def test_a_workers_exception_reaches_its_agents_through_a_restart(world):
+    (agent,) = world.group(1)
+    world.applicant("worker", 1, workers_of=1).abort("raised", "bad batch")
+    world.advance(0.2)
+    world.restart()
+    world.advance(3)
+    assert agent.ending.reason == "worker 0: bad batch"

@@ -6,12 +6,14 @@ import threading
 
 
 class Proxy:
-    def __init__(self, upstream_port):
+    def __init__(self, upstream_port, framed=True):
+        self._framed = framed
         self.upstream_port = upstream_port
         self.connections = 0
         self.frames = {"up": 0, "down": 0}
         self.bytes = {"up": 0, "down": 0}
         self.swallowed = 0
+        self.seen = bytearray()  # only where it is not framed
         self.swallow = set()  # the directions in which frames vanish
         self.cut_after = None  # a function of the direction: whether to cut the connection in place of a frame
         self.refuse = False
@@ -68,11 +70,16 @@ class Proxy:
                 writer.close()
             self._writers.difference_update(writers)
 
+    async def _next_frame(self, reader):
+        if not self._framed:
+            return await reader.readexactly(1) + await reader.read(2**16)
+        header = await reader.readexactly(4)
+        return header + await reader.readexactly(*struct.unpack(">I", header))
+
     async def _pump(self, direction, reader, writer):
         try:
             while True:
-                header = await reader.readexactly(4)
-                frame = header + await reader.readexactly(*struct.unpack(">I", header))
+                frame = await self._next_frame(reader)
                 if self.cut_after and self.cut_after(direction):
                     break
                 if direction in self.swallow:
@@ -80,6 +87,8 @@ class Proxy:
                     continue
                 self.frames[direction] += 1
                 self.bytes[direction] += len(frame)
+                if not self._framed:
+                    self.seen += frame
                 writer.write(frame)
                 await writer.drain()
         except (asyncio.IncompleteReadError, OSError):

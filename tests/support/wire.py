@@ -14,8 +14,10 @@ def frame(*message):
     return struct.pack(">I", len(body)) + body
 
 
-def hello(job="job", version=1, session=None, attempt=1, resume=False, ttl=600, grace=1, token=None):
-    return frame(0, 0, "hello", [version, job, session or os.urandom(16), attempt, resume, ttl, grace, "::1", token, 0])
+def hello(job="job", version=1, session=None, attempt=1, resume=False, ttl=600, grace=1, token=None, workers_of=0):
+    return frame(
+        0, 0, "hello", [version, job, session or os.urandom(16), attempt, resume, ttl, grace, "::1", token, workers_of]
+    )
 
 
 def join_arguments(size, name, host="host"):
@@ -62,3 +64,14 @@ class Wire:
 
     def read_to_end(self):
         return list(iter(self.read, None))
+
+
+def assert_heartbeats_and_reads_keep(look, port):
+    with Wire(port).greet() as wire:
+        generation = wire.call("join", *join_arguments(1, "name"))[1][0]
+        wire.call("members", generation)  # frees the record of the join
+        before = look()
+        wire.socket.sendall(frame(0, 0, "ping", []))
+        assert wire.read()[1] == "pong"
+        assert wire.call("check", generation, ["key"]) == ["ok", False]
+        assert look() == before

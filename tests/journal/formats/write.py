@@ -1,0 +1,71 @@
+"""Writes the state folder that stands for today's format: `python -m tests.journal.formats.write FOLDER`.
+
+Run it once, for a new format version. The folders that are here must never be written again.
+"""
+
+import sys
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import rendezvous
+from tests.support.waiting import wait_until
+from tests.support.wire import Wire, frame, join_arguments
+
+LARGE = bytes(range(256)) * 2
+
+
+def secret(name):
+    return name.encode().ljust(16)
+
+
+def write(folder):
+    with ExitStack() as stack:
+        server = stack.enter_context(rendezvous.serve(state_dir=folder))
+
+        def session(job, name, **fields):
+            return stack.enter_context(Wire(server.port)).greet(job=job, session=secret(name), **fields)
+
+        def group(job, size):
+            wires = [session(job, f"{job}{rank}") for rank in range(size)]
+            for rank, wire in enumerate(wires):
+                wire.send("join", *join_arguments(size, f"m{rank}"))
+            for wire in wires:
+                assert wire.read()[1] == "ok"
+            return wires
+
+        def settle(wire):
+            wire.socket.sendall(frame(0, 0, "ping", []))
+            wait_until(lambda: wire.read()[1] == "pong")
+
+        # In the snapshot
+        keys = session("keys", "keys")
+        keys.call("multi_set", 0, ["text", "é", "gone"], [b"value", LARGE, b""])
+        keys.call("queue_push", 0, "queue", b"first")
+        (finished,) = group("finished", 1)
+        finished.call("close", 1)
+        failed = group("failed", 2)
+        failed[1].call("abort", 1, "raised", "bad batch", "traceback", False)
+        with patch("rendezvous.journal.journal._GARBAGE_BYTES_MIN", 0):
+            for _ in range(20):
+                keys.call("add", 0, "count", 1)
+
+        # In the log
+        keys.call("delete", 0, "gone")
+        keys.call("queue_push", 0, "queue", b"second")
+        keys.call("add", 0, "count", 1)
+        running = group("running", 2)
+        running[0].call("set", 1, "own", b"of the generation")
+        running[0].call("pmi", 1, 0, 0, b"cmd=put key=k value=v")
+        for wire in running:
+            wire.send("collective", 1, "all_gather", 0, False, [LARGE], lane=1)
+            settle(wire)
+        running[0].send("barrier", 1, "half", [], lane=2)
+        worker = session("running", "worker", workers_of=1)
+        worker.call("set", 0, "child", b"of the workers")
+        departed = session("keys", "departed", attempt=2)
+        departed.socket.sendall(frame(0, 0, "bye", [None, ""]))
+        departed.read_to_end()
+
+
+if __name__ == "__main__":
+    write(sys.argv[1])

@@ -1,0 +1,51 @@
+"""Every later version must open what each earlier one has written."""
+
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+import rdzv
+import rendezvous
+from rendezvous.journal.storage import FORMAT_VERSION
+from tests.journal.formats.write import LARGE, secret
+from tests.support.wire import Wire, frame, hello
+
+
+def call(wire, *request):
+    wire.socket.sendall(frame(*request))
+    return next(message[2] for message in iter(wire.read, None) if message[0] == request[0])
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_folder_of_this_format_opens_whole(tmp_path, version):
+    folder = shutil.copytree(Path(__file__).parent / "formats" / str(version), tmp_path / "state")
+    with ExitStack() as stack:
+        server = stack.enter_context(rendezvous.serve(state_dir=folder))
+
+        def resumed(job, name, **fields):
+            wire = stack.enter_context(Wire(server.port))
+            return wire.greet(job=job, session=secret(name), attempt=2, resume=True, **fields)
+
+        store = stack.enter_context(rdzv.Store("keys", endpoint=server.endpoint))
+        assert call(resumed("keys", "keys"), 25, 0, "add", [0, "count", 1]) == 21  # a retry
+        assert store.multi_get(store.keys()) == [b"21", b"value", LARGE]
+        assert [store.queue_pop("queue") for _ in range(2)] == [b"first", b"second"]
+
+        with rdzv.join("finished", size=1, endpoint=server.endpoint) as group:
+            assert group.generation == 2
+        (ending,) = call(resumed("failed", "failed0"), 9, 0, "history", [])
+        assert (ending[2]["rank"], ending[2]["reason"], ending[2]["detail"]) == (1, "bad batch", "traceback")
+
+        first, second = resumed("running", "running0"), resumed("running", "running1")
+        assert call(first, 4, 1, "collective", [1, "all_gather", 0, False, [b""]]) == [LARGE, LARGE]  # a retry
+        assert call(second, 9, 0, "barrier", [1, "half", []]) is None
+        assert call(second, 10, 0, "get", [1, "own"]) == b"of the generation"
+        assert call(second, 11, 0, "pmi", [1, 1, 0, b"cmd=get key=k"]).endswith(b"value=v\n")
+        assert [member[:2] for member in call(second, 12, 0, "members", [1])] == [[0, "m0"], [1, "m1"]]
+        assert call(resumed("running", "worker", workers_of=1), 9, 0, "get", [0, "child"]) == b"of the workers"
+
+        with Wire(server.port) as late:
+            late.socket.sendall(hello(job="keys", session=secret("departed")))
+            assert late.read() is None

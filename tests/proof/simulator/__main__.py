@@ -1,0 +1,10 @@
+import sys
+from collections import Counter
+
+from tests.proof.simulator.run import simulate
+
+first, _, end = sys.argv[1].partition(":")
+totals = Counter()
+for seed in range(int(first), int(end or int(first) + 1)):
+    totals += simulate(seed, tell=print if not end else None)
+print(f"no guarantee was broken: {dict(sorted(totals.items()))}")

@@ -1,0 +1,44 @@
+import re
+
+import pytest
+
+from tests.proof import planted_bugs
+from tests.proof.simulator.run import simulate
+
+pytestmark = pytest.mark.long
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_no_guarantee_is_broken(seed):
+    counts = simulate(seed)
+    assert min(counts["rounds"], counts["store calls"], counts["compactions"]) > 0
+
+
+def test_a_seed_plays_the_same_way_each_time():
+    assert simulate(3) == simulate(3) != simulate(4)
+
+
+def first_failure(**options):
+    with pytest.raises(AssertionError, match=r"^seed \d+ fails") as failure:  # noqa: PT012
+        for seed in range(100):
+            simulate(seed, **options)
+    return str(failure.value)
+
+
+@pytest.mark.parametrize(
+    ("bug", "finding"),
+    [
+        (planted_bugs.reply_before_commit, "NotLinearizable|StateLost|no progress|not a member"),
+        (planted_bugs.no_retry_record, "NotLinearizable|released early|no progress|mixed up"),
+        (planted_bugs.no_fence_on_reads, "NotLinearizable"),
+        (planted_bugs.barrier_opens_one_early, "released early"),
+        (planted_bugs.no_fresh_lease, "a healthy member was evicted"),
+    ],
+)
+def test_a_planted_bug_is_caught(bug, finding):
+    with bug():
+        assert re.search(finding, first_failure())
+
+
+def test_a_storage_with_no_fence_is_caught():
+    assert re.search("NotLinearizable|StateLost|is damaged|no progress", first_failure(fenced=False))
