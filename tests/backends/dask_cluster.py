@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -68,6 +68,21 @@ def first_time(marker):
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def freeze(folder):
+    (folder / f"frozen-{os.getpid()}").touch()
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+@contextmanager
+def thawed_afterwards(folder):
+    try:
+        yield
+    finally:
+        for marker in folder.glob("frozen-*"):
+            with suppress(ProcessLookupError):  # it has been restarted
+                os.kill(int(marker.name.partition("-")[2]), signal.SIGCONT)
 
 
 def kill_worker(client, address):

@@ -7,9 +7,12 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import contextmanager
 
 import pytest
+import trustme
 from distributed import get_worker
+from distributed.core import Status
 
 import rdzv
 import rdzv.dask
@@ -20,9 +23,11 @@ from tests.backends.dask_cluster import (  # noqa: F401
     dask_client,
     die,
     first_time,
+    freeze,
     kill_worker,
     listeners,
     rdzv_threads,
+    thawed_afterwards,
 )
 from tests.support.processes import ROOT
 from tests.support.waiting import PATIENCE, in_background, wait_until
@@ -138,9 +143,74 @@ def test_a_worker_whose_member_cannot_be_stopped_is_left_out(dask_client, tmp_pa
 
     os.mkfifo(tmp_path / "pipe")
     try:
-        assert run_gang(dask_client, member, stop_grace=0.5) == [max(dask_client.nthreads())]
+        assert run_gang(dask_client, member, stop_grace=0.5, timeout=10) == [max(dask_client.nthreads())]
     finally:
         os.close(os.open(tmp_path / "pipe", os.O_WRONLY | os.O_NONBLOCK))
+
+
+@pytest.mark.parametrize("size", [None, 2])
+def test_a_worker_is_taken_back_once_its_member_has_stopped(dask_client, tmp_path, caplog, size):
+    def member(group):
+        if not first_time(tmp_path / f"ran{group.rank}"):
+            return group.size, group.job.rpartition(".")[2]
+        if group.rank == 0:
+            os.read(os.open(tmp_path / "pipe", os.O_RDONLY), 1)
+        raise ValueError("bad batch")
+
+    os.mkfifo(tmp_path / "pipe")
+    gang = in_background(run_gang, dask_client, member, size=size, stop_grace=0.5)
+    try:
+        wait_until(lambda: "does not stop" in caplog.text)
+    finally:
+        os.close(os.open(tmp_path / "pipe", os.O_WRONLY | os.O_NONBLOCK))
+    assert gang.result(PATIENCE) == [(2, "attempt2")] * 2
+
+
+@contextmanager
+def worker_in_status(client, address, status):
+    def enter(dask_worker, status):
+        dask_worker.memory_manager.memory_pause_fraction = 1e-9 if status == Status.paused else 0.8
+        dask_worker.status = status
+
+    def change_to(status):
+        client.run(enter, status=status, workers=[address])
+        wait_until(lambda: client.cluster.scheduler.workers[address].status == status)
+
+    change_to(status)
+    try:
+        yield
+    finally:
+        change_to(Status.running)
+
+
+@pytest.mark.parametrize(("status", "word"), [(Status.paused, "paused"), (Status.closing_gracefully, "retiring")])
+def test_a_paused_or_retiring_worker_is_not_chosen(dask_client, status, word):
+    unfit, fit = sorted(dask_client.nthreads())
+    data = rdzv.dask.local_partitions(dask_client.scatter([word], workers=[unfit]))  # which would have it preferred
+    gang = functools.partial(run_gang, dask_client, lambda group, parts: [group.name, *parts], data, max_restarts=0)
+    with worker_in_status(dask_client, unfit, status):
+        assert gang(size=1) == gang() == [[fit, word]]
+        with pytest.raises(rdzv.Timeout, match=rf"needs 2, and the cluster has 1, not counting {unfit} \({word}\)"):
+            gang(size=2, timeout=0.2)
+
+
+def test_a_gang_waits_for_a_paused_worker_that_it_needs(dask_client):
+    with worker_in_status(dask_client, min(dask_client.nthreads()), Status.paused):
+        gang = in_background(run_gang, dask_client, sum_ranks, size=2, max_restarts=0)
+        wait_until(lambda: "rdzv-server" in rdzv_threads())
+    assert gang.result(PATIENCE) == [(0, 3), (1, 3)]
+
+
+@pytest.mark.parametrize("blamed", [0, 7])
+def test_the_failure_of_another_job_is_a_members_own_exception(dask_client, blamed):
+    def member(group):
+        if group.rank == 1:
+            raise rdzv.GroupFailed("the inner job failed", blamed, "inner", kind="raised")
+        group.barrier()
+
+    with pytest.raises(rdzv.GroupFailed) as failed:
+        run_gang(dask_client, member, max_restarts=1)
+    assert (failed.value.args, failed.value.rank) == (("the inner job failed",), blamed)
 
 
 def test_a_dead_worker_is_the_cause_and_leaves_no_pin(dask_client, tmp_path):
@@ -178,15 +248,28 @@ def test_a_worker_that_dies_before_its_member_joins_frees_the_others(dask_client
 def test_a_frozen_worker_is_left_out(dask_client, tmp_path):
     def member(group):
         if group.rank == 1:
-            (tmp_path / str(os.getpid())).touch()
-            os.kill(os.getpid(), signal.SIGSTOP)
+            freeze(tmp_path)
         return sum_ranks(group)
 
-    try:
+    workers = dask_client.nthreads()
+    with thawed_afterwards(tmp_path):
         assert run_gang(dask_client, member, ttl=3, stop_grace=0) == [(0, 1)]
-    finally:
-        for frozen in tmp_path.iterdir():
-            os.kill(int(frozen.name), signal.SIGCONT)
+        assert dask_client.nthreads() == workers  # it is in nobody's way, so it is not restarted
+
+
+def test_a_frozen_worker_with_scattered_data_is_waited_for_and_not_restarted(dask_client, tmp_path, caplog):
+    def member(group, partitions):
+        if group.rank == 1 and first_time(tmp_path / "froze"):
+            freeze(tmp_path)
+        group.barrier()
+        return [group.job.rpartition(".")[2], *partitions]
+
+    workers = sorted(dask_client.nthreads())
+    data = rdzv.dask.local_partitions([dask_client.scatter(worker, workers=[worker]) for worker in workers])
+    with thawed_afterwards(tmp_path):
+        gang = in_background(run_gang, dask_client, member, data, ttl=3, stop_grace=0)
+        wait_until(lambda: "is not safe to restart" in caplog.text)
+    assert gang.result(PATIENCE) == [["attempt2", worker] for worker in workers]
 
 
 def test_two_gangs_run_at_once_on_workers_with_one_thread(dask_client, tmp_path):
@@ -256,6 +339,31 @@ def test_the_users_server_is_used_and_its_token_shows_nowhere(dask_client):
     assert token not in shown + repr(dask_client.get_events())
 
 
+def test_the_users_server_may_speak_tls(dask_client, tmp_path):
+    authority = trustme.CA()
+    ca, cert, key = (tmp_path / name for name in ("ca.pem", "cert.pem", "key.pem"))
+    issued = authority.issue_cert("127.0.0.1", "rdzv.test")
+    authority.cert_pem.write_to_path(ca)
+    issued.cert_chain_pems[0].write_to_path(cert)
+    issued.private_key_pem.write_to_path(key)
+
+    with rendezvous.serve(tls_cert=cert, tls_key=key) as server:
+        gang = functools.partial(run_gang, dask_client, sum_ranks, endpoint=server.endpoint, max_restarts=0, timeout=20)
+        assert gang(tls=ca) == gang(tls=rdzv.Tls(ca, server_name="rdzv.test")) == [(0, 3), (1, 3)]
+        for untrusting in (True, rdzv.Tls(ca, server_name="other.test")):
+            with pytest.raises(rdzv.Error, match="certificate"):
+                gang(tls=untrusting, timeout=5)
+        with pytest.raises(ValueError, match="cannot read the TLS file"):
+            gang(tls=tmp_path / "missing.pem")
+
+        dask_client.run(lambda: os.environ.update(RDZV_TLS_CA=str(ca)))
+        try:
+            assert gang() == [(0, 3), (1, 3)]
+            assert run_gang(dask_client, sum_ranks, max_restarts=0) == [(0, 3), (1, 3)]  # a private server has no TLS
+        finally:
+            dask_client.run(lambda: os.environ.pop("RDZV_TLS_CA"))
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
@@ -266,7 +374,8 @@ def test_the_users_server_is_used_and_its_token_shows_nowhere(dask_client):
         ({"max_restarts": -1}, ValueError, "max_restarts must be 0 or more"),
         ({"timeout": "soon"}, TypeError, "timeout must be seconds"),
         ({"stop_grace": -1}, ValueError, "stop_grace must be 0 or more"),
-        ({"token": "secret"}, ValueError, "a token needs its endpoint"),
+        ({"token": "secret"}, ValueError, "a token or TLS needs its endpoint"),
+        ({"tls": True}, ValueError, "a token or TLS needs its endpoint"),
         ({"endpoint": "http://host"}, ValueError, "is not host:port"),
     ],
 )

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import weakref
 
 import dask
@@ -240,6 +241,33 @@ def test_a_member_that_ends_releases_a_pass_that_is_still_referred_to(dask_clien
 
     assert run_gang(dask_client, member, read_ahead(recorded_loads(tmp_path, 8), window=3)) == [0, 1]
     wait_until(lambda: not loads_known(dask_client, tmp_path))
+
+
+def test_read_ahead_keeps_what_was_persisted_and_says_when_it_was_dropped(dask_client, tmp_path):
+    def consume(partitions, go):
+        wait_until(go.exists)
+        return rows_of(partitions)
+
+    def shifted():
+        array = da.from_array(COLUMNS, chunks=(2, 4))
+        least = dask_client.persist(array.min())
+        wait(least)
+        return read_ahead(array - least), least.name
+
+    (tmp_path / "now").touch()
+    shares = run_gang(dask_client, two_passes, shifted()[0], max_restarts=0)
+    assert sorted(shares[0] + shares[1]) == ROWS
+    data, name = shifted()
+    gc.collect()
+    assert dask_client.submit(consume, data, tmp_path / "now").result(PATIENCE) == ROWS
+
+    consumer = dask_client.submit(consume, data, tmp_path / "dropped")
+    del data
+    gc.collect()
+    wait_until(lambda: (name,) not in dask_client.cluster.scheduler.tasks)
+    (tmp_path / "dropped").touch()
+    with pytest.raises(rdzv.Error, match=r"no longer holds.*keep the result of read_ahead"):
+        consumer.result(PATIENCE)
 
 
 def test_consumers_in_plain_tasks_do_not_starve_their_loads(dask_client):

@@ -1,5 +1,6 @@
 """Real training on real clusters."""
 
+import math
 import re
 import sys
 
@@ -10,7 +11,7 @@ import xgboost
 
 from rdzv.dask import local_partitions, read_ahead, run_gang
 from rdzv.handoff.xgboost import Batches, communicator
-from tests.backends.dask_cluster import die, first_time, listeners, local_cluster
+from tests.backends.dask_cluster import die, first_time, freeze, listeners, local_cluster, thawed_afterwards
 from tests.backends.isolation import loopback_only  # noqa: F401
 from tests.support.processes import ROOT
 
@@ -54,6 +55,30 @@ def test_xgboost_finishes_after_workers_are_killed_in_the_middle(tmp_path):
     with local_cluster(n_workers=3) as client:
         results = run_gang(client, train, local_partitions(*dask_arrays(100)), tmp_path, size=(2, 3), max_restarts=2)
     assert len(list(tmp_path.glob("gang-*"))) == 2
+    check_models(results)
+
+
+class FreezeHalfway(xgboost.callback.TrainingCallback):
+    def __init__(self, folder):
+        self.folder = folder
+
+    def after_iteration(self, model, epoch, evals_log):
+        if epoch == ROUNDS // 2 and first_time(self.folder / "froze"):
+            freeze(self.folder)
+
+
+@pytest.mark.parametrize("source", [local_partitions, read_ahead])
+def test_xgboost_finishes_on_a_full_gang_after_a_worker_freezes(tmp_path, caplog, source):
+    def member(group, partitions):
+        callbacks = [FreezeHalfway(tmp_path)] if group.rank == 1 else []
+        with communicator(group, timeout=math.inf):  # so the survivors never come out by themselves
+            rows = xgboost.QuantileDMatrix(Batches(group, partitions))
+            return xgboost.train({"nthread": 1}, rows, ROUNDS, callbacks=callbacks), rows.num_row()
+
+    with local_cluster(n_workers=3) as client, thawed_afterwards(tmp_path):
+        results = run_gang(client, member, source(*dask_arrays(100)), ttl=3, stop_grace=0, max_restarts=1)
+    assert re.search(r"attempt 1 of 2 .* rank 1 .* died: nothing heard", caplog.text)
+    assert len(results) == 3
     check_models(results)
 
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import time
-from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, wait
+from contextlib import suppress
 from typing import Any
 
 import rdzv
 from rdzv.dask.local import HeldPartitions
-from rdzv.dask.member import Rules, Ticket, run_member
+from rdzv.dask.member import Echo, Rules, Ticket, run_member
+from rdzv.dask.reports import open_inbox
 from rdzv.dask.shares import CHECK_SECONDS, Divisible
+from rdzv.dask.stragglers import Stragglers
 from rdzv.session.parting import CAUSE_SECONDS
 
 _AHEAD_OF_OTHER_TASKS = 1_000_000  # a priority: peers sit idle until the last member has started
@@ -24,6 +26,8 @@ class Attempt:
         self._job = job
         self._workers = workers  # by rank
         self._rules = rules
+        self._time_to_stop = rules.stop_grace + _UNWINDING_SECONDS
+        self._reports = open_inbox(client, job)
         self._members: list[Any] = []
         self._held: list[HeldPartitions] = []
 
@@ -48,21 +52,26 @@ class Attempt:
 
     def outcome(self) -> list[Any] | Exception:
         """The members' results by rank, or the first cause."""
-        gathering = self._in_background(self._client.gather(self._members, asynchronous=True))
+        while not self._wait_for_an_end():  # gathering too early and then giving up fills the log with Dask's errors
+            if failure := self._failure():
+                return failure
+        gathering = asyncio.run_coroutine_threadsafe(
+            self._client.gather(self._members, asynchronous=True), self._client.loop.asyncio_loop
+        )
         try:
             while not wait([gathering], CHECK_SECONDS).done:
-                for partitions in self._held:
-                    partitions.check()
-                if death := self._death():
-                    return death
+                if failure := self._failure():
+                    return failure
         finally:
             gathering.cancel()
         try:
             return list(gathering.result())
+        except Echo as echo:
+            return self._original(echo.cause)
         except Exception as error:
-            return self._cause(error)
+            return error
 
-    def stop(self) -> set[str]:
+    def stop(self, stragglers: Stragglers) -> set[str]:
         """Leave nothing pinned, and wait until nothing runs. Returns the workers whose member would not stop."""
         if self._client.status != "running":  # the scheduler cancels the tasks of a client that it has lost
             return set()
@@ -72,22 +81,25 @@ class Attempt:
             if member.status not in ("finished", "error")
         }
         self._client.cancel(self._members)
-        stopping = {
-            worker: self._in_background(self._client.run(_wait_until_gone, key, workers=[worker], asynchronous=True))
-            for worker, key in unfinished.items()
-        }
-        give_up_at = time.monotonic() + self._rules.stop_grace + _UNWINDING_SECONDS
-        running = set(stopping)
-        while running and time.monotonic() < give_up_at:
-            wait([stopping[worker] for worker in running], CHECK_SECONDS)
-            running = {worker for worker in running & self._live_workers() if not stopping[worker].done()}
-        for waiting in stopping.values():
-            waiting.cancel()
-        return running
+        return stragglers.wait_for(unfinished, self._time_to_stop)
+
+    def _wait_for_an_end(self) -> bool:
+        """Whether, after a moment, all members have finished or one has failed."""
+        if running := [member for member in self._members if not member.done()]:
+            with suppress(asyncio.TimeoutError, CancelledError):
+                running[0].exception(CHECK_SECONDS)
+        statuses = {member.status for member in self._members}
+        return statuses == {"finished"} or not statuses.isdisjoint(("error", "cancelled"))
+
+    def _failure(self) -> Exception | None:
+        """One that no task's end has shown."""
+        for partitions in self._held:
+            partitions.check()
+        return self._death() if self._reports.empty() else self._original(self._reports.get())
 
     def _death(self) -> rdzv.GroupFailed | None:
         """A task that is pinned to a dead worker would wait for it for ever, and so would a join."""
-        live = self._live_workers()
+        live = self._client.nthreads()
         for rank, worker in enumerate(self._workers):
             if worker not in live:
                 reason = "its Dask worker is gone"
@@ -95,24 +107,13 @@ class Attempt:
                 return rdzv.GroupFailed(message, rank, worker, kind="died", reason=reason)
         return None
 
-    def _cause(self, error: Exception) -> Exception:
-        """The first member to fail may only be passing on the news. The one that raised has the real exception."""
-        if isinstance(error, rdzv.GroupFailed) and error.kind == "raised":
-            try:
-                original: Exception | None = self._members[error.rank].exception(_UNWINDING_SECONDS)
-            except asyncio.TimeoutError:
-                return error
-            if original is not None:
-                return original.with_traceback(self._members[error.rank].traceback())
-        return error
-
-    def _live_workers(self) -> set[str]:
-        return set(self._client.nthreads())
-
-    def _in_background(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._client.loop.asyncio_loop)
-
-
-async def _wait_until_gone(key: tuple[str, int], dask_worker: Any) -> None:
-    while key in dask_worker.state.tasks:
-        await asyncio.sleep(CHECK_SECONDS)
+    def _original(self, cause: rdzv.GroupFailed) -> Exception:
+        """The group's first cause only describes an exception. The member that raised has the real one."""
+        if cause.kind != "raised":
+            return cause
+        member = self._members[cause.rank]
+        try:
+            error: Exception | None = member.exception(self._time_to_stop)
+        except asyncio.TimeoutError:
+            return cause
+        return cause if error is None or isinstance(error, Echo) else error.with_traceback(member.traceback())

@@ -14,7 +14,8 @@ from rdzv.dask.attempt import Attempt
 from rdzv.dask.local import HeldPartitions, LocalPartitions
 from rdzv.dask.member import Rules
 from rdzv.dask.server import Server, private_server
-from rdzv.dask.workers import Size, choose_workers
+from rdzv.dask.stragglers import Stragglers
+from rdzv.dask.workers import Size, WorkerChooser
 from rdzv.session.arguments import Duration, integer, seconds
 from rdzv.session.options import TTL, session_options
 from rdzv.session.parting import describe_exception
@@ -60,8 +61,8 @@ def run_gang(
             stack.enter_context(private_server(client)) if endpoint is None else Server(endpoint, options.token, tls)
         )
         held = [each.hold(client) if isinstance(each, LocalPartitions) else each for each in arguments]
-        gang = _Gang(client, name, function, held, bounds, Rules(server, options.timeout, ttl, stop_grace))
-        stack.callback(gang.release_partitions)
+        gang = _Gang(client, name, function, held, bounds, Rules(server, options.timeout, ttl, stop_grace), options.ttl)
+        stack.callback(gang.close)
         return gang.run(attempts=max_restarts + 1)
 
 
@@ -85,15 +86,16 @@ class _Gang:
         arguments: Sequence[Any],
         size: Size,
         rules: Rules,
+        ttl: float,
     ) -> None:
         self._client = client
         self._name = name
         self._function = function
         self._arguments = arguments
-        self._size = size
         self._rules = rules
         self._held = [argument for argument in arguments if isinstance(argument, HeldPartitions)]
-        self._stuck: set[str] = set()
+        self._stragglers = Stragglers(client)
+        self._chooser = WorkerChooser(client, size, self._held, self._stragglers, rules.timeout, ttl)
 
     def run(self, attempts: int) -> list[Any]:
         causes: list[Exception] = []
@@ -113,17 +115,17 @@ class _Gang:
             first.__dict__.setdefault("__notes__", []).append(f"rdzv: attempt {number}: {describe_exception(cause)}")
         raise first
 
-    def release_partitions(self) -> None:
+    def close(self) -> None:
+        self._stragglers.close()
         for partitions in self._held:
             partitions.release()
 
     def _attempt(self, number: int) -> list[Any] | Exception:
-        workers = choose_workers(self._client, self._size, self._held, self._stuck, self._rules.timeout)
+        workers = self._chooser.choose()
         attempt = Attempt(self._client, f"{self._name}.attempt{number}", workers, self._rules)
         try:
             attempt.start(self._function, self._arguments)
             return attempt.outcome()
         finally:
-            for worker in attempt.stop():
-                log.warning("the member of %s on %s does not stop, so the gang avoids that worker", self._name, worker)
-                self._stuck.add(worker)
+            for worker in attempt.stop(self._stragglers):
+                log.warning("the member of %s on %s does not stop, and keeps that worker out", self._name, worker)

@@ -6,7 +6,8 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import wait
+from concurrent.futures import CancelledError, wait
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from distributed.utils_comm import gather_from_workers
@@ -50,12 +51,15 @@ class HeldPartitions(Divisible):
         for future in self._futures:
             future.release()
 
-    def wait(self) -> None:
-        """Until all are computed, or computed again."""
-        for future in self._futures:
-            if not future.cancelled():
-                future.exception()
+    def wait(self, timeout: float) -> bool:
+        """Whether all are computed, or computed again, within `timeout`."""
+        give_up_at = time.monotonic() + timeout
+        with suppress(asyncio.TimeoutError, CancelledError):
+            for future in self._futures:
+                if not future.done():
+                    future.exception(max(give_up_at - time.monotonic(), CHECK_SECONDS))
         self.check()
+        return all(future.done() for future in self._futures)
 
     def check(self) -> None:
         for future in self._futures:
@@ -69,6 +73,12 @@ class HeldPartitions(Divisible):
 
     def count_by_worker(self) -> Counter[str]:
         return Counter(worker for workers in self._holders().values() for worker in workers)
+
+    def indispensable(self, workers: set[str]) -> set[str]:
+        """Those of `workers` with a partition that nobody else holds."""
+        if not workers:
+            return set()
+        return {worker for holders in self._holders().values() if workers.issuperset(holders) for worker in holders}
 
     def divide(self, workers: Sequence[str]) -> list[LocalShare]:
         holders = self._holders()

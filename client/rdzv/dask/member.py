@@ -14,6 +14,7 @@ from distributed import get_worker, secede
 
 import rdzv
 from rdzv.blocking.link import Link
+from rdzv.dask.reports import report_failure
 from rdzv.dask.server import Server, network_host
 from rdzv.dask.shares import CHECK_SECONDS, Share
 from rdzv.protocol.errors import FailureKind
@@ -50,8 +51,16 @@ class Interrupted(BaseException):
     """Raised inside a member that runs on after its attempt has failed."""
 
 
+class Echo(Exception):
+    """Passes on the attempt's first cause. A bare `GroupFailed` could be the function's own, about another job."""
+
+    def __init__(self, cause: rdzv.GroupFailed) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+
 def run_member(ticket: Ticket, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Raises the member's own exception if that is the first cause, and otherwise the cause."""
+    """Raises the member's own exception if that is the first cause, and otherwise an `Echo`."""
     secede()  # or two gangs could each take some of the workers' threads, and wait for the rest
     return _Member(ticket, get_worker()).run(function, arguments)
 
@@ -121,7 +130,9 @@ class _Member:
         is_own = cause is None or (cause.rank, cause.kind) == (group.rank, "raised")
         if is_own and isinstance(error, Exception):
             return error
-        return cause or self._failure or rdzv.Error(f"rank {group.rank} raised {describe_exception(error)}")
+        if cause is not None:
+            return Echo(cause)
+        return self._failure or rdzv.Error(f"rank {group.rank} raised {describe_exception(error)}")
 
     def _fail(self, group: rdzv.Group, kind: FailureKind, reason: str, detail: str = "") -> rdzv.GroupFailed | None:
         """End the generation, and return its first cause, unless there is no server to judge."""
@@ -136,6 +147,8 @@ class _Member:
 
     def _note_failure(self, failure: rdzv.Error) -> None:
         self._failure = failure
+        if isinstance(failure, rdzv.GroupFailed):
+            report_failure(self._worker, self._ticket.job, failure)
 
     def _check(self) -> None:
         if self._failure is not None:

@@ -10,7 +10,9 @@ from itertools import chain, islice
 from typing import Any
 
 from distributed import Future, get_client, get_worker, secede
+from distributed.client import FutureCancelledError
 
+import rdzv
 from rdzv.dask.partitions import Partition, as_item, partitions_of
 from rdzv.dask.shares import CHECK_SECONDS, Divisible, Share
 from rdzv.session.arguments import integer
@@ -62,13 +64,24 @@ class ReadAhead(Share, Divisible):
         try:
             window.extend(islice(loads, self._window))
             while window:
-                self._wait_for(window[0])
-                yield as_item(client.gather(window[0]))
+                yield as_item(self._fetch(client, window[0]))
                 _release(window.popleft())
                 client.sync(asyncio.sleep, 0)  # a release takes one more turn of the loop, and must not be overtaken
                 window.extend(islice(loads, 1))
         finally:
             _release(chain.from_iterable(self._open_windows.pop(id(window))))
+
+    def _fetch(self, client: Any, futures: list[Any]) -> list[Any]:
+        try:
+            self._wait_for(futures)
+            return list(client.gather(futures))
+        except FutureCancelledError as error:
+            if error.reason != "lost dependencies":
+                raise
+            raise rdzv.Error(
+                f"partition {error.key!r} needs persisted or scattered data that the cluster no longer holds: "
+                "a task does not keep that alive, so keep the result of read_ahead() on the client until the task ends"
+            ) from error
 
     def _wait_for(self, futures: list[Any]) -> None:
         self._check()

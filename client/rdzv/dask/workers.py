@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import rdzv
+from rdzv.dask.health import Health, health_by_worker, restart_if_replaceable
 from rdzv.dask.local import HeldPartitions
 from rdzv.dask.shares import CHECK_SECONDS
+from rdzv.dask.stragglers import Stragglers
 from rdzv.session.arguments import integer
+
+_PAUSE_SECONDS = 5  # a worker that has just computed its partitions may pause while it spills them
+_COMPUTING_SLICE_SECONDS = 1
+
+log = logging.getLogger("rdzv.dask")
 
 
 class Size(NamedTuple):
@@ -30,29 +38,88 @@ class Size(NamedTuple):
         return cls(least, most)
 
 
-def choose_workers(
-    client: Any, size: Size, held: Sequence[HeldPartitions], stuck: Collection[str], timeout: float
-) -> list[str]:
-    """By rank. Those that hold the most partitions are preferred, and then those with the fewest tasks."""
-    _wait_for_workers(client, size.least, stuck, timeout)  # with none, the wait for the data would never end
-    holdings: Counter[str] = Counter()
-    for partitions in held:
-        partitions.wait()
-        holdings += partitions.count_by_worker()
-    live = _wait_for_workers(client, size.least, stuck, timeout)
-    tasks = client.processing()
-    live.sort(key=lambda worker: (-holdings[worker], len(tasks.get(worker, ()))))
-    return sorted(live[: size.most])  # so that the ranks of a host are contiguous
+class WorkerChooser:
+    """All waiting for the cluster happens here, where it costs no attempt."""
 
+    def __init__(
+        self,
+        client: Any,
+        size: Size,
+        held: Sequence[HeldPartitions],
+        stragglers: Stragglers,
+        timeout: float,
+        ttl: float,
+    ) -> None:
+        self._client = client
+        self._size = size
+        self._held = held
+        self._stragglers = stragglers
+        self._timeout = timeout
+        self._ttl = ttl
+        self._restart_tried: set[str] = set()
 
-def _wait_for_workers(client: Any, count: int, stuck: Collection[str], timeout: float) -> list[str]:
-    give_up_at = time.monotonic() + timeout
-    while len(live := [worker for worker in client.nthreads() if worker not in stuck]) < count:
-        if time.monotonic() >= give_up_at:
-            aside = f", not counting {', '.join(sorted(stuck))}, where a member would not stop" if stuck else ""
-            raise rdzv.Timeout(
-                f"timed out after {timeout:g} s waiting for Dask workers: "
-                f"the gang needs {count}, and the cluster has {len(live)}{aside}"
-            )
-        time.sleep(CHECK_SECONDS)
-    return live
+    def choose(self) -> list[str]:
+        """By rank. Those that hold the most partitions are preferred, and then those with the fewest tasks."""
+        ready = self._wait_until_ready()
+        holdings = sum((partitions.count_by_worker() for partitions in self._held), Counter[str]())
+        tasks = self._client.processing()
+        ready.sort(key=lambda worker: (-holdings[worker], len(tasks.get(worker, ()))))
+        return sorted(ready[: self._size.most])  # so that the ranks of a host are contiguous
+
+    def _wait_until_ready(self) -> list[str]:
+        waiting_since = time.monotonic()
+        while True:
+            computed = all(partitions.wait(_COMPUTING_SLICE_SECONDS) for partitions in self._held)
+            health = health_by_worker(self._client, self._ttl)
+            straggling = self._stragglers.ages(health)
+            ready = [worker for worker in health if health[worker] is Health.RUNNING and worker not in straggling]
+            silent = {worker for worker in health if health[worker] is Health.SILENT}
+            waited = time.monotonic() - waiting_since
+
+            if obstacle := self._too_few(ready, health) or self._out_of_reach(silent):
+                if waited >= self._timeout:
+                    raise rdzv.Timeout(f"timed out after {self._timeout:g} s waiting for Dask workers: {obstacle}")
+            elif not computed:
+                waiting_since = time.monotonic()  # computing may take any time
+            elif not self._may_grow(len(ready), health, straggling, waited):
+                return ready
+            if self._restart(silent & straggling.keys()):
+                waiting_since = time.monotonic()
+            time.sleep(CHECK_SECONDS)
+
+    def _too_few(self, ready: Sequence[str], health: Mapping[str, Health]) -> str | None:
+        if len(ready) >= self._size.least:
+            return None
+        unfit = [
+            f"{worker} ({'a member would not stop' if state is Health.RUNNING else state.value})"
+            for worker, state in sorted(health.items())
+            if worker not in ready
+        ]
+        aside = f", not counting {', '.join(unfit)}" if unfit else ""
+        return f"the gang needs {self._size.least}, and the cluster has {len(ready)}{aside}"
+
+    def _out_of_reach(self, silent: set[str]) -> str | None:
+        holders = {worker for partitions in self._held for worker in partitions.indispensable(silent)}
+        return f"partitions are held only by silent ones: {', '.join(sorted(holders))}" if holders else None
+
+    def _may_grow(
+        self, ready: int, health: Mapping[str, Health], straggling: Mapping[str, float], waited: float
+    ) -> bool:
+        """Whether a worker that the gang has room for is likely to be back soon."""
+        if self._size.most is not None and ready >= self._size.most:
+            return False
+        if Health.PAUSED in health.values() and waited < min(_PAUSE_SECONDS, self._timeout):
+            return True
+        return any(health[worker] is Health.RUNNING and age < self._timeout for worker, age in straggling.items())
+
+    def _restart(self, frozen: set[str]) -> bool:
+        """Dask then computes their partitions again, and peers that wait on their sockets are set free."""
+        restarted = False
+        for worker in frozen - self._restart_tried:
+            self._restart_tried.add(worker)
+            if restart_if_replaceable(self._client, worker):
+                log.warning("%s was frozen and held up a gang, so it has been restarted", worker)
+                restarted = True
+            else:
+                log.warning("%s is frozen and is not safe to restart, so a gang waits for it or for Dask", worker)
+        return restarted

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,7 +10,8 @@ from typing import Any
 
 import rdzv
 from rdzv.handoff.checks import check_group, check_place, needs
-from rdzv.session.arguments import Duration, function, seconds
+from rdzv.handoff.lifetime import time_limit, whole_seconds
+from rdzv.session.arguments import Duration, function
 from rdzv.session.parting import CAUSE_SECONDS, describe_exception, format_traceback
 
 with needs("XGBoost", "xgboost"):
@@ -24,7 +24,6 @@ __all__ = ["Batches", "communicator"]
 
 Batch = dict[str, Any]
 
-_TIMEOUT_SECONDS_MAX = 2_000_000  # XGBoost polls with 32 bits of milliseconds
 _STRAGGLER_SECONDS = 1
 _FIELDS_BY_ROW = {"data", "label", "weight", "base_margin", "qid", "label_lower_bound", "label_upper_bound"}
 
@@ -36,18 +35,17 @@ def communicator(group: rdzv.Group, *, timeout: Duration | None = None) -> Itera
     `timeout` bounds the start, each of XGBoost's collectives and the end. The default is the group's.
     """
     check_group(group)
-    limit = group.timeout if timeout is None else seconds("timeout", timeout)
-    whole_seconds = max(math.ceil(min(limit, _TIMEOUT_SECONDS_MAX)), 1)
+    limit = time_limit(group, timeout)
     if collective.is_distributed():
         raise RuntimeError("this thread already has an XGBoost communicator: leave that one first")
 
     with ExitStack() as teardown:
         try:
-            tracker = teardown.enter_context(_Tracker(group, whole_seconds)) if group.rank == 0 else None
+            tracker = teardown.enter_context(_Tracker(group, whole_seconds(limit))) if group.rank == 0 else None
             context = collective.CommunicatorContext(
                 **group.broadcast(tracker.address if tracker else None, timeout=limit),
                 dmlc_task_id=str(group.rank).zfill(len(str(group.size))),  # the tracker sorts them as text
-                dmlc_timeout=whole_seconds,
+                dmlc_timeout=whole_seconds(limit),
                 dmlc_retry=1,  # the tracker is listening already, or is gone for good
             )
             collective.init(**context.args)

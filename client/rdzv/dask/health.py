@@ -1,0 +1,67 @@
+"""What Dask knows of its workers' health, and the cure for a frozen one."""
+
+from __future__ import annotations
+
+import asyncio
+import uuid
+from contextlib import suppress
+from enum import Enum
+from typing import Any
+
+from distributed.scheduler import heartbeat_interval
+
+_MISSED_HEARTBEATS = 10  # Dask's own floor for calling a worker dead
+_RESTART_SECONDS = 10
+
+
+class Health(Enum):
+    RUNNING = "running"
+    PAUSED = "paused"
+    LEAVING = "retiring"
+    SILENT = "silent"
+
+
+_BY_STATUS = {"running": Health.RUNNING, "paused": Health.PAUSED, "init": Health.PAUSED}
+
+
+def health_by_worker(client: Any, ttl: float) -> dict[str, Health]:
+    workers = client.sync(client.scheduler.identity, n_workers=-1)["workers"]
+    # Against the latest heartbeat, so that neither the driver's clock nor a stalled scheduler makes a worker silent.
+    latest = max((worker["last_seen"] for worker in workers.values()), default=0)
+    silent_before = latest - max(ttl, _MISSED_HEARTBEATS * heartbeat_interval(len(workers)))
+    return {
+        address: Health.SILENT if info["last_seen"] < silent_before else _BY_STATUS.get(info["status"], Health.LEAVING)
+        for address, info in workers.items()
+    }
+
+
+def restart_if_replaceable(client: Any, worker: str) -> bool:
+    """As Dask does after its `worker-ttl`, which is minutes. Returns whether the worker is gone."""
+    client.run_on_scheduler(_restart_if_replaceable, worker)
+    return worker not in client.nthreads()
+
+
+async def _restart_if_replaceable(address: str, dask_scheduler: Any) -> None:
+    worker = dask_scheduler.workers.get(address)
+    if worker is None or not worker.nanny or worker.actors:
+        return
+    if any(len(task.who_has) == 1 and not _can_be_computed_again(task, worker) for task in worker.has_what):
+        return
+    with suppress(OSError, asyncio.TimeoutError):  # its nanny may be out of reach too
+        await dask_scheduler.restart_workers(
+            [address], timeout=_RESTART_SECONDS, on_error="return", stimulus_id=f"rdzv-{uuid.uuid4().hex}"
+        )
+
+
+def _can_be_computed_again(task: Any, without: Any) -> bool:
+    """Not if it, or something that it needs and no other worker holds, was scattered."""
+    needed, seen = [task], {task}
+    while needed:
+        task = needed.pop()
+        if any(holder is not without for holder in task.who_has or ()):
+            continue
+        if task.run_spec is None or task.has_lost_dependencies:
+            return False
+        needed.extend(task.dependencies - seen)
+        seen |= task.dependencies
+    return True

@@ -1,0 +1,32 @@
+"""How a driver hears that its group has failed, while every member may be held in native code."""
+
+from __future__ import annotations
+
+from queue import SimpleQueue
+from typing import Any
+from weakref import WeakValueDictionary
+
+import rdzv
+
+_TOPIC = "rdzv-gang-failures"  # one for all gangs, since Dask never forgets a topic
+_ATTRIBUTES = ("rank", "member", "host", "kind", "reason", "detail", "generation")
+
+_inboxes: WeakValueDictionary[str, SimpleQueue[rdzv.GroupFailed]] = WeakValueDictionary()
+
+
+def report_failure(worker: Any, job: str, cause: rdzv.GroupFailed) -> None:
+    attributes = {name: getattr(cause, name) for name in _ATTRIBUTES}
+    worker.log_event(_TOPIC, {"job": job, "message": str(cause), "attributes": attributes})
+
+
+def open_inbox(client: Any, job: str) -> SimpleQueue[rdzv.GroupFailed]:
+    """It gets what the members of `job` report, for as long as the caller keeps it."""
+    inbox = _inboxes[job] = SimpleQueue()
+    client.subscribe_topic(_TOPIC, _deliver)  # a client has one handler for a topic, so its gangs share this one
+    return inbox
+
+
+def _deliver(event: tuple[float, dict[str, Any]]) -> None:
+    _, report = event
+    if (inbox := _inboxes.get(report["job"])) is not None:
+        inbox.put(rdzv.GroupFailed(report["message"], **report["attributes"]))
