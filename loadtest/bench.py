@@ -8,8 +8,8 @@ from importlib import import_module
 import click
 
 # Imported on demand, since no one environment need have both PyTorch and Dask.
-_MODULES = {"start-up": "start_up", "recovery": "recovery", "torchrun": "torchrun", "dask": "dask_memory"}
-_BY_DEFAULT = ("start-up", "recovery", "torchrun")
+_BY_DEFAULT = ("start-up", "recovery", "durability", "torchrun")
+_MODULES = {name: name.replace("-", "_") for name in _BY_DEFAULT} | {"dask": "dask_memory"}
 
 
 @click.command()

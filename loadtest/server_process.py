@@ -20,6 +20,10 @@ class ServerProcess:
         self.endpoint = endpoint
         self._process = psutil.Process(pid)
 
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
     def cpu_seconds(self) -> float:
         times = self._process.cpu_times()
         return times.user + times.system

@@ -13,13 +13,17 @@ _SIZES = (100, 1000, 4000)
 _SECONDS_TARGET, _MEGABYTES_TARGET = 2.0, 100
 
 
+def report_of(hosts: int, *options: str) -> dict[str, float]:
+    command = [sys.executable, "-m", "loadtest", f"--hosts={hosts}", "--barriers=0", "--json", "--quiet", *options]
+    return dict(json.loads(subprocess.check_output(command)))
+
+
 def benchmark(runs: int) -> tuple[str, dict[str, bool]]:
     """A table, and whether each target is met. Each run has a fresh driver and server."""
     reports: dict[int, list[dict[str, float]]] = {hosts: [] for hosts in _SIZES}
     for _ in range(runs):
         for hosts in _SIZES:
-            command = [sys.executable, "-m", "loadtest", "--hosts", str(hosts), "--barriers", "0", "--json", "--quiet"]
-            reports[hosts].append(json.loads(subprocess.check_output(command)))
+            reports[hosts].append(report_of(hosts))
 
     def column(hosts: int, name: str, scale: float = 1) -> list[float]:
         return [float("nan") if report[name] is None else report[name] * scale for report in reports[hosts]]

@@ -11,6 +11,7 @@ from rdzv.protocol.operations import OPERATIONS
 from rendezvous.cli.hostfile import hostfile
 from rendezvous.cli.run import run as run_command
 from rendezvous.cli.server import main as server_command
+from rendezvous.cli.token import token
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -48,11 +49,16 @@ def test_the_api_page_has_every_public_name():
 
 @pytest.mark.parametrize(
     ("command", "name"),
-    [(server_command, "docs/server.md"), (run_command, "docs/run.md"), (hostfile, "docs/backends.md")],
+    [
+        (server_command, "docs/server.md"),
+        (run_command, "docs/run.md"),
+        (hostfile, "docs/backends.md"),
+        (token, "docs/security.md"),
+    ],
 )
 def test_a_commands_page_has_every_flag(command, name):
     flags = {option.opts[0] for option in command.params} - {"--version", "command", "job"}
-    assert not {flag for flag in flags if f"| `{flag}` |" not in page(name)}
+    assert not {flag for flag in flags if not re.search(rf"^\|[^|]*`{flag}`", page(name), re.MULTILINE)}
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
@@ -75,3 +81,10 @@ def test_the_backends_page_has_every_type_of_oneccl():
     from rdzv.handoff.oneccl import DATA_TYPES, REDUCTIONS
 
     assert not {name for name in (*DATA_TYPES, *REDUCTIONS) if f"`{name}`" not in page("docs/backends.md")}
+
+
+def test_each_promise_names_tests_that_exist():
+    sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    names = re.findall(r"`(test_\w+)`", page("docs/reliability.md"))
+    assert names
+    assert not [name for name in names if f"def {name}(" not in sources]

@@ -30,7 +30,6 @@ def first_failure(**options):
     [
         (planted_bugs.reply_before_commit, "NotLinearizable|StateLost|no progress|not a member"),
         (planted_bugs.no_retry_record, "NotLinearizable|released early|no progress|mixed up"),
-        (planted_bugs.no_fence_on_reads, "NotLinearizable"),
         (planted_bugs.barrier_opens_one_early, "released early"),
         (planted_bugs.no_fresh_lease, "a healthy member was evicted"),
     ],

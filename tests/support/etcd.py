@@ -6,7 +6,7 @@ import urllib.request
 from base64 import b64decode, b64encode
 from contextlib import suppress
 
-from rdzv.host import free_port
+from loadtest.etcd import VARIABLES, cluster_commands
 from tests.support.programs import need
 from tests.support.waiting import wait_until
 
@@ -16,25 +16,13 @@ class Etcd:
         """`tls` is a `Certificates`, and then clients must show one too."""
         need("etcd")
         self._processes, self._context = processes, None
-        ports = set()
-        while len(ports) < 2 * members:
-            ports.add(free_port())
-        self.urls = [f"{'https' if tls else 'http'}://127.0.0.1:{ports.pop()}" for _ in range(members)]
-        peers = [f"http://127.0.0.1:{port}" for port in ports]
-        cluster = ",".join(f"etcd{index}={peer}" for index, peer in enumerate(peers))
         if tls:
             flags += ("--client-cert-auth", f"--trusted-ca-file={tls.ca}")
             flags += (f"--cert-file={tls.server}", f"--key-file={tls.server}")
             self._context = ssl.create_default_context(cafile=tls.ca)
             self._context.load_cert_chain(tls.client)
-        self._commands = [
-            [
-                *("etcd", f"--name=etcd{index}", f"--initial-cluster={cluster}", *flags),
-                *(f"--listen-client-urls={url}", f"--advertise-client-urls={url}"),
-                *(f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}"),
-            ]
-            for index, (url, peer) in enumerate(zip(self.urls, peers, strict=True))
-        ]
+        commands = cluster_commands(processes.folder, members, "https" if tls else "http")
+        self.urls, self._commands = list(commands), [[*command, *flags] for command in commands.values()]
         self.members = [None] * members
         self.start(*range(members))
 
@@ -44,7 +32,7 @@ class Etcd:
 
     def start(self, *indexes):
         for index in indexes:
-            self.members[index] = self._processes.start(*self._commands[index], env={"ETCD_UNSUPPORTED_ARCH": "arm64"})
+            self.members[index] = self._processes.start(*self._commands[index], env=VARIABLES)
         for index in indexes:
             wait_until(lambda index=index: self._answers(index))
 
