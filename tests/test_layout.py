@@ -7,7 +7,7 @@ import pytest
 from tests.support.processes import ROOT
 
 INPUT_AND_OUTPUT = {"asyncio", "socket", "select", "threading", "time", "pathlib", "sqlite3", "subprocess"}
-SERVICE = {f"rendezvous.{layer}" for layer in ("cli", "agent", "server", "journal")}
+SERVICE = {f"rendezvous.{layer}" for layer in ("cli", "agent", "server", "web", "journal")}
 
 
 def imports_of(folder):
@@ -30,6 +30,7 @@ def imports_of(folder):
         ("rendezvous/core", {*INPUT_AND_OUTPUT, *SERVICE, "os", "random", "pydantic", "rdzv.session"}),
         ("rendezvous/journal", SERVICE - {"rendezvous.journal"}),
         ("rendezvous/agent", {"rendezvous.cli"}),
+        ("rendezvous/web", {"rendezvous.cli", "rendezvous.agent"}),
         ("rendezvous/server", {"rendezvous.cli", "rendezvous.agent"}),
     ],
 )

@@ -6,6 +6,8 @@ import os
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
+from rdzv.protocol.endpoints import parse_endpoints
+
 if TYPE_CHECKING:
     import ssl
 
@@ -38,7 +40,7 @@ def read_tls(given: TlsArgument) -> Tls | None:
     if not isinstance(given, Tls):
         raise TypeError(f"tls must be True, False, the path of a CA file or an rdzv.Tls, not {type(given).__name__}")
     ca, cert, key = (None if file is None else os.path.abspath(os.path.expanduser(file)) for file in given[:3])
-    settings = Tls(ca, cert, key, given.server_name)
+    settings = Tls(ca, cert, key, given.server_name and _host_name(given.server_name))
     client_context(settings)
     return settings
 
@@ -91,6 +93,14 @@ def new_context(settings: Tls, *, for_server: bool = False) -> ssl.SSLContext:
 @lru_cache(maxsize=8)
 def _cached_context(settings: tuple[str | None, ...], versions: tuple[int, ...]) -> ssl.SSLContext:
     return new_context(Tls(*settings))
+
+
+def _host_name(text: str) -> str:
+    try:
+        (endpoint,) = parse_endpoints(text)
+    except (ValueError, TypeError):
+        raise ValueError(f"the TLS server_name must be a host name or an address, not {text!r}") from None
+    return endpoint.host
 
 
 def _modified_at(file: File) -> int:

@@ -18,6 +18,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from urllib.parse import quote
 
+from rendezvous.terminal import harmless
+
 STDOUT, STDERR = 1, 2
 
 _READ_BYTES = _LINE_BYTES_MAX = 64 * 1024
@@ -26,7 +28,6 @@ _FOLDER_NAME_LENGTH_MAX = 200
 _BACKLOG_READS_MAX = 16
 _LOOK_AGAIN_SECONDS = 0.5
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\n|\r)")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -42,8 +43,7 @@ class Console:
 
     def say(self, text: str) -> None:
         """Returns at once. The text may come from another host, so it gets no control over the terminal."""
-        harmless = _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
-        self._messages.put(f"rdzv: {harmless}\n".encode(errors="backslashreplace"))
+        self._messages.put(f"rdzv: {harmless(text)}\n".encode(errors="backslashreplace"))
 
     def write(self, descriptor: int, data: bytes) -> None:
         with self._lock, suppress(OSError):  # the reader of our output may go; the job need not

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,23 +11,33 @@ from pathlib import Path
 import click
 
 import rdzv
+from rdzv import launchers
 from rdzv.blocking.link import Link
 from rdzv.session import parting
-from rdzv.session.arguments import parse_seconds
+from rdzv.session.arguments import given_or_environment, parse_seconds
 from rdzv.session.options import session_options
+from rendezvous.terminal import harmless
 
 HELP_OPTIONS = {"help_option_names": ["-h", "--help"]}
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+JOB_OPTION = click.option("--job", help="The job's name.  [default: RDZV_JOB, else the launcher's]")
 
-JOB_FAILED = 1
+JOB_FAILED, USAGE, TIMED_OUT, UNAVAILABLE, REFUSED, NOT_ALLOWED, UNKNOWN_JOB = range(1, 8)
+
+
+class UnknownJob(rdzv.Error):
+    pass
+
+
 _EXIT_CODES: dict[type[rdzv.Error], int] = {
-    rdzv.Timeout: 3,
-    rdzv.Unavailable: 4,
-    rdzv.StateLost: 4,
-    rdzv.Conflict: 5,
-    rdzv.LimitError: 5,
-    rdzv.InvalidRequest: 5,
-    rdzv.AuthError: 6,
+    rdzv.Timeout: TIMED_OUT,
+    rdzv.Unavailable: UNAVAILABLE,
+    rdzv.StateLost: UNAVAILABLE,
+    rdzv.Conflict: REFUSED,
+    rdzv.LimitError: REFUSED,
+    rdzv.InvalidRequest: REFUSED,
+    rdzv.AuthError: NOT_ALLOWED,
+    UnknownJob: UNKNOWN_JOB,
 }
 
 
@@ -40,8 +51,10 @@ def read_token(token_file: Path | None) -> str | None:
         return os.environ.get("RDZV_TOKEN", "").strip() or None
     try:
         token = token_file.read_text("utf-8-sig").strip()
-    except (OSError, UnicodeError) as error:
-        raise click.UsageError(f"cannot read {token_file} as UTF-8 text ({type(error).__name__})") from None
+    except OSError as error:
+        raise click.UsageError(f"cannot read the token file {token_file}: {error.strerror}") from None
+    except UnicodeError:
+        raise click.UsageError(f"cannot read {token_file} as UTF-8 text") from None
     if not token:
         raise click.UsageError(f"{token_file} holds no token")
     return token
@@ -67,33 +80,50 @@ def tls_options(command: Callable[..., None]) -> Callable[..., None]:
     return click.option("--tls", is_flag=True, expose_value=False, callback=export, help=text)(command)
 
 
-def client_options(command: Callable[..., None]) -> Callable[..., None]:
+def client_options(timeout: float) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """The options that `session_on` takes."""
-    options = [
+    options: list[Callable[[Callable[..., None]], Callable[..., None]]] = [
         click.option("--endpoint", help="The server.  [default: RDZV_ENDPOINT, else 127.0.0.1:29400]"),
-        click.option("--token-file", type=EXISTING_FILE, help="File with the secret.  [default: RDZV_TOKEN]"),
+        click.option("--token-file", type=EXISTING_FILE, help="File with the token.  [default: RDZV_TOKEN]"),
+        tls_options,
         click.option(
-            "--timeout", type=parse_seconds, default="600", show_default=True, metavar="SECONDS", help="Longest wait."
+            "--timeout",
+            type=parse_seconds,
+            default=str(timeout),
+            show_default=True,
+            metavar="SECONDS",
+            help="Longest wait.",
         ),
     ]
-    command = tls_options(command)
-    for option in reversed(options):
-        command = option(command)
-    return command
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
 
 
 @contextmanager
 def session_on(job: str | None, endpoint: str | None, token_file: Path | None, timeout: float) -> Iterator[Link]:
-    """A session of a short command, which says why it waits. An error ends the command in one line and a code."""
+    """A session of a short command, which says why it waits. Whatever ends it early is a message and an exit code."""
+    if not (given_or_environment(job, "RDZV_JOB") or launchers.job_name()):
+        raise click.UsageError("the job has no name: give one, or set RDZV_JOB")
+    link = None
     try:
-        options = session_options(job, endpoint, read_token(token_file), None, timeout)
-    except ValueError as error:
-        raise click.UsageError(str(error)) from None
-    link = Link(options._replace(on_wait=lambda text: click.echo(f"rdzv: {text}", err=True)))
-    try:
+        link = Link(session_options(job, endpoint, read_token(token_file), None, timeout)._replace(on_wait=_say))
         yield link
     except rdzv.Error as error:
-        click.echo(f"rdzv: {error}", err=True)
+        _say(str(error))
         raise click.exceptions.Exit(exit_code(error)) from None
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    except KeyboardInterrupt:
+        raise click.exceptions.Exit(128 + signal.SIGINT) from None
     finally:
-        link.part(parting.closed())
+        if link is not None:
+            link.part(parting.closed())
+
+
+def _say(text: str) -> None:
+    click.echo(f"rdzv: {harmless(text)}", err=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from rdzv.protocol.messages import Member
-from rdzv.session.group_operations import live_members
+from rdzv.session.status_operations import live_members
 from rendezvous.cli.common import client_options, session_on
 
 _LINES = {"openmpi": "{host} slots={slots}", "mpich": "{host}:{slots}"}
@@ -19,7 +19,7 @@ _HOST = re.compile(r"\w[\w.%:-]*|::[\w.:]+", re.ASCII)  # anything else could pa
 
 @click.command()
 @click.argument("job", required=False)
-@client_options
+@client_options(timeout=600)
 @click.option(
     "--format",
     "dialect",

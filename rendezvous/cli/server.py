@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import logging
+import os
 import signal
 from pathlib import Path
 from typing import Any, get_args
 
 import click
-from pydantic import ByteSize, ValidationError, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import ByteSize, ValidationError
 
 import rdzv
 from rendezvous.cli.common import EXISTING_FILE, HELP_OPTIONS, read_token
+from rendezvous.cli.config_file import read_config
+from rendezvous.cli.logs import LOG_FORMATS, log_to_stderr
 from rendezvous.journal import BadState
 from rendezvous.server.driver import log
 from rendezvous.server.listeners import CannotListen
@@ -23,22 +24,6 @@ from rendezvous.server.system import calm_garbage_collector, new_event_loop
 
 _PREFIX = "RDZV_SERVER_"
 _METAVARS = {ByteSize: "SIZE", float: "SECONDS", str: "TEXT", Path: "PATH"}
-
-
-class DaemonSettings(BaseSettings, Settings):
-    model_config = SettingsConfigDict(env_prefix=_PREFIX, env_ignore_empty=True)
-
-    @field_validator("port", mode="before")
-    @classmethod
-    def _not_a_service_link(cls, port: Any) -> Any:
-        """Kubernetes sets RDZV_SERVER_PORT=tcp://ADDRESS:PORT in every pod beside a Service named rdzv-server."""
-        is_link = isinstance(port, str) and port.startswith("tcp://")
-        return Settings.model_fields["port"].default if is_link else port
-
-    @field_validator("insecure", "etcd_keep_history", mode="before")
-    @classmethod
-    def _without_spaces(cls, flag: Any) -> Any:
-        return flag.strip() if isinstance(flag, str) else flag
 
 
 def _setting_options() -> list[click.Parameter]:
@@ -59,20 +44,23 @@ def _setting_options() -> list[click.Parameter]:
 
 @click.command(params=_setting_options(), context_settings=HELP_OPTIONS)
 @click.option(
-    "--token-file",
-    type=EXISTING_FILE,
-    envvar=f"{_PREFIX}TOKEN_FILE",
-    help="File with the secret that clients must give.  [default: RDZV_TOKEN, if set]",
+    "--token-file", metavar="PATH", help="File with the secret that clients must give.  [default: RDZV_TOKEN]"
 )
+@click.option("--log-format", metavar="plain|json", help="One line for each event, on stderr.  [default: plain]")
+@click.option("--config", type=EXISTING_FILE, envvar=f"{_PREFIX}CONFIG", help="A TOML file with any of these options.")
 @click.version_option(rdzv.__version__, prog_name="rdzv-server")
-def main(token_file: Path | None, **flags: str | bool | None) -> None:
+def main(config: Path | None, **flags: str | bool | None) -> None:
     """Serve rdzv: the place where the workers of a distributed job meet.
 
     Prints "listening on HOST:PORT" when ready, and stops cleanly on SIGTERM. Each option can also be set as a
-    variable: --max-job-bytes is RDZV_SERVER_MAX_JOB_BYTES.
+    variable: --max-job-bytes is RDZV_SERVER_MAX_JOB_BYTES. A flag wins over a variable, and that over --config.
     """
-    settings = _read_settings({name: value for name, value in flags.items() if value is not None}, token_file)
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    given = _given_options(flags, config)
+    log_format, source = given.pop("log_format", ("plain", ""))
+    if (log_format := str(log_format).strip().lower()) not in LOG_FORMATS:
+        raise click.UsageError(f"{source}: {log_format!r} is not {' or '.join(LOG_FORMATS)}")
+    settings = _settings_from(given)
+    log_to_stderr(log_format)
     calm_garbage_collector()
     loop = new_event_loop()
     try:
@@ -83,21 +71,31 @@ def main(token_file: Path | None, **flags: str | bool | None) -> None:
         loop.close()
 
 
-def _read_settings(given: dict[str, Any], token_file: Path | None) -> Settings:
+def _given_options(flags: dict[str, str | bool | None], config: Path | None) -> dict[str, tuple[Any, str]]:
+    """Each value, with where it came from."""
+    in_file = {} if config is None else read_config(config, list(flags))
+    given = {name: (value, f"{config}: {flag_of(name)[2:]}") for name, value in in_file.items()}
+    for name, flag in flags.items():
+        variable = _PREFIX + name.upper()
+        text = os.environ.get(variable, "").strip()
+        # Kubernetes sets RDZV_SERVER_PORT=tcp://ADDRESS:PORT in every pod beside a Service named rdzv-server.
+        if text and not (name.endswith("port") and text.startswith("tcp://")):
+            given[name] = text, variable
+        if flag is not None:
+            given[name] = flag, flag_of(name)
+    return given
+
+
+def _settings_from(given: dict[str, tuple[Any, str]]) -> Settings:
+    token_file = Path(os.path.expanduser(str(given.pop("token_file")[0]).strip())) if "token_file" in given else None
     if token := read_token(token_file):
-        given["token"] = token
+        given["token"] = token, str(token_file or "RDZV_TOKEN")
     try:
-        return DaemonSettings(**given)
+        return Settings.model_validate({name: value for name, (value, _) in given.items()})
     except ValidationError as error:
         problem = error.errors()[0]
-        text = problem["msg"].removeprefix("Value error, ")
-        if not problem["loc"]:
-            raise click.UsageError(text) from None
-        name = str(problem["loc"][0])
-        source = flag_of(name) if name in given else _PREFIX + name.upper()
-        if name == "token":
-            source = str(token_file or "RDZV_TOKEN")
-        raise click.UsageError(f"{source}: {text}") from None
+        source = f"{given[str(problem['loc'][0])][1]}: " if problem["loc"] else ""
+        raise click.UsageError(source + problem["msg"].removeprefix("Value error, ")) from None
 
 
 async def _serve_until_signal(server: Server) -> None:
@@ -109,9 +107,11 @@ async def _serve_until_signal(server: Server) -> None:
         click.echo(f"listening on {server.address}")
         if server.tcpstore_address is not None:
             click.echo(f"TCPStore protocol on {server.tcpstore_address}")
+        if server.http_address is not None:
+            click.echo(f"status page on {'https' if server.settings.tls_cert else 'http'}://{server.http_address}/")
         server.role.failure.add_done_callback(lambda _: stop.set())
         await stop.wait()
-        log.info("stopping")
+        log.info("stopping", extra={"event": "stopping"})
     if server.role.failure.done():
         raise server.role.failure.result()
 

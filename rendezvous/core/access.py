@@ -38,10 +38,13 @@ class Access:
     def opens_all(self, token: str | None) -> bool:
         return self._token is None or (token is not None and hmac.compare_digest(_digest(token), self._digest))
 
-    def check(self, token: str | None, job: str, *, is_open: bool = False) -> None:
-        """An expiry does not end a session that `is_open`, or a job would not survive its next reconnection."""
+    def check(self, token: str | None, job: str, *, is_open: bool = False) -> bool:
+        """Raises unless the token opens the job, and returns whether it opens all.
+
+        An expiry does not end a session that `is_open`, or a job would not survive its next reconnection.
+        """
         if self._token is None or self.opens_all(token):
-            return
+            return True
         if token is None:
             raise AuthError("the server needs a token: pass token=, or set RDZV_TOKEN")
         parts = _JOB_TOKEN.fullmatch(token)
@@ -52,6 +55,7 @@ class Access:
             raise AuthError(f"the server did not accept the token for job {job!r}: it is another job's or server's")
         if expiry and not is_open and (age := self._unix_time() - expiry) >= 0:
             raise AuthError(f"the token for job {job!r} expired {age:.0f} s ago: get a new one from `rdzv token`")
+        return False
 
 
 def _digest(token: str) -> bytes:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,7 +18,9 @@ class Notice(NamedTuple):
     """A line for the log."""
 
     text: str
-    level: int = logging.INFO
+    level: int
+    event: str
+    job: str
 
 
 class HangUp(NamedTuple):

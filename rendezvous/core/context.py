@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
-import logging
+from collections import Counter
+from dataclasses import dataclass, field
 
 from rendezvous.core.alarms import Alarms
-from rendezvous.core.batch import Batch, Notice, Path, Row
+from rendezvous.core.batch import Batch, Path, Row
 from rendezvous.core.limits import Account, Limits
+
+
+@dataclass
+class Tally:
+    """What has happened since this core was made."""
+
+    generations_sealed: int = 0
+    generations_failed: Counter[str] = field(default_factory=Counter)
+    jobs_closed: Counter[str] = field(default_factory=Counter)
+    stalled_seconds: float = 0.0
 
 
 class Context:
     def __init__(self, limits: Limits) -> None:
+        self.tally = Tally()
         self.limits = limits
         self.now = 0.0
         self.batch = Batch()
@@ -36,6 +48,3 @@ class Context:
 
     def drop(self, path: Path) -> None:
         self.batch.changes.append((path, None))
-
-    def log(self, text: str, level: int = logging.INFO) -> None:
-        self.batch.notices.append(Notice(text, level))

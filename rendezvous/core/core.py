@@ -20,18 +20,22 @@ from rendezvous.core.farewells import Farewells
 from rendezvous.core.jobs import Jobs
 from rendezvous.core.leases import Leases
 from rendezvous.core.limits import ENTRY_BYTES, Limits
+from rendezvous.core.operator_requests import look
 from rendezvous.core.restore import restore
 from rendezvous.core.rows import Rows
-from rendezvous.core.sessions import PONG, Session
+from rendezvous.core.sessions import PONG, Request, Session
 
 _SESSION_OPERATIONS = frozenset({"ping", "cancel", "explain", "bye", "hello"})
 
 
 class Core:
-    def __init__(self, limits: Limits | None = None, access: Access | None = None) -> None:
+    def __init__(self, limits: Limits | None = None, access: Access | None = None, **facts: object) -> None:
+        """`facts` are what `rdzv doctor` is told of the server."""
+        self._facts = facts
         self.limits = limits or Limits()
         self.access = access or Access()
         self._context = Context(self.limits)
+        self.tally = self._context.tally
         self.jobs = Jobs(self._context)
         self.sessions: dict[bytes, Session] = {}
         self._by_connection: dict[int, Session] = {}
@@ -40,6 +44,10 @@ class Core:
         self._leases = Leases(self._context, self._cut_off, self._forget)
         self._farewells = Farewells(self._context)
         self._welcome = Reply("welcome", (VERSION, self.limits.max_frame_bytes))
+
+    @property
+    def now(self) -> float:
+        return self._context.now
 
     @property
     def next_deadline(self) -> float:
@@ -80,6 +88,7 @@ class Core:
         """The server could not listen for this long, and has left that time out of its clock."""
         self._context.now = now
         self._leases.excuse(seconds)
+        self.tally.stalled_seconds += seconds
 
     def connected(self, connection: int, now: float) -> None:
         deadline = self._strangers[connection] = now + self.limits.greeting_seconds
@@ -140,7 +149,10 @@ class Core:
         try:
             if request := session.begin(request_id, lane):
                 check_request(operation, arguments, self.limits)
-                dispatch(request, operation, arguments)
+                if operation == "status":
+                    self._look(request, *arguments)
+                else:
+                    dispatch(request, operation, arguments)
         except Error as error:
             session.send(Reply.of_error(error), request_id)
 
@@ -162,7 +174,7 @@ class Core:
         hello = hello._replace(session=session_id(hello.session))
         session = self.sessions.get(hello.session)
         known = session is not None
-        self.access.check(hello.token, hello.job, is_open=known)
+        opens_all = self.access.check(hello.token, hello.job, is_open=known)
 
         if hello.session in self._farewells or (session is not None and hello.attempt <= session.attempt):
             del self._strangers[connection]  # it was overtaken on its way by a later connection
@@ -176,6 +188,7 @@ class Core:
             self._cut_off(session)
 
         self._attach(connection, session, hello)
+        session.opens_all = opens_all
         session.send(self._welcome)
         if known:
             session.job.membership.reconnected(session)
@@ -219,6 +232,13 @@ class Core:
             self._say_goodbye(session, *arguments)
         else:
             raise InvalidRequest("hello may be sent only once on a connection")
+
+    def _look(self, request: Request, view: str, *options: Any) -> None:
+        if view != "server":
+            look(request, self.jobs, view, *options)
+            return
+        limits = {name: getattr(self.limits, name) for name in ("descriptors", "max_job_members")}
+        request.answer(Reply("ok", {**self._facts, **limits, "connections": len(self._by_connection)}))
 
     def _say_goodbye(self, session: Session, kind: FailureKind | None, reason: str) -> None:
         assert session.connection is not None

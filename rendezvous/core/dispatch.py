@@ -10,6 +10,7 @@ from rdzv.protocol.messages import JOB_STORE, LIVE_GENERATION, Profile, Terms
 from rdzv.protocol.operations import check_arguments, check_join
 from rendezvous.core.generation import Member
 from rendezvous.core.limits import Limits, past_limit
+from rendezvous.core.operator_requests import abort_job
 from rendezvous.core.sessions import OK, Request
 from rendezvous.core.store_requests import StoreRequests
 
@@ -30,13 +31,20 @@ def check_request(operation: str, arguments: list[Any], limits: Limits) -> None:
 
 def dispatch(request: Request, operation: str, arguments: list[Any]) -> None:
     """Answer the request or park it. An `Error` raised here has changed nothing."""
+    job = request.session.job
     if operation == "join":
         _join(request, arguments)
-        return
-    if operation == "history":
-        request.answer(request.session.job.failures())
-        return
-    number, *rest = arguments
+    elif operation == "history":
+        request.answer(job.failures())
+    elif operation == "meet":
+        job.meetings.meet(request, *arguments)
+    elif operation == "abort_job":
+        abort_job(request, *arguments)
+    else:
+        _on_generation(request, operation, arguments[0], arguments[1:])
+
+
+def _on_generation(request: Request, operation: str, number: int, rest: list[Any]) -> None:
     if operation == "pmi":
         _on_pmi(request, number, rest)
     elif operation == "members" and number == LIVE_GENERATION:

@@ -18,6 +18,7 @@ from rdzv.protocol.messages import Member as MemberRow
 from rdzv.protocol.messages import Profile
 from rdzv.protocol.ranges import format_ranges, to_ranges
 from rendezvous.core.alarms import Alarm
+from rendezvous.core.batch import Path
 from rendezvous.core.causes import MOMENT_SECONDS, Cause
 from rendezvous.core.pmi import Pmi
 from rendezvous.core.rounds import Rounds
@@ -64,7 +65,8 @@ class Generation:
         self._membership = membership
         self.context = job.context
         self.number = number
-        self.path = (*job.path, "generation")
+        self.lateness = membership.lateness
+        self.path: Path = (*job.path, "generation")
         self.members: list[Member] = []
         self.store = StoreRequests(job.context, (*self.path, "store"), job.account)
         self.rounds = Rounds(self, job.account)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from functools import partial
 
@@ -9,11 +10,12 @@ from rdzv.protocol.errors import GroupFailed, JobClosed
 from rdzv.protocol.framing import Reply
 from rdzv.protocol.messages import Profile
 from rendezvous.core.alarms import Alarm
-from rendezvous.core.batch import Path
+from rendezvous.core.batch import Notice, Path
 from rendezvous.core.causes import Cause, closed_with_parent
 from rendezvous.core.context import Context
 from rendezvous.core.generation import Generation
 from rendezvous.core.limits import ENTRY_BYTES, Account
+from rendezvous.core.meetings import Meetings
 from rendezvous.core.membership import Membership
 from rendezvous.core.sessions import KeptReplies, Session
 from rendezvous.core.store_requests import StoreRequests
@@ -48,6 +50,7 @@ class Job:
         self.last_generation = last_generation
         self.history: dict[int, Reply] = {}  # how the latest generations ended
         self.outcome: Reply | None = None
+        self.meetings = Meetings(context)
         self.membership = Membership(self)
 
     def save(self) -> None:
@@ -63,6 +66,9 @@ class Job:
     @property
     def session_count(self) -> int:
         return len(self.sessions) + sum(len(child.sessions) for child in self.children.values())
+
+    def log(self, event: str, text: str, level: int = logging.INFO) -> None:
+        self.context.batch.notices.append(Notice(f"{self.title}: {text}", level, event, self.name))
 
     def next_generation(self) -> int:
         """Workers start at their agents' number and share their counter, so that they can fence writes by it."""
@@ -135,6 +141,9 @@ class Job:
         self.outcome = outcome
         self.save()
         self.store.clear(outcome)
+        self.meetings.fail_all(outcome)
+        if self.parent is None:
+            self.context.tally.jobs_closed["failed" if outcome.payload[2]["failed"] else "finished"] += 1
         for session in self.sessions:
             if session.applied and session.outcome is None:
                 session.outcome = outcome

@@ -7,12 +7,13 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from rdzv.protocol.errors import Conflict, FailureKind, JobClosed
+from rdzv.protocol.errors import Conflict, FailureKind, GroupFailed, JobClosed
 from rdzv.protocol.framing import Reply
 from rdzv.protocol.messages import Profile, Terms
 from rendezvous.core.alarms import Alarm
 from rendezvous.core.causes import Cause, closed_with_parent
 from rendezvous.core.generation import Generation, Member, ended_event
+from rendezvous.core.lateness import Lateness
 from rendezvous.core.lobby import Candidate, Lobby
 from rendezvous.core.onlookers import Onlookers
 from rendezvous.core.ranks import assign_seats, order_members
@@ -38,6 +39,8 @@ class Membership:
         self.generation: Generation | None = None  # the latest, until the next is sealed
         self.lobby = Lobby()
         self.onlookers = Onlookers(job.title)
+        self.lateness = Lateness()
+        self.gathering_since = 0.0  # when the wait for the next generation began
         self.seated: dict[str, Member] = {}  # members of the latest generation that still have a right to a seat
         self.last_ranks: dict[str, int] = {}
         self._awaited: dict[str, Member] = {}  # the seated who have not asked for the next generation
@@ -80,6 +83,19 @@ class Membership:
             self.job.tell_parent(cause, member.profile, final)
             self._close_as_failed(cause.describe(member.profile), detail)
 
+    def abort_from_outside(self, reason: str) -> None:
+        text, generation = f"an operator aborted it{': ' * bool(reason)}{reason}", self.generation
+        if generation is not None and generation.live:
+            message = f"generation {generation.number} of {self.job.title} ended: {text}"
+            ending = Reply.of_error(GroupFailed(message, kind="aborted", reason=text, generation=generation.number))
+            self.job.record_ending(generation, ending)
+            generation.end(ending)
+            self._context.tally.generations_failed["aborted"] += 1
+        elif generation is not None:
+            generation.announce()  # its first cause stands, and may close the job by itself
+        if self.terms is not None or self.job.meetings.open:
+            self._close_as_failed(text, "")
+
     def withdraw(self, candidate: Candidate, gave_up: bool) -> None:
         session, name = candidate.session, candidate.profile.name
         session.candidate = None
@@ -100,13 +116,17 @@ class Membership:
         if self.generation is not None and self.generation.live:
             size = len(self.generation.members)
             return Holdup(f"{opening}: a spare for now, beside the {size} of generation {self.generation.number}")
-        text, missing = self.lobby.roll_call(candidate.terms, self.last_ranks)
+        holdup = self.who_is_missing(candidate.terms)
+        return holdup._replace(text=f"{opening}: {holdup.text}")
+
+    def who_is_missing(self, terms: Terms) -> Holdup:
+        text, missing = self.lobby.roll_call(terms, self.last_ranks)
         first_awaited = zip(self._awaited.values(), range(DETAILED_MEMBERS), strict=False)
         absent = [member.as_absentee() for member, _ in first_awaited]
         if absent:
             seats = listing(map(describe_absentee, absent), len(self._awaited), separator="\n  ")
             text += f"; seats are kept for:\n  {seats}"
-        return Holdup(f"{opening}: {text}", missing, absent)
+        return Holdup(text, missing, absent)
 
     def close(self, request: Request, member: Member) -> None:
         member.generation.close(request, member)
@@ -162,8 +182,10 @@ class Membership:
         ending = Reply.of_error(cause.as_error(self.job.title, generation.number, culprit))
         self.job.record_ending(generation, ending)
         generation.end(ending)
-        self._context.log(
-            f"{self.job.title}: generation {generation.number} ended: "
+        self._context.tally.generations_failed[cause.kind] += 1
+        self.job.log(
+            "generation_ended",
+            f"generation {generation.number} ended: "
             + cause._replace(reason=cause.reason and quote(cause.reason)).describe(culprit),
             logging.WARNING if cause.spends_restart else logging.INFO,
         )
@@ -183,6 +205,7 @@ class Membership:
 
     def keep_seats(self) -> None:
         assert self.terms is not None
+        self.gathering_since = self._context.now
         self._seats_kept_until = self._context.now + self.terms.rejoin_timeout
         self._context.alarms.set(self._seal_alarm, self._context.now)
 
@@ -193,7 +216,7 @@ class Membership:
             request.answer(OK)
         self.job.record_ending(generation, outcome)
         generation.end(outcome, already_told=listeners)
-        self._context.log(f"{self.job.title}: finished in generation {generation.number}")
+        self.job.log("job_finished", f"finished in generation {generation.number}")
         self._close(outcome)
 
     def end_with_parent(self, ending: Reply) -> None:
@@ -204,7 +227,7 @@ class Membership:
         self._close(Reply.of_error(closed_with_parent(self.job.title, ending)))
 
     def _close_as_failed(self, reason: str, detail: str, when: str = "") -> None:
-        self._context.log(f"{self.job.title}: failed{when}: {quote(reason)}", logging.WARNING)
+        self.job.log("job_failed", f"failed{when}: {quote(reason)}", logging.WARNING)
         self._close(Reply.of_error(JobClosed(f"{self.job.title} failed{when}: {reason}", True, reason, detail)))
 
     def _close(self, outcome: Reply) -> None:
@@ -224,6 +247,7 @@ class Membership:
         self.seated, self._awaited, self.last_ranks = {}, {}, {}
         self._seats_kept_until, self._last_call_ends_at = math.inf, None
         self.lobby.forget_past()
+        self.lateness.keep_only(())
         self._context.alarms.cancel(self._seal_alarm)
         self._context.alarms.cancel(self._waiting_alarm)
         self.job.save()
@@ -233,7 +257,7 @@ class Membership:
     def _admit(self, candidate: Candidate) -> None:
         session, profile = candidate.session, candidate.profile
         if self.terms is None:
-            self.terms = candidate.terms
+            self.terms, self.gathering_since = candidate.terms, self._context.now
         if rival := rival_of(candidate, self, self.terms):
             # The holder may be dead and not yet known to be. It keeps what it has by answering.
             holder, conflict = rival
@@ -347,12 +371,15 @@ class Membership:
         lobby.forget_past()
         self._seats_kept_until, self._last_call_ends_at, self._waiting_told = math.inf, None, 0
         self._tell_standby(lobby.candidates.values(), True)
-        context.log(
-            f"{self.job.title}: generation {generation.number} sealed with {size} members, "
-            f"{seats[0].world_size} workers and {len(lobby)} spares"
+        context.tally.generations_sealed += 1
+        self.lateness.keep_only(self.seated)
+        self.job.log(
+            "generation_sealed",
+            f"generation {generation.number} sealed with {size} members, "
+            f"{seats[0].world_size} workers and {len(lobby)} spares",
         )
         if seats[0].warning:
-            context.log(f"{self.job.title}: {seats[0].warning}", logging.WARNING)
+            self.job.log("address_warning", seats[0].warning, logging.WARNING)
 
     def _tell_standby(self, candidates: Iterable[Candidate], standby: bool) -> None:
         for candidate in candidates:

@@ -7,6 +7,7 @@ and a job may use any number of names.
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from itertools import pairwise
@@ -16,6 +17,7 @@ from rdzv.protocol.errors import Absentee, Conflict, InvalidRequest, LimitError
 from rdzv.protocol.framing import Reply
 from rdzv.protocol.ranges import format_ranges, from_ranges, in_ranges, to_ranges
 from rendezvous.core.collectives import Collective
+from rendezvous.core.lateness import LATE_SECONDS
 from rendezvous.core.limits import ENTRY_BYTES, Account
 from rendezvous.core.sessions import OK, Holdup, Request, Wait
 from rendezvous.core.wording import DETAILED_MEMBERS, listing, who
@@ -50,6 +52,8 @@ class Round(Wait):
         self.parts: dict[int, Sequence[bytes]] = {}
         self.refusal: Reply | None = None  # once set, what everyone gets, including those still to come
         self.weight = 0
+        self.opened_at = generation.context.now
+        self.half_full_at = math.inf
         self._absent_in_order: tuple[list[int], list[int]] | None = None
 
     def save(self) -> None:
@@ -180,6 +184,8 @@ class Rounds:
                 raise
             round_.weight += weight
         round_.arrive(member.rank, request, parts)
+        if 2 * len(round_.absent) <= round_.size:
+            self._note_lateness(round_, member)
 
         if collective and round_.collective and not round_.refusal and not collective.matches(round_.collective):
             round_.refusal = Reply.of_error(collective.conflict_with(round_.collective))
@@ -188,6 +194,12 @@ class Rounds:
             round_.answer_all(round_.refusal)
         if not round_.absent:
             self._release(round_)
+
+    def _note_lateness(self, round_: Round, member: Member) -> None:
+        now = self._context.now
+        round_.half_full_at = min(round_.half_full_at, now)
+        if now - round_.half_full_at > LATE_SECONDS:
+            self._generation.lateness.note(member.profile.name, now - round_.half_full_at)
 
     def _start_checked(self, member: Member, key: RoundKey, collective: Collective | None) -> Round:
         members, ranges = self._generation.members, key.ranges

@@ -121,6 +121,7 @@ class Session:
         "lane_bytes",
         "lanes",
         "member",
+        "opens_all",
         "outcome",
         "path",
         "reconnect_grace",
@@ -140,6 +141,7 @@ class Session:
 
         self.connection: int | None = None
         self.attempt = 0
+        self.opens_all = False  # by the token of its present connection
         self.address = ""
         self.heard_at = self.disconnected_at = self.context.now
         self.told_at = -math.inf

@@ -11,6 +11,7 @@ transaction that runs only while the leader key is the very one that this server
 from __future__ import annotations
 
 import asyncio
+import logging
 import ssl
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -22,6 +23,8 @@ from rendezvous.journal.storage import FORMAT_VERSION, Piece, StorageLost, check
 
 T = TypeVar("T")
 
+
+log = logging.getLogger("rendezvous")
 
 _POLL_SECONDS = 0.1
 _PATIENCE_SECONDS_MIN, _PATIENCE_SECONDS_MAX = 1.0, 8.0
@@ -101,7 +104,9 @@ class EtcdStorage:
                     yield key, decoded(item.get("value", ""))
 
     async def write(self, pieces: Sequence[Piece]) -> None:
-        for some in list(_in_groups(pieces, lambda piece: len(piece[1]), _REQUEST_BYTES, _OPERATIONS_MAX)) or [[]]:
+        if not pieces:  # not an empty transaction, which one member would answer alone, however far behind it is
+            await self._fenced({"request_range": {"key": self._leader_key, "count_only": True}})
+        for some in _in_groups(pieces, lambda piece: len(piece[1]), _REQUEST_BYTES, _OPERATIONS_MAX):
             puts = [_put(encoded(f"{self._journal_prefix}{key}/{len(value)}"), value) for key, value in some]
             await self._fenced(*puts)
 
@@ -146,9 +151,12 @@ class EtcdStorage:
         request = {"compare": [_created_at(self._leader_key, self._term)], "success": operations}
         patience = _PATIENCE_SECONDS_MIN
         while True:
-            with suppress(NoAnswer):
+            try:
                 answer = await self._gateway.ask("kv/txn", request, patience)
                 break
+            except NoAnswer as trouble:
+                if patience == _PATIENCE_SECONDS_MIN:
+                    log.warning("etcd is being asked again: %s", trouble, extra={"event": "storage_trouble"})
             patience = min(2 * patience, _PATIENCE_SECONDS_MAX)
             await asyncio.sleep(_POLL_SECONDS)
         if not answer.get("succeeded"):

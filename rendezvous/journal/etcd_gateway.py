@@ -13,7 +13,7 @@ from typing import Any
 
 import aiohttp
 
-from rendezvous.journal.storage import StorageFull
+from rendezvous.journal.storage import BadState, StorageFull
 
 
 class NoAnswer(Exception):
@@ -70,5 +70,8 @@ class Gateway:
         if complaint := answer.get("error") or answer.get("message"):
             if "database space exceeded" in str(complaint):
                 raise StorageFull("etcd has reached its quota (--quota-backend-bytes)")
+            if any(words in str(complaint) for words in ("too large", "larger than max", "too many operations")):
+                advice = "its --max-request-bytes and --max-txn-ops must be at least their defaults, 1.5 MiB and 128"
+                raise BadState(f"etcd refuses the journal's requests ({complaint}): {advice}")
             raise NoAnswer(str(complaint))
         return dict(answer.get("result", answer))

@@ -100,13 +100,13 @@ class SqliteStorage:
     def _acquire(self) -> None:
         if self._lock is None:
             self._take_lock()
-        if not self._is_open:
-            self._open(self._folder / FILE_NAME)
         if self._was_full:
             room = os.statvfs(self._folder)
             if room.f_bavail * room.f_frsize < _ROOM_BYTES:
                 raise StorageFull(f"the disk that holds {self.name} is full")
             self._was_full = False
+        self._close_database()  # each term checks the file anew
+        self._open(self._folder / FILE_NAME)
 
     def _take_lock(self) -> None:
         if self._folder.exists() and not self._folder.is_dir():
@@ -145,9 +145,13 @@ class SqliteStorage:
         assert self._lock is not None
         os.fsync(self._lock)
 
-    def _close(self) -> None:
+    def _close_database(self) -> None:
         if self._is_open:
+            self._is_open = False
             self._database.close()
+
+    def _close(self) -> None:
+        self._close_database()
         if self._lock is not None:
             os.close(self._lock)
 

@@ -148,8 +148,8 @@ class Driver:
                 if complaint is not None:
                     self.complaints.add(f"dropped the connection from {connection.describe_peer()}: {complaint}")
                 connection.hang_up()
-        for text, level in batch.notices:
-            log.log(level, "%s", text)
+        for text, level, event, job in batch.notices:
+            log.log(level, "%s", text, extra={"event": event, "job": job})
         for callback in after:
             callback()
 
@@ -192,7 +192,5 @@ class Driver:
         if stall := self.clock.catch_up():
             self.core.stalled(stall, self.clock.now())
             if stall >= _STALL_SECONDS_LOGGED:
-                log.warning(
-                    "the server was paused or held up for %.1f s, which counts against no lease",
-                    stall,
-                )
+                text = "the server was paused or held up for %.1f s, which counts against no lease"
+                log.warning(text, stall, extra={"event": "stalled"})

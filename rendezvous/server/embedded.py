@@ -40,6 +40,11 @@ class EmbeddedServer:
         return self.server.address.port
 
     @property
+    def http_port(self) -> int | None:
+        address = self.server.http_address
+        return None if address is None else address.port
+
+    @property
     def tcpstore_port(self) -> int | None:
         address = self.server.tcpstore_address
         return None if address is None else address.port

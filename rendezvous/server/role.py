@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable
+from functools import partial
 from typing import Any, NoReturn
 
 from rendezvous.core import Core
@@ -24,6 +25,7 @@ class Role:
     def __init__(self, new_core: Callable[[], Core], storage: Storage | None, complaints: Complaints) -> None:
         self.driver: Driver | None = None
         self.why_not = "it is starting"
+        self.is_standby = False  # whether only another server is in its way
         self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
         self._new_core = new_core
         self._storage = storage
@@ -56,24 +58,24 @@ class Role:
         try:
             while True:
                 try:
-                    await storage.acquire(self._stand_by)
+                    await storage.acquire(partial(self._note_inactive, is_standby=True))
                     await _together(storage.hold(), self._serve_term(storage))
                 except StorageLost as loss:
-                    self._stand_by(str(loss))
+                    self._note_inactive(str(loss), is_standby=False)
                 await storage.release()
                 await asyncio.sleep(_RETRY_SECONDS)
         except Exception as error:
-            self.why_not = "it has failed"
+            self.why_not, self.is_standby = "it has failed", False
             self.failure.set_result(error)
             self._settled.set()
 
     async def _serve_term(self, storage: Storage) -> NoReturn:
         journal, core = StoredJournal(storage), self._new_core()
         core.restore(await journal.load(), now=0)
-        log.info(
-            "active, with %d jobs and %d sessions from %s", len(core.jobs.by_name), len(core.sessions), storage.name
-        )
+        found = f"{len(core.jobs.by_name)} jobs and {len(core.sessions)} sessions"
+        log.info("active, with %s from %s", found, storage.name, extra={"event": "active"})
         driver = self.driver = Driver(core, journal, self._complaints)
+        self.is_standby = False
         self._settled.set()
         try:
             await _together(journal.keep_writing(), journal.keep_compacting(lambda: core.live_bytes))
@@ -81,10 +83,10 @@ class Role:
             self.driver, self.why_not = None, "its term has ended"
             driver.abandon()
 
-    def _stand_by(self, why: str) -> None:
+    def _note_inactive(self, why: str, is_standby: bool) -> None:
         if why != self.why_not:
-            log.warning("this server is not active: %s", why)
-        self.why_not = why
+            log.warning("this server is not active: %s", why, extra={"event": "not_active"})
+        self.why_not, self.is_standby = why, is_standby
         self._settled.set()
 
 

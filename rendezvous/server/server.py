@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import ipaddress
 import socket
 import ssl
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import rdzv
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.tls import Tls, new_context
 from rendezvous.core import Access, Core
@@ -26,6 +28,9 @@ from rendezvous.server.system import largest_backlog, raise_descriptor_limit
 from rendezvous.server.tcpstore_port import TcpStorePortConnection
 from rendezvous.server.tls import TlsConnection
 
+if TYPE_CHECKING:
+    from rendezvous.web.port import HttpPort
+
 _GIVE_TOKEN = "give a token (--token-file or RDZV_TOKEN), or pass --insecure"
 _NO_TOKENS = "TCPStore clients cannot give a token, so drop --tcpstore-port or pass --insecure"
 # Plain asyncio makes as many accepts a turn as the backlog that it is given, even while each fails for want of a
@@ -39,12 +44,15 @@ class Server:
 
     address: Endpoint  # as bound
     tcpstore_address: Endpoint | None = None
+    http_address: Endpoint | None = None
     role: Role
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._complaints = Complaints(log)
+        self.complaints = Complaints(log)
         self._listeners: list[asyncio.Server] = []
+        self.access = Access(settings.token.get_secret_value() if settings.token else None, time.time)
+        self._http: HttpPort | None = None
         self._tls: ssl.SSLContext | None = None
 
     @property
@@ -68,27 +76,33 @@ class Server:
     async def start(self) -> None:
         """Raises `CannotListen`, or `BadState`."""
         settings, loop = self.settings, asyncio.get_running_loop()
-        token = settings.token.get_secret_value() if settings.token else None
         descriptors, backlog = raise_descriptor_limit(), settings.backlog or largest_backlog()
         with ExitStack() as on_failure:
             # While the state is loaded, clients wait in the backlog, which costs them less than trying again.
-            def listen(port: int, loopback_only: str | None) -> list[socket.socket]:
-                sockets = bind(settings.host, port, backlog, loopback_only=None if settings.insecure else loopback_only)
+            def listen(port: int | None, loopback_only: str | None) -> list[socket.socket]:
+                restriction = None if settings.insecure else loopback_only
+                sockets = [] if port is None else bind(settings.host, port, backlog, loopback_only=restriction)
                 return [on_failure.enter_context(each) for each in sockets]
 
-            stock = [] if settings.tcpstore_port is None else listen(settings.tcpstore_port, _NO_TOKENS)
-            native = listen(settings.port, None if token else _GIVE_TOKEN)
-            self.address = Endpoint(*native[0].getsockname()[:2])
-            self.tcpstore_address = Endpoint(*stock[0].getsockname()[:2]) if stock else None
+            stock = listen(settings.tcpstore_port, _NO_TOKENS)
+            native = listen(settings.port, None if settings.token else _GIVE_TOKEN)
+            http = listen(settings.http_port, None)
+            self.address = _address_of(native)
+            self.tcpstore_address, self.http_address = (_address_of(each) if each else None for each in (stock, http))
             try:
-                if settings.tls_cert is not None:
-                    files = Tls(settings.tls_client_ca, settings.tls_cert, settings.tls_key)
-                    self._tls = new_context(files, for_server=True)
+                self._tls = self._tls_context()
                 storage = storage_for(settings, f"{socket.gethostname()}, port {self.address.port}")
             except ValueError as problem:
                 raise CannotListen(str(problem)) from None
-            new_core = partial(Core, settings.limits(descriptors), Access(token, time.time))
-            self.role = Role(new_core, storage, self._complaints)
+            facts = {
+                "version": rdzv.__version__,
+                "backlog": min(backlog, largest_backlog()),
+                "needs_token": settings.token is not None,
+                "loopback_only": ipaddress.ip_address(self.address.host).is_loopback,
+            }
+            self.role = Role(
+                partial(Core, settings.limits(descriptors), self.access, **facts), storage, self.complaints
+            )
             await self.role.start()
             on_failure.pop_all()
 
@@ -100,21 +114,39 @@ class Server:
             for listener in listeners:
                 self._listeners.append(await loop.create_server(factory, sock=listener, backlog=_ACCEPTS_A_TURN))
                 listener.listen(backlog)
-        log.info("serving on %s, with a backlog of %d and %d descriptors", self.address, backlog, descriptors)
+        if http:
+            await self._serve_http(http)
+        text = f"serving on {self.address}, with a backlog of {backlog} and {descriptors} descriptors"
+        log.info("%s", text, extra={"event": "serving"})
 
     async def stop(self) -> None:
         """Stop listening, deliver the replies that are pending, and close every connection."""
         for listener in self._listeners:
             listener.close()
+        if self._http is not None:
+            await self._http.stop()
         await self.role.stop()
-        self._complaints.summarize()
+        self.complaints.summarize()
 
     def handle_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """For a loop that the server has to itself. Out of descriptors, asyncio would log every accept."""
         if isinstance(context.get("exception"), OSError):
-            self._complaints.add(f"{context['message']}: {context['exception']}")
+            self.complaints.add(f"{context['message']}: {context['exception']}")
         else:
             loop.default_exception_handler(context)
+
+    def _tls_context(self) -> ssl.SSLContext | None:
+        files = Tls(self.settings.tls_client_ca, self.settings.tls_cert, self.settings.tls_key)
+        return None if files.cert is None else new_context(files, for_server=True)
+
+    async def _serve_http(self, sockets: list[socket.socket]) -> None:
+        from rendezvous.web.port import HttpPort  # aiohttp is slow to import
+
+        tls = self._tls_context()
+        if tls is not None and tls.verify_mode == ssl.CERT_REQUIRED:
+            tls.verify_mode = ssl.CERT_OPTIONAL  # a kubelet has none, so it is demanded route by route
+        self._http = HttpPort(self)
+        await self._http.start(sockets, tls)
 
     def _native_connection(self) -> asyncio.Protocol:
         connection: asyncio.Protocol
@@ -122,9 +154,13 @@ class Server:
             connection = InactiveConnection(self.role.why_not, self.settings.greeting_seconds)
         else:
             connection = NativeConnection(self.role.driver, self.tcpstore_address)
-        return connection if self._tls is None else TlsConnection(self._tls, connection, self._complaints.add)
+        return connection if self._tls is None else TlsConnection(self._tls, connection, self.complaints.add)
 
     def _tcpstore_connection(self) -> asyncio.Protocol:
         if self.role.driver is None:
             return InactiveConnection(None, self.settings.greeting_seconds)
         return TcpStorePortConnection(self.role.driver)
+
+
+def _address_of(sockets: list[socket.socket]) -> Endpoint:
+    return Endpoint(*sockets[0].getsockname()[:2])

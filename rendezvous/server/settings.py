@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -25,8 +26,7 @@ _ETCD_PORT = 2379
 _NEEDS = {
     "tls_key": "tls_cert",
     "tls_client_ca": "tls_cert",
-    "etcd_ca": "etcd",
-    "etcd_cert": "etcd",
+    **dict.fromkeys(("etcd_prefix", "etcd_lease_seconds", "etcd_keep_history", "etcd_ca", "etcd_cert"), "etcd"),
     "etcd_key": "etcd_cert",
 }
 
@@ -44,6 +44,9 @@ class Settings(BaseModel):
         default="127.0.0.1", min_length=1, description="Address to listen on; :: is all of IPv4 and IPv6."
     )
     port: int = Field(default=DEFAULT_PORT, ge=0, le=65535, description="Port to listen on; 0 picks a free one.")
+    http_port: int | None = Field(
+        default=None, ge=0, le=65535, description="Port for probes, metrics, the API and the page.  [default: off]"
+    )
     tcpstore_port: int | None = Field(
         default=None,
         ge=0,
@@ -123,7 +126,7 @@ class Settings(BaseModel):
     def _path_as_typed(cls, path: Any) -> Any:
         if isinstance(path, str) and not path.strip():
             raise ValueError("the path is empty")
-        return Path(path.strip()).expanduser() if isinstance(path, str) else path
+        return os.path.expanduser(path.strip()) if isinstance(path, str) else path
 
     @field_validator("etcd")
     @classmethod
@@ -140,7 +143,7 @@ class Settings(BaseModel):
         if self.state_dir is not None and self.etcd is not None:
             raise ValueError("--state-dir and --etcd are two places for one state: choose one")
         for setting, needed in _NEEDS.items():
-            if getattr(self, setting) is not None and getattr(self, needed) is None:
+            if getattr(self, setting) != Settings.model_fields[setting].default and getattr(self, needed) is None:
                 raise ValueError(f"{flag_of(setting)} needs {flag_of(needed)}")
         if (self.etcd_ca or self.etcd_cert) and "http://" in (self.etcd or ""):
             raise ValueError("with --etcd-ca or --etcd-cert, each URL of --etcd must start with https://")

@@ -92,7 +92,7 @@ def test_a_connection_that_was_given_up_changes_nothing_when_it_arrives_after_al
 
 
 @pytest.mark.parametrize(("ttl", "lease"), [(1, 15), (60, 60), (math.inf, 75)])
-def test_the_fresh_lease_outlasts_a_clients_search_for_the_new_server(world, ttl, lease):
+def test_a_fresh_lease_is_the_ttl_within_bounds(world, ttl, lease):
     gone = world.applicant("gone", 2, ttl=ttl)
     staying = world.applicant("staying", 2)
     gone.disconnect()

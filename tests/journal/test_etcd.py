@@ -187,3 +187,24 @@ def test_a_full_etcd_acknowledges_nothing(processes):
     with rdzv.Store("job", endpoint=service.endpoint) as store, pytest.raises(rdzv.Unavailable):
         store.set("large", bytes(8 * MIB), timeout=4)
     service.servers[0].expect("not active: etcd has reached its quota", "stderr")
+
+
+def test_one_member_of_etcd_cannot_vouch_for_a_read(processes):
+    """It may be cut off with a former leader, and not know of the next."""
+    etcd = Etcd(processes)
+    server = Service(processes, f"--etcd={etcd.urls[0]}", "--etcd-lease-seconds=3600").active()
+    with Wire(server.port).greet() as wire:
+        wire.call("set", 0, "key", b"old")
+        for other in etcd.members[1:]:
+            other.signal(signal.SIGSTOP)
+        wire.send("get", 0, "key", lane=1)
+        assert wire.read() is None
+    server.expect("etcd is being asked again", "stderr")
+
+
+def test_an_etcd_with_lowered_limits_is_named(processes):
+    server = Service(processes, Etcd(processes, 1, "--max-request-bytes=300000").flag).active()
+    with Wire(server.port).greet() as wire:
+        wire.send("set", 0, "key", bytes(MIB))
+        assert (wire.read(), server.wait()) == (None, 1)
+    assert "--max-request-bytes" in server.stderr.splitlines()[-1]

@@ -9,7 +9,7 @@ import pytest
 
 import rdzv
 import rendezvous
-from tests.support.processes import BIN
+from tests.support.processes import BIN, ROOT
 from tests.support.programs import need
 from tests.support.service import Service
 from tests.support.waiting import PATIENCE, in_background, join_all, on_each, wait_until
@@ -166,15 +166,28 @@ def test_lowered_limits_lose_nothing(filled, folder):
         assert len(rdzv.Store("job", endpoint=server.endpoint).get("key7")) == 600
 
 
-def test_a_backup_taken_while_it_runs_opens(service, folder, tmp_path):
+def test_the_documented_backup_works_on_a_busy_server(service, processes, folder, tmp_path):
+    need("sqlite3")
+    (command,) = (line for line in (ROOT / "docs/reliability.md").read_text().splitlines() if "sqlite3" in line)
+    (copy := tmp_path / "copy").mkdir()
     with rdzv.Store("job") as store:
-        store.set("key", b"value")
-        (copy := tmp_path / "copy").mkdir()
-        with closing(sqlite3.connect(folder / "state.db")) as source, closing(sqlite3.connect(copy / "state.db")) as to:
-            source.backup(to)
-        store.set("key", b"newer")
+        store.set("large", bytes(4 * MIB))
+        before = store.add("count")
+        backup = processes.start("sh", "-c", command.replace("DIR", str(folder)), cwd=copy)
+        while backup.process.poll() is None:
+            store.add("count")
+        backup.succeeds()
     with rendezvous.serve(state_dir=copy) as server, rdzv.Store("job", endpoint=server.endpoint) as store:
-        assert store.get("key") == b"value"
+        assert (store.get("large"), int(store.get("count")) >= before) == (bytes(4 * MIB), True)
+
+
+def test_a_file_that_is_locked_at_the_start_is_checked_all_the_same(processes, filled, folder):
+    with closing(sqlite3.connect(filled, isolation_level=None)) as database:
+        database.executescript("PRAGMA user_version = 2; BEGIN EXCLUSIVE")
+        server = processes.server(f"--state-dir={folder}")
+        server.expect("another program has locked", "stderr")
+    assert server.wait() == 1
+    assert "has format version 2" in server.stderr
 
 
 def test_a_full_disk_acknowledges_nothing_and_service_resumes_with_room(processes, folder):

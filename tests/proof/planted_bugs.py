@@ -7,6 +7,7 @@ import asyncio
 import sys
 from unittest.mock import patch
 
+from rdzv.session.route import Route
 from rendezvous.core.rounds import Round
 from rendezvous.core.sessions import Request
 from rendezvous.journal import StoredJournal
@@ -57,6 +58,10 @@ def barrier_opens_one_early():
 
 def no_fresh_lease():
     return patch("rendezvous.core.leases.Leases._grace", lambda self, session: 0.01)
+
+
+def ever_longer_connects():
+    return patch.object(Route, "connect_patience", Route.patience)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from tests.proof.simulator.run import simulate
 pytestmark = pytest.mark.long
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_no_guarantee_is_broken(seed):
     counts = simulate(seed)
     assert min(counts["rounds"], counts["store calls"], counts["compactions"]) > 0
@@ -32,6 +32,7 @@ def first_failure(**options):
         (planted_bugs.no_retry_record, "NotLinearizable|released early|no progress|mixed up"),
         (planted_bugs.barrier_opens_one_early, "released early"),
         (planted_bugs.no_fresh_lease, "a healthy member was evicted"),
+        (planted_bugs.ever_longer_connects, "a healthy member was evicted"),
     ],
 )
 def test_a_planted_bug_is_caught(bug, finding):

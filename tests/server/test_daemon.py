@@ -68,13 +68,6 @@ def test_settings_come_from_flags_over_variables(processes):
             store.set("k", bytes(2049))
 
 
-def test_a_kubernetes_service_link_is_not_taken_for_the_port(monkeypatch):
-    from rendezvous.cli.server import DaemonSettings
-
-    monkeypatch.setenv("RDZV_SERVER_PORT", "tcp://10.0.0.1:1234")
-    assert DaemonSettings().port == 29400
-
-
 def test_a_token_file_may_have_a_byte_order_mark_and_crlf(processes, tmp_path):
     (tmp_path / "token").write_bytes(b"\xef\xbb\xbfs3cret\r\n")
     daemon = processes.server("--token-file", "token")
@@ -94,7 +87,11 @@ def test_a_token_file_may_have_a_byte_order_mark_and_crlf(processes, tmp_path):
         (["--port", "http"], {}, "--port: Input should be a valid integer"),
         (["--max-job-bytes", "lots"], {}, "--max-job-bytes: could not parse"),
         ([], {"RDZV_SERVER_PORT": "70000"}, "RDZV_SERVER_PORT: Input should be less than or equal to 65535"),
-        (["--token-file", "absent"], {}, "'absent' does not exist"),
+        (["--token-file", "absent"], {}, "token file absent: No such file"),
+        (["--etcd-prefix", "/mine"], {}, "--etcd-prefix needs --etcd"),
+        (["--etcd", "a", "--state-dir", "b"], {}, "choose one"),
+        (["--etcd", "ftp://a"], {}, "--etcd: 'ftp://a' is not http://HOST:PORT"),
+        (["--log-format", "xml"], {}, "--log-format: 'xml' is not plain or json"),
         (["--token-file", "empty"], {}, "empty holds no token"),
     ],
 )

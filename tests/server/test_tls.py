@@ -80,6 +80,7 @@ def test_files_that_will_not_do_are_named_before_any_connection(files, strangers
         "junk.pem holds no certificate": junk,
         "is not that of the certificate": rdzv.Tls(None, files.client, strangers.client),
         "ca.pem must hold a TLS certificate in PEM, and also its key": rdzv.Tls(None, files.ca),
+        "server_name must be a host name": rdzv.Tls(server_name="a..b"),
         "needs its certificate too": rdzv.Tls(key=files.client),
     }
     for told, tls in mistakes.items():

@@ -165,7 +165,7 @@ class Link:
         self.session.route.connecting(time.monotonic())
         scope = f"%{peer[3]}" if len(peer) > 3 and peer[3] else ""
         connecting = self._loop.create_connection(partial(_Connection, self), peer[0] + scope, peer[1], family=family)
-        transport, connection = await _within(self.session.route.patience, connecting)
+        transport, connection = await _within(self.session.route.connect_patience, connecting)
         self._connection = connection
         try:
             own_address = host.local_address(transport.get_extra_info("sockname") or peer, peer)

@@ -232,7 +232,7 @@ class Link:
         family, peer = address
         connection = self._dialing = socket.socket(family)
         try:
-            connection.settimeout(self.session.route.patience)
+            connection.settimeout(self.session.route.connect_patience)
             connection.connect(peer)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             connection.setblocking(False)

@@ -6,7 +6,14 @@ import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rdzv.protocol.messages import DETAIL_LENGTH_MAX, REASON_LENGTH_MAX, TOKEN_LENGTH_MAX, Profile, Terms
+from rdzv.protocol.messages import (
+    DETAIL_LENGTH_MAX,
+    PAGE_LENGTH_MAX,
+    REASON_LENGTH_MAX,
+    TOKEN_LENGTH_MAX,
+    Profile,
+    Terms,
+)
 from rdzv.protocol.pmi import LINE_BYTES_MAX
 
 COLLECTIVES = ("broadcast", "broadcast_object_list", "all_gather", "gather", "scatter")
@@ -106,6 +113,14 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         "reason": _REASON.or_none(),
     },
     "history": {},
+    "status": {
+        "view": _one_of("server", "jobs", "summary", "job", "members", "barriers", "history"),
+        "workers": _FLAG,
+        "offset": _integer(0),
+        "limit": _integer(1, PAGE_LENGTH_MAX),
+    },
+    "abort_job": {"reason": _REASON},
+    "meet": {"name": _NAME, "size": _integer(1), "rank": _integer(0).or_none(), "host": _NAME},
     "members": {"generation": _GENERATION},
     "barrier": {"generation": _GENERATION, "name": _NAME, "ranks": _list_of(int)},
     "collective": {

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, MutableSequence, Sequence
 from typing import Any, cast
 
 from rdzv.protocol.errors import FailureKind, GroupFailed, error_from_wire
-from rdzv.protocol.messages import DETAIL_LENGTH_MAX, LIVE_GENERATION, REASON_LENGTH_MAX, Member, Seat
+from rdzv.protocol.messages import DETAIL_LENGTH_MAX, REASON_LENGTH_MAX, Member, Seat
 from rdzv.protocol.ranges import to_ranges
 from rdzv.session.arguments import as_text, clipped, integer
 from rdzv.session.news import News
@@ -21,7 +21,7 @@ class GroupOperations:
         self._news = news
 
     def members(self) -> Operation[list[Member]]:
-        return self._build("members", (), _decode_members)
+        return self._build("members", (), decode_members)
 
     def history(self) -> Operation[list[GroupFailed]]:
         return Operation("history", (), lambda rows: [cast(GroupFailed, error_from_wire(row)) for row in rows])
@@ -117,12 +117,7 @@ class GroupOperations:
         return [] if len(chosen) == self._seat.size else to_ranges(sorted(chosen))
 
 
-def live_members() -> Operation[list[Member]]:
-    """For a session that is no member. It waits until the job has a live generation."""
-    return Operation("members", (LIVE_GENERATION,), _decode_members)
-
-
-def _decode_members(rows: list[list[Any]]) -> list[Member]:
+def decode_members(rows: list[list[Any]]) -> list[Member]:
     return [Member(*row[: len(Member._fields)]) for row in rows]
 
 

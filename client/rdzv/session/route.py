@@ -12,6 +12,7 @@ from rdzv.protocol.errors import Outage, Unavailable
 _BACKOFF_SECONDS_MIN = 0.05
 _BACKOFF_SECONDS_MAX = 1.0
 _PATIENCE_SECONDS = 5.0
+_LAP_SECONDS = 10.0
 _STUCK_SECONDS = 0.2
 
 
@@ -34,6 +35,7 @@ class Route:
         self._step: tuple[Outage, str] | None = None  # what to blame if the attempt under way goes no further
         self._step_began_at = 0.0
         self._reached_at: float | None = None
+        self._was_reached = False
 
     @property
     def endpoint(self) -> Endpoint:
@@ -48,6 +50,11 @@ class Route:
         """Seconds for a look-up or a connect. It grows, so that a slow one is not abandoned for ever."""
         return _PATIENCE_SECONDS * min(1 + self._failures_in_a_row // len(self._endpoints), 6)
 
+    @property
+    def connect_patience(self) -> float:
+        """Once there is a session, a lap of silent hosts must fit in the fresh lease of a server that is back."""
+        return min(_PATIENCE_SECONDS, _LAP_SECONDS / len(self._endpoints)) if self._was_reached else self.patience
+
     def looking_up(self, now: float) -> None:
         self._step, self._step_began_at = ("dns", "got no answer to its DNS look-up"), now
 
@@ -59,6 +66,7 @@ class Route:
 
     def reached(self, now: float) -> None:
         self._failures.clear()
+        self._was_reached = True
         self._failures_in_a_row, self._reached_at = 0, now
         self._step, self._step_began_at = ("silence", "has gone silent"), now
 

@@ -10,6 +10,16 @@ async def server_crash(run, random):
     run.start_server(address)
 
 
+async def power_cut(run, random):
+    """The hosts answer nothing, not even with a refusal, and come back one by one."""
+    for server in run.servers.values():
+        server.machine.kill(silently=True)
+        run.world.network.cut_off.add(server.machine)
+    for address in random.sample(run.addresses, len(run.addresses)):
+        await asyncio.sleep(random.uniform(1, 70))
+        run.start_server(address)
+
+
 async def server_pause(run, random):
     seconds = random.choice([0.5, 5, 25])
     run.servers[run.some_server()].machine.paused_until = run.world.now + seconds
@@ -69,5 +79,13 @@ async def member_death(run, random):
     run.start_member()
 
 
-OF_THE_SERVICE = [server_crash, server_crash, server_pause, server_cut_off_from_storage, slow_storage, full_storage]
+OF_THE_SERVICE = [
+    server_crash,
+    server_crash,
+    power_cut,
+    server_pause,
+    server_cut_off_from_storage,
+    slow_storage,
+    full_storage,
+]
 OF_CLIENTS = [connection_reset, connection_reset, late_connection, client_cut_off, client_pause, member_death]

@@ -110,9 +110,9 @@ class Network:
 
     async def connect(self, client, address, factory):
         await asyncio.sleep(self.delay())
-        if client in self.cut_off:
-            await asyncio.Event().wait()
         server = self.servers.get(address)
+        if self.cut_off & {client, server}:
+            await asyncio.Event().wait()
         if server is None or not server.alive or server.accept is None:
             raise ConnectionRefusedError
         near, far = End(self, client), End(self, server)

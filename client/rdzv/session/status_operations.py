@@ -1,0 +1,29 @@
+"""The operations of the `rdzv` command, for a session that is no member."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rdzv.protocol.messages import LIVE_GENERATION, PAGE_LENGTH_MAX, REASON_LENGTH_MAX, Member
+from rdzv.session.arguments import clipped
+from rdzv.session.group_operations import decode_members
+from rdzv.session.operation import Operation, nothing
+
+
+def look(
+    view: str, *, of_workers: bool = False, offset: int = 0, limit: int = PAGE_LENGTH_MAX
+) -> Operation[dict[str, Any]]:
+    return Operation("status", (view, of_workers, offset, limit), dict)
+
+
+def live_members() -> Operation[list[Member]]:
+    """Waits until the job has a live generation."""
+    return Operation("members", (LIVE_GENERATION,), decode_members)
+
+
+def abort_job(reason: str) -> Operation[None]:
+    return Operation("abort_job", (clipped(reason, REASON_LENGTH_MAX),), nothing)
+
+
+def meet(name: str, size: int, rank: int | None, host: str) -> Operation[None]:
+    return Operation("meet", (name, size, rank, host), nothing)

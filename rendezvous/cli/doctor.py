@@ -1,0 +1,51 @@
+"""`rdzv doctor`: what stands between this host and a job of a given size."""
+
+from __future__ import annotations
+
+import json
+import sys
+from pathlib import Path
+
+import click
+
+from rdzv.protocol.messages import NO_JOB
+from rdzv.session.arguments import DEFAULT_ENDPOINT, given_or_environment
+from rendezvous.cli.checkup import Checkup
+from rendezvous.cli.common import client_options, read_token
+from rendezvous.terminal import one_line
+
+
+@click.command()
+@click.option("--job", help="Needed if the token is a job's.  [default: RDZV_JOB]")
+@click.option("--size", type=click.IntRange(min=1), metavar="N", default=1, help="Check the limits for N connections.")
+@click.option("--address", help="The address that this host would advertise.  [default: RDZV_ADDRESS, else found]")
+@client_options(timeout=5)
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
+def doctor(
+    job: str | None,
+    size: int,
+    address: str | None,
+    endpoint: str | None,
+    token_file: Path | None,
+    timeout: float,
+    as_json: bool,
+) -> None:
+    """Check the way from this host to the server, and the server's limits, and say how to mend what is wrong.
+
+    It exits with the code that a job would meet first. A warning alone exits with 0.
+    """
+    checkup = Checkup(given_or_environment(job, "RDZV_JOB") or NO_JOB, read_token(token_file), timeout)
+    endpoint, address = given_or_environment(endpoint, "RDZV_ENDPOINT"), given_or_environment(address, "RDZV_ADDRESS")
+    findings = list(checkup.run(DEFAULT_ENDPOINT if endpoint is None else endpoint, address, size))
+    if as_json:
+        click.echo(
+            json.dumps(
+                [{name: getattr(each, name) for name in ("check", "verdict", "text", "mend")} for each in findings]
+            )
+        )
+    else:
+        for finding in findings:
+            click.echo(one_line(f"{finding.verdict:8} {finding.check:12} {finding.text}"))
+            if finding.mend:
+                click.echo(one_line(f"{'':21} to mend: {finding.mend}"))
+    sys.exit(next((finding.exit_code for finding in findings if finding.exit_code), 0))

@@ -1,0 +1,59 @@
+"""`rdzv status`: who are we waiting for, and why?"""
+
+from __future__ import annotations
+
+import json
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import click
+
+from rdzv.blocking.link import Link
+from rdzv.protocol.messages import NO_JOB
+from rdzv.session.status_operations import look
+from rendezvous.cli.common import UnknownJob, client_options, read_token, session_on
+from rendezvous.cli.status_text import View, describe_job, describe_jobs
+from rendezvous.core.access import is_job_token
+
+_WATCH_SECONDS = 1.0
+
+
+@click.command()
+@click.argument("job", required=False)
+@client_options(timeout=10)
+@click.option("--watch", is_flag=True, help="Look again every second, until Ctrl-C.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON: with --watch, one line for each look.")
+def status(
+    job: str | None, endpoint: str | None, token_file: Path | None, timeout: float, watch: bool, as_json: bool
+) -> None:
+    """List the jobs, or say whom JOB is waiting for, who is often late, and why its generations ended."""
+    if job is None and is_job_token(read_token(token_file) or ""):
+        raise click.UsageError("a job's token cannot list the jobs: name the job")
+    with session_on(NO_JOB if job is None else job, endpoint, token_file, timeout) as link:
+        while True:
+            found = _all_jobs(link) if job is None else link.call(look("job"), None)
+            if found.get("state") == "unknown" and not watch:
+                raise UnknownJob(
+                    f"this server does not know job {found['job']!r}: `rdzv status` lists those that it does"
+                )
+            text = (
+                json.dumps(found) if as_json else describe_jobs(found["items"]) if job is None else describe_job(found)
+            )
+            if watch and not as_json and sys.stdout.isatty():
+                click.clear()
+                text = "\n".join(text.splitlines()[: shutil.get_terminal_size().lines - 1])
+            click.echo(text)
+            if not watch:
+                return
+            time.sleep(_WATCH_SECONDS)
+
+
+def _all_jobs(link: Link) -> View:
+    jobs, offset = {}, 0
+    while offset is not None:
+        page = link.call(look("jobs", offset=offset), None)
+        jobs.update({job["job"]: job for job in page["items"]})
+        offset = page["next"]
+    return {"items": list(jobs.values())}

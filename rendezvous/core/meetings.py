@@ -1,0 +1,99 @@
+"""Barriers for programs that are no members, such as the steps of a shell script.
+
+Like a join, an arrival is only a parked request: it goes with its connection or its timeout.
+"""
+
+from __future__ import annotations
+
+from itertools import chain
+from typing import NamedTuple
+
+from rdzv.protocol.errors import Conflict, InvalidRequest
+from rdzv.protocol.framing import Reply
+from rdzv.protocol.ranges import format_ranges, to_ranges
+from rendezvous.core.context import Context
+from rendezvous.core.sessions import OK, Holdup, Request, Wait
+from rendezvous.core.wording import listing
+
+
+class _Arrival(NamedTuple):
+    rank: int | None
+    host: str
+
+
+class Meeting(Wait):
+    def __init__(self, meetings: Meetings, name: str, size: int, opened_at: float) -> None:
+        self._meetings = meetings
+        self.name = name
+        self.size = size
+        self.opened_at = opened_at
+        self.arrivals: dict[Request, _Arrival] = {}
+        self.hosts_by_rank: dict[int, str] = {}
+        self.gave_up: dict[_Arrival, None] = {}  # they time out in turn, and the last should hear of the first
+        self._missing: list[int] | None = None
+
+    def arrive(self, request: Request, arrival: _Arrival) -> None:
+        self.arrivals[request], request.wait, self._missing = arrival, self, None
+        self.gave_up.pop(arrival, None)
+        if arrival.rank is not None:
+            self.hosts_by_rank[arrival.rank] = arrival.host
+
+    def withdraw(self, request: Request) -> None:
+        self._remove(request)
+        self._missing = None
+
+    def give_up(self, request: Request) -> None:
+        arrival = self._remove(request)
+        if len(self.gave_up) < self.size:
+            self.gave_up[arrival] = None
+
+    def describe(self) -> str:
+        return f"in barrier {self.name!r}"
+
+    def explain(self) -> Holdup:
+        came = min(len(self.arrivals) + len(self.gave_up), self.size)
+        text = f"waiting {self.describe()}: {came} of {self.size} came"
+        if self.gave_up:
+            text += f", of whom {len(self.gave_up)} gave up waiting"
+        if self._missing is None:
+            ranks = {arrival.rank for arrival in chain(self.arrivals.values(), self.gave_up)}
+            self._missing = [] if None in ranks else to_ranges([r for r in range(self.size) if r not in ranks])
+        if self._missing:
+            return Holdup(f"{text}; missing ranks: {format_ranges(self._missing)}", self._missing)
+        hosts = (arrival.host for arrival in chain(self.arrivals.values(), self.gave_up))
+        return Holdup(f"{text}; they are on {listing(hosts, came)}")
+
+    def _remove(self, request: Request) -> _Arrival:
+        arrival = self.arrivals.pop(request)
+        if arrival.rank is not None:
+            del self.hosts_by_rank[arrival.rank]
+        if not self.arrivals:
+            del self._meetings.open[self.name]
+        return arrival
+
+
+class Meetings:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.open: dict[str, Meeting] = {}
+
+    def meet(self, request: Request, name: str, size: int, rank: int | None, host: str) -> None:
+        self._context.limits.check("max_job_members", size, "the size of the barrier")
+        if rank is not None and rank >= size:
+            raise InvalidRequest(f"rank must be from 0 to {size - 1} at size {size}, not {rank}")
+        meeting = self.open.get(name) or self.open.setdefault(name, Meeting(self, name, size, self._context.now))
+        if meeting.size != size:
+            raise Conflict(f"barrier {name!r} is open with size {meeting.size}, not {size}")
+        if rank in meeting.hosts_by_rank:
+            raise Conflict(f"rank {rank} is already in barrier {name!r}, from {meeting.hosts_by_rank[rank]}")
+        meeting.arrive(request, _Arrival(rank, host))
+        if len(meeting.arrivals) == size:
+            del self.open[name]
+            for each in meeting.arrivals:
+                each.commit(OK)
+
+    def fail_all(self, ending: Reply) -> None:
+        meetings, self.open = self.open, {}
+        for meeting in meetings.values():
+            for request in meeting.arrivals:
+                request.answer(ending)

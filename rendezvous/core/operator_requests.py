@@ -1,0 +1,43 @@
+"""The requests of those who look at a job, or end it, from outside."""
+
+from __future__ import annotations
+
+from rdzv.protocol.errors import AuthError, InvalidRequest
+from rdzv.protocol.framing import Reply
+from rendezvous.core import status
+from rendezvous.core.jobs import Job, Jobs
+from rendezvous.core.sessions import OK, Request
+
+_VIEW_BYTES = 64 * 1024  # a guess, for back-pressure alone
+
+
+def look(request: Request, jobs: Jobs, view: str, of_workers: bool, offset: int, limit: int) -> None:
+    session = request.session
+    job = status.workers_of(session.job) if of_workers else session.job
+    if view == "jobs":
+        if not session.opens_all:
+            raise AuthError("a job's token cannot list the jobs: name the job")
+        found = status.jobs(jobs, offset, limit)
+    elif job is None:
+        raise InvalidRequest(f"{session.job.title} has no workers that use rdzv")
+    elif view in status.PAGED_VIEWS:
+        found = status.PAGED_VIEWS[view](job, offset, limit)
+    else:
+        found = status.summary(job) if view == "summary" else status.overview(job)
+        if _is_only_looked_at(job):
+            found["state"] = "unknown"
+    request.answer(Reply("ok", found, _VIEW_BYTES))
+
+
+def abort_job(request: Request, reason: str) -> None:
+    job = request.session.job
+    if job.membership.terms is None and not job.meetings.open:
+        state = "is not known to this server" if _is_only_looked_at(job) else f"is {status.state_of(job)}"
+        raise InvalidRequest(f"there is nothing to abort: {job.title} {state}")
+    job.membership.abort_from_outside(reason)
+    request.commit(OK)
+
+
+def _is_only_looked_at(job: Job) -> bool:
+    """Any session makes its job, also one that came only to look."""
+    return status.state_of(job) == "idle" and job.session_count == 1 and not job.history and not job.store.store

@@ -1,0 +1,70 @@
+"""The JSON API. A job's name is a parameter, not part of the path, since it may be `..` or hold slashes."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from aiohttp import web
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from rdzv.protocol.messages import NO_JOB, PAGE_LENGTH_MAX
+from rendezvous.core import Core, status
+from rendezvous.core.jobs import Job
+from rendezvous.server.server import Server
+from rendezvous.web.common import Refusal, check_opens_all, token_of
+
+
+class _Query(BaseModel):
+    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
+
+    job: str | None = Field(default=None, min_length=1, max_length=255)
+    workers: bool = False
+    offset: int = Field(default=0, ge=0)
+    limit: int = Field(default=100, ge=1, le=PAGE_LENGTH_MAX)
+
+
+class Api:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+
+    def add_routes(self, router: web.UrlDispatcher) -> None:
+        router.add_get("/api/v1/jobs", self._jobs)
+        router.add_get("/api/v1/job", self._job)
+        for view in status.PAGED_VIEWS:
+            router.add_get(f"/api/v1/{view}", partial(self._paged, view))
+
+    async def _jobs(self, request: web.Request) -> web.Response:
+        check_opens_all(request, self._server.access)
+        query = _query_of(request)
+        return web.json_response(status.jobs(self._core().jobs, query.offset, query.limit))
+
+    async def _job(self, request: web.Request) -> web.Response:
+        return web.json_response(status.overview(self._job_of(request, _query_of(request))))
+
+    async def _paged(self, view: str, request: web.Request) -> web.Response:
+        query = _query_of(request)
+        return web.json_response(status.PAGED_VIEWS[view](self._job_of(request, query), query.offset, query.limit))
+
+    def _job_of(self, request: web.Request, query: _Query) -> Job:
+        if query.job is None:
+            raise Refusal(400, "job: name one, as in ?job=bert-7")
+        self._server.access.check(token_of(request), query.job)
+        job = self._core().jobs.by_name.get(query.job) if query.job != NO_JOB else None
+        if job is None:
+            raise Refusal(404, f"this server does not know job {query.job!r}")
+        if query.workers and (job := status.workers_of(job)) is None:
+            raise Refusal(404, f"job {query.job!r} has no workers that use rdzv")
+        return job
+
+    def _core(self) -> Core:
+        if self._server.core is None:
+            raise Refusal(503, f"this server is not active: {self._server.role.why_not}")
+        return self._server.core
+
+
+def _query_of(request: web.Request) -> _Query:
+    try:
+        return _Query.model_validate(dict(request.query))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise Refusal(400, f"{problem['loc'][0]}: {problem['msg'].lower()}") from None

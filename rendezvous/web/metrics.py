@@ -1,0 +1,90 @@
+"""Prometheus metrics. No label comes from a client, so there are as many series for one job as for a million."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import get_args
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from rdzv.protocol.errors import FailureKind
+from rdzv.protocol.messages import NO_JOB
+from rendezvous.core import Core, status
+from rendezvous.core.rounds import EXIT, Round
+from rendezvous.server.server import Server
+from rendezvous.web.common import check_opens_all
+
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class Metrics(Collector):
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    async def serve(self, request: web.Request) -> web.Response:
+        check_opens_all(request, self._server.access)
+        return web.Response(body=generate_latest(self._registry), headers={"Content-Type": _CONTENT_TYPE})
+
+    def collect(self) -> Iterator[Metric]:
+        role = self._server.role
+        yield _gauge("active", "Whether this server is the active one.", role.driver is not None)
+        yield _gauge("standby", "Whether it is ready to take over from another.", role.is_standby)
+        yield _counter("dropped_connections", "Connections dropped or refused.", self._server.complaints.total)
+        if role.driver is not None:
+            yield _gauge("connections", "Open connections of clients.", len(role.driver.connections))
+            yield from _of_jobs(role.driver.core)
+            yield from _of_the_term(role.driver.core)
+
+
+def _of_jobs(core: Core) -> Iterator[Metric]:
+    jobs = [job for name, job in core.jobs.by_name.items() if name != NO_JOB]
+    with_workers = [*jobs, *filter(None, map(status.workers_of, jobs))]
+    waits = [wait for job in with_workers for wait in status.open_waits(job)]
+    # Hosts that finish early wait in the exit barrier, which is no cause for alarm.
+    barrier_ages = (core.now - wait.opened_at for wait in waits if not (isinstance(wait, Round) and wait.key == EXIT))
+    join_ages = (core.now - since for since in map(status.joining_since, with_workers) if since is not None)
+    states = GaugeMetricFamily("rdzv_jobs", "Jobs, by state.", labels=["state"])
+    yield _labelled(states, status.JOB_STATES, Counter(map(status.state_of, jobs)))
+    yield _gauge("members", "Members with a seat.", sum(len(job.membership.seated) for job in jobs))
+    yield _gauge("spares", "Members that wait beside a live generation.", sum(map(status.spares_of, jobs)))
+    yield _gauge("sessions", "Sessions, connected or not.", len(core.sessions))
+    yield _gauge("open_barriers", "Barriers and collectives that wait for someone.", len(waits))
+    yield _gauge(
+        "longest_barrier_wait_seconds", "Age of the oldest, exit barriers aside.", max(barrier_ages, default=0)
+    )
+    yield _gauge("longest_join_wait_seconds", "Longest wait for a generation to seal.", max(join_ages, default=0))
+    yield _gauge("held_bytes", "Memory that counts against --max-total-bytes.", core.used_bytes)
+    yield _gauge("held_bytes_limit", "--max-total-bytes.", core.limits.max_total_bytes)
+
+
+def _of_the_term(core: Core) -> Iterator[Metric]:
+    tally = core.tally
+    yield _counter("generations_sealed", "Generations that were sealed.", tally.generations_sealed)
+    failed = CounterMetricFamily("rdzv_generations_failed", "Generations that ended early, by cause.", labels=["kind"])
+    yield _labelled(failed, get_args(FailureKind), tally.generations_failed)
+    closed = CounterMetricFamily("rdzv_jobs_closed", "Jobs that were closed, by outcome.", labels=["outcome"])
+    yield _labelled(closed, ("finished", "failed"), tally.jobs_closed)
+    yield _counter("stalled_seconds", "Time for which the server was paused or held up.", tally.stalled_seconds)
+
+
+def _gauge(name: str, meaning: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"rdzv_{name}", meaning, value)
+
+
+def _counter(name: str, meaning: str, value: float) -> Metric:
+    return CounterMetricFamily(f"rdzv_{name}", meaning, value)
+
+
+def _labelled(
+    family: GaugeMetricFamily | CounterMetricFamily, labels: Iterable[str], counts: Mapping[str, int]
+) -> Metric:
+    for label in labels:
+        family.add_metric([label], counts[label])
+    return family

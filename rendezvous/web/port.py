@@ -1,0 +1,131 @@
+"""The HTTP port's listener, and what every request passes through."""
+
+from __future__ import annotations
+
+import asyncio
+import ipaddress
+import logging
+import socket
+import ssl
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
+
+from aiohttp import web
+
+from rdzv.protocol.errors import AuthError
+from rendezvous.server.driver import log
+from rendezvous.server.server import Server
+from rendezvous.web.api import Api
+from rendezvous.web.common import Refusal, token_of
+from rendezvous.web.metrics import Metrics
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+_PROBES = ("/healthz", "/readyz")
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+}
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+}
+
+# aiohttp would log each malformed request with a traceback, and quote a header that may hold a token.
+_unheard = logging.Logger("rendezvous.web")
+_unheard.addHandler(logging.NullHandler())
+
+
+class HttpPort:
+    """Each connection carries one request, and has the time of a greeting for it and for the answer."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._listeners: list[asyncio.Server] = []
+        application = web.Application(middlewares=[self._guard], client_max_size=1024)
+        application.router.add_get("/healthz", self._healthz)
+        application.router.add_get("/readyz", self._readyz)
+        application.router.add_get("/metrics", Metrics(server).serve)
+        for path in _PAGE:
+            application.router.add_get(path, _page)
+        Api(server).add_routes(application.router)
+        self._runner = web.AppRunner(application, access_log=None, logger=_unheard, shutdown_timeout=1)
+
+    async def start(self, sockets: list[socket.socket], tls: ssl.SSLContext | None) -> None:
+        await self._runner.setup()
+        loop, patience = asyncio.get_running_loop(), None if tls is None else self._server.settings.greeting_seconds
+        for each in sockets:
+            self._listeners.append(
+                await loop.create_server(self._connection, sock=each, ssl=tls, ssl_handshake_timeout=patience)
+            )
+
+    async def stop(self) -> None:
+        for listener in self._listeners:
+            listener.close()
+        await self._runner.cleanup()
+
+    def _connection(self) -> asyncio.Protocol:
+        assert self._runner.server is not None
+        handler = self._runner.server()
+
+        def cut_off() -> None:
+            if handler.transport is not None:
+                handler.transport.abort()
+
+        asyncio.get_running_loop().call_later(self._server.settings.greeting_seconds, cut_off)
+        return handler
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            if request.path not in _PROBES:
+                self._check_origin(request)
+            response = await handler(request)
+        except Refusal as refusal:
+            response = web.json_response({"error": str(refusal)}, status=refusal.status)
+        except AuthError as error:
+            text = str(error) if token_of(request) else "the server needs a token: send Authorization: Bearer TOKEN"
+            response = web.json_response({"error": text}, status=401, headers={"WWW-Authenticate": "Bearer"})
+        except web.HTTPException as error:
+            response = web.json_response({"error": error.reason.lower()}, status=error.status)
+        except Exception:
+            log.exception("an HTTP request failed")
+            response = web.json_response({"error": "the server failed: its log says why"}, status=500)
+        response.headers.update(_HEADERS)
+        response.force_close()
+        return response
+
+    def _check_origin(self, request: web.Request) -> None:
+        settings = self._server.settings
+        if settings.tls_client_ca is not None and not request.get_extra_info("peercert"):
+            raise Refusal(403, "the server needs a client certificate")
+        # Else any web page could read a server on loopback, by pointing a name of its own there.
+        if settings.token is None and not settings.insecure and not _is_direct(request.host):
+            raise Refusal(403, "a server with no token answers only under its address, or as localhost")
+
+    async def _healthz(self, request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def _readyz(self, request: web.Request) -> web.Response:
+        role = self._server.role
+        if role.driver is not None:
+            return web.Response(text="active\n")
+        accepted = role.is_standby and request.query.get("standby") == "ok"
+        return web.Response(text="standby\n" if role.is_standby else "not active\n", status=200 if accepted else 503)
+
+
+async def _page(request: web.Request) -> web.Response:
+    """It holds no data, and asks for the token itself."""
+    name, content_type = _PAGE[request.path]
+    return web.Response(text=(files(__package__) / "page" / name).read_text("utf-8"), content_type=content_type)
+
+
+def _is_direct(host_and_port: str) -> bool:
+    host = host_and_port[1:].partition("]")[0] if host_and_port.startswith("[") else host_and_port.partition(":")[0]
+    try:
+        return host.lower() == "localhost" or bool(ipaddress.ip_address(host))
+    except ValueError:
+        return False
