@@ -8,9 +8,14 @@ import pytest
 import rdzv
 from rdzv.protocol.messages import Seat
 from rdzv.protocol.operations import OPERATIONS
+from rendezvous.cli.abort import abort
+from rendezvous.cli.barrier import barrier
+from rendezvous.cli.doctor import doctor
 from rendezvous.cli.hostfile import hostfile
+from rendezvous.cli.kv import kv
 from rendezvous.cli.run import run as run_command
 from rendezvous.cli.server import main as server_command
+from rendezvous.cli.status import status
 from rendezvous.cli.token import token
 from tests.support.processes import ROOT
 
@@ -54,10 +59,11 @@ def test_the_api_page_has_every_public_name():
         (run_command, "docs/run.md"),
         (hostfile, "docs/backends.md"),
         (token, "docs/security.md"),
+        *((each, "docs/operating.md") for each in (status, doctor, abort, barrier, kv.commands["get"])),
     ],
 )
 def test_a_commands_page_has_every_flag(command, name):
-    flags = {option.opts[0] for option in command.params} - {"--version", "command", "job"}
+    flags = {option.opts[0] for option in command.params if option.param_type_name == "option"} - {"--version"}
     assert not {flag for flag in flags if not re.search(rf"^\|[^|]*`{flag}`", page(name), re.MULTILINE)}
 
 

@@ -109,7 +109,8 @@ class StoredJournal:
                 weight += records.weight(piece)
         except StorageFull:
             await self._storage.delete(start, records.log_key(number))
-            log.warning("%s has no room for a snapshot, so its journal keeps growing", self._storage.name)
+            event = {"event": "storage_trouble"}
+            log.warning("%s has no room for a snapshot, so its journal keeps growing", self._storage.name, extra=event)
             return
         await self._storage.delete("", start)
         self._snapshot_weight = weight

@@ -56,7 +56,7 @@ def test_each_mistake_has_its_exit_code_and_no_traceback(command):
     with rendezvous.serve(token="s3cret") as server:
         env = {"RDZV_ENDPOINT": server.endpoint, "RDZV_TOKEN": job_token("s3cret", "job")}
         mistakes = [
-            (2, "is not host:port", ["status", "--endpoint=a:b"]),
+            (2, "is not host:port", ["status", "job", "--endpoint=a:b"]),
             (2, "must be a string of 1 to 255", ["status", "a\tb"]),
             (2, "has no name", ["kv", "keys"]),
             (2, "Pass --size", ["barrier", "--job=job"]),
@@ -71,11 +71,11 @@ def test_each_mistake_has_its_exit_code_and_no_traceback(command):
             assert (child.wait(), told in child.stderr, "Traceback" in child.stderr) == (code, True, False), (
                 child.stderr
             )
-    assert command("status", "--timeout=0.1", env=env).wait() == 4
+    assert command("status", "job", "--timeout=0.1", env=env).wait() == 4
 
 
 def test_every_command_and_option_has_help(command):
     commands = [*main.commands.values(), *main.commands["kv"].commands.values()]
     assert all(each.help for each in commands)
-    assert not [option.name for each in commands for option in each.params if not getattr(option, "help", "argument")]
+    assert all(option.help for each in commands for option in each.params if option.param_type_name == "option")
     assert command("--version").succeeds() == f"rdzv, version {rdzv.__version__}\n"

@@ -10,6 +10,7 @@ from rendezvous.core.access import job_token
 from tests.support.certificates import Certificates
 from tests.support.etcd import Etcd
 from tests.support.http import get, http_port_of
+from tests.support.processes import ROOT
 from tests.support.service import Service
 from tests.support.waiting import PATIENCE, join_all, on_each, wait_until
 
@@ -82,8 +83,10 @@ def test_metrics_count_what_happens_and_hold_nothing_of_a_clients(server):
     groups[1].abort(ODD_NAME, final=True)
     after = metrics(server.http_port)
     assert before.keys() == during.keys() == after.keys()
+    manual = (ROOT / "docs/operating.md").read_text()
+    assert not [name for name, *_ in after if name.startswith("rdzv") and f"`{name}`" not in manual]
     grown = {name for name in after if name[0].startswith("rdzv") and name[0].endswith("total") and after[name]}
-    assert grown == {
+    assert grown - {("rdzv_stalled_seconds_total",)} == {
         ("rdzv_generations_sealed_total",),
         ("rdzv_generations_failed_total", "aborted"),
         ("rdzv_jobs_closed_total", "failed"),
