@@ -8,7 +8,7 @@ from importlib import import_module
 import click
 
 # Imported on demand, since no one environment need have both PyTorch and Dask.
-_BY_DEFAULT = ("start-up", "recovery", "durability", "torchrun")
+_BY_DEFAULT = ("start-up", "recovery", "durability", "looking", "torchrun")
 _MODULES = {name: name.replace("-", "_") for name in _BY_DEFAULT} | {"dask": "dask_memory"}
 
 

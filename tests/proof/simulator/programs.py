@@ -75,12 +75,15 @@ async def _round(run, group, round_, call):
 async def store_user(run, job, endpoint):
     """Short sessions, so that their starts and ends meet the faults too."""
     random, machine = run.world.random, asyncio.get_running_loop()
-    calls_left_when_healed = 3
+    calls_left_when_healed, timeout = 3, 20
     while calls_left_when_healed:
-        async with rdzv.aio.Store(job, endpoint=endpoint, timeout=20) as store:
+        async with rdzv.aio.Store(job, endpoint=endpoint, timeout=timeout) as store:
             for _ in range(random.choice([1, 3, 50])):
                 await asyncio.sleep(random.expovariate(5))
                 was_answered = await make_random_call(store, "key", run.histories[job], random, machine.time)
                 run.counts["store calls"] += was_answered
-                if run.is_healed and was_answered and not (calls_left_when_healed := calls_left_when_healed - 1):
+                if not was_answered:  # once is enough: each unknown outcome doubles the work of the check
+                    timeout = 500
+                    break
+                if run.is_healed and not (calls_left_when_healed := calls_left_when_healed - 1):
                     break
