@@ -8,8 +8,11 @@ from importlib import import_module
 import click
 
 # Imported on demand, since no one environment need have both PyTorch and Dask.
-_BY_DEFAULT = ("start-up", "recovery", "durability", "looking", "torchrun")
-_MODULES = {name: name.replace("-", "_") for name in _BY_DEFAULT} | {"dask": "dask_memory"}
+_BY_DEFAULT = ("start-up", "side-by-side", "recovery", "durability", "looking", "torchrun")
+_MODULES = {name: name.replace("-", "_") for name in _BY_DEFAULT} | {
+    "side-by-side": "side_by_side.benchmark",
+    "dask": "dask_memory",
+}
 
 
 @click.command()

@@ -86,7 +86,7 @@ def _restart() -> float:
 
         def restart() -> None:
             server.kill()
-            stack.enter_context(server_process([*flags, f"--port={server.endpoint.rpartition(':')[2]}"]))
+            stack.enter_context(server_process([*flags, f"--port={server.port}"]))
 
         return run_on_new_loop(_time_to_come_back(server.endpoint, restart))
 

@@ -1,4 +1,4 @@
-"""An `rdzv-server` in a process of its own, and what it costs."""
+"""A server in a process of its own, and what it costs."""
 
 from __future__ import annotations
 
@@ -12,12 +12,22 @@ from pathlib import Path
 
 import psutil
 
+from loadtest.processes import processes, read_line
+
 _STOP_SECONDS = 15
+_STOCK_SERVER = """
+import socket, time, torch.distributed as dist
+listener = socket.create_server(("127.0.0.1", 0))
+store = dist.TCPStore("127.0.0.1", listener.getsockname()[1], is_master=True, master_listen_fd=listener.detach())
+print(store.port, flush=True)
+time.sleep(600)
+"""
 
 
 class ServerProcess:
     def __init__(self, pid: int, endpoint: str) -> None:
         self.endpoint = endpoint
+        self.port = int(endpoint.rpartition(":")[2])
         self._process = psutil.Process(pid)
 
     def kill(self) -> None:
@@ -39,10 +49,19 @@ class ServerProcess:
 
 
 @contextmanager
-def server_process(arguments: Sequence[str] = ()) -> Iterator[ServerProcess]:
+def stock_server() -> Iterator[ServerProcess]:
+    """PyTorch's TCPStore, on loopback."""
+    with processes([sys.executable, "-c", _STOCK_SERVER]) as (process,):
+        yield ServerProcess(process.pid, f"127.0.0.1:{read_line(process).strip()}")
+
+
+@contextmanager
+def server_process(arguments: Sequence[str] = (), token: str | None = None) -> Iterator[ServerProcess]:
     """A server on loopback with default settings, whatever the environment says, but for `RDZV_TOKEN`."""
     command = [sys.executable, "-m", "rendezvous.cli.server", "--port", "0", *arguments]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RDZV_SERVER_")}
+    if token is not None:
+        environment["RDZV_TOKEN"] = token
     with subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
     ) as process:

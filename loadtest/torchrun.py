@@ -10,19 +10,12 @@ from statistics import median
 
 from loadtest.figures import spread, table
 from loadtest.processes import kill_tree, processes, read_line
-from loadtest.server_process import server_process
+from loadtest.server_process import server_process, stock_server
 
 _FEW, _MANY = 64, 1000
 _SPEED_UP_TARGET, _MANY_SECONDS_TARGET, _RECOVERY_RATIO_TARGET = 10, 10, 0.5
 _BACKENDS = ("rdzv", "c10d")
 
-_STOCK_SERVER = """
-import socket, time, torch.distributed as dist
-listener = socket.create_server(("127.0.0.1", 0))
-store = dist.TCPStore("127.0.0.1", listener.getsockname()[1], is_master=True, master_listen_fd=listener.detach())
-print(store.port, flush=True)
-time.sleep(600)
-"""
 _WORKER = """
 import time, torch, torch.distributed as dist
 dist.init_process_group("gloo")
@@ -61,12 +54,8 @@ def benchmark(runs: int) -> tuple[str, dict[str, bool]]:
 
 @contextmanager
 def _endpoint_of(backend: str) -> Iterator[str]:
-    if backend == "rdzv":
-        with server_process() as server:
-            yield server.endpoint
-    else:
-        with processes([sys.executable, "-c", _STOCK_SERVER]) as (stock,):
-            yield f"127.0.0.1:{int(read_line(stock))}"
+    with server_process() if backend == "rdzv" else stock_server() as server:
+        yield server.endpoint
 
 
 def _start_up(backend: str, agents: int) -> float:

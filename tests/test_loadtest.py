@@ -1,9 +1,12 @@
 import json
 import sys
+import time
 
 import pytest
 
 from loadtest.hosts import CheckFailed, Hosts, Plan
+from loadtest.server_process import ServerProcess
+from loadtest.side_by_side import benchmark as side_by_side
 from rendezvous.core import membership
 from rendezvous.core.rounds import Round
 from rendezvous.core.sessions import OK
@@ -78,3 +81,11 @@ async def test_it_notices_a_barrier_that_opens_one_arrival_early(server, monkeyp
     monkeypatch.setattr(Round, "arrive", arrive_and_open_early)
     with pytest.raises(CheckFailed, match=f"left {name} when 19 of 20 had arrived"):
         await Hosts(Plan(20, barriers=barriers, quiet=True), server.endpoint).run()
+
+
+def test_the_light_drivers_scripts_are_understood_by_both_servers(monkeypatch):
+    monkeypatch.setattr(side_by_side, "_HOSTS", 50)
+    monkeypatch.setattr(side_by_side, "prepare_for", lambda hosts: None)
+    monkeypatch.setattr(ServerProcess, "cpu_seconds", lambda self: time.perf_counter())  # 50 hosts take under a tick
+    figures, _ = side_by_side.benchmark(1)
+    assert figures.count("TCPStore, ") == figures.count("| rdzv") == 2

@@ -6,6 +6,7 @@ import asyncio
 import threading
 from typing import Any
 
+from rendezvous.server.driver import log
 from rendezvous.server.server import Server
 from rendezvous.server.settings import Settings
 from rendezvous.server.system import new_event_loop
@@ -26,7 +27,7 @@ class EmbeddedServer:
         self._thread = threading.Thread(target=self._loop.run_forever, name="rdzv-server", daemon=True)
         self._thread.start()
         try:
-            asyncio.run_coroutine_threadsafe(self.server.start(), self._loop).result()
+            asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
         except BaseException:
             self._end_thread()
             raise
@@ -59,6 +60,12 @@ class EmbeddedServer:
         if self._thread.is_alive():
             asyncio.run_coroutine_threadsafe(self.server.stop(), self._loop).result()
             self._end_thread()
+
+    async def _start(self) -> None:
+        await self.server.start()
+        self.server.role.failure.add_done_callback(
+            lambda failure: log.error("the server has failed: %s", failure.result())
+        )
 
     def _end_thread(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)

@@ -1,0 +1,1 @@
+"""rdzv beside PyTorch's C++ TCPStore, under one driver that does little more than move bytes."""
