@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 
 import rdzv.aio
 from rendezvous.agent import relay
@@ -11,6 +10,10 @@ from rendezvous.agent import relay
 
 def shared_variables(slots: int, joining: dict[str, object]) -> dict[str, str]:
     """The agent's own, with torchrun's defaults beneath and what a bare `rdzv.join()` needs on top."""
+    return default_variables(slots) | os.environ | client_variables(joining)
+
+
+def default_variables(slots: int) -> dict[str, str]:
     defaults = {
         "GLOO_ENABLE_STORE_V2_API": "1",  # gloo then reads its peers' addresses in batches
         "PYTHONUNBUFFERED": "1",
@@ -19,18 +22,20 @@ def shared_variables(slots: int, joining: dict[str, object]) -> dict[str, str]:
     }
     if slots > 1:  # else each worker would start a thread for every core
         defaults["OMP_NUM_THREADS"] = "1"
-    passed_on = {f"RDZV_{name.upper()}": str(value) for name, value in joining.items() if value is not None}
-    return defaults | os.environ | passed_on
+    return defaults
 
 
-def worker_variables(group: rdzv.aio.Group, slot: int, error_file: Path, relay_port: int | None) -> dict[str, str]:
+def client_variables(joining: dict[str, object]) -> dict[str, str]:
+    return {f"RDZV_{name.upper()}": str(value) for name, value in joining.items() if value is not None}
+
+
+def worker_variables(group: rdzv.aio.Group, slot: int, relay_port: int | None = None) -> dict[str, str]:
     """As under torchrun, a node is an agent, even where two of them share a host."""
     own = {
         "LOCAL_RANK": slot,
         "LOCAL_WORLD_SIZE": len(group.worker_ranks),
         "GROUP_RANK": group.rank,
         "GROUP_WORLD_SIZE": group.size,
-        "TORCHELASTIC_ERROR_FILE": error_file,
         "RDZV_JOB": group.job,
         "RDZV_GENERATION": group.generation,
     }

@@ -33,8 +33,7 @@ class Failure:
     final: bool = False  # whether a restart could only end the same way
 
     @classmethod
-    def of_exit(cls, rank: int, pid: int, code: int, last_lines: list[str], recorded: str | None) -> Failure:
-        worker = f"worker {rank} (pid {pid})"
+    def of_exit(cls, worker: str, code: int, last_lines: list[str], recorded: str | None) -> Failure:
         recent = last_lines[-_LINES_SEARCHED:]
         # A program that loses a peer exits, or aborts itself. Any other signal is news, whatever it had printed.
         is_echo = (code == -signal.SIGABRT or code > 0) and any(map(_ECHO.search, recent))

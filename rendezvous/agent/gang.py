@@ -11,14 +11,14 @@ import math
 import signal
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 import rdzv
 import rdzv.aio
 from rdzv.protocol.messages import Terms
+from rendezvous.agent.failures import Failure
 from rendezvous.agent.output import Console
 from rendezvous.agent.watch import Watch
-from rendezvous.agent.workers import Program, Workers
 
 _LEAVE_SECONDS = 1.0
 
@@ -31,21 +31,34 @@ class Interrupted(Exception):
         self.number = number
 
 
+class AnyWorkers(Protocol):
+    """What runs on this host in one generation: the launcher's processes, or the command in a pod."""
+
+    async def start(self) -> None: ...
+    async def stop(self, number: signal.Signals) -> None: ...
+    def kill(self) -> None: ...
+    def forward(self, number: signal.Signals) -> None: ...
+
+
 class Agent:
+    """`make_workers` gets the group, and what to call as each slot ends: with its failure, or with None."""
+
     def __init__(
         self,
         join: Callable[[], Awaitable[rdzv.aio.Group]],
-        program: Program,
+        make_workers: Callable[[rdzv.aio.Group, Callable[[Failure | None], None]], AnyWorkers],
         console: Console,
         terms: Terms,
+        before_rejoining: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         self._join = join
-        self._program = program
+        self._make_workers = make_workers
+        self._before_rejoining = before_rejoining
         self._console = console
         self._terms = terms
         self._watch: Watch | None = None
         self._group: rdzv.aio.Group | None = None
-        self._workers: Workers | None = None
+        self._workers: AnyWorkers | None = None
         self._interruption: asyncio.Future[signal.Signals] = asyncio.get_running_loop().create_future()
 
     def interrupt(self, number: signal.Signals) -> None:
@@ -82,6 +95,8 @@ class Agent:
         try:
             self._group = await self._join()
             while not await self._run_generation(self._group):
+                if self._before_rejoining is not None:
+                    await self._before_rejoining()
                 self._group = await self._group.rejoin()
         except rdzv.JobClosed as closed:
             if closed.failed:
@@ -92,7 +107,7 @@ class Agent:
         """Returns whether every worker on every host succeeded."""
         self._console.say(_describe_start(group))
         watch = self._watch = Watch(group, self._terms)
-        self._workers = Workers(self._program, group, self._console, watch.worker_exited)
+        self._workers = self._make_workers(group, watch.worker_exited)
         try:
             await self._workers.start()
             await watch.outcome

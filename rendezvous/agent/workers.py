@@ -44,7 +44,7 @@ class Workers:
     """`on_exit` is called for each worker that ends of itself: with the failure, or with None for a clean exit."""
 
     def __init__(
-        self, program: Program, group: rdzv.aio.Group, console: Console, on_exit: Callable[[Failure | None], None]
+        self, program: Program, console: Console, group: rdzv.aio.Group, on_exit: Callable[[Failure | None], None]
     ) -> None:
         self._program = program
         self._group = group
@@ -105,7 +105,8 @@ class Workers:
         relay_port = self._relay.port if self._relay else None
         workers = []
         for slot, rank in enumerate(self._ranks):
-            variables = worker_variables(self._group, slot, self._error_files[slot], relay_port)
+            variables = worker_variables(self._group, slot, relay_port)
+            variables["TORCHELASTIC_ERROR_FILE"] = str(self._error_files[slot])
             descriptors = [self._open_stream(rank, STDOUT), self._open_stream(rank, STDERR)]
             if self._pmi is not None:
                 descriptors.append(self._give_away(self._pmi.open(rank)))
@@ -166,7 +167,7 @@ class Workers:
                 if self._pmi is not None and open_mpi.has_refused(self._streams[2 * slot + 1].tail()):
                     self._exited(Failure("raised", open_mpi.NEEDS_MPIRUN, final=True))
                 else:
-                    self._exited(Failure.of_exit(self._ranks[slot], pid, code, last_lines, recorded))
+                    self._exited(Failure.of_exit(f"worker {self._ranks[slot]} (pid {pid})", code, last_lines, recorded))
             case ["unstartable", slot, reason]:
                 self._exited(Failure("raised", f"worker {self._ranks[slot]} could not be started: {reason}"))
             case ["killing", pids]:

@@ -20,13 +20,13 @@ import rdzv.aio
 import rendezvous
 from rdzv import launchers, tls
 from rdzv.session.application import Application
-from rdzv.session.arguments import parse_seconds
 from rendezvous.agent.environment import shared_variables
 from rendezvous.agent.gang import Agent, Interrupted, with_detail
 from rendezvous.agent.output import Console
-from rendezvous.agent.workers import Program
-from rendezvous.cli.common import EXISTING_FILE, exit_code, read_token, tls_options
-from rendezvous.cli.run_options import node_range, runnable, worker_count
+from rendezvous.agent.workers import Program, Workers
+from rendezvous.cli.common import exit_code, read_token
+from rendezvous.cli.gang_options import UNDERSCORES_TOO, gang_options, option, timing_options
+from rendezvous.cli.run_options import runnable, worker_count
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_TO_WORKERS = ("endpoint", "token", "host", "address", "ttl", "reconnect_grace")
@@ -34,54 +34,25 @@ _FLUSH_SECONDS = 1.0
 _FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
-def _option(flag: str, *names: str, **settings: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    return click.option(flag, *names, show_default=True, **settings)
-
-
-def _seconds(flag: str, default: int, text: str, *names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    return _option(flag, *names, type=parse_seconds, default=str(default), metavar="SECONDS", help=text)
-
-
-@click.command(
-    context_settings={"allow_interspersed_args": False, "token_normalize_func": lambda flag: flag.replace("_", "-")}
-)
-@_option("--job", help="The job's name.  [default: RDZV_JOB, or Slurm's job and step]")
-@_option("--endpoint", help="The server.  [default: RDZV_ENDPOINT; else for one host, a private server]")
-@_option("--token-file", type=EXISTING_FILE, help="File with the server's secret.  [default: RDZV_TOKEN]")
-@tls_options
-@_option("--nnodes", "size", type=node_range, default="1", metavar="N|MIN:MAX", help="Hosts in the job.")
-@_option("--nproc-per-node", "slots", type=worker_count, default="1", metavar="N|gpu|cpu", help="Workers here.")
-@_option(
-    "--max-restarts", type=click.IntRange(min=0), metavar="N", default=3, help="Failures that the whole job survives."
-)
-@_option(
-    "--multiple-of", type=click.IntRange(min=1), metavar="N", default=1, help="Run on a multiple of this many hosts."
-)
-@_option(
-    "--node-rank", "rank", type=click.IntRange(min=0), metavar="N", help="A rank for this host. Needs a fixed --nnodes."
-)
-@_option("--name", help="Identifies this agent. One restarted under it gets its rank back.")
-@_option("--host", help="This machine's name.  [default: the host name]")
-@_option("--address", help="Where other hosts reach this one.  [default: its address towards the server]")
-@_option("--topology", metavar="RACK/SWITCH", help="Orders the hosts.  [default: Slurm's]")
-@_option("--role", default="default", help="Workers are also numbered within their role.")
-@_option(
+@click.command(context_settings=UNDERSCORES_TOO | {"allow_interspersed_args": False})
+@option("--job", help="The job's name.  [default: RDZV_JOB, or Slurm's job and step]")
+@option("--endpoint", help="The server.  [default: RDZV_ENDPOINT; else for one host, a private server]")
+@gang_options
+@option("--nproc-per-node", "slots", type=worker_count, default="1", metavar="N|gpu|cpu", help="Workers here.")
+@option("--name", help="Identifies this agent. One restarted under it gets its rank back.")
+@option("--host", help="This machine's name.  [default: the host name]")
+@option("--topology", metavar="RACK/SWITCH", help="Orders the hosts.  [default: Slurm's]")
+@option(
     "--store",
     type=click.Choice(["rank0", "relay"], case_sensitive=False),
     default="rank0",
     help="Who hosts the workers' TCPStore: worker 0, or the server through each host's agent.",
 )
-@_option(
+@option(
     "--mpi", is_flag=True, help="Run an MPI program with no mpirun. For MPICH and its relatives, such as Intel MPI."
 )
-@_option("--log-dir", type=click.Path(file_okay=False, path_type=Path), help="Write output here, not to the console.")
-@_seconds("--last-call", 5, "Wait this long for more hosts before starting or growing.")
-@_seconds("--join-timeout", 600, "Wait this long for enough hosts.", "timeout")
-@_seconds("--rejoin-timeout", 60, "Keep a live host's seat this long after a failure.")
-@_seconds("--stop-timeout", 10, "Time for workers between TERM and KILL.")
-@_seconds("--ttl", 15, "A host that is silent this long is dead.")
-@_seconds("--reconnect-grace", 1, "A host whose connection is down this long is dead.")
-@_option("--server-timeout", type=parse_seconds, metavar="SECONDS", help="Give up without a server.  [default: never]")
+@option("--log-dir", type=click.Path(file_okay=False, path_type=Path), help="Write output here, not to the console.")
+@timing_options
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
     command: tuple[str, ...],
@@ -120,7 +91,8 @@ def run(
             options = joining | server
             environment = shared_variables(options["slots"], {name: options[name] for name in _PASSED_TO_WORKERS})
             program = Program(arguments, environment, stop_timeout, log_dir, relay=store == "relay", mpi=mpi)
-            agent = Agent(partial(rdzv.aio.join, **options, on_wait=console.say), program, console, terms)
+            join = partial(rdzv.aio.join, **options, on_wait=console.say)
+            agent = Agent(join, partial(Workers, program, console), console, terms)
             _pass_signals_to(agent)
             await agent.run()
 

@@ -1,0 +1,125 @@
+{{- $pair := not (empty .Values.etcd.endpoints) }}
+{{- if and .Values.etcd.tlsSecret (not $pair) }}
+{{- fail "etcd.tlsSecret needs etcd.endpoints" }}
+{{- end }}
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: {{ include "rdzv.name" . }}
+  labels: {{- include "rdzv.labels" . | nindent 4 }}
+spec:
+  serviceName: {{ include "rdzv.name" . }}-pods
+  replicas: {{ ternary 2 1 $pair }}
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: {{- include "rdzv.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "rdzv.labels" . | nindent 8 }}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        fsGroup: 65532
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
+      {{- with .Values.image.pullSecrets }}
+      imagePullSecrets: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ . | quote }}
+      {{- end }}
+      {{- with .Values.nodeSelector }}
+      nodeSelector: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.tolerations }}
+      tolerations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- if $pair }}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {{- include "rdzv.selector" . | nindent 20 }}
+      {{- end }}
+      containers:
+        - name: server
+          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [rdzv-server]
+          args:
+            - {{ print "--host=" .Values.server.host | quote }}
+            - --port=29400
+            - --http-port=29401
+            - --token-file=/token/token
+            - --log-format=json
+            - {{ print "--max-total-bytes=" .Values.server.maxTotalBytes | quote }}
+            {{- if $pair }}
+            - {{ print "--etcd=" (join "," .Values.etcd.endpoints) | quote }}
+            - {{ print "--etcd-prefix=" (.Values.etcd.prefix | default (printf "/rdzv/%s/%s" .Release.Namespace .Release.Name)) | quote }}
+            {{- else }}
+            - --state-dir=/state/rdzv
+            {{- end }}
+            {{- if .Values.etcd.tlsSecret }}
+            - --etcd-ca=/etcd/ca.crt
+            - --etcd-cert=/etcd/tls.crt
+            - --etcd-key=/etcd/tls.key
+            {{- end }}
+            {{- range .Values.server.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          ports:
+            - {name: rdzv, containerPort: 29400}
+            - {name: http, containerPort: 29401}
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 1
+            failureThreshold: 300
+          # Patient, since a server that is only busy is better than one that must load its state again.
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          # A standby counts as ready, or else no rollout or drain of a pair could finish.
+          readinessProbe:
+            httpGet: {path: {{ ternary "/readyz?standby=ok" "/readyz" $pair | quote }}, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          resources: {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: token, mountPath: /token, readOnly: true}
+            {{- if not $pair }}
+            - {name: state, mountPath: /state}
+            {{- end }}
+            {{- if .Values.etcd.tlsSecret }}
+            - {name: etcd, mountPath: /etcd, readOnly: true}
+            {{- end }}
+      volumes:
+        - name: token
+          secret: {secretName: {{ include "rdzv.tokenSecret" . | quote }}}
+        {{- with .Values.etcd.tlsSecret }}
+        - name: etcd
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
+  {{- if not $pair }}
+  volumeClaimTemplates:
+    - metadata:
+        name: state
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with .Values.storage.className }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+        resources:
+          requests: {storage: {{ quote .Values.storage.size }}}
+  {{- end }}

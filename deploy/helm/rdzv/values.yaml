@@ -1,0 +1,48 @@
+image:
+  # There is no published image: build deploy/Dockerfile, and push it to a registry of yours.
+  repository: rdzv
+  tag: ""  # default: the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+token:
+  # A Secret with the key `token`. Without one, the chart makes a random token and keeps it through upgrades.
+  # Give one where `helm template` renders the chart, as under Argo CD, since each rendering makes a new token.
+  existingSecret: ""
+
+# With no endpoints, one server keeps its state on a volume. With some, two servers keep it in that etcd.
+etcd:
+  endpoints: []
+  prefix: ""  # default: /rdzv/NAMESPACE/RELEASE
+  tlsSecret: ""  # a Secret with ca.crt, tls.crt and tls.key
+
+storage:
+  size: 16Gi
+  className: ""  # block storage, not NFS
+
+server:
+  # The state is in memory, and a snapshot needs a copy. On etcd, keep it below a quarter of the quota.
+  maxTotalBytes: 500MiB
+  # 0.0.0.0 is IPv4. Write "::" for a cluster with IPv6.
+  host: 0.0.0.0
+  extraArgs: []
+
+resources:
+  requests: {cpu: "1", memory: 2Gi}
+  # No limit on CPU: a throttled server answers a wave of joins late.
+  limits: {memory: 2Gi}
+
+networkPolicy:
+  enabled: true
+  # Who may reach the native port and the HTTP port, as a NetworkPolicy's peers.
+  clients:
+    - podSelector: {matchLabels: {rdzv-client: "true"}}
+  monitors:
+    - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}
+
+disruptionBudget:
+  enabled: true
+
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []

@@ -1,0 +1,83 @@
+# A gang of three pods, whose image needs a shell but not rdzv. It expects `helm install rdzv deploy/helm/rdzv`
+# in its namespace. Change the two images and the command, and the size in its three places.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: train
+spec:
+  completionMode: Indexed
+  completions: 3  # pods past --nnodes are spares
+  parallelism: 3
+  # rdzv restarts the command inside its pod. This counts pods that are lost.
+  backoffLimit: 6
+  podFailurePolicy:
+    rules:
+      - action: Ignore
+        onPodConditions: [{type: DisruptionTarget}]
+      - action: FailJob  # the job has failed for good
+        onExitCodes: {containerName: train, operator: In, values: [1]}
+  template:
+    metadata:
+      labels:
+        rdzv-client: "true"  # for the server's NetworkPolicy
+    spec:
+      restartPolicy: Never
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      initContainers:
+        - name: rdzv
+          image: rdzv:0.1.0
+          restartPolicy: Always  # which makes it a sidecar
+          command: [rdzv, sidecar]
+          # With the uid in it, the name is used once, even if the Job is made again.
+          args: ["--job=$(JOB_NAME)-$(JOB_UID)", --once, --nnodes=3, --nproc-per-node=1, --max-restarts=3]
+          env:
+            - name: JOB_NAME
+              valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/job-name']"}}
+            - name: JOB_UID
+              valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}}
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: RDZV_ENDPOINT
+              valueFrom: {configMapKeyRef: {name: rdzv-server, key: endpoint}}
+            - name: RDZV_TOKEN
+              valueFrom: {secretKeyRef: {name: rdzv-server, key: token}}
+          ports:
+            - {name: rdzv-sidecar, containerPort: 29402}
+          # The main container starts when this passes, and by then the wrapper is in the volume.
+          startupProbe:
+            httpGet: {path: /healthz, port: 29402}
+            periodSeconds: 1
+            failureThreshold: 120
+          livenessProbe:
+            httpGet: {path: /healthz, port: 29402}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            requests: {cpu: 100m, memory: 128Mi}
+            limits: {memory: 256Mi}
+          securityContext:
+            runAsUser: 65532
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: rdzv, mountPath: /rdzv}
+      containers:
+        - name: train
+          image: your-training-image
+          command: [/rdzv/run]
+          args: [python, train.py]  # with --nproc-per-node above 1: [torchrun, train.py]
+          securityContext:
+            runAsUser: 1000
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: rdzv, mountPath: /rdzv}
+      volumes:
+        - name: rdzv
+          emptyDir: {medium: Memory, sizeLimit: 16Mi}  # so that a busy disk cannot hold up the sidecar

@@ -1,0 +1,54 @@
+# A gang of three pods under torchrun, whose image has rdzv installed beside PyTorch. It expects
+# `helm install rdzv deploy/helm/rdzv` in its namespace. Change the image and the script, and the size in its three places.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: train-torchrun
+spec:
+  completionMode: Indexed
+  completions: 3
+  parallelism: 3
+  # torchrun restarts the workers inside their pod. This counts pods that are lost, or have no restarts left.
+  backoffLimit: 2
+  podFailurePolicy:
+    rules:
+      - action: Ignore
+        onPodConditions: [{type: DisruptionTarget}]
+  template:
+    metadata:
+      labels:
+        rdzv-client: "true"  # for the server's NetworkPolicy
+    spec:
+      restartPolicy: Never
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 45  # torchrun gives its workers 30 s
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: train
+          image: your-training-image
+          command: [torchrun]
+          args:
+            - --rdzv-backend=rdzv
+            - --rdzv-id=$(JOB_NAME)-$(JOB_UID)
+            - --rdzv-conf=name=$(JOB_NAME)-$(JOB_COMPLETION_INDEX),rank=$(JOB_COMPLETION_INDEX),host=$(NODE_NAME)
+            - --nnodes=3
+            - --nproc-per-node=1
+            - --max-restarts=3
+            - train.py
+          env:
+            - name: JOB_NAME
+              valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/job-name']"}}
+            - name: JOB_UID
+              valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}}
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: RDZV_ENDPOINT
+              valueFrom: {configMapKeyRef: {name: rdzv-server, key: endpoint}}
+            - name: RDZV_TOKEN
+              valueFrom: {secretKeyRef: {name: rdzv-server, key: token}}
+          securityContext:
+            runAsUser: 1000
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}

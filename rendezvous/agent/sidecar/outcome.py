@@ -1,0 +1,44 @@
+"""Joining under a name that is used once, where a late pod must not start the job afresh."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+import rdzv
+import rdzv.aio
+from rdzv.aio.link import Link
+from rdzv.session import parting
+from rdzv.session.session import SessionOptions
+from rdzv.session.status_operations import look
+
+_SECOND_LOOK_SECONDS = 2.0
+
+
+async def join_unless_closed(join: Callable[[], Awaitable[rdzv.aio.Group]], options: SessionOptions) -> rdzv.aio.Group:
+    """Raises `JobClosed` with the outcome that the server remembers, as a spare would have got it."""
+    await _raise_outcome(options)
+    joining = asyncio.ensure_future(join())
+    # The job may have closed between the look and the join.
+    looking = asyncio.ensure_future(_raise_outcome(options, _SECOND_LOOK_SECONDS))
+    try:
+        await asyncio.wait([joining, looking], return_when=asyncio.FIRST_COMPLETED)
+        if not joining.done() and isinstance(closed := looking.exception(), rdzv.JobClosed):
+            raise closed
+        return await joining
+    finally:
+        joining.cancel()
+        looking.cancel()
+        await asyncio.gather(joining, looking, return_exceptions=True)
+
+
+async def _raise_outcome(options: SessionOptions, delay: float = 0) -> None:
+    await asyncio.sleep(delay)
+    link = Link(options)
+    try:
+        outcome = (await link.call(look("summary"), None))["outcome"]
+    finally:
+        await link.part(parting.closed())
+    if outcome is not None:
+        ending = f"failed: {outcome['reason']}" if outcome["failed"] else "finished"
+        raise rdzv.JobClosed(f"job {options.job!r} has already {ending}", outcome["failed"], outcome["reason"])

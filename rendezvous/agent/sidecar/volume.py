@@ -1,0 +1,119 @@
+"""The folder that the sidecar shares with the main container. wrapper.sh, its other end, describes the files."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import re
+import shlex
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import resources
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from rendezvous.agent.failures import recorded_exception
+
+NO_LAUNCH = "-"
+_LOOK_AGAIN_SECONDS = 0.05
+_LAST_LINES = 20
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+class Report(NamedTuple):
+    launch: str  # the last one that the wrapper has heard of
+    busy: bool  # whether any process of that launch is left
+    code: int | None
+    leaving: bool  # whether the wrapper was told to stop
+
+
+class Volume:
+    def __init__(self, folder: Path) -> None:
+        self.wrapper = folder / "run"
+        self._variables, self._ranks = folder / "env", folder / "ranks.json"
+        self._control = folder / "control"
+
+    def prepare(self) -> None:
+        """Whatever an earlier sidecar of this pod has left stays, since its wrapper may still be running."""
+        self._control.mkdir(parents=True, exist_ok=True)
+        self._control.chmod(0o777)  # the main container may be any user
+        with suppress(FileExistsError):
+            os.mkfifo(self._control / "bell")
+        (self._control / "bell").chmod(0o666)
+        if not (self._control / "order").exists():
+            self.order(NO_LAUNCH, "stop")
+        _replace(self.wrapper, resources.files(__package__).joinpath("wrapper.sh").read_text(), 0o755)
+
+    def publish(self, ranks: dict[str, object], variables: dict[str, str], defaults: dict[str, str]) -> None:
+        lines = [f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()]
+        lines += [f'export {name}="${{{name}-{value}}}"\n' for name, value in defaults.items()]
+        _replace(self._variables, "".join(lines))
+        _replace(self._ranks, json.dumps(ranks) + "\n")
+
+    def withdraw(self) -> None:
+        self._ranks.unlink(missing_ok=True)
+        self._variables.unlink(missing_ok=True)
+
+    def order(self, subject: str | int, verb: Literal["start", "stop", "kill", "exit"]) -> None:
+        _replace(self._control / "order", f"{subject} {verb}\n")
+        self._ring(b"\n")
+
+    def last_order(self) -> tuple[str, str]:
+        subject, _, verb = _read(self._control / "order").strip().partition(" ")
+        return subject, verb
+
+    def report(self) -> Report | None:
+        """None until the first wrapper has started."""
+        match _read(self._control / "report").split():
+            case [launch, state, code, intent]:
+                return Report(launch, state == "busy", int(code) if code.isdecimal() else None, intent == "leaving")
+        return None
+
+    def wrapper_is_alive(self) -> bool:
+        return self._ring(b"")
+
+    def wrapper_is_leaving(self) -> bool:
+        return (report := self.report()) is not None and report.leaving
+
+    def last_words(self) -> tuple[list[str], str | None]:
+        """The end of the command's stderr, and the exception that it recorded."""
+        stderr = _COLOUR.sub("", _read(self._control / "stderr"))
+        lines = [line.rstrip() for line in stderr.splitlines() if line.strip()]
+        return lines[-_LAST_LINES:], recorded_exception(self._control / "error.json")
+
+    def _ring(self, sound: bytes) -> bool:
+        try:
+            bell = os.open(self._control / "bell", os.O_WRONLY | os.O_NONBLOCK)
+        except OSError:  # a FIFO with no reader does not open
+            return False
+        with suppress(OSError):  # it is full of rings, or the reader has just gone
+            os.write(bell, sound)
+        os.close(bell)
+        return True
+
+
+async def until(condition: Callable[[], object], patience: float = float("inf")) -> bool:
+    """Returns whether it came true in time."""
+    clock = asyncio.get_running_loop().time
+    give_up_at = clock() + patience
+    while not condition():
+        if clock() >= give_up_at:
+            return False
+        await asyncio.sleep(_LOOK_AGAIN_SECONDS)
+    return True
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text("utf-8", errors="replace")
+    except FileNotFoundError:
+        return ""
+
+
+def _replace(path: Path, text: str, mode: int = 0o644) -> None:
+    """A reader finds the old file or the new one, never a part."""
+    draft = path.with_name(f".{path.name}.new")
+    draft.write_text(text, "utf-8")
+    draft.chmod(mode)
+    draft.replace(path)

@@ -1,0 +1,128 @@
+#!/bin/sh
+# Usage: run COMMAND [ARGUMENT...]
+#
+# Runs COMMAND in each generation of the job that `rdzv sidecar` has joined for this pod, and exits with the job's
+# outcome. The sidecar writes this file. It needs a POSIX shell with mv, rm, sleep, tail and tee.
+#
+#   control/order    from the sidecar:  LAUNCH start | LAUNCH stop | LAUNCH kill | CODE exit
+#   control/report   to the sidecar:    LAUNCH busy|idle CODE|- staying|leaving
+#   control/bell     a FIFO on which this script sleeps. The sidecar takes its reader for a sign of life.
+
+# Every variable here starts with rdzv_, so that none overwrites one of the command's.
+
+say() { printf 'rdzv: %s\n' "$*" >&2; }
+refuse() { say "$*"; exit 2; }
+ring() { echo "$*" 1<>"$rdzv_control/bell"; }
+
+report() {
+    (
+        umask 022 # the sidecar may be another user
+        echo "$rdzv_launch $rdzv_state $rdzv_code $rdzv_intent" >"$rdzv_control/report.new"
+    ) && mv -f "$rdzv_control/report.new" "$rdzv_control/report" && return
+    refuse "cannot write in $rdzv_control: the volume must be writable, with room to spare"
+}
+
+# The end of the command's stderr is kept, since it tells a first cause from an echo. The pipe is also how we learn
+# that the last of the command's processes has gone.
+supervise() {
+    {
+        (
+            # shellcheck source=/dev/null
+            . "$RDZV_DIR/env"
+            exec ${rdzv_setsid:+"$rdzv_setsid"} "$@"
+        ) 2>&1 >&3 3>&- &
+        ring "$rdzv_launch started $!"
+        wait "$!" 2>/dev/null
+        ring "$rdzv_launch exited $?"
+    } | tee /dev/fd/4 4>&1 >&2 | (umask 022 && tail -c 8192 >"$rdzv_control/stderr")
+    ring "$rdzv_launch drained"
+}
+
+start() {
+    rdzv_state=busy rdzv_pid='' rdzv_sent=''
+    rm -f "$rdzv_control/stderr" "$TORCHELASTIC_ERROR_FILE"
+    report
+    (exec 3>&1 9>&- && supervise "$@") &
+}
+
+# Each signal goes once to the command's process group, or without setsid to the command alone.
+send() {
+    if [ "$rdzv_state" = busy ] && [ -n "$rdzv_pid" ] && [ "$rdzv_sent" != "$1" ] && [ "$rdzv_sent" != KILL ]; then
+        rdzv_sent=$1
+        kill "-$1" "-$rdzv_pid" 2>/dev/null || { [ "$rdzv_code" = - ] && kill "-$1" "$rdzv_pid" 2>/dev/null; }
+    fi
+}
+
+finish() {
+    send KILL
+    rdzv_state=idle
+    report
+}
+
+obey() {
+    read -r rdzv_subject rdzv_order <"$rdzv_control/order" || return
+    if [ "$rdzv_order" = exit ]; then
+        send KILL
+        [ "$rdzv_subject" = 0 ] || say "exiting with code $rdzv_subject: the sidecar's log says why"
+        exit "$rdzv_subject"
+    elif [ "$rdzv_subject" != "$rdzv_launch" ] && [ "$rdzv_state" = idle ]; then
+        rdzv_launch=$rdzv_subject rdzv_code=-
+        if [ "$rdzv_order" = start ]; then start "$@"; else report; fi
+    elif [ "$rdzv_order" = stop ]; then
+        send TERM
+    elif [ "$rdzv_order" = kill ]; then
+        send KILL
+        # A daemon that left the process group may hold the pipe for ever.
+        if [ "$rdzv_state" = busy ] && [ "$rdzv_code" != - ]; then finish; fi
+    fi
+}
+
+# The command gets its TERM from the sidecar, once the server knows that this pod leaves: else its peers would
+# report it as a failure. The timer is for a sidecar that is not there.
+leave() {
+    rdzv_intent=leaving
+    report
+    (exec 9>&- && sleep 3 && ring "$rdzv_launch overdue") >/dev/null 2>&1 &
+}
+
+hear() {
+    read -r rdzv_subject rdzv_news rdzv_number <&9 && [ "$rdzv_subject $rdzv_state" = "$rdzv_launch busy" ] || return
+    case $rdzv_news in
+    started) rdzv_pid=$rdzv_number ;;
+    exited) rdzv_code=$rdzv_number && report && send TERM ;;
+    drained) finish ;;
+    overdue) send TERM ;;
+    esac
+}
+
+[ "${1-}" != -- ] || shift
+[ $# -gt 0 ] || refuse "give the command to run: $0 COMMAND [ARGUMENT...]"
+for rdzv_program in mv rm sleep tail tee; do
+    command -v "$rdzv_program" >/dev/null || refuse "this image needs the program $rdzv_program"
+done
+rdzv_setsid=$(command -v setsid)
+case $0 in
+/*) RDZV_DIR=${0%/*} ;;
+*/*) RDZV_DIR=$PWD/${0%/*} ;;
+*) RDZV_DIR=$PWD ;;
+esac
+rdzv_control=$RDZV_DIR/control
+[ -p "$rdzv_control/bell" ] || refuse "$RDZV_DIR is not the volume of an rdzv sidecar"
+export RDZV_DIR TORCHELASTIC_ERROR_FILE="$rdzv_control/error.json"
+
+# In a container that was restarted, the last launch is lost. It must not run again, with ranks that are out of date.
+rdzv_launch=- rdzv_state=idle rdzv_code=- rdzv_intent=staying rdzv_stopped=''
+[ ! -f "$rdzv_control/report" ] || read -r rdzv_launch rdzv_news <"$rdzv_control/report"
+trap 'rdzv_stopped=143; ring' TERM
+trap 'rdzv_stopped=130; ring' INT
+report
+exec 9<>"$rdzv_control/bell"
+
+while :; do
+    if [ -n "$rdzv_stopped" ]; then
+        [ "$rdzv_intent" = leaving ] || leave
+        [ "$rdzv_state" = busy ] || exit "$rdzv_stopped"
+    fi
+    obey "$@"
+    [ "$rdzv_intent $rdzv_state" = "leaving idle" ] || hear
+done

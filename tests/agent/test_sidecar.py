@@ -1,0 +1,356 @@
+"""`rdzv sidecar` and its wrapper, as the two containers of a pod. tests/deploy has them in real namespaces."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import urllib.error
+import urllib.request
+from itertools import count
+
+import psutil
+import pytest
+
+import rdzv
+from rdzv.host import free_port
+from tests.support.gangs import GLOO_WORKER, cause, finish, reduced
+from tests.support.processes import BIN, is_gone
+from tests.support.programs import need
+from tests.support.waiting import in_background, wait_until
+
+WRAPPER_NEEDS = ("mv", "rm", "sleep", "tail", "tee")
+UNTIL_FINISH = """
+    echo "generation $RDZV_GENERATION: rank $RANK of $WORLD_SIZE, pid $$"
+    until [ -e finish ]; do
+        if [ -e "fail-$RDZV_GENERATION-$RANK" ]; then echo "ValueError: bad batch" >&2; exit 7; fi
+        sleep 0.02
+    done
+"""
+
+
+class Pod:
+    def __init__(self, processes, index, *options, env=None):
+        self._processes, self.volume = processes, processes.folder / f"volume {index}"
+        self._options = ("--job", "job", "--name", f"pod-{index}", "--dir", self.volume, "--http-port", 0, *options)
+        self._env = {"JOB_COMPLETION_INDEX": index, "NODE_NAME": f"node{9 - index}"} | (env or {})
+        self.start_sidecar()
+
+    def start_sidecar(self):
+        self.sidecar = self._processes.start(BIN / "rdzv", "sidecar", *self._options, env=self._env)
+
+    @property
+    def url(self):
+        return self.sidecar.expect(r"listening on (\S+)\n", "stderr")[1]
+
+    def start_main(self, command=UNTIL_FINISH, shell=("dash",), programs=("setsid", *WRAPPER_NEEDS), **env):
+        """In an image that has only `programs`, and none of the sidecar's variables."""
+        need(shell[0], *programs)
+        assert self.url
+        (image := self._processes.folder / "-".join(programs)).mkdir(exist_ok=True)
+        for program in {*programs} - {*os.listdir(image)}:
+            (image / program).symlink_to(shutil.which(program))
+        variables = [f"{name}={value}" for name, value in {"PATH": image, **env}.items()]
+        command = ["/bin/sh", "-c", command] if isinstance(command, str) else command
+        wrapper = [shutil.which(shell[0]), *shell[1:], self.volume / "run"]
+        self.main = self._processes.start("env", "-i", *variables, *wrapper, *command)
+        return self.main
+
+    def ranks(self):
+        wait_until((self.volume / "ranks.json").exists)
+        return json.loads((self.volume / "ranks.json").read_text())
+
+    def says(self, pattern):
+        return self.sidecar.expect(pattern, "stderr")
+
+
+def ask(url, method="GET"):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        reply = opener.open(urllib.request.Request(url, method=method))
+    except urllib.error.HTTPError as error:
+        reply = error
+    with reply:
+        return reply.status, json.load(reply) if "json" in reply.headers["Content-Type"] else reply.read()
+
+
+@pytest.fixture
+def pods(server, processes):
+    indexes = count()
+    return lambda number, *options, **settings: [
+        Pod(processes, next(indexes), *options, **settings) for _ in range(number)
+    ]
+
+
+def running(gang, generation=1):
+    """Each pod's command, once it runs with the pod's index for a rank."""
+    return [psutil.Process(reduced(pod.main, generation, rank, len(gang))) for rank, pod in enumerate(gang)]
+
+
+def started(gang, *arguments, **options):
+    for pod in gang:
+        pod.start_main(*arguments, **options)
+    return running(gang)
+
+
+def succeed(processes, gang):
+    return finish(processes, [pod.main for pod in gang])
+
+
+@pytest.mark.parametrize(
+    "image",
+    [
+        {},
+        {"programs": WRAPPER_NEEDS},
+        pytest.param({"shell": ("bash", "--posix")}, marks=pytest.mark.long),
+        pytest.param({"shell": ("busybox", "sh")}, marks=pytest.mark.long),
+    ],
+    ids=["dash", "no setsid", "bash", "busybox"],
+)
+def test_a_failure_restarts_every_command_and_a_stopped_pod_spends_no_restart(pods, processes, image):
+    gang = pods(2, "--nnodes", 2, "--max-restarts", 1)
+    first = started(gang, **image)
+    (processes.folder / "fail-1-1").touch()
+    running(gang, 2)
+    assert all(map(is_gone, first))
+    assert cause(gang[0].sidecar, 1).endswith("on node8) raised: its command exited with code 7: ValueError: bad batch")
+    assert "ValueError: bad batch" in gang[1].main.stderr
+
+    gang[0].main.signal(signal.SIGTERM)
+    assert gang[0].main.wait() == 143
+    assert "(pod-0 on node9) left" in cause(gang[1].sidecar, 2)
+    gang[0].says("stays out of the job until it is back")
+    assert not (gang[0].volume / "ranks.json").exists()
+    gang[0].start_main(**image)
+    running(gang, 3)
+    assert gang[0].ranks()["restarts"] == 1
+    assert succeed(processes, gang)
+
+
+def test_the_command_gets_its_variables_as_text_and_the_volume_no_token(processes):
+    secret = {"RDZV_TOKEN": "the-secret"}
+    job = "a 'b' \"c\" $(echo d) `echo e` \\ é"
+    endpoint = processes.server(env=secret).endpoint
+    pod = Pod(processes, 0, "--job", job, "--endpoint", endpoint, "--nproc-per-node", 2, env=secret)
+    output = pod.start_main([shutil.which("env")], OMP_NUM_THREADS="8").succeeds()
+    variables = dict(line.split("=", 1) for line in output.splitlines())
+    expected = {
+        "RDZV_JOB": job,
+        "RDZV_DIR": str(pod.volume),
+        "RDZV_ENDPOINT": endpoint,
+        "RDZV_SIDECAR_URL": pod.url,
+        "WORLD_SIZE": "2",
+        "MASTER_PORT": str(pod.ranks()["master_port"]),
+        "OMP_NUM_THREADS": "8",
+        "PYTHONUNBUFFERED": "1",
+    }
+    assert expected.items() <= variables.items()
+    assert "RDZV_HOST" not in variables
+    assert (pod.ranks()["job"], pod.ranks()["worker_ranks"]) == (job, [0, 1])
+    assert not [path for path in pod.volume.rglob("*") if path.is_file() and "the-secret" in path.read_text()]
+
+
+def test_a_topology_outranks_the_index(pods):
+    gang = [pods(1, "--nnodes", 2, env={"RDZV_TOPOLOGY": rack})[0] for rack in ("rack10", "rack9")]
+    assert [pod.ranks()["rank"] for pod in gang] == [1, 0]
+
+
+def test_a_finished_command_waits_for_its_peers_and_runs_again_if_they_fail(pods, processes):
+    early, late = gang = pods(2, "--nnodes", 2)
+    early.start_main('echo "done in $RDZV_GENERATION"')
+    reduced(late.start_main(), 1, 1, 2)
+    early.main.expect("done in 1")
+    (processes.folder / "fail-1-1").touch()
+    early.main.expect("done in 2")
+    assert succeed(processes, gang)
+
+
+@pytest.mark.parametrize("code", [0, 1])
+def test_spares_and_latecomers_exit_with_the_outcome(pods, processes, code):
+    options = ("--nnodes", 1, "--max-restarts", 0, "--once")
+    (member,) = pods(1, *options)
+    started([member])
+    (spare,) = pods(1, *options)
+    spare.start_main()
+    spare.says("a spare for now")
+    (processes.folder / ("fail-1-0" if code else "finish")).touch()
+    assert (member.main.wait(), spare.main.wait()) == (code, code)
+    (latecomer,) = pods(1, *options)
+    assert latecomer.start_main().wait() == code
+    assert spare.main.stdout == latecomer.main.stdout == ""
+    if code:
+        latecomer.says("has already failed: .*bad batch")
+
+
+def test_a_spare_takes_a_lost_rank_and_the_pod_that_returns_is_the_spare(pods, processes):
+    gang = pods(1, "--nnodes", 1)
+    started(gang)
+    (spare,) = pods(1, "--nnodes", 1)
+    spare.start_main()
+    spare.says("a spare for now")
+    gang[0].main.signal(signal.SIGTERM)
+    reduced(spare.main, 2, 0, 1)
+    gang[0].main.wait()
+    gang[0].start_main()
+    gang[0].says("a spare for now")
+    assert succeed(processes, [*gang, spare])
+
+
+def test_after_the_outcome_a_sidecar_stays_and_a_restarted_one_does_not_join(pods):
+    (pod,) = pods(1)
+    assert pod.start_main("echo ran").succeeds() == "ran\n"
+    assert ask(f"{pod.url}/healthz")[0] == 200
+    pod.sidecar.end()
+    pod.start_sidecar()
+    pod.says("already over")
+    assert pod.start_main("echo ran").succeeds() == ""
+    pod.sidecar.signal(signal.SIGTERM)
+    assert pod.sidecar.wait() == 0
+
+    (another,) = pods(1)  # without --once, the name is free for a new job
+    assert another.start_main("echo $RDZV_GENERATION").succeeds() == "2\n"
+
+
+def test_a_killed_main_container_is_a_death_and_its_successor_gets_new_ranks(pods, processes):
+    gang = pods(2, "--nnodes", 2)
+    started(gang)
+    gang[1].main.end()
+    assert "(pod-1 on node8) died: its main container was killed" in cause(gang[0].sidecar, 1)
+    gang[1].says("stays out of the job")
+    gang[1].start_main()
+    running(gang, 2)
+    assert "generation 1" not in gang[1].main.stdout
+    assert succeed(processes, gang)
+
+
+def test_a_main_container_that_is_replaced_unseen_is_a_death_too(pods, processes):
+    (pod,) = pods(1)
+    started([pod])
+    assert pod.url
+    pod.sidecar.signal(signal.SIGSTOP)
+    pod.main.end()
+    pod.start_main()
+    wait_until(lambda: "idle" in (pod.volume / "control/report").read_text())
+    pod.sidecar.signal(signal.SIGCONT)
+    running([pod], 2)
+    assert "died" in cause(pod.sidecar, 1)
+    assert "generation 1" not in pod.main.stdout
+
+
+def test_a_restarted_sidecar_kills_a_stubborn_command_and_its_children_before_it_joins(pods, processes):
+    (pod,) = pods(1, "--stop-timeout", 0.2)
+    (command,) = started([pod], f"trap '' TERM; sleep 600 & {UNTIL_FINISH}")
+    family = [command, *command.children()]
+    pod.sidecar.end()
+    pod.start_sidecar()
+    pod.says(r"killing what is left[\s\S]*generation 2")
+    assert all(map(is_gone, family))
+    running([pod], 2)
+    assert succeed(processes, [pod])
+
+
+def test_the_commands_children_get_their_time_to_stop(pods):
+    (pod,) = pods(1)
+    child = f"trap 'sleep 0.2; echo saved; exit' TERM; {UNTIL_FINISH}"
+    started([pod], ["/bin/sh", "-c", '/bin/sh -c "$0"; exit', child])
+    pod.main.signal(signal.SIGTERM)
+    assert pod.main.wait() == 143
+    assert "saved" in pod.main.stdout
+
+
+@pytest.mark.long
+def test_the_wrapper_stops_without_its_sidecar(pods):
+    (pod,) = pods(1)
+    (command,) = started([pod])
+    pod.sidecar.end()
+    pod.main.signal(signal.SIGTERM)
+    assert pod.main.wait() == 143
+    assert is_gone(command)
+
+
+def test_barriers_and_ranks_over_http(pods, processes):
+    gang = pods(2, "--nnodes", 2)
+    started(gang)
+    first, second = (pod.url for pod in gang)
+    assert ask(f"{second}/v1/ranks") == (200, gang[1].ranks())
+    assert [member["host"] for member in ask(f"{first}/v1/members")[1]] == ["node9", "node8"]
+
+    status, error = ask(f"{first}/v1/barriers/data/ready?timeout=0.05", "POST")
+    assert (status, error["missing"], error["absent"][0]["name"]) == (504, [1], "pod-1")
+    passed = (200, {"barrier": "data/ready", "generation": 1})
+    assert [ask(f"{url}/v1/barriers/data/ready", "POST") for url in (second, first)] == [passed, passed]
+    for query in ("timeout=soon", "timeout=-1", "timout=1"):
+        assert ask(f"{first}/v1/barriers/b?{query}", "POST")[0] == 400
+
+    def second_call():
+        return ask(f"{first}/v1/barriers/b?timeout=0", "POST")[0]
+
+    with socket.create_connection(("127.0.0.1", int(first.rpartition(":")[2]))) as impatient:
+        impatient.sendall(b"POST /v1/barriers/b HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n")
+        assert ask(f"{first}/healthz")[0] == 200
+        assert second_call() == 409
+    wait_until(lambda: second_call() == 504)
+
+    calls = [in_background(ask, f"{first}/v1/barriers/c", "POST") for _ in range(2)]
+    wait_until(lambda: any(call.done() for call in calls))  # so the other one is waiting
+    (processes.folder / "fail-1-1").touch()
+    (_, (status, error)) = sorted((call.result() for call in calls), key=lambda answer: answer[0])
+    assert status == 410
+    assert "bad batch" in error["message"]
+
+
+def test_probes_need_no_server_and_only_they_are_on_the_pods_address(processes):
+    pod = Pod(processes, 0, "--endpoint", f"127.0.0.1:{free_port()}", env={"POD_IP": "127.0.0.2"})
+    outside = pod.url.replace("127.0.0.1", "127.0.0.2")
+    assert [ask(f"{outside}/{path}")[0] for path in ("healthz", "readyz", "v1/ranks")] == [200, 200, 404]
+    assert ask(f"{pod.url}/v1/ranks")[0] == 503
+    pod.sidecar.signal(signal.SIGTERM)
+    assert pod.sidecar.wait() == 0
+
+
+def test_the_main_container_exits_with_the_code_of_a_refusal(pods):
+    with rdzv.join("job", size=1):
+        (pod,) = pods(1, "--nnodes", 2)
+        assert pod.start_main().wait() == 5
+
+
+def test_the_wrapper_explains_mistakes(pods):
+    (pod,) = pods(1, "--max-restarts", 0)
+    assert (pod.start_main([]).wait(), "give the command" in pod.main.stderr) == (2, True)
+    assert (pod.start_main(programs=("mv",)).wait(), "needs the program rm" in pod.main.stderr) == (2, True)
+    assert pod.start_main(["pyhton"]).wait() == 1
+    pod.says(r"exited with code 127\n.*pyhton")
+
+
+@pytest.mark.parametrize(
+    ("options", "env", "message"),
+    [
+        (("--dir", "/dev/null/rdzv"), {}, "cannot use --dir /dev/null/rdzv"),
+        (("--http-port", "TAKEN"), {}, "cannot listen on 127.0.0.1:"),
+        (("--nnodes", "1:2", "--node-rank", 0), {}, "fixed size"),
+        ((), {"JOB_COMPLETION_INDEX": "one"}, "JOB_COMPLETION_INDEX must hold a number"),
+    ],
+)
+def test_the_sidecar_explains_mistakes(server, pods, options, env, message):
+    (pod,) = pods(1, *(server.port if option == "TAKEN" else option for option in options), env=env)
+    assert pod.sidecar.wait() == 2
+    assert message in pod.sidecar.stderr
+    assert "Traceback" not in pod.sidecar.stderr
+
+
+@pytest.mark.long
+def test_a_bare_torchrun_starts_a_pods_workers(pods, processes):
+    gang = pods(2, "--nnodes", 2, "--nproc-per-node", 2)
+    inherited = {name: os.environ.get(name, "") for name in ("GLOO_SOCKET_IFNAME", "RES_OPTIONS")}
+    for pod in gang:
+        pod.start_main([BIN / "torchrun", "--no-python", *GLOO_WORKER], **inherited)
+    for rank in range(4):
+        gang[rank // 2].main.expect(f"generation 1: rank {rank} of 4")
+    assert succeed(processes, gang)
+
+
+def test_a_bare_join_in_the_command_gives_the_workers_group(pods):
+    gang = pods(2, "--nnodes", 2)
+    script = "import rdzv\nwith rdzv.join() as group: print(group.all_gather(group.rank))"
+    mains = [pod.start_main([BIN / "python", "-c", script], PYTHONPATH=os.getenv("PYTHONPATH", "")) for pod in gang]
+    assert [main.succeeds() for main in mains] == ["[0, 1]\n"] * 2
