@@ -1,16 +1,12 @@
 """A bare `rdzv.join()` under other launchers."""
 
-import os
-import socket
-import subprocess
-
 import pytest
 
 from rdzv import launchers
 from rdzv.host import free_port
 from tests.support.processes import BIN, python
 from tests.support.programs import need
-from tests.support.waiting import wait_until
+from tests.support.slurm import start_slurm
 
 WORKER = python("""
     import os, sys, rdzv
@@ -18,25 +14,6 @@ WORKER = python("""
         assert group.rank == int(os.environ[sys.argv[1]])
         os.write(1, f"{group.job} {group.all_gather(group.rank)} {rdzv.launchers.topology()}\\n".encode())
 """)
-
-SLURM_CONF = """
-ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
-SlurmctldPort={ports[0]}
-SlurmdPort={ports[1]}
-AuthInfo=socket={folder}/munge.socket
-StateSaveLocation={folder}
-SlurmdSpoolDir={folder}/spool
-SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
-ProctrackType=proctrack/linuxproc
-MpiDefault=none
-MailProg=/bin/true
-SlurmdParameters=config_overrides
-TopologyPlugin=topology/tree
-NodeName=node1 NodeHostname={host} NodeAddr=127.0.0.1 CPUs=4
-PartitionName=all Nodes=node1 Default=YES
-"""
 
 
 def told(launch):
@@ -70,26 +47,8 @@ def test_two_launches_at_once_form_two_jobs(server, processes, launcher, variabl
     assert first.endswith(" [0, 1, 2] []")
 
 
-@pytest.fixture
-def slurm(processes, tmp_path, monkeypatch):
-    """A cluster of one node."""
-    need("munged", "slurmctld", "slurmd", "srun")
-    if os.geteuid():
-        pytest.skip("slurmd needs root")
-    host, ports = socket.gethostname().partition(".")[0], (first := free_port(), free_port(first))
-    (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(host=host, ports=ports, folder=tmp_path))
-    (tmp_path / "topology.conf").write_text("SwitchName=leaf Nodes=node1\nSwitchName=spine Switches=leaf\n")
-    (tmp_path / "munge.key").write_bytes(os.urandom(128))
-    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
-    files = [f"--{name}-file={tmp_path}/munge.{name}" for name in ("key", "pid", "seed")]
-    processes.start("munged", "--foreground", "--force", f"--socket={tmp_path}/munge.socket", *files)
-    wait_until((tmp_path / "munge.socket").exists)
-    processes.start("slurmctld", "-D")
-    processes.start("slurmd", "-D", "-N", "node1")
-    wait_until(lambda: subprocess.run(["sinfo", "-ho%t"], capture_output=True).stdout == b"idle\n")
-
-
-def test_under_slurm(server, processes, slurm):
+def test_under_slurm(server, processes, monkeypatch):
+    start_slurm(processes, monkeypatch)
     assert told(processes.start("srun", "-n", 3, *WORKER, "SLURM_PROCID")) == "slurm-1.0 [0, 1, 2] ['spine', 'leaf']"
     agents = processes.start("srun", "-n", 3, BIN / "rdzv", "run", "--nnodes", 3, "--", *WORKER, "RANK")
     assert sorted(agents.succeeds().splitlines()) == [f"[{r}] slurm-2.0 [0, 1, 2] ['spine', 'leaf']" for r in range(3)]

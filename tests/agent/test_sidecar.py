@@ -113,12 +113,12 @@ def test_a_failure_restarts_every_command_and_a_stopped_pod_spends_no_restart(po
     (processes.folder / "fail-1-1").touch()
     running(gang, 2)
     assert all(map(is_gone, first))
-    assert cause(gang[0].sidecar, 1).endswith("on node8) raised: its command exited with code 7: ValueError: bad batch")
+    assert cause(gang[0].sidecar, 1).endswith("on node8) failed: its command exited with code 7: ValueError: bad batch")
     assert "ValueError: bad batch" in gang[1].main.stderr
 
     gang[0].main.signal(signal.SIGTERM)
     assert gang[0].main.wait() == 143
-    assert "(pod-0 on node9) left" in cause(gang[1].sidecar, 2)
+    assert "('pod-0' on node9) left" in cause(gang[1].sidecar, 2)
     gang[0].says("stays out of the job until it is back")
     assert not (gang[0].volume / "ranks.json").exists()
     gang[0].start_main(**image)
@@ -215,7 +215,7 @@ def test_a_killed_main_container_is_a_death_and_its_successor_gets_new_ranks(pod
     gang = pods(2, "--nnodes", 2)
     started(gang)
     gang[1].main.end()
-    assert "(pod-1 on node8) died: its main container was killed" in cause(gang[0].sidecar, 1)
+    assert "('pod-1' on node8) died: its main container was killed" in cause(gang[0].sidecar, 1)
     gang[1].says("stays out of the job")
     gang[1].start_main()
     running(gang, 2)

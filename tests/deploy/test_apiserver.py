@@ -1,0 +1,171 @@
+"""The manifests and the chart on a real kube-apiserver, in a namespace that enforces restricted Pod Security."""
+
+import json
+import os
+import re
+import subprocess
+
+import pytest
+import trustme
+import yaml
+
+import rdzv
+from rdzv.host import free_port
+from tests.deploy.manifests import CHART, JOBS, NAMESPACE, chart, helm_template, job, of_kind
+from tests.support.etcd import Etcd
+from tests.support.processes import Processes
+from tests.support.programs import need
+from tests.support.waiting import wait_until
+
+MODES = {
+    "one server": {},
+    "a pair": {"etcd": {"endpoints": ["http://e1:2379", "http://e2:2379"]}},
+    "every option": {
+        "image": {"repository": "registry.example/rdzv", "tag": 7, "pullSecrets": [{"name": "pull"}]},
+        "token": {"existingSecret": "mine"},
+        "etcd": {"endpoints": ["https://e1:2379"], "prefix": "/p", "tlsSecret": "etcd"},
+        "server": {"host": "::", "extraArgs": ["--max-job-members=5000"]},
+        "priorityClassName": "system-cluster-critical",
+        "nodeSelector": {"pool": "cpu"},
+        "tolerations": [{"key": "dedicated", "operator": "Exists"}],
+        "networkPolicy": {"clients": [], "monitors": []},
+    },
+    "no policies": {
+        "storage": {"className": "fast"},
+        "networkPolicy": {"enabled": False},
+        "disruptionBudget": {"enabled": False},
+    },
+}
+
+
+class Cluster:
+    def __init__(self, processes):
+        need("kube-apiserver", "kubectl", "helm")
+        folder, token, authority = processes.folder, os.urandom(16).hex(), trustme.CA()
+        url = f"https://127.0.0.1:{(port := free_port())}"
+        authority.cert_pem.write_to_path(folder / "ca.pem")
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := folder / "server.pem")
+        (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
+        flags = {
+            "etcd-servers": Etcd(processes, 1).urls[0],
+            **dict.fromkeys(("bind-address", "advertise-address"), "127.0.0.1"),
+            "secure-port": port,
+            "endpoint-reconciler-type": "none",
+            **dict.fromkeys(("tls-cert-file", "tls-private-key-file"), pem),
+            **dict.fromkeys(("service-account-key-file", "service-account-signing-key-file"), pem),
+            "service-account-issuer": url,
+            "service-cluster-ip-range": "10.0.0.0/24",
+            "token-auth-file": folder / "tokens.csv",
+            "authorization-mode": "RBAC",
+        }
+        server = processes.start("kube-apiserver", *(f"--{flag}={value}" for flag, value in flags.items()))
+        config = {
+            "clusters": [{"name": "test", "cluster": {"server": url, "certificate-authority": "ca.pem"}}],
+            "users": [{"name": "test", "user": {"token": token}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test", "namespace": NAMESPACE}}],
+            "current-context": "test",
+        }
+        (folder / "kubeconfig").write_text(yaml.safe_dump(config))
+        self._variables = {"PATH": os.environ["PATH"], "HOME": folder, "KUBECONFIG": folder / "kubeconfig"}
+
+        def is_ready():
+            assert server.process.poll() is None, server.stderr
+            return self.run("kubectl", "get", "--raw", "/readyz").returncode == 0
+
+        wait_until(is_ready)
+        self.must("kubectl", "create", "namespace", NAMESPACE)
+        levels = [f"pod-security.kubernetes.io/{mode}=restricted" for mode in ("enforce", "warn")]
+        self.must("kubectl", "label", "namespace", NAMESPACE, *levels)
+        self.must("kubectl", "create", "serviceaccount", "default")
+
+    def run(self, *command, given=""):
+        return subprocess.run(command, input=given, env=self._variables, capture_output=True, text=True)
+
+    def must(self, *command, given=""):
+        result = self.run(*command, given=given)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    def dry_run(self, objects):
+        flags = ("--dry-run=server", "--validate=strict", "--warnings-as-errors", "--output=json", "--filename=-")
+        return self.run("kubectl", "apply", *flags, given=yaml.safe_dump_all(objects))
+
+    def accepts(self, objects):
+        """A workload only earns a warning, so its pod is tried too."""
+        result = self.dry_run([*objects, *map(pod_of, of_kind(objects, "Job") + of_kind(objects, "StatefulSet"))])
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)["items"]
+
+
+def pod_of(workload):
+    spec = workload["spec"]["template"]["spec"]
+    claims = [claim["metadata"]["name"] for claim in workload["spec"].get("volumeClaimTemplates", ())]
+    volumes = [{"name": name, "persistentVolumeClaim": {"claimName": name}} for name in claims]
+    spec = spec | {"volumes": spec.get("volumes", []) + volumes}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": workload["metadata"]["name"]}, "spec": spec}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with Processes(tmp_path_factory.mktemp("cluster")) as processes:
+        yield Cluster(processes)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("path", JOBS, ids=lambda path: path.name)
+def test_a_job_is_accepted_and_has_the_labels_that_it_reads(cluster, path):
+    accepted, _ = cluster.accepts([job(path.name)])
+    read = set(re.findall(r"metadata\.labels\['(.*?)'\]", path.read_text()))
+    assert read
+    assert read <= accepted["spec"]["template"]["metadata"]["labels"].keys()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mode", MODES)
+def test_the_chart_is_accepted(cluster, mode):
+    assert of_kind(cluster.accepts(chart(MODES[mode])), "Pod")
+    cluster.must("helm", "lint", "--strict", CHART, "--values=-", given=yaml.safe_dump(MODES[mode]))
+
+
+@pytest.mark.long
+def test_a_lax_pod_and_a_misspelt_field_are_refused(cluster):
+    lax, misspelt = job("job-sidecar.yaml"), job("job-sidecar.yaml")
+    del lax["spec"]["template"]["spec"]["initContainers"][0]["securityContext"]
+    misspelt["spec"]["paralelism"] = 3
+    refusals = [(lax, "would violate PodSecurity"), (pod_of(lax), "violates PodSecurity"), (misspelt, "paralelism")]
+    for manifest, complaint in refusals:
+        result = cluster.dry_run([manifest])
+        assert result.returncode != 0
+        assert complaint in result.stderr
+
+
+@pytest.mark.long
+def test_an_upgrade_keeps_the_token(cluster):
+    def token(release):
+        cluster.must("helm", "upgrade", "--install", release, CHART)
+        return json.loads(cluster.must("kubectl", "get", "secret", f"{release}-server", "--output=json"))["data"]
+
+    assert token("first") == token("first") != token("second")
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [({"etcd": {"endpoint": ["e1"]}}, "'endpoint'"), ({"etcd": {"tlsSecret": "etcd"}}, "needs etcd.endpoints")],
+)
+def test_the_chart_names_a_mistake(values, complaint):
+    assert complaint in helm_template(values).stderr
+
+
+def test_the_policy_admits_the_jobs_and_an_empty_list_admits_nobody():
+    (policy,) = of_kind(chart({"networkPolicy": {"monitors": []}}), "NetworkPolicy")
+    ((peer,),) = (rule["from"] for rule in policy["spec"]["ingress"])
+    for path in JOBS:
+        labels = job(path.name)["spec"]["template"]["metadata"]["labels"]
+        assert peer["podSelector"]["matchLabels"].items() <= labels.items()
+
+
+def test_the_images_are_of_this_version():
+    (servers,) = of_kind(chart({}), "StatefulSet")
+    (server,) = servers["spec"]["template"]["spec"]["containers"]
+    (sidecar,) = job("job-sidecar.yaml")["spec"]["template"]["spec"]["initContainers"]
+    assert server["image"] == sidecar["image"] == f"rdzv:{rdzv.__version__}"
