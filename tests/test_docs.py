@@ -15,6 +15,7 @@ from rendezvous.cli.hostfile import hostfile
 from rendezvous.cli.kv import kv
 from rendezvous.cli.run import run as run_command
 from rendezvous.cli.server import main as server_command
+from rendezvous.cli.sidecar import sidecar
 from rendezvous.cli.status import status
 from rendezvous.cli.token import token
 from tests.support.processes import ROOT
@@ -57,6 +58,7 @@ def test_the_api_page_has_every_public_name():
     [
         (server_command, "docs/server.md"),
         (run_command, "docs/run.md"),
+        (sidecar, "docs/kubernetes.md"),
         (hostfile, "docs/backends.md"),
         (token, "docs/security.md"),
         *((each, "docs/operating.md") for each in (status, doctor, abort, barrier, kv.commands["get"])),

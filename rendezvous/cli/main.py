@@ -12,11 +12,14 @@ from rendezvous.cli.doctor import doctor
 from rendezvous.cli.hostfile import hostfile
 from rendezvous.cli.kv import kv
 from rendezvous.cli.run import run
+from rendezvous.cli.sidecar import sidecar
 from rendezvous.cli.status import status
 from rendezvous.cli.token import token
 
 
-@click.group(commands=[run, status, doctor, abort, barrier, kv, token, hostfile], context_settings=HELP_OPTIONS)
+@click.group(
+    commands=[run, sidecar, status, doctor, abort, barrier, kv, token, hostfile], context_settings=HELP_OPTIONS
+)
 @click.version_option(rdzv.__version__, prog_name="rdzv")
 def main() -> None:
     """Run the workers of a distributed job, and see whom it waits for. The server is the command rdzv-server.

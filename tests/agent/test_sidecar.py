@@ -13,11 +13,14 @@ import psutil
 import pytest
 
 import rdzv
+import rdzv.aio
 from rdzv.host import free_port
+from rdzv.session.application import Application
+from rendezvous.agent.sidecar import outcome
 from tests.support.gangs import GLOO_WORKER, cause, finish, reduced
 from tests.support.processes import BIN, is_gone
 from tests.support.programs import need
-from tests.support.waiting import in_background, wait_until
+from tests.support.waiting import in_background, join_all_aio, peek, wait_until
 
 WRAPPER_NEEDS = ("mv", "rm", "sleep", "tail", "tee")
 UNTIL_FINISH = """
@@ -93,6 +96,10 @@ def started(gang, *arguments, **options):
     return running(gang)
 
 
+def wait_for_spare(server):
+    wait_until(lambda: peek(server, lambda core: len(core.jobs.by_name["job"].membership.lobby)))
+
+
 def succeed(processes, gang):
     return finish(processes, [pod.main for pod in gang])
 
@@ -150,6 +157,18 @@ def test_the_command_gets_its_variables_as_text_and_the_volume_no_token(processe
     assert not [path for path in pod.volume.rglob("*") if path.is_file() and "the-secret" in path.read_text()]
 
 
+def test_each_container_can_use_the_others_files_whatever_their_umasks(pods):
+    umask = os.umask(0o077)
+    try:
+        (pod,) = pods(1)
+        pod.start_main("exit 0").succeeds()
+    finally:
+        os.umask(umask)
+    for_others = {path.name: path.stat().st_mode & 0o7 for path in pod.volume.rglob("*")}
+    readable = dict.fromkeys(("env", "ranks.json", "order", "report", "stderr"), 4)
+    assert for_others == {"run": 5, "control": 7, "bell": 6, **readable}
+
+
 def test_a_topology_outranks_the_index(pods):
     gang = [pods(1, "--nnodes", 2, env={"RDZV_TOPOLOGY": rack})[0] for rack in ("rack10", "rack9")]
     assert [pod.ranks()["rank"] for pod in gang] == [1, 0]
@@ -166,13 +185,13 @@ def test_a_finished_command_waits_for_its_peers_and_runs_again_if_they_fail(pods
 
 
 @pytest.mark.parametrize("code", [0, 1])
-def test_spares_and_latecomers_exit_with_the_outcome(pods, processes, code):
+def test_spares_and_latecomers_exit_with_the_outcome(server, pods, processes, code):
     options = ("--nnodes", 1, "--max-restarts", 0, "--once")
     (member,) = pods(1, *options)
     started([member])
     (spare,) = pods(1, *options)
     spare.start_main()
-    spare.says("a spare for now")
+    wait_for_spare(server)
     (processes.folder / ("fail-1-0" if code else "finish")).touch()
     assert (member.main.wait(), spare.main.wait()) == (code, code)
     (latecomer,) = pods(1, *options)
@@ -182,17 +201,29 @@ def test_spares_and_latecomers_exit_with_the_outcome(pods, processes, code):
         latecomer.says("has already failed: .*bad batch")
 
 
-def test_a_spare_takes_a_lost_rank_and_the_pod_that_returns_is_the_spare(pods, processes):
+async def test_a_job_that_closes_just_before_a_latecomer_joins_still_gives_its_outcome(server, monkeypatch):
+    monkeypatch.setattr(outcome, "_SECOND_LOOK_SECONDS", 0.1)
+    members = await join_all_aio(2)
+
+    async def join():
+        await members[0].abort("bad data", final=True)
+        return await rdzv.aio.join("job", size=2)
+
+    with pytest.raises(rdzv.JobClosed, match=r"has already failed: .*bad data"):
+        await outcome.join_unless_closed(join, Application("job", size=2).options)
+
+
+def test_a_spare_takes_a_lost_rank_and_the_pod_that_returns_is_the_spare(server, pods, processes):
     gang = pods(1, "--nnodes", 1)
     started(gang)
     (spare,) = pods(1, "--nnodes", 1)
     spare.start_main()
-    spare.says("a spare for now")
+    wait_for_spare(server)
     gang[0].main.signal(signal.SIGTERM)
     reduced(spare.main, 2, 0, 1)
     gang[0].main.wait()
     gang[0].start_main()
-    gang[0].says("a spare for now")
+    wait_for_spare(server)
     assert succeed(processes, [*gang, spare])
 
 
@@ -226,7 +257,6 @@ def test_a_killed_main_container_is_a_death_and_its_successor_gets_new_ranks(pod
 def test_a_main_container_that_is_replaced_unseen_is_a_death_too(pods, processes):
     (pod,) = pods(1)
     started([pod])
-    assert pod.url
     pod.sidecar.signal(signal.SIGSTOP)
     pod.main.end()
     pod.start_main()
