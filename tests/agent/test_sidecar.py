@@ -213,18 +213,22 @@ async def test_a_job_that_closes_just_before_a_latecomer_joins_still_gives_its_o
         await outcome.join_unless_closed(join, Application("job", size=2).options)
 
 
-def test_a_spare_takes_a_lost_rank_and_the_pod_that_returns_is_the_spare(server, pods, processes):
-    gang = pods(1, "--nnodes", 1)
-    started(gang)
-    (spare,) = pods(1, "--nnodes", 1)
+@pytest.mark.parametrize("killed", [False, True], ids=["stopped", "killed"])
+def test_a_spare_takes_a_lost_rank_and_the_pod_that_returns_is_the_spare(server, pods, processes, killed):
+    (member,) = pods(1, "--rejoin-timeout", 0.5)
+    started([member])
+    (spare,) = pods(1)
     spare.start_main()
     wait_for_spare(server)
-    gang[0].main.signal(signal.SIGTERM)
+    if killed:
+        member.main.end()
+    else:
+        member.main.signal(signal.SIGTERM)
     reduced(spare.main, 2, 0, 1)
-    gang[0].main.wait()
-    gang[0].start_main()
+    member.main.wait()
+    member.start_main()
     wait_for_spare(server)
-    assert succeed(processes, [*gang, spare])
+    assert succeed(processes, [member, spare])
 
 
 def test_after_the_outcome_a_sidecar_stays_and_a_restarted_one_does_not_join(pods):
