@@ -4,6 +4,8 @@ import re
 import signal
 import sys
 
+import pytest
+
 from tests.support.processes import ROOT
 from tests.support.waiting import wait_until
 
@@ -24,6 +26,7 @@ def test_work_queue(server, processes):
     assert example(processes, "work_queue.py").succeeds() == "sum of squares: 385\n"
 
 
+@pytest.mark.long
 def test_elastic_ddp_loses_a_node_and_ends_with_the_right_result(processes):
     run = example(processes, "lose_a_node.py")
     assert "ended with the same weights" in run.succeeds(150)

@@ -13,6 +13,7 @@ def network():
         yield namespaces
 
 
+@pytest.mark.long
 def test_a_host_is_cut_off_and_the_gang_goes_on_and_takes_it_back(network, processes):
     hub, hosts = network
     variables = {"RDZV_TOKEN": "secret", "GLOO_SOCKET_IFNAME": "eth0"}

@@ -69,6 +69,7 @@ def test_a_node_is_killed_and_replaced_later(torchrun, processes):
     assert finish(processes, agents)
 
 
+@pytest.mark.long
 def test_a_frozen_node_is_dropped_without_spending_a_restart(torchrun, processes):
     agents = [torchrun(index, "1:2", restarts=0, conf=",last_call_timeout=600") for index in range(2)]
     running(agents)

@@ -67,7 +67,7 @@ def test_everything_is_back_after_a_restart_and_calls_carry_on(service, number):
     gathering, getting = in_background(groups[1].all_gather, "one"), in_background(store.get, "later")
 
     service.restart(number)
-    assert (store.keys(), store.queue_pop("queue"), groups[2].store.add("count", 1)) == (["key"], b"item", 6)
+    assert (store.keys(), store.queue_pop("queue"), groups[1].store.add("count", 1)) == (["key"], b"item", 6)
     with pytest.raises(rdzv.Timeout) as waited:
         groups[1].barrier(timeout=0.1)
     assert waited.value.missing == [2]

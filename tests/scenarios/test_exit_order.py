@@ -1,5 +1,7 @@
 """The server's process exits straight after the last barrier, and one reader is slow: vllm#18506."""
 
+import pytest
+
 import rdzv
 from tests.support.waiting import in_background
 from tests.support.wire import Wire, frame, join_arguments
@@ -28,6 +30,7 @@ def member(port):
     return "passed"
 
 
+@pytest.mark.long
 def test_all_succeed_200_times_running(processes):
     host = processes.python(HOST)
     for finished in range(ROUNDS):

@@ -53,6 +53,7 @@ async def test_requested_ranks_are_honoured_a_duplicate_is_refused_and_a_newcome
     await close_all(following)
 
 
+@pytest.mark.long
 def test_four_agents_stay_active_and_one_parked_for_100_generations(server, processes):
     """nvidia-resiliency-ext#348"""
     worker = """
