@@ -78,6 +78,9 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: rdzv, mountPath: /rdzv}
+            - {name: shm, mountPath: /dev/shm}
       volumes:
         - name: rdzv
           emptyDir: {medium: Memory, sizeLimit: 16Mi}  # so that a busy disk cannot hold up the sidecar
+        - name: shm  # NCCL and data loaders need more than a container's 64 MB
+          emptyDir: {medium: Memory}

@@ -52,3 +52,8 @@ spec:
             runAsUser: 1000
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - name: shm  # NCCL and data loaders need more than a container's 64 MB
+          emptyDir: {medium: Memory}

@@ -32,8 +32,8 @@ def barrier(
     Under srun, mpirun, torchrun or rdzv run, the job, the size and the rank are the launcher's.
     """
     with session_on(job, endpoint, token_file, timeout) as link:
-        if size is None:
-            if (launched := launchers.rank_and_size()) is None:
-                raise click.UsageError("how many must come? Pass --size, or run this under a launcher such as srun")
+        if (launched := launchers.rank_and_size()) and size in (None, launched[1]):
             rank, size = launched[0] if rank is None else rank, launched[1]
+        if size is None:
+            raise click.UsageError("how many must come? Pass --size, or run this under a launcher such as srun")
         link.call(meet(name.strip(), size, rank, socket.gethostname() or "localhost"), None)

@@ -57,6 +57,11 @@ class Checkup:
         except ValueError as problem:
             yield Finding("TLS", str(problem), "correct the --tls options, or the RDZV_TLS variables", USAGE)
             return
+        try:
+            session_options(self._job, endpoint_text, self._token, None, self._timeout)
+        except ValueError as problem:
+            yield Finding("settings", str(problem), "correct that option, or its RDZV_ variable", USAGE)
+            return
 
         findings: list[Finding] = []
         reached = [self._reach(endpoint, uses_tls, findings) for endpoint in endpoints]
@@ -176,10 +181,10 @@ def _check_limits(facts: dict[str, Any], size: int) -> Iterator[Finding]:
         yield Finding("descriptors", text, mend, REFUSED)
     else:
         yield Finding("descriptors", text)
-    mend = f"run sysctl net.core.somaxconn={size} on the server, and restart it with no --backlog"
+    mend = f"run sysctl net.core.somaxconn={size} on the server, and restart it with no --backlog, for a quick start"
     yield Finding(
         "backlog",
-        f"the server queues {facts['backlog']} connections; more start slowly",
+        f"the server queues {facts['backlog']} connections",
         mend * (facts["backlog"] < size),
     )
     if size > facts["max_job_members"]:

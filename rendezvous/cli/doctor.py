@@ -34,6 +34,8 @@ def doctor(
 
     It exits with the code that a job would meet first. A warning alone exits with 0.
     """
+    if not timeout:
+        raise click.UsageError("--timeout must be above 0")
     checkup = Checkup(given_or_environment(job, "RDZV_JOB") or NO_JOB, read_token(token_file), timeout)
     endpoint, address = given_or_environment(endpoint, "RDZV_ENDPOINT"), given_or_environment(address, "RDZV_ADDRESS")
     findings = list(checkup.run(DEFAULT_ENDPOINT if endpoint is None else endpoint, address, size))

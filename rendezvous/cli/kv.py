@@ -102,7 +102,7 @@ def _keys(prefix: str) -> Operation[list[str]]:
 
 
 def _given_or_stdin(value: str | None) -> bytes:
-    if value is None and sys.stdin.isatty():
+    if value is None and (sys.stdin is None or sys.stdin.isatty()):
         raise click.UsageError("give a VALUE, or pipe one in")
     return sys.stdin.buffer.read() if value is None else os.fsencode(value)
 

@@ -42,6 +42,7 @@ _FLUSH_SECONDS = 1.0
 @option("--host", envvar="NODE_NAME", help="The machine's name.  [default: NODE_NAME, else the host name]")
 @option("--topology", envvar="RDZV_TOPOLOGY", metavar="RACK/SWITCH", help="Orders pods.  [default: RDZV_TOPOLOGY]")
 @option("--once", is_flag=True, help="The job's name is never used again: if it has closed, take its outcome.")
+@option("--join-at-once", is_flag=True, help="Do not wait for the wrapper: for a program that only reads the ranks.")
 @option("--dir", "folder", type=click.Path(file_okay=False, path_type=Path), default="/rdzv", help="The shared volume.")
 @option("--http-port", type=click.IntRange(0, 65535), default=29402, metavar="N", help="For barriers and probes.")
 @option("--probe-address", envvar="POD_IP", help="Answer probes here too, not only on loopback.  [default: POD_IP]")
@@ -49,6 +50,7 @@ _FLUSH_SECONDS = 1.0
 def sidecar(
     token_file: Path | None,
     once: bool,
+    join_at_once: bool,
     folder: Path,
     http_port: int,
     probe_address: str | None,
@@ -78,7 +80,7 @@ def sidecar(
         join = partial(join_unless_closed, join, application.options._replace(on_wait=console.say))
 
     async def serve() -> None:
-        pod = Pod(join, volume, console, application.terms, stop_timeout)
+        pod = Pod(join, volume, console, application.terms, stop_timeout, join_at_once)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, pod.stop, number)
         volume.prepare()  # before the first probe passes, since the main container starts on that

@@ -10,12 +10,14 @@ from pathlib import Path
 
 import click
 
+import rdzv
 from rdzv.blocking.link import Link
 from rdzv.protocol.messages import NO_JOB
 from rdzv.session.status_operations import look
 from rendezvous.cli.common import UnknownJob, client_options, read_token, session_on
 from rendezvous.cli.status_text import View, describe_job, describe_jobs
 from rendezvous.core.access import is_job_token
+from rendezvous.terminal import harmless
 
 _WATCH_SECONDS = 1.0
 
@@ -31,23 +33,37 @@ def status(
     """List the jobs, or say whom JOB is waiting for, who is often late, and why its generations ended."""
     if job is None and is_job_token(read_token(token_file) or ""):
         raise click.UsageError("a job's token cannot list the jobs: name the job")
-    with session_on(NO_JOB if job is None else job, endpoint, token_file, timeout) as link:
+    while True:
+        with session_on(NO_JOB if job is None else job, endpoint, token_file, timeout) as link:
+            if not watch:
+                click.echo(_look(link, job, as_json, must_exist=True))
+                return
+            _watch(link, job, as_json)
+
+
+def _watch(link: Link, job: str | None, as_json: bool) -> None:
+    """Returns when it needs a new session."""
+    try:
         while True:
-            found = _all_jobs(link) if job is None else link.call(look("job"), None)
-            if found.get("state") == "unknown" and not watch:
-                raise UnknownJob(
-                    f"this server does not know job {found['job']!r}: `rdzv status` lists those that it does"
-                )
-            text = (
-                json.dumps(found) if as_json else describe_jobs(found["items"]) if job is None else describe_job(found)
-            )
-            if watch and not as_json and sys.stdout.isatty():
+            text = _look(link, job, as_json, must_exist=False)
+            if not as_json and sys.stdout.isatty():
                 click.clear()
                 text = "\n".join(text.splitlines()[: shutil.get_terminal_size().lines - 1])
             click.echo(text)
-            if not watch:
-                return
             time.sleep(_WATCH_SECONDS)
+    except (rdzv.StateLost, rdzv.Unavailable) as trouble:
+        click.echo(f"rdzv: {harmless(str(trouble))}", err=True)
+        time.sleep(_WATCH_SECONDS)
+
+
+def _look(link: Link, job: str | None, as_json: bool, must_exist: bool) -> str:
+    if job is None:
+        found = _all_jobs(link)
+        return json.dumps(found) if as_json else describe_jobs(found["items"])
+    found = link.call(look("job"), None)
+    if must_exist and found["state"] == "unknown":
+        raise UnknownJob(f"this server does not know job {found['job']!r}: `rdzv status` lists those that it does")
+    return json.dumps(found) if as_json else describe_job(found)
 
 
 def _all_jobs(link: Link) -> View:

@@ -16,12 +16,12 @@ View = dict[str, Any]
 def describe_jobs(jobs: Sequence[View]) -> str:
     rows = [
         (
-            *(job[field] for field in ("job", "state", "generation", "size", "spares", "restarts")),
+            *(job[field] for field in ("job", "state", "generation", "size", "spares", "restarts", "bytes")),
             "-" if job["waited_seconds"] is None else _duration(job["waited_seconds"]),
         )
         for job in jobs
     ]
-    titles = ("JOB", "STATE", "GENERATION", "MEMBERS", "SPARES", "RESTARTS", "LONGEST WAIT")
+    titles = ("JOB", "STATE", "GENERATION", "MEMBERS", "SPARES", "RESTARTS", "BYTES", "LONGEST WAIT")
     return "\n".join(_table(titles, rows)) if jobs else "no jobs"
 
 
@@ -71,7 +71,7 @@ def _wait_lines(wait: View) -> Iterator[str]:
             for m in wait["absent"]
         ]
         yield from _table(("RANK", "NAME", "HOST", "LAST HEARD", "DOING"), rows, "  ")
-    elif not wait["missing"]:
+    else:
         yield "  " + one_line(wait["text"])
 
 

@@ -149,7 +149,8 @@ class Core:
         try:
             if request := session.begin(request_id, lane):
                 check_request(operation, arguments, self.limits)
-                if operation == "status":
+                session.only_looks = operation == "status"
+                if session.only_looks:
                     self._look(request, *arguments)
                 else:
                     dispatch(request, operation, arguments)
@@ -270,6 +271,8 @@ class Core:
         self._leases.unwatch(session)
         job.membership.departed(session, kind, reason)
         self._context.drop(session.path)
+        if not session.only_looks:
+            (job.parent or job).used_at = self._context.now
         self.jobs.drop_when_idle(job)
 
     def _dismiss_strangers(self) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 
 from rdzv.protocol.errors import GroupFailed, JobClosed
 from rdzv.protocol.framing import Reply
-from rdzv.protocol.messages import Profile
+from rdzv.protocol.messages import NO_JOB, Profile
 from rendezvous.core.alarms import Alarm
 from rendezvous.core.batch import Notice, Path
 from rendezvous.core.causes import Cause, closed_with_parent
@@ -47,6 +47,7 @@ class Job:
         self.store = StoreRequests(context, (*self.path, "store"), self.account)
         self.replies = KeptReplies(context, (*self.path, "reply"), self.account)
         self.sessions: dict[Session, None] = {}
+        self.used_at = context.now  # when a session last ended that did more than look
         self.last_generation = last_generation
         self.history: dict[int, Reply] = {}  # how the latest generations ended
         self.outcome: Reply | None = None
@@ -62,6 +63,15 @@ class Job:
             self.outcome and self.outcome.payload,
         )
         self.context.save(self.path, row)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.store.store and not self.history and self.outcome is None
+
+    @property
+    def is_known(self) -> bool:
+        """Any session makes its job, also one that came only to look."""
+        return self.name != NO_JOB and not (self.is_empty and all(session.only_looks for session in self.sessions))
 
     @property
     def session_count(self) -> int:
@@ -174,7 +184,8 @@ class Jobs:
     def open(self, name: str) -> Job:
         job = self.by_name.get(name)
         if job is None:
-            self._context.account.check_room(_JOB_BYTES)
+            if name != NO_JOB:  # a full server must still say who has filled it
+                self._context.account.check_room(_JOB_BYTES)
             if name in self.retired:
                 self._context.drop(("retired", name))
             job = self.add(name, self.retired.pop(name, self.generation_floor))
@@ -202,14 +213,14 @@ class Jobs:
         if job.sessions or job.children:
             return
         idle_seconds = self._context.limits.idle_job_seconds
-        if not job.store.store and not job.history:
+        if job.is_empty:
             self._drop(job)
             return
         if not job.store.store and job.outcome is not None:
             idle_seconds = min(idle_seconds, OUTCOME_SECONDS)
         if idle_seconds < math.inf:
             alarm = self._drop_alarms[job] = Alarm(partial(self._drop, job))
-            self._context.alarms.set(alarm, self._context.now + idle_seconds)
+            self._context.alarms.set(alarm, job.used_at + idle_seconds)
 
     def _drop(self, job: Job) -> None:
         context = self._context

@@ -5,6 +5,7 @@ Like a join, an arrival is only a parked request: it goes with its connection or
 
 from __future__ import annotations
 
+from collections import Counter
 from itertools import chain
 from typing import NamedTuple
 
@@ -29,12 +30,15 @@ class Meeting(Wait):
         self.opened_at = opened_at
         self.arrivals: dict[Request, _Arrival] = {}
         self.hosts_by_rank: dict[int, str] = {}
-        self.gave_up: dict[_Arrival, None] = {}  # they time out in turn, and the last should hear of the first
+        self.gave_up: Counter[_Arrival] = Counter()  # they time out in turn, and the last should hear of the first
         self._missing: list[int] | None = None
 
     def arrive(self, request: Request, arrival: _Arrival) -> None:
         self.arrivals[request], request.wait, self._missing = arrival, self, None
-        self.gave_up.pop(arrival, None)
+        if arrival in self.gave_up:  # it is trying again
+            self.gave_up[arrival] -= 1
+            if not self.gave_up[arrival]:
+                del self.gave_up[arrival]
         if arrival.rank is not None:
             self.hosts_by_rank[arrival.rank] = arrival.host
 
@@ -45,22 +49,22 @@ class Meeting(Wait):
     def give_up(self, request: Request) -> None:
         arrival = self._remove(request)
         if len(self.gave_up) < self.size:
-            self.gave_up[arrival] = None
+            self.gave_up[arrival] += 1
 
     def describe(self) -> str:
         return f"in barrier {self.name!r}"
 
     def explain(self) -> Holdup:
-        came = min(len(self.arrivals) + len(self.gave_up), self.size)
+        came = min(len(self.arrivals) + self.gave_up.total(), self.size)
         text = f"waiting {self.describe()}: {came} of {self.size} came"
         if self.gave_up:
-            text += f", of whom {len(self.gave_up)} gave up waiting"
+            text += f", of whom {self.gave_up.total()} gave up waiting"
         if self._missing is None:
             ranks = {arrival.rank for arrival in chain(self.arrivals.values(), self.gave_up)}
             self._missing = [] if None in ranks else to_ranges([r for r in range(self.size) if r not in ranks])
         if self._missing:
             return Holdup(f"{text}; missing ranks: {format_ranges(self._missing)}", self._missing)
-        hosts = (arrival.host for arrival in chain(self.arrivals.values(), self.gave_up))
+        hosts = (arrival.host for arrival in chain(self.arrivals.values(), self.gave_up.elements()))
         return Holdup(f"{text}; they are on {listing(hosts, came)}")
 
     def _remove(self, request: Request) -> _Arrival:

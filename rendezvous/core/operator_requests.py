@@ -5,7 +5,7 @@ from __future__ import annotations
 from rdzv.protocol.errors import AuthError, InvalidRequest
 from rdzv.protocol.framing import Reply
 from rendezvous.core import status
-from rendezvous.core.jobs import Job, Jobs
+from rendezvous.core.jobs import Jobs
 from rendezvous.core.sessions import OK, Request
 
 _VIEW_BYTES = 64 * 1024  # a guess, for back-pressure alone
@@ -24,7 +24,7 @@ def look(request: Request, jobs: Jobs, view: str, of_workers: bool, offset: int,
         found = status.PAGED_VIEWS[view](job, offset, limit)
     else:
         found = status.summary(job) if view == "summary" else status.overview(job)
-        if _is_only_looked_at(job):
+        if not job.is_known:
             found["state"] = "unknown"
     request.answer(Reply("ok", found, _VIEW_BYTES))
 
@@ -32,12 +32,7 @@ def look(request: Request, jobs: Jobs, view: str, of_workers: bool, offset: int,
 def abort_job(request: Request, reason: str) -> None:
     job = request.session.job
     if job.membership.terms is None and not job.meetings.open:
-        state = "is not known to this server" if _is_only_looked_at(job) else f"is {status.state_of(job)}"
+        state = "is not running on this server" if job.is_empty else f"is {status.state_of(job)}"
         raise InvalidRequest(f"there is nothing to abort: {job.title} {state}")
     job.membership.abort_from_outside(reason)
     request.commit(OK)
-
-
-def _is_only_looked_at(job: Job) -> bool:
-    """Any session makes its job, also one that came only to look."""
-    return status.state_of(job) == "idle" and job.session_count == 1 and not job.history and not job.store.store

@@ -121,6 +121,7 @@ class Session:
         "lane_bytes",
         "lanes",
         "member",
+        "only_looks",
         "opens_all",
         "outcome",
         "path",
@@ -141,6 +142,7 @@ class Session:
 
         self.connection: int | None = None
         self.attempt = 0
+        self.only_looks = False  # by its last request
         self.opens_all = False  # by the token of its present connection
         self.address = ""
         self.heard_at = self.disconnected_at = self.context.now

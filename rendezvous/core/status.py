@@ -11,7 +11,6 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from rdzv.protocol.framing import Reply
-from rdzv.protocol.messages import NO_JOB
 from rendezvous.core.generation import Member
 from rendezvous.core.jobs import Job, Jobs
 from rendezvous.core.lobby import Candidate
@@ -67,7 +66,7 @@ def overview(job: Job) -> View:
 
 
 def jobs(all_jobs: Jobs, offset: int, limit: int) -> View:
-    shown = sorted(name for name in all_jobs.by_name if name != NO_JOB)
+    shown = sorted(name for name, job in all_jobs.by_name.items() if job.is_known)
     return _page(shown, offset, limit, lambda name: summary(all_jobs.by_name[name]))
 
 
@@ -195,8 +194,15 @@ def _joining(job: Job) -> View | None:
     membership, began_at = job.membership, joining_since(job)
     if began_at is None or membership.terms is None:
         return None
-    holdup = membership.who_is_missing(membership.terms)
-    return {"size": membership.terms.smallest, "arrived": len(membership.lobby), **_holdup(job, holdup, began_at)}
+    terms, arrived = membership.terms, len(membership.lobby)
+    holdup, size = membership.who_is_missing(terms), terms.smallest
+    if arrived >= size:
+        size = max(terms.largest, arrived)
+        if not holdup.absent:
+            holdup = holdup._replace(
+                text=f"enough have come: it starts when the last call of {terms.last_call:g} s ends"
+            )
+    return {"size": size, "arrived": arrived, **_holdup(job, holdup, began_at)}
 
 
 def _holdup(job: Job, holdup: Holdup, began_at: float) -> View:

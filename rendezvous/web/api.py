@@ -7,7 +7,7 @@ from functools import partial
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from rdzv.protocol.messages import NO_JOB, PAGE_LENGTH_MAX
+from rdzv.protocol.messages import PAGE_LENGTH_MAX
 from rendezvous.core import Core, status
 from rendezvous.core.jobs import Job
 from rendezvous.server.server import Server
@@ -49,8 +49,8 @@ class Api:
         if query.job is None:
             raise Refusal(400, "job: name one, as in ?job=bert-7")
         self._server.access.check(token_of(request), query.job)
-        job = self._core().jobs.by_name.get(query.job) if query.job != NO_JOB else None
-        if job is None:
+        job = self._core().jobs.by_name.get(query.job)
+        if job is None or not job.is_known:
             raise Refusal(404, f"this server does not know job {query.job!r}")
         if query.workers and (job := status.workers_of(job)) is None:
             raise Refusal(404, f"job {query.job!r} has no workers that use rdzv")

@@ -12,7 +12,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from rdzv.protocol.errors import FailureKind
-from rdzv.protocol.messages import NO_JOB
 from rendezvous.core import Core, status
 from rendezvous.core.rounds import EXIT, Round
 from rendezvous.server.server import Server
@@ -44,7 +43,7 @@ class Metrics(Collector):
 
 
 def _of_jobs(core: Core) -> Iterator[Metric]:
-    jobs = [job for name, job in core.jobs.by_name.items() if name != NO_JOB]
+    jobs = [job for job in core.jobs.by_name.values() if job.is_known]
     with_workers = [*jobs, *filter(None, map(status.workers_of, jobs))]
     waits = [wait for job in with_workers for wait in status.open_waits(job)]
     # Hosts that finish early wait in the exit barrier, which is no cause for alarm.

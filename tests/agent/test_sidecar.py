@@ -20,7 +20,7 @@ from rendezvous.agent.sidecar import outcome
 from tests.support.gangs import GLOO_WORKER, cause, finish, reduced
 from tests.support.processes import BIN, is_gone
 from tests.support.programs import need
-from tests.support.waiting import in_background, join_all_aio, peek, wait_until
+from tests.support.waiting import in_background, join_all_aio, parked, peek, wait_until
 
 WRAPPER_NEEDS = ("mv", "rm", "sleep", "tail", "tee")
 UNTIL_FINISH = """
@@ -170,7 +170,7 @@ def test_each_container_can_use_the_others_files_whatever_their_umasks(pods):
 
 
 def test_a_topology_outranks_the_index(pods):
-    gang = [pods(1, "--nnodes", 2, env={"RDZV_TOPOLOGY": rack})[0] for rack in ("rack10", "rack9")]
+    gang = [pods(1, "--nnodes", 2, "--join-at-once", env={"RDZV_TOPOLOGY": rack})[0] for rack in ("rack10", "rack9")]
     assert [pod.ranks()["rank"] for pod in gang] == [1, 0]
 
 
@@ -256,6 +256,18 @@ def test_a_killed_main_container_is_a_death_and_its_successor_gets_new_ranks(pod
     running(gang, 2)
     assert "generation 1" not in gang[1].main.stdout
     assert succeed(processes, gang)
+
+
+def test_a_pod_with_no_main_container_takes_no_seat(server, pods, processes):
+    late, killed, *others = pods(4, "--nnodes", 2)
+    late.says("joins once its main container has started")
+    killed.start_main()
+    wait_until(lambda: parked(server) == 1)
+    killed.main.end()
+    killed.says("stays out of the job")
+    wait_until(lambda: not parked(server))
+    started(others)
+    assert succeed(processes, others)
 
 
 def test_a_main_container_that_is_replaced_unseen_is_a_death_too(pods, processes):

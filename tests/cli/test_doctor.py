@@ -36,6 +36,8 @@ def test_a_sound_setting_passes_every_check(server, command):
 def test_the_way_to_the_server(server, monkeypatch):
     closed = f"127.0.0.1:{free_port()}"
     assert "RDZV_ENDPOINT" in only("endpoint", 2, "--endpoint=host:port")
+    assert "RDZV_TTL" in only("settings", 2, RDZV_TTL="abc")
+    assert "not UTF-8" in only("settings", 2, RDZV_TOKEN="\udcff")
     assert "start rdzv-server there" in only("connection", 4, f"--endpoint={closed}")
     assert only("connection", 0, f"--endpoint={closed},{server.endpoint}")
     with socket.create_server(("127.0.0.1", 0)) as mute:

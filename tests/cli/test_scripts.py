@@ -22,7 +22,7 @@ def test_the_workers_of_a_gang_meet_and_share_values(processes):
 
 def test_a_barrier_under_slurm_names_who_is_missing(server, command):
     step = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 3, "SLURM_PROCID": 1}
-    waiting = command("barrier", "staged", "--timeout=0.2", env=step)
+    waiting = command("barrier", "staged", "--timeout=0.2", "--size=3", env=step)
     assert waiting.wait() == 3
     assert (
         waiting.stderr == "rdzv: timed out after 0.2 s waiting in barrier 'staged': 1 of 3 came; missing ranks: 0, 2\n"

@@ -61,7 +61,7 @@ def test_each_mistake_has_its_exit_code_and_no_traceback(command):
             (2, "has no name", ["kv", "keys"]),
             (2, "Pass --size", ["barrier", "--job=job"]),
             (3, "waiting for key 'key'", ["kv", "get", "key", "--job=job", "--timeout=0.1"]),
-            (5, "nothing to abort: job 'job' is not known", ["abort", "job"]),
+            (5, "nothing to abort: job 'job' is not running", ["abort", "job"]),
             (6, "did not accept the token for job 'other'", ["abort", "other"]),
             (2, "name the job", ["status"]),
             (7, "does not know job 'job'", ["status", "job"]),
@@ -79,3 +79,12 @@ def test_every_command_and_option_has_help(command):
     assert all(each.help for each in commands)
     assert all(option.help for each in commands for option in each.params if option.param_type_name == "option")
     assert command("--version").succeeds() == f"rdzv, version {rdzv.__version__}\n"
+
+
+def test_watch_outlasts_a_server_that_loses_its_state(daemon, processes, command):
+    watching = command("status", "--watch")
+    watching.expect("no jobs")
+    daemon.end()
+    processes.server(port=daemon.port)
+    with rdzv.join("job", size=1):
+        watching.expect("job +running")

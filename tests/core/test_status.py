@@ -1,6 +1,7 @@
 import pytest
 
 import rdzv
+from tests.support.world import World
 
 
 def look(world, view="job", job="job", workers=False, offset=0, limit=1000):
@@ -128,3 +129,45 @@ def test_each_who_gives_up_on_a_meeting_hears_who_never_came(world):
     assert isinstance(meet(world, 3).error, rdzv.InvalidRequest)
     assert [each.cancel().error.missing for each in waiting] == [[1], [1]]
     assert str(meet(world, None).cancel().error).endswith("1 of 3 came; they are on nodeNone")
+
+
+def test_those_with_no_rank_who_give_up_each_count(world):
+    waiting = [meet(world, None, size=5) for _ in range(3)]
+    assert "3 of 5 came, of whom 2 gave up" in str([each.cancel() for each in waiting][-1].error)
+
+
+def test_a_job_that_is_aborted_before_it_forms_keeps_its_outcome(world):
+    applicant, operator = world.applicant("m0", 2), world.peer()
+    operator.send("abort_job", "stuck")
+    for peer in (applicant, operator):
+        peer.bye()
+    world.advance(599)
+    assert look(world)["outcome"]["reason"] == "an operator aborted it: stuck"
+    world.advance(2)
+    assert look(world)["state"] == "unknown"
+
+
+def test_looking_neither_keeps_a_job_nor_makes_one():
+    world = World(idle_job_seconds=10)
+    user = world.peer()
+    user.on_job("set", "key", b"")
+    user.bye()
+    world.peer("typo").send("status", "job", False, 0, 1)
+    for listed in (["job"], ["job"], []):
+        world.advance(4)
+        assert [each["job"] for each in look(world, "jobs", job="(no job)")["items"]] == listed
+        look(world)
+    assert look(world, job="typo")["state"] == "unknown"
+
+
+def test_a_full_server_still_says_who_has_filled_it():
+    world = World(max_total_bytes=10_000)
+    world.peer().on_job("set", "key", bytes(5000))
+    assert look(world, "jobs", job="(no job)")["items"][0]["bytes"] > 5000
+
+
+def test_the_last_call_is_given_as_the_reason_for_a_wait(world):
+    for name in "abc":
+        world.applicant(name, (2, 4))
+    joining = look(world)["joining"]
+    assert (joining["arrived"], joining["size"], "last call of 5 s" in joining["text"]) == (3, 4, True)

@@ -7,7 +7,15 @@ import math
 from rdzv import launchers
 from rdzv.protocol.endpoints import parse_endpoints
 from rdzv.protocol.operations import check_arguments
-from rdzv.session.arguments import DEFAULT_ENDPOINT, Default, Duration, given_or_environment, seconds, unless_default
+from rdzv.session.arguments import (
+    DEFAULT_ENDPOINT,
+    Default,
+    Duration,
+    clipped,
+    given_or_environment,
+    seconds,
+    unless_default,
+)
 from rdzv.session.session import SessionOptions
 from rdzv.tls import TlsArgument, read_tls
 
@@ -38,6 +46,8 @@ def session_options(
         math.inf if server_timeout is None else seconds("server_timeout", server_timeout),
         tls=read_tls(tls),
     )
+    if isinstance(options.token, str) and clipped(options.token, len(options.token)) != options.token:
+        raise ValueError("the token is not UTF-8 text")
     if options.server_timeout == 0:
         raise ValueError("server_timeout must be above 0, or None to keep trying")
     check_arguments("hello", options.hello(bytes(16), 1, False, "-"))

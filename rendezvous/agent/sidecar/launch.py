@@ -36,6 +36,7 @@ class Launch:
         self._group = group
         self._on_exit = on_exit
         self._id = f"{group.generation}-{os.urandom(4).hex()}"  # a server without state may repeat a generation
+        self._had_wrapper = volume.report() is not None
         self._watching: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
@@ -64,14 +65,16 @@ class Launch:
 
     def _has_exited(self) -> bool:
         report = self._report()
-        return report is not None and (report.code is not None or _is_over(self._volume, self._id))
+        if report is None:
+            return self._had_wrapper and self._volume.wrapper_is_gone()
+        return report.code is not None or _is_over(self._volume, self._id)
 
     async def _watch(self) -> None:
         await until(self._has_exited)
         report = self._report()
-        if report is None or report.leaving:  # whatever befalls the command is then part of leaving
+        if self._volume.wrapper_is_leaving():  # whatever befalls the command is then part of leaving
             return
-        if report.code is None:
+        if report is None or report.code is None:
             self._on_exit(Failure("died", "its main container was killed, perhaps for lack of memory"))
         elif report.code:
             await until(lambda: _is_over(self._volume, self._id), _STDERR_SECONDS)

@@ -25,12 +25,15 @@ class Pod:
         console: Console,
         terms: Terms,
         stop_timeout: float,
+        joins_at_once: bool,
     ) -> None:
         self._join = join
         self._volume = volume
         self._console = console
         self._terms = terms
         self._stop_timeout = stop_timeout
+        self._joins_at_once = joins_at_once
+        self._is_joining = False
         self._agent: Agent | None = None
         self._leaving: asyncio.Task[None] | None = None
         self.group: rdzv.aio.Group | None = None
@@ -58,7 +61,7 @@ class Pod:
     def _launch(
         self, variables: dict[str, str], group: rdzv.aio.Group, on_exit: Callable[[Failure | None], None]
     ) -> Launch:
-        self.group = group
+        self.group, self._is_joining = group, False
         return Launch(self._volume, variables, self._stop_timeout, self._console, group, on_exit)
 
     async def _join_when_ready(self) -> rdzv.aio.Group:
@@ -67,19 +70,27 @@ class Pod:
         return await self._join()
 
     async def _get_ready(self) -> None:
-        """A pod whose main container has ended must not take a seat, since it may be on its way out."""
-        volume, self.group = self._volume, None
+        """A pod with no main container must not take a seat: its image may never come, or it may be on its way out."""
+        volume, self.group, self._is_joining = self._volume, None, False
         await end_command(volume, self._stop_timeout, self._console)
         volume.withdraw()
-        if volume.report() is not None and not self._has_wrapper():
+        if volume.report() is None and not self._joins_at_once:
+            self._console.say(f"this pod joins once its main container has started {volume.wrapper}")
+            await until(self._has_wrapper)
+        elif volume.wrapper_is_gone() or volume.wrapper_is_leaving():
             self._console.say("the main container has ended: this pod stays out of the job until it is back")
             await until(self._has_wrapper)
+        self._is_joining = True
 
     def _has_wrapper(self) -> bool:
         return self._volume.wrapper_is_alive() and not self._volume.wrapper_is_leaving()
 
     async def _leave_with_wrapper(self) -> None:
-        """The kubelet stops a sidecar only after the main container, so the wrapper is the first to know."""
-        await until(self._volume.wrapper_is_leaving)
+        """The kubelet stops a sidecar only after the main container, so the wrapper is the first to know.
+
+        While there is a launch, it reports a wrapper that is killed.
+        """
+        volume = self._volume
+        await until(lambda: volume.wrapper_is_leaving() or (self._is_joining and volume.wrapper_is_gone()))
         if self._agent is not None and not self.stopped.is_set():
             self._agent.interrupt(signal.SIGTERM)

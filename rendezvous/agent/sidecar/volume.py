@@ -73,6 +73,9 @@ class Volume:
     def wrapper_is_alive(self) -> bool:
         return self._ring(b"")
 
+    def wrapper_is_gone(self) -> bool:
+        return self.report() is not None and not self.wrapper_is_alive()
+
     def wrapper_is_leaving(self) -> bool:
         return (report := self.report()) is not None and report.leaving
 

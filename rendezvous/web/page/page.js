@@ -53,11 +53,12 @@ function jobsView({ items, total, next }, offset) {
     job.size || "",
     job.spares || "",
     job.restarts || "",
+    job.bytes.toLocaleString("en"),
     job.waited_seconds === null ? "" : duration(job.waited_seconds),
   ]);
   return [
     element("h1", {}, counted(total, "job")),
-    total > 0 && table(["Job", "State", "Generation", "Members", "Spares", "Restarts", "Longest wait"], rows),
+    total > 0 && table(["Job", "State", "Generation", "Members", "Spares", "Restarts", "Bytes", "Longest wait"], rows),
     element(
       "p",
       {},
@@ -105,7 +106,7 @@ function waitOf(wait) {
   const progress = `, open for ${duration(wait.seconds)}: ${wait.arrived} of ${wait.size} have arrived.`;
   return [
     element("h3", {}, element("strong", {}, wait.title), progress, missing),
-    rows.length ? table(["Rank", "Name", "Host", "Last heard", "Doing"], rows) : !missing && faint(wait.text),
+    rows.length ? table(["Rank", "Name", "Host", "Last heard", "Doing"], rows) : faint(wait.text),
   ];
 }
 
