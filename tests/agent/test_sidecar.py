@@ -266,7 +266,7 @@ def test_a_pod_with_no_main_container_takes_no_seat(server, pods, processes):
     killed.main.end()
     killed.says("stays out of the job")
     wait_until(lambda: not parked(server))
-    started(others)
+    started(others[::-1])  # with no index below the size, their nodes order them
     assert succeed(processes, others)
 
 

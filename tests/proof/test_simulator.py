@@ -41,4 +41,4 @@ def test_a_planted_bug_is_caught(bug, finding):
 
 
 def test_a_storage_with_no_fence_is_caught():
-    assert re.search("NotLinearizable|StateLost|is damaged|no progress", first_failure(fenced=False))
+    assert re.search("two servers have written|NotLinearizable", first_failure(fenced=False))

@@ -21,7 +21,7 @@ async def power_cut(run, random):
 
 
 async def server_pause(run, random):
-    seconds = random.choice([0.5, 5, 25])
+    seconds = random.choice([0.5, 5, 8, 25])
     run.servers[run.some_server()].machine.paused_until = run.world.now + seconds
     await asyncio.sleep(seconds)
 

@@ -15,6 +15,14 @@ class Medium:
         self.lease_ends_at = self.slow_until = self.full_until = 0
         self.is_fenced = True
         self.compactions = 0
+        self._ever_stored = {}
+
+    def store(self, pieces):
+        for key, value in pieces:
+            assert self._ever_stored.setdefault(key, value) == value, (
+                "two servers have written one piece of the journal"
+            )
+            self.pieces[key] = value
 
 
 class SimulatedStorage:
@@ -51,7 +59,7 @@ class SimulatedStorage:
         if pieces and self._world.now < self._medium.full_until:
             raise StorageFull("it is full")
         for some in [[piece] for piece in pieces] or [[]]:
-            await self._fenced(lambda some=some: self._medium.pieces.update(some))
+            await self._fenced(lambda some=some: self._medium.store(some))
 
     async def delete(self, start, before):
         def delete():
