@@ -10,7 +10,10 @@ NEEDS_MPIRUN = (
 
 # Open MPI fails at its start when it is asked for a component that does not exist, and prints the name.
 _NO_COMPONENT = "rdzv_needs_mpich"
-REFUSE_TO_START = {"OMPI_MCA_pml": _NO_COMPONENT}
+REFUSE_TO_START = {
+    "OMPI_MCA_pml": _NO_COMPONENT,
+    "OMPI_MCA_ess_singleton_isolated": "1",  # else version 4 prints through a daemon, which at times loses the text
+}
 
 
 def has_refused(stderr: str) -> bool:
