@@ -17,4 +17,5 @@ REFUSE_TO_START = {
 
 
 def has_refused(stderr: str) -> bool:
-    return _NO_COMPONENT in stderr
+    """Lone processes that start at once may also trip over each other, before they look for the component."""
+    return _NO_COMPONENT in stderr or "ompi_mpi_init:" in stderr
