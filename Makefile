@@ -53,7 +53,7 @@ bench-dask: $(BACKENDS)/.installed
 	$(BACKENDS)/bin/python -m loadtest.bench dask $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(BACKENDS) $(INTEL) dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) $(BACKENDS) $(INTEL) .tools dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

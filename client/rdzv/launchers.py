@@ -6,6 +6,8 @@ import os
 import socket
 from contextlib import suppress
 
+from rdzv.protocol.endpoints import is_loopback
+
 # Innermost first. `rdzv run` sets the same pair as torchrun.
 _RANK_AND_SIZE = (
     ("RANK", "WORLD_SIZE"),
@@ -31,8 +33,7 @@ def job_name() -> str | None:
         if run_id != "none":
             return f"torchrun-{run_id}"
         master = _read("MASTER_ADDR")
-        is_loopback = master in ("localhost", "::1") or master.startswith("127.")
-        return f"torchrun-{socket.gethostname() if is_loopback else master}-{_read('MASTER_PORT')}"
+        return f"torchrun-{socket.gethostname() if is_loopback(master) else master}-{_read('MASTER_PORT')}"
     if _read("OMPI_COMM_WORLD_RANK") and (namespace := _read("PMIX_NAMESPACE")):
         return f"mpirun-{namespace}"
     if _read("PMI_RANK") and (control_port := _hydra_control_port()):

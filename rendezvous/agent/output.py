@@ -79,14 +79,14 @@ class Stream:
         copier.start()
 
     def last_lines(self) -> list[str]:
-        return [line.rstrip() for line in self.tail().splitlines() if line.strip()][-_TAIL_LINES:]
+        return last_lines_of(self.tail())
 
     def tail(self) -> str:
         """Up to the last byte written, however far behind the sink is."""
         for _ in range(_BACKLOG_READS_MAX):
             if not self._read():
                 break
-        return _COLOUR.sub("", self._tail.decode(errors="replace"))
+        return self._tail.decode(errors="replace")
 
     def finish(self) -> None:
         """The workers are gone. Stop once the pipe is empty, even if one has handed its end to a stranger."""
@@ -169,6 +169,10 @@ class LogFile:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         _write_all(self._descriptor, data)
+
+
+def last_lines_of(output: str) -> list[str]:
+    return [line.rstrip() for line in _COLOUR.sub("", output).splitlines() if line.strip()][-_TAIL_LINES:]
 
 
 def log_folder(log_dir: Path, job: str, generation: int) -> Path:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import socket
 from collections.abc import Iterator
 from concurrent.futures import wait
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import rdzv
 from rdzv import host
 from rdzv.blocking.link import Link
-from rdzv.protocol.endpoints import Endpoint, parse_endpoints
+from rdzv.protocol.endpoints import Endpoint, is_loopback, parse_endpoints
 from rdzv.protocol.messages import NO_JOB
 from rdzv.session import parting
 from rdzv.session.options import session_options
@@ -35,7 +34,6 @@ class Finding(NamedTuple):
 
 class _Reached(NamedTuple):
     own_address: str
-    server_address: str
     facts: dict[str, Any]
 
 
@@ -80,11 +78,11 @@ class Checkup:
             return None
         if (facts := self._greet(endpoint, findings)) is None:
             return None
-        is_exposed = not uses_tls and not _is_loopback(ends[1])
+        is_exposed = not uses_tls and not is_loopback(ends[1])
         mend = "on a network that you do not trust, start the server with --tls-cert and pass --tls-ca" * is_exposed
         findings.append(Finding("TLS", "the server's certificate is trusted" if uses_tls else "not in use", mend))
         findings.append(Finding("token", "accepted" if facts["needs_token"] else "the server asks for none"))
-        return _Reached(*ends, facts)
+        return _Reached(ends[0], facts)
 
     def _look_up(self, endpoint: Endpoint, findings: list[Finding]) -> list[host.Address]:
         if addresses := host.literal_address(endpoint):
@@ -167,7 +165,7 @@ def _check_address(given: str | None, reached: _Reached) -> Finding:
     except (OSError, UnicodeError):
         mend = "unless it is forwarded here, drop --address and RDZV_ADDRESS, or give one of this host's own"
         return Finding("address", f"{address} is no address of this host", mend)
-    if _is_loopback(address) and not reached.facts["loopback_only"]:
+    if is_loopback(address) and not reached.facts["loopback_only"]:
         mend = "if the job has other hosts, reach the server by its outside address, or set RDZV_ADDRESS"
         return Finding("address", f"other hosts could not reach this one at {address}", mend)
     return Finding("address", f"peers are told to reach this host at {address}")
@@ -190,10 +188,3 @@ def _check_limits(facts: dict[str, Any], size: int) -> Iterator[Finding]:
     if size > facts["max_job_members"]:
         text = f"a job may have {facts['max_job_members']} members"
         yield Finding("size", text, f"start the server with --max-job-members {size}", REFUSED)
-
-
-def _is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return address.lower() == "localhost"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
+from rdzv.protocol.endpoints import is_loopback
 from rdzv.protocol.messages import Profile, Seat
 from rendezvous.core.wording import who
 
@@ -80,20 +81,16 @@ def assign_seats(members: Sequence[Profile], generation: int, restarts: int) -> 
 
 def loopback_warning(members: Sequence[Profile]) -> str | None:
     """A member next to the server often reaches it by loopback, and so advertises an address of no use."""
-    routed_hosts = {member.host for member in members if not _is_loopback(member.address)}
+    routed_hosts = {member.host for member in members if not is_loopback(member.address)}
     if not routed_hosts:
         return None
     for rank, member in enumerate(members):
-        if _is_loopback(member.address) and routed_hosts != {member.host}:
+        if is_loopback(member.address) and routed_hosts != {member.host}:
             return (
                 f"rank {rank} ({who(member)}) advertises the loopback address {member.address}, which other "
                 "hosts cannot reach: set `address` on that member, or give it an endpoint that is not loopback"
             )
     return None
-
-
-def _is_loopback(address: str | None) -> bool:
-    return address is not None and (address.startswith(("127.", "::ffff:127.")) or address in ("::1", "localhost"))
 
 
 def _place(profile: Profile) -> tuple[list[_NaturalKey], _NaturalKey, _NaturalKey]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import ipaddress
 import socket
 import ssl
 import time
@@ -13,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import rdzv
-from rdzv.protocol.endpoints import Endpoint
+from rdzv.protocol.endpoints import Endpoint, is_loopback
 from rdzv.tls import Tls, new_context
 from rendezvous.core import Access, Core
 from rendezvous.server.complaints import Complaints
@@ -98,7 +97,7 @@ class Server:
                 "version": rdzv.__version__,
                 "backlog": min(backlog, largest_backlog()),
                 "needs_token": settings.token is not None,
-                "loopback_only": ipaddress.ip_address(self.address.host).is_loopback,
+                "loopback_only": is_loopback(self.address.host),
             }
             self.role = Role(
                 partial(Core, settings.limits(descriptors), self.access, **facts), storage, self.complaints

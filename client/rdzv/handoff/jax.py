@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import os
 from typing import Any
 
@@ -10,7 +9,7 @@ import rdzv
 from rdzv.handoff.checks import check_group, check_place, needs, was_given_one_gpu
 from rdzv.handoff.lifetime import FAILURE_GRACE, exit_on_failure, tear_down_at_close, time_limit, whole_seconds
 from rdzv.host import free_port
-from rdzv.protocol.endpoints import Endpoint
+from rdzv.protocol.endpoints import Endpoint, is_loopback
 from rdzv.session.arguments import Duration, seconds
 
 with needs("JAX", "jax"):
@@ -37,7 +36,7 @@ def initialize(
     port = group.broadcast(free_port() if group.rank == 0 else None, timeout=limit)
     coordinator = str(Endpoint(group.master_addr, port))
     defaults = {
-        "coordinator_bind_address": coordinator if _is_loopback(group.master_addr) else None,
+        "coordinator_bind_address": coordinator if is_loopback(group.master_addr) else None,
         "local_device_ids": _own_devices(group),
         "initialization_timeout": whole_seconds(limit),
         "cluster_detection_method": "deactivate",
@@ -53,10 +52,3 @@ def _own_devices(group: rdzv.Group) -> list[int] | None:
     """Members that share a host take one GPU each, unless they were given theirs. One alone takes all."""
     was_given = "JAX_LOCAL_DEVICE_IDS" in os.environ or was_given_one_gpu()
     return None if group.local_size == 1 or was_given else [group.local_rank]
-
-
-def _is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return False

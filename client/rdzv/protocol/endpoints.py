@@ -21,6 +21,11 @@ class Endpoint(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+def is_loopback(address: str | None) -> bool:
+    """By its spelling alone, with no look-up."""
+    return address is not None and (address.startswith(("127.", "::ffff:127.")) or address in ("::1", "localhost"))
+
+
 def parse_endpoints(text: str) -> list[Endpoint]:
     """Read a comma-separated list. A scheme, spaces and a trailing slash are allowed; the port is optional."""
     if not isinstance(text, str):

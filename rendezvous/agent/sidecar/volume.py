@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import json
 import os
-import re
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,11 +13,10 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from rendezvous.agent.failures import recorded_exception
+from rendezvous.agent.output import last_lines_of
 
 NO_LAUNCH = "-"
 _LOOK_AGAIN_SECONDS = 0.05
-_LAST_LINES = 20
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class Report(NamedTuple):
@@ -81,9 +79,7 @@ class Volume:
 
     def last_words(self) -> tuple[list[str], str | None]:
         """The end of the command's stderr, and the exception that it recorded."""
-        stderr = _COLOUR.sub("", _read(self._control / "stderr"))
-        lines = [line.rstrip() for line in stderr.splitlines() if line.strip()]
-        return lines[-_LAST_LINES:], recorded_exception(self._control / "error.json")
+        return last_lines_of(_read(self._control / "stderr")), recorded_exception(self._control / "error.json")
 
     def _ring(self, sound: bytes) -> bool:
         try:
