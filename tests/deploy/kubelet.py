@@ -185,7 +185,7 @@ class Pod:
             elif entry.is_dir() and str(entry) not in ("/proc", *mounts):
                 steps += [["mkdir", f"{root}{entry}"], ["mount", "--rbind", entry, f"{root}{entry}"]]
         for path, folder in mounts.items():
-            steps += [["mkdir", f"{root}{path}"], ["mount", "--bind", folder, f"{root}{path}"]]
+            steps += [["mkdir", "-p", f"{root}{path}"], ["mount", "--bind", folder, f"{root}{path}"]]
         steps += [["mkdir", root / "proc"], ["mount", "-t", "proc", "proc", root / "proc"]]
         steps.append(["mount", "--bind", self._cluster.hosts_file, root / "etc/hosts"])
         if container["securityContext"].get("readOnlyRootFilesystem"):

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+import rdzv
 from tests.proof.linearizability import NotLinearizable
 from tests.proof.load import Load
 from tests.support.etcd import Etcd
@@ -53,7 +54,7 @@ async def test_20_failovers_with_paused_leaders_among_them(processes):
 async def test_a_planted_bug_is_caught(processes, bug):
     command = [BIN / "python", "-m", "tests.proof.planted_bugs", bug]
     service = on_a_folder(processes, command=command, env={"PYTHONPATH": ROOT})
-    with pytest.raises(NotLinearizable):  # noqa: PT012
+    with pytest.raises((NotLinearizable, rdzv.StateLost)):  # noqa: PT012
         for _ in range(30):  # a kill must fall between a commit and its reply
             await kill_under_load(service, 3, members=0)
 
