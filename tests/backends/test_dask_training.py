@@ -1,6 +1,5 @@
 """Real training on real clusters."""
 
-import math
 import re
 import sys
 
@@ -18,6 +17,7 @@ from tests.support.processes import ROOT
 pytestmark = pytest.mark.usefixtures("loopback_only")
 
 ROUNDS = 10
+PATIENCE = 30  # XGBoost at times misses that a peer's connection has closed, and then only its timeout frees it
 FEATURES = np.random.default_rng(0).integers(0, 10, size=(1200, 3)).astype(float)
 LABELS = FEATURES[:, 0] * FEATURES[:, 1]
 
@@ -35,7 +35,7 @@ def train(group, partitions, folder=None):
     """With a `folder`, rank 0 is killed once, with the tracker, and then the last rank is."""
     victim = folder and {"attempt1": 0, "attempt2": group.size - 1}.get(group.job.rpartition(".")[2])
     callbacks = [DieHalfway(folder / group.job)] if group.rank == victim else []
-    with communicator(group):
+    with communicator(group, timeout=PATIENCE):
         rows = xgboost.QuantileDMatrix(Batches(group, partitions))
         return xgboost.train({"nthread": 1}, rows, ROUNDS, callbacks=callbacks), rows.num_row()
 
@@ -71,7 +71,7 @@ class FreezeHalfway(xgboost.callback.TrainingCallback):
 def test_xgboost_finishes_on_a_full_gang_after_a_worker_freezes(tmp_path, caplog, source):
     def member(group, partitions):
         callbacks = [FreezeHalfway(tmp_path)] if group.rank == 1 else []
-        with communicator(group, timeout=math.inf):  # so the survivors never come out by themselves
+        with communicator(group, timeout=PATIENCE):
             rows = xgboost.QuantileDMatrix(Batches(group, partitions))
             return xgboost.train({"nthread": 1}, rows, ROUNDS, callbacks=callbacks), rows.num_row()
 

@@ -82,7 +82,7 @@ def test_one_group_serves_for_several_communicators():
         sums = []
         with group:
             for value in (1, 10):
-                with communicator(group, timeout=float("inf")):
+                with communicator(group, timeout=25):
                     sums.append(total(value))
                 assert not collective.is_distributed()
         return sums
