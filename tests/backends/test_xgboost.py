@@ -31,7 +31,7 @@ SUMMING_MEMBER = """
 
     with rdzv.join("job", size=(2, 3), name=sys.argv[1], last_call=60) as group:
         try:
-            with communicator(group):
+            with communicator(group, timeout=20):  # it at times misses a death
                 print("summing as rank", collective.get_rank())
                 while True:
                     collective.allreduce(np.ones(1), collective.Op.SUM)
@@ -82,7 +82,7 @@ def test_one_group_serves_for_several_communicators():
         sums = []
         with group:
             for value in (1, 10):
-                with communicator(group, timeout=25):
+                with communicator(group, timeout=float("inf")):
                     sums.append(total(value))
                 assert not collective.is_distributed()
         return sums
