@@ -17,7 +17,7 @@ from tests.support.processes import ROOT
 pytestmark = pytest.mark.usefixtures("loopback_only")
 
 ROUNDS = 10
-PATIENCE = 30  # XGBoost at times misses that a peer's connection has closed, and then only its timeout frees it
+PATIENCE = 30  # XGBoost at times misses a peer's death and stays stuck: the gang then goes on without that worker
 FEATURES = np.random.default_rng(0).integers(0, 10, size=(1200, 3)).astype(float)
 LABELS = FEATURES[:, 0] * FEATURES[:, 1]
 
@@ -53,7 +53,9 @@ def check_models(results):
 
 def test_xgboost_finishes_after_workers_are_killed_in_the_middle(tmp_path):
     with local_cluster(n_workers=3) as client:
-        results = run_gang(client, train, local_partitions(*dask_arrays(100)), tmp_path, size=(2, 3), max_restarts=2)
+        results = run_gang(
+            client, train, local_partitions(*dask_arrays(100)), tmp_path, size=(1, 3), max_restarts=2, timeout=PATIENCE
+        )
     assert len(list(tmp_path.glob("gang-*"))) == 2
     check_models(results)
 
@@ -68,7 +70,7 @@ class FreezeHalfway(xgboost.callback.TrainingCallback):
 
 
 @pytest.mark.parametrize("source", [local_partitions, read_ahead])
-def test_xgboost_finishes_on_a_full_gang_after_a_worker_freezes(tmp_path, caplog, source):
+def test_xgboost_finishes_after_a_worker_freezes(tmp_path, caplog, source):
     def member(group, partitions):
         callbacks = [FreezeHalfway(tmp_path)] if group.rank == 1 else []
         with communicator(group, timeout=PATIENCE):
@@ -76,9 +78,11 @@ def test_xgboost_finishes_on_a_full_gang_after_a_worker_freezes(tmp_path, caplog
             return xgboost.train({"nthread": 1}, rows, ROUNDS, callbacks=callbacks), rows.num_row()
 
     with local_cluster(n_workers=3) as client, thawed_afterwards(tmp_path):
-        results = run_gang(client, member, source(*dask_arrays(100)), ttl=3, stop_grace=0, max_restarts=1)
+        results = run_gang(
+            client, member, source(*dask_arrays(100)), ttl=3, stop_grace=0, max_restarts=1, timeout=PATIENCE
+        )
     assert re.search(r"attempt 1 of 2 .* rank 1 .* died: nothing heard", caplog.text)
-    assert len(results) == 3
+    assert "was frozen and held up a gang, so it has been restarted" in caplog.text
     check_models(results)
 
 
