@@ -111,10 +111,10 @@ def session_on(job: str | None, endpoint: str | None, token_file: Path | None, t
         raise click.UsageError("the job has no name: give one, or set RDZV_JOB")
     link = None
     try:
-        link = Link(session_options(job, endpoint, read_token(token_file), None, timeout)._replace(on_wait=_say))
+        link = Link(session_options(job, endpoint, read_token(token_file), None, timeout)._replace(on_wait=say))
         yield link
     except rdzv.Error as error:
-        _say(str(error))
+        say(str(error))
         raise click.exceptions.Exit(exit_code(error)) from None
     except ValueError as error:
         raise click.UsageError(str(error)) from None
@@ -125,5 +125,5 @@ def session_on(job: str | None, endpoint: str | None, token_file: Path | None, t
             link.part(parting.closed())
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     click.echo(f"rdzv: {harmless(text)}", err=True)

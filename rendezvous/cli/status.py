@@ -14,10 +14,9 @@ import rdzv
 from rdzv.blocking.link import Link
 from rdzv.protocol.messages import NO_JOB
 from rdzv.session.status_operations import look
-from rendezvous.cli.common import UnknownJob, client_options, read_token, session_on
+from rendezvous.cli.common import UnknownJob, client_options, say, session_on
 from rendezvous.cli.status_text import View, describe_job, describe_jobs
 from rendezvous.core.access import is_job_token
-from rendezvous.terminal import harmless
 
 _WATCH_SECONDS = 1.0
 
@@ -31,10 +30,10 @@ def status(
     job: str | None, endpoint: str | None, token_file: Path | None, timeout: float, watch: bool, as_json: bool
 ) -> None:
     """List the jobs, or say whom JOB is waiting for, who is often late, and why its generations ended."""
-    if job is None and is_job_token(read_token(token_file) or ""):
-        raise click.UsageError("a job's token cannot list the jobs: name the job")
     while True:
         with session_on(NO_JOB if job is None else job, endpoint, token_file, timeout) as link:
+            if job is None and is_job_token(link.session.options.token or ""):
+                raise click.UsageError("a job's token cannot list the jobs: name the job")
             if not watch:
                 click.echo(_look(link, job, as_json, must_exist=True))
                 return
@@ -52,7 +51,7 @@ def _watch(link: Link, job: str | None, as_json: bool) -> None:
             click.echo(text)
             time.sleep(_WATCH_SECONDS)
     except (rdzv.StateLost, rdzv.Unavailable) as trouble:
-        click.echo(f"rdzv: {harmless(str(trouble))}", err=True)
+        say(str(trouble))
         time.sleep(_WATCH_SECONDS)
 
 
