@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
-from typing import cast
 
-from rdzv.protocol.errors import Error, GroupFailed
 from rdzv.protocol.tcpstore import NOT_READY, Command
 from rdzv.session.calls import Call
 from rdzv.session.place import Place
 from rdzv.session.tunnel import Tunnel
-from rendezvous.core.limits import Limits
+from rendezvous.agent.relay_connection import RelayConnection
 from rendezvous.server.system import largest_backlog
-from rendezvous.server.tcpstore import TcpStoreConnection
 
 HOST = "127.0.0.1"
 
@@ -29,7 +26,7 @@ class Relay:
 
     def __init__(self, group: Place, complain: Callable[[str], object]) -> None:
         self.complain = complain
-        self.connections: set[_RelayConnection] = set()
+        self.connections: set[RelayConnection] = set()
         self._tunnel = Tunnel(group)
         self._loop = asyncio.get_running_loop()
         self._watch: Call | None = None  # waits at the server for the polled key, which is absent until then
@@ -37,7 +34,7 @@ class Relay:
         self._idle = asyncio.Event()
 
     async def start(self) -> None:
-        factory = partial(_RelayConnection, self)
+        factory = partial(RelayConnection, self)
         self._listener = await self._loop.create_server(factory, HOST, 0, backlog=largest_backlog())
         self.port = self._listener.sockets[0].getsockname()[1]
 
@@ -54,7 +51,7 @@ class Relay:
             connection.close()
         self._stop_watching()
 
-    def forget(self, connection: _RelayConnection) -> None:
+    def forget(self, connection: RelayConnection) -> None:
         self.connections.discard(connection)
         if not self.connections:
             self._idle.set()
@@ -95,32 +92,3 @@ class Relay:
 
 def _is_poll(command: Command) -> bool:
     return command.name == "check" and command.keys == [_POLLED_KEY]
-
-
-class _RelayConnection(TcpStoreConnection):
-    def __init__(self, relay: Relay) -> None:
-        super().__init__(Limits().tcpstore_bounds)
-        self._relay = relay
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        self._relay.connections.add(self)
-
-    def validated(self) -> None:
-        pass
-
-    def answer_locally(self, command: Command) -> bytes | None:
-        return NOT_READY if self._relay.known_absent(command) else None
-
-    def carry(self, command: Command) -> Hashable:
-        return self._relay.carry(command, lambda call: self.answered(call, call.error or call.payload))
-
-    def abandon(self, ticket: Hashable) -> None:
-        self._relay.abandon(cast(Call, ticket))
-
-    def refused(self, error: Error) -> None:
-        if not isinstance(error, GroupFailed):  # the agent tells of that itself
-            self._relay.complain(f"the relay closed a worker's connection: {error}")
-
-    def finished(self) -> None:
-        self._relay.forget(self)

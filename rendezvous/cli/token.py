@@ -32,7 +32,7 @@ def _lifetime(text: str) -> float:
 def token(job: str, token_file: Path | None, expires: float | None, as_json: bool) -> None:
     """Print a token that opens JOB and no other. It is derived from the server's token, with no call to the server."""
     job, rule, server_token = job.strip(), OPERATIONS["hello"]["job"], read_token(token_file)
-    if rule.accepts and not rule.accepts(job):
+    if not rule.accepts(job):
         raise click.UsageError(f"JOB must be {rule.expected}")
     if server_token is None:
         raise click.UsageError("this needs the server's token: pass --token-file, or set RDZV_TOKEN")

@@ -32,11 +32,14 @@ def session_id(secret: bytes) -> bytes:
 class Access:
     def __init__(self, token: str | None = None, unix_time: Callable[[], float] = float) -> None:
         self._token = token
-        self._digest = _digest(token or "")
+        self._token_bytes = (token or "").encode(errors="surrogatepass")
         self._unix_time = unix_time
 
     def opens_all(self, token: str | None) -> bool:
-        return self._token is None or (token is not None and hmac.compare_digest(_digest(token), self._digest))
+        if self._token is None or token is None:
+            return self._token is None
+        # The time that this takes goes by the length of the second alone.
+        return hmac.compare_digest(self._token_bytes, token.encode("utf-8", "surrogatepass"))
 
     def check(self, token: str | None, job: str, *, is_open: bool = False) -> bool:
         """Raises unless the token opens the job, and returns whether it opens all.
@@ -56,8 +59,3 @@ class Access:
         if expiry and not is_open and (age := self._unix_time() - expiry) >= 0:
             raise AuthError(f"the token for job {job!r} expired {age:.0f} s ago: get a new one from `rdzv token`")
         return False
-
-
-def _digest(token: str) -> bytes:
-    """Of one length, so that a comparison does not give away that of the token."""
-    return hashlib.sha256(token.encode(errors="surrogatepass")).digest()

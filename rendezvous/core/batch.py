@@ -12,6 +12,7 @@ from rdzv.protocol.framing import Reply
 Path = tuple[str | int | bytes, ...]
 Row = tuple[Any, ...]
 Change = tuple[Path, Row | None]
+Replies = list[tuple[int, Reply]]  # each with the id of its request, or 0
 
 
 class Notice(NamedTuple):
@@ -30,10 +31,10 @@ class HangUp(NamedTuple):
 
 @dataclass(slots=True)
 class Batch:
-    """Persist `changes` first, then write `sends` in order, then close `hang_ups`."""
+    """Persist `changes` first, then write `sends`, then close `hang_ups`."""
 
     changes: list[Change] = field(default_factory=list)
-    sends: list[tuple[int, int, Reply]] = field(default_factory=list)  # connection, request id, reply
+    sends: dict[int, Replies] = field(default_factory=dict)  # by connection
     hang_ups: list[HangUp] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
     reply_bytes: int = 0

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from rendezvous.core.alarms import Alarms
 from rendezvous.core.batch import Batch, Path, Row
 from rendezvous.core.limits import Account, Limits
+from rendezvous.core.welcomes import Welcomes
 
 
 @dataclass
@@ -21,13 +22,15 @@ class Tally:
 
 
 class Context:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, keeps_rows: bool) -> None:
+        self.keeps_rows = keeps_rows  # those who save for every member look first, to spare making the row
         self.tally = Tally()
         self.limits = limits
         self.now = 0.0
         self.batch = Batch()
         self.alarms = Alarms()
         self.account = Account(None, "the server", "max_total_bytes", limits.max_total_bytes)
+        self.welcomes = Welcomes(self)
         self.last_serial = 0
 
     def next_serial(self) -> int:
@@ -36,7 +39,8 @@ class Context:
         return self.last_serial
 
     def save(self, path: Path, row: Row) -> None:
-        self.batch.changes.append((path, row))
+        if self.keeps_rows:
+            self.batch.changes.append((path, row))
 
     def save_value(self, path: Path, value: bytes) -> None:
         """Keeps only a batch's last version, or each small append would hold a copy of a large value."""
@@ -47,4 +51,5 @@ class Context:
         changes.append((path, (value,)))
 
     def drop(self, path: Path) -> None:
-        self.batch.changes.append((path, None))
+        if self.keeps_rows:
+            self.batch.changes.append((path, None))

@@ -1,85 +1,67 @@
-"""From a request on the wire to the rule that serves it."""
+"""From a request on the wire to the rule that serves it.
+
+A rule takes the request and its checked arguments, and answers or parks it. An `Error` from it has changed nothing.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from rdzv.protocol.errors import InvalidRequest
+from rdzv.protocol.errors import Error, InvalidRequest
 from rdzv.protocol.framing import TooLong
 from rdzv.protocol.messages import JOB_STORE, LIVE_GENERATION, Profile, Terms
-from rdzv.protocol.operations import check_arguments, check_join
+from rdzv.protocol.operations import check_join, fault_in
 from rendezvous.core.generation import Member
 from rendezvous.core.limits import Limits, past_limit
 from rendezvous.core.operator_requests import abort_job
 from rendezvous.core.sessions import OK, Request
 from rendezvous.core.store_requests import StoreRequests
 
-_GROUP_OPERATIONS = frozenset({"barrier", "collective", "close", "members", "abort"})
+Rule = Callable[..., None]
+
 _TERMS_END = len(Terms._fields)
-_PROFILE_END = _TERMS_END + len(Profile._fields)
+_STORE_OPERATIONS = (
+    *("set", "multi_set", "add", "append", "compare_set", "delete", "queue_push", "queue_pop"),
+    *("get", "multi_get", "wait", "check", "keys", "queue_len"),
+)
 
 
-def check_request(operation: str, arguments: list[Any], limits: Limits) -> None:
-    try:
-        check_arguments(operation, arguments)
-    except (TypeError, ValueError) as problem:
-        if arguments and isinstance(arguments[-1], TooLong):
-            fact = f"the number of items is {arguments[-1].count}"
-            raise past_limit("max_request_keys", limits.max_request_keys, fact) from None
-        raise InvalidRequest(str(problem)) from None
+def refusal_of(operation: str, arguments: list[Any], limits: Limits) -> Error:
+    """For arguments that were not accepted."""
+    if arguments and isinstance(arguments[-1], TooLong):
+        return past_limit("max_request_keys", limits.max_request_keys, f"the number of items is {arguments[-1].count}")
+    return InvalidRequest(str(fault_in(operation, arguments)))
 
 
-def dispatch(request: Request, operation: str, arguments: list[Any]) -> None:
-    """Answer the request or park it. An `Error` raised here has changed nothing."""
-    job = request.session.job
-    if operation == "join":
-        _join(request, arguments)
-    elif operation == "history":
-        request.answer(job.failures())
-    elif operation == "meet":
-        job.meetings.meet(request, *arguments)
-    elif operation == "abort_job":
-        abort_job(request, *arguments)
-    else:
-        _on_generation(request, operation, arguments[0], arguments[1:])
+def _join(request: Request, *arguments: Any) -> None:
+    session = request.session
+    membership = session.job.membership
+    name, host, address, port, rank, slots, role, topology, reason = arguments[_TERMS_END:]
+    # This skips the constructor of a named tuple, which is Python code.
+    profile = tuple.__new__(Profile, (name, host, address or session.address, port, rank, slots, role, topology))
+    terms = membership.terms
+    are_new = terms is None or terms != arguments[:_TERMS_END]
+    if terms is None or are_new:
+        terms = Terms(*arguments[:_TERMS_END])
+    if are_new or rank is not None:
+        try:
+            check_join(terms, profile)
+        except ValueError as problem:
+            raise InvalidRequest(str(problem)) from None
+    membership.join(request, terms, profile, reason)
+    session.context.welcomes.hold_back(session)
 
 
-def _on_generation(request: Request, operation: str, number: int, rest: list[Any]) -> None:
-    if operation == "pmi":
-        _on_pmi(request, number, rest)
-    elif operation == "members" and number == LIVE_GENERATION:
-        membership = request.session.job.membership
-        membership.onlookers.list_members(request, membership.generation)
-    elif operation in _GROUP_OPERATIONS:
-        if operation == "abort":
-            _abort(request, number, rest)
-        if member := _live_member(request, operation, number):
-            _on_group(request, member, operation, rest)
-    elif number == JOB_STORE:
-        _on_store(request, request.session.job.store, operation, rest)
-    elif member := _live_member(request, operation, number):
-        _on_store(request, member.generation.store, operation, rest)
+def _history(request: Request) -> None:
+    request.answer(request.session.job.failures())
 
 
-def _join(request: Request, arguments: list[Any]) -> None:
-    terms, profile = Terms(*arguments[:_TERMS_END]), Profile(*arguments[_TERMS_END:_PROFILE_END])
-    try:
-        check_join(terms, profile)
-    except ValueError as problem:
-        raise InvalidRequest(str(problem)) from None
-    if profile.address is None:
-        profile = profile._replace(address=request.session.address)
-    request.session.job.membership.join(request, terms, profile, arguments[_PROFILE_END])
+def _meet(request: Request, *arguments: Any) -> None:
+    request.session.job.meetings.meet(request, *arguments)
 
 
-def _abort(request: Request, number: int, arguments: list[Any]) -> None:
-    """Make the report. The request then waits for the cause, as any other on a failing generation."""
-    member = request.session.member
-    if member is not None and member.generation.number == number:
-        request.session.job.membership.abort(member, *arguments)
-
-
-def _on_pmi(request: Request, number: int, arguments: list[Any]) -> None:
+def _pmi(request: Request, number: int, rank: int, turn: int, line: bytes) -> None:
     """A bridge has a session of its own, so any session of the job may speak for a worker."""
     job = request.session.job
     if not 0 < number <= job.last_generation:
@@ -88,10 +70,62 @@ def _on_pmi(request: Request, number: int, arguments: list[Any]) -> None:
         request.answer(ending)
     else:
         assert job.membership.generation is not None
-        job.membership.generation.pmi.serve(request, *arguments)
+        job.membership.generation.pmi.serve(request, rank, turn, line)
 
 
-def _live_member(request: Request, operation: str, number: int) -> Member | None:
+def _members(request: Request, number: int) -> None:
+    if number == LIVE_GENERATION:
+        membership = request.session.job.membership
+        membership.onlookers.list_members(request, membership.generation)
+    elif member := _live_member(request, number):
+        member.generation.list_members(request)
+
+
+def _barrier(request: Request, number: int, name: str, ranges: list[int]) -> None:
+    if member := _live_member(request, number):
+        member.generation.rounds.barrier(request, member, name, ranges)
+
+
+def _collective(request: Request, number: int, kind: str, root: int, pickle: bool, parts: list[bytes]) -> None:
+    if member := _live_member(request, number):
+        member.generation.rounds.collective(request, member, kind, root, pickle, parts)
+
+
+def _close(request: Request, number: int) -> None:
+    if member := _live_member(request, number, closing=True):
+        request.session.job.membership.close(request, member)
+
+
+def _abort(request: Request, number: int, *report: Any) -> None:
+    """The request then waits for the cause, as any other on a failing generation."""
+    member = request.session.member
+    if member is not None and member.generation.number == number:
+        request.session.job.membership.abort(member, *report)
+    _live_member(request, number)
+
+
+def _tcpstore(request: Request, number: int, *command: Any) -> None:
+    if store := _store_of(request, number):
+        store.tcpstore.serve_relayed(request, *command)
+
+
+def _on_store(operation: str) -> Rule:
+    def rule(request: Request, number: int, keys: str | list[str], *arguments: Any) -> None:
+        if store := _store_of(request, number):
+            store.store.check_keys((keys,) if isinstance(keys, str) else keys)
+            getattr(store, operation)(request, keys, *arguments)
+
+    return rule
+
+
+def _store_of(request: Request, number: int) -> StoreRequests | None:
+    if number == JOB_STORE:
+        return request.session.job.store
+    member = _live_member(request, number)
+    return None if member is None else member.generation.store
+
+
+def _live_member(request: Request, number: int, closing: bool = False) -> Member | None:
     """The fence: only a member of a live generation gets past. Any other request is dealt with here."""
     session = request.session
     request.generation = number
@@ -105,27 +139,21 @@ def _live_member(request: Request, operation: str, number: int) -> Member | None
         assert session.job.membership.generation is not None
         session.job.membership.generation.hold(request)
     else:
-        finished = ending.payload[0] == "JobClosed"
-        request.answer(OK if finished and operation == "close" else ending)
+        request.answer(OK if closing and ending.payload[0] == "JobClosed" else ending)
     return None
 
 
-def _on_group(request: Request, member: Member, operation: str, arguments: list[Any]) -> None:
-    generation = member.generation
-    if operation == "barrier":
-        generation.rounds.barrier(request, member, *arguments)
-    elif operation == "collective":
-        generation.rounds.collective(request, member, *arguments)
-    elif operation == "close":
-        request.session.job.membership.close(request, member)
-    else:
-        generation.list_members(request)
-
-
-def _on_store(request: Request, store: StoreRequests, operation: str, arguments: list[Any]) -> None:
-    if operation == "tcpstore":
-        store.tcpstore.serve(request, *arguments)
-        return
-    keys = arguments[0]
-    store.store.check_keys([keys] if isinstance(keys, str) else keys)
-    getattr(store, operation)(request, *arguments)
+RULES: dict[str, Rule] = {
+    "join": _join,
+    "history": _history,
+    "meet": _meet,
+    "abort_job": abort_job,
+    "pmi": _pmi,
+    "members": _members,
+    "barrier": _barrier,
+    "collective": _collective,
+    "close": _close,
+    "abort": _abort,
+    "tcpstore": _tcpstore,
+    **{operation: _on_store(operation) for operation in _STORE_OPERATIONS},
+}

@@ -43,8 +43,9 @@ class Member:
         self.stayed = stayed
 
     def save(self) -> None:
-        row = (self.session.id, self.profile, self.stayed, self.session.member is self)
-        self.generation.context.save((*self.generation.path, "member", self.rank), row)
+        if self.generation.context.keeps_rows:
+            row = (self.session.id, self.profile, self.stayed, self.session.member is self)
+            self.generation.context.save((*self.generation.path, "member", self.rank), row)
 
     def as_absentee(self) -> Absentee:
         silent_seconds = round(self.generation.context.now - self.session.heard_at, 3)
@@ -73,6 +74,7 @@ class Generation:
         self.pmi = Pmi(self, job.account)
         self.cause: Cause | None = None
         self.closes_job = False  # someone aborted for good
+        self.live = True  # until it has a cause, or has ended
         self.ended = False
         self._away: dict[int, float] = {}  # ranks within their reconnect grace, and since when, oldest first
         self._moment_ends_at = 0.0
@@ -80,10 +82,6 @@ class Generation:
         self._suspect: Cause | None = None
         self._suspect_alarm = Alarm(self._report_suspect)
         self._members_reply: Reply | None = None
-
-    @property
-    def live(self) -> bool:
-        return self.cause is None and not self.ended
 
     @property
     def world_size(self) -> int:
@@ -114,8 +112,8 @@ class Generation:
         request.answer(self._members_reply)
 
     def close(self, request: Request, member: Member) -> None:
-        self.rounds.close(request, member)
-        self._finish_when_all_are_here()
+        if not self.rounds.close(request, member).absent:
+            self._finish_when_all_are_here()
 
     def disconnected(self, member: Member) -> None:
         self._away[member.rank] = self.context.now
@@ -136,7 +134,7 @@ class Generation:
             self._moment_ends_at = self.context.now + MOMENT_SECONDS
             self.context.alarms.set(self._alarm, self._moment_ends_at)
         if self.cause is None or cause.outranks(self.cause):
-            self.cause = cause
+            self.cause, self.live = cause, False
         self.closes_job |= final
         self.save()
 
@@ -162,7 +160,7 @@ class Generation:
 
     def end(self, ending: Reply, already_told: Container[Session] = ()) -> None:
         """Give `ending` to every member and to every request that waits, and free what the generation held."""
-        self.ended = True
+        self.live, self.ended = False, True
         self.context.alarms.cancel(self._alarm)
         self.suspect(None)
         event = ended_event(self.number, ending)
@@ -172,8 +170,8 @@ class Generation:
         self.store.clear(ending)
         self.pmi.clear(ending)
         for member in self.members:
-            for request in member.session.parked():
-                if request.generation == self.number:
+            for request in member.session.lanes.values():
+                if request.wait is not None and request.generation == self.number:
                     request.answer(ending)
         self.rounds.clear()
         self._members_reply = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from rdzv.protocol.messages import SESSION_LINGER_SECONDS
 from rendezvous.core.alarms import Alarm
@@ -14,6 +15,14 @@ from rendezvous.core.sessions import Session
 _EXCUSE_SECONDS_MAX = 15.0
 # A client takes up to two heartbeats of 30 s to give up on a frozen server, and some seconds more to find the next.
 _FRESH_LEASE_SECONDS_MIN, _FRESH_LEASE_SECONDS_MAX = 15.0, 75.0
+_FAR_SECONDS = 2.0
+
+
+class _Cohort(NamedTuple):
+    """Sessions whose deadlines are far off, and within one second, share an early alarm."""
+
+    sessions: dict[Session, None]
+    alarm: Alarm
 
 
 class Leases:
@@ -24,19 +33,26 @@ class Leases:
         self._context = context
         self._cut_off = cut_off
         self._forget = forget
-        self._alarms: dict[Session, Alarm] = {}
+        self._cohorts: dict[float, _Cohort] = {}  # by when they are looked at next
         self._stall_ended_at = -math.inf
         self._stall_seconds = 0.0
         self._restored: set[Session] = set()  # those that have not been back since
 
     def watch(self, session: Session) -> None:
         """Call when the session gains or loses its connection."""
-        if session.connection is not None:
+        if self._restored and session.connection is not None:
             self._restored.discard(session)
-        alarm = self._alarms.get(session)
-        if alarm is None:
-            alarm = self._alarms[session] = Alarm(partial(self._check, session))
-        self._context.alarms.set(alarm, self._deadline(session))
+        due = self._deadline(session)
+        if due >= session.lease_check_at:
+            return
+        if due > self._context.now + _FAR_SECONDS:
+            due -= due % 1
+        if session.lease_check_at < math.inf:
+            self._leave_cohort(session)
+        if due not in self._cohorts:
+            self._cohorts[due] = _Cohort({}, Alarm(partial(self._check_cohort, due)))
+            self._context.alarms.set(self._cohorts[due].alarm, due)
+        self._cohorts[due].sessions[session], session.lease_check_at = None, due
 
     def watch_restored(self, session: Session) -> None:
         self._restored.add(session)
@@ -44,7 +60,8 @@ class Leases:
 
     def unwatch(self, session: Session) -> None:
         self._restored.discard(session)
-        self._context.alarms.cancel(self._alarms.pop(session))
+        if session.lease_check_at < math.inf:
+            self._leave_cohort(session)
 
     def excuse(self, stall_seconds: float) -> None:
         """The server was not listening. Clients that gave up their connections need time to make new ones."""
@@ -65,6 +82,18 @@ class Leases:
         if session not in self._restored:
             return session.reconnect_grace
         return max(session.reconnect_grace, min(max(session.ttl, _FRESH_LEASE_SECONDS_MIN), _FRESH_LEASE_SECONDS_MAX))
+
+    def _leave_cohort(self, session: Session) -> None:
+        cohort = self._cohorts[session.lease_check_at]
+        del cohort.sessions[session]
+        if not cohort.sessions:
+            self._context.alarms.cancel(self._cohorts.pop(session.lease_check_at).alarm)
+        session.lease_check_at = math.inf
+
+    def _check_cohort(self, due: float) -> None:
+        for session in self._cohorts.pop(due).sessions:
+            session.lease_check_at = math.inf
+            self._check(session)
 
     def _check(self, session: Session) -> None:
         if self._context.now >= self._deadline(session):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 
 from rdzv.protocol.errors import LimitError
@@ -38,13 +39,11 @@ class Limits:
         if amount > limit:
             raise past_limit(setting, limit, f"{what} is {amount}")
 
-    def check_descriptors(self, connections: int, what: str) -> None:
-        needed = connections + RESERVED_DESCRIPTORS
-        if needed > self.descriptors:
-            raise LimitError(
-                f"{what} needs {needed} file descriptors on the server, whose limit is {self.descriptors}: "
-                "raise its hard limit (ulimit -Hn, or LimitNOFILE under systemd)"
-            )
+    def too_few_descriptors(self, connections: int, what: str) -> LimitError:
+        return LimitError(
+            f"{what} needs {connections + RESERVED_DESCRIPTORS} file descriptors on the server, whose limit is "
+            f"{self.descriptors}: raise its hard limit (ulimit -Hn, or LimitNOFILE under systemd)"
+        )
 
 
 def past_limit(setting: str, limit: int, fact: str) -> LimitError:
@@ -56,7 +55,7 @@ class Account:
 
     __slots__ = ("_chain", "_limit", "_owner", "_setting", "used")
 
-    def __init__(self, parent: Account | None, owner: str = "", setting: str = "", limit: int | None = None) -> None:
+    def __init__(self, parent: Account | None, owner: str = "", setting: str = "", limit: int = sys.maxsize) -> None:
         self.used = 0
         self._owner = owner
         self._setting = setting
@@ -66,13 +65,15 @@ class Account:
 
     def charge(self, size: int) -> None:
         """Add `size`, which may be negative, or raise and change nothing."""
-        if size > 0:
-            self.check_room(size)
-        self.adjust(size)
+        for account in self._chain:
+            if account.used + size > account._limit and size > 0:
+                self.check_room(size)
+        for account in self._chain:
+            account.used += size
 
     def check_room(self, size: int) -> None:
         for account in reversed(self._chain):
-            if account._limit is not None and account.used + size > account._limit:
+            if account.used + size > account._limit:
                 fact = f"{account._owner} would hold {account.used + size} bytes"
                 raise past_limit(account._setting, account._limit, fact)
 

@@ -63,7 +63,8 @@ class Lobby:
         self.candidates[profile.name] = candidate
         if profile.rank is not None:
             self.by_requested_rank[profile.rank] = candidate
-        self._gave_up.pop(profile.name, None)
+        if self._gave_up:
+            self._gave_up.pop(profile.name, None)
         self._missing = None
 
     def claim(self, candidate: Candidate, holder: Session, conflict: str) -> None:
@@ -91,6 +92,16 @@ class Lobby:
             self._gave_up[profile.name] = profile
         else:
             self._missing = None
+
+    def take(self, names: list[str]) -> list[Candidate]:
+        """Those who get a seat."""
+        taken = list(map(self.candidates.pop, names))
+        self.by_requested_rank = {
+            rank: candidate
+            for rank, candidate in self.by_requested_rank.items()
+            if candidate.profile.name in self.candidates
+        }
+        return taken
 
     def take_everyone(self) -> list[Candidate]:
         everyone = [*self.candidates.values(), *chain.from_iterable(self._claims.values())]

@@ -14,6 +14,7 @@ from rendezvous.core.alarms import Alarm
 from rendezvous.core.causes import Cause, closed_with_parent
 from rendezvous.core.generation import Generation, Member, ended_event
 from rendezvous.core.lateness import Lateness
+from rendezvous.core.limits import RESERVED_DESCRIPTORS
 from rendezvous.core.lobby import Candidate, Lobby
 from rendezvous.core.onlookers import Onlookers
 from rendezvous.core.ranks import assign_seats, order_members
@@ -61,9 +62,11 @@ class Membership:
             raise Conflict("this member is already waiting to join")
         if session.member is not None and session.member.profile.name != profile.name:
             raise Conflict(f"a member keeps its name: rejoin as {session.member.profile.name!r}")
-        limits = self._context.limits
-        limits.check("max_job_members", terms.max_size, "the size of the job")
-        limits.check_descriptors(terms.min_size, f"a job of {terms.min_size} members")
+        if terms is not self.terms:
+            limits = self._context.limits
+            limits.check("max_job_members", terms.max_size, "the size of the job")
+            if terms.min_size + RESERVED_DESCRIPTORS > limits.descriptors:
+                raise limits.too_few_descriptors(terms.min_size, f"a job of {terms.min_size} members")
 
         if not session.applied:
             session.applied = True
@@ -319,8 +322,8 @@ class Membership:
             else:
                 self._give_up_kept_seats()
             return
-        size = terms.usable(len(self.lobby))
-        if size < terms.min_size:
+        came = len(self.lobby.candidates)
+        if came < terms.min_size or (size := terms.usable(came)) < terms.min_size:
             return
         if size < terms.largest:
             if self._last_call_ends_at is None:
@@ -351,21 +354,21 @@ class Membership:
         generation = self.generation = Generation(self, self.job.next_generation())
         generation.save()
         self.job.tell_parent(None)
-        self.seated, self._awaited, self.last_ranks = {}, {}, {}
         seats = assign_seats(ordered, generation.number, self.restarts)
-        for seat, profile in zip(seats, ordered, strict=True):
-            candidate = lobby.candidates[profile.name]
-            lobby.remove(candidate)
+        names, only_this = [profile.name for profile in ordered], (generation.number,)
+        for rank, (candidate, seat) in enumerate(zip(lobby.take(names), seats, strict=True)):
             session = candidate.session
-            member = Member(generation, seat.rank, session, profile, session in survivors)
+            member = Member(generation, rank, session, candidate.profile, session in survivors)
             generation.members.append(member)
-            self.last_ranks[profile.name] = seat.rank
-            self.seat(member)
-            member.save()
-            session.candidate = None
-            session.generations = (*session.generations[-1:], generation.number)
-            session.save()
+            session.member, session.candidate = member, None
+            session.generations = session.generations[-1:] + only_this
+            if context.keeps_rows:
+                member.save()
+                session.save()
             candidate.request.commit(Reply("ok", seat))
+        self.last_ranks = dict(zip(names, range(size), strict=True))
+        self.seated = dict(zip(names, generation.members, strict=True))
+        self._awaited = self.seated.copy()
 
         self.onlookers.sealed(generation)
         lobby.forget_past()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from rdzv.protocol.errors import AuthError, InvalidRequest
 from rdzv.protocol.framing import Reply
 from rendezvous.core import status
@@ -11,10 +13,20 @@ from rendezvous.core.sessions import OK, Request
 _VIEW_BYTES = 64 * 1024  # a guess, for back-pressure alone
 
 
-def look(request: Request, jobs: Jobs, view: str, of_workers: bool, offset: int, limit: int) -> None:
+def look(
+    request: Request,
+    jobs: Jobs,
+    describe_server: Callable[[], dict[str, object]],
+    view: str,
+    of_workers: bool,
+    offset: int,
+    limit: int,
+) -> None:
     session = request.session
     job = status.workers_of(session.job) if of_workers else session.job
-    if view == "jobs":
+    if view == "server":
+        found = describe_server()
+    elif view == "jobs":
         if not session.opens_all:
             raise AuthError("a job's token cannot list the jobs: name the job")
         found = status.jobs(jobs, offset, limit)

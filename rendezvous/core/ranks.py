@@ -1,17 +1,18 @@
-"""Rank assignment: put the members in order, then number them in one pass."""
+"""Rank assignment: put the members in order, then number them."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import accumulate, count, repeat
 
 from rdzv.protocol.endpoints import is_loopback
 from rdzv.protocol.messages import Profile, Seat
 from rendezvous.core.wording import who
 
-_DIGITS = re.compile(r"([0-9]+)")
-
-_NaturalKey = tuple[list[str | int], str]
+_NUMBER = re.compile(r"0*([0-9]+)")
+_END, _NUMBER_START = "\0", "\1"  # both sort before any printable character
 
 
 def order_members(
@@ -19,10 +20,12 @@ def order_members(
 ) -> list[Profile]:
     """The `size` members of the next generation by rank. `last_ranks` has those of the one before, by name."""
     survivors = sorted((p for p in profiles if p.name in last_ranks), key=lambda p: last_ranks[p.name])
-    newcomers = sorted((p for p in profiles if p.name not in last_ranks), key=_place)
+    newcomers = _by_place([p for p in profiles if p.name not in last_ranks])
     admitted = (survivors + newcomers)[:size]
 
     by_rank = {profile.rank: profile for profile in admitted if profile.rank is not None}
+    if not by_rank and size != last_size:
+        return admitted
     unplaced = []
     for profile in admitted:
         if profile.rank is None:
@@ -36,51 +39,46 @@ def order_members(
 
 
 def assign_seats(members: Sequence[Profile], generation: int, restarts: int) -> list[Seat]:
-    node_ranks: dict[str, int] = {}
-    host_members: dict[str, int] = {}
-    host_workers: dict[str, int] = {}
-    role_workers: dict[str, int] = {}
-    workers = 0
-    offsets = []
-    for member in members:
-        host, role, slots = member.host, member.role, member.slots
-        node_rank = node_ranks.setdefault(host, len(node_ranks))
-        on_host, workers_on_host = host_members.get(host, 0), host_workers.get(host, 0)
-        workers_in_role = role_workers.get(role, 0)
-        offsets.append((on_host, node_rank, workers, workers_on_host, workers_in_role))
-        host_members[host], host_workers[host] = on_host + 1, workers_on_host + slots
-        role_workers[role] = workers_in_role + slots
-        workers += slots
+    """Column by column, which spares a call for each member."""
+    size, master = len(members), members[0]
+    _, hosts, _, _, _, slots, roles, _ = zip(*members, strict=True)
+    node_ranks = dict(zip(dict.fromkeys(hosts), count(), strict=False))
+    columns: dict[str, Iterable[object]] = {
+        "generation": repeat(generation),
+        "rank": range(size),
+        "size": repeat(size),
+        "node_rank": map(node_ranks.__getitem__, hosts),
+        "node_count": repeat(len(node_ranks)),
+        "master_addr": repeat(master.address or ""),
+        "master_port": repeat(master.port),
+        "restarts": repeat(restarts),
+        "warning": repeat(loopback_warning(members)),
+    }
+    columns["local_rank"], columns["local_size"] = _count_within(hosts, [1] * size)
+    columns["first_worker"], columns["world_size"] = _count_within([""] * size, slots)
+    columns["first_local_worker"], columns["local_world_size"] = _count_within(hosts, slots)
+    columns["first_role_worker"], columns["role_world_size"] = _count_within(roles, slots)
+    return list(map(partial(tuple.__new__, Seat), zip(*map(columns.__getitem__, Seat._fields), strict=False)))
 
-    master, warning = members[0], loopback_warning(members)
-    return [
-        Seat(
-            generation=generation,
-            rank=rank,
-            size=len(members),
-            local_rank=local_rank,
-            local_size=host_members[member.host],
-            node_rank=node_rank,
-            node_count=len(node_ranks),
-            first_worker=first_worker,
-            world_size=workers,
-            first_local_worker=first_local_worker,
-            local_world_size=host_workers[member.host],
-            first_role_worker=first_role_worker,
-            role_world_size=role_workers[member.role],
-            master_addr=master.address or "",
-            master_port=master.port,
-            restarts=restarts,
-            warning=warning,
-        )
-        for rank, (member, (local_rank, node_rank, first_worker, first_local_worker, first_role_worker)) in (
-            enumerate(zip(members, offsets, strict=True))
-        )
-    ]
+
+def _count_within(scopes: Sequence[str], amounts: Sequence[int]) -> tuple[Iterable[int], Iterable[int]]:
+    """For each member, the sum of the amounts before it in its scope, and that of all in its scope."""
+    totals = dict.fromkeys(scopes, 0)
+    if len(totals) == 1:
+        return accumulate(amounts, initial=0), repeat(sum(amounts))
+    if len(totals) == len(scopes):
+        return repeat(0), amounts
+    before = []
+    for scope, amount in zip(scopes, amounts, strict=True):
+        before.append(totals[scope])
+        totals[scope] += amount
+    return before, map(totals.__getitem__, scopes)
 
 
 def loopback_warning(members: Sequence[Profile]) -> str | None:
     """A member next to the server often reaches it by loopback, and so advertises an address of no use."""
+    if not any(is_loopback(member.address) for member in members):
+        return None
     routed_hosts = {member.host for member in members if not is_loopback(member.address)}
     if not routed_hosts:
         return None
@@ -93,12 +91,23 @@ def loopback_warning(members: Sequence[Profile]) -> str | None:
     return None
 
 
-def _place(profile: Profile) -> tuple[list[_NaturalKey], _NaturalKey, _NaturalKey]:
-    return [_natural(part) for part in profile.topology], _natural(profile.host), _natural(profile.name)
+def _by_place(profiles: list[Profile]) -> list[Profile]:
+    """By topology, then host, then name. Each sort keeps the order of the one before among equals."""
+    hosts = _natural_keys({profile.host for profile in profiles})
+    if len(hosts) < len(profiles):
+        names = _natural_keys([profile.name for profile in profiles])
+        profiles.sort(key=lambda profile: names[profile.name])
+    profiles.sort(key=lambda profile: hosts[profile.host])
+    if levels := _natural_keys({level for profile in profiles for level in profile.topology}):
+        profiles.sort(key=lambda profile: _END.join(map(levels.__getitem__, profile.topology)))
+    return profiles
 
 
-def _natural(text: str) -> _NaturalKey:
-    """Sorts node2 before node10. The text itself comes last, to keep node01 apart from node1."""
-    parts: list[str | int] = list(_DIGITS.split(text))
-    parts[1::2] = map(int, parts[1::2])
-    return parts, text
+def _natural_keys(texts: Collection[str]) -> dict[str, str]:
+    """For each printable text, one that sorts node2 before node10, and node01 before node1.
+
+    A number is led by its length, and the text itself comes last. All are cut up at once, which is far quicker.
+    """
+    parts = _NUMBER.split("\n".join(texts))
+    parts[1::2] = [f"{_NUMBER_START}{chr(32 + len(digits))}{digits}" for digits in parts[1::2]]
+    return {text: f"{key}{_END}{text}" for text, key in zip(texts, "".join(parts).split("\n"), strict=False)}

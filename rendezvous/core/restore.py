@@ -108,7 +108,7 @@ def _restore_generation(job: Job, node: Rows, sessions: Mapping[bytes, Session])
     membership = job.membership
     number, cause, closes_job, ended, suspect = node.row
     generation = membership.generation = Generation(membership, number)
-    generation.ended = ended
+    generation.live, generation.ended = not ended, ended
     for rank, child in node["member"].in_order():
         session_id, profile, stayed, seated = child.row
         session = sessions.get(session_id) or Session(job, session_id, 0, 0)  # a stand-in for one that has gone

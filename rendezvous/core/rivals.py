@@ -23,7 +23,7 @@ class Rival(NamedTuple):
 def rival_of(candidate: Candidate, membership: Membership, terms: Terms) -> Rival | None:
     """Someone who joined on other terms, holds the name, or has requested the rank."""
     profile, title = candidate.profile, membership.job.title
-    if difference := _difference(candidate.terms, terms):
+    if candidate.terms is not terms and (difference := _difference(candidate.terms, terms)):
         present: Reversible[Candidate | Member] = membership.lobby.candidates.values() or membership.seated.values()
         witness = next(reversed(present))
         return Rival(

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from rdzv.protocol.errors import Absentee, Conflict, InvalidRequest, LimitError
@@ -66,7 +66,8 @@ class Round(Wait):
         if parts:
             self.parts[rank] = parts
         request.wait = self
-        self.generation.context.save((*self.path, rank), (request.id, request.lane, parts))
+        if self.generation.context.keeps_rows:
+            self.generation.context.save((*self.path, rank), (request.id, request.lane, parts))
 
     def answer_all(self, reply: Reply) -> None:
         for request in self.requests.values():
@@ -115,11 +116,11 @@ class Rounds:
         self.exit: Round | None = None
 
     def barrier(self, request: Request, member: Member, name: str, ranges: list[int]) -> None:
-        if ranges == [0, len(self._generation.members)]:
+        if ranges and ranges == [0, len(self._generation.members)]:
             ranges = []
         if ranges and not in_ranges(member.rank, ranges):
             raise InvalidRequest(f"rank {member.rank} is not one of the ranks of barrier {name!r}")
-        self._arrive(request, member, RoundKey("barrier", name, tuple(ranges)))
+        self._arrive(request, member, tuple.__new__(RoundKey, ("barrier", name, tuple(ranges))))
 
     def collective(
         self, request: Request, member: Member, kind: str, root: int, pickle: bool, parts: list[bytes]
@@ -128,15 +129,16 @@ class Rounds:
         collective.check(parts, len(self._generation.members), self._context.limits)
         self._arrive(request, member, COLLECTIVE, collective, parts)
 
-    def close(self, request: Request, member: Member) -> None:
+    def close(self, request: Request, member: Member) -> Round:
         """Arrive in the exit barrier. The generation decides when it opens."""
         exit_round = self.exit or self.start(EXIT, None, self._context.next_serial())
         exit_round.arrive(member.rank, request)
-        for rounds in list(self.open.values()):
-            for round_ in list(rounds):
+        if self.open:
+            for round_ in list(chain.from_iterable(self.open.values())):
                 if member.rank in round_.absent:
                     round_.answer_all(Reply.of_error(_waits_for_closing(round_, member)))
                     self._forget(round_)
+        return exit_round
 
     def is_closing(self, member: Member) -> bool:
         return self.exit is not None and member.rank not in self.exit.absent
@@ -197,8 +199,9 @@ class Rounds:
 
     def _note_lateness(self, round_: Round, member: Member) -> None:
         now = self._context.now
-        round_.half_full_at = min(round_.half_full_at, now)
-        if now - round_.half_full_at > LATE_SECONDS:
+        if now < round_.half_full_at:
+            round_.half_full_at = now
+        elif now - round_.half_full_at > LATE_SECONDS:
             self._generation.lateness.note(member.profile.name, now - round_.half_full_at)
 
     def _start_checked(self, member: Member, key: RoundKey, collective: Collective | None) -> Round:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rdzv.protocol.errors import Absentee, Timeout
 from rdzv.protocol.framing import Reply
-from rendezvous.core.batch import Path, Row
+from rendezvous.core.batch import Path, Replies, Row
 from rendezvous.core.context import Context
 from rendezvous.core.limits import ENTRY_BYTES, Account
 
@@ -84,7 +84,8 @@ class Request:
         session = self.session
         if session.lanes.get(self.lane) is self:
             self.kept = reply
-            session.context.save((*session.path, self.lane), (self.id, *session.job.replies.hold(reply)))
+            if session.context.keeps_rows or reply.size > ENTRY_BYTES:
+                session.context.save((*session.path, self.lane), (self.id, *session.job.replies.hold(reply)))
             self.answer(reply)
 
     def expire(self) -> None:
@@ -116,15 +117,16 @@ class Session:
         "disconnected_at",
         "generations",
         "heard_at",
+        "held_back",
         "id",
         "job",
         "lane_bytes",
         "lanes",
+        "lease_check_at",
         "member",
         "only_looks",
         "opens_all",
         "outcome",
-        "path",
         "reconnect_grace",
         "told_at",
         "ttl",
@@ -134,7 +136,6 @@ class Session:
         self.context = job.context
         self.job = job
         self.id = session_id
-        self.path = (*job.path, "session", session_id)
         self.ttl = ttl
         self.reconnect_grace = reconnect_grace
         self.lanes: dict[int, Request] = {}
@@ -147,6 +148,8 @@ class Session:
         self.address = ""
         self.heard_at = self.disconnected_at = self.context.now
         self.told_at = -math.inf
+        self.lease_check_at = math.inf
+        self.held_back: Replies | None = None  # goes out before whatever it is told next
 
         self.applied = False  # whether it has asked to join, and so must hear when the job closes
         self.candidate: Candidate | None = None
@@ -154,18 +157,29 @@ class Session:
         self.generations: tuple[int, ...] = ()  # its last two, whose endings it may not have heard
         self.outcome: Reply | None = None
 
+    @property
+    def path(self) -> Path:
+        return (*self.job.path, "session", self.id)
+
     def save(self) -> None:
-        outcome = self.outcome and self.outcome.payload
-        self.context.save(
-            self.path, (self.ttl, self.reconnect_grace, self.applied, self.generations, outcome, self.attempt)
-        )
+        if self.context.keeps_rows:
+            outcome = self.outcome and self.outcome.payload
+            row = self.ttl, self.reconnect_grace, self.applied, self.generations, outcome, self.attempt
+            self.context.save(self.path, row)
 
     def send(self, reply: Reply, request_id: int = 0) -> None:
-        if self.connection is not None:
-            batch = self.context.batch
-            batch.sends.append((self.connection, request_id, reply))
-            batch.reply_bytes += reply.size
-            self.told_at = self.context.now
+        if (connection := self.connection) is None:
+            return
+        batch = self.context.batch
+        if connection in batch.sends:
+            batch.sends[connection].append((request_id, reply))
+        elif self.held_back is None:
+            batch.sends[connection] = [(request_id, reply)]
+        else:
+            self.held_back.append((request_id, reply))
+            batch.sends[connection], self.held_back = self.held_back, None
+        batch.reply_bytes += reply.size
+        self.told_at = self.context.now
 
     def begin(self, request_id: int, lane: int) -> Request | None:
         """The request to run, or None for a retry that the lane's record has dealt with."""
@@ -218,7 +232,7 @@ class Session:
 
     def _forget(self, request: Request) -> None:
         request.abandon()
-        if request.kept is not None:
+        if request.kept is not None and (self.context.keeps_rows or request.kept.size > ENTRY_BYTES):
             self.job.replies.release(request.kept)
             self.context.drop((*self.path, request.lane))
 

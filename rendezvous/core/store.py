@@ -32,7 +32,8 @@ class Store:
 
     def check_keys(self, keys: Sequence[str]) -> None:
         limits = self._context.limits
-        limits.check("max_request_keys", len(keys), "the number of keys")
+        if len(keys) > 1:
+            limits.check("max_request_keys", len(keys), "the number of keys")
         for key in keys:
             if 4 * len(key) > limits.max_key_bytes:
                 limits.check("max_key_bytes", len(key.encode()), f"the size of key {quote(key)}")
@@ -112,7 +113,8 @@ class Store:
 
     def _put(self, key: str, value: bytes) -> None:
         self.values[key] = value
-        self._context.save_value((*self._path, "value", key), value)
+        if self._context.keeps_rows:
+            self._context.save_value((*self._path, "value", key), value)
 
 
 def _weight(key: str, value: bytes) -> int:

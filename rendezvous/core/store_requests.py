@@ -63,7 +63,10 @@ class StoreRequests:
         request.answer(self._list_reply(found, sum(len(key.encode()) for key in found)))
 
     def get(self, request: Request, key: str) -> None:
-        self._when_set(request, [key], self._read_one)
+        if (value := self.store.values.get(key)) is not None:
+            request.answer(Reply("ok", value, len(value)))
+        else:
+            self._when_set(request, [key], self._read_one)
 
     def multi_get(self, request: Request, keys: list[str]) -> None:
         self._when_set(request, keys, self._read_many)

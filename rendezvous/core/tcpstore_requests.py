@@ -1,7 +1,7 @@
 """A store as TCPStore clients see it: the same keys and queues, with that protocol's meanings and replies.
 
 Each result is the bytes to write to the client, so the server's port and an agent's relay need not look inside.
-Three commands are not on the wire. A barrier is `count` and then `await_count`, so that a retry cannot count twice.
+Three commands are not on the wire. A relay sends a barrier as `count` and `await_count`, so a retry cannot count twice.
 `watch` is a wait that takes no queue item's wake-up from those who would pop it.
 """
 
@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from rdzv.protocol.errors import InvalidRequest
 from rdzv.protocol.framing import Reply
 from rdzv.protocol.operations import INT64_MAX, INT64_MIN
-from rdzv.protocol.tcpstore import NOT_READY, READY, encode_blobs, encode_number
+from rdzv.protocol.tcpstore import NOT_READY, READY, Command, encode_blob, encode_blobs, encode_number
 from rendezvous.core.context import Context
 from rendezvous.core.limits import ENTRY_BYTES, Account
 from rendezvous.core.sessions import Request, Wait
@@ -23,6 +23,7 @@ from rendezvous.core.wording import listing, quote
 _LEADING_INTEGER = re.compile(rb"\s*([+-]?)0*([0-9]{1,20})")
 _RAW_KEY = "\0"  # marks a key that is no UTF-8, kept as Latin-1
 _BLOB_HEAD_BYTES = 8
+_SAFE_DIGITS = 18  # so many always fit in 64 bits
 _NOTHING, _READY, _NOT_READY = Reply("ok", b""), Reply("ok", READY), Reply("ok", NOT_READY)
 
 # How many keys and values each command takes. None is any number.
@@ -56,36 +57,50 @@ class TcpStoreRequests:
         # By key, then by the count that they wait for, or None for the key itself.
         self.waits: dict[str, dict[int | None, dict[_Wait, None]]] = {}
 
-    def serve(self, request: Request, command: str, raw_keys: list[bytes], values: list[bytes], number: int) -> None:
-        _check_shape(command, len(raw_keys), len(values))
-        keys = list(map(_as_text, raw_keys))
-        self._store.check_keys(keys)
+    def serve_relayed(self, request: Request, name: str, keys: list[bytes], values: list[bytes], number: int) -> None:
+        """For a command that no `CommandReader` of this server has checked."""
+        _check_shape(name, len(keys), len(values))
+        self._store.check_keys(list(map(_as_text, keys)))
+        self.serve(request, Command(name, keys, values, number))
+
+    def serve(self, request: Request, command: Command) -> None:
+        name, raw_keys, values, number = command
+        keys = [_as_text(raw_keys[0])] if len(raw_keys) == 1 else list(map(_as_text, raw_keys))
         store = self._store
-        match command:
-            case "set" | "multi_set":
+        match name:
+            case "wait" | "watch":
+                missing = [key for key in keys if key not in store.values and key not in store.queues]
+                self._wait(request, missing, None, name == "wait")
+            case "get":
+                request.answer(_reply(encode_blob(store.values.get(keys[0], b""))))
+            case "ping":
+                request.answer(Reply("ok", values[0]))
+            case "set":
+                store.set(keys[0], values[0])
+                self._written(request, _NOTHING, keys)
+            case "add":
+                self._written(request, Reply("ok", encode_number(self._add(keys[0], number))), keys)
+            case "multi_set":
                 store.set_many(zip(keys, values, strict=True))
                 self._written(request, _NOTHING, keys)
             case "append":
                 store.append(keys[0], values[0])
                 self._written(request, _NOTHING, keys)
-            case "add":
-                self._written(request, _reply(encode_number(self._add(keys[0], number))), keys)
-            case "count":
+            case "count" | "barrier":
                 self._add(keys[0], 1)
                 self._written(request, _NOTHING, keys)
+                if name == "barrier":
+                    self._await_count(request, keys, number)
             case "compare_set":
                 self._compare_set(request, keys[0], *values)
             case "delete_key":
                 request.commit(_reply(encode_number(store.delete(keys[0]))))
-            case "get" | "multi_get":
+            case "multi_get":
                 request.answer(_reply(self._blobs([store.values.get(key, b"") for key in keys])))
             case "check":
                 request.answer(_READY if all(map(self._is_present, keys)) else _NOT_READY)
-            case "wait" | "watch":
-                missing = [key for key in keys if not self._is_present(key)]
-                self._wait(request, missing, None, takes_push=command == "wait")
             case "await_count":
-                self._wait(request, [] if (self._counter(keys[0]) or 0) >= number else keys, number, takes_push=False)
+                self._await_count(request, keys, number)
             case "num_keys":
                 request.answer(_reply(encode_number(len(store.values))))
             case "list_keys":
@@ -96,18 +111,18 @@ class TcpStoreRequests:
                 self._pushed(request, _NOTHING, keys[0])
             case "queue_pop" if keys[0] in store.queues:
                 length = encode_number(len(store.queues[keys[0]]))
-                request.commit(_reply(length + encode_blobs([store.pop(keys[0])])))
+                request.commit(_reply(length + encode_blob(store.pop(keys[0]))))
             case "queue_pop" | "queue_len":
                 request.answer(_reply(encode_number(len(store.queues.get(keys[0], ())))))
-            case "ping":
-                request.answer(_reply(values[0]))
 
     def on_write(self, key: str) -> None:
-        counter = self._counter(key) or 0
-        for count, waits in list(self.waits.get(key, {}).items()):
-            if count is None or counter >= count:
-                for wait in list(waits):
+        by_count = self.waits[key]
+        for count in list(by_count):
+            if count is None or (self._counter(key) or 0) >= count:
+                for wait in by_count.pop(count):
                     wait.seen(key)
+        if not by_count:
+            del self.waits[key]
 
     def on_push(self, key: str) -> None:
         """A client pops after its wait is over, and fails if the queue is empty. So an item ends only one wait."""
@@ -115,6 +130,7 @@ class TcpStoreRequests:
         for wait in list(self.waits.get(key, {}).get(None, ())):
             if not (taken and wait.takes_push):
                 taken |= wait.takes_push
+                wait.unfile(key)
                 wait.seen(key)
 
     def clear(self, reply: Reply) -> None:
@@ -133,9 +149,15 @@ class TcpStoreRequests:
         else:
             request.answer(_READY)
 
+    def _await_count(self, request: Request, keys: list[str], count: int) -> None:
+        self._wait(request, [] if (self._counter(keys[0]) or 0) >= count else keys, count, takes_push=False)
+
     def _counter(self, key: str) -> int | None:
         """The number that the value starts with, as C's `strtoll` reads it."""
-        match = _LEADING_INTEGER.match(self._store.values.get(key, b"0"), 0, COUNTER_BYTES_MAX + 1)
+        text = self._store.values.get(key, b"0")
+        if len(text) <= _SAFE_DIGITS and text.isdigit():
+            return int(text)
+        match = _LEADING_INTEGER.match(text, 0, COUNTER_BYTES_MAX + 1)
         number = int(match[1] + match[2]) if match and match.end() <= COUNTER_BYTES_MAX else None
         return number if number is not None and INT64_MIN <= number <= INT64_MAX else None
 
@@ -150,9 +172,9 @@ class TcpStoreRequests:
     def _compare_set(self, request: Request, key: str, expected: bytes, desired: bytes) -> None:
         if self._store.values.get(key, b"") == expected:
             self._store.set(key, desired)
-            self._written(request, _reply(encode_blobs([desired])), (key,))
+            self._written(request, _reply(encode_blob(desired)), (key,))
         else:
-            request.answer(_reply(encode_blobs([self._store.values.get(key, expected)])))
+            request.answer(_reply(encode_blob(self._store.values.get(key, expected))))
 
     def _blobs(self, blobs: list[bytes]) -> bytes:
         size = sum(map(len, blobs)) + _BLOB_HEAD_BYTES * len(blobs)
@@ -179,7 +201,7 @@ class _Wait(Wait):
             owner.waits.setdefault(key, {}).setdefault(count, {})[self] = None
 
     def seen(self, key: str) -> None:
-        self._unfile(key)
+        """It is no longer filed under that key."""
         del self._missing[key]
         if not self._missing:
             self.withdraw(self.request)
@@ -188,12 +210,12 @@ class _Wait(Wait):
     def withdraw(self, request: Request) -> None:
         self._owner.account.adjust(-self._weight)
         for key in self._missing:
-            self._unfile(key)
+            self.unfile(key)
 
     def describe(self) -> str:
         return f"for {listing(map(quote, self._missing), len(self._missing), shown=8)} for a TCPStore client"
 
-    def _unfile(self, key: str) -> None:
+    def unfile(self, key: str) -> None:
         by_count = self._owner.waits[key]
         del by_count[self._count][self]
         if not by_count[self._count]:

@@ -7,18 +7,17 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from typing import Protocol
 
-from rdzv.protocol.framing import Reply
 from rendezvous.core import Batch, Core
 from rendezvous.core.sessions import PONG
 from rendezvous.journal import Journal
 from rendezvous.server.clock import AwakeClock
 from rendezvous.server.complaints import Complaints
+from rendezvous.server.peer import PeerConnection
 from rendezvous.server.unsent import Unsent
 
 log = logging.getLogger("rendezvous")
@@ -32,28 +31,19 @@ _DRAIN_SECONDS = 5.0
 _DRAIN_CHECK_SECONDS = 0.005
 
 
-class Connection(Hashable, Protocol):
-    """What the driver needs of a peer's connection, whatever it speaks."""
-
-    number: int
-
-    def queue(self, request_id: int, reply: Reply) -> None: ...
-    def write_queued(self) -> None: ...
-    def hang_up(self) -> None: ...
-    def stop_serving(self) -> None: ...
-    def has_delivered_all(self) -> bool: ...
-    def describe_peer(self) -> str: ...
-
-
 class Driver:
     def __init__(self, core: Core, journal: Journal, complaints: Complaints) -> None:
         self.core = core
         self.clock = AwakeClock()
         self.complaints = complaints
-        self.unsent: Unsent[Connection] = Unsent(
+        self.unsent: Unsent[PeerConnection] = Unsent(
             core.limits.max_job_unsent_bytes, core.limits.stall_seconds, self.clock.now
         )
-        self.connections: dict[int, Connection] = {}
+        self.connections: dict[int, PeerConnection] = {}
+        self.max_frame_bytes = core.limits.max_frame_bytes
+        self.max_items = max(core.limits.max_request_keys, core.limits.max_job_members + 1)
+        self.tcpstore_bounds = core.limits.tcpstore_bounds
+        self.is_congested = False  # then a peer must wait for its last requests to be safe before more are read
         self._journal = journal
         self._loop = asyncio.get_running_loop()
         self._commits_began_at: deque[float] = deque()
@@ -66,12 +56,7 @@ class Driver:
         self.clock.catch_up()
         self._set_timer()
 
-    @property
-    def is_congested(self) -> bool:
-        """Whether a peer must wait for its last requests to be safe before more are read."""
-        return self._journal.backlog_bytes > _BACKLOG_BYTES_MAX or self._commit_is_slow()
-
-    def register(self, connection: Connection) -> int:
+    def register(self, connection: PeerConnection) -> int:
         number = next(self._numbers)
         self.connections[number] = connection
         if self._stopped:  # it was accepted in the last turn of this driver
@@ -88,12 +73,19 @@ class Driver:
             self.core.disconnected(number, self.clock.now())
             self.flush_soon()
 
+    def begin_serving(self) -> float:
+        """Call before a peer's requests go to the core. Returns the time."""
+        if not self._flush_scheduled:
+            self.flush_soon()
+        return self.clock.now()
+
     def flush_soon(self, then: Callable[[], None] | None = None) -> None:
         """All that one turn of the loop brought in goes out as one batch."""
         if then is not None:
             self._after_flush.append(then)
         if not self._flush_scheduled:
             self._flush_scheduled = True
+            self.is_congested = self._journal.backlog_bytes > _BACKLOG_BYTES_MAX or self._commit_is_slow()
             self._loop.call_soon(self._flush)
 
     async def stop(self) -> None:
@@ -130,19 +122,15 @@ class Driver:
         if self.core.next_deadline < self._timer_due and not self._stopped:
             self._set_timer()
         self._commits_began_at.append(time.monotonic())
-        acknowledges = any(reply is not PONG for _, _, reply in batch.sends)
+        acknowledges = any(reply is not PONG for replies in batch.sends.values() for _, reply in replies)
         self._journal.commit(batch.changes, acknowledges, partial(self._deliver, batch, after))
 
     def _deliver(self, batch: Batch, after: list[Callable[[], None]]) -> None:
         self._commits_began_at.popleft()
         connections = self.connections
-        receivers: dict[Connection, None] = {}
-        for number, request_id, reply in batch.sends:
+        for number, replies in batch.sends.items():
             if (connection := connections.get(number)) is not None:
-                connection.queue(request_id, reply)
-                receivers[connection] = None
-        for connection in receivers:
-            connection.write_queued()
+                connection.send(replies)
         for number, complaint in batch.hang_ups:
             if (connection := connections.get(number)) is not None:
                 if complaint is not None:

@@ -2,19 +2,43 @@
 
 from __future__ import annotations
 
+import asyncio
 import errno
 import ipaddress
 import socket
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from rdzv.protocol.endpoints import Endpoint
 
 _ABSENT_FAMILY = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+# Plain asyncio makes as many accepts a turn as the backlog that it is given, even while each fails for want of a
+# descriptor. So it is given a small one, and the socket the real one afterwards.
+_ACCEPTS_A_TURN = 32
 
 
 class CannotListen(OSError):
     """The server could not start. The message is one line that says what to change."""
+
+
+class LoopSockets:
+    """In place of `Sockets`, on a system without epoll."""
+
+    def __init__(self, backlog: int) -> None:
+        self._backlog = backlog
+        self._servers: list[asyncio.Server] = []
+
+    async def listen(self, listener: socket.socket, factory: Callable[[], asyncio.Protocol]) -> None:
+        loop = asyncio.get_running_loop()
+        self._servers.append(await loop.create_server(factory, sock=listener, backlog=_ACCEPTS_A_TURN))
+        listener.listen(self._backlog)
+
+    def stop_listening(self) -> None:
+        for server in self._servers:
+            server.close()
+
+    close = stop_listening
 
 
 def bind(host: str, port: int, backlog: int, *, loopback_only: str | None) -> list[socket.socket]:

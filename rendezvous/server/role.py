@@ -22,7 +22,7 @@ _RETRY_SECONDS = 0.5
 class Role:
     """`driver` is None while the server is not active. `failure` is set if it never will be again."""
 
-    def __init__(self, new_core: Callable[[], Core], storage: Storage | None, complaints: Complaints) -> None:
+    def __init__(self, new_core: Callable[..., Core], storage: Storage | None, complaints: Complaints) -> None:
         self.driver: Driver | None = None
         self.why_not = "it is starting"
         self.is_standby = False  # whether only another server is in its way
@@ -36,7 +36,7 @@ class Role:
     async def start(self) -> None:
         """Returns once the server is active, unless it may have to wait for another one."""
         if self._storage is None:
-            self.driver = Driver(self._new_core(), NoJournal(), self._complaints)
+            self.driver = Driver(self._new_core(keeps_rows=False), NoJournal(), self._complaints)
             return
         self._terms.append(asyncio.create_task(self._serve_terms(self._storage)))
         if not self._storage.shared:

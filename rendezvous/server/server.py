@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import select
 import socket
 import ssl
 import time
@@ -18,10 +19,11 @@ from rendezvous.core import Access, Core
 from rendezvous.server.complaints import Complaints
 from rendezvous.server.driver import log
 from rendezvous.server.inactive import InactiveConnection
-from rendezvous.server.listeners import CannotListen, bind
+from rendezvous.server.listeners import CannotListen, LoopSockets, bind
 from rendezvous.server.native import NativeConnection
 from rendezvous.server.role import Role
 from rendezvous.server.settings import Settings
+from rendezvous.server.sockets import Sockets
 from rendezvous.server.storages import storage_for
 from rendezvous.server.system import largest_backlog, raise_descriptor_limit
 from rendezvous.server.tcpstore_port import TcpStorePortConnection
@@ -32,9 +34,6 @@ if TYPE_CHECKING:
 
 _GIVE_TOKEN = "give a token (--token-file or RDZV_TOKEN), or pass --insecure"
 _NO_TOKENS = "TCPStore clients cannot give a token, so drop --tcpstore-port or pass --insecure"
-# Plain asyncio makes as many accepts a turn as the backlog that it is given, even while each fails for want of a
-# descriptor. So it is given a small one, and the socket the real one afterwards.
-_ACCEPTS_A_TURN = 32
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -45,11 +44,11 @@ class Server:
     tcpstore_address: Endpoint | None = None
     http_address: Endpoint | None = None
     role: Role
+    _sockets: Sockets | LoopSockets
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.complaints = Complaints(log)
-        self._listeners: list[asyncio.Server] = []
         self.access = Access(settings.token.get_secret_value() if settings.token else None, time.time)
         self._http: HttpPort | None = None
         self._tls: ssl.SSLContext | None = None
@@ -74,7 +73,7 @@ class Server:
 
     async def start(self) -> None:
         """Raises `CannotListen`, or `BadState`."""
-        settings, loop = self.settings, asyncio.get_running_loop()
+        settings = self.settings
         descriptors, backlog = raise_descriptor_limit(), settings.backlog or largest_backlog()
         with ExitStack() as on_failure:
             # While the state is loaded, clients wait in the backlog, which costs them less than trying again.
@@ -93,7 +92,7 @@ class Server:
                 storage = storage_for(settings, f"{socket.gethostname()}, port {self.address.port}")
             except ValueError as problem:
                 raise CannotListen(str(problem)) from None
-            facts = {
+            facts: dict[str, Any] = {
                 "version": rdzv.__version__,
                 "backlog": min(backlog, largest_backlog()),
                 "needs_token": settings.token is not None,
@@ -109,10 +108,10 @@ class Server:
             (native, self._native_connection),
             (stock, self._tcpstore_connection),
         ]
+        self._sockets = Sockets(self.complaints.add) if hasattr(select, "epoll") else LoopSockets(backlog)
         for listeners, factory in factories:
             for listener in listeners:
-                self._listeners.append(await loop.create_server(factory, sock=listener, backlog=_ACCEPTS_A_TURN))
-                listener.listen(backlog)
+                await self._sockets.listen(listener, factory)
         if http:
             await self._serve_http(http)
         text = f"serving on {self.address}, with a backlog of {backlog} and {descriptors} descriptors"
@@ -120,11 +119,11 @@ class Server:
 
     async def stop(self) -> None:
         """Stop listening, deliver the replies that are pending, and close every connection."""
-        for listener in self._listeners:
-            listener.close()
+        self._sockets.stop_listening()
         if self._http is not None:
             await self._http.stop()
         await self.role.stop()
+        self._sockets.close()
         self.complaints.summarize()
 
     def handle_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

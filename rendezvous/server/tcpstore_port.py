@@ -1,106 +1,91 @@
-"""The server's own TCPStore port. Each connection is a session of one job, for as long as it lasts."""
+"""The server's own TCPStore port. Each connection is a session of one job, for as long as it lasts.
+
+The protocol has no error reply, so any error closes the connection.
+"""
 
 from __future__ import annotations
 
-import asyncio
 import os
-from collections import deque
-from collections.abc import Hashable
-from itertools import count
 
 from rdzv.protocol.errors import Error, InvalidRequest, error_from_wire
 from rdzv.protocol.framing import Reply
-from rdzv.protocol.messages import JOB_STORE
-from rdzv.protocol.tcpstore import Command
+from rdzv.protocol.tcpstore import CommandReader
+from rendezvous.core.batch import Replies
+from rendezvous.core.stock_clients import StockClient
 from rendezvous.server.driver import Driver
-from rendezvous.server.system import describe_peer, has_delivered
-from rendezvous.server.tcpstore import TcpStoreConnection
+from rendezvous.server.peer import PeerConnection
 
 JOB = "tcpstore"
 _NATIVE_GREETING_START = b"\x00\x00"
+_WRONG_PORT = InvalidRequest("that is the server's TCPStore port: an rdzv client needs its --port")
 
 
-class TcpStorePortConnection(TcpStoreConnection):
+class TcpStorePortConnection(PeerConnection):
+    __slots__ = ("_client", "_is_lost", "_reader")
+
     def __init__(self, driver: Driver) -> None:
-        super().__init__(driver.core.limits.tcpstore_bounds)
         self._driver = driver
-        self._request_ids = count(1)
-        self._lanes: dict[Hashable, int] = {}  # by request id
-        self._free_lanes: list[int] = []
-        self._replies: deque[tuple[int, Reply]] = deque()
-        self._first_bytes = b""
-        self._serving = True
+        self._reader = CommandReader(driver.tcpstore_bounds)
+        self._client: StockClient | None = None
+        self._is_lost = False
 
-    # From the transport
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        self.number = self._driver.register(self)
+    def connection_lost(self, exc: Exception | None) -> None:
+        """A write has no reply for its client to wait for, so those that it sent last still count."""
+        self._is_lost = True
+        self._serve_rest()
 
     def data_received(self, data: bytes) -> None:
         if self._serving:
-            self._first_bytes = self._first_bytes or data[: len(_NATIVE_GREETING_START)]
-            super().data_received(data)
+            self._reader.feed(data)
+            if self._reading:
+                self._serve()
 
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self._driver.unsent.blocked(self)
+    def send(self, replies: Replies) -> None:
+        data = []
+        for _, reply in replies:
+            if reply.kind == "ok":
+                data.append(reply.payload)
+            elif reply.kind == "error":
+                self._refuse(error_from_wire(reply.payload))
+                break
+        if not self._is_lost:
+            self._transport.write(b"".join(data))
 
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        self._driver.unsent.unblocked(self)
+    def _serve_next(self, now: float) -> bool:
+        try:
+            if (command := self._reader.next_command()) is None:
+                return False
+            if self._client is None:
+                self._client = self._driver.core.admit(self.number, JOB, os.urandom(16), now)
+            else:
+                self._client.obey(command, now)
+        except Error as error:
+            self._refuse(error)
+            return False
+        return self._reader.has_more
 
-    # From the TCPStore connection
-
-    def validated(self) -> None:
-        self._driver.core.admit(self.number, JOB, os.urandom(16), self._driver.clock.now())
-
-    def carry(self, command: Command) -> Hashable:
-        request_id = next(self._request_ids)
-        lane = self._lanes[request_id] = self._free_lanes.pop() if self._free_lanes else len(self._lanes)
-        self._send([request_id, lane, "tcpstore", [JOB_STORE, *command]])
-        return request_id
-
-    def abandon(self, ticket: Hashable) -> None:
-        self._free_lanes.append(lane := self._lanes.pop(ticket))
-        self._send([ticket, lane, "cancel", []])
-
-    def refused(self, error: Error) -> None:
-        if self._first_bytes == _NATIVE_GREETING_START:
-            error = InvalidRequest("that is the server's TCPStore port: an rdzv client needs its --port")
-            self.transport.write(b"".join(Reply("refused", error.to_wire()).frame(0)))
-        self._driver.complaints.add(f"dropped the TCPStore connection from {self.describe_peer()}: {error}")
-
-    def finished(self) -> None:
-        if self._driver.core.greeted(self.number):
-            self._send([0, 0, "bye", [None, ""]])
-        self._driver.unregister(self.number)
-
-    # From the driver
-
-    def queue(self, request_id: int, reply: Reply) -> None:
-        self._replies.append((request_id, reply))
-
-    def write_queued(self) -> None:
-        while self._replies:
-            request_id, reply = self._replies.popleft()
-            if request_id in self._lanes:
-                self._free_lanes.append(self._lanes.pop(request_id))
-                self.answered(request_id, reply.payload if reply.kind == "ok" else error_from_wire(reply.payload))
-
-    def hang_up(self) -> None:
-        self.close()
-
-    def stop_serving(self) -> None:
-        self._serving = False
-
-    def has_delivered_all(self) -> bool:
-        return has_delivered(self.transport)
-
-    def describe_peer(self) -> str:
-        return describe_peer(self.transport)
-
-    def _send(self, message: list[object]) -> None:
+    def _serve_rest(self) -> None:
+        driver = self._driver
+        self._waiting_for_turn = False
         if self._serving:
-            self._driver.core.receive(self.number, message, self._driver.clock.now())
-            self._driver.flush_soon()
+            self._serve()
+        if self._waiting_for_turn:
+            return
+        self._serving = False
+        if self._client is not None:
+            driver.core.receive(self.number, [0, 0, "bye", [None, ""]], driver.clock.now())
+        driver.unregister(self.number)
+
+    def _carry_on(self) -> None:
+        if not self._is_lost:
+            super()._carry_on()
+        elif self.number in self._driver.connections:
+            self._serve_rest()
+
+    def _refuse(self, error: Error) -> None:
+        self._serving = False
+        if self._client is None and self._reader.starts_with(_NATIVE_GREETING_START):
+            error = _WRONG_PORT
+            self._transport.write(b"".join(Reply("refused", error.to_wire()).frame(0)))
+        self._driver.complaints.add(f"dropped the TCPStore connection from {self.describe_peer()}: {error}")
+        self._driver.flush_soon(self.hang_up)  # after the replies to what came before

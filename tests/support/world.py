@@ -17,7 +17,7 @@ def through_msgpack(value):
 
 class World:
     def __init__(self, token=None, keep_rows=True, **limits):
-        self.core = Core(Limits(**limits), Access(token, lambda: self.now))
+        self.core = Core(Limits(**limits), Access(token, lambda: self.now), keeps_rows=keep_rows)
         self.now = 0.0
         self.rows = {} if keep_rows else None
         self.peers = []
@@ -59,9 +59,10 @@ class World:
                 self.rows = {other: kept for other, kept in self.rows.items() if other[: len(path)] != path}
             else:
                 self.rows[path] = through_msgpack(row)
-        for connection, request_id, reply in batch.sends:
-            if peer := self.by_connection.get(connection):
-                peer.deliver(b"".join(reply.frame(request_id)))
+        for connection, replies in batch.sends.items():
+            for request_id, reply in replies:
+                if peer := self.by_connection.get(connection):
+                    peer.deliver(b"".join(reply.frame(request_id)))
         for connection, _ in batch.hang_ups:
             if (peer := self.by_connection.pop(connection, None)) and peer.connection == connection:
                 peer.connection = None

@@ -16,29 +16,47 @@ from rdzv.protocol.errors import Error, InvalidRequest, LimitError
 
 GREETING_FRAME_BYTES = 4096
 
-_LENGTH = struct.Struct(">I")
+_LENGTH_BYTES, _unpack_length = 4, struct.Struct(">I").unpack_from
 _REQUEST_HEAD = struct.Struct(">IBBQBH")
 _REPLY_HEAD = struct.Struct(">IBBQ")
 _BINARY_HEAD = struct.Struct(">BI")
 _ARRAY_OF_3, _ARRAY_OF_4, _UINT16, _UINT64, _BINARY32 = 0x93, 0x94, 0xCD, 0xCF, 0xC6
 _ARRAY_MARKERS = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
 _COPY_BYTES_MAX = 16 * 1024
+_SMALL_FRAMES_MAX = 4
 _REQUEST_DEPTH_MAX = 3
+_REPLY_HEAD_LENGTH = _REPLY_HEAD.size - _LENGTH_BYTES
+_KINDS: dict[str, bytes] = {}
+
+# Making a packer takes longer than packing. One that is in use, by any thread, is not in this list.
+_idle_packers: list[msgpack.Packer] = []
+
+
+def _pack(value: object) -> bytes:
+    try:
+        packer = _idle_packers.pop()
+    except IndexError:
+        packer = msgpack.Packer()
+    packed: bytes = packer.pack(value)
+    if len(packed) <= _COPY_BYTES_MAX:  # else it would keep its grown buffer
+        _idle_packers.append(packer)
+    return packed
 
 
 class FrameReader:
     """Cuts a byte stream into frames, however it was split on the way."""
 
-    __slots__ = ("_buffer", "_start", "max_bytes")
+    __slots__ = ("_buffer", "_start", "has_more", "max_bytes")
 
     def __init__(self) -> None:
         self.max_bytes = GREETING_FRAME_BYTES
         self._buffer: bytes | bytearray = b""
         self._start = 0
+        self.has_more = False  # whether it holds any byte that it has not given out
 
     def feed(self, data: bytes) -> None:
-        if not self._buffer:
-            self._buffer = data
+        if not self.has_more:
+            self._buffer, self.has_more = data, True
             return
         if self._start or isinstance(self._buffer, bytes):
             self._buffer = bytearray(memoryview(self._buffer)[self._start :])
@@ -50,24 +68,24 @@ class FrameReader:
 
     def next_frame(self) -> bytes | bytearray | None:
         """The next whole frame, if there is one. A length past the limit raises before its bytes come."""
-        buffer, start = self._buffer, self._start + _LENGTH.size
-        if len(buffer) < start:
+        buffer, start = self._buffer, self._start + _LENGTH_BYTES
+        if (size := len(buffer)) < start:
             return None
-        (length,) = _LENGTH.unpack_from(buffer, self._start)
+        (length,) = _unpack_length(buffer, self._start)
         if length > self.max_bytes:
             raise LimitError(f"a frame of {length} bytes is past the limit of {self.max_bytes}")
         end = start + length
-        if len(buffer) < end:
+        if size < end:
             return None
-        if len(buffer) == end:
-            self._buffer, self._start = b"", 0
+        if size == end:
+            self._buffer, self._start, self.has_more = b"", 0, False
         else:
             self._start = end
         return buffer[start:end]
 
 
 def encode_request(operation: str, arguments: Sequence[Any] = ()) -> bytes:
-    return msgpack.packb(operation) + msgpack.packb(arguments)
+    return _pack(operation) + _pack(arguments)
 
 
 def request_frame(request_id: int, lane: int, encoded: bytes) -> bytes:
@@ -75,7 +93,7 @@ def request_frame(request_id: int, lane: int, encoded: bytes) -> bytes:
 
 
 def request_length(encoded: bytes) -> int:
-    return _REQUEST_HEAD.size - _LENGTH.size + len(encoded)
+    return _REQUEST_HEAD.size - _LENGTH_BYTES + len(encoded)
 
 
 def decode_request(frame: bytes | bytearray, max_items: int) -> Any:
@@ -147,17 +165,32 @@ class Reply:
     def frame(self, request_id: int) -> tuple[bytes, bytes]:
         """The frame in two parts. The second is empty, or large and shared with other receivers."""
         start, rest = self._encoded or self._encode()
-        length = _REPLY_HEAD.size - _LENGTH.size + len(start) + len(rest)
+        length = _REPLY_HEAD_LENGTH + len(start) + len(rest)
         return _REPLY_HEAD.pack(length, _ARRAY_OF_3, _UINT64, request_id) + start, rest
 
     def _encode(self) -> tuple[bytes, bytes]:
-        kind, payload = msgpack.packb(self.kind), self.payload
+        kind, payload = _KINDS.get(self.kind) or _KINDS.setdefault(self.kind, _pack(self.kind)), self.payload
         if type(payload) is bytes and len(payload) > _COPY_BYTES_MAX:
             self._encoded = kind + _BINARY_HEAD.pack(_BINARY32, len(payload)), payload
         else:
-            packed = msgpack.packb(payload)
+            packed = _pack(payload)
             self._encoded = (kind, packed) if len(packed) > _COPY_BYTES_MAX else (kind + packed, b"")
         return self._encoded
+
+
+def small_frames(replies: Sequence[tuple[int, Reply]]) -> bytes | None:
+    """The frames of a few small replies, each under its id. None if they are more than that."""
+    if len(replies) > _SMALL_FRAMES_MAX:
+        return None
+    frames = b""
+    for request_id, reply in replies:
+        if reply.size > _COPY_BYTES_MAX:
+            return None
+        start, rest = reply._encoded or reply._encode()
+        if rest:
+            return None
+        frames += _REPLY_HEAD.pack(_REPLY_HEAD_LENGTH + len(start), _ARRAY_OF_3, _UINT64, request_id) + start
+    return frames
 
 
 def decode_reply(frame: bytes | bytearray) -> tuple[int, str, Any]:

@@ -28,42 +28,45 @@ _TTL_SECONDS_MIN = 0.1
 class Rule(NamedTuple):
     types: tuple[type, ...]
     expected: str
-    accepts: Callable[[Any], object] | None = None
+    condition: str = "True"  # what must hold of a value of such a type: a Python expression, with $ for the value
 
     def or_none(self) -> Rule:
-        accepts = self.accepts
-        return Rule(
-            (*self.types, type(None)),
-            self.expected,
-            accepts and (lambda value: value is None or accepts(value)),
-        )
+        return Rule((*self.types, type(None)), self.expected, f"($ is None or {self.condition})")
 
+    def as_expression(self, variable: str) -> str:
+        tests = ("$ is None" if each is type(None) else f"type($) is {each.__name__}" for each in self.types)
+        return f"({' or '.join(tests)}) and {self.condition}".replace("$", variable)
 
-def _is_name(text: object) -> bool:
-    return type(text) is str and 0 < len(text) <= _NAME_LENGTH_MAX and text.isprintable()
+    def accepts(self, value: object) -> bool:
+        return bool(eval(self.as_expression("value"), {"value": value}))
 
 
 def _integer(least: int, most: int = _COUNT_MAX) -> Rule:
-    return Rule((int,), f"an integer from {least} to {most}", lambda value: least <= value <= most)
+    return Rule((int,), f"an integer from {least} to {most}", f"{least} <= $ <= {most}")
 
 
 def _seconds(least: float) -> Rule:
-    return Rule((float, int), f"at least {least:g} seconds", lambda value: value >= least)
+    return Rule((float, int), f"at least {least:g} seconds", f"$ >= {float(least)}")
 
 
 def _text(length_max: int) -> Rule:
-    return Rule((str,), f"a string of at most {length_max} characters", lambda text: len(text) <= length_max)
+    return Rule((str,), f"a string of at most {length_max} characters", f"len($) <= {length_max}")
 
 
 def _list_of(item_type: type) -> Rule:
-    return Rule((list,), f"a list of {item_type.__name__}", lambda items: set(map(type, items)) <= {item_type})
+    name = item_type.__name__
+    return Rule((list,), f"a list of {name}", f"(not $ or {{{name}}}.issuperset(map(type, $)))")
 
 
 def _one_of(*choices: str) -> Rule:
-    return Rule((str,), f"one of {', '.join(choices)}", choices.__contains__)
+    return Rule((str,), f"one of {', '.join(choices)}", f"$ in {choices}")
 
 
-_NAME = Rule((str,), f"a string of 1 to {_NAME_LENGTH_MAX} printable characters", _is_name)
+_NAME = Rule(
+    (str,),
+    f"a string of 1 to {_NAME_LENGTH_MAX} printable characters",
+    f"0 < len($) <= {_NAME_LENGTH_MAX} and $.isprintable()",
+)
 _KEY = Rule((str,), "a string")
 _VALUE = Rule((bytes,), "bytes")
 _FLAG = Rule((bool,), "True or False")
@@ -77,7 +80,7 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
     "hello": {
         "version": _integer(1),
         "job": _NAME,
-        "session": Rule((bytes,), "16 random bytes", lambda session: len(session) == 16),
+        "session": Rule((bytes,), "16 random bytes", "len($) == 16"),
         "attempt": _integer(1, INT64_MAX),
         "resume": _FLAG,
         "ttl": _seconds(_TTL_SECONDS_MIN),
@@ -108,7 +111,7 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         "topology": Rule(
             (list,),
             f"at most {_TOPOLOGY_DEPTH_MAX} names, each {_NAME.expected}",
-            lambda path: len(path) <= _TOPOLOGY_DEPTH_MAX and all(map(_is_name, path)),
+            f"len($) <= {_TOPOLOGY_DEPTH_MAX} and all([{_NAME.as_expression('level')} for level in $])",
         ),
         "reason": _REASON.or_none(),
     },
@@ -163,24 +166,53 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         "generation": _GENERATION,
         "rank": _integer(0),
         "turn": _integer(0, INT64_MAX),
-        "line": Rule((bytes,), f"at most {LINE_BYTES_MAX} bytes", lambda line: len(line) <= LINE_BYTES_MAX),
+        "line": Rule((bytes,), f"at most {LINE_BYTES_MAX} bytes", f"len($) <= {LINE_BYTES_MAX}"),
     },
 }
 
 
+class _Acceptors(dict[str, Callable[[Sequence[Any]], bool]]):
+    """For each operation, whether arguments keep its rules.
+
+    At its first use, an operation's rules become the source of one function. That is five times as quick as a loop over
+    them. Only the table above goes into that source.
+    """
+
+    def __missing__(self, operation: str) -> Callable[[Sequence[Any]], bool]:
+        rules = OPERATIONS.get(operation)
+        if rules is None:
+            return lambda arguments: False
+        namespace: dict[str, Callable[[Sequence[Any]], bool]] = {}
+        exec(
+            f"def accepts(arguments):\n"
+            f"    if len(arguments) != {len(rules)}: return False\n"
+            f"    [{', '.join(rules)}] = arguments\n"
+            f"    return {' and '.join(rule.as_expression(name) for name, rule in rules.items()) or True}",
+            namespace,
+        )
+        return self.setdefault(operation, namespace["accepts"])
+
+
+ACCEPTORS = _Acceptors()
+
+
 def check_arguments(operation: str, arguments: Sequence[Any]) -> None:
-    """Raise `TypeError` or `ValueError`, naming the argument and what it should be."""
+    if not ACCEPTORS[operation](arguments):
+        raise fault_in(operation, arguments)
+
+
+def fault_in(operation: str, arguments: Sequence[Any]) -> TypeError | ValueError:
+    """For arguments that were not accepted: which one is wrong, and what it should be."""
     rules = OPERATIONS.get(operation)
     if rules is None:
-        raise ValueError(f"there is no operation {reprlib.repr(operation)}")
+        return ValueError(f"there is no operation {reprlib.repr(operation)}")
     if len(arguments) != len(rules):
-        raise TypeError(f"{operation} takes {len(rules)} arguments ({', '.join(rules)}), not {len(arguments)}")
-    for (name, (types, expected, accepts)), value in zip(rules.items(), arguments):  # noqa: B905
-        if type(value) not in types:
-            raise TypeError(f"{name} must be {expected}, not {type(value).__name__}")
-        if accepts is not None and not accepts(value):
-            shown = "a longer one" if name == "token" else reprlib.repr(value)
-            raise ValueError(f"{name} must be {expected}, not {shown}")
+        return TypeError(f"{operation} takes {len(rules)} arguments ({', '.join(rules)}), not {len(arguments)}")
+    name, value = next(pair for pair in zip(rules, arguments, strict=True) if not rules[pair[0]].accepts(pair[1]))
+    if type(value) not in rules[name].types:
+        return TypeError(f"{name} must be {rules[name].expected}, not {type(value).__name__}")
+    shown = "a longer one" if name == "token" else reprlib.repr(value)
+    return ValueError(f"{name} must be {rules[name].expected}, not {shown}")
 
 
 def check_join(terms: Terms, profile: Profile) -> None:

@@ -1,4 +1,4 @@
-"""One connection of a stock TCPStore client, to the server's own port or to an agent's relay.
+"""One connection of a stock TCPStore client, to an agent's relay.
 
 It turns the client's requests into commands for the core, and writes what comes back. The protocol has no error
 reply, so any error closes the connection. Replies have no ids either, so one is awaited at a time; only waits, whose
@@ -8,17 +8,20 @@ replies may be overtaken, and writes, which have none, run ahead.
 from __future__ import annotations
 
 import asyncio
-from abc import abstractmethod
-from collections.abc import Hashable
 from enum import Enum, auto
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
-from rdzv.protocol.errors import Error, LimitError
-from rdzv.protocol.tcpstore import WAIT_CANCELLED, Bounds, Command, CommandReader
+from rdzv.protocol.errors import Error, GroupFailed, LimitError
+from rdzv.protocol.tcpstore import NOT_READY, WAIT_CANCELLED, WAITS_MAX, Command, CommandReader
+from rdzv.session.calls import Call
+from rendezvous.core.limits import Limits
+
+if TYPE_CHECKING:
+    from rendezvous.agent.relay import Relay
 
 _WRITES = frozenset({"set", "multi_set", "append", "queue_push", "count"})
 _WAITS = frozenset({"wait", "await_count"})
-_WRITES_AHEAD_MAX = _WAITS_MAX = 64
+_WRITES_AHEAD_MAX = 64
 _WRITE_BYTES_AHEAD_MAX = 2**20
 _UNREAD_BYTES_MAX = 2**16
 
@@ -29,44 +32,23 @@ class _State(Enum):
     CLOSED = auto()
 
 
-class TcpStoreConnection(asyncio.Protocol):
-    """A subclass carries the commands, in order, and calls `answered` for each, never from within `carry`."""
-
+class RelayConnection(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self, bounds: Bounds) -> None:
-        self._reader = CommandReader(bounds)
+    def __init__(self, relay: Relay) -> None:
+        self._relay = relay
+        self._reader = CommandReader(Limits().tcpstore_bounds)
         self._state = _State.OPEN
-        self._writes: dict[Hashable, int] = {}  # tickets, and their bytes
-        self._waits: set[Hashable] = set()
-        self._awaited: Hashable = None
+        self._writes: dict[Call, int] = {}  # with their bytes
+        self._waits: set[Call] = set()
+        self._awaited: Call | None = None
         self._writable = True
         self._unread_bytes = 0
-
-    @abstractmethod
-    def validated(self) -> None: ...
-
-    @abstractmethod
-    def carry(self, command: Command) -> Hashable:
-        """Returns a ticket for the command."""
-
-    @abstractmethod
-    def abandon(self, ticket: Hashable) -> None: ...
-
-    @abstractmethod
-    def refused(self, error: Error) -> None:
-        """Say why the connection is about to be closed."""
-
-    @abstractmethod
-    def finished(self) -> None:
-        """Nothing more will be carried."""
-
-    def answer_locally(self, command: Command) -> bytes | None:
-        return None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.transport.set_write_buffer_limits(high=0)
+        self._relay.connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._state is _State.OPEN:
@@ -86,17 +68,17 @@ class TcpStoreConnection(asyncio.Protocol):
         self._writable = True
         asyncio.get_running_loop().call_soon(self._serve)
 
-    def answered(self, ticket: Hashable, result: bytes | Error) -> None:
-        if ticket == self._awaited:
+    def _answered(self, call: Call) -> None:
+        if call is self._awaited:
             self._awaited = None
-        elif ticket in self._waits:
-            self._waits.remove(ticket)
-        elif self._writes.pop(ticket, None) is None:
+        elif call in self._waits:
+            self._waits.remove(call)
+        elif self._writes.pop(call, None) is None:
             return  # a wait that was cancelled
-        if isinstance(result, Error):
-            self._refuse(result)
+        if call.error is not None:
+            self._refuse(call.error)
         else:
-            self._write(result)
+            self._write(call.payload)
             self._serve()
 
     def close(self) -> None:
@@ -109,7 +91,7 @@ class TcpStoreConnection(asyncio.Protocol):
                 self.transport.close()
             else:
                 self.transport.abort()
-            self.finished()
+            self._relay.forget(self)
 
     def _may_serve(self) -> bool:
         ahead = len(self._writes) >= _WRITES_AHEAD_MAX or sum(self._writes.values()) > _WRITE_BYTES_AHEAD_MAX
@@ -137,33 +119,36 @@ class TcpStoreConnection(asyncio.Protocol):
 
     def _obey(self, command: Command) -> None:
         if command.name == "validate":
-            self.validated()
-        elif command.name == "cancel_wait":  # answered here, so that the client's timeout holds whatever happens
+            return
+        if command.name == "cancel_wait":  # answered here, so that the client's timeout holds whatever happens
             self._cancel_waits()
             self._write(WAIT_CANCELLED)
         elif command.name == "barrier":
             self._obey(command._replace(name="count"))
             self._obey(command._replace(name="await_count"))
         elif command.name in _WRITES:
-            self._writes[self.carry(command)] = sum(map(len, command.keys)) + sum(map(len, command.values))
+            self._writes[self._relay.carry(command, self._answered)] = sum(map(len, command.keys)) + sum(
+                map(len, command.values)
+            )
         elif command.name in _WAITS:
-            if len(self._waits) == _WAITS_MAX:
-                raise LimitError(f"a TCPStore connection may have at most {_WAITS_MAX} waits at once")
-            self._waits.add(self.carry(command))
-        elif not self._waits and (result := self.answer_locally(command)) is not None:
-            self._write(result)
+            if len(self._waits) == WAITS_MAX:
+                raise LimitError(f"a TCPStore connection may have at most {WAITS_MAX} waits at once")
+            self._waits.add(self._relay.carry(command, self._answered))
+        elif not self._waits and self._relay.known_absent(command):
+            self._write(NOT_READY)
         else:
-            self._awaited = self.carry(command)
+            self._awaited = self._relay.carry(command, self._answered)
 
     def _cancel_waits(self) -> None:
         waits, self._waits = self._waits, set()
-        for ticket in waits:
-            self.abandon(ticket)
+        for call in waits:
+            self._relay.abandon(call)
 
     def _write(self, data: bytes) -> None:
         if data and not self.transport.is_closing():
             self.transport.write(data)
 
     def _refuse(self, error: Error) -> None:
-        self.refused(error)
+        if not isinstance(error, GroupFailed):  # the agent tells of that itself
+            self._relay.complain(f"the relay closed a worker's connection: {error}")
         self.close()

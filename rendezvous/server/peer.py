@@ -1,0 +1,103 @@
+"""What the server's two protocols share: a connection is read only while it keeps its turn and takes its replies."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from typing import TYPE_CHECKING
+
+from rendezvous.core.batch import Replies
+from rendezvous.server.system import describe_peer, has_delivered
+
+if TYPE_CHECKING:
+    from rendezvous.server.driver import Driver
+
+_REQUESTS_A_TURN = 256
+_SECONDS_A_TURN = 0.005
+_REPLY_BYTES_A_TURN = 256 * 1024
+
+
+class PeerConnection(asyncio.Protocol):
+    __slots__ = ("_driver", "_reading", "_serving", "_transport", "_waiting_for_turn", "_writable", "number")
+
+    _driver: Driver
+    _transport: asyncio.Transport
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = transport  # type: ignore[assignment]
+        self._transport.set_write_buffer_limits(0)
+        self._serving = self._reading = self._writable = True
+        self._waiting_for_turn = False
+        self.number = self._driver.register(self)
+
+    def pause_writing(self) -> None:
+        self._writable = False
+        self._driver.unsent.blocked(self)
+        if self._serving:
+            self._set_reading(False)
+
+    def resume_writing(self) -> None:
+        self._writable = True
+        self._driver.unsent.unblocked(self)
+        self._driver.flush_soon(self._carry_on)
+
+    def send(self, replies: Replies) -> None:
+        raise NotImplementedError
+
+    def hang_up(self) -> None:
+        self._serving = False
+        if self._writable:
+            self._transport.close()
+        else:  # a close would wait for a reader that has stalled
+            self._transport.abort()
+
+    def stop_serving(self) -> None:
+        self._serving = False
+        self._set_reading(True)  # closing a socket with unread input would reset it
+
+    def has_delivered_all(self) -> bool:
+        return has_delivered(self._transport)
+
+    def describe_peer(self) -> str:
+        return describe_peer(self._transport)
+
+    def _serve_next(self, now: float) -> bool:
+        """Serve one request, if a whole one has come. Returns whether there may be another."""
+        raise NotImplementedError
+
+    def _serve(self) -> None:
+        driver = self._driver
+        now, batch = driver.begin_serving(), driver.core.batch
+        reply_bytes_max = batch.reply_bytes + _REPLY_BYTES_A_TURN
+        served, ends_at = 0, 0.0
+        while has_more := self._serve_next(now):
+            served += 1
+            ends_at = ends_at or time.monotonic() + _SECONDS_A_TURN
+            if served == _REQUESTS_A_TURN or batch.reply_bytes > reply_bytes_max:
+                break
+            if served > 1 and time.monotonic() > ends_at:
+                break
+        if not self._serving:
+            return
+        if has_more or batch.reply_bytes > reply_bytes_max or driver.is_congested:
+            self._set_reading(False)
+            self._waiting_for_turn = True
+            driver.flush_soon(self._take_turn)
+        elif not self._reading:
+            self._set_reading(True)
+
+    def _take_turn(self) -> None:
+        self._waiting_for_turn = False
+        self._carry_on()
+
+    def _carry_on(self) -> None:
+        if self._serving and self._writable and not (self._reading or self._waiting_for_turn):
+            self._serve()
+
+    def _set_reading(self, reading: bool) -> None:
+        if reading != self._reading and not self._transport.is_closing():
+            self._reading = reading
+            if reading:
+                self._transport.resume_reading()
+            else:
+                self._transport.pause_reading()

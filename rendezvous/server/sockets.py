@@ -1,0 +1,225 @@
+"""Transports that accept and read in batches, on an epoll of their own inside the event loop.
+
+The loops' own accept one connection a turn, or make a task for each. With thousands at the door, that costs more than
+serving them. Where there is no epoll, the server uses those all the same.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import select
+import socket
+from collections.abc import Callable
+from typing import Any, cast
+
+Factory = Callable[[], asyncio.Protocol]
+
+_ACCEPTS_A_TURN = 256
+_EVENTS_A_TURN = 256
+_READ_BYTES = 64 * 1024
+_ACCEPT_PAUSE_SECONDS = 0.1  # when out of descriptors or memory
+
+
+class Sockets:
+    def __init__(self, complain: Callable[[str], object]) -> None:
+        self._complain = complain
+        self._loop = asyncio.get_running_loop()
+        self._epoll = select.epoll()
+        self._listeners: dict[int, tuple[socket.socket, Factory]] = {}
+        self._transports: dict[int, _Transport] = {}
+        self._ended: list[_Transport] = []
+        self._loop.add_reader(self._epoll.fileno(), self._take_turn)
+
+    async def listen(self, listener: socket.socket, factory: Factory) -> None:
+        listener.setblocking(False)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # which each connection inherits
+        self._listeners[listener.fileno()] = listener, factory
+        self._epoll.register(listener, select.EPOLLIN)
+
+    def stop_listening(self) -> None:
+        while self._listeners:
+            _, (listener, _) = self._listeners.popitem()
+            self._epoll.unregister(listener)
+            listener.close()
+
+    def close(self) -> None:
+        self.stop_listening()
+        for transport in self._transports.values():
+            transport.abort()
+        self._bury()
+        self._loop.remove_reader(self._epoll.fileno())
+        self._epoll.close()
+
+    def _take_turn(self) -> None:
+        """All system calls come first, so that neither they nor the protocols push the other out of the caches."""
+        arrivals, readable = [], select.EPOLLIN
+        for descriptor, events in self._epoll.poll(0, _EVENTS_A_TURN):
+            transport = self._transports.get(descriptor)
+            if transport is None:
+                self._accept(*self._listeners[descriptor])
+                continue
+            if events != readable:
+                transport.write_unsent()
+                if events == select.EPOLLOUT or not transport.events & readable:
+                    continue
+            try:
+                arrivals.append((transport, os.read(descriptor, _READ_BYTES)))
+            except BlockingIOError:
+                pass
+            except OSError:
+                transport.abort()
+        for transport, data in arrivals:
+            try:
+                if not data:
+                    transport.close()
+                elif not transport.closing:
+                    transport.protocol.data_received(data)
+            except Exception as error:
+                self._report(error)
+                transport.abort()
+
+    def _accept(self, listener: socket.socket, factory: Factory) -> None:
+        accepted = []
+        try:
+            for _ in range(_ACCEPTS_A_TURN):
+                # Unlike `accept`, this makes no socket object, which takes as long again.
+                descriptor, peer = listener._accept()  # type: ignore[attr-defined]
+                try:
+                    os.set_blocking(descriptor, False)
+                    self._epoll.register(descriptor, select.EPOLLIN)
+                except OSError:
+                    os.close(descriptor)
+                    raise
+                accepted.append((descriptor, peer))
+        except (BlockingIOError, ConnectionError):
+            pass
+        except OSError as error:
+            self._complain(f"cannot accept a connection: {error}")
+            self._epoll.modify(listener, 0)
+            self._loop.call_later(_ACCEPT_PAUSE_SECONDS, self._resume_accepting, listener)
+        for descriptor, peer in accepted:
+            transport = self._transports[descriptor] = _Transport(self, descriptor, peer, factory())
+            transport.protocol.connection_made(cast("asyncio.Transport", transport))
+
+    def _resume_accepting(self, listener: socket.socket) -> None:
+        if listener.fileno() in self._listeners:
+            self._epoll.modify(listener, select.EPOLLIN)
+
+    def _watch(self, transport: _Transport, events: int) -> None:
+        """One that waits for nothing is taken off, or a hang-up would be reported without end."""
+        before, transport.events = transport.events, events
+        if not before and events:
+            self._epoll.register(transport.descriptor, events)
+        elif before and not events:
+            self._epoll.unregister(transport.descriptor)
+        elif before != events:
+            self._epoll.modify(transport.descriptor, events)
+
+    def _end(self, transport: _Transport) -> None:
+        """Its descriptor stays open for the rest of this turn, so that no new connection can take the number."""
+        if not self._ended:
+            self._loop.call_soon(self._bury)
+        self._ended.append(transport)
+
+    def _bury(self) -> None:
+        ended, self._ended = self._ended, []
+        for transport in ended:
+            del self._transports[transport.descriptor]
+            os.close(transport.descriptor)
+            try:
+                transport.protocol.connection_lost(None)
+            except Exception as error:
+                self._report(error)
+            del transport.protocol  # they refer to each other
+            transport.descriptor = -1
+
+    def _report(self, error: Exception) -> None:
+        self._loop.call_exception_handler({"message": "a connection has failed", "exception": error})
+
+
+class _Transport:
+    """As much of `asyncio.Transport` as the server uses. Any byte that has to wait pauses the protocol's writing."""
+
+    __slots__ = ("_peer", "_sockets", "_unsent", "closing", "descriptor", "events", "protocol")
+
+    def __init__(self, sockets: Sockets, descriptor: int, peer: object, protocol: asyncio.Protocol) -> None:
+        self._sockets = sockets
+        self._peer = peer
+        self._unsent: bytearray | None = None
+        self.descriptor = descriptor
+        self.protocol = protocol
+        self.events = select.EPOLLIN
+        self.closing = False
+
+    def write(self, data: bytes | memoryview) -> None:
+        if self.closing:
+            return
+        if self._unsent is not None:
+            self._unsent += data
+            return
+        try:
+            sent = os.write(self.descriptor, data)
+        except BlockingIOError:
+            sent = 0
+        except OSError:
+            self.abort()
+            return
+        if sent < len(data):
+            self._unsent = bytearray(memoryview(data)[sent:])
+            self._sockets._watch(self, self.events | select.EPOLLOUT)
+            self.protocol.pause_writing()
+
+    def write_unsent(self) -> None:
+        if self._unsent is None:
+            return
+        try:
+            del self._unsent[: os.write(self.descriptor, self._unsent)]
+        except BlockingIOError:
+            return
+        except OSError:
+            self.abort()
+            return
+        if self._unsent:
+            return
+        if self.closing:
+            self.abort()
+        else:
+            self._unsent = None
+            self._sockets._watch(self, self.events & ~select.EPOLLOUT)
+            self.protocol.resume_writing()
+
+    def pause_reading(self) -> None:
+        self._sockets._watch(self, self.events & ~select.EPOLLIN)
+
+    def resume_reading(self) -> None:
+        if not self.closing:
+            self._sockets._watch(self, self.events | select.EPOLLIN)
+
+    def close(self) -> None:
+        if self._unsent is None:
+            self.abort()
+        else:
+            self.closing = True
+            self.pause_reading()
+
+    def abort(self) -> None:
+        if not self.closing or self._unsent is not None:
+            self.closing, self._unsent = True, None
+            self._sockets._watch(self, 0)
+            self._sockets._end(self)
+
+    def is_closing(self) -> bool:
+        return self.closing
+
+    def set_write_buffer_limits(self, high: int) -> None:
+        """It is always 0."""
+
+    def get_write_buffer_size(self) -> int:
+        return len(self._unsent or b"")
+
+    def get_extra_info(self, name: str) -> Any:
+        return {"peername": self._peer, "socket": self}.get(name)
+
+    def fileno(self) -> int:
+        return self.descriptor
