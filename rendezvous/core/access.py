@@ -6,10 +6,10 @@ is the HMAC-SHA256 of `EXPIRY.JOB` under the server's token, in hex. So the serv
 
 from __future__ import annotations
 
-import hashlib
 import hmac
 import re
 from collections.abc import Callable
+from hashlib import sha256
 
 from rdzv.protocol.errors import AuthError
 
@@ -26,7 +26,7 @@ def is_job_token(token: str) -> bool:
 
 def session_id(secret: bytes) -> bytes:
     """What a session is known by. It is stored and may be shown, since only the secret resumes the session."""
-    return hashlib.sha256(secret).digest()[:16]
+    return sha256(secret).digest()[:16]
 
 
 class Access:
@@ -41,7 +41,7 @@ class Access:
         # The time that this takes goes by the length of the second alone.
         return hmac.compare_digest(self._token_bytes, token.encode("utf-8", "surrogatepass"))
 
-    def check(self, token: str | None, job: str, *, is_open: bool = False) -> bool:
+    def check(self, token: str | None, job: str, is_open: bool = False) -> bool:
         """Raises unless the token opens the job, and returns whether it opens all.
 
         An expiry does not end a session that `is_open`, or a job would not survive its next reconnection.

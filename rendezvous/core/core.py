@@ -58,7 +58,7 @@ class Core:
     @property
     def live_bytes(self) -> int:
         """Roughly what all rows take."""
-        entries = 2 * len(self.sessions) + len(self.jobs.retired) + len(self._reception.farewells)
+        entries = 2 * len(self.sessions) + len(self.jobs.retired) + len(self._reception.farewells.kept_until)
         return self.used_bytes + ENTRY_BYTES * entries
 
     def take_batch(self) -> Batch:
@@ -148,7 +148,7 @@ class Core:
                 if session.only_looks:
                     look(request, self.jobs, self._describe_server, *arguments)
                 else:
-                    RULES[operation](request, *arguments)
+                    RULES[operation](request, arguments)
         except Error as error:
             session.send(Reply.of_error(error), request_id)
         return True

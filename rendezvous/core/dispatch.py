@@ -10,7 +10,7 @@ from typing import Any
 
 from rdzv.protocol.errors import Error, InvalidRequest
 from rdzv.protocol.framing import TooLong
-from rdzv.protocol.messages import JOB_STORE, LIVE_GENERATION, Profile, Terms
+from rdzv.protocol.messages import JOB_STORE, LIVE_GENERATION, Profile, Terms, make_record
 from rdzv.protocol.operations import check_join, fault_in
 from rendezvous.core.generation import Member
 from rendezvous.core.limits import Limits, past_limit
@@ -18,7 +18,7 @@ from rendezvous.core.operator_requests import abort_job
 from rendezvous.core.sessions import OK, Request
 from rendezvous.core.store_requests import StoreRequests
 
-Rule = Callable[..., None]
+Rule = Callable[[Request, list[Any]], None]
 
 _TERMS_END = len(Terms._fields)
 _STORE_OPERATIONS = (
@@ -34,17 +34,15 @@ def refusal_of(operation: str, arguments: list[Any], limits: Limits) -> Error:
     return InvalidRequest(str(fault_in(operation, arguments)))
 
 
-def _join(request: Request, *arguments: Any) -> None:
+def _join(request: Request, arguments: list[Any]) -> None:
     session = request.session
     membership = session.job.membership
     name, host, address, port, rank, slots, role, topology, reason = arguments[_TERMS_END:]
-    # This skips the constructor of a named tuple, which is Python code.
-    profile = tuple.__new__(Profile, (name, host, address or session.address, port, rank, slots, role, topology))
+    profile = make_record(Profile, (name, host, address or session.address, port, rank, slots, role, topology))
     terms = membership.terms
-    are_new = terms is None or terms != arguments[:_TERMS_END]
-    if terms is None or are_new:
+    if terms is None or terms != tuple(arguments[:_TERMS_END]):
         terms = Terms(*arguments[:_TERMS_END])
-    if are_new or rank is not None:
+    if terms is not membership.terms or rank is not None:
         try:
             check_join(terms, profile)
         except ValueError as problem:
@@ -53,16 +51,17 @@ def _join(request: Request, *arguments: Any) -> None:
     session.context.welcomes.hold_back(session)
 
 
-def _history(request: Request) -> None:
+def _history(request: Request, arguments: list[Any]) -> None:
     request.answer(request.session.job.failures())
 
 
-def _meet(request: Request, *arguments: Any) -> None:
+def _meet(request: Request, arguments: list[Any]) -> None:
     request.session.job.meetings.meet(request, *arguments)
 
 
-def _pmi(request: Request, number: int, rank: int, turn: int, line: bytes) -> None:
+def _pmi(request: Request, arguments: list[Any]) -> None:
     """A bridge has a session of its own, so any session of the job may speak for a worker."""
+    number, rank, turn, line = arguments
     job = request.session.job
     if not 0 < number <= job.last_generation:
         raise InvalidRequest(f"{job.title} has no generation {number}")
@@ -73,7 +72,8 @@ def _pmi(request: Request, number: int, rank: int, turn: int, line: bytes) -> No
         job.membership.generation.pmi.serve(request, rank, turn, line)
 
 
-def _members(request: Request, number: int) -> None:
+def _members(request: Request, arguments: list[Any]) -> None:
+    (number,) = arguments
     if number == LIVE_GENERATION:
         membership = request.session.job.membership
         membership.onlookers.list_members(request, membership.generation)
@@ -81,39 +81,44 @@ def _members(request: Request, number: int) -> None:
         member.generation.list_members(request)
 
 
-def _barrier(request: Request, number: int, name: str, ranges: list[int]) -> None:
+def _barrier(request: Request, arguments: list[Any]) -> None:
+    number, name, ranges = arguments
     if member := _live_member(request, number):
         member.generation.rounds.barrier(request, member, name, ranges)
 
 
-def _collective(request: Request, number: int, kind: str, root: int, pickle: bool, parts: list[bytes]) -> None:
+def _collective(request: Request, arguments: list[Any]) -> None:
+    number, kind, root, pickle, parts = arguments
     if member := _live_member(request, number):
         member.generation.rounds.collective(request, member, kind, root, pickle, parts)
 
 
-def _close(request: Request, number: int) -> None:
-    if member := _live_member(request, number, closing=True):
+def _close(request: Request, arguments: list[Any]) -> None:
+    if member := _live_member(request, arguments[0], closing=True):
         request.session.job.membership.close(request, member)
 
 
-def _abort(request: Request, number: int, *report: Any) -> None:
+def _abort(request: Request, arguments: list[Any]) -> None:
     """The request then waits for the cause, as any other on a failing generation."""
+    number, *report = arguments
     member = request.session.member
     if member is not None and member.generation.number == number:
         request.session.job.membership.abort(member, *report)
     _live_member(request, number)
 
 
-def _tcpstore(request: Request, number: int, *command: Any) -> None:
+def _tcpstore(request: Request, arguments: list[Any]) -> None:
+    number, *command = arguments
     if store := _store_of(request, number):
         store.tcpstore.serve_relayed(request, *command)
 
 
 def _on_store(operation: str) -> Rule:
-    def rule(request: Request, number: int, keys: str | list[str], *arguments: Any) -> None:
+    def rule(request: Request, arguments: list[Any]) -> None:
+        number, keys, *rest = arguments
         if store := _store_of(request, number):
             store.store.check_keys((keys,) if isinstance(keys, str) else keys)
-            getattr(store, operation)(request, keys, *arguments)
+            getattr(store, operation)(request, keys, *rest)
 
     return rule
 
@@ -147,7 +152,7 @@ RULES: dict[str, Rule] = {
     "join": _join,
     "history": _history,
     "meet": _meet,
-    "abort_job": abort_job,
+    "abort_job": lambda request, arguments: abort_job(request, *arguments),
     "pmi": _pmi,
     "members": _members,
     "barrier": _barrier,

@@ -16,31 +16,25 @@ _SWEEP_SECONDS = 10.0
 class Farewells:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._kept_until: dict[bytes, float] = {}  # oldest first
+        self.kept_until: dict[bytes, float] = {}  # oldest first
         self._alarm = Alarm(self._sweep)
-
-    def __contains__(self, session_id: bytes) -> bool:
-        return session_id in self._kept_until
-
-    def __len__(self) -> int:
-        return len(self._kept_until)
 
     def add(self, session_id: bytes) -> None:
         context = self._context
-        kept_until = self._kept_until[session_id] = context.now + SESSION_LINGER_SECONDS
+        kept_until = self.kept_until[session_id] = context.now + SESSION_LINGER_SECONDS
         context.save(("farewell", session_id), (True,))
         context.alarms.set(self._alarm, kept_until)
-        if len(self._kept_until) > context.limits.max_sessions:
-            self._forget(next(iter(self._kept_until)))
+        if len(self.kept_until) > context.limits.max_sessions:
+            self._forget(next(iter(self.kept_until)))
 
     def _sweep(self) -> None:
         now = self._context.now
-        for session_id, kept_until in list(self._kept_until.items()):
+        for session_id, kept_until in list(self.kept_until.items()):
             if kept_until > now:
                 self._context.alarms.set(self._alarm, max(kept_until, now + _SWEEP_SECONDS))
                 return
             self._forget(session_id)
 
     def _forget(self, session_id: bytes) -> None:
-        del self._kept_until[session_id]
+        del self.kept_until[session_id]
         self._context.drop(("farewell", session_id))

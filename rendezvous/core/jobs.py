@@ -157,7 +157,8 @@ class Job:
         for session in self.sessions:
             if session.applied and session.outcome is None:
                 session.outcome = outcome
-                session.save()
+                if self.context.keeps_rows:
+                    session.save()
 
 
 def _child_title(name: str) -> str:

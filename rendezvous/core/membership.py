@@ -70,13 +70,15 @@ class Membership:
 
         if not session.applied:
             session.applied = True
-            session.save()
+            if self._context.keeps_rows:
+                session.save()
         if session.member is not None:
             self._report(session.member, "raised" if reason else "resize", reason or "")
         candidate = Candidate(self, request, terms, profile)
         request.wait = session.candidate = candidate
         self._admit(candidate)
-        self._seal_when_ready()
+        if self.generation is not None or len(self.lobby.candidates) >= terms.min_size:
+            self._seal_when_ready()
 
     def abort(self, member: Member, kind: FailureKind, reason: str, detail: str, final: bool) -> None:
         cause = Cause(member.rank, kind, reason, self._context.now, detail)
@@ -270,10 +272,11 @@ class Membership:
         self.lobby.add(candidate)
         if session.member is not None:
             del self._awaited[profile.name]
-        if profile.name in self.last_ranks:
-            self._last_call_ends_at = None
-        if self.generation is not None and self.generation.live:
-            self._tell_standby([candidate], True)
+        if self.generation is not None:
+            if profile.name in self.last_ranks:
+                self._last_call_ends_at = None
+            if self.generation.live:
+                self._tell_standby([candidate], True)
 
     def _turn_away(self, candidate: Candidate, conflict: str) -> None:
         self.lobby.note_refusal(conflict)

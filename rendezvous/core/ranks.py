@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, count, repeat
+from operator import concat
+from typing import Any
 
 from rdzv.protocol.endpoints import is_loopback
-from rdzv.protocol.messages import Profile, Seat
+from rdzv.protocol.messages import Profile, Seat, make_record
 from rendezvous.core.wording import who
 
 _NUMBER = re.compile(r"0*([0-9]+)")
-_END, _NUMBER_START = "\0", "\1"  # both sort before any printable character
+_END, _MORE = "\0", "\1"  # both sort before any printable character
 
 
 def order_members(
@@ -58,7 +59,7 @@ def assign_seats(members: Sequence[Profile], generation: int, restarts: int) -> 
     columns["first_worker"], columns["world_size"] = _count_within([""] * size, slots)
     columns["first_local_worker"], columns["local_world_size"] = _count_within(hosts, slots)
     columns["first_role_worker"], columns["role_world_size"] = _count_within(roles, slots)
-    return list(map(partial(tuple.__new__, Seat), zip(*map(columns.__getitem__, Seat._fields), strict=False)))
+    return list(map(make_record, repeat(Seat), zip(*map(columns.__getitem__, Seat._fields), strict=False)))
 
 
 def _count_within(scopes: Sequence[str], amounts: Sequence[int]) -> tuple[Iterable[int], Iterable[int]]:
@@ -77,7 +78,7 @@ def _count_within(scopes: Sequence[str], amounts: Sequence[int]) -> tuple[Iterab
 
 def loopback_warning(members: Sequence[Profile]) -> str | None:
     """A member next to the server often reaches it by loopback, and so advertises an address of no use."""
-    if not any(is_loopback(member.address) for member in members):
+    if not any(map(is_loopback, [member.address for member in members])):
         return None
     routed_hosts = {member.host for member in members if not is_loopback(member.address)}
     if not routed_hosts:
@@ -92,22 +93,23 @@ def loopback_warning(members: Sequence[Profile]) -> str | None:
 
 
 def _by_place(profiles: list[Profile]) -> list[Profile]:
-    """By topology, then host, then name. Each sort keeps the order of the one before among equals."""
-    hosts = _natural_keys({profile.host for profile in profiles})
-    if len(hosts) < len(profiles):
-        names = _natural_keys([profile.name for profile in profiles])
-        profiles.sort(key=lambda profile: names[profile.name])
-    profiles.sort(key=lambda profile: hosts[profile.host])
-    if levels := _natural_keys({level for profile in profiles for level in profile.topology}):
-        profiles.sort(key=lambda profile: _END.join(map(levels.__getitem__, profile.topology)))
-    return profiles
+    """By topology, then host, then name, with one string as the key of each."""
+    if not profiles:
+        return []
+    names, hosts, *_, topologies = zip(*profiles, strict=True)
+    paths = list(map(tuple, topologies))
+    path_keys = {path: "".join(f"{_MORE}{key}" for key in _natural_keys(path)) + _END for path in set(paths)}
+    keys: list[Any] = list(map(concat, map(path_keys.__getitem__, paths), _natural_keys(hosts)))
+    if len(set(hosts)) < len(hosts):
+        keys = list(map(concat, keys, _natural_keys(names)))
+    return [profiles[position] for position in sorted(range(len(keys)), key=keys.__getitem__)]
 
 
-def _natural_keys(texts: Collection[str]) -> dict[str, str]:
+def _natural_keys(texts: Sequence[str]) -> list[str]:
     """For each printable text, one that sorts node2 before node10, and node01 before node1.
 
     A number is led by its length, and the text itself comes last. All are cut up at once, which is far quicker.
     """
     parts = _NUMBER.split("\n".join(texts))
-    parts[1::2] = [f"{_NUMBER_START}{chr(32 + len(digits))}{digits}" for digits in parts[1::2]]
-    return {text: f"{key}{_END}{text}" for text, key in zip(texts, "".join(parts).split("\n"), strict=False)}
+    parts[1::2] = [f"{_MORE}{chr(32 + len(digits))}{digits}" for digits in parts[1::2]]
+    return [f"{key}{_END}{text}{_END}" for text, key in zip(texts, "".join(parts).split("\n"), strict=False)]

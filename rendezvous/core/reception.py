@@ -56,9 +56,9 @@ class Reception:
         _, job_name, secret, attempt, resume, ttl, reconnect_grace, address, token, workers_of = arguments
         known_as = session_id(secret)
         session = known = self.sessions.get(known_as)
-        opens_all = self._access.check(token, job_name, is_open=known is not None)
+        opens_all = self._access.check(token, job_name, known is not None)
 
-        if known_as in self.farewells if known is None else attempt <= known.attempt:
+        if known_as in self.farewells.kept_until if known is None else attempt <= known.attempt:
             del self._strangers[connection]  # it was overtaken on its way by a later connection
             self._context.batch.hang_ups.append(HangUp(connection, None))
             return False
@@ -78,7 +78,7 @@ class Reception:
         session.attempt, session.address, session.opens_all = attempt, address, opens_all
         self._attach(connection, session)
         self.leases.watch(session)
-        self._context.welcomes.send(session, connection)
+        self._context.batch.sends[connection] = [self._context.welcomes.welcome]
         if known is not None:
             session.job.membership.reconnected(session)
         return True
@@ -129,13 +129,17 @@ class Reception:
         job = self._jobs.by_name.get(name)
         if job is not None and len(self.sessions) >= limits.max_job_sessions:
             limits.check("max_job_sessions", job.session_count + 1, f"the number of sessions of {job.title}")
-        return self._jobs.open_child(name, workers_of) if workers_of else self._jobs.open(name)
+        if workers_of:
+            return self._jobs.open_child(name, workers_of)
+        return job if job is not None and job.sessions else self._jobs.open(name)
 
     def _attach(self, connection: int, session: Session) -> None:
         del self._strangers[connection]
         self.by_connection[connection] = session
-        session.connection, session.heard_at = connection, self._context.now
-        session.save()  # with its attempt, so that no successor takes an older connection for the newest
+        session.connection = connection
+        session.heard_at = session.told_at = self._context.now
+        if self._context.keeps_rows:
+            session.save()  # with its attempt, so that no successor takes an older connection for the newest
 
     def _cut_off(self, session: Session) -> None:
         assert session.connection is not None

@@ -22,8 +22,12 @@ class Rival(NamedTuple):
 
 def rival_of(candidate: Candidate, membership: Membership, terms: Terms) -> Rival | None:
     """Someone who joined on other terms, holds the name, or has requested the rank."""
-    profile, title = candidate.profile, membership.job.title
-    if candidate.terms is not terms and (difference := _difference(candidate.terms, terms)):
+    profile, name = candidate.profile, candidate.profile.name
+    agrees = candidate.terms is terms
+    if agrees and profile.rank is None and name not in membership.lobby.candidates and name not in membership.seated:
+        return None
+    title = membership.job.title
+    if not agrees and (difference := _difference(candidate.terms, terms)):
         present: Reversible[Candidate | Member] = membership.lobby.candidates.values() or membership.seated.values()
         witness = next(reversed(present))
         return Rival(
@@ -31,9 +35,9 @@ def rival_of(candidate: Candidate, membership: Membership, terms: Terms) -> Riva
             f"{who(profile)} joined {title} with {difference[0]}, "
             f"but {who(witness.profile)} joined it with {difference[1]}",
         )
-    holder = membership.lobby.candidates.get(profile.name) or membership.seated.get(profile.name)
+    holder = membership.lobby.candidates.get(name) or membership.seated.get(name)
     if holder is not None and holder.session is not candidate.session:
-        return Rival(holder.session, f"the name {profile.name!r} in {title} is held by {who(holder.profile)}")
+        return Rival(holder.session, f"the name {name!r} in {title} is held by {who(holder.profile)}")
     holder = None if profile.rank is None else _requester_of(profile.rank, membership)
     if holder is not None and holder.session is not candidate.session:
         return Rival(holder.session, f"{who(profile)} asked for rank {profile.rank}, held by {who(holder.profile)}")

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rdzv.protocol.errors import Absentee, Conflict, InvalidRequest, LimitError
 from rdzv.protocol.framing import Reply
+from rdzv.protocol.messages import make_record
 from rdzv.protocol.ranges import format_ranges, from_ranges, in_ranges, to_ranges
 from rendezvous.core.collectives import Collective
 from rendezvous.core.lateness import LATE_SECONDS
@@ -120,7 +121,7 @@ class Rounds:
             ranges = []
         if ranges and not in_ranges(member.rank, ranges):
             raise InvalidRequest(f"rank {member.rank} is not one of the ranks of barrier {name!r}")
-        self._arrive(request, member, tuple.__new__(RoundKey, ("barrier", name, tuple(ranges))))
+        self._arrive(request, member, make_record(RoundKey, ("barrier", name, tuple(ranges))))
 
     def collective(
         self, request: Request, member: Member, kind: str, root: int, pickle: bool, parts: list[bytes]

@@ -185,10 +185,11 @@ class Session:
         """The request to run, or None for a retry that the lane's record has dealt with."""
         last = self.lanes.get(lane)
         if last is not None:
-            if request_id < last.id:
-                return None
             if request_id > last.id:
-                self._forget(last)
+                if last.wait is not None or last.kept is not None:
+                    self._forget(last)
+            elif request_id < last.id:
+                return None
             elif last.kept is not None:
                 self.send(last.kept, request_id)
                 return None
@@ -231,7 +232,8 @@ class Session:
         self.job.account.adjust(-self.lane_bytes)
 
     def _forget(self, request: Request) -> None:
-        request.abandon()
+        if request.wait is not None:
+            request.abandon()
         if request.kept is not None and (self.context.keeps_rows or request.kept.size > ENTRY_BYTES):
             self.job.replies.release(request.kept)
             self.context.drop((*self.path, request.lane))

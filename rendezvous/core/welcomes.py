@@ -5,6 +5,7 @@ A write costs the server more than all else that it does for a greeting.
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from typing import TYPE_CHECKING
 
@@ -24,24 +25,23 @@ _STEP_SECONDS = 0.05
 class Welcomes:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._welcome = 0, Reply("welcome", (VERSION, context.limits.max_frame_bytes))
+        self.welcome = 0, Reply("welcome", (VERSION, context.limits.max_frame_bytes))
         self._held: deque[tuple[float, list[Session]]] = deque()  # since when, oldest first
+        self._next_step_at = -math.inf
         self._alarm = Alarm(self._release_due)
-
-    def send(self, session: Session, connection: int) -> None:
-        self._context.batch.sends[connection] = [self._welcome]
-        session.told_at = self._context.now
 
     def hold_back(self, session: Session) -> None:
         """Take a welcome out of the batch, if it is all that a new session is about to be told."""
-        context, held, connection = self._context, self._held, session.connection
-        replies = context.batch.sends.get(connection or 0)
-        if replies and replies[-1] is self._welcome and session.attempt == 1 and session.ttl >= _TTL_SECONDS_MIN:
-            session.held_back = context.batch.sends.pop(connection or 0)
-            if not held or context.now > held[-1][0] + _STEP_SECONDS:
-                held.append((context.now, []))
-                context.alarms.set(self._alarm, context.now + _HOLD_SECONDS)
-            held[-1][1].append(session)
+        sends, connection = self._context.batch.sends, session.connection
+        if connection not in sends or sends[connection][-1] is not self.welcome:
+            return
+        if session.attempt == 1 and session.ttl >= _TTL_SECONDS_MIN:
+            session.held_back = sends.pop(connection)
+            if (now := self._context.now) >= self._next_step_at:
+                self._next_step_at = now + _STEP_SECONDS
+                self._held.append((now, []))
+                self._context.alarms.set(self._alarm, now + _HOLD_SECONDS)
+            self._held[-1][1].append(session)
 
     def _release_due(self) -> None:
         context, held = self._context, self._held

@@ -72,10 +72,11 @@ class PeerConnection(asyncio.Protocol):
         served, ends_at = 0, 0.0
         while has_more := self._serve_next(now):
             served += 1
-            ends_at = ends_at or time.monotonic() + _SECONDS_A_TURN
             if served == _REQUESTS_A_TURN or batch.reply_bytes > reply_bytes_max:
                 break
-            if served > 1 and time.monotonic() > ends_at:
+            if served == 2:  # most turns are over before, and need no look at the clock
+                ends_at = time.monotonic() + _SECONDS_A_TURN
+            elif served > 2 and time.monotonic() > ends_at:
                 break
         if not self._serving:
             return

@@ -17,6 +17,9 @@ REASON_LENGTH_MAX = 2000
 DETAIL_LENGTH_MAX = 4000
 TOKEN_LENGTH_MAX = 512
 
+# `make_record(Seat, values)` is `Seat(*values)` in a third of the time, for records that are made for every member.
+make_record = tuple.__new__
+
 
 class Hello(NamedTuple):
     """The greeting: the first request on every connection."""

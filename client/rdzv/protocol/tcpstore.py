@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from rdzv.protocol.errors import InvalidRequest, LimitError
+from rdzv.protocol.messages import make_record
 
 GREETING = b"\x00" + struct.pack("=I", 0x3C85F7CE)
 READY, NOT_READY = b"\x00", b"\x01"  # the replies to check, wait and barrier
@@ -142,7 +143,7 @@ class CommandReader:
                 self._data, self._at, self.has_more = b"", 0, False
             else:
                 self._at = at
-            return tuple.__new__(Command, (name, keys, values, number))
+            return make_record(Command, (name, keys, values, number))
         self._unfinished = Command(name, keys, values, number), fields[done:], total
         return self._wait(at, stop)
 
