@@ -144,8 +144,8 @@ class Core:
             if request := session.begin(request_id, lane):
                 if not ACCEPTORS[operation](arguments):
                     raise refusal_of(operation, arguments, self.limits)
-                session.only_looks = operation == "status"
-                if session.only_looks:
+                only_looks = session.only_looks = operation == "status"
+                if only_looks:
                     look(request, self.jobs, self._describe_server, *arguments)
                 else:
                     RULES[operation](request, arguments)

@@ -18,14 +18,17 @@ from rendezvous.core.dispatch import refusal_of
 from rendezvous.core.farewells import Farewells
 from rendezvous.core.jobs import Job, Jobs
 from rendezvous.core.leases import Leases
-from rendezvous.core.limits import RESERVED_DESCRIPTORS, past_limit
+from rendezvous.core.limits import RESERVED_DESCRIPTORS
 from rendezvous.core.sessions import Session
 
 
 class Reception:
     def __init__(self, context: Context, access: Access, jobs: Jobs) -> None:
         self._context = context
-        self._limits = context.limits
+        limits = self._limits = context.limits
+        self._sessions_within_all_limits = min(
+            limits.descriptors - RESERVED_DESCRIPTORS, limits.max_sessions, limits.max_job_sessions
+        )
         self._access = access
         self._jobs = jobs
         self.sessions: dict[bytes, Session] = {}
@@ -121,17 +124,20 @@ class Reception:
 
     def _job_with_room(self, name: str, workers_of: int) -> Job:
         """For one more session."""
-        limits, connections = self._limits, len(self.by_connection) + 1
-        if connections + RESERVED_DESCRIPTORS > limits.descriptors:
-            raise limits.too_few_descriptors(connections, f"serving {connections} connections")
-        if len(self.sessions) >= limits.max_sessions:
-            raise past_limit("max_sessions", limits.max_sessions, f"the number of sessions is {len(self.sessions) + 1}")
         job = self._jobs.by_name.get(name)
-        if job is not None and len(self.sessions) >= limits.max_job_sessions:
-            limits.check("max_job_sessions", job.session_count + 1, f"the number of sessions of {job.title}")
+        if len(self.sessions) >= self._sessions_within_all_limits:
+            self._check_room(job)
         if workers_of:
             return self._jobs.open_child(name, workers_of)
         return job if job is not None and job.sessions else self._jobs.open(name)
+
+    def _check_room(self, job: Job | None) -> None:
+        limits, connections = self._limits, len(self.by_connection) + 1
+        if connections + RESERVED_DESCRIPTORS > limits.descriptors:
+            raise limits.too_few_descriptors(connections, f"serving {connections} connections")
+        limits.check("max_sessions", len(self.sessions) + 1, "the number of sessions")
+        if job is not None:
+            limits.check("max_job_sessions", job.session_count + 1, f"the number of sessions of {job.title}")
 
     def _attach(self, connection: int, session: Session) -> None:
         del self._strangers[connection]

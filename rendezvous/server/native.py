@@ -7,11 +7,11 @@ from functools import partial
 from rdzv.protocol import tcpstore
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.errors import Error, InvalidRequest, LimitError
-from rdzv.protocol.framing import FrameReader, Reply, decode_request, small_frames
+from rdzv.protocol.framing import FrameReader, Reply, decode_request, decode_short_read, small_frames
 from rendezvous.core.batch import Replies
 from rendezvous.server.driver import Driver
 from rendezvous.server.outbox import Outbox
-from rendezvous.server.peer import PeerConnection
+from rendezvous.server.peer import REPLY_BYTES_A_TURN, PeerConnection
 
 
 class NativeConnection(PeerConnection):
@@ -29,10 +29,23 @@ class NativeConnection(PeerConnection):
         self._driver.unregister(self.number)
 
     def data_received(self, data: bytes) -> None:
-        if self._serving:
-            self._reader.feed(data)
+        if not self._serving:
+            return
+        driver, reader = self._driver, self._reader
+        if reader.has_more or driver.is_congested or not self._reading or not (messages := decode_short_read(data)):
+            reader.feed(data)
             if self._reading:
                 self._serve()
+            return
+        now, core = driver.begin_serving(), driver.core
+        reply_bytes = core.batch.reply_bytes
+        for message in messages:
+            if not core.receive(self.number, message, now):
+                self._serving = False
+                return
+        reader.max_bytes = driver.max_frame_bytes
+        if core.batch.reply_bytes > reply_bytes + REPLY_BYTES_A_TURN:
+            self._wait_for_turn()
 
     def resume_writing(self) -> None:
         self._driver.core.progressed(self.number, self._driver.clock.now())

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 _REQUESTS_A_TURN = 256
 _SECONDS_A_TURN = 0.005
-_REPLY_BYTES_A_TURN = 256 * 1024
+REPLY_BYTES_A_TURN = 256 * 1024
 
 
 class PeerConnection(asyncio.Protocol):
@@ -68,7 +68,7 @@ class PeerConnection(asyncio.Protocol):
     def _serve(self) -> None:
         driver = self._driver
         now, batch = driver.begin_serving(), driver.core.batch
-        reply_bytes_max = batch.reply_bytes + _REPLY_BYTES_A_TURN
+        reply_bytes_max = batch.reply_bytes + REPLY_BYTES_A_TURN
         served, ends_at = 0, 0.0
         while has_more := self._serve_next(now):
             served += 1
@@ -81,11 +81,14 @@ class PeerConnection(asyncio.Protocol):
         if not self._serving:
             return
         if has_more or batch.reply_bytes > reply_bytes_max or driver.is_congested:
-            self._set_reading(False)
-            self._waiting_for_turn = True
-            driver.flush_soon(self._take_turn)
+            self._wait_for_turn()
         elif not self._reading:
             self._set_reading(True)
+
+    def _wait_for_turn(self) -> None:
+        self._set_reading(False)
+        self._waiting_for_turn = True
+        self._driver.flush_soon(self._take_turn)
 
     def _take_turn(self) -> None:
         self._waiting_for_turn = False

@@ -26,6 +26,7 @@ _COPY_BYTES_MAX = 16 * 1024
 _SMALL_FRAMES_MAX = 4
 _REQUEST_DEPTH_MAX = 3
 _REPLY_HEAD_LENGTH = _REPLY_HEAD.size - _LENGTH_BYTES
+_pack_reply_head = _REPLY_HEAD.pack
 _KINDS: dict[str, bytes] = {}
 
 # Making a packer takes longer than packing. One that is in use, by any thread, is not in this list.
@@ -106,6 +107,20 @@ def decode_request(frame: bytes | bytearray, max_items: int) -> Any:
         raise InvalidRequest(f"the frame is not a request in msgpack ({type(error).__name__})") from None
 
 
+def decode_short_read(data: bytes) -> tuple[Any, ...] | None:
+    """The requests in what nearly every read brings: one or two whole, small frames. None for anything else."""
+    try:
+        if (size := len(data)) <= GREETING_FRAME_BYTES:
+            end = _LENGTH_BYTES + _unpack_length(data)[0]
+            if end == size:
+                return (msgpack.unpackb(data[_LENGTH_BYTES:]),)
+            if end + _LENGTH_BYTES + _unpack_length(data, end)[0] == size:
+                return msgpack.unpackb(data[_LENGTH_BYTES:end]), msgpack.unpackb(data[end + _LENGTH_BYTES :])
+    except (ValueError, TypeError, msgpack.UnpackException, struct.error):
+        pass
+    return None
+
+
 class _BoundedDecoder:
     """msgpack limits each array but not their sum, and one byte on the wire can cost 60 in memory."""
 
@@ -150,13 +165,14 @@ class TooLong:
 class Reply:
     """What the server says, to one client or to many. It is encoded when first sent, and only once."""
 
-    __slots__ = ("_encoded", "kind", "payload", "size")
+    __slots__ = ("_encoded", "_last_frame", "kind", "payload", "size")
 
     def __init__(self, kind: str, payload: Any = None, size: int = 0) -> None:
         self.kind = kind
         self.payload = payload
         self.size = size  # roughly the payload's bytes, where they may be many
         self._encoded: tuple[bytes, bytes] | None = None
+        self._last_frame = -1, b""  # members that keep in step use the same ids
 
     @classmethod
     def of_error(cls, error: Error) -> Reply:
@@ -166,7 +182,7 @@ class Reply:
         """The frame in two parts. The second is empty, or large and shared with other receivers."""
         start, rest = self._encoded or self._encode()
         length = _REPLY_HEAD_LENGTH + len(start) + len(rest)
-        return _REPLY_HEAD.pack(length, _ARRAY_OF_3, _UINT64, request_id) + start, rest
+        return _pack_reply_head(length, _ARRAY_OF_3, _UINT64, request_id) + start, rest
 
     def _encode(self) -> tuple[bytes, bytes]:
         kind, payload = _KINDS.get(self.kind) or _KINDS.setdefault(self.kind, _pack(self.kind)), self.payload
@@ -184,12 +200,17 @@ def small_frames(replies: Sequence[tuple[int, Reply]]) -> bytes | None:
         return None
     frames = b""
     for request_id, reply in replies:
-        if reply.size > _COPY_BYTES_MAX:
-            return None
-        start, rest = reply._encoded or reply._encode()
-        if rest:
-            return None
-        frames += _REPLY_HEAD.pack(_REPLY_HEAD_LENGTH + len(start), _ARRAY_OF_3, _UINT64, request_id) + start
+        framed_for, frame = reply._last_frame
+        if framed_for != request_id:
+            if reply.size > _COPY_BYTES_MAX:
+                return None
+            start, rest = reply._encoded or reply._encode()
+            if rest:
+                return None
+            frame = _pack_reply_head(_REPLY_HEAD_LENGTH + len(start), _ARRAY_OF_3, _UINT64, request_id) + start
+            if not request_id or reply.payload is None:  # the ones that many share
+                reply._last_frame = request_id, frame
+        frames += frame
     return frames
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any, NamedTuple
 
 from rdzv.protocol.messages import (
@@ -31,18 +32,19 @@ class Rule(NamedTuple):
     condition: str = "True"  # what must hold of a value of such a type: a Python expression, with $ for the value
 
     def or_none(self) -> Rule:
-        return Rule((*self.types, type(None)), self.expected, f"($ is None or {self.condition})")
+        return self._replace(types=(*self.types, NoneType))
 
     def as_expression(self, variable: str) -> str:
-        tests = ("$ is None" if each is type(None) else f"type($) is {each.__name__}" for each in self.types)
-        return f"({' or '.join(tests)}) and {self.condition}".replace("$", variable)
+        tests = (f"type($) is {each.__name__}" for each in self.types if each is not NoneType)
+        none_or = "$ is None or " if NoneType in self.types else ""
+        return f"({none_or}({' or '.join(tests)}) and {self.condition})".replace("$", variable)
 
     def accepts(self, value: object) -> bool:
         return bool(eval(self.as_expression("value"), {"value": value}))
 
 
 def _integer(least: int, most: int = _COUNT_MAX) -> Rule:
-    return Rule((int,), f"an integer from {least} to {most}", f"{least} <= $ <= {most}")
+    return Rule((int,), f"an integer from {least} to {most}", f"$ >= {least} and $ <= {most}")
 
 
 def _seconds(least: float) -> Rule:
@@ -65,7 +67,7 @@ def _one_of(*choices: str) -> Rule:
 _NAME = Rule(
     (str,),
     f"a string of 1 to {_NAME_LENGTH_MAX} printable characters",
-    f"0 < len($) <= {_NAME_LENGTH_MAX} and $.isprintable()",
+    f"$ and len($) <= {_NAME_LENGTH_MAX} and $.isprintable()",
 )
 _KEY = Rule((str,), "a string")
 _VALUE = Rule((bytes,), "bytes")
@@ -171,18 +173,18 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
 }
 
 
-class _Acceptors(dict[str, Callable[[Sequence[Any]], bool]]):
+class _Acceptors(dict[str, Callable[[Sequence[Any]], object]]):
     """For each operation, whether arguments keep its rules.
 
-    At its first use, an operation's rules become the source of one function. That is five times as quick as a loop over
+    At its first use, an operation's rules become the source of one function. That is far quicker than a loop over
     them. Only the table above goes into that source.
     """
 
-    def __missing__(self, operation: str) -> Callable[[Sequence[Any]], bool]:
+    def __missing__(self, operation: str) -> Callable[[Sequence[Any]], object]:
         rules = OPERATIONS.get(operation)
         if rules is None:
             return lambda arguments: False
-        namespace: dict[str, Callable[[Sequence[Any]], bool]] = {}
+        namespace: dict[str, Callable[[Sequence[Any]], object]] = {}
         exec(
             f"def accepts(arguments):\n"
             f"    if len(arguments) != {len(rules)}: return False\n"
