@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rdzv.protocol.framing import Reply
@@ -29,13 +28,15 @@ class HangUp(NamedTuple):
     complaint: str | None  # for the log, if the peer did something wrong
 
 
-@dataclass(slots=True)
 class Batch:
     """Persist `changes` first, then write `sends`, then close `hang_ups`."""
 
-    changes: list[Change] = field(default_factory=list)
-    sends: dict[int, Replies] = field(default_factory=dict)  # by connection
-    hang_ups: list[HangUp] = field(default_factory=list)
-    notices: list[Notice] = field(default_factory=list)
-    reply_bytes: int = 0
-    value_positions: dict[Path, int] = field(default_factory=dict)  # where in `changes` each value was last put
+    __slots__ = ("changes", "hang_ups", "notices", "reply_bytes", "sends", "value_positions")
+
+    def __init__(self) -> None:
+        self.changes: list[Change] = []
+        self.sends: dict[int, Replies] = {}  # by connection
+        self.hang_ups: list[HangUp] = []
+        self.notices: list[Notice] = []
+        self.reply_bytes = 0
+        self.value_positions: dict[Path, int] = {}  # where in `changes` each value was last put

@@ -1,6 +1,6 @@
 """Where the core's changes are kept: nowhere, or in a storage, which is SQLite or etcd."""
 
-from rendezvous.journal.journal import Journal, NoJournal, StoredJournal
+from rendezvous.journal.journal import Journal
 from rendezvous.journal.storage import BadState, Storage, StorageLost
 
-__all__ = ["BadState", "Journal", "NoJournal", "Storage", "StorageLost", "StoredJournal"]
+__all__ = ["BadState", "Journal", "Storage", "StorageLost"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from typing import NoReturn, Protocol
+from typing import NoReturn
 
 import msgpack
 
@@ -19,30 +19,11 @@ _GARBAGE_BYTES_MIN = 8 * 2**20
 _WRITE_SECONDS = 10.0  # and one more for each piece
 
 
-class Journal(Protocol):
-    backlog_bytes: int  # committed, and not yet safe
-
-    def commit(self, changes: Sequence[Change], acknowledges: bool, then: Callable[[], None]) -> None:
-        """Call `then`, on the event loop and in the order of the calls, once `changes` are safe.
-
-        If it `acknowledges` anything, even a read, this server must also have been the active one after this call.
-        """
-
-
-class NoJournal:
-    """Keeps nothing: the state lives and dies with the process."""
-
-    backlog_bytes = 0
-
-    def commit(self, changes: Sequence[Change], acknowledges: bool, then: Callable[[], None]) -> None:
-        then()
-
-
-class StoredJournal:
+class Journal:
     """For one term as the writer of a storage. All that is committed during one write goes into the next."""
 
     def __init__(self, storage: Storage) -> None:
-        self.backlog_bytes = 0
+        self.backlog_bytes = 0  # committed, and not yet safe
         self._storage = storage
         self._loop = asyncio.get_running_loop()
         self._record: list[bytes] = []
@@ -61,6 +42,10 @@ class StoredJournal:
         return replay.rows
 
     def commit(self, changes: Sequence[Change], acknowledges: bool, then: Callable[[], None]) -> None:
+        """Call `then`, on the event loop and in the order of the calls, once `changes` are safe.
+
+        If it `acknowledges` anything, even a read, this server must also have been the active one after this call.
+        """
         if changes:
             self._record.append(msgpack.packb(changes))
             self.backlog_bytes += len(self._record[-1])

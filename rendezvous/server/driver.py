@@ -32,7 +32,7 @@ _DRAIN_CHECK_SECONDS = 0.005
 
 
 class Driver:
-    def __init__(self, core: Core, journal: Journal, complaints: Complaints) -> None:
+    def __init__(self, core: Core, journal: Journal | None, complaints: Complaints) -> None:
         self.core = core
         self.clock = AwakeClock()
         self.complaints = complaints
@@ -84,9 +84,19 @@ class Driver:
         if then is not None:
             self._after_flush.append(then)
         if not self._flush_scheduled:
-            self._flush_scheduled = True
-            self.is_congested = self._journal.backlog_bytes > _BACKLOG_BYTES_MAX or self._commit_is_slow()
+            self._open_batch()
             self._loop.call_soon(self._flush)
+
+    def in_one_batch(self, work: Callable[[], None]) -> None:
+        """Flush straight after `work`, which saves a turn of the loop."""
+        if self._flush_scheduled:
+            work()
+            return
+        self._open_batch()
+        try:
+            work()
+        finally:
+            self._flush()
 
     async def stop(self) -> None:
         """Take no more requests, deliver what is pending, and close every connection."""
@@ -116,17 +126,28 @@ class Driver:
         for connection in self.connections.values():
             connection.stop_serving()
 
+    def _open_batch(self) -> None:
+        self._flush_scheduled = True
+        if self._journal is not None:
+            self.is_congested = self._journal.backlog_bytes > _BACKLOG_BYTES_MAX or self._commit_is_slow()
+
     def _flush(self) -> None:
         self._flush_scheduled = False
         batch, after, self._after_flush = self.core.take_batch(), self._after_flush, []
         if self.core.next_deadline < self._timer_due and not self._stopped:
             self._set_timer()
+        if self._journal is None:
+            self._deliver(batch, after)
+            return
         self._commits_began_at.append(time.monotonic())
         acknowledges = any(reply is not PONG for replies in batch.sends.values() for _, reply in replies)
-        self._journal.commit(batch.changes, acknowledges, partial(self._deliver, batch, after))
+        self._journal.commit(batch.changes, acknowledges, partial(self._committed, batch, after))
+
+    def _committed(self, batch: Batch, after: list[Callable[[], None]]) -> None:
+        self._commits_began_at.popleft()
+        self._deliver(batch, after)
 
     def _deliver(self, batch: Batch, after: list[Callable[[], None]]) -> None:
-        self._commits_began_at.popleft()
         connections = self.connections
         for number, replies in batch.sends.items():
             if (connection := connections.get(number)) is not None:

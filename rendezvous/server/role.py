@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from rendezvous.core import Core
-from rendezvous.journal import NoJournal, Storage, StorageLost, StoredJournal
+from rendezvous.journal import Journal, Storage, StorageLost
 from rendezvous.server.complaints import Complaints
 from rendezvous.server.driver import Driver, log
 
@@ -36,7 +36,7 @@ class Role:
     async def start(self) -> None:
         """Returns once the server is active, unless it may have to wait for another one."""
         if self._storage is None:
-            self.driver = Driver(self._new_core(keeps_rows=False), NoJournal(), self._complaints)
+            self.driver = Driver(self._new_core(keeps_rows=False), None, self._complaints)
             return
         self._terms.append(asyncio.create_task(self._serve_terms(self._storage)))
         if not self._storage.shared:
@@ -70,7 +70,7 @@ class Role:
             self._settled.set()
 
     async def _serve_term(self, storage: Storage) -> NoReturn:
-        journal, core = StoredJournal(storage), self._new_core()
+        journal, core = Journal(storage), self._new_core()
         core.restore(await journal.load(), now=0)
         found = f"{len(core.jobs.by_name)} jobs and {len(core.sessions)} sessions"
         log.info("active, with %s from %s", found, storage.name, extra={"event": "active"})

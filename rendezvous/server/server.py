@@ -108,7 +108,9 @@ class Server:
             (native, self._native_connection),
             (stock, self._tcpstore_connection),
         ]
-        self._sockets = Sockets(self.complaints.add) if hasattr(select, "epoll") else LoopSockets(backlog)
+        self._sockets = (
+            Sockets(self._in_one_batch, self.complaints.add) if hasattr(select, "epoll") else LoopSockets(backlog)
+        )
         for listeners, factory in factories:
             for listener in listeners:
                 await self._sockets.listen(listener, factory)
@@ -145,6 +147,12 @@ class Server:
             tls.verify_mode = ssl.CERT_OPTIONAL  # a kubelet has none, so it is demanded route by route
         self._http = HttpPort(self)
         await self._http.start(sockets, tls)
+
+    def _in_one_batch(self, work: Callable[[], None]) -> None:
+        if self.role.driver is None:
+            work()
+        else:
+            self.role.driver.in_one_batch(work)
 
     def _native_connection(self) -> asyncio.Protocol:
         connection: asyncio.Protocol

@@ -22,14 +22,14 @@ _ACCEPT_PAUSE_SECONDS = 0.1  # when out of descriptors or memory
 
 
 class Sockets:
-    def __init__(self, complain: Callable[[str], object]) -> None:
+    def __init__(self, in_one_batch: Callable[[Callable[[], None]], None], complain: Callable[[str], object]) -> None:
         self._complain = complain
         self._loop = asyncio.get_running_loop()
         self._epoll = select.epoll()
         self._listeners: dict[int, tuple[socket.socket, Factory]] = {}
         self._transports: dict[int, _Transport] = {}
         self._ended: list[_Transport] = []
-        self._loop.add_reader(self._epoll.fileno(), self._take_turn)
+        self._loop.add_reader(self._epoll.fileno(), in_one_batch, self._take_turn)
 
     async def listen(self, listener: socket.socket, factory: Factory) -> None:
         listener.setblocking(False)

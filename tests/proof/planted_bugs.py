@@ -10,17 +10,17 @@ from unittest.mock import patch
 from rdzv.session.route import Route
 from rendezvous.core.rounds import Round
 from rendezvous.core.sessions import Request
-from rendezvous.journal import StoredJournal
+from rendezvous.journal import Journal
 
 
 def reply_before_commit():
-    commit = StoredJournal.commit
+    commit = Journal.commit
 
     def hasty(self, changes, acknowledges, then):
         asyncio.get_running_loop().call_soon(then)
         commit(self, changes, acknowledges, lambda: None)
 
-    return patch.object(StoredJournal, "commit", hasty)
+    return patch.object(Journal, "commit", hasty)
 
 
 def no_retry_record():
@@ -28,8 +28,8 @@ def no_retry_record():
 
 
 def no_fence_on_reads():
-    commit = StoredJournal.commit
-    return patch.object(StoredJournal, "commit", lambda self, changes, _, then: commit(self, changes, False, then))
+    commit = Journal.commit
+    return patch.object(Journal, "commit", lambda self, changes, _, then: commit(self, changes, False, then))
 
 
 def no_fence_in_etcd():

@@ -1,7 +1,8 @@
 """A session kept connected by a daemon thread.
 
 Only that thread touches the calls and the connection. Callers post work to it and wait, so they need no lock, and
-neither Ctrl-C nor a signal handler that makes a call of its own can catch them half changed.
+neither Ctrl-C nor a signal handler that makes a call of its own can catch them half changed. A `Loan` is the one
+way round that.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from functools import partial
 from typing import Any, cast
 
 from rdzv import host
+from rdzv.blocking.loan import BYTES_MAX, PATIENCE_SECONDS, Loan
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.errors import Error
 from rdzv.session import parting
@@ -30,6 +32,8 @@ from rdzv.session.session import Session, SessionOptions
 _READ_BYTES = 64 * 1024
 _WAIT_SLICE_SECONDS = 0.25  # for the main thread, whose wait goes on if another thread takes a signal
 _POLL_SECONDS_MAX = 3600.0
+_QUICK_GETS_BEFORE_A_LOAN = 8
+_IDLE_LOAN_SECONDS = 0.01  # news from the server lies unread meanwhile
 
 
 class Link:
@@ -46,14 +50,21 @@ class Link:
         self._dialing: socket.socket | None = None
         self._dial_at = 0.0
         self._unsent: deque[memoryview] = deque()
+        self._loan: Loan | None = None
+        self._quick_gets = 0  # in a row, by the callers' rough count
 
     # In the callers' threads
 
     def call(self, operation: Operation[T], timeout: Duration | None) -> T:
         limit = self.session.options.timeout if timeout is None else seconds("timeout", timeout)
+        started_at, is_get, loan = time.monotonic(), operation.name == "get", self._loan
+        if is_get and loan is not None and (value := loan.get(operation.encoded)) is not None:
+            return cast(T, value)
+        if not is_get or loan is not None:
+            self._quick_gets = 0
         done = threading.Lock()
         done.acquire()
-        call = Call(operation, limit, time.monotonic(), done.release)
+        call = Call(operation, limit, started_at, done.release)
         try:
             self.start(call)
             slice_seconds = _WAIT_SLICE_SECONDS if threading.current_thread() is threading.main_thread() else -1
@@ -62,6 +73,9 @@ class Link:
         except BaseException:
             self.abandon(call)
             raise
+        if is_get:
+            is_quick = len(call.payload or b"") < BYTES_MAX // 2 and time.monotonic() - started_at < PATIENCE_SECONDS
+            self._quick_gets = self._quick_gets + 1 if is_quick else 0
         return cast(T, call.result())
 
     def start(self, call: Call) -> None:
@@ -97,6 +111,9 @@ class Link:
     def disown(self) -> list[int]:
         self._disowned = True
         self.session.disown()
+        if (loan := self._loan) is not None:
+            self._loan = None
+            loan.disown()
         return [connection.fileno() for connection in (self._socket, self._dialing) if connection is not None]
 
     def _post(self, work: Callable[[], object]) -> bool:
@@ -151,6 +168,9 @@ class Link:
             self._dial_at = math.inf
             threading.Thread(target=self._dial, name="rdzv-dial", daemon=True).start()
         self._write()
+        if self._quick_gets >= _QUICK_GETS_BEFORE_A_LOAN and self._socket is not None and not self._unsent:
+            self._lend(self._socket)
+            self._write()
 
         poller = select.poll()
         poller.register(self._wake_reader, select.POLLIN)
@@ -165,6 +185,22 @@ class Link:
             os.read(self._wake_reader, _READ_BYTES)
             self._run_posted()
         session.tick(time.monotonic())
+
+    def _lend(self, connection: socket.socket) -> None:
+        """For as long as it is in use, and there is nothing else to do."""
+        if self._posted or (detour := self.session.begin_detour()) is None:
+            return
+        poller = select.poll()
+        poller.register(self._wake_reader, select.POLLIN)
+        loan = self._loan = Loan(connection, detour)
+        answers = -1
+        while detour.answers > answers:
+            answers = detour.answers
+            if poller.poll(1000 * _IDLE_LOAN_SECONDS):
+                break
+        self._loan, self._quick_gets = None, 0
+        loan.recall()
+        self.session.end_detour(detour)
 
     def _run_posted(self) -> None:
         while self._posted:

@@ -214,6 +214,14 @@ def small_frames(replies: Sequence[tuple[int, Reply]]) -> bytes | None:
     return frames
 
 
+def bytes_in_reply(data: bytes, request_id: int) -> bytes | None:
+    """The result, if `data` is exactly the frame that answers this request, and with bytes."""
+    if not data.startswith(_pack_reply_head(max(len(data) - _LENGTH_BYTES, 0), _ARRAY_OF_3, _UINT64, request_id)):
+        return None
+    _, kind, payload = msgpack.unpackb(data[_LENGTH_BYTES:])
+    return payload if kind == "ok" and type(payload) is bytes else None
+
+
 def decode_reply(frame: bytes | bytearray) -> tuple[int, str, Any]:
     try:
         request_id, kind, payload = msgpack.unpackb(frame)

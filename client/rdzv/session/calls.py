@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import count
 from typing import Any
 
 from rdzv.protocol.errors import Error, LimitError
@@ -53,13 +54,30 @@ class Call:
         return self.operation.decode(self.payload)
 
 
+class Detour:
+    """A lane on which a front end makes requests by itself for a while, and what it has done there."""
+
+    def __init__(self, lane: int, ids: Iterator[int]) -> None:
+        self.lane = lane
+        self.ids = ids
+        self.unanswered = 0  # a request's id
+        self.answers = self.bytes_sent = self.bytes_received = 0
+        self.answered_at = -math.inf
+
+    def note_answer(self, bytes_sent: int, bytes_received: int, now: float) -> None:
+        self.unanswered, self.answered_at = 0, now
+        self.answers += 1
+        self.bytes_sent += bytes_sent
+        self.bytes_received += bytes_received
+
+
 class Calls:
     """A call is in flight, or set aside: its caller has gone, but it keeps its lane for one that resumes it."""
 
     def __init__(self) -> None:
         self.in_flight: dict[int, Call] = {}
         self._set_aside: dict[int, Call] = {}
-        self._last_id = 0
+        self._ids = count(1)
         self._lanes_opened = 0
         self._free_lanes: list[int] = []
 
@@ -68,7 +86,7 @@ class Calls:
         forerunner = self._take_forerunner(call.operation) if self._set_aside else None
         if forerunner is None:
             call.lane = self._take_lane()
-            call.id = self._last_id = self._last_id + 1
+            call.id = next(self._ids)
         elif forerunner.done and forerunner.error is None:
             call.id = forerunner.id
             call.finish(forerunner.payload, None)
@@ -83,6 +101,12 @@ class Calls:
             self._set_aside[call.id] = call
         else:
             self._free_lanes.append(call.lane)
+
+    def begin_detour(self) -> Detour | None:
+        return None if self.in_flight or not self._free_lanes else Detour(self._free_lanes.pop(), self._ids)
+
+    def end_detour(self, detour: Detour) -> None:
+        self._free_lanes.append(detour.lane)
 
     def keep_result(self, call: Call) -> None:
         """The reply came, but its caller was cancelled before it could look."""

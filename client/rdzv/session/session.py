@@ -35,7 +35,7 @@ from rdzv.protocol.framing import (
     request_length,
 )
 from rdzv.protocol.messages import SESSION_LINGER_SECONDS, VERSION, Hello
-from rdzv.session.calls import Call, Calls
+from rdzv.session.calls import Call, Calls, Detour
 from rdzv.session.news import News, RunCallback
 from rdzv.session.route import Route, TurnedAway
 from rdzv.tls import Tls
@@ -228,6 +228,21 @@ class Session:
             self.end(Unavailable(text, "refused"), failed=True)
         if self._welcomed:
             self._asked_at = self._out_of_touch_since = math.inf
+
+    def begin_detour(self) -> Detour | None:
+        """If nothing is on its way in either direction. Until `end_detour`, the session must not be used."""
+        is_quiet = self._welcomed and self._asked_at == math.inf and not (self._output or self._reader.has_more)
+        return self._calls.begin_detour() if is_quiet and self._encryption is None else None
+
+    def end_detour(self, detour: Detour) -> None:
+        self._calls.end_detour(detour)
+        self._messages_sent += detour.answers
+        self._messages_received += detour.answers
+        self._bytes_sent += detour.bytes_sent
+        self._bytes_received += detour.bytes_received
+        self._sent_at, self._heard_at = max(self._sent_at, detour.answered_at), max(self._heard_at, detour.answered_at)
+        if detour.unanswered:
+            self._output.append(request_frame(detour.unanswered, detour.lane, _CANCEL))
 
     def tick(self, now: float) -> None:
         """Raises `TimeoutError` if the server has been silent for so long that a new connection is worth a try."""
