@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
+from typing import Any
 
 from rendezvous.core import Batch, Core
 from rendezvous.core.sessions import PONG
@@ -18,6 +19,7 @@ from rendezvous.journal import Journal
 from rendezvous.server.clock import AwakeClock
 from rendezvous.server.complaints import Complaints
 from rendezvous.server.peer import PeerConnection
+from rendezvous.server.short_reads import serve_short_reads
 from rendezvous.server.unsent import Unsent
 
 log = logging.getLogger("rendezvous")
@@ -49,6 +51,7 @@ class Driver:
         self._commits_began_at: deque[float] = deque()
         self._numbers = count(1)
         self._flush_scheduled = False
+        self._short_reads: dict[PeerConnection, tuple[Any, ...]] = {}
         self._after_flush: list[Callable[[], None]] = []
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
@@ -70,14 +73,24 @@ class Driver:
         self.unsent.unblocked(connection)
         self.unsent.release(connection)
         if not self._stopped:
-            self.core.disconnected(number, self.clock.now())
-            self.flush_soon()
+            self.core.disconnected(number, self.begin_serving())
 
     def begin_serving(self) -> float:
         """Call before a peer's requests go to the core. Returns the time."""
         if not self._flush_scheduled:
             self.flush_soon()
+        if self._short_reads:
+            self._serve_short_reads()
         return self.clock.now()
+
+    def take_short_read(self, connection: PeerConnection, messages: tuple[Any, ...]) -> bool:
+        """To be served before anything else happens to the core. Returns False if it must go the long way."""
+        if not self._flush_scheduled:
+            self.flush_soon()
+        if self.is_congested or connection in self._short_reads:
+            return False
+        self._short_reads[connection] = messages
+        return True
 
     def flush_soon(self, then: Callable[[], None] | None = None) -> None:
         """All that one turn of the loop brought in goes out as one batch."""
@@ -131,7 +144,13 @@ class Driver:
         if self._journal is not None:
             self.is_congested = self._journal.backlog_bytes > _BACKLOG_BYTES_MAX or self._commit_is_slow()
 
+    def _serve_short_reads(self) -> None:
+        reads, self._short_reads = self._short_reads, {}
+        serve_short_reads(self.core, reads, self.clock.now())
+
     def _flush(self) -> None:
+        if self._short_reads:
+            self._serve_short_reads()
         self._flush_scheduled = False
         batch, after, self._after_flush = self.core.take_batch(), self._after_flush, []
         if self.core.next_deadline < self._timer_due and not self._stopped:
@@ -179,10 +198,9 @@ class Driver:
         self._account_for_stall()
         try:
             self._look_after_readers()
-            self.core.tick(self.clock.now())
+            self.core.tick(self.begin_serving())
         finally:
             self._set_timer()
-            self.flush_soon()
         self.complaints.summarize_when_due()
 
     def _look_after_readers(self) -> None:

@@ -11,7 +11,7 @@ from rdzv.protocol.framing import FrameReader, Reply, decode_request, decode_sho
 from rendezvous.core.batch import Replies
 from rendezvous.server.driver import Driver
 from rendezvous.server.outbox import Outbox
-from rendezvous.server.peer import REPLY_BYTES_A_TURN, PeerConnection
+from rendezvous.server.peer import PeerConnection
 
 
 class NativeConnection(PeerConnection):
@@ -20,32 +20,24 @@ class NativeConnection(PeerConnection):
     def __init__(self, driver: Driver, tcpstore_address: Endpoint | None) -> None:
         self._driver = driver
         self._tcpstore_address = tcpstore_address
-        self._reader = FrameReader()
+        self._reader: FrameReader | None = None  # only while it holds something
         self._outbox: Outbox | None = None
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._serving = self._writable = False
-        self._outbox = None
         self._driver.unregister(self.number)
+        self.serving = self._writable = False
+        self._outbox = self._reader = None
 
     def data_received(self, data: bytes) -> None:
-        if not self._serving:
+        if not self.serving:
             return
-        driver, reader = self._driver, self._reader
-        if reader.has_more or driver.is_congested or not self._reading or not (messages := decode_short_read(data)):
-            reader.feed(data)
-            if self._reading:
-                self._serve()
+        messages = self._reader is None and self._reading and decode_short_read(data)
+        if messages and self._driver.take_short_read(self, messages):
             return
-        now, core = driver.begin_serving(), driver.core
-        reply_bytes = core.batch.reply_bytes
-        for message in messages:
-            if not core.receive(self.number, message, now):
-                self._serving = False
-                return
-        reader.max_bytes = driver.max_frame_bytes
-        if core.batch.reply_bytes > reply_bytes + REPLY_BYTES_A_TURN:
-            self._wait_for_turn()
+        self._reader = self._reader or FrameReader()
+        self._reader.feed(data)
+        if self._reading:
+            self._serve()
 
     def resume_writing(self) -> None:
         self._driver.core.progressed(self.number, self._driver.clock.now())
@@ -69,7 +61,7 @@ class NativeConnection(PeerConnection):
             transport.write(piece)
         if not outbox:
             self._outbox = None
-        elif self._serving:
+        elif self.serving:
             self._set_reading(False)
 
     def _claim_room(self, reply: Reply) -> bool:
@@ -83,29 +75,31 @@ class NativeConnection(PeerConnection):
 
     def _serve_next(self, now: float) -> bool:
         driver, reader = self._driver, self._reader
+        if reader is None:
+            return False
+        if driver.core.greeted(self.number):
+            reader.max_bytes = driver.max_frame_bytes
         try:
             frame = reader.next_frame()
             if frame is None:
-                if reader.has_more:
-                    driver.core.progressed(self.number, now)
+                driver.core.progressed(self.number, now)
                 return False
             message = decode_request(frame, driver.max_items)
         except Error as error:
-            self._refuse(error, now)
+            self._refuse(error, reader, now)
             return False
-        if not driver.core.receive(self.number, message, now):
-            self._serving = False
-            return False
-        reader.max_bytes = driver.max_frame_bytes
-        return reader.has_more
+        if not reader.has_more:
+            self._reader = None
+        self.serving = driver.core.receive(self.number, message, now)
+        return self.serving and reader.has_more
 
-    def _refuse(self, error: Error, now: float) -> None:
-        self._serving = False
+    def _refuse(self, error: Error, reader: FrameReader, now: float) -> None:
+        self.serving = False
         core = self._driver.core
         if core.greeted(self.number):
             named = LimitError(f"{error} (--max-frame-bytes)") if isinstance(error, LimitError) else error
             core.refuse(self.number, named, now)
-        elif self._reader.starts_with(tcpstore.GREETING[:4]):
+        elif reader.starts_with(tcpstore.GREETING[:4]):
             self._driver.complaints.add(f"{self.describe_peer()} is a PyTorch TCPStore client: {self._advice()}")
             self.hang_up()  # it would take any word of ours for a reply
         else:

@@ -18,7 +18,7 @@ REPLY_BYTES_A_TURN = 256 * 1024
 
 
 class PeerConnection(asyncio.Protocol):
-    __slots__ = ("_driver", "_reading", "_serving", "_transport", "_waiting_for_turn", "_writable", "number")
+    __slots__ = ("_driver", "_reading", "_transport", "_waiting_for_turn", "_writable", "number", "serving")
 
     _driver: Driver
     _transport: asyncio.Transport
@@ -26,14 +26,14 @@ class PeerConnection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = transport  # type: ignore[assignment]
         self._transport.set_write_buffer_limits(0)
-        self._serving = self._reading = self._writable = True
+        self.serving = self._reading = self._writable = True
         self._waiting_for_turn = False
         self.number = self._driver.register(self)
 
     def pause_writing(self) -> None:
         self._writable = False
         self._driver.unsent.blocked(self)
-        if self._serving:
+        if self.serving:
             self._set_reading(False)
 
     def resume_writing(self) -> None:
@@ -45,14 +45,14 @@ class PeerConnection(asyncio.Protocol):
         raise NotImplementedError
 
     def hang_up(self) -> None:
-        self._serving = False
+        self.serving = False
         if self._writable:
             self._transport.close()
         else:  # a close would wait for a reader that has stalled
             self._transport.abort()
 
     def stop_serving(self) -> None:
-        self._serving = False
+        self.serving = False
         self._set_reading(True)  # closing a socket with unread input would reset it
 
     def has_delivered_all(self) -> bool:
@@ -78,14 +78,14 @@ class PeerConnection(asyncio.Protocol):
                 ends_at = time.monotonic() + _SECONDS_A_TURN
             elif served > 2 and time.monotonic() > ends_at:
                 break
-        if not self._serving:
+        if not self.serving:
             return
         if has_more or batch.reply_bytes > reply_bytes_max or driver.is_congested:
-            self._wait_for_turn()
+            self.wait_for_turn()
         elif not self._reading:
             self._set_reading(True)
 
-    def _wait_for_turn(self) -> None:
+    def wait_for_turn(self) -> None:
         self._set_reading(False)
         self._waiting_for_turn = True
         self._driver.flush_soon(self._take_turn)
@@ -95,7 +95,7 @@ class PeerConnection(asyncio.Protocol):
         self._carry_on()
 
     def _carry_on(self) -> None:
-        if self._serving and self._writable and not (self._reading or self._waiting_for_turn):
+        if self.serving and self._writable and not (self._reading or self._waiting_for_turn):
             self._serve()
 
     def _set_reading(self, reading: bool) -> None:

@@ -35,7 +35,7 @@ class TcpStorePortConnection(PeerConnection):
         self._serve_rest()
 
     def data_received(self, data: bytes) -> None:
-        if self._serving:
+        if self.serving:
             self._reader.feed(data)
             if self._reading:
                 self._serve()
@@ -67,11 +67,11 @@ class TcpStorePortConnection(PeerConnection):
     def _serve_rest(self) -> None:
         driver = self._driver
         self._waiting_for_turn = False
-        if self._serving:
+        if self.serving:
             self._serve()
         if self._waiting_for_turn:
             return
-        self._serving = False
+        self.serving = False
         if self._client is not None:
             driver.core.receive(self.number, [0, 0, "bye", [None, ""]], driver.clock.now())
         driver.unregister(self.number)
@@ -83,7 +83,7 @@ class TcpStorePortConnection(PeerConnection):
             self._serve_rest()
 
     def _refuse(self, error: Error) -> None:
-        self._serving = False
+        self.serving = False
         if self._client is None and self._reader.starts_with(_NATIVE_GREETING_START):
             error = _WRONG_PORT
             self._transport.write(b"".join(Reply("refused", error.to_wire()).frame(0)))
