@@ -8,11 +8,19 @@ from importlib import import_module
 import click
 
 # Imported on demand, since no one environment need have both PyTorch and Dask.
-_BY_DEFAULT = ("start-up", "side-by-side", "recovery", "durability", "looking", "torchrun")
-_MODULES = {name: name.replace("-", "_") for name in _BY_DEFAULT} | {
-    "side-by-side": "side_by_side.benchmark",
+_MODULES = {
+    "side-by-side": "side_by_side.start",
+    "scale": "side_by_side.scale",
+    "running": "side_by_side.running",
+    "latency": "side_by_side.latency",
+    "start-up": "start_up",
+    "recovery": "recovery",
+    "durability": "durability",
+    "looking": "looking",
+    "torchrun": "torchrun",
     "dask": "dask_memory",
 }
+_BY_DEFAULT = [name for name in _MODULES if name != "dask"]
 
 
 @click.command()

@@ -14,7 +14,7 @@ from sklearn.linear_model import SGDRegressor
 
 import rdzv
 from loadtest.dask_meter import Reading, measure
-from loadtest.figures import spread, table
+from loadtest.figures import Figures, spread, table
 from loadtest.hosts import CheckFailed
 from rdzv.dask import local_partitions, read_ahead, run_gang
 
@@ -27,7 +27,7 @@ _PREFIX = "partition-"
 _PEAK_RATIO_MAX = 0.33
 
 
-def benchmark(runs: int) -> tuple[str, dict[str, bool]]:
+def benchmark(runs: int) -> Figures:
     windowed, graph = _side_by_side(runs, _fit_with_read_ahead, _fit_as_one_graph)
     local, arguments = _side_by_side(runs, _sum_local_partitions, _sum_arguments)
     rows = [

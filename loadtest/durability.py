@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 import rdzv.aio
 from loadtest import etcd
-from loadtest.figures import spread, table
+from loadtest.figures import Figures, spread, table
 from loadtest.hosts import CheckFailed
 from loadtest.processes import processes
 from loadtest.run import prepare_for, run_on_new_loop
@@ -25,7 +25,7 @@ _HOSTS = 4000
 _RATIO_TARGET, _RESTART_TARGET, _FAILOVER_TARGET = 1.3, 3.0, 6.0
 
 
-def benchmark(runs: int) -> tuple[str, dict[str, bool]]:
+def benchmark(runs: int) -> Figures:
     if not shutil.which("etcd"):
         raise SystemExit("this benchmark needs etcd on PATH, such as Debian's etcd-server")
     prepare_for(_HOSTS)

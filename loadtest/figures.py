@@ -5,9 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from statistics import median
 
+Figures = tuple[str, dict[str, bool]]  # a table, and whether each target is met
 
-def spread(samples: Sequence[float]) -> str:
-    return f"{median(samples):.2f} ({min(samples):.2f}-{max(samples):.2f})"
+
+def spread(samples: Sequence[float], decimals: int = 2) -> str:
+    return f"{median(samples):.{decimals}f} ({min(samples):.{decimals}f}-{max(samples):.{decimals}f})"
+
+
+def at_most(what: str, amount: float, target: float) -> dict[str, bool]:
+    return {f"{what} is at most {target:g} ({amount:.2f})": amount <= target}
 
 
 def table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -8,7 +8,7 @@ import time
 from statistics import median
 
 import rdzv.aio
-from loadtest.figures import spread, table
+from loadtest.figures import Figures, spread, table
 from loadtest.processes import processes, read_line
 from loadtest.run import prepare_for, run_on_new_loop
 from loadtest.server_process import server_process
@@ -28,7 +28,7 @@ while True:
 """
 
 
-def benchmark(runs: int) -> tuple[str, dict[str, bool]]:
+def benchmark(runs: int) -> Figures:
     prepare_for(_HOSTS)
     with server_process() as server:
         unseen, seen = run_on_new_loop(_measure(server.endpoint, runs))

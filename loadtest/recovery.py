@@ -14,7 +14,7 @@ from statistics import median
 
 import rdzv
 import rdzv.aio
-from loadtest.figures import spread, table
+from loadtest.figures import Figures, spread, table
 from loadtest.hosts import CheckFailed
 from loadtest.processes import processes, read_line
 from loadtest.run import prepare_for, run_on_new_loop
@@ -27,7 +27,7 @@ _VICTIM = (
 )
 
 
-def benchmark(runs: int) -> tuple[str, dict[str, bool]]:
+def benchmark(runs: int) -> Figures:
     cases: list[tuple[str, float, Callable[[], float]]] = [
         ("A worker is killed under `rdzv run`", 0.3, partial(_gang_recovery, kill_node=False)),
         ("A node is killed under `rdzv run`", 1.5, partial(_gang_recovery, kill_node=True)),

@@ -7,7 +7,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -17,7 +17,9 @@ from loadtest.processes import processes, read_line
 _STOP_SECONDS = 15
 _STOCK_SERVER = """
 import socket, time, torch.distributed as dist
-listener = socket.create_server(("127.0.0.1", 0))
+from rendezvous.server.system import raise_descriptor_limit
+raise_descriptor_limit()
+listener = socket.create_server(("127.0.0.1", 0), backlog=65535)
 store = dist.TCPStore("127.0.0.1", listener.getsockname()[1], is_master=True, master_listen_fd=listener.detach())
 print(store.port, flush=True)
 time.sleep(600)
@@ -35,8 +37,18 @@ class ServerProcess:
         self._process.wait()
 
     def cpu_seconds(self) -> float:
+        """To the nanosecond where the system tells that (Linux), and else to its tick."""
+        with suppress(OSError):
+            threads = Path(f"/proc/{self._process.pid}/task").iterdir()
+            return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
         times = self._process.cpu_times()
         return times.user + times.system
+
+    def memory_bytes(self) -> int:
+        return int(self._process.memory_info().rss)
+
+    def descriptors(self) -> int:
+        return self._process.num_fds()
 
     def peak_memory_bytes(self) -> int | None:
         """The high-water mark of resident memory, where the system keeps one (Linux)."""

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from statistics import median
 
-from loadtest.figures import spread, table
+from loadtest.figures import Figures, spread, table
 
 _SIZES = (100, 1000, 4000)
 _SECONDS_TARGET, _MEGABYTES_TARGET = 2.0, 100
@@ -18,8 +18,8 @@ def report_of(hosts: int, *options: str) -> dict[str, float]:
     return dict(json.loads(subprocess.check_output(command)))
 
 
-def benchmark(runs: int) -> tuple[str, dict[str, bool]]:
-    """A table, and whether each target is met. Each run has a fresh driver and server."""
+def benchmark(runs: int) -> Figures:
+    """Each run has a fresh driver and server."""
     reports: dict[int, list[dict[str, float]]] = {hosts: [] for hosts in _SIZES}
     for _ in range(runs):
         for hosts in _SIZES:

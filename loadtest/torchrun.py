@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import median
 
-from loadtest.figures import spread, table
+from loadtest.figures import Figures, spread, table
 from loadtest.processes import kill_tree, processes, read_line
 from loadtest.server_process import server_process, stock_server
 
@@ -30,15 +30,15 @@ _TUNED_CONF = "--rdzv-conf=is_host=0,keep_alive_interval=1,last_call_timeout=10"
 _TUNED_VARIABLES = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
 
-def benchmark(runs: int) -> tuple[str, dict[str, bool]]:
+def benchmark(runs: int) -> Figures:
     few: dict[str, list[float]] = {backend: [] for backend in _BACKENDS}
     recovery: dict[str, list[float]] = {backend: [] for backend in _BACKENDS}
     many = []
     for _ in range(runs):
         for backend in _BACKENDS:
-            few[backend].append(_start_up(backend, _FEW))
+            few[backend].append(start_up(backend, _FEW))
             recovery[backend].append(_recovery(backend))
-        many.append(_start_up("rdzv", _MANY))
+        many.append(start_up("rdzv", _MANY))
     few_ratio, recovery_ratio = (median(each["rdzv"]) / median(each["c10d"]) for each in (few, recovery))
     rows = [
         (f"{_FEW} agents start up", spread(few["rdzv"]), spread(few["c10d"]), f"{few_ratio:.3f}"),
@@ -58,7 +58,7 @@ def _endpoint_of(backend: str) -> Iterator[str]:
         yield server.endpoint
 
 
-def _start_up(backend: str, agents: int) -> float:
+def start_up(backend: str, agents: int) -> float:
     with (
         _endpoint_of(backend) as endpoint,
         processes([sys.executable, "-m", "loadtest.torchrun_agents", backend, endpoint, str(agents)]) as (driver,),

@@ -1,37 +1,45 @@
 """Many connections on one epoll, each following a script.
 
-The real clients would spend more time than either server. A script sends the same bytes that they would, and keeps the
-replies to be checked once the clock has stopped.
+The real clients would spend more time than either server. A script sends the same bytes that they would, and all of it
+is made before the clock starts.
 """
 
 from __future__ import annotations
 
+import os
 import select
 import socket
 import struct
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 from loadtest.hosts import CheckFailed
 
-# It yields what to send and the least number of bytes to wait for, and is given all that has come.
-Script = Generator[tuple[bytes, int], bytes, None]
+# A step is what to send, and what to wait for. The first may be made from the reply before. The second is the very
+# bytes, or the least number of bytes, which are then kept.
+Step = tuple[bytes | Callable[[bytes], bytes], bytes | int]
+Script = Iterable[Step]
 
-_CONNECTS_A_TURN = 64
+_END: Step = b"", b""
+_STARTS_A_TURN = 64
 _READ_BYTES = 2**16
 _PATIENCE_SECONDS = 120
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # so that no port stays taken for the next run
 
 
 class _Host:
-    __slots__ = ("connection", "received", "script", "wanted")
+    __slots__ = ("connection", "descriptor", "expected", "kept", "position", "steps")
 
-    script: Script
-    wanted: int
+    steps: Iterator[Step]
 
-    def __init__(self, connection: socket.socket) -> None:
-        self.connection = connection
-        self.received: list[bytes] = []
+    def __init__(self) -> None:
+        self.connection = socket.socket()
+        self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        self.descriptor = self.connection.fileno()
+        self.expected: bytes | int = b""
+        self.position = 0
+        self.kept = b""
 
 
 class Driver:
@@ -39,54 +47,64 @@ class Driver:
         """The sockets are made now, since making them is no work of a server's."""
         self._address = ("127.0.0.1", port)
         self._epoll = select.epoll()
-        self._hosts = [_Host(socket.socket()) for _ in range(count)]
-        self._by_descriptor = {host.connection.fileno(): host for host in self._hosts}
+        self._hosts = [_Host() for _ in range(count)]
+        self._by_descriptor = {host.descriptor: host for host in self._hosts}
         self._is_connected = False
         self._running = 0
-        for host in self._hosts:
-            host.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            host.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
 
-    def run(self, scripts: Iterable[Script]) -> None:
-        """One for each host, until all have ended. The first run connects."""
-        unstarted = zip(self._hosts, scripts, strict=True)
-        while some := list(islice(unstarted, _CONNECTS_A_TURN)):
+    def __enter__(self) -> Driver:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._epoll.close()
+        for host in self._hosts:
+            host.connection.close()
+
+    @property
+    def kept(self) -> list[bytes]:
+        """Each host's last reply that was not known beforehand."""
+        return [host.kept for host in self._hosts]
+
+    def run(self, scripts: Iterable[Script], first_host: int = 0) -> None:
+        """One for each host from `first_host` on, until all have ended. The first run connects, and is for all."""
+        unstarted = zip(self._hosts[first_host:] if first_host else self._hosts, scripts, strict=False)
+        while some := list(islice(unstarted, _STARTS_A_TURN)):
             for host, script in some:
                 if not self._is_connected:
                     host.connection.connect(self._address)
-                    self._epoll.register(host.connection, select.EPOLLIN)
-                host.script = script
+                    self._epoll.register(host.descriptor, select.EPOLLIN)
+                host.steps = iter(script)
                 self._running += 1
-                self._advance(host, None)
+                self._advance(host)
             self._receive(0)
         self._is_connected = True
         while self._running:
             if not self._receive(_PATIENCE_SECONDS):
                 raise CheckFailed(f"{self._running} hosts got no reply within {_PATIENCE_SECONDS} s")
 
-    def close(self) -> None:
-        self._epoll.close()
-        for host in self._hosts:
-            host.connection.close()
-
     def _receive(self, patience: float) -> bool:
         events = self._epoll.poll(patience)
         for descriptor, _ in events:
-            host = self._by_descriptor[descriptor]
-            if not (data := host.connection.recv(_READ_BYTES)):
+            host, data = self._by_descriptor[descriptor], os.read(descriptor, _READ_BYTES)
+            expected = host.expected
+            if not data:
                 raise CheckFailed("the server closed a connection")
-            host.wanted -= len(data)
-            host.received.append(data)
-            if host.wanted <= 0:
-                self._advance(host, b"".join(host.received))
+            if isinstance(expected, int):
+                host.kept = host.kept + data if host.position else data
+                length = expected
+            elif expected.startswith(data, host.position):
+                length = len(expected)
+            else:
+                raise CheckFailed(f"the server answered {data!r:.200}, not {expected[host.position :]!r:.200}")
+            host.position += len(data)
+            if host.position >= length:
+                self._advance(host)
         return bool(events)
 
-    def _advance(self, host: _Host, received: bytes | None) -> None:
-        host.received.clear()
-        try:
-            request, host.wanted = next(host.script) if received is None else host.script.send(received)
-        except StopIteration:
-            self._running -= 1
+    def _advance(self, host: _Host) -> None:
+        host.position = 0
+        request, host.expected = next(host.steps, _END)
+        if request:
+            os.write(host.descriptor, request if isinstance(request, bytes) else request(host.kept))
         else:
-            if request:
-                host.connection.sendall(request)
+            self._running -= 1

@@ -42,6 +42,7 @@ class Core:
         self._reception = Reception(self._context, self.access, self.jobs)
         self.sessions = self._reception.sessions
         self._by_connection = self._reception.by_connection
+        self._last_accepted: object = None  # one message may be handed in for many connections, and is checked once
 
     @property
     def now(self) -> float:
@@ -62,7 +63,7 @@ class Core:
         return self.used_bytes + ENTRY_BYTES * entries
 
     def take_batch(self) -> Batch:
-        batch = self.batch
+        batch, self._last_accepted = self.batch, None
         self.batch = self._context.batch = Batch()
         return batch
 
@@ -119,7 +120,7 @@ class Core:
         session = self._by_connection.get(connection)
         try:
             match message:
-                case [request_id, lane, operation, arguments] if (
+                case [request_id, lane, operation, arguments] if message is self._last_accepted or (
                     type(request_id) is type(lane) is int
                     and request_id >= 0
                     and 0 <= lane < LANES
@@ -142,8 +143,9 @@ class Core:
             return False
         try:
             if request := session.begin(request_id, lane):
-                if not ACCEPTORS[operation](arguments):
+                if message is not self._last_accepted and not ACCEPTORS[operation](arguments):
                     raise refusal_of(operation, arguments, self.limits)
+                self._last_accepted = message
                 only_looks = session.only_looks = operation == "status"
                 if only_looks:
                     look(request, self.jobs, self._describe_server, *arguments)

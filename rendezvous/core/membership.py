@@ -359,7 +359,7 @@ class Membership:
         self.job.tell_parent(None)
         seats = assign_seats(ordered, generation.number, self.restarts)
         names, only_this = [profile.name for profile in ordered], (generation.number,)
-        for rank, (candidate, seat) in enumerate(zip(lobby.take(names), seats, strict=True)):
+        for rank, (candidate, seat) in enumerate(zip(lobby.take(names), Reply.for_each("ok", seats), strict=True)):
             session = candidate.session
             member = Member(generation, rank, session, candidate.profile, session in survivors)
             generation.members.append(member)
@@ -368,7 +368,7 @@ class Membership:
             if context.keeps_rows:
                 member.save()
                 session.save()
-            candidate.request.commit(Reply("ok", seat))
+            candidate.request.commit(seat)
         self.last_ranks = dict(zip(names, range(size), strict=True))
         self.seated = dict(zip(names, generation.members, strict=True))
         self._awaited = self.seated.copy()

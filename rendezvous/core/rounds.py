@@ -117,11 +117,13 @@ class Rounds:
         self.exit: Round | None = None
 
     def barrier(self, request: Request, member: Member, name: str, ranges: list[int]) -> None:
-        if ranges and ranges == [0, len(self._generation.members)]:
-            ranges = []
-        if ranges and not in_ranges(member.rank, ranges):
+        if not ranges or ranges == [0, len(self._generation.members)]:
+            key = make_record(RoundKey, ("barrier", name, ()))
+        elif in_ranges(member.rank, ranges):
+            key = RoundKey("barrier", name, tuple(ranges))
+        else:
             raise InvalidRequest(f"rank {member.rank} is not one of the ranks of barrier {name!r}")
-        self._arrive(request, member, make_record(RoundKey, ("barrier", name, tuple(ranges))))
+        self._arrive(request, member, key)
 
     def collective(
         self, request: Request, member: Member, kind: str, root: int, pickle: bool, parts: list[bytes]
@@ -187,7 +189,7 @@ class Rounds:
                 raise
             round_.weight += weight
         round_.arrive(member.rank, request, parts)
-        if 2 * len(round_.absent) <= round_.size:
+        if 2 * len(round_.absent) <= round_.size and abs(self._context.now - round_.half_full_at) > LATE_SECONDS:
             self._note_lateness(round_, member)
 
         if collective and round_.collective and not round_.refusal and not collective.matches(round_.collective):
@@ -202,7 +204,7 @@ class Rounds:
         now = self._context.now
         if now < round_.half_full_at:
             round_.half_full_at = now
-        elif now - round_.half_full_at > LATE_SECONDS:
+        else:
             self._generation.lateness.note(member.profile.name, now - round_.half_full_at)
 
     def _start_checked(self, member: Member, key: RoundKey, collective: Collective | None) -> Round:

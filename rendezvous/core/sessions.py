@@ -186,8 +186,11 @@ class Session:
         last = self.lanes.get(lane)
         if last is not None:
             if request_id > last.id:
-                if last.wait is not None or last.kept is not None:
-                    self._forget(last)
+                if last.wait is not None:
+                    last.abandon()
+                if last.kept is not None and (self.context.keeps_rows or last.kept.size > ENTRY_BYTES):
+                    self.job.replies.release(last.kept)
+                    self.context.drop((*self.path, lane))
             elif request_id < last.id:
                 return None
             elif last.kept is not None:
@@ -230,13 +233,6 @@ class Session:
                 self.job.replies.release(request.kept)
         self.lanes.clear()
         self.job.account.adjust(-self.lane_bytes)
-
-    def _forget(self, request: Request) -> None:
-        if request.wait is not None:
-            request.abandon()
-        if request.kept is not None and (self.context.keeps_rows or request.kept.size > ENTRY_BYTES):
-            self.job.replies.release(request.kept)
-            self.context.drop((*self.path, request.lane))
 
 
 class KeptReplies:

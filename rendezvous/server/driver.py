@@ -13,6 +13,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+from rdzv.protocol.framing import decode_short_read
 from rendezvous.core import Batch, Core
 from rendezvous.core.sessions import PONG
 from rendezvous.journal import Journal
@@ -52,6 +53,8 @@ class Driver:
         self._numbers = count(1)
         self._flush_scheduled = False
         self._short_reads: dict[PeerConnection, tuple[Any, ...]] = {}
+        self._last_short_read = b""
+        self._last_messages: tuple[Any, ...] = ()
         self._after_flush: list[Callable[[], None]] = []
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
@@ -83,13 +86,17 @@ class Driver:
             self._serve_short_reads()
         return self.clock.now()
 
-    def take_short_read(self, connection: PeerConnection, messages: tuple[Any, ...]) -> bool:
+    def take_short_read(self, connection: PeerConnection, data: bytes) -> bool:
         """To be served before anything else happens to the core. Returns False if it must go the long way."""
         if not self._flush_scheduled:
             self.flush_soon()
         if self.is_congested or connection in self._short_reads:
             return False
-        self._short_reads[connection] = messages
+        if data != self._last_short_read:  # the members in a barrier all send the same bytes
+            if not (messages := decode_short_read(data)):
+                return False
+            self._last_short_read, self._last_messages = data, messages
+        self._short_reads[connection] = self._last_messages
         return True
 
     def flush_soon(self, then: Callable[[], None] | None = None) -> None:
@@ -169,8 +176,8 @@ class Driver:
     def _deliver(self, batch: Batch, after: list[Callable[[], None]]) -> None:
         connections = self.connections
         for number, replies in batch.sends.items():
-            if (connection := connections.get(number)) is not None:
-                connection.send(replies)
+            if number in connections:
+                connections[number].send(replies)
         for number, complaint in batch.hang_ups:
             if (connection := connections.get(number)) is not None:
                 if complaint is not None:

@@ -7,7 +7,7 @@ from functools import partial
 from rdzv.protocol import tcpstore
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.errors import Error, InvalidRequest, LimitError
-from rdzv.protocol.framing import FrameReader, Reply, decode_request, decode_short_read, small_frames
+from rdzv.protocol.framing import FrameReader, Reply, decode_request, small_frames
 from rendezvous.core.batch import Replies
 from rendezvous.server.driver import Driver
 from rendezvous.server.outbox import Outbox
@@ -31,8 +31,7 @@ class NativeConnection(PeerConnection):
     def data_received(self, data: bytes) -> None:
         if not self.serving:
             return
-        messages = self._reader is None and self._reading and decode_short_read(data)
-        if messages and self._driver.take_short_read(self, messages):
+        if self._reader is None and self._reading and self._driver.take_short_read(self, data):
             return
         self._reader = self._reader or FrameReader()
         self._reader.feed(data)

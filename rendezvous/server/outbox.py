@@ -9,7 +9,7 @@ from rdzv.protocol.framing import Reply
 from rendezvous.core.batch import Replies
 from rendezvous.server.unsent import LARGE_BYTES
 
-_WRITE_BYTES = 64 * 1024  # a transport copies what it cannot send at once, so large replies go in slices
+_WRITE_BYTES = 64 * 1024  # TLS, and some transports, copy what cannot go at once, so large replies go in slices
 _NOTHING = memoryview(b"")
 
 

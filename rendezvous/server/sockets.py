@@ -146,7 +146,7 @@ class _Transport:
     def __init__(self, sockets: Sockets, descriptor: int, peer: object, protocol: asyncio.Protocol) -> None:
         self._sockets = sockets
         self._peer = peer
-        self._unsent: bytearray | None = None
+        self._unsent: list[memoryview] | None = None  # no copies, since many may be sent the same
         self.descriptor = descriptor
         self.protocol = protocol
         self.events = select.EPOLLIN
@@ -156,7 +156,7 @@ class _Transport:
         if self.closing:
             return
         if self._unsent is not None:
-            self._unsent += data
+            self._unsent.append(memoryview(data))
             return
         try:
             sent = os.write(self.descriptor, data)
@@ -166,7 +166,7 @@ class _Transport:
             self.abort()
             return
         if sent < len(data):
-            self._unsent = bytearray(memoryview(data)[sent:])
+            self._unsent = [memoryview(data)[sent:]]
             self._sockets._watch(self, self.events | select.EPOLLOUT)
             self.protocol.pause_writing()
 
@@ -174,13 +174,15 @@ class _Transport:
         if self._unsent is None:
             return
         try:
-            del self._unsent[: os.write(self.descriptor, self._unsent)]
+            while self._unsent:
+                if rest := self._unsent[0][os.write(self.descriptor, self._unsent[0]) :]:
+                    self._unsent[0] = rest
+                    return
+                del self._unsent[0]
         except BlockingIOError:
             return
         except OSError:
             self.abort()
-            return
-        if self._unsent:
             return
         if self.closing:
             self.abort()
@@ -216,7 +218,7 @@ class _Transport:
         """It is always 0."""
 
     def get_write_buffer_size(self) -> int:
-        return len(self._unsent or b"")
+        return sum(map(len, self._unsent or ()))
 
     def get_extra_info(self, name: str) -> Any:
         return {"peername": self._peer, "socket": self}.get(name)

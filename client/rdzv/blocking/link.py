@@ -20,7 +20,7 @@ from functools import partial
 from typing import Any, cast
 
 from rdzv import host
-from rdzv.blocking.loan import BYTES_MAX, PATIENCE_SECONDS, Loan
+from rdzv.blocking.loan import BRIEF_BYTES, BRIEF_SECONDS, Loan
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.errors import Error
 from rdzv.session import parting
@@ -32,7 +32,7 @@ from rdzv.session.session import Session, SessionOptions
 _READ_BYTES = 64 * 1024
 _WAIT_SLICE_SECONDS = 0.25  # for the main thread, whose wait goes on if another thread takes a signal
 _POLL_SECONDS_MAX = 3600.0
-_QUICK_GETS_BEFORE_A_LOAN = 8
+_BRIEF_CALLS_BEFORE_A_LOAN = 4
 _IDLE_LOAN_SECONDS = 0.01  # news from the server lies unread meanwhile
 
 
@@ -51,21 +51,19 @@ class Link:
         self._dial_at = 0.0
         self._unsent: deque[memoryview] = deque()
         self._loan: Loan | None = None
-        self._quick_gets = 0  # in a row, by the callers' rough count
+        self._brief_calls = 0  # in a row, by the callers' rough count
 
     # In the callers' threads
 
     def call(self, operation: Operation[T], timeout: Duration | None) -> T:
         limit = self.session.options.timeout if timeout is None else seconds("timeout", timeout)
-        started_at, is_get, loan = time.monotonic(), operation.name == "get", self._loan
-        if is_get and loan is not None and (value := loan.get(operation.encoded)) is not None:
-            return cast(T, value)
-        if not is_get or loan is not None:
-            self._quick_gets = 0
         done = threading.Lock()
         done.acquire()
-        call = Call(operation, limit, started_at, done.release)
+        call = Call(operation, limit, time.monotonic(), done.release)
+        may_be_brief, loan = operation.may_be_brief and len(operation.encoded) < BRIEF_BYTES, self._loan
         try:
+            if may_be_brief and loan is not None and loan.carry(call):
+                return operation.decode(call.payload)
             self.start(call)
             slice_seconds = _WAIT_SLICE_SECONDS if threading.current_thread() is threading.main_thread() else -1
             while not done.acquire(timeout=slice_seconds):
@@ -73,15 +71,15 @@ class Link:
         except BaseException:
             self.abandon(call)
             raise
-        if is_get:
-            is_quick = len(call.payload or b"") < BYTES_MAX // 2 and time.monotonic() - started_at < PATIENCE_SECONDS
-            self._quick_gets = self._quick_gets + 1 if is_quick else 0
+        was_brief = may_be_brief and time.monotonic() - call.started_at < BRIEF_SECONDS
+        self._brief_calls = self._brief_calls + 1 if was_brief else 0
         return cast(T, call.result())
 
     def start(self, call: Call) -> None:
         if not self._post(lambda: self.session.submit(call, time.monotonic())):
             assert self.session.ended is not None
-            call.finish(None, self.session.ended.copy())
+            if not call.id:  # else it was begun on a loan, and the session has finished it
+                call.finish(None, self.session.ended.copy())
 
     def abandon(self, call: Call) -> None:
         if self._started:
@@ -168,7 +166,7 @@ class Link:
             self._dial_at = math.inf
             threading.Thread(target=self._dial, name="rdzv-dial", daemon=True).start()
         self._write()
-        if self._quick_gets >= _QUICK_GETS_BEFORE_A_LOAN and self._socket is not None and not self._unsent:
+        if self._brief_calls >= _BRIEF_CALLS_BEFORE_A_LOAN and self._socket is not None and not self._unsent:
             self._lend(self._socket)
             self._write()
 
@@ -198,9 +196,9 @@ class Link:
             answers = detour.answers
             if poller.poll(1000 * _IDLE_LOAN_SECONDS):
                 break
-        self._loan, self._quick_gets = None, 0
+        self._loan, self._brief_calls = None, 0
         loan.recall()
-        self.session.end_detour(detour)
+        self.session.end_detour(detour, time.monotonic())
 
     def _run_posted(self) -> None:
         while self._posted:

@@ -1,9 +1,8 @@
-"""The socket of a quiet session, lent to a caller that makes one `get` after another.
+"""The socket of a quiet session, lent to a caller that makes one brief call after another.
 
 Through the link's thread, a call takes two hand-overs, which cost more than a round trip to a server nearby. A caller
 may be interrupted at any line, so it is allowed only steps that leave the stream whole: it writes one small frame, and
-takes bytes only when they are exactly its own reply. In any other case it calls again the usual way, which is harmless
-for a request that changes nothing.
+takes bytes only when they are exactly its own reply. In any other case the link's thread finishes the call.
 """
 
 from __future__ import annotations
@@ -13,17 +12,17 @@ import socket
 import threading
 import time
 
-from rdzv.protocol.framing import bytes_in_reply, request_frame
-from rdzv.session.calls import Detour
+from rdzv.protocol.framing import request_frame, result_in
+from rdzv.session.calls import Call, Detour
 
-BYTES_MAX = 4096
-PATIENCE_SECONDS = 0.002
+BRIEF_BYTES = 2048
+BRIEF_SECONDS = 0.002
 _RECALL_SECONDS = 0.025
 
 
 class Loan:
     def __init__(self, connection: socket.socket, detour: Detour) -> None:
-        self.detour = detour
+        self._detour = detour
         # A second object for the same descriptor, so that it alone can be put out of use.
         self._socket = socket.socket(connection.family, connection.type, connection.proto, connection.fileno())
         self._socket.setblocking(False)
@@ -31,14 +30,14 @@ class Loan:
         self._poller.register(connection, select.POLLIN)
         self._in_use = threading.Lock()
 
-    def get(self, encoded: bytes) -> bytes | None:
-        """In a caller's thread. Returns the value, or None if the call must go the usual way."""
+    def carry(self, call: Call) -> bool:
+        """In a caller's thread. Returns whether the call has its payload. If not, it must be submitted as any other."""
         if not self._in_use.acquire(blocking=False):
-            return None
+            return False
         try:
-            return self._ask(encoded) if not self.detour.unanswered and len(encoded) < BYTES_MAX // 2 else None
+            return self._detour.unanswered is None and self._exchange(call)
         except OSError:
-            return None
+            return False
         finally:
             self._in_use.release()
 
@@ -46,21 +45,24 @@ class Loan:
         """In the link's thread. A caller that does not let go is in a signal handler, and will find the socket gone."""
         is_free = self._in_use.acquire(timeout=_RECALL_SECONDS)
         self.disown()
-        if is_free or self._in_use.acquire(timeout=_RECALL_SECONDS):  # in case it came back just then
-            self._in_use.release()
+        if not is_free:
+            self._in_use.acquire(timeout=_RECALL_SECONDS)  # in case it came back just then
 
     def disown(self) -> None:
         self._socket.detach()
 
-    def _ask(self, encoded: bytes) -> bytes | None:
-        detour, connection = self.detour, self._socket
-        request_id = detour.unanswered = next(detour.ids)
-        frame = request_frame(request_id, detour.lane, encoded)
+    def _exchange(self, call: Call) -> bool:
+        detour, connection = self._detour, self._socket
+        request_id = next(detour.ids)
+        frame = request_frame(request_id, detour.lane, call.operation.encoded)
+        detour.unanswered = request_id, call
         if connection.send(frame) < len(frame):
             connection.shutdown(socket.SHUT_RDWR)
-        self._poller.poll(1000 * PATIENCE_SECONDS)
-        reply = connection.recv(BYTES_MAX, socket.MSG_PEEK)
-        if (value := bytes_in_reply(reply, request_id)) is not None:
-            connection.recv(len(reply))
-            detour.note_answer(len(frame), len(reply), time.monotonic())
-        return value
+        reply = connection.recv(BRIEF_BYTES, socket.MSG_PEEK) if self._poller.poll(1000 * BRIEF_SECONDS) else b""
+        if (result := result_in(reply, request_id)) is None:
+            detour.reply_will_come = True
+            return False
+        connection.recv(len(reply))
+        (call.payload,) = result
+        detour.note_answer(len(frame), len(reply), time.monotonic())
+        return True

@@ -175,6 +175,15 @@ class Reply:
         self._last_frame = -1, b""  # members that keep in step use the same ids
 
     @classmethod
+    def for_each(cls, kind: str, payloads: Sequence[Any]) -> list[Reply]:
+        """Many small replies, encoded in one go."""
+        start, pack = _pack(kind), msgpack.Packer().pack
+        replies = [cls(kind, payload) for payload in payloads]
+        for reply, packed in zip(replies, map(pack, payloads), strict=True):
+            reply._encoded = start + packed, b""
+        return replies
+
+    @classmethod
     def of_error(cls, error: Error) -> Reply:
         return cls("error", error.to_wire())
 
@@ -214,12 +223,12 @@ def small_frames(replies: Sequence[tuple[int, Reply]]) -> bytes | None:
     return frames
 
 
-def bytes_in_reply(data: bytes, request_id: int) -> bytes | None:
-    """The result, if `data` is exactly the frame that answers this request, and with bytes."""
+def result_in(data: bytes, request_id: int) -> tuple[Any] | None:
+    """The payload, if `data` is exactly the frame that says that this request has succeeded."""
     if not data.startswith(_pack_reply_head(max(len(data) - _LENGTH_BYTES, 0), _ARRAY_OF_3, _UINT64, request_id)):
         return None
     _, kind, payload = msgpack.unpackb(data[_LENGTH_BYTES:])
-    return payload if kind == "ok" and type(payload) is bytes else None
+    return (payload,) if kind == "ok" else None
 
 
 def decode_reply(frame: bytes | bytearray) -> tuple[int, str, Any]:

@@ -60,12 +60,13 @@ class Detour:
     def __init__(self, lane: int, ids: Iterator[int]) -> None:
         self.lane = lane
         self.ids = ids
-        self.unanswered = 0  # a request's id
+        self.unanswered: tuple[int, Call] | None = None  # with its id
+        self.reply_will_come = False  # else that request may not have gone out, or its reply been lost
         self.answers = self.bytes_sent = self.bytes_received = 0
         self.answered_at = -math.inf
 
     def note_answer(self, bytes_sent: int, bytes_received: int, now: float) -> None:
-        self.unanswered, self.answered_at = 0, now
+        self.unanswered, self.answered_at = None, now
         self.answers += 1
         self.bytes_sent += bytes_sent
         self.bytes_received += bytes_received
@@ -105,8 +106,15 @@ class Calls:
     def begin_detour(self) -> Detour | None:
         return None if self.in_flight or not self._free_lanes else Detour(self._free_lanes.pop(), self._ids)
 
-    def end_detour(self, detour: Detour) -> None:
-        self._free_lanes.append(detour.lane)
+    def end_detour(self, detour: Detour) -> Call | None:
+        """Returns the call that was left unanswered, which is now in flight."""
+        if (unanswered := detour.unanswered) is None:
+            self._free_lanes.append(detour.lane)
+            return None
+        request_id, call = unanswered
+        call.id, call.lane = request_id, detour.lane
+        self.in_flight[request_id] = call
+        return call
 
     def keep_result(self, call: Call) -> None:
         """The reply came, but its caller was cancelled before it could look."""

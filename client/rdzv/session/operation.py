@@ -18,9 +18,10 @@ def nothing(payload: Any) -> None:
 class Operation(Generic[T]):
     """`resumes` names a call that may take effect after its caller has stopped waiting. The next call of that
     name and `variant` then takes over the same request. `stands` says that this holds even after the server
-    has answered with a timeout. A `quiet` call is made for someone else, so `on_wait` does not hear of it."""
+    has answered with a timeout. A `quiet` call is made for someone else, so `on_wait` does not hear of it.
+    One that `may_be_brief` needs no more of the session than a request and its reply."""
 
-    __slots__ = ("decode", "encoded", "generation", "name", "quiet", "resumes", "stands", "variant")
+    __slots__ = ("decode", "encoded", "generation", "may_be_brief", "name", "quiet", "resumes", "stands", "variant")
 
     def __init__(
         self,
@@ -33,6 +34,7 @@ class Operation(Generic[T]):
         variant: Hashable = None,
         stands: bool = False,
         quiet: bool = False,
+        may_be_brief: bool = False,
     ) -> None:
         check_arguments(name, arguments)
         self.name = name
@@ -43,3 +45,4 @@ class Operation(Generic[T]):
         self.variant = variant
         self.stands = stands
         self.quiet = quiet
+        self.may_be_brief = may_be_brief

@@ -122,6 +122,8 @@ class Session:
         return self._news.get(generation) or self._news.setdefault(generation, News(self._run_callback))
 
     def submit(self, call: Call, now: float) -> None:
+        if call.id:  # it came by a detour
+            return
         news = self._news.get(call.operation.generation)
         if ending := (news and news.ending) or self.ended:
             call.finish(None, ending.copy())
@@ -131,9 +133,7 @@ class Session:
         except LimitError as error:
             call.finish(None, error)
         if not call.done:
-            if self.options.on_wait is not None and not call.operation.quiet:
-                call.explain_at = now + _EXPLAIN_SECONDS_MIN
-            self.wake_at = min(self.wake_at, call.deadline, call.explain_at)
+            self._watch_over(call, now)
             self._transmit(call, now)
 
     def abandon(self, call: Call) -> None:
@@ -234,15 +234,19 @@ class Session:
         is_quiet = self._welcomed and self._asked_at == math.inf and not (self._output or self._reader.has_more)
         return self._calls.begin_detour() if is_quiet and self._encryption is None else None
 
-    def end_detour(self, detour: Detour) -> None:
-        self._calls.end_detour(detour)
+    def end_detour(self, detour: Detour, now: float) -> None:
         self._messages_sent += detour.answers
         self._messages_received += detour.answers
         self._bytes_sent += detour.bytes_sent
         self._bytes_received += detour.bytes_received
         self._sent_at, self._heard_at = max(self._sent_at, detour.answered_at), max(self._heard_at, detour.answered_at)
-        if detour.unanswered:
-            self._output.append(request_frame(detour.unanswered, detour.lane, _CANCEL))
+        if call := self._calls.end_detour(detour):
+            self._watch_over(call, now)
+            call.sent_at = now
+            if detour.reply_will_come:
+                self._messages_sent += 1
+            else:
+                self._transmit(call, now)
 
     def tick(self, now: float) -> None:
         """Raises `TimeoutError` if the server has been silent for so long that a new connection is worth a try."""
@@ -279,6 +283,11 @@ class Session:
             return b""
 
     # Calls
+
+    def _watch_over(self, call: Call, now: float) -> None:
+        if self.options.on_wait is not None and not call.operation.quiet:
+            call.explain_at = now + _EXPLAIN_SECONDS_MIN
+        self.wake_at = min(self.wake_at, call.deadline, call.explain_at)
 
     def _transmit(self, call: Call, now: float) -> None:
         if not self._connected:

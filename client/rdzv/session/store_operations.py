@@ -69,7 +69,10 @@ class StoreOperations:
     def _build(self, name: str, decode: Callable[[Any], T], *arguments: object) -> Operation[T]:
         if self._news is not None and self._news.ending is not None:
             raise self._news.ending.copy()
-        return Operation(name, (self._generation, *arguments), decode, generation=self._generation)
+        generation = self._generation
+        return Operation(
+            name, (generation, *arguments), decode, generation=generation, may_be_brief=name != "queue_pop"
+        )
 
 
 def _keys_and_values(items: Any, values: Iterable[Value] | None) -> tuple[list[str], list[Value]]:

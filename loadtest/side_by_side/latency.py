@@ -1,0 +1,109 @@
+"""What one real client waits for: its import, a `get`, and a barrier while a large job starts."""
+
+from __future__ import annotations
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median, quantiles
+
+from loadtest.figures import Figures, at_most, spread, table
+from loadtest.processes import processes, read_line
+from loadtest.run import prepare_for
+from loadtest.server_process import stock_server
+from loadtest.side_by_side import native_scripts
+from loadtest.side_by_side.contenders import in_turn, native_server
+from loadtest.side_by_side.driver import Driver
+
+_GET_TARGET, _IMPORT_MS_TARGET, _BARRIER_MS_TARGET = 1.5, 50, 100
+_STORMS_A_RUN = 4
+
+_IMPORT = "import time; began = time.perf_counter(); import rdzv; print(time.perf_counter() - began)"
+_GETS = """
+import sys, time
+endpoint, between = sys.argv[1:]
+{open_store}
+store.set("key", "value")
+took = []
+for _ in range(3000):
+    began = time.perf_counter()
+    value = store.get("key")
+    took.append(time.perf_counter() - began)
+    assert value == b"value"
+    if between == "set":
+        store.set("other", "value")
+print(sorted(took)[len(took) // 2])
+"""
+_OPEN_NATIVE = "import rdzv; store = rdzv.Store('job', endpoint=endpoint)"
+_OPEN_STOCK = "import torch.distributed as dist; store = dist.TCPStore('127.0.0.1', int(endpoint.split(':')[1]))"
+_SMALL_JOB = """
+import asyncio, json, signal, sys, time, rdzv.aio
+async def main():
+    groups = await asyncio.gather(*(rdzv.aio.join("small", size=4, endpoint=sys.argv[1]) for _ in range(4)))
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, (stop := asyncio.Event()).set)
+    print(flush=True)
+    spans = []
+    while not stop.is_set():
+        began = time.monotonic()
+        await asyncio.gather(*(group.barrier() for group in groups))
+        spans.append((began, time.monotonic()))
+        await asyncio.sleep(0.002)
+    print(json.dumps(spans), flush=True)
+asyncio.run(main())
+"""
+
+
+def benchmark(runs: int, hosts: int = 4000) -> Figures:
+    prepare_for(hosts)
+    imports = [1000 * float(subprocess.check_output([sys.executable, "-c", _IMPORT])) for _ in range(runs)]
+    cases: dict[str, Callable[[], float]] = {
+        f"{what} on {name}, µs": partial(_get_microseconds, name == "rdzv", between)
+        for what, between in (("A `get` after a `get`", ""), ("A `get` after a `set`", "set"))
+        for name in ("rdzv", "TCPStore")
+    }
+    gets = in_turn(cases, runs)
+    barriers = [took for _ in range(runs * _STORMS_A_RUN) for took in _barrier_milliseconds(hosts)]
+    percentile = quantiles(barriers, n=100, method="inclusive")[98] if len(barriers) > 1 else barriers[0]
+    rows = [
+        ("`import rdzv`, ms", spread(imports, 0)),
+        *((name, spread(samples, 0)) for name, samples in gets.items()),
+        (
+            f"A barrier of 4 while {hosts} hosts start, ms",
+            f"median {median(barriers):.0f}, 99th percentile {percentile:.0f}, "
+            f"worst of {len(barriers)} {max(barriers):.0f}",
+        ),
+    ]
+    native, stock, native_mixed, stock_mixed = map(median, gets.values())
+    return table(("Work", "Result"), rows), {
+        **at_most("the ms of an import", median(imports), _IMPORT_MS_TARGET),
+        **at_most("a `get` after a `get` over TCPStore's", native / stock, _GET_TARGET),
+        **at_most("a `get` after a `set` over TCPStore's", native_mixed / stock_mixed, _GET_TARGET),
+        **at_most("the ms of the small job's 99th percentile", percentile, _BARRIER_MS_TARGET),
+    }
+
+
+def _get_microseconds(is_native: bool, between: str) -> float:
+    program = _GETS.format(open_store=_OPEN_NATIVE if is_native else _OPEN_STOCK)
+    with native_server() if is_native else stock_server() as server:
+        command = [sys.executable, "-c", program, server.endpoint, between]
+        with processes(command, variables={"RDZV_TOKEN": native_scripts.TOKEN}) as (client,):
+            return 1e6 * float(read_line(client))
+
+
+def _barrier_milliseconds(hosts: int) -> list[float]:
+    """Of those that overlap one large job's start."""
+    scripts = native_scripts.start_up(hosts)
+    with native_server() as server, Driver(server.port, hosts) as driver:
+        command = [sys.executable, "-c", _SMALL_JOB, server.endpoint]
+        with processes(command, variables={"RDZV_TOKEN": native_scripts.TOKEN}) as (small_job,):
+            read_line(small_job)
+            storm_began = time.monotonic()
+            driver.run(scripts)
+            storm_ended = time.monotonic()
+            small_job.send_signal(signal.SIGUSR1)
+            spans = json.loads(read_line(small_job))
+    return [1000 * (ended - began) for began, ended in spans if began < storm_ended and ended > storm_began]

@@ -1,0 +1,46 @@
+"""The start of a large job, on each server in turn."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from loadtest.figures import Figures, at_most, spread, table
+from loadtest.run import prepare_for
+from loadtest.side_by_side import native_scripts, stock_scripts
+from loadtest.side_by_side.contenders import in_turn, on_bare_server, on_rdzv, on_stock, on_tcpstore_port, typical
+
+_NATIVE_TARGET, _PORT_TARGET = 0.75, 1.25
+_DRIVER_SHARE_MAX = 0.9
+_STARTS_A_RUN = 3  # each is over so soon that one neighbour on the machine can spoil it
+
+
+def benchmark(runs: int, hosts: int = 4000) -> Figures:
+    prepare_for(hosts)
+    cases = {
+        "TCPStore, torchrun's recipe": partial(on_stock, hosts),
+        "TCPStore, with its one-request barrier": partial(on_stock, hosts, stock_scripts.linear_with_barrier),
+        "rdzv": partial(on_rdzv, hosts),
+        "rdzv's `--tcpstore-port`, torchrun's recipe": partial(on_tcpstore_port, hosts),
+        "No work, torchrun's messages": partial(on_bare_server, hosts, stock_scripts.linear),
+        "No work, rdzv's messages": partial(on_bare_server, hosts, native_scripts.start_up),
+    }
+    samples = in_turn(cases, _STARTS_A_RUN * runs)
+    stock, _, native, port, bare_stock, bare_native = map(typical, samples.values())
+    rows = [
+        (
+            name,
+            spread([1000 * cost.seconds for cost in costs], 0),
+            f"{typical(costs).seconds / stock.seconds:.2f}",
+            spread([1000 * cost.server_cpu for cost in costs], 0),
+            f"{typical(costs).server_cpu / stock.server_cpu:.2f}",
+            f"{1000 * typical(costs).driver_cpu:.0f}",
+        )
+        for name, costs in samples.items()
+    ]
+    driver_share = max(bare_stock.seconds / stock.seconds, bare_native.seconds / native.seconds)
+    return table((f"{hosts} hosts", "Time, ms", "Ratio", "Server CPU, ms", "Ratio", "Driver CPU, ms"), rows), {
+        **at_most("rdzv's time over TCPStore's", native.seconds / stock.seconds, _NATIVE_TARGET),
+        **at_most("rdzv's CPU time over TCPStore's", native.server_cpu / stock.server_cpu, _NATIVE_TARGET),
+        **at_most("the port's time over TCPStore's", port.seconds / stock.seconds, _PORT_TARGET),
+        **at_most("the time with no work over that with a real server", driver_share, _DRIVER_SHARE_MAX),
+    }
