@@ -13,7 +13,8 @@ from loadtest.report import PerHost, Report
 from loadtest.server_process import ServerProcess, server_process
 from rdzv.protocol.errors import LimitError
 from rendezvous.core.limits import RESERVED_DESCRIPTORS
-from rendezvous.server.system import calm_garbage_collector, new_event_loop, raise_descriptor_limit
+from rendezvous.server.garbage import calm_garbage_collector
+from rendezvous.server.system import new_event_loop, raise_descriptor_limit
 
 T = TypeVar("T")
 

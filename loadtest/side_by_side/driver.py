@@ -36,6 +36,7 @@ class _Host:
         self.connection = socket.socket()
         self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        self.connection.bind(("127.0.0.1", 0))  # or `connect` would search for a port, ever longer as they run out
         self.descriptor = self.connection.fileno()
         self.expected: bytes | int = b""
         self.position = 0

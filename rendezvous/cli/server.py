@@ -17,10 +17,11 @@ from rendezvous.cli.config_file import read_config
 from rendezvous.cli.logs import LOG_FORMATS, log_to_stderr
 from rendezvous.journal import BadState
 from rendezvous.server.driver import log
+from rendezvous.server.garbage import calm_garbage_collector, collect_when_quiet
 from rendezvous.server.listeners import CannotListen
 from rendezvous.server.server import Server
 from rendezvous.server.settings import Settings, flag_of
-from rendezvous.server.system import calm_garbage_collector, new_event_loop
+from rendezvous.server.system import new_event_loop
 
 _PREFIX = "RDZV_SERVER_"
 _METAVARS = {ByteSize: "SIZE", float: "SECONDS", str: "TEXT", Path: "PATH"}
@@ -110,7 +111,9 @@ async def _serve_until_signal(server: Server) -> None:
         if server.http_address is not None:
             click.echo(f"status page on {'https' if server.settings.tls_cert else 'http'}://{server.http_address}/")
         server.role.failure.add_done_callback(lambda _: stop.set())
+        collecting = asyncio.create_task(collect_when_quiet())
         await stop.wait()
+        collecting.cancel()
         log.info("stopping", extra={"event": "stopping"})
     if server.role.failure.done():
         raise server.role.failure.result()

@@ -66,10 +66,9 @@ class Account:
     def charge(self, size: int) -> None:
         """Add `size`, which may be negative, or raise and change nothing."""
         for account in self._chain:
-            if account.used + size > account._limit and size > 0:
-                self.check_room(size)
-        for account in self._chain:
             account.used += size
+            if account.used > account._limit and size > 0:
+                self._take_back(size, account)
 
     def check_room(self, size: int) -> None:
         for account in reversed(self._chain):
@@ -81,6 +80,11 @@ class Account:
         """Add `size` whatever the limits, for memory that is freed or cannot be refused any more."""
         for account in self._chain:
             account.used += size
+
+    def _take_back(self, size: int, last: Account) -> None:
+        """Undo a charge that has got as far as `last`, and say which limit it is past."""
+        last.adjust(-size)
+        self.check_room(size)
 
     def clear(self) -> None:
         self.adjust(-self.used)

@@ -69,8 +69,8 @@ class TcpStoreRequests:
         store = self._store
         match name:
             case "wait" | "watch":
-                missing = [key for key in keys if key not in store.values and key not in store.queues]
-                self._wait(request, missing, None, name == "wait")
+                keys = [key for key in keys if key not in store.values and key not in store.queues]
+                self._wait(request, keys, None, name == "wait")
             case "get":
                 request.answer(_reply(encode_blob(store.values.get(keys[0], b""))))
             case "ping":

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import fcntl
-import gc
 import resource
 import termios
 from contextlib import suppress
@@ -14,7 +13,6 @@ from rdzv.protocol.endpoints import Endpoint
 
 _DESCRIPTOR_FALLBACKS = (2**20, 2**16, 10240)  # where the hard limit reads as unlimited and is not (macOS)
 _BACKLOG_FALLBACK = 65535  # the kernel lowers it to what it allows
-_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
@@ -59,9 +57,3 @@ def has_delivered(transport: asyncio.Transport) -> bool:
 def describe_peer(transport: asyncio.Transport) -> str:
     peer = transport.get_extra_info("peername")
     return str(Endpoint(*peer[:2])) if peer else "an unknown address"
-
-
-def calm_garbage_collector() -> None:
-    """A storm of connections allocates much and frees nothing. For processes of our own only."""
-    gc.freeze()
-    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)

@@ -22,27 +22,32 @@ _SIGNED, _UNSIGNED = struct.Struct("=q"), struct.Struct("=Q")
 _unpack_unsigned = _UNSIGNED.unpack_from
 _WORD_BYTES, _NONCE_BYTES = 8, 4
 
-# By opcode. k: a key, v: a value, n: a number, K: a count and keys, P: a count and pairs, o: a nonce.
-_LAYOUTS = (
-    ("validate", ""),
-    ("set", "kv"),
-    ("compare_set", "kvv"),
-    ("get", "k"),
-    ("add", "kn"),
-    ("check", "K"),
-    ("wait", "K"),
-    ("num_keys", ""),
-    ("delete_key", "k"),
-    ("append", "kv"),
-    ("multi_get", "K"),
-    ("multi_set", "P"),
-    ("cancel_wait", ""),
-    ("ping", "o"),
-    ("queue_push", "kv"),
-    ("queue_pop", "k"),
-    ("queue_len", "k"),
-    ("list_keys", ""),
-    ("barrier", "kn"),
+
+def _layout(name: str, blobs: str = "", *, counted: bool = False, tail: int = 0) -> tuple[str, bool, str, int]:
+    """`blobs` has k for a key and v for a value. A count may say how often they come. A tail is a number or nonce."""
+    return name, counted, blobs, tail
+
+
+_LAYOUTS = (  # by opcode
+    _layout("validate"),
+    _layout("set", "kv"),
+    _layout("compare_set", "kvv"),
+    _layout("get", "k"),
+    _layout("add", "k", tail=_WORD_BYTES),
+    _layout("check", "k", counted=True),
+    _layout("wait", "k", counted=True),
+    _layout("num_keys"),
+    _layout("delete_key", "k"),
+    _layout("append", "kv"),
+    _layout("multi_get", "k", counted=True),
+    _layout("multi_set", "kv", counted=True),
+    _layout("cancel_wait"),
+    _layout("ping", tail=_NONCE_BYTES),
+    _layout("queue_push", "kv"),
+    _layout("queue_pop", "k"),
+    _layout("queue_len", "k"),
+    _layout("list_keys"),
+    _layout("barrier", "k", tail=_WORD_BYTES),
 )
 
 
@@ -63,6 +68,15 @@ class Bounds(NamedTuple):
     max_frame_bytes: int
 
 
+class _Unfinished(NamedTuple):
+    name: str
+    blobs_to_come: str
+    tail: int
+    keys: list[bytes]
+    values: list[bytes]
+    began_at: int  # before the bytes that are still held, and so negative
+
+
 class CommandReader:
     """Cuts a byte stream into commands, however it was split. The first is `validate`, and no other is."""
 
@@ -75,7 +89,7 @@ class CommandReader:
         self._data, self._at = b"", 0
         self._later: list[bytes] | None = None  # what has come since, joined to it once no byte is `_missing`
         self._missing = 0
-        self._unfinished: tuple[Command, str, int] | None = None  # with its remaining fields, and its bytes so far
+        self._unfinished: _Unfinished | None = None
 
     def feed(self, data: bytes) -> None:
         self.has_more = True
@@ -93,58 +107,53 @@ class CommandReader:
 
     def next_command(self) -> Command | None:
         """Raises as soon as a count or a length is past its limit, before the bytes that it promises."""
-        data, at = self._data, self._at
-        end = len(data)
-        if at == end:
+        data = self._data
+        at = began_at = self._at
+        if at == (end := len(data)):
             return None
-        max_key_bytes, max_value_bytes, _, max_frame_bytes = self._bounds
         if self._unfinished is not None:
-            (name, keys, values, number), fields, total = self._unfinished
+            name, blobs, tail, keys, values, began_at = self._unfinished
             self._unfinished = None
         elif not self._is_greeted:
             return self._greeting()
         elif 0 < data[at] < len(_LAYOUTS):
-            name, fields = _LAYOUTS[data[at]]
-            keys, values, number, total = [], [], 0, 0
+            name, is_counted, blobs, tail = _LAYOUTS[data[at]]
+            keys, values = [], []
             at += 1
-            if fields == "K" or fields == "P":
-                if end - at < _WORD_BYTES:
-                    return self._wait(at - 1, at + _WORD_BYTES)
-                (count,) = _unpack_unsigned(data, at)
-                if count > 1:
+            if is_counted:
+                if at + _WORD_BYTES > end:
+                    return self._wait(began_at, at + _WORD_BYTES)
+                if (count := _unpack_unsigned(data, at)[0]) != 1:
                     _check(self._bounds, "max_request_keys", count, "the number of keys")
-                fields = ("k" if fields == "K" else "kv") * count
+                    blobs *= count
                 at += _WORD_BYTES
         else:
             raise InvalidRequest(f"{data[at]} is no TCPStore operation that may come here")
 
+        max_key_bytes, max_value_bytes, _, max_frame_bytes = self._bounds
         done = 0
-        for field in fields:
-            start = stop = at + (_NONCE_BYTES if field == "o" else _WORD_BYTES)
+        for blob in blobs:
+            start = stop = at + _WORD_BYTES
             if stop > end:
                 break
-            if field == "k" or field == "v":
-                (length,) = _unpack_unsigned(data, at)
-                if length > (max_key_bytes if field == "k" else max_value_bytes):
-                    self._refuse_length(field, length)
-                if total + _WORD_BYTES + length > max_frame_bytes:
-                    _check(self._bounds, "max_frame_bytes", total + _WORD_BYTES + length, "the size of the request")
-                if (stop := start + length) > end:
-                    break
-                total += _WORD_BYTES + length
-                (keys if field == "k" else values).append(data[start:stop])
-            elif field == "n":
-                (number,) = _SIGNED.unpack_from(data, at)
-            else:
-                values.append(data[at:stop])
+            stop += _unpack_unsigned(data, at)[0]
+            if stop - start > (max_key_bytes if blob == "k" else max_value_bytes) or stop - began_at > max_frame_bytes:
+                self._refuse(blob, stop - start, stop - began_at)
+            if stop > end:
+                break
+            (keys if blob == "k" else values).append(data[start:stop])
             at, done = stop, done + 1
         else:
-            if at == end:
-                self._data, self._at, self.has_more = b"", 0, False
-            else:
-                self._at = at
-            return make_record(Command, (name, keys, values, number))
-        self._unfinished = Command(name, keys, values, number), fields[done:], total
+            if (stop := at + tail) <= end:
+                if stop == end:
+                    self._data, self._at, self.has_more = b"", 0, False
+                else:
+                    self._at = stop
+                if tail == _NONCE_BYTES:
+                    values.append(data[at:stop])
+                number = _SIGNED.unpack_from(data, at)[0] if tail == _WORD_BYTES else 0
+                return make_record(Command, (name, keys, values, number))
+        self._unfinished = _Unfinished(name, blobs[done:], tail, keys, values, began_at - at)
         return self._wait(at, stop)
 
     def _greeting(self) -> Command | None:
@@ -161,10 +170,11 @@ class CommandReader:
         self._data, self._at, self.has_more = self._data[start:], 0, False
         return None
 
-    def _refuse_length(self, field: str, length: int) -> None:
-        if field == "k":
+    def _refuse(self, blob: str, length: int, total: int) -> None:
+        if blob == "k":
             _check(self._bounds, "max_key_bytes", length, "the size of a key")
         _check(self._bounds, "max_value_bytes", length, "the size of a value")
+        _check(self._bounds, "max_frame_bytes", total, "the size of the request")
 
 
 def _check(bounds: Bounds, setting: str, amount: int, what: str) -> None:
