@@ -7,7 +7,7 @@ cause may still come, and its requests are held so that it changes nothing.
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Container
+from collections.abc import Collection
 from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING
@@ -158,19 +158,19 @@ class Generation:
         if self.cause is not None and not self.ended:
             self._membership.generation_failed(self, self.cause)
 
-    def end(self, ending: Reply, already_told: Container[Session] = ()) -> None:
+    def end(self, ending: Reply, already_told: Collection[Session] = ()) -> None:
         """Give `ending` to every member and to every request that waits, and free what the generation held."""
         self.live, self.ended = False, True
         self.context.alarms.cancel(self._alarm)
         self.suspect(None)
         event = ended_event(self.number, ending)
-        for member in self.members:
+        for member in self.members if len(already_told) < len(self.members) else ():
             if member.session not in already_told:
                 member.session.send(event)
         self.store.clear(ending)
         self.pmi.clear(ending)
-        for member in self.members:
-            for request in member.session.lanes.values():
+        for session in self._membership.job.sessions:
+            for request in session.lanes.values():
                 if request.wait is not None and request.generation == self.number:
                     request.answer(ending)
         self.rounds.clear()

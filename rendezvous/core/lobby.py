@@ -7,6 +7,7 @@ connected members can be sealed, and the lobby needs no rows.
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from itertools import chain, islice
 from typing import TYPE_CHECKING
 
@@ -93,13 +94,13 @@ class Lobby:
         else:
             self._missing = None
 
-    def take(self, names: list[str]) -> list[Candidate]:
-        """Those who get a seat."""
-        taken = list(map(self.candidates.pop, names))
+    def take(self, names: Collection[str]) -> dict[str, Candidate]:
+        """Those who get a seat, in order of arrival."""
+        taken = self.candidates
+        spares = [name for name in taken if name not in names] if len(names) < len(taken) else []
+        self.candidates = {name: taken.pop(name) for name in spares}
         self.by_requested_rank = {
-            rank: candidate
-            for rank, candidate in self.by_requested_rank.items()
-            if candidate.profile.name in self.candidates
+            spare.profile.rank: spare for spare in self.candidates.values() if spare.profile.rank is not None
         }
         return taken
 

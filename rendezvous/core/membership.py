@@ -358,19 +358,21 @@ class Membership:
         generation.save()
         self.job.tell_parent(None)
         seats = assign_seats(ordered, generation.number, self.restarts)
-        names, only_this = [profile.name for profile in ordered], (generation.number,)
-        for rank, (candidate, seat) in enumerate(zip(lobby.take(names), Reply.for_each("ok", seats), strict=True)):
-            session = candidate.session
-            member = Member(generation, rank, session, candidate.profile, session in survivors)
-            generation.members.append(member)
-            session.member, session.candidate = member, None
-            session.generations = session.generations[-1:] + only_this
+        names = [profile.name for profile in ordered]
+        ranks = self.last_ranks = dict(zip(names, range(size), strict=True))
+        seated = self.seated = {}
+        replies, only_this = Reply.for_each("ok", seats), (generation.number,)
+        for name, candidate in lobby.take(ranks).items():  # in order of arrival, as they lie in memory
+            session, rank = candidate.session, ranks[name]
+            member = session.member = seated[name] = Member(
+                generation, rank, session, candidate.profile, session in survivors
+            )
+            session.candidate, session.generations = None, session.generations[-1:] + only_this
             if context.keeps_rows:
                 member.save()
                 session.save()
-            candidate.request.commit(seat)
-        self.last_ranks = dict(zip(names, range(size), strict=True))
-        self.seated = dict(zip(names, generation.members, strict=True))
+            candidate.request.commit(replies[rank])
+        generation.members += map(seated.__getitem__, names)
         self._awaited = self.seated.copy()
 
         self.onlookers.sealed(generation)

@@ -15,7 +15,7 @@ from typing import Any, cast
 
 Factory = Callable[[], asyncio.Protocol]
 
-_ACCEPTS_A_TURN = 256
+_ACCEPTS_A_TURN = 512  # more than are read, since a host that finds the backlog full waits a second
 _EVENTS_A_TURN = 256
 _READ_BYTES = 64 * 1024
 _ACCEPT_PAUSE_SECONDS = 0.1  # when out of descriptors or memory
@@ -26,7 +26,7 @@ class Sockets:
         self._complain = complain
         self._loop = asyncio.get_running_loop()
         self._epoll = select.epoll()
-        self._listeners: dict[int, tuple[socket.socket, Factory]] = {}
+        self._listeners: dict[socket.socket, Factory] = {}
         self._transports: dict[int, _Transport] = {}
         self._ended: list[_Transport] = []
         self._loop.add_reader(self._epoll.fileno(), in_one_batch, self._take_turn)
@@ -34,13 +34,13 @@ class Sockets:
     async def listen(self, listener: socket.socket, factory: Factory) -> None:
         listener.setblocking(False)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # which each connection inherits
-        self._listeners[listener.fileno()] = listener, factory
-        self._epoll.register(listener, select.EPOLLIN)
+        self._listeners[listener] = factory
+        self._start_accepting(listener)
 
     def stop_listening(self) -> None:
         while self._listeners:
-            _, (listener, _) = self._listeners.popitem()
-            self._epoll.unregister(listener)
+            listener, _ = self._listeners.popitem()
+            self._loop.remove_reader(listener.fileno())
             listener.close()
 
     def close(self) -> None:
@@ -55,10 +55,7 @@ class Sockets:
         """All system calls come first, so that neither they nor the protocols push the other out of the caches."""
         arrivals, readable = [], select.EPOLLIN
         for descriptor, events in self._epoll.poll(0, _EVENTS_A_TURN):
-            transport = self._transports.get(descriptor)
-            if transport is None:
-                self._accept(*self._listeners[descriptor])
-                continue
+            transport = self._transports[descriptor]
             if events != readable:
                 transport.write_unsent()
                 if events == select.EPOLLOUT or not transport.events & readable:
@@ -96,15 +93,15 @@ class Sockets:
             pass
         except OSError as error:
             self._complain(f"cannot accept a connection: {error}")
-            self._epoll.modify(listener, 0)
-            self._loop.call_later(_ACCEPT_PAUSE_SECONDS, self._resume_accepting, listener)
+            self._loop.remove_reader(listener.fileno())
+            self._loop.call_later(_ACCEPT_PAUSE_SECONDS, self._start_accepting, listener)
         for descriptor, peer in accepted:
             transport = self._transports[descriptor] = _Transport(self, descriptor, peer, factory())
             transport.protocol.connection_made(cast("asyncio.Transport", transport))
 
-    def _resume_accepting(self, listener: socket.socket) -> None:
-        if listener.fileno() in self._listeners:
-            self._epoll.modify(listener, select.EPOLLIN)
+    def _start_accepting(self, listener: socket.socket) -> None:
+        if listener in self._listeners:
+            self._loop.add_reader(listener.fileno(), self._accept, listener, self._listeners[listener])
 
     def _watch(self, transport: _Transport, events: int) -> None:
         """One that waits for nothing is taken off, or a hang-up would be reported without end."""

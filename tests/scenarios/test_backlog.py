@@ -27,7 +27,7 @@ def test_2000_clients_at_once_all_join(processes, arguments):
 @pytest.mark.parametrize("backlog", [16, None])
 def test_the_default_backlog_is_the_systems_maximum(backlog):
     with rendezvous.serve(backlog=backlog) as server:
-        ((listener, _),) = server.server._sockets._listeners.values()
+        (listener,) = server.server._sockets._listeners
         info = listener.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 104)
     expected = backlog or int(Path("/proc/sys/net/core/somaxconn").read_text())
     assert struct.unpack_from("I", info, TCPI_SACKED_OFFSET) == (expected,)
