@@ -8,7 +8,7 @@ BACKENDS := $(VENV)-backends
 INTEL := $(VENV)-intel
 ONECCL := 2022.1.2
 
-.PHONY: demo test test-all test-long test-backends test-intel simulate fuzz lint format bench bench-dask clean
+.PHONY: demo test test-all test-long test-backends test-intel simulate fuzz lint format bench bench-dask soak clean
 
 demo: $(VENV)/.runtime  ## a group of real processes, then the 4000-host load test
 	$(BIN)/python examples/demo.py
@@ -51,6 +51,9 @@ bench: $(VENV)/.dev  ## the figures of docs/performance.md
 
 bench-dask: $(BACKENDS)/.installed
 	$(BACKENDS)/bin/python -m loadtest.bench dask $(ARGS)
+
+soak: $(VENV)/.runtime  ## 15 minutes of failures among 4000 members
+	$(BIN)/python -m loadtest.soak $(ARGS)
 
 clean:
 	rm -rf $(VENV) $(BACKENDS) $(INTEL) .tools dist .hypothesis .mypy_cache .pytest_cache .ruff_cache

@@ -7,6 +7,8 @@ from importlib import import_module
 
 import click
 
+from loadtest.figures import report
+
 # Imported on demand, since no one environment need have both PyTorch and Dask.
 _MODULES = {
     "side-by-side": "side_by_side.start",
@@ -30,11 +32,7 @@ def main(names: tuple[str, ...], runs: int) -> None:
     """Print medians with their ranges, and exit with 1 if a target is missed. With no name, all but dask are run."""
     all_met = True
     for name in names or _BY_DEFAULT:
-        figures, verdicts = import_module(f"loadtest.{_MODULES[name]}").benchmark(runs)
-        click.echo(f"\n{figures}\n")
-        for target, met in verdicts.items():
-            click.echo(f"{'met' if met else 'MISSED'}: {target}")
-            all_met &= met
+        all_met &= report(import_module(f"loadtest.{_MODULES[name]}").benchmark(runs))
     sys.exit(0 if all_met else 1)
 
 

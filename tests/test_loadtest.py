@@ -1,12 +1,15 @@
 import json
 import sys
-import time
 
 import pytest
 
+import rendezvous
 from loadtest.hosts import CheckFailed, Hosts, Plan
-from loadtest.server_process import ServerProcess
-from loadtest.side_by_side import benchmark as side_by_side
+from loadtest.server_process import stock_server
+from loadtest.side_by_side import contenders, latency, native_scripts, running, stock_scripts
+from loadtest.side_by_side.driver import Driver
+from loadtest.side_by_side.plot import plot
+from loadtest.soak import Sample, figures_of
 from rendezvous.core import membership
 from rendezvous.core.rounds import Round
 from rendezvous.core.sessions import OK
@@ -83,9 +86,46 @@ async def test_it_notices_a_barrier_that_opens_one_arrival_early(server, monkeyp
         await Hosts(Plan(20, barriers=barriers, quiet=True), server.endpoint).run()
 
 
-def test_the_light_drivers_scripts_are_understood_by_both_servers(monkeypatch):
-    monkeypatch.setattr(side_by_side, "_HOSTS", 50)
-    monkeypatch.setattr(side_by_side, "prepare_for", lambda hosts: None)
-    monkeypatch.setattr(ServerProcess, "cpu_seconds", lambda self: time.perf_counter())  # 50 hosts take under a tick
-    figures, _ = side_by_side.benchmark(1)
-    assert figures.count("TCPStore, ") == figures.count("| rdzv") == 2
+def test_the_light_drivers_scripts_are_understood_by_both_servers():
+    with stock_server() as server:
+        for recipe in (stock_scripts.linear_with_barrier, stock_scripts.quadratic):
+            with Driver(server.port, 20) as driver:
+                assert contenders.cost_of(server, driver, recipe(20)).server_cpu > 0
+    for measure in (contenders.on_rdzv, contenders.on_stock, contenders.on_tcpstore_port):
+        assert measure(20).server_cpu > 0
+    assert contenders.on_bare_server(20, stock_scripts.linear).server_cpu > 0
+
+
+def test_the_light_driver_notices_wrong_ranks_and_wrong_replies(monkeypatch):
+    monkeypatch.setattr(membership, "order_members", lambda profiles, *rest: profiles)
+    with rendezvous.serve(token=native_scripts.TOKEN) as server, Driver(server.port, 20) as driver:
+        driver.run(native_scripts.joins(20))
+        with pytest.raises(CheckFailed, match=r"node\d+ was answered"):
+            native_scripts.check_seats(driver.kept)
+        with pytest.raises(CheckFailed, match="the server answered"):
+            driver.run([[native_scripts.call(2, "add", "count", 1, result=2)]])
+
+
+@pytest.mark.long
+def test_the_benchmarks_of_a_running_job_and_of_one_client_come_to_their_verdicts(monkeypatch):
+    for module in (running, latency):
+        monkeypatch.setattr(module, "prepare_for", lambda hosts: None)
+    assert len(running.benchmark(1, hosts=20, heartbeat=0.1)[1]) == len(latency.benchmark(1, hosts=500)[1]) == 4
+
+
+def test_the_plot_names_its_lines(tmp_path):
+    plot({"ours": {100: [0.1, 0.2], 1000: [1.0]}, "theirs": {100: [3.0]}}, path := tmp_path / "new" / "plot.svg")
+    assert all(f">{text}<" in path.read_text() for text in ("ours", "theirs", "1,000"))
+
+
+def test_a_short_soak_has_each_kind_of_failure(processes):
+    soak = processes.start(sys.executable, "-m", "loadtest.soak", "--hosts=20", "--minutes=0", cwd=ROOT)
+    assert "| Failures | 1 | 1 | 1 | 1 | 1 |" in soak.succeeds()
+
+
+@pytest.mark.parametrize(
+    ("leak", "verdicts"), [((0, 0), [True, True]), ((10**5, 0), [False, True]), ((0, 1), [True, False])]
+)
+def test_the_soak_notices_a_leak(leak, verdicts):
+    samples = [Sample(60 * 10**6 + failures * leak[0], 4000 + failures * leak[1]) for failures in range(100)]
+    assert list(figures_of(samples)[1].values()) == verdicts

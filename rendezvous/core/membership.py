@@ -17,7 +17,7 @@ from rendezvous.core.lateness import Lateness
 from rendezvous.core.limits import RESERVED_DESCRIPTORS
 from rendezvous.core.lobby import Candidate, Lobby
 from rendezvous.core.onlookers import Onlookers
-from rendezvous.core.ranks import assign_seats, order_members
+from rendezvous.core.ranks import assign_seats, column, order_members
 from rendezvous.core.rivals import rival_of
 from rendezvous.core.rounds import describe_absentee
 from rendezvous.core.sessions import OK, Holdup, Request, Session
@@ -358,10 +358,11 @@ class Membership:
         generation.save()
         self.job.tell_parent(None)
         seats = assign_seats(ordered, generation.number, self.restarts)
-        names = [profile.name for profile in ordered]
+        names = column("name", ordered)
         ranks = self.last_ranks = dict(zip(names, range(size), strict=True))
         seated = self.seated = {}
-        replies, only_this = Reply.for_each("ok", seats), (generation.number,)
+        replies = Reply.for_each("ok", seats, likely_id=lobby.candidates[names[0]].request.id)
+        only_this = (generation.number,)
         for name, candidate in lobby.take(ranks).items():  # in order of arrival, as they lie in memory
             session, rank = candidate.session, ranks[name]
             member = session.member = seated[name] = Member(

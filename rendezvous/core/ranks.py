@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, count, repeat
-from operator import concat
+from operator import concat, itemgetter
 from typing import Any
 
 from rdzv.protocol.endpoints import is_loopback
@@ -16,12 +16,16 @@ _NUMBER = re.compile(r"0*([0-9]+)")
 _END, _MORE = "\0", "\1"  # both sort before any printable character
 
 
+def column(field: str, profiles: Iterable[Profile]) -> list[Any]:
+    return list(map(itemgetter(Profile._fields.index(field)), profiles))
+
+
 def order_members(
     profiles: Sequence[Profile], size: int, last_ranks: Mapping[str, int], last_size: int
 ) -> list[Profile]:
     """The `size` members of the next generation by rank. `last_ranks` has those of the one before, by name."""
-    survivors = sorted((p for p in profiles if p.name in last_ranks), key=lambda p: last_ranks[p.name])
-    newcomers = _by_place([p for p in profiles if p.name not in last_ranks])
+    survivors = sorted([p for p in profiles if p.name in last_ranks], key=lambda p: last_ranks[p.name])
+    newcomers = _by_place([p for p in profiles if p.name not in last_ranks] if survivors else profiles)
     admitted = (survivors + newcomers)[:size]
 
     by_rank = {profile.rank: profile for profile in admitted if profile.rank is not None}
@@ -42,7 +46,7 @@ def order_members(
 def assign_seats(members: Sequence[Profile], generation: int, restarts: int) -> list[Seat]:
     """Column by column, which spares a call for each member."""
     size, master = len(members), members[0]
-    _, hosts, _, _, _, slots, roles, _ = zip(*members, strict=True)
+    hosts, slots, roles = column("host", members), column("slots", members), column("role", members)
     node_ranks = dict(zip(dict.fromkeys(hosts), count(), strict=False))
     columns: dict[str, Iterable[object]] = {
         "generation": repeat(generation),
@@ -78,7 +82,7 @@ def _count_within(scopes: Sequence[str], amounts: Sequence[int]) -> tuple[Iterab
 
 def loopback_warning(members: Sequence[Profile]) -> str | None:
     """A member next to the server often reaches it by loopback, and so advertises an address of no use."""
-    if not any(map(is_loopback, [member.address for member in members])):
+    if not any(map(is_loopback, column("address", members))):
         return None
     routed_hosts = {member.host for member in members if not is_loopback(member.address)}
     if not routed_hosts:
@@ -92,16 +96,13 @@ def loopback_warning(members: Sequence[Profile]) -> str | None:
     return None
 
 
-def _by_place(profiles: list[Profile]) -> list[Profile]:
+def _by_place(profiles: Sequence[Profile]) -> list[Profile]:
     """By topology, then host, then name, with one string as the key of each."""
-    if not profiles:
-        return []
-    names, hosts, *_, topologies = zip(*profiles, strict=True)
-    paths = list(map(tuple, topologies))
+    hosts, paths = column("host", profiles), list(map(tuple, column("topology", profiles)))
     path_keys = {path: "".join(f"{_MORE}{key}" for key in _natural_keys(path)) + _END for path in set(paths)}
     keys: list[Any] = list(map(concat, map(path_keys.__getitem__, paths), _natural_keys(hosts)))
     if len(set(hosts)) < len(hosts):
-        keys = list(map(concat, keys, _natural_keys(names)))
+        keys = list(map(concat, keys, _natural_keys(column("name", profiles))))
     return [profiles[position] for position in sorted(range(len(keys)), key=keys.__getitem__)]
 
 

@@ -11,16 +11,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from typing import Any
 
-from rdzv.protocol.framing import decode_short_read
 from rendezvous.core import Batch, Core
 from rendezvous.core.sessions import PONG
 from rendezvous.journal import Journal
 from rendezvous.server.clock import AwakeClock
 from rendezvous.server.complaints import Complaints
 from rendezvous.server.peer import PeerConnection
-from rendezvous.server.short_reads import serve_short_reads
+from rendezvous.server.short_reads import ShortReads
 from rendezvous.server.unsent import Unsent
 
 log = logging.getLogger("rendezvous")
@@ -52,9 +50,7 @@ class Driver:
         self._commits_began_at: deque[float] = deque()
         self._numbers = count(1)
         self._flush_scheduled = False
-        self._short_reads: dict[PeerConnection, tuple[Any, ...]] = {}
-        self._last_short_read = b""
-        self._last_messages: tuple[Any, ...] = ()
+        self._short_reads = ShortReads()
         self._after_flush: list[Callable[[], None]] = []
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
@@ -82,22 +78,15 @@ class Driver:
         """Call before a peer's requests go to the core. Returns the time."""
         if not self._flush_scheduled:
             self.flush_soon()
-        if self._short_reads:
-            self._serve_short_reads()
+        if self._short_reads.firsts:
+            self._short_reads.serve(self.core, self.clock.now())
         return self.clock.now()
 
     def take_short_read(self, connection: PeerConnection, data: bytes) -> bool:
         """To be served before anything else happens to the core. Returns False if it must go the long way."""
         if not self._flush_scheduled:
             self.flush_soon()
-        if self.is_congested or connection in self._short_reads:
-            return False
-        if data != self._last_short_read:  # the members in a barrier all send the same bytes
-            if not (messages := decode_short_read(data)):
-                return False
-            self._last_short_read, self._last_messages = data, messages
-        self._short_reads[connection] = self._last_messages
-        return True
+        return not self.is_congested and self._short_reads.take(connection, data)
 
     def flush_soon(self, then: Callable[[], None] | None = None) -> None:
         """All that one turn of the loop brought in goes out as one batch."""
@@ -151,13 +140,9 @@ class Driver:
         if self._journal is not None:
             self.is_congested = self._journal.backlog_bytes > _BACKLOG_BYTES_MAX or self._commit_is_slow()
 
-    def _serve_short_reads(self) -> None:
-        reads, self._short_reads = self._short_reads, {}
-        serve_short_reads(self.core, reads, self.clock.now())
-
     def _flush(self) -> None:
-        if self._short_reads:
-            self._serve_short_reads()
+        if self._short_reads.firsts:
+            self._short_reads.serve(self.core, self.clock.now())
         self._flush_scheduled = False
         batch, after, self._after_flush = self.core.take_batch(), self._after_flush, []
         if self.core.next_deadline < self._timer_due and not self._stopped:

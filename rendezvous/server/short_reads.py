@@ -9,21 +9,49 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
+from rdzv.protocol.framing import decode_short_read
 from rendezvous.core import Core
 from rendezvous.server.peer import REPLY_BYTES_A_TURN, PeerConnection
 
 
-def serve_short_reads(core: Core, reads: dict[PeerConnection, tuple[Any, ...]], now: float) -> None:
-    batch, receive = core.batch, core.receive
-    for position in (0, 1):
-        for connection, messages in reads.items():
-            if position < len(messages) and connection.serving:
-                reply_bytes_max = batch.reply_bytes + REPLY_BYTES_A_TURN
+class ShortReads:
+    def __init__(self) -> None:
+        self.firsts: dict[PeerConnection, Any] = {}
+        self._seconds: dict[PeerConnection, Any] = {}
+        self._last_read, self._last_message = b"", None
+
+    def take(self, connection: PeerConnection, data: bytes) -> bool:
+        """Returns False for a read that must go the long way."""
+        if connection in self.firsts:
+            return False
+        if data == self._last_read:  # the members in a barrier all send the same bytes
+            self.firsts[connection] = self._last_message
+            return True
+        match decode_short_read(data):
+            case first, second:
+                self.firsts[connection], self._seconds[connection] = first, second
+            case (only,):
+                self.firsts[connection] = self._last_message = only
+                self._last_read = data
+            case _:
+                return False
+        return True
+
+    def serve(self, core: Core, now: float) -> None:
+        rounds, self.firsts, self._seconds = (self.firsts, self._seconds), {}, {}
+        batch, receive = core.batch, core.receive
+        reply_bytes = batch.reply_bytes
+        for messages in rounds:
+            for connection, message in messages.items():
+                if not connection.serving:
+                    continue
                 try:
-                    connection.serving = receive(connection.number, messages[position], now)
+                    connection.serving = receive(connection.number, message, now)
                 except Exception as error:  # a fault of ours, which must not cost the others their requests
                     context = {"message": "a connection has failed", "exception": error}
                     asyncio.get_running_loop().call_exception_handler(context)
                     connection.hang_up()
-                if batch.reply_bytes > reply_bytes_max and connection.serving:
-                    connection.wait_for_turn()
+                if batch.reply_bytes != reply_bytes:
+                    if batch.reply_bytes > reply_bytes + REPLY_BYTES_A_TURN and connection.serving:
+                        connection.wait_for_turn()
+                    reply_bytes = batch.reply_bytes
