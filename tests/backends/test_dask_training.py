@@ -1,5 +1,6 @@
 """Real training on real clusters."""
 
+import math
 import re
 import sys
 
@@ -17,7 +18,6 @@ from tests.support.processes import ROOT
 pytestmark = pytest.mark.usefixtures("loopback_only")
 
 ROUNDS = 10
-PATIENCE = 30  # XGBoost at times misses a peer's death and stays stuck: the gang then goes on without that worker
 FEATURES = np.random.default_rng(0).integers(0, 10, size=(1200, 3)).astype(float)
 LABELS = FEATURES[:, 0] * FEATURES[:, 1]
 
@@ -35,7 +35,7 @@ def train(group, partitions, folder=None):
     """With a `folder`, rank 0 is killed once, with the tracker, and then the last rank is."""
     victim = folder and {"attempt1": 0, "attempt2": group.size - 1}.get(group.job.rpartition(".")[2])
     callbacks = [DieHalfway(folder / group.job)] if group.rank == victim else []
-    with communicator(group, timeout=PATIENCE):
+    with communicator(group):
         rows = xgboost.QuantileDMatrix(Batches(group, partitions))
         return xgboost.train({"nthread": 1}, rows, ROUNDS, callbacks=callbacks), rows.num_row()
 
@@ -53,9 +53,7 @@ def check_models(results):
 
 def test_xgboost_finishes_after_workers_are_killed_in_the_middle(tmp_path):
     with local_cluster(n_workers=3) as client:
-        results = run_gang(
-            client, train, local_partitions(*dask_arrays(100)), tmp_path, size=(1, 3), max_restarts=2, timeout=PATIENCE
-        )
+        results = run_gang(client, train, local_partitions(*dask_arrays(100)), tmp_path, size=(2, 3), max_restarts=2)
     assert len(list(tmp_path.glob("gang-*"))) == 2
     check_models(results)
 
@@ -70,19 +68,17 @@ class FreezeHalfway(xgboost.callback.TrainingCallback):
 
 
 @pytest.mark.parametrize("source", [local_partitions, read_ahead])
-def test_xgboost_finishes_after_a_worker_freezes(tmp_path, caplog, source):
+def test_xgboost_finishes_on_a_full_gang_after_a_worker_freezes(tmp_path, caplog, source):
     def member(group, partitions):
         callbacks = [FreezeHalfway(tmp_path)] if group.rank == 1 else []
-        with communicator(group, timeout=PATIENCE):
+        with communicator(group, timeout=math.inf):  # so only the failure of the group can free the survivors
             rows = xgboost.QuantileDMatrix(Batches(group, partitions))
             return xgboost.train({"nthread": 1}, rows, ROUNDS, callbacks=callbacks), rows.num_row()
 
     with local_cluster(n_workers=3) as client, thawed_afterwards(tmp_path):
-        results = run_gang(
-            client, member, source(*dask_arrays(100)), ttl=3, stop_grace=0, max_restarts=1, timeout=PATIENCE
-        )
+        results = run_gang(client, member, source(*dask_arrays(100)), size=3, ttl=3, stop_grace=0, max_restarts=1)
     assert re.search(r"attempt 1 of 2 .* rank 1 .* died: nothing heard", caplog.text)
-    assert "was frozen and held up a gang, so it has been restarted" in caplog.text
+    assert len(results) == 3
     check_models(results)
 
 

@@ -1,5 +1,6 @@
 import re
 import signal
+import socket
 import sys
 import threading
 
@@ -31,7 +32,7 @@ SUMMING_MEMBER = """
 
     with rdzv.join("job", size=(2, 3), name=sys.argv[1], last_call=60) as group:
         try:
-            with communicator(group, timeout=20):  # it at times misses a death
+            with communicator(group):
                 print("summing as rank", collective.get_rank())
                 while True:
                     collective.allreduce(np.ones(1), collective.Op.SUM)
@@ -40,6 +41,21 @@ SUMMING_MEMBER = """
         with communicator(group):
             (cause,) = group.history()
             print(cause.kind, cause.rank, collective.allreduce(np.ones(1), collective.Op.SUM))
+"""
+
+LISTENING_MEMBER = """
+    import rdzv, sys
+    from xgboost import collective
+    from rdzv.handoff.xgboost import communicator
+
+    group = rdzv.join("job", size=3, rank=int(sys.argv[1]), ttl=5)
+    try:
+        with communicator(group, timeout=float("inf")):
+            print("entered")
+            collective.broadcast(input() if group.rank == 1 else None, 1)
+    except ValueError:  # XGBoostError
+        (cause,) = group.history()
+        print("released after rank", cause.rank, cause.kind)
 """
 
 
@@ -98,6 +114,37 @@ def test_survivors_rejoin_and_go_on_after_a_kill(processes, victim):
     members.pop(victim).signal(signal.SIGKILL)
     for member in members:
         assert member.succeeds().endswith(f"died {victim} [2.]\n")
+
+
+@pytest.mark.parametrize("end", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_members_that_wait_for_a_lost_peer_are_released_with_no_timeout(processes, end):
+    members = [processes.python(LISTENING_MEMBER, rank) for rank in range(3)]
+    for member in members:
+        member.expect("entered")
+    members.pop(1).signal(end)
+    assert [member.succeeds().splitlines()[-1] for member in members] == ["released after rank 1 died"] * 2
+
+
+def test_a_failure_cuts_no_connection_that_is_not_xgboosts(monkeypatch):
+    init, strangers = collective.init, []
+
+    def init_while_another_thread_connects(**arguments):
+        strangers.append(socket.create_connection(elsewhere.getsockname()))
+        init(**arguments)
+
+    def member(group):
+        with pytest.raises((KeyError, XGBoostError)), communicator(group):  # noqa: PT012
+            if group.rank == 0:
+                raise KeyError
+            total(1)
+        group.leave()
+
+    monkeypatch.setattr(collective, "init", init_while_another_thread_connects)
+    with socket.create_server(("127.0.0.1", 0)) as elsewhere:
+        on_each(join_all(2), member)
+        for stranger in strangers:
+            with stranger:
+                assert stranger.send(b"still here") == 10
 
 
 @pytest.mark.parametrize("culprit", [0, 1])

@@ -5,12 +5,13 @@ from __future__ import annotations
 import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 import rdzv
 from rdzv.handoff.checks import check_group, check_place, needs
 from rdzv.handoff.lifetime import time_limit, whole_seconds
+from rdzv.handoff.peer_sockets import PeerSockets
 from rdzv.session.arguments import Duration, function
 from rdzv.session.parting import CAUSE_SECONDS, describe_exception, format_traceback
 
@@ -48,10 +49,12 @@ def communicator(group: rdzv.Group, *, timeout: Duration | None = None) -> Itera
                 dmlc_timeout=whole_seconds(limit),
                 dmlc_retry=1,  # the tracker is listening already, or is gone for good
             )
+            sockets = teardown.enter_context(closing(PeerSockets()))
             collective.init(**context.args)
             teardown.callback(_finalize)
             if tracker:
                 tracker.all_connected = True
+            sockets.find(group, limit)  # XGBoost at times misses a peer's death, and then its own timeout too
             check_place("XGBoost", collective.get_rank(), collective.get_world_size(), group)
             yield
         except Exception as error:
