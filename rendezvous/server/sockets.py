@@ -11,7 +11,7 @@ import os
 import select
 import socket
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 Factory = Callable[[], asyncio.Protocol]
 
@@ -96,8 +96,13 @@ class Sockets:
             self._loop.remove_reader(listener.fileno())
             self._loop.call_later(_ACCEPT_PAUSE_SECONDS, self._start_accepting, listener)
         for descriptor, peer in accepted:
-            transport = self._transports[descriptor] = _Transport(self, descriptor, peer, factory())
-            transport.protocol.connection_made(cast("asyncio.Transport", transport))
+            transport = self._transports[descriptor] = _Transport(self, descriptor, peer)
+            try:
+                transport.protocol = factory()
+                transport.protocol.connection_made(transport)  # type: ignore[arg-type]
+            except Exception as error:
+                self._report(error)
+                transport.abort()
 
     def _start_accepting(self, listener: socket.socket) -> None:
         if listener in self._listeners:
@@ -126,9 +131,9 @@ class Sockets:
             os.close(transport.descriptor)
             try:
                 transport.protocol.connection_lost(None)
+                del transport.protocol  # they refer to each other
             except Exception as error:
                 self._report(error)
-            del transport.protocol  # they refer to each other
             transport.descriptor = -1
 
     def _report(self, error: Exception) -> None:
@@ -140,12 +145,13 @@ class _Transport:
 
     __slots__ = ("_peer", "_sockets", "_unsent", "closing", "descriptor", "events", "protocol")
 
-    def __init__(self, sockets: Sockets, descriptor: int, peer: object, protocol: asyncio.Protocol) -> None:
+    protocol: asyncio.Protocol
+
+    def __init__(self, sockets: Sockets, descriptor: int, peer: object) -> None:
         self._sockets = sockets
         self._peer = peer
         self._unsent: list[memoryview] | None = None  # no copies, since many may be sent the same
         self.descriptor = descriptor
-        self.protocol = protocol
         self.events = select.EPOLLIN
         self.closing = False
 

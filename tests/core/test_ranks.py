@@ -1,3 +1,5 @@
+import re
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -29,6 +31,20 @@ IN_ORDER = [
 @given(st.permutations(IN_ORDER))
 def test_ranks_follow_topology_host_and_name_with_digits_as_numbers(arrivals):
     assert order(arrivals) == [member.name for member in IN_ORDER]
+
+
+def natural(text):
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", text))], text
+
+
+texts = st.text("019 -aé", min_size=1, max_size=4) | st.just("9" * 255)
+
+
+@given(st.lists(st.tuples(texts, texts, st.lists(texts, max_size=2)), min_size=1, unique_by=lambda each: each[0]))
+def test_the_quick_sort_keys_give_the_plain_natural_order(places):
+    profiles = [profile(name, host, topology=path) for name, host, path in places]
+    expected = sorted(profiles, key=lambda p: ([*map(natural, p.topology)], natural(p.host), natural(p.name)))
+    assert order(profiles) == [member.name for member in expected]
 
 
 def test_requested_ranks_come_first_and_the_rest_fill_the_holes_in_order():

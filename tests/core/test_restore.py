@@ -34,8 +34,8 @@ weighted = [*ACTIONS, *["barrier", "all_gather", "rejoin", "push"] * 3]
 steps = st.tuples(st.sets(st.integers(0, SIZE - 1), min_size=1), st.sampled_from(weighted), st.booleans())
 
 
-def play(script, restarts):
-    world = World()
+def play(script, restarts, keep_rows=True):
+    world = World(keep_rows=keep_rows)
     members = world.group(SIZE, (2, SIZE))
     pendings = []
     for indexes, action, restart in script:
@@ -48,6 +48,11 @@ def play(script, restarts):
         world.advance(0.2)
         pendings += filter(None, latest)
     return [(pending.done, pending.payload) for pending in pendings], world.core.used_bytes
+
+
+@given(st.lists(steps, max_size=15))
+def test_a_core_that_keeps_no_rows_gives_the_same_answers(script):
+    assert play(script, restarts=False, keep_rows=False) == play(script, restarts=False)
 
 
 @settings(max_examples=300)

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdzv import InvalidRequest, LimitError
-from rdzv.protocol.operations import OPERATIONS
+from rdzv.protocol.operations import ACCEPTORS, OPERATIONS
 from rendezvous.core.access import session_id
 from tests.support.world import World
 
@@ -151,6 +151,19 @@ nearly_right = st.one_of(
     )
     for name, rules in OPERATIONS.items()
 )
+
+
+@given(nearly_right)
+def test_an_operations_acceptor_is_all_its_rules(message):
+    *_, name, arguments = message
+    keeps_all = all(rule.accepts(value) for rule, value in zip(OPERATIONS[name].values(), arguments, strict=True))
+    assert bool(ACCEPTORS[name](arguments)) == keeps_all
+    assert not ACCEPTORS[name]([*arguments, None])
+
+
+def test_unknown_operations_take_no_memory(world):
+    assert "there is no operation" in str(world.peer().send("import os").error)
+    assert set(ACCEPTORS) <= set(OPERATIONS)
 
 
 @given(st.lists(nearly_right | anything, max_size=25))

@@ -9,7 +9,17 @@ from hypothesis import strategies as st
 
 import rdzv
 from rdzv.protocol.errors import error_from_wire
-from rdzv.protocol.framing import FrameReader, Reply, decode_reply, decode_request, encode_request, request_frame
+from rdzv.protocol.framing import (
+    FrameReader,
+    Reply,
+    decode_reply,
+    decode_request,
+    decode_short_read,
+    encode_request,
+    request_frame,
+    result_in,
+    small_frames,
+)
 from rdzv.protocol.ranges import format_ranges, from_ranges, in_ranges, to_ranges
 from tests.support.world import through_msgpack
 
@@ -34,6 +44,29 @@ def test_requests_and_replies_are_plain_msgpack(size):
     for payload in (bytes(size), [bytes(size)]):
         frame = b"".join(Reply("ok", payload).frame(7))
         assert (struct.unpack(">I", frame[:4]), decode_reply(frame[4:])) == ((len(frame) - 4,), (7, "ok", payload))
+
+
+@given(st.lists(st.binary(max_size=3) | st.integers(0, 999).map(msgpack.packb), max_size=3), st.integers(0, 5))
+def test_a_short_read_is_decoded_as_the_reader_would_or_left_to_it(bodies, missing):
+    stream = b"".join(struct.pack(">I", len(body)) + body for body in bodies)
+    data, reader = stream[: max(len(stream) - missing, 0)], FrameReader()
+    reader.feed(data)
+    try:
+        expected = tuple(decode_request(frame, 10) for frame in iter(reader.next_frame, None))
+    except rdzv.InvalidRequest:
+        expected = ()
+    assert decode_short_read(data) == (expected if len(expected) in (1, 2) and not reader.has_more else None)
+
+
+def test_the_quick_ways_to_frame_and_to_read_a_reply_agree_with_the_plain_one():
+    for reply in (Reply("ok"), Reply("ok", [1, "a"]), *Reply.for_each("ok", [(1, 2), (3, "é")], likely_id=1)):
+        for request_id in (1, 1, 2, 1):
+            frame = b"".join(Reply("ok", reply.payload).frame(request_id))
+            assert small_frames([(request_id, reply)]) == frame
+            assert result_in(frame, request_id) == (through_msgpack(reply.payload),)
+            assert [result_in(other, request_id) for other in (frame[:-1], frame + frame, b"")] == [None] * 3
+            assert result_in(frame, request_id + 1) is None
+    assert small_frames([(1, Reply("ok", [bytes(100_000)]))]) is None
 
 
 def test_a_large_reply_is_encoded_once_for_all_receivers():

@@ -54,7 +54,7 @@ class World:
     def settle(self):
         batch = self.core.take_batch()
         self.log += [notice.text for notice in batch.notices]
-        for path, row in batch.changes if self.rows is not None else ():
+        for path, row in batch.changes:
             if row is None:
                 self.rows = {other: kept for other, kept in self.rows.items() if other[: len(path)] != path}
             else:
