@@ -26,6 +26,7 @@ from tests.backends.dask_cluster import (  # noqa: F401
     freeze,
     kill_worker,
     listeners,
+    local_cluster,
     rdzv_threads,
     thawed_afterwards,
 )
@@ -131,6 +132,21 @@ def test_a_member_that_waits_to_rejoin_is_stopped(dask_client, tmp_path):
         return group.size
 
     assert run_gang(dask_client, member, stop_grace=0.5) == [2, 2]
+
+
+def test_a_worker_that_is_needed_and_whose_member_stays_stuck_is_restarted(tmp_path, monkeypatch, caplog):
+    def member(group):
+        if not first_time(tmp_path / f"ran{group.rank}"):
+            return group.size
+        if group.rank == 0:
+            os.read(os.pipe()[0], 1)  # no exception reaches a thread in a system call
+        wait_until((tmp_path / "ran0").exists)
+        raise ValueError("bad batch")
+
+    monkeypatch.setattr("rdzv.dask.workers._STUCK_SECONDS", 0)
+    with local_cluster() as client:
+        assert run_gang(client, member, size=2, stop_grace=0.5) == [2, 2]
+    assert "was stuck and held up a gang, so it has been restarted" in caplog.text
 
 
 def test_a_worker_whose_member_cannot_be_stopped_is_left_out(dask_client, tmp_path):

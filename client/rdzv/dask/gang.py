@@ -95,7 +95,7 @@ class _Gang:
         self._rules = rules
         self._held = [argument for argument in arguments if isinstance(argument, HeldPartitions)]
         self._stragglers = Stragglers(client)
-        self._chooser = WorkerChooser(client, size, self._held, self._stragglers, rules.timeout, ttl)
+        self._chooser = WorkerChooser(client, size, self._held, self._stragglers, rules.timeout, ttl, rules.stop_grace)
 
     def run(self, attempts: int) -> list[Any]:
         causes: list[Exception] = []

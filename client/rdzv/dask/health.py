@@ -1,4 +1,4 @@
-"""What Dask knows of its workers' health, and the cure for a frozen one."""
+"""What Dask knows of its workers' health, and the cure for one that is frozen or stuck."""
 
 from __future__ import annotations
 

@@ -17,6 +17,7 @@ from rdzv.session.arguments import integer
 
 _PAUSE_SECONDS = 5  # a worker that has just computed its partitions may pause while it spills them
 _COMPUTING_SLICE_SECONDS = 1
+_STUCK_SECONDS = 20  # for a member that has been interrupted, and is still in native code
 
 log = logging.getLogger("rdzv.dask")
 
@@ -49,6 +50,7 @@ class WorkerChooser:
         stragglers: Stragglers,
         timeout: float,
         ttl: float,
+        stop_grace: float,
     ) -> None:
         self._client = client
         self._size = size
@@ -56,6 +58,7 @@ class WorkerChooser:
         self._stragglers = stragglers
         self._timeout = timeout
         self._ttl = ttl
+        self._stuck_after = stop_grace + _STUCK_SECONDS
         self._restart_tried: set[str] = set()
 
     def choose(self) -> list[str]:
@@ -83,7 +86,8 @@ class WorkerChooser:
                 waiting_since = time.monotonic()  # computing may take any time
             elif not self._may_grow(len(ready), health, straggling, waited):
                 return ready
-            if self._restart(silent & straggling.keys()):
+            stuck = {worker: "stuck" for worker, age in straggling.items() if age > self._stuck_after}
+            if self._restart(stuck | dict.fromkeys(silent & straggling.keys(), "frozen")):
                 waiting_since = time.monotonic()
             time.sleep(CHECK_SECONDS)
 
@@ -112,14 +116,16 @@ class WorkerChooser:
             return True
         return any(health[worker] is Health.RUNNING and age < self._timeout for worker, age in straggling.items())
 
-    def _restart(self, frozen: set[str]) -> bool:
-        """Dask then computes their partitions again, and peers that wait on their sockets are set free."""
+    def _restart(self, troubles: Mapping[str, str]) -> bool:
+        """Dask then computes their partitions again."""
         restarted = False
-        for worker in frozen - self._restart_tried:
+        for worker in troubles.keys() - self._restart_tried:
             self._restart_tried.add(worker)
             if restart_if_replaceable(self._client, worker):
-                log.warning("%s was frozen and held up a gang, so it has been restarted", worker)
+                log.warning("%s was %s and held up a gang, so it has been restarted", worker, troubles[worker])
                 restarted = True
             else:
-                log.warning("%s is frozen and is not safe to restart, so a gang waits for it or for Dask", worker)
+                log.warning(
+                    "%s is %s and is not safe to restart, so a gang waits for it or for Dask", worker, troubles[worker]
+                )
         return restarted

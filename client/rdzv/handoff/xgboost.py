@@ -54,7 +54,7 @@ def communicator(group: rdzv.Group, *, timeout: Duration | None = None) -> Itera
             teardown.callback(_finalize)
             if tracker:
                 tracker.all_connected = True
-            sockets.find(group, limit)  # XGBoost at times misses a peer's death, and then its own timeout too
+            sockets.find(group, limit)  # else a frozen peer would hold all others until XGBoost's timeout
             check_place("XGBoost", collective.get_rank(), collective.get_world_size(), group)
             yield
         except Exception as error:
