@@ -10,7 +10,7 @@ from loadtest.side_by_side import contenders, latency, native_scripts, running, 
 from loadtest.side_by_side.driver import Driver
 from loadtest.side_by_side.plot import plot
 from loadtest.soak import Sample, figures_of
-from rendezvous.core import membership
+from rendezvous.core import seating
 from rendezvous.core.rounds import Round
 from rendezvous.core.sessions import OK
 from tests.support.processes import ROOT
@@ -67,7 +67,7 @@ def test_a_failure_is_one_line(processes):
 
 
 async def test_it_notices_wrong_ranks(server, monkeypatch):
-    monkeypatch.setattr(membership, "order_members", lambda profiles, *rest: profiles)
+    monkeypatch.setattr(seating, "order_members", lambda profiles, *rest: profiles)
     with pytest.raises(CheckFailed, match=r"node\d+ got rank"):
         await Hosts(Plan(20, quiet=True), server.endpoint).run()
 
@@ -97,7 +97,7 @@ def test_the_light_drivers_scripts_are_understood_by_both_servers():
 
 
 def test_the_light_driver_notices_wrong_ranks_and_wrong_replies(monkeypatch):
-    monkeypatch.setattr(membership, "order_members", lambda profiles, *rest: profiles)
+    monkeypatch.setattr(seating, "order_members", lambda profiles, *rest: profiles)
     with rendezvous.serve(token=native_scripts.TOKEN) as server, Driver(server.port, 20) as driver:
         driver.run(native_scripts.joins(20))
         with pytest.raises(CheckFailed, match=r"node\d+ was answered"):

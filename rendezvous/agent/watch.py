@@ -54,12 +54,12 @@ class Watch:
         """The workers carry on through the last call, in which more newcomers may come."""
         if self.outcome.done():
             return
-        full = self._group.size + waiting >= self._terms.largest
-        if self._growth is not None and (full or not waiting):
+        delay = self._terms.last_call_to_grow(self._group.size, waiting)
+        if self._growth is not None and not (delay and waiting):
             self._growth.cancel()
             self._growth = None
         if waiting and self._growth is None:
-            self._growth = self._start(self._grow(0 if full else self._terms.last_call))
+            self._growth = self._start(self._grow(delay))
 
     async def _grow(self, delay: float) -> None:
         await asyncio.sleep(delay)

@@ -14,7 +14,7 @@ import rdzv
 from rdzv import launchers
 from rdzv.blocking.link import Link
 from rdzv.session import parting
-from rdzv.session.arguments import given_or_environment, parse_seconds
+from rdzv.session.arguments import given_or_environment, parse_seconds, token_in_file
 from rdzv.session.options import session_options
 from rendezvous.terminal import harmless
 
@@ -47,17 +47,10 @@ def exit_code(error: rdzv.Error) -> int:
 
 def read_token(token_file: Path | None) -> str | None:
     """From the file, or else RDZV_TOKEN. Never from a flag, which would show in the process list."""
-    if token_file is None:
-        return os.environ.get("RDZV_TOKEN", "").strip() or None
     try:
-        token = token_file.read_text("utf-8-sig").strip()
-    except OSError as error:
-        raise click.UsageError(f"cannot read the token file {token_file}: {error.strerror}") from None
-    except UnicodeError:
-        raise click.UsageError(f"cannot read {token_file} as UTF-8 text") from None
-    if not token:
-        raise click.UsageError(f"{token_file} holds no token")
-    return token
+        return given_or_environment(None, "RDZV_TOKEN") if token_file is None else token_in_file(token_file)
+    except ValueError as problem:
+        raise click.UsageError(str(problem)) from None
 
 
 def tls_options(command: Callable[..., None]) -> Callable[..., None]:

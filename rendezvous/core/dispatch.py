@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from rdzv.protocol.bounded import TooLong
 from rdzv.protocol.errors import Error, InvalidRequest
-from rdzv.protocol.framing import TooLong
 from rdzv.protocol.messages import JOB_STORE, LIVE_GENERATION, Profile, Terms, make_record
 from rdzv.protocol.operations import check_join, fault_in
 from rendezvous.core.generation import Member

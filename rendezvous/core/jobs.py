@@ -14,10 +14,11 @@ from rendezvous.core.batch import Notice, Path
 from rendezvous.core.causes import Cause, closed_with_parent
 from rendezvous.core.context import Context
 from rendezvous.core.generation import Generation
+from rendezvous.core.kept_replies import KeptReplies
 from rendezvous.core.limits import ENTRY_BYTES, Account
 from rendezvous.core.meetings import Meetings
 from rendezvous.core.membership import Membership
-from rendezvous.core.sessions import KeptReplies, Session
+from rendezvous.core.sessions import Session
 from rendezvous.core.store_requests import StoreRequests
 
 OUTCOME_SECONDS = 600.0

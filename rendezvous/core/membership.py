@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from rdzv.protocol.errors import Conflict, FailureKind, GroupFailed, JobClosed
@@ -17,18 +16,17 @@ from rendezvous.core.lateness import Lateness
 from rendezvous.core.limits import RESERVED_DESCRIPTORS
 from rendezvous.core.lobby import Candidate, Lobby
 from rendezvous.core.onlookers import Onlookers
-from rendezvous.core.ranks import assign_seats, column, order_members
 from rendezvous.core.rivals import rival_of
 from rendezvous.core.rounds import describe_absentee
+from rendezvous.core.seating import seat_members
 from rendezvous.core.sessions import OK, Holdup, Request, Session
+from rendezvous.core.spares import WaitingCount, tell_standby
 from rendezvous.core.wording import DETAILED_MEMBERS, listing, quote
 
 if TYPE_CHECKING:
     from rendezvous.core.jobs import Job
 
 _PROBE = Reply("probe")
-_STANDBY = {state: Reply("standby", state) for state in (True, False)}
-_WAITING_DELAY_SECONDS = 0.05  # so that a wave of newcomers costs each member one message
 
 
 class Membership:
@@ -48,8 +46,7 @@ class Membership:
         self._seats_kept_until = math.inf
         self._last_call_ends_at: float | None = None
         self._seal_alarm = Alarm(self._seal_when_ready)
-        self._waiting_told = 0
-        self._waiting_alarm = Alarm(self._tell_waiting)
+        self._waiting = WaitingCount(self)
 
     # Requests
 
@@ -135,8 +132,8 @@ class Membership:
 
     def close(self, request: Request, member: Member) -> None:
         member.generation.close(request, member)
-        if self._waiting_told:
-            self._tell_waiting()
+        if self._waiting.told:
+            self._waiting.tell()
 
     # News of sessions
 
@@ -151,7 +148,7 @@ class Membership:
                 session.send(ended_event(number, ending))
         self.heard_from(session)
         if (member := session.member) is not None and not member.generation.ended:
-            session.send(Reply("waiting", (member.generation.number, self._waiting_told)))
+            session.send(self._waiting.event(member.generation))
             member.generation.accounted_for(member)
 
     def heard_from(self, session: Session) -> None:
@@ -206,7 +203,7 @@ class Membership:
             )
         else:
             self.keep_seats()
-            self._tell_standby(self.lobby.candidates.values(), False)
+            tell_standby(self.lobby.candidates.values(), False)
 
     def keep_seats(self) -> None:
         assert self.terms is not None
@@ -254,7 +251,7 @@ class Membership:
         self.lobby.forget_past()
         self.lateness.keep_only(())
         self._context.alarms.cancel(self._seal_alarm)
-        self._context.alarms.cancel(self._waiting_alarm)
+        self._waiting.reset()
         self.job.save()
 
     # Admission
@@ -276,7 +273,7 @@ class Membership:
             if profile.name in self.last_ranks:
                 self._last_call_ends_at = None
             if self.generation.live:
-                self._tell_standby([candidate], True)
+                tell_standby([candidate], True)
 
     def _turn_away(self, candidate: Candidate, conflict: str) -> None:
         self.lobby.note_refusal(conflict)
@@ -317,7 +314,7 @@ class Membership:
         if terms is None:
             return
         if self.generation is not None and not self.generation.ended:
-            context.alarms.set(self._waiting_alarm, context.now + _WAITING_DELAY_SECONDS)
+            self._waiting.tell_soon()
             return
         if self._awaited:
             if context.now < self._seats_kept_until:
@@ -345,8 +342,6 @@ class Membership:
 
     def _seal(self, size: int) -> None:
         context, lobby = self._context, self.lobby
-        profiles = [candidate.profile for candidate in lobby.candidates.values()]
-        ordered = order_members(profiles, size, self.last_ranks, len(self.last_ranks))
         survivors = {member.session for member in self.seated.values()}
         for session in survivors:
             session.member = None
@@ -357,52 +352,21 @@ class Membership:
         generation = self.generation = Generation(self, self.job.next_generation())
         generation.save()
         self.job.tell_parent(None)
-        seats = assign_seats(ordered, generation.number, self.restarts)
-        names = column("name", ordered)
-        ranks = self.last_ranks = dict(zip(names, range(size), strict=True))
-        seated = self.seated = {}
-        replies = Reply.for_each("ok", seats, likely_id=lobby.candidates[names[0]].request.id)
-        only_this = (generation.number,)
-        for name, candidate in lobby.take(ranks).items():  # in order of arrival, as they lie in memory
-            session, rank = candidate.session, ranks[name]
-            member = session.member = seated[name] = Member(
-                generation, rank, session, candidate.profile, session in survivors
-            )
-            session.candidate, session.generations = None, session.generations[-1:] + only_this
-            if context.keeps_rows:
-                member.save()
-                session.save()
-            candidate.request.commit(replies[rank])
-        generation.members += map(seated.__getitem__, names)
+        self.seated, self.last_ranks, seat = seat_members(
+            generation, size, lobby, self.last_ranks, survivors, self.restarts
+        )
         self._awaited = self.seated.copy()
 
         self.onlookers.sealed(generation)
         lobby.forget_past()
-        self._seats_kept_until, self._last_call_ends_at, self._waiting_told = math.inf, None, 0
-        self._tell_standby(lobby.candidates.values(), True)
+        self._seats_kept_until, self._last_call_ends_at, self._waiting.told = math.inf, None, 0
+        tell_standby(lobby.candidates.values(), True)
         context.tally.generations_sealed += 1
         self.lateness.keep_only(self.seated)
         self.job.log(
             "generation_sealed",
             f"generation {generation.number} sealed with {size} members, "
-            f"{seats[0].world_size} workers and {len(lobby)} spares",
+            f"{seat.world_size} workers and {len(lobby)} spares",
         )
-        if seats[0].warning:
-            self.job.log("address_warning", seats[0].warning, logging.WARNING)
-
-    def _tell_standby(self, candidates: Iterable[Candidate], standby: bool) -> None:
-        for candidate in candidates:
-            candidate.session.send(_STANDBY[standby])
-
-    def _tell_waiting(self) -> None:
-        generation = self.generation
-        if generation is None or self.terms is None or not generation.live:
-            return
-        size = len(generation.members)
-        finishing = generation.rounds.exit is not None
-        waiting = 0 if finishing else self.terms.usable(size + len(self.lobby)) - size
-        if waiting != self._waiting_told:
-            self._waiting_told = waiting
-            event = Reply("waiting", (generation.number, waiting))
-            for member in generation.members:
-                member.session.send(event)
+        if seat.warning:
+            self.job.log("address_warning", seat.warning, logging.WARNING)

@@ -108,7 +108,7 @@ class Sockets:
         if listener in self._listeners:
             self._loop.add_reader(listener.fileno(), self._accept, listener, self._listeners[listener])
 
-    def _watch(self, transport: _Transport, events: int) -> None:
+    def watch(self, transport: _Transport, events: int) -> None:
         """One that waits for nothing is taken off, or a hang-up would be reported without end."""
         before, transport.events = transport.events, events
         if not before and events:
@@ -118,7 +118,7 @@ class Sockets:
         elif before != events:
             self._epoll.modify(transport.descriptor, events)
 
-    def _end(self, transport: _Transport) -> None:
+    def end(self, transport: _Transport) -> None:
         """Its descriptor stays open for the rest of this turn, so that no new connection can take the number."""
         if not self._ended:
             self._loop.call_soon(self._bury)
@@ -170,7 +170,7 @@ class _Transport:
             return
         if sent < len(data):
             self._unsent = [memoryview(data)[sent:]]
-            self._sockets._watch(self, self.events | select.EPOLLOUT)
+            self._sockets.watch(self, self.events | select.EPOLLOUT)
             self.protocol.pause_writing()
 
     def write_unsent(self) -> None:
@@ -191,15 +191,15 @@ class _Transport:
             self.abort()
         else:
             self._unsent = None
-            self._sockets._watch(self, self.events & ~select.EPOLLOUT)
+            self._sockets.watch(self, self.events & ~select.EPOLLOUT)
             self.protocol.resume_writing()
 
     def pause_reading(self) -> None:
-        self._sockets._watch(self, self.events & ~select.EPOLLIN)
+        self._sockets.watch(self, self.events & ~select.EPOLLIN)
 
     def resume_reading(self) -> None:
         if not self.closing:
-            self._sockets._watch(self, self.events | select.EPOLLIN)
+            self._sockets.watch(self, self.events | select.EPOLLIN)
 
     def close(self) -> None:
         if self._unsent is None:
@@ -211,8 +211,8 @@ class _Transport:
     def abort(self) -> None:
         if not self.closing or self._unsent is not None:
             self.closing, self._unsent = True, None
-            self._sockets._watch(self, 0)
-            self._sockets._end(self)
+            self._sockets.watch(self, 0)
+            self._sockets.end(self)
 
     def is_closing(self) -> bool:
         return self.closing

@@ -159,8 +159,8 @@ def test_a_forked_child_cannot_end_its_parents_session(server, processes):
 @pytest.mark.parametrize(
     "source",
     [
-        "import os, sys, rdzv; rdzv.join('job', size=2, name='z'); print(os.fork()); sys.stdin.read()",
-        JOIN_AIO.format("print(os.fork()); sys.stdin.read()"),
+        "import os, sys, rdzv; rdzv.join('job', size=2, name='z'); os.write(1, b'%d\\n' % os.fork()); sys.stdin.read()",
+        JOIN_AIO.format("os.write(1, b'%d\\n' % os.fork()); sys.stdin.read()"),
     ],
     ids=["blocking", "aio"],
 )

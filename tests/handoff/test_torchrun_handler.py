@@ -103,7 +103,7 @@ def test_c10ds_keys_are_understood(caplog, tmp_path):
         ({"job": "none"}, "give every agent the same --rdzv-id"),
         ({"join_timeout": "soon"}, "--rdzv-conf join_timeout: 'soon' is not a number of seconds"),
         ({"store": "etcd"}, "not rank0 or relay"),
-        ({"token_file": "absent"}, "cannot read absent"),
+        ({"token_file": "absent"}, "cannot read the token file absent"),
         ({"endpoint": "host:0"}, "port must be a number from 1"),
     ],
 )

@@ -14,7 +14,8 @@ import pytest
 import rdzv
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.session.calls import Call
-from rdzv.session.session import Session, SessionOptions
+from rdzv.session.options import SessionOptions
+from rdzv.session.session import Session
 from rdzv.session.store_operations import StoreOperations
 from tests.support.waiting import join_all_aio
 

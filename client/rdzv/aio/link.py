@@ -16,7 +16,8 @@ from rdzv.session import parting
 from rdzv.session.arguments import Duration, seconds
 from rdzv.session.calls import Call
 from rdzv.session.operation import Operation, T
-from rdzv.session.session import Session, SessionOptions
+from rdzv.session.options import SessionOptions
+from rdzv.session.session import Session
 
 _TIMER_SECONDS_MIN, _TIMER_SECONDS_MAX = 0.001, 3600.0
 _FAREWELL_BYTES_MAX = 16 * 1024  # with more unsent, the server is not reading and a close would wait for ever

@@ -27,7 +27,8 @@ from rdzv.session import parting
 from rdzv.session.arguments import Duration, seconds
 from rdzv.session.calls import Call
 from rdzv.session.operation import Operation, T
-from rdzv.session.session import Session, SessionOptions
+from rdzv.session.options import SessionOptions
+from rdzv.session.session import Session
 
 _READ_BYTES = 64 * 1024
 _WAIT_SLICE_SECONDS = 0.25  # for the main thread, whose wait goes on if another thread takes a signal

@@ -12,6 +12,7 @@ from typing import Any
 
 import msgpack
 
+from rdzv.protocol.bounded import BoundedDecoder
 from rdzv.protocol.errors import Error, InvalidRequest, LimitError
 
 GREETING_FRAME_BYTES = 4096
@@ -21,10 +22,8 @@ _REQUEST_HEAD = struct.Struct(">IBBQBH")
 _REPLY_HEAD = struct.Struct(">IBBQ")
 _BINARY_HEAD = struct.Struct(">BI")
 _ARRAY_OF_3, _ARRAY_OF_4, _UINT16, _UINT64, _BINARY32 = 0x93, 0x94, 0xCD, 0xCF, 0xC6
-_ARRAY_MARKERS = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
 _COPY_BYTES_MAX = 16 * 1024
 _SMALL_FRAMES_MAX = 4
-_REQUEST_DEPTH_MAX = 3
 _REPLY_HEAD_LENGTH = _REPLY_HEAD.size - _LENGTH_BYTES
 _pack_reply_head = _REPLY_HEAD.pack
 _KINDS: dict[str, bytes] = {}
@@ -102,7 +101,7 @@ def decode_request(frame: bytes | bytearray, max_items: int) -> Any:
     try:
         if len(frame) <= GREETING_FRAME_BYTES:
             return msgpack.unpackb(frame)
-        return _BoundedDecoder(frame, max_items).decode()
+        return BoundedDecoder(frame, max_items).decode()
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise InvalidRequest(f"the frame is not a request in msgpack ({type(error).__name__})") from None
 
@@ -119,47 +118,6 @@ def decode_short_read(data: bytes) -> tuple[Any, ...] | None:
     except (ValueError, TypeError, msgpack.UnpackException, struct.error):
         pass
     return None
-
-
-class _BoundedDecoder:
-    """msgpack limits each array but not their sum, and one byte on the wire can cost 60 in memory."""
-
-    def __init__(self, frame: bytes | bytearray, max_items: int) -> None:
-        self._frame = frame
-        self._max_items = max_items
-        self._items_left = 2 * max_items + 64
-        self._unpacker = msgpack.Unpacker(max_buffer_size=len(frame), max_array_len=0, max_map_len=0)
-        self._unpacker.feed(frame)
-        self._cut_short = False
-
-    def decode(self) -> Any:
-        message = self._next(depth=1)
-        if not self._cut_short and self._unpacker.tell() != len(self._frame):
-            raise ValueError("bytes follow the message")
-        return message
-
-    def _next(self, depth: int) -> Any:
-        unpacker = self._unpacker
-        position = unpacker.tell()
-        if position == len(self._frame) or self._frame[position] not in _ARRAY_MARKERS:
-            return unpacker.unpack()
-        count = unpacker.read_array_header()
-        if depth == _REQUEST_DEPTH_MAX and count > self._max_items:
-            self._cut_short = True
-            return TooLong(count)
-        self._items_left -= count
-        if self._items_left < 0:
-            raise ValueError("too many items")
-        if depth == _REQUEST_DEPTH_MAX:
-            return [unpacker.unpack() for _ in range(count)]
-        return [self._next(depth + 1) for _ in range(count) if not self._cut_short]
-
-
-class TooLong:
-    """Stands for a list that was not worth decoding, so that its request alone can be refused."""
-
-    def __init__(self, count: int) -> None:
-        self.count = count
 
 
 class Reply:

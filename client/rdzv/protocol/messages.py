@@ -64,6 +64,10 @@ class Terms(NamedTuple):
         count = min(count, self.max_size)
         return count - count % self.multiple_of
 
+    def last_call_to_grow(self, size: int, waiting: int) -> float:
+        """How long a running group lets newcomers wait, in case more come."""
+        return 0 if size + waiting >= self.largest else self.last_call
+
     def describe_size(self) -> str:
         fixed = self.min_size == self.max_size
         size = f"size={self.min_size}" if fixed else f"size=({self.min_size}, {self.max_size})"

@@ -51,6 +51,19 @@ def parse_seconds(text: str) -> float:
     return number
 
 
+def token_in_file(path: str | os.PathLike[str]) -> str:
+    try:
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+            token = file.read().strip()
+    except OSError as error:
+        raise ValueError(f"cannot read the token file {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise ValueError(f"cannot read {path} as UTF-8 text") from None
+    if not token:
+        raise ValueError(f"{path} holds no token")
+    return token
+
+
 def integer(name: str, number: Any) -> int:
     """Takes NumPy's integers too."""
     if isinstance(number, bool) or not hasattr(number, "__index__"):

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 from rdzv import launchers
-from rdzv.protocol.endpoints import parse_endpoints
+from rdzv.protocol.endpoints import Endpoint, parse_endpoints
+from rdzv.protocol.messages import VERSION, Hello
 from rdzv.protocol.operations import check_arguments
 from rdzv.session.arguments import (
     DEFAULT_ENDPOINT,
@@ -16,10 +19,29 @@ from rdzv.session.arguments import (
     seconds,
     unless_default,
 )
-from rdzv.session.session import SessionOptions
-from rdzv.tls import TlsArgument, read_tls
+from rdzv.tls import Tls, TlsArgument, read_tls
 
 TTL, RECONNECT_GRACE = Default(15), Default(1)
+
+
+class SessionOptions(NamedTuple):
+    job: str
+    endpoints: list[Endpoint]
+    token: str | None
+    timeout: float
+    ttl: float = 15.0
+    reconnect_grace: float = 1.0
+    server_timeout: float = math.inf
+    workers_of: int = 0
+    on_wait: Callable[[str], object] | None = None
+    tls: Tls | None = None
+
+    def hello(self, session: bytes, attempt: int, resume: bool, address: str) -> Hello:
+        lease = (self.ttl, self.reconnect_grace)
+        return Hello(VERSION, self.job, session, attempt, resume, *lease, address, self.token, self.workers_of)
+
+    def __repr__(self) -> str:
+        return f"SessionOptions(job={self.job!r})"  # without the token
 
 
 def session_options(

@@ -11,10 +11,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.errors import (
     AuthError,
     Error,
@@ -34,9 +32,11 @@ from rdzv.protocol.framing import (
     request_frame,
     request_length,
 )
-from rdzv.protocol.messages import SESSION_LINGER_SECONDS, VERSION, Hello
+from rdzv.protocol.messages import SESSION_LINGER_SECONDS
 from rdzv.session.calls import Call, Calls, Detour
+from rdzv.session.liveness import Liveness
 from rdzv.session.news import News, RunCallback
+from rdzv.session.options import SessionOptions
 from rdzv.session.route import Route, TurnedAway
 from rdzv.tls import Tls
 
@@ -47,31 +47,8 @@ _PING = request_frame(0, 0, encode_request("ping"))
 _CANCEL = encode_request("cancel")
 _EXPLAIN = encode_request("explain")
 _EXPLAIN_SECONDS_MIN, _EXPLAIN_SECONDS_MAX = 2.0, 60.0
-_HEARTBEAT_SECONDS_MAX = 30.0
-_PONG_PATIENCE_SECONDS_MIN = 1.0
-_WELCOME_PATIENCE_SECONDS_MIN = 5.0
 _SLACK_SECONDS_MIN, _SLACK_SECONDS_MAX = 0.25, 2.0
 _GENERATIONS_REMEMBERED = 2
-
-
-class SessionOptions(NamedTuple):
-    job: str
-    endpoints: list[Endpoint]
-    token: str | None
-    timeout: float
-    ttl: float = 15.0
-    reconnect_grace: float = 1.0
-    server_timeout: float = math.inf
-    workers_of: int = 0
-    on_wait: Callable[[str], object] | None = None
-    tls: Tls | None = None
-
-    def hello(self, session: bytes, attempt: int, resume: bool, address: str) -> Hello:
-        lease = (self.ttl, self.reconnect_grace)
-        return Hello(VERSION, self.job, session, attempt, resume, *lease, address, self.token, self.workers_of)
-
-    def __repr__(self) -> str:
-        return f"SessionOptions(job={self.job!r})"  # without the token
 
 
 def _encryption(settings: Tls) -> Encryption:
@@ -101,16 +78,13 @@ class Session:
         self._output: list[bytes] = []
         self._reader = FrameReader()
         self._encryption = None if options.tls is None else _encryption(options.tls)
-        self._heartbeat = min(options.ttl / 3, options.server_timeout / 3, _HEARTBEAT_SECONDS_MAX)
+        self._liveness = Liveness(options.ttl, options.server_timeout)
 
         self._messages_sent = self._messages_received = self._bytes_sent = self._bytes_received = 0
         self._attempts = 0
-        self._connected = self._welcomed = self._established = False
+        self._connected = self._established = False
         self._frame_bytes_max = GREETING_FRAME_BYTES
         self._held_back: list[Call] = []  # until the welcome says how large a frame may be
-        self._sent_at = self._heard_at = 0.0
-        self._asked_at = math.inf  # when the greeting or ping went out that is still unanswered
-        self._out_of_touch_since = math.inf
 
     # From the caller
 
@@ -180,7 +154,7 @@ class Session:
         self._connected, self._reader = True, FrameReader()
         if self._encryption is not None:
             self._encryption.connection_made(self.route.endpoint)
-        self._asked_at = self._sent_at = now
+        self._liveness.asked_at = self._liveness.sent_at = now
         self.route.greeting(now)
         calls = list(self._calls.in_flight.values())
         # A request sent so long ago may have taken effect in a session that the server has since forgotten.
@@ -191,23 +165,23 @@ class Session:
         self._output.append(request_frame(0, 0, encode_request("hello", hello)))
         for call in calls:
             self._transmit(call, now)
-        self.wake_at = min(self.wake_at, self._next_liveness_check())
+        self.wake_at = min(self.wake_at, self._liveness.next_check_at)
 
     def connection_lost(self, error: OSError | None, now: float) -> float:
         """The connection, or the attempt at one, is over. Returns the seconds to wait before the next."""
-        self._connected = self._welcomed = False
-        self._asked_at = math.inf
+        self._connected = False
+        self._liveness.connection_ended()
         self._output.clear()
         self._held_back.clear()
         self._set_standby(False, now)
         if self._established:
-            self._out_of_touch_since = min(self._out_of_touch_since, now)
-            self.wake_at = min(self.wake_at, self._next_liveness_check())
+            self._liveness.lost_touch(now)
+            self.wake_at = min(self.wake_at, self._liveness.next_check_at)
         return self.route.failed(error, now)
 
     def receive(self, data: bytes, now: float) -> None:
         """Raises `ConnectionError` if the connection is of no more use."""
-        self._heard_at = now
+        self._liveness.heard_at = now
         if self._encryption is not None:
             data = self._decrypt(self._encryption, data)
         self._bytes_received += len(data)
@@ -226,12 +200,16 @@ class Session:
             self._connected = False
             text = f"{self.route.endpoint} answered, but it is not an rdzv server: check the endpoint's port"
             self.end(Unavailable(text, "refused"), failed=True)
-        if self._welcomed:
-            self._asked_at = self._out_of_touch_since = math.inf
+        if self._liveness.welcomed:
+            self._liveness.answered()
 
     def begin_detour(self) -> Detour | None:
         """If nothing is on its way in either direction. Until `end_detour`, the session must not be used."""
-        is_quiet = self._welcomed and self._asked_at == math.inf and not (self._output or self._reader.has_more)
+        is_quiet = (
+            self._liveness.welcomed
+            and self._liveness.asked_at == math.inf
+            and not (self._output or self._reader.has_more)
+        )
         return self._calls.begin_detour() if is_quiet and self._encryption is None else None
 
     def end_detour(self, detour: Detour, now: float) -> None:
@@ -239,7 +217,8 @@ class Session:
         self._messages_received += detour.answers
         self._bytes_sent += detour.bytes_sent
         self._bytes_received += detour.bytes_received
-        self._sent_at, self._heard_at = max(self._sent_at, detour.answered_at), max(self._heard_at, detour.answered_at)
+        if detour.answers:
+            self._liveness.sent_at = self._liveness.heard_at = detour.answered_at
         if call := self._calls.end_detour(detour):
             self._watch_over(call, now)
             call.sent_at = now
@@ -257,18 +236,19 @@ class Session:
                 self._on_deadline(call, now)
             elif call.explain_at <= now:
                 self._ask_why(call, now)
-        if now >= self._out_of_touch_since + self.options.server_timeout:
+        if now >= self._liveness.give_up_at:
             error = self.route.unavailable(self.options.server_timeout, now)
             self.end(error, "left", "it could not reach the server", failed=True)
             return
-        silent = now >= self._asked_at + self._patience()
+        silent = now >= self._liveness.reconnect_at
         if silent:
-            self._connected = self._welcomed = False
-            self._asked_at = math.inf
-        elif now >= self._next_heartbeat():
-            self._ping(now)
+            self._connected = False
+            self._liveness.connection_ended()
+        elif now >= self._liveness.heartbeat_at:
+            self._output.append(_PING)
+            self._liveness.pinged(now)
         deadlines = (min(call.deadline, call.explain_at) for call in self._calls.in_flight.values())
-        self.wake_at = min(self._next_liveness_check(), min(deadlines, default=math.inf))
+        self.wake_at = min(self._liveness.next_check_at, min(deadlines, default=math.inf))
         if silent:
             raise TimeoutError
 
@@ -293,7 +273,7 @@ class Session:
         if not self._connected:
             return
         length = request_length(call.operation.encoded)
-        if not self._welcomed and (self._held_back or length > GREETING_FRAME_BYTES):
+        if not self._liveness.welcomed and (self._held_back or length > GREETING_FRAME_BYTES):
             self._held_back.append(call)
         elif length > self._frame_bytes_max:
             fact = f"the size of the {call.operation.name} request is {length}"
@@ -301,7 +281,7 @@ class Session:
             self._finish(call, None, LimitError(f"{fact}, past {limit}"))
         else:
             self._output.append(request_frame(call.id, call.lane, call.operation.encoded))
-            self._sent_at, call.sent_at = now, min(call.sent_at, now)
+            self._liveness.sent_at, call.sent_at = now, min(call.sent_at, now)
             if call.expired:
                 self._cancel(call)
 
@@ -311,7 +291,7 @@ class Session:
 
     def _ask_why(self, call: Call, now: float) -> None:
         call.explain_at = now + min(now - call.started_at, _EXPLAIN_SECONDS_MAX)
-        if self._welcomed:
+        if self._liveness.welcomed:
             self._output.append(request_frame(call.id, call.lane, _EXPLAIN))
         else:
             self._tell_holdup(f"waiting for a server: {self.route.trouble(now)[1]}")
@@ -366,11 +346,11 @@ class Session:
             self._on_ended(payload[0], error_from_wire(payload[1]))
 
     def _on_welcome(self, frame_bytes_max: int, now: float) -> None:
-        self._welcomed = self._established = True
-        self._asked_at = math.inf
+        self._liveness.welcomed = self._established = True
+        self._liveness.answered()
         self._frame_bytes_max, self._reader.max_bytes = frame_bytes_max, 2**32
         self.route.reached(now)
-        self.wake_at = min(self.wake_at, self._next_heartbeat())
+        self.wake_at = min(self.wake_at, self._liveness.heartbeat_at)
         held_back, self._held_back = self._held_back, []
         for call in held_back:
             if self._calls.in_flight.get(call.id) is call:
@@ -388,28 +368,3 @@ class Session:
         self._calls.forget_generation(generation)
         for number in sorted(self._news)[: -_GENERATIONS_REMEMBERED - 1]:
             del self._news[number]
-
-    # Liveness
-
-    def _ping(self, now: float) -> None:
-        self._output.append(_PING)
-        self._sent_at = now
-        self._asked_at = min(self._asked_at, now)
-        self._out_of_touch_since = min(self._out_of_touch_since, now)
-
-    def _next_heartbeat(self) -> float:
-        """The server must hear from us, and we from it."""
-        if not self._welcomed:
-            return math.inf
-        quiet_since = self._sent_at if self._asked_at < math.inf else min(self._sent_at, self._heard_at)
-        return quiet_since + self._heartbeat
-
-    def _patience(self) -> float:
-        return max(self._heartbeat, _PONG_PATIENCE_SECONDS_MIN if self._welcomed else _WELCOME_PATIENCE_SECONDS_MIN)
-
-    def _next_liveness_check(self) -> float:
-        return min(
-            self._next_heartbeat(),
-            self._asked_at + self._patience(),
-            self._out_of_touch_since + self.options.server_timeout,
-        )

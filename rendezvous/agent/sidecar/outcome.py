@@ -9,7 +9,7 @@ import rdzv
 import rdzv.aio
 from rdzv.aio.link import Link
 from rdzv.session import parting
-from rdzv.session.session import SessionOptions
+from rdzv.session.options import SessionOptions
 from rdzv.session.status_operations import look
 
 _SECOND_LOOK_SECONDS = 2.0

@@ -6,13 +6,12 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from torch.distributed.elastic.rendezvous.api import RendezvousParameters
 
 from rdzv import launchers
-from rdzv.session.arguments import parse_seconds
+from rdzv.session.arguments import parse_seconds, token_in_file
 from rdzv.tls import Tls
 
 log = logging.getLogger("rdzv")
@@ -32,13 +31,6 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _token(path: str) -> str:
-    try:
-        return Path(path).expanduser().read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise ValueError(f"cannot read {path} as UTF-8 text ({type(error).__name__})") from None
-
-
 # Each key of --rdzv-conf: how to read it, and the argument of `join` that it sets, if any.
 KEYS: dict[str, tuple[Callable[[str], object], str | None]] = {
     "join_timeout": (parse_seconds, "timeout"),
@@ -52,7 +44,7 @@ KEYS: dict[str, tuple[Callable[[str], object], str | None]] = {
     "is_host": (str, None),
     "store_type": (str, None),
     "store": (_store_mode, None),
-    "token_file": (_token, "token"),
+    "token_file": (token_in_file, "token"),
     "tls_ca": (str, None),
     "tls_cert": (str, None),
     "tls_key": (str, None),

@@ -122,8 +122,7 @@ class Handler(api.RendezvousHandler):
             self._newcomers_since = None
             return False
         self._newcomers_since = self._newcomers_since or time.monotonic()
-        full = group.size + group.waiting >= self._terms.largest
-        return full or time.monotonic() - self._newcomers_since >= self._terms.last_call
+        return time.monotonic() - self._newcomers_since >= self._terms.last_call_to_grow(group.size, group.waiting)
 
     def _pass_exit_barrier(self) -> None:
         assert self._group is not None

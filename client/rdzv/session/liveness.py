@@ -1,0 +1,56 @@
+"""When a session must send a heartbeat, and when its server has been silent for too long."""
+
+from __future__ import annotations
+
+import math
+
+_HEARTBEAT_SECONDS_MAX = 30.0
+_PONG_PATIENCE_SECONDS_MIN = 1.0
+_WELCOME_PATIENCE_SECONDS_MIN = 5.0
+
+
+class Liveness:
+    __slots__ = ("_heartbeat", "_server_timeout", "asked_at", "heard_at", "out_of_touch_since", "sent_at", "welcomed")
+
+    def __init__(self, ttl: float, server_timeout: float) -> None:
+        self._heartbeat = min(ttl / 3, server_timeout / 3, _HEARTBEAT_SECONDS_MAX)
+        self._server_timeout = server_timeout
+        self.welcomed = False  # on the present connection
+        self.sent_at = self.heard_at = 0.0
+        self.asked_at = math.inf  # when the greeting or ping went out that is still unanswered
+        self.out_of_touch_since = math.inf
+
+    @property
+    def heartbeat_at(self) -> float:
+        """The server must hear from us, and we from it."""
+        if not self.welcomed:
+            return math.inf
+        quiet_since = self.sent_at if self.asked_at < math.inf else min(self.sent_at, self.heard_at)
+        return quiet_since + self._heartbeat
+
+    @property
+    def reconnect_at(self) -> float:
+        least = _PONG_PATIENCE_SECONDS_MIN if self.welcomed else _WELCOME_PATIENCE_SECONDS_MIN
+        return self.asked_at + max(self._heartbeat, least)
+
+    @property
+    def give_up_at(self) -> float:
+        return self.out_of_touch_since + self._server_timeout
+
+    @property
+    def next_check_at(self) -> float:
+        return min(self.heartbeat_at, self.reconnect_at, self.give_up_at)
+
+    def pinged(self, now: float) -> None:
+        self.sent_at = now
+        self.asked_at = min(self.asked_at, now)
+        self.lost_touch(now)
+
+    def answered(self) -> None:
+        self.asked_at = self.out_of_touch_since = math.inf
+
+    def lost_touch(self, now: float) -> None:
+        self.out_of_touch_since = min(self.out_of_touch_since, now)
+
+    def connection_ended(self) -> None:
+        self.welcomed, self.asked_at = False, math.inf
