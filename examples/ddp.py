@@ -1,4 +1,4 @@
-"""Hand off to gloo and train with DistributedDataParallel. Run `python examples/ddp.py 4` four times."""
+"""Hand off to gloo and train with DDP. Start `rdzv-server`, then run `python examples/ddp.py 4` in four terminals."""
 
 import sys
 

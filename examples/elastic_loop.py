@@ -1,4 +1,4 @@
-"""Elastic training with no launcher. Start `rdzv-server`, run `python examples/elastic_loop.py CHECKPOINT` two to
+"""Elastic training with no launcher. Start `rdzv-server`, run `python examples/elastic_loop.py CHECKPOINT` three or
 four times at once, and kill one."""
 
 import sys

@@ -1,4 +1,5 @@
-/* An ordinary MPI program:  mpicc mpi_allreduce.c -o allreduce && rdzv run --mpi --nproc-per-node 3 -- ./allreduce */
+/* An ordinary MPI program. Build it with MPICH's compiler, which is mpicc.mpich on Debian:
+ *   mpicc mpi_allreduce.c -o allreduce && rdzv run --mpi --nproc-per-node 3 -- ./allreduce */
 #include <mpi.h>
 #include <stdio.h>
 

@@ -6,6 +6,7 @@ rdzv status bert-7
 """
 
 import asyncio
+import math
 import sys
 from contextlib import suppress
 
@@ -17,7 +18,8 @@ async def main(size: int) -> None:
     stragglers = [size * percent // 100 for percent in (57, 15, 82)]
 
     async def join(index: int) -> rdzv.aio.Group:
-        return await rdzv.aio.join("bert-7", size=size, name=f"agent-{index}", host=f"node{index}", slots=8, ttl=600)
+        name, host = f"agent-{index}", f"node{index}"
+        return await rdzv.aio.join("bert-7", size=size, name=name, host=host, slots=8, ttl=600, timeout=math.inf)
 
     async def train(group: rdzv.aio.Group) -> None:
         for step in range(3):
@@ -38,4 +40,4 @@ async def main(size: int) -> None:
 if __name__ == "__main__":
     raise_descriptor_limit()
     with suppress(KeyboardInterrupt):
-        asyncio.run(main(int(sys.argv[1])))
+        asyncio.run(main(int(sys.argv[1]) if len(sys.argv) > 1 else 4000))
