@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from functools import partial
 from statistics import median, quantiles
 
@@ -21,6 +20,7 @@ from loadtest.side_by_side.driver import Driver
 
 _GET_TARGET, _IMPORT_MS_TARGET, _BARRIER_MS_TARGET = 1.5, 50, 100
 _STORMS_A_RUN = 4
+_BEFORE_A_GET = {"get": "a `get`", "set": "a `set`", "pause": "a pause of 30 ms"}
 
 _IMPORT = "import time; began = time.perf_counter(); import rdzv; print(time.perf_counter() - began)"
 _GETS = """
@@ -29,13 +29,15 @@ endpoint, between = sys.argv[1:]
 {open_store}
 store.set("key", "value")
 took = []
-for _ in range(3000):
+for _ in range(100 if between == "pause" else 3000):
     began = time.perf_counter()
     value = store.get("key")
     took.append(time.perf_counter() - began)
     assert value == b"value"
     if between == "set":
         store.set("other", "value")
+    elif between == "pause":
+        time.sleep(0.03)
 print(sorted(took)[len(took) // 2])
 """
 _OPEN_NATIVE = "import rdzv; store = rdzv.Store('job', endpoint=endpoint)"
@@ -60,30 +62,35 @@ asyncio.run(main())
 def benchmark(runs: int, hosts: int = 4000) -> Figures:
     prepare_for(hosts)
     imports = [1000 * float(subprocess.check_output([sys.executable, "-c", _IMPORT])) for _ in range(runs)]
-    cases: dict[str, Callable[[], float]] = {
-        f"{what} on {name}, µs": partial(_get_microseconds, name == "rdzv", between)
-        for what, between in (("A `get` after a `get`", ""), ("A `get` after a `set`", "set"))
-        for name in ("rdzv", "TCPStore")
+    cases = {
+        (between, is_native): partial(_get_microseconds, is_native, between)
+        for between in _BEFORE_A_GET
+        for is_native in (True, False)
     }
     gets = in_turn(cases, runs)
     barriers = [took for _ in range(runs * _STORMS_A_RUN) for took in _barrier_milliseconds(hosts)]
     percentile = quantiles(barriers, n=100, method="inclusive")[98] if len(barriers) > 1 else barriers[0]
     rows = [
         ("`import rdzv`, ms", spread(imports, 0)),
-        *((name, spread(samples, 0)) for name, samples in gets.items()),
+        *(
+            (
+                f"A `get` after {what}, µs",
+                f"{spread(gets[between, True], 0)}; TCPStore {spread(gets[between, False], 0)}",
+            )
+            for between, what in _BEFORE_A_GET.items()
+        ),
         (
             f"A barrier of 4 while {hosts} hosts start, ms",
             f"median {median(barriers):.0f}, 99th percentile {percentile:.0f}, "
             f"worst of {len(barriers)} {max(barriers):.0f}",
         ),
     ]
-    native, stock, native_mixed, stock_mixed = map(median, gets.values())
-    return table(("Work", "Result"), rows), {
-        **at_most("the ms of an import", median(imports), _IMPORT_MS_TARGET),
-        **at_most("a `get` after a `get` over TCPStore's", native / stock, _GET_TARGET),
-        **at_most("a `get` after a `set` over TCPStore's", native_mixed / stock_mixed, _GET_TARGET),
-        **at_most("the ms of the small job's 99th percentile", percentile, _BARRIER_MS_TARGET),
-    }
+    verdicts = at_most("the ms of an import", median(imports), _IMPORT_MS_TARGET)
+    for between, what in _BEFORE_A_GET.items():
+        ratio = median(gets[between, True]) / median(gets[between, False])
+        verdicts |= at_most(f"a `get` after {what} over TCPStore's", ratio, _GET_TARGET)
+    verdicts |= at_most("the ms of the small job's 99th percentile", percentile, _BARRIER_MS_TARGET)
+    return table(("Work", "Result"), rows), verdicts
 
 
 def _get_microseconds(is_native: bool, between: str) -> float:

@@ -23,7 +23,12 @@ _IDLE_PERCENT_TARGET, _GROWTH_MEGABYTES_TARGET = 5, 100
 
 def benchmark(runs: int, hosts: int = 4000, heartbeat: float = native_scripts.TTL_SECONDS / 3) -> Figures:
     prepare_for(hosts)
-    barriers = in_turn({"rdzv": partial(_native_barrier, hosts), "TCPStore": partial(_stock_barrier, hosts)}, runs)
+    cases: dict[str, Callable[[], Cost]] = {
+        "rdzv": partial(_native_barrier, hosts),
+        "rdzv, with no two requests alike": partial(_native_barrier, hosts, in_step=False),
+        "TCPStore": partial(_stock_barrier, hosts),
+    }
+    barriers = in_turn(cases, runs)
     idle = [_idle_percent(hosts, heartbeat) for _ in range(runs)]
     collectives = {
         name: [_growth_megabytes(hosts, scripts) for _ in range(runs)]
@@ -32,11 +37,11 @@ def benchmark(runs: int, hosts: int = 4000, heartbeat: float = native_scripts.TT
 
     rows = []
     for name, costs in barriers.items():
-        rows.append((f"A barrier on {name}, ms", spread([1000 * cost.seconds for cost in costs], 1)))
-        rows.append(("... of its server's CPU, ms", spread([1000 * cost.server_cpu for cost in costs], 1)))
+        cpu = f"server CPU {1000 * typical(costs).server_cpu:.0f}, driver CPU {1000 * typical(costs).driver_cpu:.0f}"
+        rows.append((f"A barrier on {name}, ms", f"{spread([1000 * cost.seconds for cost in costs], 0)}; {cpu}"))
     rows.append(("Idle members, % of a core", spread(idle, 1)))
     rows += [(f"The server's growth in {name}, MB", spread(growths, 1)) for name, growths in collectives.items()]
-    native, stock = map(typical, barriers.values())
+    native, _, stock = map(typical, barriers.values())
     verdicts = at_most("a barrier's time over TCPStore's", native.seconds / stock.seconds, 1 + _NOISE)
     verdicts |= at_most("idle members' % of a core", median(idle), _IDLE_PERCENT_TARGET)
     for name, growths in collectives.items():
@@ -44,11 +49,17 @@ def benchmark(runs: int, hosts: int = 4000, heartbeat: float = native_scripts.TT
     return table((f"{hosts} members", "Result"), rows), verdicts
 
 
-def _native_barrier(hosts: int) -> Cost:
+def _native_barrier(hosts: int, in_step: bool = True) -> Cost:
+    """Members that have made as many calls send the same bytes, which the server decodes once."""
+
+    def scripts(number: int) -> list[Script]:
+        if in_step:
+            return [[native_scripts.call(2 + number, "barrier", "default", [])]] * hosts
+        return [[native_scripts.call(2 + number + host, "barrier", "default", [])] for host in range(hosts)]
+
     with native_server() as server, Driver(server.port, hosts) as driver:
         driver.run(native_scripts.joins(hosts))
-        steps = [native_scripts.call(2 + number, "barrier", "default", []) for number in range(_BARRIERS)]
-        return typical([cost_of(server, driver, [[step]] * hosts) for step in steps])
+        return typical([cost_of(server, driver, scripts(number)) for number in range(_BARRIERS)])
 
 
 def _stock_barrier(hosts: int) -> Cost:

@@ -24,7 +24,7 @@ _LINES: dict[str, tuple[Callable[[int], Cost], tuple[int, ...]]] = {
     _RDZV: (on_rdzv, _SIZES),
     "TCPStore, O(n) recipe": (on_stock, _SIZES),
     "TCPStore, one-request barrier": (partial(on_stock, recipe=stock_scripts.linear_with_barrier), _SIZES),
-    "TCPStore, old O(n²) recipe": (partial(on_stock, recipe=stock_scripts.quadratic), _SIZES[:2]),
+    "TCPStore, old O(n²) recipe": (partial(on_stock, recipe=stock_scripts.quadratic), _SIZES[:2]),  # then minutes
 }
 _C10D_RUNS_MAX = 3  # each takes most of a minute
 
@@ -47,8 +47,10 @@ def benchmark(runs: int) -> Figures:
         (name, *(spread([1000 * each for each in line[hosts]], 0) if hosts in line else "" for hosts in _SIZES))
         for name, line in lines.items()
     ]
-    for name in list(_LINES)[:2]:
-        cpu = (f"{1e6 * typical(costs[name, hosts]).server_cpu / hosts:.0f}" for hosts in _SIZES)
+    for name, (_, sizes) in _LINES.items():
+        cpu = (
+            f"{1e6 * typical(costs[name, hosts]).server_cpu / hosts:.0f}" if hosts in sizes else "" for hosts in _SIZES
+        )
         rows.append((f"{name}: server CPU, µs a host", *cpu))
     peaks = {hosts: max(cost.server_peak_bytes for cost in costs[_RDZV, hosts]) / 1e6 for hosts in _SIZES}
     rows.append((f"{_RDZV}: server peak, MB", *(f"{peak:.0f}" for peak in peaks.values())))
@@ -56,9 +58,9 @@ def benchmark(runs: int) -> Figures:
     def growth(of: Callable[[Cost], float]) -> float:
         return median(map(of, costs[_RDZV, _LARGE])) / _LARGE / (median(map(of, costs[_RDZV, _SMALL])) / _SMALL)
 
-    sizes = f"at {_LARGE} over that at {_SMALL}"
+    span = f"at {_LARGE} over that at {_SMALL}"
     return f"{table(('Time, ms', *(f'{hosts} hosts' for hosts in _SIZES)), rows)}\n\nThe plot is in {_PLOT}.", {
-        **at_most(f"a host's time {sizes}", growth(lambda cost: cost.seconds), _GROWTH_TARGET),
-        **at_most(f"a host's CPU time {sizes}", growth(lambda cost: cost.server_cpu), _GROWTH_TARGET),
+        **at_most(f"a host's time {span}", growth(lambda cost: cost.seconds), _GROWTH_TARGET),
+        **at_most(f"a host's CPU time {span}", growth(lambda cost: cost.server_cpu), _GROWTH_TARGET),
         **at_most(f"the server's MB at {_LARGE}", peaks[_LARGE], _MEGABYTES_TARGET),
     }

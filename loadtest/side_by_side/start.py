@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import socket
 from functools import partial
+from timeit import timeit
 
 from loadtest.figures import Figures, at_most, spread, table
 from loadtest.run import prepare_for
@@ -10,7 +12,8 @@ from loadtest.side_by_side import native_scripts, stock_scripts
 from loadtest.side_by_side.contenders import in_turn, on_bare_server, on_rdzv, on_stock, on_tcpstore_port, typical
 
 _NATIVE_TARGET, _PORT_TARGET = 0.75, 1.25
-_DRIVER_SHARE_MAX = 0.9
+_DRIVER_SHARE_MAX = 0.75
+_LOOK_UP_MICROSECONDS_MAX = 10
 _STARTS_A_RUN = 3  # each is over so soon that one neighbour on the machine can spoil it
 
 
@@ -43,4 +46,10 @@ def benchmark(runs: int, hosts: int = 4000) -> Figures:
         **at_most("rdzv's CPU time over TCPStore's", native.server_cpu / stock.server_cpu, _NATIVE_TARGET),
         **at_most("the port's time over TCPStore's", port.seconds / stock.seconds, _PORT_TARGET),
         **at_most("the time with no work over that with a real server", driver_share, _DRIVER_SHARE_MAX),
+        **at_most("the µs of TCPStore's name look-up for a host", _look_up_microseconds(), _LOOK_UP_MICROSECONDS_MAX),
     }
+
+
+def _look_up_microseconds() -> float:
+    """It makes one for each connection, and a slow one would flatter rdzv. Here the hosts file answers."""
+    return 1000 * timeit(partial(socket.getnameinfo, ("127.0.0.1", 1), socket.NI_NUMERICSERV), number=1000)

@@ -19,6 +19,7 @@ from rdzv.protocol.messages import Terms
 from rendezvous.agent.failures import Failure
 from rendezvous.agent.output import Console
 from rendezvous.agent.watch import Watch
+from rendezvous.core.wording import counted
 
 _LEAVE_SECONDS = 1.0
 
@@ -145,6 +146,6 @@ def _describe_start(group: rdzv.aio.Group) -> str:
     workers = f"worker {first}" if first == last else f"workers {first}-{last}"
     restarts = f", after {group.restarts} restart{'s' * (group.restarts > 1)}" if group.restarts else ""
     return (
-        f"generation {group.generation} of job {group.job!r}: rank {group.rank} of {group.size} hosts, "
+        f"generation {group.generation} of job {group.job!r}: rank {group.rank} of {counted(group.size, 'host')}, "
         f"starting {workers} of {group.world_size}{restarts}"
     )

@@ -19,6 +19,7 @@ from rdzv.tls import read_tls
 from rendezvous.cli.common import NOT_ALLOWED, REFUSED, UNAVAILABLE, USAGE, exit_code
 from rendezvous.core.access import is_job_token
 from rendezvous.core.limits import RESERVED_DESCRIPTORS
+from rendezvous.core.wording import counted
 
 
 class Finding(NamedTuple):
@@ -139,7 +140,10 @@ class Checkup:
                 text, mend = "it is a job's token", "pass --job with the name of that job"
             return Finding("token", text, mend, NOT_ALLOWED)
         if isinstance(error, rdzv.AuthError):
-            return Finding("TLS", text, "make the --tls options here agree with those of the server", NOT_ALLOWED)
+            mend = "make the --tls options here agree with those of the server"
+            if "RDZV_TLS_SERVER_NAME" in text:
+                mend = "use a name from the server's certificate, in the endpoint or in RDZV_TLS_SERVER_NAME"
+            return Finding("TLS", text, mend, NOT_ALLOWED)
         if isinstance(error, rdzv.InvalidRequest):
             return Finding("version", text, "install the same rdzv here and on the server", REFUSED)
         if "is not active" in text:
@@ -173,7 +177,7 @@ def _check_address(given: str | None, reached: _Reached) -> Finding:
 
 def _check_limits(facts: dict[str, Any], size: int) -> Iterator[Finding]:
     needed = size + facts["connections"] - 1 + RESERVED_DESCRIPTORS
-    text = f"the server may open {facts['descriptors']}, and needs {needed} with {size} more clients"
+    text = f"the server may open {facts['descriptors']}, and needs {needed} with {counted(size, 'more client')}"
     if needed > facts["descriptors"]:
         mend = f"raise its hard limit to {needed} or more: ulimit -Hn, or LimitNOFILE under systemd"
         yield Finding("descriptors", text, mend, REFUSED)

@@ -96,7 +96,10 @@ def _settings_from(given: dict[str, tuple[Any, str]]) -> Settings:
     except ValidationError as error:
         problem = error.errors()[0]
         source = f"{given[str(problem['loc'][0])][1]}: " if problem["loc"] else ""
-        raise click.UsageError(source + problem["msg"].removeprefix("Value error, ")) from None
+        text = problem["msg"].removeprefix("Value error, ")
+        if problem["type"].startswith("byte_size"):
+            text = f"{problem['input']!r} is no size, such as 1000000, 16MiB or 2GB"
+        raise click.UsageError(source + text) from None
 
 
 async def _serve_until_signal(server: Server) -> None:

@@ -49,7 +49,7 @@ class Access:
         if self._token is None or self.opens_all(token):
             return True
         if token is None:
-            raise AuthError("the server needs a token: pass token=, or set RDZV_TOKEN")
+            raise AuthError("the server needs a token: set RDZV_TOKEN, or pass token= or --token-file")
         parts = _JOB_TOKEN.fullmatch(token)
         if parts is None:
             raise AuthError("the server did not accept the token")

@@ -21,7 +21,7 @@ from rendezvous.core.rounds import describe_absentee
 from rendezvous.core.seating import seat_members
 from rendezvous.core.sessions import OK, Holdup, Request, Session
 from rendezvous.core.spares import WaitingCount, tell_standby
-from rendezvous.core.wording import DETAILED_MEMBERS, listing, quote
+from rendezvous.core.wording import DETAILED_MEMBERS, counted, listing, quote
 
 if TYPE_CHECKING:
     from rendezvous.core.jobs import Job
@@ -128,6 +128,8 @@ class Membership:
         if absent:
             seats = listing(map(describe_absentee, absent), len(self._awaited), separator="\n  ")
             text += f"; seats are kept for:\n  {seats}"
+        elif self._last_call_ends_at is not None and self._last_call_ends_at > self._context.now:
+            text += f"; the last call for more ends in {self._last_call_ends_at - self._context.now:.1f} s"
         return Holdup(text, missing, absent)
 
     def close(self, request: Request, member: Member) -> None:
@@ -355,7 +357,7 @@ class Membership:
         self.seated, self.last_ranks, seat = seat_members(
             generation, size, lobby, self.last_ranks, survivors, self.restarts
         )
-        self._awaited = self.seated.copy()
+        self._awaited = dict(zip(self.last_ranks, generation.members, strict=True))  # by rank, as they are listed
 
         self.onlookers.sealed(generation)
         lobby.forget_past()
@@ -365,8 +367,8 @@ class Membership:
         self.lateness.keep_only(self.seated)
         self.job.log(
             "generation_sealed",
-            f"generation {generation.number} sealed with {size} members, "
-            f"{seat.world_size} workers and {len(lobby)} spares",
+            f"generation {generation.number} sealed with {counted(size, 'member')}, "
+            f"{counted(seat.world_size, 'worker')} and {counted(len(lobby), 'spare')}",
         )
         if seat.warning:
             self.job.log("address_warning", seat.warning, logging.WARNING)

@@ -20,6 +20,10 @@ def who(profile: Profile) -> str:
     return f"{profile.name!r} on {profile.host}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def listing(items: Iterable[str], count: int, shown: int = DETAILED_MEMBERS, separator: str = ", ") -> str:
     text = separator.join(islice(items, shown))
     return text if count <= shown else f"{text} and {count - shown} more"

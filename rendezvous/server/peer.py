@@ -69,7 +69,7 @@ class PeerConnection(asyncio.Protocol):
         driver = self._driver
         now, batch = driver.begin_serving(), driver.core.batch
         reply_bytes_max = batch.reply_bytes + REPLY_BYTES_A_TURN
-        served, ends_at = 0, 0.0
+        served, ends_at, has_just_waited = 0, 0.0, not self._reading
         while has_more := self._serve_next(now):
             served += 1
             if served == _REQUESTS_A_TURN or batch.reply_bytes > reply_bytes_max:
@@ -80,7 +80,7 @@ class PeerConnection(asyncio.Protocol):
                 break
         if not self.serving:
             return
-        if has_more or batch.reply_bytes > reply_bytes_max or driver.is_congested:
+        if has_more or batch.reply_bytes > reply_bytes_max or (driver.is_congested and not has_just_waited):
             self.wait_for_turn()
         elif not self._reading:
             self._set_reading(True)

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from rendezvous.core import Core
+from rendezvous.core.wording import counted
 from rendezvous.journal import Journal, Storage, StorageLost
 from rendezvous.server.complaints import Complaints
 from rendezvous.server.driver import Driver, log
@@ -72,7 +73,7 @@ class Role:
     async def _serve_term(self, storage: Storage) -> NoReturn:
         journal, core = Journal(storage), self._new_core()
         core.restore(await journal.load(), now=0)
-        found = f"{len(core.jobs.by_name)} jobs and {len(core.sessions)} sessions"
+        found = f"{counted(len(core.jobs.by_name), 'job')} and {counted(len(core.sessions), 'session')}"
         log.info("active, with %s from %s", found, storage.name, extra={"event": "active"})
         driver = self.driver = Driver(core, journal, self._complaints)
         self.is_standby = False

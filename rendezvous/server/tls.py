@@ -16,7 +16,9 @@ from rdzv.protocol.framing import Reply
 from rdzv.protocol.tls import HANDSHAKE_START, TlsChannel, describe_error
 from rendezvous.server.system import describe_peer
 
-_NEEDS_TLS = AuthError("the server needs TLS: pass tls=, or set RDZV_TLS_CA, or RDZV_TLS=1 for the system's CAs")
+_NEEDS_TLS = AuthError(
+    "the server needs TLS: set RDZV_TLS_CA, or RDZV_TLS=1 for the system's CAs, or pass tls= or --tls-ca"
+)
 
 
 class TlsConnection(asyncio.Protocol):

@@ -1,6 +1,7 @@
 """A run of brief calls uses the socket from the caller's own thread. Nothing but its speed may show that."""
 
 import itertools
+import math
 import sys
 import threading
 from contextlib import contextmanager, suppress
@@ -9,6 +10,7 @@ import pytest
 
 import rdzv
 from rdzv.blocking import link, loan
+from rdzv.session import liveness
 from tests.support.waiting import PATIENCE, in_background, join_all, parked, wait_until
 
 
@@ -20,6 +22,7 @@ def every_call_is_brief(monkeypatch):
 
 @pytest.fixture
 def loans_last(monkeypatch):
+    monkeypatch.setattr(liveness.Liveness, "heartbeat_at", math.inf)  # frames are counted
     monkeypatch.setattr(link, "_IDLE_LOAN_SECONDS", PATIENCE)
 
 
@@ -37,7 +40,7 @@ def at_step(number, action):
     steps, reached = itertools.count(), []
 
     def trace(frame, event, argument):
-        if frame.f_code.co_name not in ("carry", "_exchange", "note_answer"):
+        if frame.f_code.co_name not in ("carry", "_exchange", "begin", "note_answer"):
             return None
         frame.f_trace_opcodes = True
         if event == "opcode" and next(steps) == number:
@@ -120,6 +123,21 @@ def test_a_signal_handler_may_call_the_client_at_any_instruction(proxy, loans_la
             if not reached:
                 break
         assert (step > 50, store.add("by the handler", 0), proxy.connections) == (True, step, 1)
+
+
+def test_no_request_goes_out_twice_wherever_its_caller_is_held_up(proxy, loans_last, monkeypatch):
+    """A `compare_set` that has failed would get a second chance, of which its caller would never hear."""
+    monkeypatch.setattr(loan, "_RECALL_SECONDS", 0.001)
+    with rdzv.Store("job", endpoint=proxy.endpoint) as store:
+        for step in itertools.count():
+            borrow(store)
+            sent = proxy.frames["up"]
+            with at_step(step, lambda: store.check([])) as reached:
+                assert store.compare_set("lock", "free", "mine") == (False, None)
+            store.check([])
+            assert proxy.frames["up"] - sent == 2 + len(reached)
+            if not reached:
+                break
 
 
 def test_heartbeats_go_on_while_a_handler_keeps_the_borrower(proxy):

@@ -210,3 +210,16 @@ def test_under_any_churn_ranks_are_sound_causes_agree_and_the_job_recovers(terms
         member.bye()
     world.advance(100_000)
     assert (world.core.used_bytes, world.core.sessions, list(world.rows)) == (0, {}, [("retired", "job")])
+
+
+def test_kept_seats_are_listed_by_rank_whatever_the_order_of_arrival(world):
+    members = [world.applicant(name, 4) for name in "dcba"]
+    waiting = members[-1].rejoin()
+    world.advance(1)
+    assert [absentee.rank for absentee in waiting.cancel().error.absent] == [1, 2, 3]
+
+
+def test_those_who_wait_out_the_last_call_are_told_so(world):
+    first, _ = (world.applicant(name, (2, 8), last_call=30) for name in "ab")
+    world.advance(10)
+    assert str(first.joining.cancel().error).endswith("; the last call for more ends in 20.0 s")

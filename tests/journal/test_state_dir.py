@@ -209,3 +209,9 @@ def test_a_full_disk_acknowledges_nothing_and_service_resumes_with_room(processe
             os.unlink(f"/proc/{server.pid}/root{folder}/ballast")
             waiting.result(PATIENCE)
         assert group.store.get("small") == b"value"
+
+
+def test_a_connection_is_read_again_after_each_wait_for_a_journal_that_stays_behind(folder, monkeypatch):
+    monkeypatch.setattr("rendezvous.server.driver._BACKLOG_BYTES_MAX", -1)
+    with rendezvous.serve(state_dir=folder) as server, Wire(server.port).greet() as wire:
+        assert [wire.call("add", 0, "count", 1) for _ in range(3)] == [["ok", count] for count in (1, 2, 3)]

@@ -85,7 +85,7 @@ def test_a_token_file_may_have_a_byte_order_mark_and_crlf(processes, tmp_path):
     [
         (["--host", "0.0.0.0"], {}, "give a token (--token-file or RDZV_TOKEN), or pass --insecure"),
         (["--port", "http"], {}, "--port: Input should be a valid integer"),
-        (["--max-job-bytes", "lots"], {}, "--max-job-bytes: could not parse"),
+        (["--max-job-bytes", "lots"], {}, "--max-job-bytes: 'lots' is no size, such as"),
         ([], {"RDZV_SERVER_PORT": "70000"}, "RDZV_SERVER_PORT: Input should be less than or equal to 65535"),
         (["--token-file", "absent"], {}, "token file absent: No such file"),
         (["--etcd-prefix", "/mine"], {}, "--etcd-prefix needs --etcd"),

@@ -2,6 +2,7 @@
 
 import struct
 from contextlib import suppress
+from itertools import islice
 
 import pytest
 from hypothesis import given
@@ -55,6 +56,30 @@ def test_all_19_requests_parse_the_same_when_split_at_any_byte():
 @given(st.lists(st.integers(0, len(STREAM))))
 def test_or_at_several(cuts):
     assert parsed(sorted(cuts)) == parsed([])
+
+
+@given(st.lists(st.tuples(st.integers(1, 40), st.integers(0, 2)), max_size=60))
+def test_or_when_the_parsing_lags_behind_the_reads(steps):
+    reader, commands, fed = CommandReader(Limits().tcpstore_bounds), [], 0
+    for length, count in steps:
+        if data := STREAM[fed : fed + length]:
+            reader.feed(data)
+        fed += length
+        commands += islice(iter(reader.next_command, None), count)
+    commands += iter(reader.next_command, None)
+    whole = CommandReader(Limits().tcpstore_bounds)
+    whole.feed(STREAM[: fed or 1])
+    assert commands == list(iter(whole.next_command, None))
+
+
+def test_a_value_that_trickles_in_is_not_looked_at_until_it_is_whole(monkeypatch):
+    reader, waits, wait = CommandReader(Limits().tcpstore_bounds), [], CommandReader._wait
+    monkeypatch.setattr(CommandReader, "_wait", lambda *arguments: waits.append(wait(*arguments)))
+    commands = []
+    for byte in wire.GREETING + request(wire.SET, b"k", bytes(10_000)):
+        reader.feed(bytes([byte]))
+        commands += iter(reader.next_command, None)
+    assert (commands[1].values, len(waits) < 10) == ([bytes(10_000)], True)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,8 @@
 
 Through the link's thread, a call takes two hand-overs, which cost more than a round trip to a server nearby. A caller
 may be interrupted at any line, so it is allowed only steps that leave the stream whole: it writes one small frame, and
-takes bytes only when they are exactly its own reply. In any other case the link's thread finishes the call.
+takes bytes only when they are exactly its own reply. In any other case the link's thread finishes the call, from
+the record of how far it got.
 """
 
 from __future__ import annotations
@@ -55,12 +56,13 @@ class Loan:
         detour, connection = self._detour, self._socket
         request_id = next(detour.ids)
         frame = request_frame(request_id, detour.lane, call.operation.encoded)
-        detour.unanswered = request_id, call
-        if connection.send(frame) < len(frame):
+        detour.begin(request_id, call)
+        detour.written.extend(map(connection.send, [frame]))  # in one instruction, so that no write goes unrecorded
+        if detour.written[0] < len(frame):
             connection.shutdown(socket.SHUT_RDWR)
         reply = connection.recv(BRIEF_BYTES, socket.MSG_PEEK) if self._poller.poll(1000 * BRIEF_SECONDS) else b""
-        if (result := result_in(reply, request_id)) is None:
-            detour.reply_will_come = True
+        result = detour.result = result_in(reply, request_id)
+        if result is None:
             return False
         connection.recv(len(reply))
         (call.payload,) = result

@@ -9,7 +9,6 @@ from __future__ import annotations
 import os
 import socket
 import stat
-import threading
 from contextlib import suppress
 
 import rdzv
@@ -23,34 +22,26 @@ class PeerSockets:
 
     def __init__(self) -> None:
         self._older = set(_sockets_by_inode())
-        self._copies: list[socket.socket] = []
-        self._closing = threading.Lock()
+        self._theirs: list[tuple[int, int]] = []  # inodes and descriptors
 
     def find(self, group: rdzv.Group, timeout: float) -> None:
-        opened: list[tuple[Ports, socket.socket]] = []
+        opened: dict[tuple[int, int], Ports] = {}
         for inode, descriptor in _sockets_by_inode().items():
-            if inode not in self._older and (copy := _copy_of(descriptor, inode)):
-                self._copies.append(copy)
-                with suppress(OSError):  # it listens
-                    opened.append(((copy.getsockname()[1], copy.getpeername()[1]), copy))
-        gathered = group.all_gather([ports for ports, _ in opened], timeout=timeout)
+            if inode not in self._older:
+                with suppress(OSError), _copy_of(inode, descriptor) as copy:
+                    opened[inode, descriptor] = copy.getsockname()[1], copy.getpeername()[1]
+        gathered = group.all_gather(list(opened.values()), timeout=timeout)
         other_ends = {(peer, own) for of_member in gathered for own, peer in of_member}
-        theirs = [copy for ports, copy in opened if ports in other_ends]
-        for copy in set(self._copies) - set(theirs):
-            copy.close()
-        self._copies = theirs
+        self._theirs = [each for each, ports in opened.items() if ports in other_ends]
         on_group_failed(group, self._cut)
 
     def close(self) -> None:
-        with self._closing:
-            while self._copies:
-                self._copies.pop().close()
+        self._theirs = []
 
     def _cut(self, failure: rdzv.GroupFailed) -> None:
-        with self._closing:
-            for copy in self._copies:
-                with suppress(OSError):
-                    copy.shutdown(socket.SHUT_RDWR)
+        for inode, descriptor in self._theirs:
+            with suppress(OSError), _copy_of(inode, descriptor) as copy:
+                copy.shutdown(socket.SHUT_RDWR)
 
 
 def _sockets_by_inode() -> dict[int, int]:
@@ -62,20 +53,17 @@ def _sockets_by_inode() -> dict[int, int]:
     return found
 
 
-def _copy_of(descriptor: int, inode: int) -> socket.socket | None:
-    """If it is still that socket, and one of TCP. With a descriptor of its own, no other can take its place."""
-    try:
-        duplicate = os.dup(descriptor)
-    except OSError:
-        return None
+def _copy_of(inode: int, descriptor: int) -> socket.socket:
+    """With a descriptor of its own, so that no other socket can take its place meanwhile."""
+    duplicate = os.dup(descriptor)
     if os.fstat(duplicate).st_ino != inode:
         os.close(duplicate)
-        return None
+        raise OSError("it has been closed")
     blocks = os.get_blocking(duplicate)
     copy = socket.socket(fileno=duplicate)
     if socket.getdefaulttimeout() is not None:  # that has changed the mode, which all descriptors of a socket share
         os.set_blocking(duplicate, blocks)
-    if copy.family in (socket.AF_INET, socket.AF_INET6) and copy.type == socket.SOCK_STREAM:
-        return copy
-    copy.close()
-    return None
+    if copy.family not in (socket.AF_INET, socket.AF_INET6) or copy.type != socket.SOCK_STREAM:
+        copy.close()
+        raise OSError("it is no TCP socket")
+    return copy

@@ -92,25 +92,25 @@ class CommandReader:
         self._unfinished: _Unfinished | None = None
 
     def feed(self, data: bytes) -> None:
-        self.has_more = True
         if not self._data:
-            self._data = data
+            self._data, self._missing, self.has_more = data, 0, bool(data)
             return
         self._later = self._later or []
         self._later.append(data)
         self._missing -= len(data)
         if self._missing <= 0:
             self._data, self._at, self._later = b"".join((self._data[self._at :], *self._later)), 0, None
+            self.has_more = True
 
     def starts_with(self, prefix: bytes) -> bool:
         return self._data.startswith(prefix, self._at)
 
     def next_command(self) -> Command | None:
         """Raises as soon as a count or a length is past its limit, before the bytes that it promises."""
-        data = self._data
-        at = began_at = self._at
-        if at == (end := len(data)):
+        if not self.has_more:
             return None
+        data, end = self._data, len(self._data)
+        at = began_at = self._at
         if self._unfinished is not None:
             name, blobs, tail, keys, values, began_at = self._unfinished
             self._unfinished = None
@@ -162,11 +162,12 @@ class CommandReader:
         if not self._data.startswith(GREETING):
             raise InvalidRequest("this port speaks PyTorch's TCPStore protocol, and that was no greeting in it")
         self._is_greeted, self._data = True, self._data[len(GREETING) :]
+        self.has_more = bool(self._data)
         return _VALIDATE
 
     def _wait(self, start: int, stop: int) -> Command | None:
         """Until the bytes from `start` to `stop` have all come."""
-        self._missing = stop - len(self._data) - sum(map(len, self._later or ()))
+        self._missing = stop - len(self._data)
         self._data, self._at, self.has_more = self._data[start:], 0, False
         return None
 

@@ -61,9 +61,14 @@ class Detour:
         self.lane = lane
         self.ids = ids
         self.unanswered: tuple[int, Call] | None = None  # with its id
-        self.reply_will_come = False  # else that request may not have gone out, or its reply been lost
+        self.written: list[int] = []  # the length of its frame, once that has gone out
+        self.result: tuple[Any] | None = None  # its payload, once that has been seen
         self.answers = self.bytes_sent = self.bytes_received = 0
         self.answered_at = -math.inf
+
+    def begin(self, request_id: int, call: Call) -> None:
+        self.written, self.result = [], None
+        self.unanswered = request_id, call
 
     def note_answer(self, bytes_sent: int, bytes_received: int, now: float) -> None:
         self.unanswered, self.answered_at = None, now

@@ -222,9 +222,10 @@ class Session:
         if call := self._calls.end_detour(detour):
             self._watch_over(call, now)
             call.sent_at = now
-            if detour.reply_will_come:
-                self._messages_sent += 1
-            else:
+            self._messages_sent += len(detour.written)
+            if detour.result is not None:
+                self._finish(call, detour.result[0], None)
+            elif not detour.written:  # never twice, since a request that was refused might succeed the second time
                 self._transmit(call, now)
 
     def tick(self, now: float) -> None:
