@@ -24,6 +24,21 @@ def is_gone(process):
         return True
 
 
+def freeze(process):
+    """SIGSTOP reaches one thread, and the others run on until that one has had its turn."""
+
+    def is_still(thread):
+        return is_gone(thread) or thread.status() not in (psutil.STATUS_RUNNING, psutil.STATUS_SLEEPING)
+
+    def is_frozen():
+        with suppress(psutil.NoSuchProcess):
+            return all(is_still(psutil.Process(thread.id)) for thread in process.threads())
+        return is_gone(process)
+
+    process.suspend()
+    wait_until(is_frozen)
+
+
 def python(source):
     return [sys.executable, "-c", textwrap.dedent(source)]
 
@@ -68,17 +83,22 @@ class Child:
     def signal_tree(self, number):
         """What befalls a whole machine. Nobody gets to react to another's death."""
         tree = self.tree()
-        for each in (signal.SIGSTOP, number):
-            for process in tree:
-                with suppress(psutil.NoSuchProcess):
-                    process.send_signal(each)
+        for process in tree:
+            with suppress(psutil.NoSuchProcess):
+                freeze(process)
+        for process in tree:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
 
     def tell(self, line=""):
         self.process.stdin.write(f"{line}\n".encode())
         self.process.stdin.flush()
 
     def signal(self, number):
-        self.process.send_signal(number)
+        if number == signal.SIGSTOP:
+            freeze(psutil.Process(self.pid))
+        else:
+            self.process.send_signal(number)
 
     def wait(self, patience=PATIENCE):
         return self.process.wait(patience)
