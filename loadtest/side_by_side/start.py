@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import socket
 from functools import partial
-from timeit import timeit
+from statistics import median
+from timeit import repeat
 
 from loadtest.figures import Figures, at_most, spread, table
 from loadtest.run import prepare_for
@@ -13,7 +14,7 @@ from loadtest.side_by_side.contenders import in_turn, on_bare_server, on_rdzv, o
 
 _NATIVE_TARGET, _PORT_TARGET = 0.75, 1.25
 _DRIVER_SHARE_MAX = 0.75
-_LOOK_UP_MICROSECONDS_MAX = 10
+_LOOK_UP_SHARE_MAX = 0.15  # a name server would take more than all the rest
 _STARTS_A_RUN = 3  # each is over so soon that one neighbour on the machine can spoil it
 
 
@@ -41,15 +42,17 @@ def benchmark(runs: int, hosts: int = 4000) -> Figures:
         for name, costs in samples.items()
     ]
     driver_share = max(bare_stock.seconds / stock.seconds, bare_native.seconds / native.seconds)
+    look_up_share = _look_up_seconds(hosts) / stock.seconds
     return table((f"{hosts} hosts", "Time, ms", "Ratio", "Server CPU, ms", "Ratio", "Driver CPU, ms"), rows), {
         **at_most("rdzv's time over TCPStore's", native.seconds / stock.seconds, _NATIVE_TARGET),
         **at_most("rdzv's CPU time over TCPStore's", native.server_cpu / stock.server_cpu, _NATIVE_TARGET),
         **at_most("the port's time over TCPStore's", port.seconds / stock.seconds, _PORT_TARGET),
         **at_most("the time with no work over that with a real server", driver_share, _DRIVER_SHARE_MAX),
-        **at_most("the µs of TCPStore's name look-up for a host", _look_up_microseconds(), _LOOK_UP_MICROSECONDS_MAX),
+        **at_most("the share of name look-ups in TCPStore's time", look_up_share, _LOOK_UP_SHARE_MAX),
     }
 
 
-def _look_up_microseconds() -> float:
+def _look_up_seconds(hosts: int) -> float:
     """It makes one for each connection, and a slow one would flatter rdzv. Here the hosts file answers."""
-    return 1000 * timeit(partial(socket.getnameinfo, ("127.0.0.1", 1), socket.NI_NUMERICSERV), number=1000)
+    look_up = partial(socket.getnameinfo, ("127.0.0.1", 1), socket.NI_NUMERICSERV)
+    return median(repeat(look_up, number=hosts))
