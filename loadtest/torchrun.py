@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import median
 
@@ -12,7 +12,8 @@ from loadtest.figures import Figures, spread, table
 from loadtest.processes import kill_tree, processes, read_line
 from loadtest.server_process import server_process, stock_server
 
-_FEW, _MANY = 64, 1000
+_PATIENCE_SECONDS = 60.0  # short of CPU, c10d's agents undo each other's attempts for many minutes
+_FEWEST, _FEW, _MANY = 32, 64, 1000
 _SPEED_UP_TARGET, _MANY_SECONDS_TARGET, _RECOVERY_RATIO_TARGET = 10, 10, 0.5
 _BACKENDS = ("rdzv", "c10d")
 
@@ -31,17 +32,21 @@ _TUNED_VARIABLES = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
 
 def benchmark(runs: int) -> Figures:
+    fewest: dict[str, list[float]] = {backend: [] for backend in _BACKENDS}
     few: dict[str, list[float]] = {backend: [] for backend in _BACKENDS}
     recovery: dict[str, list[float]] = {backend: [] for backend in _BACKENDS}
     many = []
     for _ in range(runs):
         for backend in _BACKENDS:
-            few[backend].append(start_up(backend, _FEW))
+            for agents, earlier in (_FEWEST, fewest[backend]), (_FEW, few[backend]):
+                if not is_given_up(earlier):
+                    earlier.append(start_up(backend, agents))
             recovery[backend].append(_recovery(backend))
         many.append(start_up("rdzv", _MANY))
     few_ratio, recovery_ratio = (median(each["rdzv"]) / median(each["c10d"]) for each in (few, recovery))
     rows = [
-        (f"{_FEW} agents start up", spread(few["rdzv"]), spread(few["c10d"]), f"{few_ratio:.3f}"),
+        _start_up_row(_FEWEST, **fewest),
+        _start_up_row(_FEW, **few),
         (f"{_MANY} agents start up", spread(many), "not run", ""),
         ("Killed node to next `all_reduce`", *map(spread, recovery.values()), f"{recovery_ratio:.2f}"),
     ]
@@ -52,16 +57,28 @@ def benchmark(runs: int) -> Figures:
     }
 
 
+def is_given_up(start_ups: Sequence[float]) -> bool:
+    """Whether most have outlasted the patience, so that their median is only a lower bound."""
+    return bool(start_ups) and median(start_ups) >= _PATIENCE_SECONDS
+
+
+def _start_up_row(agents: int, rdzv: Sequence[float], c10d: Sequence[float]) -> tuple[str, ...]:
+    cells = (f"over {_PATIENCE_SECONDS:g}" if is_given_up(each) else spread(each) for each in (rdzv, c10d))
+    ratio = f"{'under ' if is_given_up(c10d) else ''}{median(rdzv) / median(c10d):.3f}"
+    return f"{agents} agents start up", *cells, ratio
+
+
 @contextmanager
 def _endpoint_of(backend: str) -> Iterator[str]:
     with server_process() if backend == "rdzv" else stock_server() as server:
         yield server.endpoint
 
 
-def start_up(backend: str, agents: int) -> float:
+def start_up(backend: str, agents: int, patience: float = _PATIENCE_SECONDS) -> float:
+    command = [sys.executable, "-m", "loadtest.torchrun_agents", backend]
     with (
         _endpoint_of(backend) as endpoint,
-        processes([sys.executable, "-m", "loadtest.torchrun_agents", backend, endpoint, str(agents)]) as (driver,),
+        processes([*command, endpoint, str(agents), str(patience)]) as (driver,),
     ):
         return float(read_line(driver))
 

@@ -1,6 +1,7 @@
 """torchrun's own agent with no workers behind it, many of them as threads of one process.
 
-`python -m loadtest.torchrun_agents BACKEND ENDPOINT AGENTS` prints the seconds until all have their workers' ranks.
+`python -m loadtest.torchrun_agents BACKEND ENDPOINT AGENTS PATIENCE` prints the seconds until all have their workers'
+ranks, or the patience if that runs out first.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ import os
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any
 
 from torch.distributed.elastic.agent.server.api import (
@@ -53,7 +54,7 @@ class IdleAgent(SimpleElasticAgent):
         pass
 
 
-def time_start_up(backend: str, endpoint: str, agents: int) -> float:
+def time_start_up(backend: str, endpoint: str, agents: int, patience: float) -> float:
     all_ready = threading.Barrier(agents + 1)
 
     def start_up() -> list[int]:
@@ -67,8 +68,11 @@ def time_start_up(backend: str, endpoint: str, agents: int) -> float:
     futures = [pool.submit(start_up) for _ in range(agents)]
     began = time.perf_counter()
     all_ready.wait()
-    ranks = sorted(rank for future in futures for rank in future.result())
+    done, waiting = wait(futures, patience, FIRST_EXCEPTION)
     seconds = time.perf_counter() - began
+    ranks = sorted(rank for future in done for rank in future.result())
+    if waiting:
+        return patience
     if ranks != list(range(agents * _WORKERS_AN_AGENT)):
         raise SystemExit("the ranks are wrong")
     return seconds
@@ -78,5 +82,5 @@ if __name__ == "__main__":
     raise_descriptor_limit()
     if int(sys.argv[3]) >= _CROWD:
         sys.setswitchinterval(_SWITCH_SECONDS)
-    print(time_start_up(sys.argv[1], sys.argv[2], int(sys.argv[3])), flush=True)
+    print(time_start_up(sys.argv[1], sys.argv[2], int(sys.argv[3]), float(sys.argv[4])), flush=True)
     os._exit(0)  # the way out is not what is measured

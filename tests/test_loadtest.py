@@ -4,6 +4,7 @@ import sys
 import pytest
 
 import rendezvous
+from loadtest import torchrun
 from loadtest.hosts import CheckFailed, Hosts, Plan
 from loadtest.server_process import stock_server
 from loadtest.side_by_side import contenders, latency, native_scripts, running, stock_scripts
@@ -112,6 +113,12 @@ def test_the_benchmarks_of_a_running_job_and_of_one_client_come_to_their_verdict
         monkeypatch.setattr(module, "prepare_for", lambda hosts: None)
     assert len(running.benchmark(1, hosts=20, heartbeat=0.1)[1]) == 4
     assert len(latency.benchmark(1, hosts=500)[1]) == 5
+
+
+@pytest.mark.long
+def test_a_start_up_of_agents_is_given_up_when_the_patience_runs_out():
+    assert torchrun.start_up("c10d", 8, patience=0.01) == 0.01
+    assert not torchrun.is_given_up([torchrun.start_up("rdzv", 8)])
 
 
 def test_the_plot_names_its_lines(tmp_path):

@@ -11,6 +11,7 @@ import select
 import socket
 import struct
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 
 from loadtest.hosts import CheckFailed
@@ -24,6 +25,7 @@ _END: Step = b"", b""
 _STARTS_A_TURN = 64
 _READ_BYTES = 2**16
 _PATIENCE_SECONDS = 120
+_SOURCE_PORTS = range(2**15, 2**16)
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # so that no port stays taken for the next run
 
 
@@ -32,15 +34,23 @@ class _Host:
 
     steps: Iterator[Step]
 
-    def __init__(self) -> None:
+    def __init__(self, ports: Iterator[int]) -> None:
         self.connection = socket.socket()
         self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-        self.connection.bind(("127.0.0.1", 0))  # or `connect` would search for a port, ever longer as they run out
+        _bind(self.connection, ports)
         self.descriptor = self.connection.fileno()
         self.expected: bytes | int = b""
         self.position = 0
         self.kept = b""
+
+
+def _bind(connection: socket.socket, ports: Iterator[int]) -> None:
+    """The kernel's own search for a free port takes ever longer as they run out."""
+    for port in ports:
+        with suppress(OSError):
+            return connection.bind(("127.0.0.1", port))
+    raise CheckFailed("there are too few free ports for so many hosts")
 
 
 class Driver:
@@ -48,7 +58,8 @@ class Driver:
         """The sockets are made now, since making them is no work of a server's."""
         self._address = ("127.0.0.1", port)
         self._epoll = select.epoll()
-        self._hosts = [_Host() for _ in range(count)]
+        ports = iter(_SOURCE_PORTS)
+        self._hosts = [_Host(ports) for _ in range(count)]
         self._by_descriptor = {host.descriptor: host for host in self._hosts}
         self._is_connected = False
         self._running = 0

@@ -26,7 +26,6 @@ _LINES: dict[str, tuple[Callable[[int], Cost], tuple[int, ...]]] = {
     "TCPStore, one-request barrier": (partial(on_stock, recipe=stock_scripts.linear_with_barrier), _SIZES),
     "TCPStore, old O(n²) recipe": (partial(on_stock, recipe=stock_scripts.quadratic), _SIZES[:2]),  # then minutes
 }
-_C10D_RUNS_MAX = 3  # each takes most of a minute
 
 
 def benchmark(runs: int) -> Figures:
@@ -39,8 +38,11 @@ def benchmark(runs: int) -> Figures:
     }
     costs = in_turn(cases, runs)
     lines = {name: {n: [cost.seconds for cost in costs[name, n]] for n in sizes} for name, (_, sizes) in _LINES.items()}
-    c10d = [torchrun.start_up("c10d", _SIZES[0]) for _ in range(min(runs, _C10D_RUNS_MAX))]
-    lines["torchrun's c10d rendezvous"] = {_SIZES[0]: c10d}
+    c10d: list[float] = []
+    while len(c10d) < runs and not torchrun.is_given_up(c10d):
+        c10d.append(torchrun.start_up("c10d", _SIZES[0]))
+    remark = ", stopped unfinished" if torchrun.is_given_up(c10d) else ""
+    lines[f"torchrun's c10d rendezvous{remark}"] = {_SIZES[0]: c10d}
     plot(lines, _PLOT)
 
     rows = [
