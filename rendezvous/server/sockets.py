@@ -10,12 +10,14 @@ import asyncio
 import os
 import select
 import socket
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 Factory = Callable[[], asyncio.Protocol]
 
-_ACCEPTS_A_TURN = 512  # more than are read, since a host that finds the backlog full waits a second
+_ACCEPTS_A_TURN = 512  # many, since a host that finds the backlog full waits a second
+_ADMISSIONS_A_TURN = 128  # fewer than are read, so that those already here do not queue behind a crowd
 _EVENTS_A_TURN = 256
 _READ_BYTES = 64 * 1024
 _ACCEPT_PAUSE_SECONDS = 0.1  # when out of descriptors or memory
@@ -27,6 +29,7 @@ class Sockets:
         self._loop = asyncio.get_running_loop()
         self._epoll = select.epoll()
         self._listeners: dict[socket.socket, Factory] = {}
+        self._accepted: deque[tuple[int, object, Factory]] = deque()  # and not yet admitted
         self._transports: dict[int, _Transport] = {}
         self._ended: list[_Transport] = []
         self._loop.add_reader(self._epoll.fileno(), in_one_batch, self._take_turn)
@@ -42,6 +45,8 @@ class Sockets:
             listener, _ = self._listeners.popitem()
             self._loop.remove_reader(listener.fileno())
             listener.close()
+        while self._accepted:
+            os.close(self._accepted.pop()[0])
 
     def close(self) -> None:
         self.stop_listening()
@@ -77,25 +82,36 @@ class Sockets:
                 transport.abort()
 
     def _accept(self, listener: socket.socket, factory: Factory) -> None:
-        accepted = []
+        is_admitting = bool(self._accepted)
         try:
             for _ in range(_ACCEPTS_A_TURN):
                 # Unlike `accept`, this makes no socket object, which takes as long again.
                 descriptor, peer = listener._accept()  # type: ignore[attr-defined]
-                try:
-                    os.set_blocking(descriptor, False)
-                    self._epoll.register(descriptor, select.EPOLLIN)
-                except OSError:
-                    os.close(descriptor)
-                    raise
-                accepted.append((descriptor, peer))
+                self._accepted.append((descriptor, peer, factory))
         except (BlockingIOError, ConnectionError):
             pass
         except OSError as error:
             self._complain(f"cannot accept a connection: {error}")
             self._loop.remove_reader(listener.fileno())
             self._loop.call_later(_ACCEPT_PAUSE_SECONDS, self._start_accepting, listener)
-        for descriptor, peer in accepted:
+        if not is_admitting:
+            self._admit()
+
+    def _admit(self) -> None:
+        admitted = []
+        for _ in range(min(len(self._accepted), _ADMISSIONS_A_TURN)):
+            newcomer = self._accepted.popleft()
+            descriptor = newcomer[0]
+            try:
+                os.set_blocking(descriptor, False)
+                self._epoll.register(descriptor, select.EPOLLIN)
+                admitted.append(newcomer)
+            except OSError as error:
+                os.close(descriptor)
+                self._complain(f"cannot accept a connection: {error}")
+        if self._accepted:
+            self._loop.call_soon(self._admit)
+        for descriptor, peer, factory in admitted:
             transport = self._transports[descriptor] = _Transport(self, descriptor, peer)
             try:
                 transport.protocol = factory()

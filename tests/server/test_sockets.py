@@ -83,10 +83,38 @@ async def rig():
 
 
 async def test_a_crowd_is_accepted_and_read_in_one_turn(rig):
-    for _ in range(200):
+    for _ in range(100):
         rig.dial().sendall(b"hello")
-    await until(lambda: [protocol.events for protocol in rig.protocols] == [[b"hello"]] * 200)
+    await until(lambda: [protocol.events for protocol in rig.protocols] == [[b"hello"]] * 100)
     assert rig.turns == 1
+
+
+@pytest.fixture
+async def crowd_at_the_door(rig, monkeypatch):
+    """A hundred are accepted, and most are not yet admitted. Gives a connection from before them."""
+    monkeypatch.setattr("rendezvous.server.sockets._ADMISSIONS_A_TURN", 2)
+    monkeypatch.setattr("rendezvous.server.sockets._EVENTS_A_TURN", 4)
+    earlier = await rig.connect()
+    for _ in range(100):
+        rig.dial().sendall(b"hello")
+    while len(rig.protocols) == 1:
+        await asyncio.sleep(0)
+    return earlier
+
+
+async def test_a_connection_does_not_queue_behind_a_crowd_that_came_later(rig, crowd_at_the_door):
+    peer, earlier = crowd_at_the_door
+    peer.sendall(b"quick")
+    while not earlier.events:
+        await asyncio.sleep(0)
+    assert sum(bool(protocol.events) for protocol in rig.protocols) < 50
+    await until(lambda: [protocol.events for protocol in rig.protocols[1:]] == [[b"hello"]] * 100)
+
+
+async def test_those_not_yet_admitted_are_closed_with_the_listener(rig, crowd_at_the_door):
+    waiting, descriptors = 101 - len(rig.protocols), psutil.Process().num_fds()
+    rig.sockets.stop_listening()
+    assert 0 < waiting < descriptors - psutil.Process().num_fds()
 
 
 async def test_connections_send_small_writes_at_once(rig):
