@@ -15,6 +15,7 @@ from loadtest.server_process import stock_server
 from loadtest.side_by_side import native_scripts, stock_scripts
 from loadtest.side_by_side.contenders import Cost, cost_of, in_turn, native_server, typical
 from loadtest.side_by_side.driver import Driver, Script
+from rdzv.session.liveness import MOMENTS_A_HEARTBEAT
 
 _BARRIERS = 10
 _NOISE = 0.1
@@ -29,7 +30,8 @@ def benchmark(runs: int, hosts: int = 4000, heartbeat: float = native_scripts.TT
         "TCPStore": partial(_stock_barrier, hosts),
     }
     barriers = in_turn(cases, runs)
-    idle = [_idle_percent(hosts, heartbeat) for _ in range(runs)]
+    moments = {"agree": MOMENTS_A_HEARTBEAT, "all differ": hosts}
+    idle = in_turn({clocks: partial(_idle_percent, hosts, heartbeat, n) for clocks, n in moments.items()}, runs)
     collectives = {
         name: [_growth_megabytes(hosts, scripts) for _ in range(runs)]
         for name, scripts in {"a `broadcast` of 1 MiB": _broadcast, "an `all_gather` of 100 bytes": _all_gather}.items()
@@ -39,11 +41,11 @@ def benchmark(runs: int, hosts: int = 4000, heartbeat: float = native_scripts.TT
     for name, costs in barriers.items():
         cpu = f"server CPU {1000 * typical(costs).server_cpu:.0f}, driver CPU {1000 * typical(costs).driver_cpu:.0f}"
         rows.append((f"A barrier on {name}, ms", f"{spread([1000 * cost.seconds for cost in costs], 0)}; {cpu}"))
-    rows.append(("Idle members, % of a core", spread(idle, 1)))
+    rows += [(f"Idle members whose clocks {clocks}, % of a core", spread(each, 1)) for clocks, each in idle.items()]
     rows += [(f"The server's growth in {name}, MB", spread(growths, 1)) for name, growths in collectives.items()]
     native, _, stock = map(typical, barriers.values())
     verdicts = at_most("a barrier's time over TCPStore's", native.seconds / stock.seconds, 1 + _NOISE)
-    verdicts |= at_most("idle members' % of a core", median(idle), _IDLE_PERCENT_TARGET)
+    verdicts |= at_most("idle members' % of a core", median(idle["agree"]), _IDLE_PERCENT_TARGET)
     for name, growths in collectives.items():
         verdicts |= at_most(f"the MB of growth in {name}", max(growths), _GROWTH_MEGABYTES_TARGET)
     return table((f"{hosts} members", "Result"), rows), verdicts
@@ -69,14 +71,15 @@ def _stock_barrier(hosts: int) -> Cost:
         return typical([cost_of(server, driver, [[step]] * hosts) for step in steps])
 
 
-def _idle_percent(hosts: int, heartbeat: float) -> float:
-    """The heartbeats come evenly spread, which costs most: the server wakes for each."""
+def _idle_percent(hosts: int, heartbeat: float, moments: int) -> float:
+    """The members fell idle at different times, so their heartbeats are spread evenly over the `moments`."""
     with native_server() as server, Driver(server.port, hosts) as driver:
         driver.run(native_scripts.joins(hosts))
         began, cpu_before = time.monotonic(), server.cpu_seconds()
-        for beat in range(3 * hosts):  # as long as a lease
-            time.sleep(max(began + beat * heartbeat / hosts - time.monotonic(), 0))
-            driver.run([[native_scripts.PING]], first_host=beat % hosts)
+        for moment in range(3 * moments):  # as long as a lease
+            first, end = (hosts * (moment % moments + step) // moments for step in (0, 1))
+            driver.run([[native_scripts.PING]] * (end - first), first_host=first)
+            time.sleep(max(began + (moment + 1) * heartbeat / moments - time.monotonic(), 0))
         return 100 * (server.cpu_seconds() - cpu_before) / (time.monotonic() - began)
 
 

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
+import time
 
+# Waking a server costs it several times what a heartbeat does. So one goes out a little early, at one of a few moments
+# of the wall clock, and those of hosts whose clocks agree arrive together.
+MOMENTS_A_HEARTBEAT = 20
 _HEARTBEAT_SECONDS_MAX = 30.0
 _PONG_PATIENCE_SECONDS_MIN = 1.0
 _WELCOME_PATIENCE_SECONDS_MIN = 5.0
 
 
 class Liveness:
-    __slots__ = ("_heartbeat", "_server_timeout", "asked_at", "heard_at", "out_of_touch_since", "sent_at", "welcomed")
-
     def __init__(self, ttl: float, server_timeout: float) -> None:
         self._heartbeat = min(ttl / 3, server_timeout / 3, _HEARTBEAT_SECONDS_MAX)
         self._server_timeout = server_timeout
+        self._wall_clock_lead = time.time() - time.monotonic()
         self.welcomed = False  # on the present connection
         self.sent_at = self.heard_at = 0.0
         self.asked_at = math.inf  # when the greeting or ping went out that is still unanswered
@@ -26,7 +29,8 @@ class Liveness:
         if not self.welcomed:
             return math.inf
         quiet_since = self.sent_at if self.asked_at < math.inf else min(self.sent_at, self.heard_at)
-        return quiet_since + self._heartbeat
+        due = quiet_since + self._heartbeat
+        return due - (due + self._wall_clock_lead) % (self._heartbeat / MOMENTS_A_HEARTBEAT)
 
     @property
     def reconnect_at(self) -> float:
