@@ -13,7 +13,7 @@ from matplotlib.ticker import StrMethodFormatter
 
 def plot(lines: Mapping[str, Mapping[int, Sequence[float]]], path: Path) -> None:
     """Each line has the seconds of every run, by the number of hosts. The first stands out."""
-    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+    figure = Figure(figsize=(7.5, 4.8), layout="constrained")
     axes = figure.subplots()
     for position, (name, runs) in enumerate(lines.items()):
         middles = [median(seconds) for seconds in runs.values()]
@@ -27,7 +27,7 @@ def plot(lines: Mapping[str, Mapping[int, Sequence[float]]], path: Path) -> None
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.minorticks_off()
     axes.grid(alpha=0.3)
-    axes.legend(loc="upper right")
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
     path.parent.mkdir(exist_ok=True)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "rdzv"}):
         figure.savefig(path, metadata={"Date": None})
