@@ -1,35 +1,31 @@
 """When heartbeats go out."""
 
 import random
-import time
 
 import pytest
 
 from rdzv.session.liveness import Liveness
 
 
-def idle_since(monkeypatch, wall_time, uptime):
+def idle_since(wall_time, uptime):
     """On a host whose monotonic clock says `uptime` at that time."""
-    with monkeypatch.context() as patch:
-        patch.setattr(time, "time", lambda: wall_time)
-        patch.setattr(time, "monotonic", lambda: uptime)
-        liveness = Liveness(ttl=15, server_timeout=60)
+    liveness = Liveness(ttl=15, server_timeout=60, wall_clock_lead=wall_time - uptime)
     liveness.welcomed, liveness.sent_at, liveness.heard_at = True, uptime, uptime
     return liveness
 
 
-def test_the_heartbeats_of_many_hosts_share_a_few_moments_and_are_never_late(monkeypatch):
+def test_the_heartbeats_of_many_hosts_share_a_few_moments_and_are_never_late():
     chance, moments = random.Random(0), set()
     for _ in range(4000):
         wall_time, uptime = 1.8e9 + chance.uniform(0, 5), chance.uniform(0, 1e6)
-        delay = idle_since(monkeypatch, wall_time, uptime).heartbeat_at - uptime
+        delay = idle_since(wall_time, uptime).heartbeat_at - uptime
         assert 4.749 < delay <= 5
         moments.add(round(wall_time + delay, 3))
     assert len(moments) == 20
 
 
-def test_heartbeats_are_no_more_frequent_for_that(monkeypatch):
-    liveness = idle_since(monkeypatch, 1.8e9 + 0.1, 77.7)
+def test_heartbeats_are_no_more_frequent_for_that():
+    liveness = idle_since(1.8e9 + 0.1, 77.7)
     first = liveness.heartbeat_at
     for _ in range(100):
         liveness.pinged(liveness.heartbeat_at + 0.001)

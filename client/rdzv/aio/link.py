@@ -29,7 +29,7 @@ class Link:
     _loop: asyncio.AbstractEventLoop
 
     def __init__(self, options: SessionOptions) -> None:
-        self.session = Session(options, self._run_callback)
+        self.session = Session(options, self._run_callback, time.time() - time.monotonic())
         self._task: asyncio.Task[None] | None = None
         self._connection: _Connection | None = None
         self._timer: asyncio.TimerHandle | None = None

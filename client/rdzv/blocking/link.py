@@ -39,7 +39,7 @@ _IDLE_LOAN_SECONDS = 0.01  # news from the server lies unread meanwhile
 
 class Link:
     def __init__(self, options: SessionOptions) -> None:
-        self.session = Session(options, _run_on_own_thread)
+        self.session = Session(options, _run_on_own_thread, time.time() - time.monotonic())
         self._posted: deque[Callable[[], object]] = deque()
         self._started = False
         self._finished = threading.Event()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 
 # Waking a server costs it several times what a heartbeat does. So one goes out a little early, at one of a few moments
 # of the wall clock, and those of hosts whose clocks agree arrive together.
@@ -14,10 +13,10 @@ _WELCOME_PATIENCE_SECONDS_MIN = 5.0
 
 
 class Liveness:
-    def __init__(self, ttl: float, server_timeout: float) -> None:
+    def __init__(self, ttl: float, server_timeout: float, wall_clock_lead: float) -> None:
         self._heartbeat = min(ttl / 3, server_timeout / 3, _HEARTBEAT_SECONDS_MAX)
         self._server_timeout = server_timeout
-        self._wall_clock_lead = time.time() - time.monotonic()
+        self._wall_clock_lead = wall_clock_lead  # over the monotonic clock, by which all times here go
         self.welcomed = False  # on the present connection
         self.sent_at = self.heard_at = 0.0
         self.asked_at = math.inf  # when the greeting or ping went out that is still unanswered

@@ -65,7 +65,7 @@ class Traffic(NamedTuple):
 
 
 class Session:
-    def __init__(self, options: SessionOptions, run_callback: RunCallback) -> None:
+    def __init__(self, options: SessionOptions, run_callback: RunCallback, wall_clock_lead: float = 0.0) -> None:
         self.options = options
         self.route = Route(options.endpoints)
         self.ended: Error | None = None
@@ -78,7 +78,7 @@ class Session:
         self._output: list[bytes] = []
         self._reader = FrameReader()
         self._encryption = None if options.tls is None else _encryption(options.tls)
-        self._liveness = Liveness(options.ttl, options.server_timeout)
+        self._liveness = Liveness(options.ttl, options.server_timeout, wall_clock_lead)
 
         self._messages_sent = self._messages_received = self._bytes_sent = self._bytes_received = 0
         self._attempts = 0
