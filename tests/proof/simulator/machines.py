@@ -81,6 +81,7 @@ class World:
         """Of time and chance, for all code in this process."""
         with ExitStack() as stack:
             stack.enter_context(patch.object(time, "monotonic", lambda: self.now))
+            stack.enter_context(patch.object(time, "time", lambda: 1.8e9 + self.now))
             stack.enter_context(patch("os.urandom", self.random.randbytes))
             stack.enter_context(patch("rdzv.session.application.free_port", lambda other_than: other_than + 1))
             stack.enter_context(patch.object(host, "open_links", set()))
