@@ -12,7 +12,7 @@ from loadtest.figures import Figures, spread, table
 from loadtest.processes import kill_tree, processes, read_line
 from loadtest.server_process import server_process, stock_server
 
-_PATIENCE_SECONDS = 60.0  # short of CPU, c10d's agents undo each other's attempts for many minutes
+_PATIENCE_SECONDS = 60.0  # on a slow machine, c10d's agents can take many minutes
 _FEWEST, _FEW, _MANY = 32, 64, 1000
 _SPEED_UP_TARGET, _MANY_SECONDS_TARGET, _RECOVERY_RATIO_TARGET = 10, 10, 0.5
 _BACKENDS = ("rdzv", "c10d")
@@ -32,21 +32,19 @@ _TUNED_VARIABLES = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
 
 def benchmark(runs: int) -> Figures:
-    fewest: dict[str, list[float]] = {backend: [] for backend in _BACKENDS}
-    few: dict[str, list[float]] = {backend: [] for backend in _BACKENDS}
+    start_ups = {agents: {backend: list[float]() for backend in _BACKENDS} for agents in (_FEWEST, _FEW)}
     recovery: dict[str, list[float]] = {backend: [] for backend in _BACKENDS}
     many = []
     for _ in range(runs):
         for backend in _BACKENDS:
-            for agents, earlier in (_FEWEST, fewest[backend]), (_FEW, few[backend]):
-                if not is_given_up(earlier):
-                    earlier.append(start_up(backend, agents))
+            for agents, seconds in start_ups.items():
+                if not is_given_up(seconds[backend]):
+                    seconds[backend].append(start_up(backend, agents))
             recovery[backend].append(_recovery(backend))
         many.append(start_up("rdzv", _MANY))
-    few_ratio, recovery_ratio = (median(each["rdzv"]) / median(each["c10d"]) for each in (few, recovery))
+    few_ratio, recovery_ratio = (median(each["rdzv"]) / median(each["c10d"]) for each in (start_ups[_FEW], recovery))
     rows = [
-        _start_up_row(_FEWEST, **fewest),
-        _start_up_row(_FEW, **few),
+        *(_start_up_row(agents, **seconds) for agents, seconds in start_ups.items()),
         (f"{_MANY} agents start up", spread(many), "not run", ""),
         ("Killed node to next `all_reduce`", *map(spread, recovery.values()), f"{recovery_ratio:.2f}"),
     ]
