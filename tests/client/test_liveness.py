@@ -32,3 +32,9 @@ def test_heartbeats_are_no_more_frequent_for_that():
         liveness.heard_at = liveness.sent_at + 0.001
         liveness.answered()
     assert liveness.heartbeat_at - first == pytest.approx(500)
+
+
+def test_a_silent_connection_is_not_pinged_again_an_instant_before_it_is_dropped():
+    liveness = idle_since(1.8e9 + 0.1, 77.7)
+    liveness.pinged(liveness.heartbeat_at + 0.004)
+    assert liveness.reconnect_at <= liveness.heartbeat_at

@@ -50,9 +50,7 @@ async def test_a_job_runs_right_through_a_connection_that_keeps_breaking(proxy, 
 
 async def test_a_connection_that_goes_silent_is_replaced(proxy, client):
     (group,) = await client.group(1, endpoint=proxy.endpoint, ttl=6, reconnect_grace=60)
-    proxy.swallow = {"down"}
-    await until(lambda: proxy.swallowed)
-    proxy.swallow = set()
+    proxy.mute()
     await until(lambda: proxy.connections == 2)
     assert await group.all_gather("alive") == ["alive"]
 

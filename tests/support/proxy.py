@@ -18,6 +18,7 @@ class Proxy:
         self.cut_after = None  # a function of the direction: whether to cut the connection in place of a frame
         self.refuse = False
         self._writers = set()
+        self._muted = set()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
 
@@ -43,6 +44,10 @@ class Proxy:
     def cut(self):
         """Close every connection, and let new ones work."""
         self._run(self._cut())
+
+    def mute(self):
+        """Lose all that the present connections carry from now on, and let new ones work."""
+        self._muted = self._writers.copy()
 
     async def _cut(self):
         for writer in list(self._writers):
@@ -82,7 +87,7 @@ class Proxy:
                 frame = await self._next_frame(reader)
                 if self.cut_after and self.cut_after(direction):
                     break
-                if direction in self.swallow:
+                if direction in self.swallow or writer in self._muted:
                     self.swallowed += 1
                     continue
                 self.frames[direction] += 1

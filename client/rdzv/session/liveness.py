@@ -27,8 +27,9 @@ class Liveness:
         """The server must hear from us, and we from it."""
         if not self.welcomed:
             return math.inf
-        quiet_since = self.sent_at if self.asked_at < math.inf else min(self.sent_at, self.heard_at)
-        due = quiet_since + self._heartbeat
+        if self.asked_at < math.inf:  # never early, or it would go out an instant before `reconnect_at`
+            return self.sent_at + self._heartbeat
+        due = min(self.sent_at, self.heard_at) + self._heartbeat
         return due - (due + self._wall_clock_lead) % (self._heartbeat / MOMENTS_A_HEARTBEAT)
 
     @property
