@@ -31,7 +31,6 @@ def seat_members(
     profiles = [candidate.profile for candidate in lobby.candidates.values()]
     ordered = order_members(profiles, size, last_ranks, len(last_ranks))
     seats, names = assign_seats(ordered, generation.number, restarts), column("name", ordered)
-    replies = Reply.for_each("ok", seats, likely_id=lobby.candidates[names[0]].request.id)
     ranks, members = dict(zip(names, range(size), strict=True)), {}
     keeps_rows, only_this = generation.context.keeps_rows, (generation.number,)
     for name, candidate in lobby.take(ranks).items():  # in order of arrival, as they lie in memory
@@ -42,6 +41,6 @@ def seat_members(
         if keeps_rows:
             member.save()
             session.save()
-        candidate.request.commit(replies[rank])
+        candidate.request.commit(Reply("ok", seats[rank]))
     generation.members += map(members.__getitem__, names)
     return Seating(members, ranks, seats[0])

@@ -17,6 +17,7 @@ from rendezvous.core.sessions import PONG
 from rendezvous.journal import Journal
 from rendezvous.server.clock import AwakeClock
 from rendezvous.server.complaints import Complaints
+from rendezvous.server.deliveries import Deliveries
 from rendezvous.server.peer import PeerConnection
 from rendezvous.server.short_reads import ShortReads
 from rendezvous.server.unsent import Unsent
@@ -51,6 +52,7 @@ class Driver:
         self._numbers = count(1)
         self._flush_scheduled = False
         self._short_reads = ShortReads()
+        self._deliveries = Deliveries(self.connections, core.job_of)
         self._after_flush: list[Callable[[], None]] = []
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
@@ -107,6 +109,10 @@ class Driver:
         finally:
             self._flush()
 
+    def hang_up_after_replies(self, connection: PeerConnection) -> None:
+        self._deliveries.catch_up([connection.number])
+        connection.hang_up()
+
     async def stop(self) -> None:
         """Take no more requests, deliver what is pending, and close every connection."""
         self._stop_serving()
@@ -116,6 +122,7 @@ class Driver:
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(flushed.wait(), _DRAIN_SECONDS)
         while self.connections:
+            self._deliveries.catch_up(self.connections)
             out_of_time = time.monotonic() > give_up_at
             for connection in list(self.connections.values()):
                 if out_of_time or connection.has_delivered_all():
@@ -159,15 +166,12 @@ class Driver:
         self._deliver(batch, after)
 
     def _deliver(self, batch: Batch, after: list[Callable[[], None]]) -> None:
-        connections = self.connections
-        for number, replies in batch.sends.items():
-            if number in connections:
-                connections[number].send(replies)
+        self._deliveries.send(batch.sends)
         for number, complaint in batch.hang_ups:
-            if (connection := connections.get(number)) is not None:
+            if (connection := self.connections.get(number)) is not None:
                 if complaint is not None:
                     self.complaints.add(f"dropped the connection from {connection.describe_peer()}: {complaint}")
-                connection.hang_up()
+                self.hang_up_after_replies(connection)
         for text, level, event, job in batch.notices:
             log.log(level, "%s", text, extra={"event": event, "job": job})
         for callback in after:

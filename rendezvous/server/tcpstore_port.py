@@ -6,6 +6,7 @@ The protocol has no error reply, so any error closes the connection.
 from __future__ import annotations
 
 import os
+from functools import partial
 
 from rdzv.protocol.errors import Error, InvalidRequest, error_from_wire
 from rdzv.protocol.framing import Reply
@@ -88,4 +89,4 @@ class TcpStorePortConnection(PeerConnection):
             error = _WRONG_PORT
             self._transport.write(b"".join(Reply("refused", error.to_wire()).frame(0)))
         self._driver.complaints.add(f"dropped the TCPStore connection from {self.describe_peer()}: {error}")
-        self._driver.flush_soon(self.hang_up)  # after the replies to what came before
+        self._driver.flush_soon(partial(self._driver.hang_up_after_replies, self))

@@ -59,7 +59,7 @@ def test_a_short_read_is_decoded_as_the_reader_would_or_left_to_it(bodies, missi
 
 
 def test_the_quick_ways_to_frame_and_to_read_a_reply_agree_with_the_plain_one():
-    for reply in (Reply("ok"), Reply("ok", [1, "a"]), *Reply.for_each("ok", [(1, 2), (3, "é")], likely_id=1)):
+    for reply in (Reply("ok"), Reply("ok", [1, "a"]), Reply("ok", (3, "é"))):
         for request_id in (1, 1, 2, 1):
             frame = b"".join(Reply("ok", reply.payload).frame(request_id))
             assert small_frames([(request_id, reply)]) == frame

@@ -133,16 +133,6 @@ class Reply:
         self._last_frame = -1, b""  # members that keep in step use the same ids
 
     @classmethod
-    def for_each(cls, kind: str, payloads: Sequence[Any], likely_id: int) -> list[Reply]:
-        """Many small replies, framed in one go for the id that most of their requests have."""
-        start, pack = _pack(kind), msgpack.Packer().pack
-        replies, length = [cls(kind, payload) for payload in payloads], _REPLY_HEAD_LENGTH + len(start)
-        for reply, packed in zip(replies, map(pack, payloads), strict=True):
-            head = _pack_reply_head(length + len(packed), _ARRAY_OF_3, _UINT64, likely_id)
-            reply._last_frame = likely_id, head + start + packed
-        return replies
-
-    @classmethod
     def of_error(cls, error: Error) -> Reply:
         return cls("error", error.to_wire())
 
