@@ -23,7 +23,7 @@ def every_call_is_brief(monkeypatch):
 @pytest.fixture
 def loans_last(monkeypatch):
     monkeypatch.setattr(liveness.Liveness, "heartbeat_at", math.inf)  # frames are counted
-    monkeypatch.setattr(link, "_IDLE_LOAN_SECONDS", PATIENCE)
+    monkeypatch.setattr(loan, "_LOOK_AWAY_SECONDS", PATIENCE)
 
 
 def borrow(store):
@@ -64,6 +64,21 @@ def test_each_call_is_still_one_message_each_way_and_none_goes_through_the_threa
         results = store.set("k", "v"), store.get("k"), store.add("n", 5), store.compare_set("k", "v", "w"), store.keys()
         assert results == (None, b"v", 5, (True, b"w"), ["k", "n"])
         assert (submitted, proxy.frames) == ([], {way: count + 5 for way, count in before.items()})
+
+
+def test_traffic_is_counted_while_the_socket_is_lent(proxy, loans_last):
+    with rdzv.join("job", size=1, endpoint=proxy.endpoint) as group:
+        borrow(group.store)
+        group.store.set("k", "v")
+        assert group.traffic == (proxy.frames["up"], proxy.frames["down"], proxy.bytes["up"], proxy.bytes["down"])
+
+
+def test_an_idle_borrower_sends_heartbeats_and_keeps_the_loan(proxy):
+    with rdzv.join("job", size=1, endpoint=proxy.endpoint, ttl=3) as group:
+        borrow(group.store)
+        first_loan, sent = group._link._loan, proxy.frames["up"]
+        wait_until(lambda: proxy.frames["up"] >= sent + 2)
+        wait_until(lambda: group._link._loan not in (None, first_loan))
 
 
 def test_a_wait_an_error_and_a_large_reply_are_left_to_the_thread_and_sent_once(server, proxy, loans_last):
@@ -154,8 +169,9 @@ def test_heartbeats_go_on_while_a_handler_keeps_the_borrower(proxy):
 
 
 @pytest.mark.parametrize("goes_on", [True, False], ids=["busy", "idle"])
-def test_a_borrower_hears_of_a_failure(server, goes_on):
-    borrower, other = join_all(2)
+def test_a_borrower_hears_of_a_failure(server, goes_on, monkeypatch):
+    monkeypatch.setattr(liveness.Liveness, "heartbeat_at", math.inf)  # which would bring the news too
+    borrower, other = join_all(2, ttl=math.inf)
     borrower.on_failure(lambda _: told.set())
     told = threading.Event()
     borrow(borrower.store)
@@ -170,7 +186,7 @@ def test_a_borrower_hears_of_a_failure(server, goes_on):
 def test_a_forked_child_cannot_use_a_loan(server, processes):
     child = processes.python("""
         import os, rdzv
-        rdzv.blocking.link._IDLE_LOAN_SECONDS = rdzv.blocking.link.BRIEF_SECONDS = 60
+        rdzv.blocking.loan._LOOK_AWAY_SECONDS = rdzv.blocking.link.BRIEF_SECONDS = 60
         store = rdzv.Store("job")
         while store._link._loan is None:
             store.check([])

@@ -34,7 +34,6 @@ _READ_BYTES = 64 * 1024
 _WAIT_SLICE_SECONDS = 0.25  # for the main thread, whose wait goes on if another thread takes a signal
 _POLL_SECONDS_MAX = 3600.0
 _BRIEF_CALLS_BEFORE_A_LOAN = 4
-_IDLE_LOAN_SECONDS = 0.01  # news from the server lies unread meanwhile
 
 
 class Link:
@@ -186,18 +185,14 @@ class Link:
         session.tick(time.monotonic())
 
     def _lend(self, connection: socket.socket) -> None:
-        """For as long as it is in use, and there is nothing else to do."""
+        """Until there is something else to do."""
         if self._posted or (detour := self.session.begin_detour()) is None:
             return
-        poller = select.poll()
-        poller.register(self._wake_reader, select.POLLIN)
         loan = self._loan = Loan(connection, detour)
-        answers = -1
-        while detour.answers > answers:
-            answers = detour.answers
-            if poller.poll(1000 * _IDLE_LOAN_SECONDS):
-                break
-        self._loan, self._brief_calls = None, 0
+        loan.wait_out(self._wake_reader, min(self.session.wake_at, time.monotonic() + _POLL_SECONDS_MAX))
+        self._loan = None
+        if self._posted:
+            self._brief_calls = 0
         loan.recall()
         self.session.end_detour(detour, time.monotonic())
 

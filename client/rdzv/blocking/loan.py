@@ -1,4 +1,4 @@
-"""The socket of a quiet session, lent to a caller that makes one brief call after another.
+"""The socket of a quiet session, lent to a caller whose last few calls were all brief.
 
 Through the link's thread, a call takes two hand-overs, which cost more than a round trip to a server nearby. A caller
 may be interrupted at any line, so it is allowed only steps that leave the stream whole: it writes one small frame, and
@@ -19,6 +19,7 @@ from rdzv.session.calls import Call, Detour
 BRIEF_BYTES = 2048
 BRIEF_SECONDS = 0.002
 _RECALL_SECONDS = 0.025
+_LOOK_AWAY_SECONDS = 0.01  # news from the server lies unread meanwhile
 
 
 class Loan:
@@ -41,6 +42,25 @@ class Loan:
             return False
         finally:
             self._in_use.release()
+
+    def wait_out(self, wake_reader: int, due_at: float) -> None:
+        """In the link's thread, until it is woken, the server has news, or the borrower is held up or idle at `due_at`.
+
+        In a run of calls it looks away from the socket, or each reply would wake it.
+        """
+        detour, work, work_or_news = self._detour, select.poll(), select.poll()
+        work.register(wake_reader, select.POLLIN)
+        work_or_news.register(wake_reader, select.POLLIN)
+        work_or_news.register(self._socket, select.POLLIN)
+        answered_at = detour.answered_at
+        while not work.poll(1000 * _LOOK_AWAY_SECONDS):
+            if detour.answered_at == answered_at:
+                if detour.unanswered is not None:
+                    return
+                work_or_news.poll(1000 * max(due_at - time.monotonic(), 0))
+                if detour.unanswered is None and detour.answered_at == answered_at:
+                    return
+            answered_at = detour.answered_at
 
     def recall(self) -> None:
         """In the link's thread. A caller that does not let go is in a signal handler, and will find the socket gone."""

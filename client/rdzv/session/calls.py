@@ -54,16 +54,22 @@ class Call:
         return self.operation.decode(self.payload)
 
 
+class Tally:
+    """The calls that were answered on all of a session's detours, which may be read while one is going on."""
+
+    answers = bytes_sent = bytes_received = 0
+
+
 class Detour:
     """A lane on which a front end makes requests by itself for a while, and what it has done there."""
 
-    def __init__(self, lane: int, ids: Iterator[int]) -> None:
+    def __init__(self, lane: int, ids: Iterator[int], tally: Tally) -> None:
         self.lane = lane
         self.ids = ids
+        self.tally = tally
         self.unanswered: tuple[int, Call] | None = None  # with its id
         self.written: list[int] = []  # the length of its frame, once that has gone out
         self.result: tuple[Any] | None = None  # its payload, once that has been seen
-        self.answers = self.bytes_sent = self.bytes_received = 0
         self.answered_at = -math.inf
 
     def begin(self, request_id: int, call: Call) -> None:
@@ -71,10 +77,10 @@ class Detour:
         self.unanswered = request_id, call
 
     def note_answer(self, bytes_sent: int, bytes_received: int, now: float) -> None:
-        self.unanswered, self.answered_at = None, now
-        self.answers += 1
-        self.bytes_sent += bytes_sent
-        self.bytes_received += bytes_received
+        self.unanswered, self.answered_at, tally = None, now, self.tally
+        tally.answers += 1
+        tally.bytes_sent += bytes_sent
+        tally.bytes_received += bytes_received
 
 
 class Calls:
@@ -82,6 +88,7 @@ class Calls:
 
     def __init__(self) -> None:
         self.in_flight: dict[int, Call] = {}
+        self.detoured = Tally()
         self._set_aside: dict[int, Call] = {}
         self._ids = count(1)
         self._lanes_opened = 0
@@ -109,7 +116,9 @@ class Calls:
             self._free_lanes.append(call.lane)
 
     def begin_detour(self) -> Detour | None:
-        return None if self.in_flight or not self._free_lanes else Detour(self._free_lanes.pop(), self._ids)
+        if self.in_flight or not self._free_lanes:
+            return None
+        return Detour(self._free_lanes.pop(), self._ids, self.detoured)
 
     def end_detour(self, detour: Detour) -> Call | None:
         """Returns the call that was left unanswered, which is now in flight."""

@@ -90,7 +90,13 @@ class Session:
 
     @property
     def traffic(self) -> Traffic:
-        return Traffic(self._messages_sent, self._messages_received, self._bytes_sent, self._bytes_received)
+        detoured = self._calls.detoured
+        return Traffic(
+            self._messages_sent + detoured.answers,
+            self._messages_received + detoured.answers,
+            self._bytes_sent + detoured.bytes_sent,
+            self._bytes_received + detoured.bytes_received,
+        )
 
     def news(self, generation: int) -> News:
         return self._news.get(generation) or self._news.setdefault(generation, News(self._run_callback))
@@ -213,11 +219,7 @@ class Session:
         return self._calls.begin_detour() if is_quiet and self._encryption is None else None
 
     def end_detour(self, detour: Detour, now: float) -> None:
-        self._messages_sent += detour.answers
-        self._messages_received += detour.answers
-        self._bytes_sent += detour.bytes_sent
-        self._bytes_received += detour.bytes_received
-        if detour.answers:
+        if detour.answered_at > -math.inf:
             self._liveness.sent_at = self._liveness.heard_at = detour.answered_at
         if call := self._calls.end_detour(detour):
             self._watch_over(call, now)
