@@ -19,7 +19,7 @@ test: $(VENV)/.dev
 
 test-all: test test-long test-backends test-intel
 
-test-long: $(VENV)/.dev  ## etcd, the simulator, kills under load, the browser and Kubernetes
+test-long: $(VENV)/.dev  ## etcd, the simulator, most faults of real gangs, the browser and Kubernetes
 	$(BIN)/python -m pytest --numprocesses $(JOBS) -m long $(ARGS)
 
 test-backends: $(BACKENDS)/.installed  ## the large libraries, in an environment of their own

@@ -34,6 +34,7 @@ def test_elastic_ddp_loses_a_node_and_ends_with_the_right_result(processes):
     assert WEIGHTS in run.stdout
 
 
+@pytest.mark.long
 def test_the_elastic_loop_loses_a_member_and_ends_with_the_right_result(server, processes, tmp_path):
     members = [example(processes, "elastic_loop.py", "model.pt") for _ in range(4)]
     ranks = [int(member.expect(r"rank (\d) of 4 starts at step 0")[1]) for member in members]

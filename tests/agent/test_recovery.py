@@ -48,6 +48,7 @@ def test_a_node_is_killed(node, processes, lost):
     assert finish(processes, agents)
 
 
+@pytest.mark.long
 def test_a_node_is_frozen_and_comes_back_as_a_newcomer(node, processes):
     agents = [node(0, "1:2", "--ttl", 4), node(1, "1:2")]
     running(agents, 1)
@@ -61,6 +62,7 @@ def test_a_node_is_frozen_and_comes_back_as_a_newcomer(node, processes):
     assert finish(processes, agents)
 
 
+@pytest.mark.long
 def test_a_node_is_replaced(node, processes):
     agents = [node(index, 3) for index in range(3)]
     running(agents, 1)
@@ -71,6 +73,7 @@ def test_a_node_is_replaced(node, processes):
     assert finish(processes, agents)
 
 
+@pytest.mark.long
 def test_a_spare_is_promoted(node, processes):
     agents = [node(index, 2) for index in range(2)]
     running(agents, 1)
@@ -81,6 +84,7 @@ def test_a_spare_is_promoted(node, processes):
     assert finish(processes, [spare, agents[1]])
 
 
+@pytest.mark.long
 def test_a_node_is_added_without_spending_a_restart(node, processes):
     options = ("1:3", "--max-restarts", 0, "--last-call", 0.2)
     agents = [node(5, *options)]
@@ -91,6 +95,7 @@ def test_a_node_is_added_without_spending_a_restart(node, processes):
     assert finish(processes, agents)
 
 
+@pytest.mark.long
 def test_a_restarted_agent_takes_its_seat_back_under_its_name(node, processes):
     worker = (
         "echo generation $RDZV_GENERATION: rank $RANK of $WORLD_SIZE, pid $$; [ $RDZV_GENERATION = 2 ] || sleep 600"

@@ -43,6 +43,7 @@ def test_ranks_are_assigned_and_an_early_end_fails_nobody(server, processes, mon
     assert wait_until(lambda: outcome(server, "my job")) == "job 'my job' has finished"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_given_ranks_are_kept_and_children_of_multiprocessing_end_well(server, processes, tmp_path, start_method):
     (tmp_path / "script.py").write_text(f"""{START}
@@ -59,6 +60,7 @@ if __name__ == "__main__":
     assert wait_until(lambda: outcome(server, "job")) == "job 'job' has finished"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "start", ["torch.multiprocessing.spawn(work)", "multiprocessing.get_context('fork').Process(target=work).start()"]
 )

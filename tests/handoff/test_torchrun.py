@@ -48,6 +48,7 @@ def test_a_worker_is_killed_and_then_rank_0s_node_is_replaced_by_a_spare(torchru
     assert finish(processes, [spare, agents[1]])
 
 
+@pytest.mark.long
 def test_a_node_is_killed_and_then_one_is_added(torchrun, processes):
     agents = [torchrun(index, "2:3") for index in range(3)]
     pids = running(agents)
@@ -59,6 +60,7 @@ def test_a_node_is_killed_and_then_one_is_added(torchrun, processes):
     assert finish(processes, agents)
 
 
+@pytest.mark.long
 def test_a_node_is_killed_and_replaced_later(torchrun, processes):
     agents = [torchrun(index, 2) for index in range(2)]
     pids = running(agents)
@@ -79,6 +81,7 @@ def test_a_frozen_node_is_dropped_without_spending_a_restart(torchrun, processes
     assert finish(processes, agents)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
 def test_a_lost_peer_breaks_the_exit_barrier_and_that_is_no_success(torchrun, fault):
     early = torchrun(0, 2, worker=["true"])
@@ -98,6 +101,7 @@ def test_when_a_node_never_arrives_the_others_say_who_did(torchrun, server):
     assert "unknown key 'jion_timeout' in --rdzv-conf (did you mean join_timeout?)" in agent.stderr
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("last_command", "code"), [("true", 0), ("false", 1)])
 def test_a_spare_exits_with_the_jobs_outcome(torchrun, processes, server, last_command, code):
     agent = torchrun(0, 1, restarts=0, worker=[*UNTIL_FINISH[:2], f"{UNTIL_FINISH[2]}; {last_command}"])
@@ -109,6 +113,7 @@ def test_a_spare_exits_with_the_jobs_outcome(torchrun, processes, server, last_c
     assert ("ended with code 1, and torchrun had no restart left" in spare.stderr) == bool(code)
 
 
+@pytest.mark.long
 def test_sigterm_to_one_agent_closes_nothing(torchrun, processes):
     worker = ["sh", "-c", "echo size $WORLD_SIZE; [ $WORLD_SIZE = 1 ] || exec sleep 600"]
     leaver, stayer = (
@@ -120,6 +125,7 @@ def test_sigterm_to_one_agent_closes_nothing(torchrun, processes):
     assert stayer.succeeds() == "size 2\nsize 1\n"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("store", "master"), [("rank0", "localhost"), ("relay", "127.0.0.1")])
 def test_two_jobs_with_one_script_never_mix(torchrun, server, monkeypatch, store, master):
     monkeypatch.setenv("RDZV_ENDPOINT", server.endpoint)

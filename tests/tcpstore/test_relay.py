@@ -91,6 +91,7 @@ def test_the_end_of_the_generation_ends_a_wait_and_the_next_starts_empty(server,
     assert stock_client(relayed(following)).num_keys() == 0
 
 
+@pytest.mark.long
 def test_a_gang_on_relays_has_one_connection_a_host_and_recovers(server, processes):
     options = ("--job", "job", "--nnodes", 2, "--store", "RELAY")
     worker = ["sh", "-c", 'echo at $MASTER_ADDR:$MASTER_PORT; exec "$@"', "wrapper", *GLOO_WORKER]
@@ -107,6 +108,7 @@ def test_a_gang_on_relays_has_one_connection_a_host_and_recovers(server, process
     assert len({line for line in agents[1].stdout.splitlines() if " at 127.0.0.1:" in line}) == 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("variables", "batched"), [({}, True), ({"GLOO_ENABLE_STORE_V2_API": "0"}, False)])
 def test_gloo_takes_the_batched_path_unless_told_otherwise(server, proxy, processes, variables, batched):
     worker = python("""
