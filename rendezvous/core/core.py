@@ -83,6 +83,11 @@ class Core:
         self._reception.leases.excuse(seconds)
         self.tally.stalled_seconds += seconds
 
+    def newcomers_queued(self, seconds: float, now: float) -> None:
+        """The connections that are made known now have waited this long for that."""
+        self._context.now = now
+        self._reception.leases.allow_for_queue(seconds)
+
     def connected(self, connection: int, now: float) -> None:
         self._reception.expect(connection, now)
 

@@ -34,7 +34,7 @@ class Leases:
         self._cut_off = cut_off
         self._forget = forget
         self._cohorts: dict[float, _Cohort] = {}  # by when they are looked at next
-        self._stall_ended_at = -math.inf
+        self._stall_ended_at = self._queue_ends_at = -math.inf
         self._stall_seconds = 0.0
         self._restored: set[Session] = set()  # those that have not been back since
 
@@ -70,13 +70,21 @@ class Leases:
         self._stall_ended_at = now
         self._stall_seconds = min(max(stall_seconds, excuse_left), _EXCUSE_SECONDS_MAX)
 
+    def allow_for_queue(self, seconds: float) -> None:
+        """A member may have reconnected in time and be behind a crowd. So its grace is longer by the crowd's wait.
+
+        That allowance runs down with the clock, which leaves time to read the last of the crowd.
+        """
+        self._queue_ends_at = max(self._queue_ends_at, self._context.now + min(seconds, _EXCUSE_SECONDS_MAX))
+
     def _deadline(self, session: Session) -> float:
         if session.connection is not None:
             return session.heard_at + session.ttl
         if session.member is None:
             return session.disconnected_at + SESSION_LINGER_SECONDS
         excused_until = self._stall_ended_at + min(self._stall_seconds, session.ttl)
-        return max(session.disconnected_at + self._grace(session), excused_until)
+        queue_seconds = max(self._queue_ends_at - self._context.now, 0)
+        return max(session.disconnected_at + self._grace(session) + queue_seconds, excused_until)
 
     def _grace(self, session: Session) -> float:
         if session not in self._restored:

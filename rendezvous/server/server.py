@@ -108,9 +108,10 @@ class Server:
             (native, self._native_connection),
             (stock, self._tcpstore_connection),
         ]
-        self._sockets = (
-            Sockets(self._in_one_batch, self.complaints.add) if hasattr(select, "epoll") else LoopSockets(backlog)
-        )
+        if hasattr(select, "epoll"):
+            self._sockets = Sockets(self._in_one_batch, self._note_queue, self.complaints.add)
+        else:
+            self._sockets = LoopSockets(backlog)
         for listeners, factory in factories:
             for listener in listeners:
                 await self._sockets.listen(listener, factory)
@@ -153,6 +154,10 @@ class Server:
             work()
         else:
             self.role.driver.in_one_batch(work)
+
+    def _note_queue(self, seconds: float) -> None:
+        if (driver := self.role.driver) is not None:
+            driver.core.newcomers_queued(seconds, driver.clock.now())
 
     def _native_connection(self) -> asyncio.Protocol:
         connection: asyncio.Protocol

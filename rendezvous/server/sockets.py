@@ -10,6 +10,7 @@ import asyncio
 import os
 import select
 import socket
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -24,12 +25,19 @@ _ACCEPT_PAUSE_SECONDS = 0.1  # when out of descriptors or memory
 
 
 class Sockets:
-    def __init__(self, in_one_batch: Callable[[Callable[[], None]], None], complain: Callable[[str], object]) -> None:
+    def __init__(
+        self,
+        in_one_batch: Callable[[Callable[[], None]], None],
+        note_queue: Callable[[float], None],
+        complain: Callable[[str], object],
+    ) -> None:
+        """`note_queue` is told for how many seconds those who are now admitted have waited."""
+        self._note_queue = note_queue
         self._complain = complain
         self._loop = asyncio.get_running_loop()
         self._epoll = select.epoll()
         self._listeners: dict[socket.socket, Factory] = {}
-        self._accepted: deque[tuple[int, object, Factory]] = deque()  # and not yet admitted
+        self._accepted: deque[tuple[int, object, Factory, float]] = deque()  # and not yet admitted, since when
         self._transports: dict[int, _Transport] = {}
         self._ended: list[_Transport] = []
         self._loop.add_reader(self._epoll.fileno(), in_one_batch, self._take_turn)
@@ -82,12 +90,12 @@ class Sockets:
                 transport.abort()
 
     def _accept(self, listener: socket.socket, factory: Factory) -> None:
-        is_admitting = bool(self._accepted)
+        is_admitting, now = bool(self._accepted), time.monotonic()
         try:
             for _ in range(_ACCEPTS_A_TURN):
                 # Unlike `accept`, this makes no socket object, which takes as long again.
                 descriptor, peer = listener._accept()  # type: ignore[attr-defined]
-                self._accepted.append((descriptor, peer, factory))
+                self._accepted.append((descriptor, peer, factory, now))
         except (BlockingIOError, ConnectionError):
             pass
         except OSError as error:
@@ -98,6 +106,8 @@ class Sockets:
             self._admit()
 
     def _admit(self) -> None:
+        if self._accepted:
+            self._note_queue(time.monotonic() - self._accepted[0][-1])
         admitted = []
         for _ in range(min(len(self._accepted), _ADMISSIONS_A_TURN)):
             newcomer = self._accepted.popleft()
@@ -111,7 +121,7 @@ class Sockets:
                 self._complain(f"cannot accept a connection: {error}")
         if self._accepted:
             self._loop.call_soon(self._admit)
-        for descriptor, peer, factory in admitted:
+        for descriptor, peer, factory, _ in admitted:
             transport = self._transports[descriptor] = _Transport(self, descriptor, peer)
             try:
                 transport.protocol = factory()

@@ -1,9 +1,12 @@
 """When heartbeats go out."""
 
 import random
+import time
 
 import pytest
 
+import rdzv
+import rdzv.aio
 from rdzv.session.liveness import Liveness
 
 
@@ -32,6 +35,13 @@ def test_heartbeats_are_no_more_frequent_for_that():
         liveness.heard_at = liveness.sent_at + 0.001
         liveness.answered()
     assert liveness.heartbeat_at - first == pytest.approx(500)
+
+
+@pytest.mark.parametrize("store", [rdzv.Store, rdzv.aio.Store])
+def test_each_front_end_tells_its_session_of_the_wall_clock(store, monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: 1000.0)
+    monkeypatch.setattr(time, "monotonic", lambda: 30.0)
+    assert store("job")._link.session._liveness._wall_clock_lead == 970
 
 
 def test_a_silent_connection_is_not_pinged_again_an_instant_before_it_is_dropped():

@@ -117,6 +117,30 @@ def test_after_a_stall_the_disconnected_get_time_to_come_back(world):
     assert b.ending.kind == "died"
 
 
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_the_grace_lasts_until_those_who_connected_within_it_have_been_let_in(world, comes_back):
+    a, b = world.group(2)
+    a.disconnect()
+    for tenths in range(1, 31):  # the crowd of that moment takes three seconds
+        world.advance(0.1)
+        world.core.newcomers_queued(tenths / 10, world.now)
+    world.advance(0.4)
+    assert b.ending is None
+    if comes_back:
+        a.connect()
+    world.advance(0.7)
+    assert b.ending is None if comes_back else b.ending.kind == "died"
+
+
+def test_a_queue_that_never_ends_delays_the_news_of_a_death_only_by_its_wait(world):
+    a, b = world.group(2)
+    a.disconnect()
+    while b.ending is None and world.now < 10:
+        world.core.newcomers_queued(2, world.now)
+        world.advance(0.1)
+    assert 2.8 < world.now < 3.2
+
+
 def test_restarts_are_counted_once_for_the_job_and_not_for_leaving_or_growing(world):
     members = world.group(2, max_restarts=1)
     spare = world.applicant("spare", 2)

@@ -78,7 +78,7 @@ async def test_a_call_to_a_bad_port_ends_at_its_deadline_and_says_how(client, ba
 @pytest.mark.parametrize(("manner", "ends_at"), [("refuses", 1.0), ("is mute", 1.25)])
 @pytest.mark.real_slack
 def test_a_call_ends_at_its_deadline_or_a_short_slack_after(manner, ends_at):
-    session = Session(SessionOptions("job", [Endpoint("host", 1)], None, 600), run_callback=None)
+    session = Session(SessionOptions("job", [Endpoint("host", 1)], None, 600), run_callback=None, wall_clock_lead=0)
     call, now = Call(StoreOperations().get("k"), timeout=1, now=0, wake=lambda: None), 0
     session.submit(call, now)
     if manner == "refuses":

@@ -6,6 +6,7 @@ import os
 import select
 import socket
 import struct
+import time
 import tracemalloc
 from contextlib import ExitStack
 
@@ -14,6 +15,7 @@ import pytest
 
 import rdzv
 import rendezvous
+from rendezvous.core import Core
 from rendezvous.core.store_requests import StoreRequests
 from rendezvous.server import garbage
 from rendezvous.server.sockets import Sockets
@@ -50,7 +52,7 @@ class Recorder(asyncio.Protocol):
 class Rig:
     def __init__(self, stack):
         self.stack, self.protocols, self.turns = stack, [], 0
-        self.sockets = Sockets(self._count_turn, print)
+        self.sockets = Sockets(self._count_turn, lambda seconds: None, print)
         self.listener = socket.create_server(("127.0.0.1", 0), backlog=1000)
 
     def _count_turn(self, work):
@@ -168,6 +170,21 @@ async def test_a_fault_in_one_protocol_ends_only_its_connection(rig, caplog):
     second.sendall(b"fine")
     await until(lambda: (failing.events, sound.events) == ([b"fail", "lost"], [b"fine"]))
     assert "KeyError" in caplog.text
+
+
+def test_a_member_that_reconnects_behind_a_crowd_is_not_given_up(monkeypatch):
+    """Here the passing of time is the fault: the crowd takes twice the grace, in turns too short to be stalls."""
+    monkeypatch.setattr("rendezvous.server.sockets._ADMISSIONS_A_TURN", 1)
+    session, connected = os.urandom(16), Core.connected
+    with ExitStack() as stack, rendezvous.serve() as server:
+        with Wire(server.port).greet(session=session, grace=1) as member:
+            generation = member.call("join", *join_arguments(1, "member"))[1][0]
+            monkeypatch.setattr(Core, "connected", lambda *arguments: time.sleep(0.02) or connected(*arguments))
+            for _ in range(100):
+                stack.enter_context(Wire(server.port))
+        member = stack.enter_context(Wire(server.port)).greet(session=session, attempt=2, resume=True)
+        member.socket.sendall(frame(2, 0, "barrier", [generation, "b", []]))
+        assert [member.read()[1] for _ in range(2)] == ["waiting", "ok"]
 
 
 def test_a_fault_in_one_request_costs_the_others_of_its_turn_nothing(monkeypatch, caplog):

@@ -65,7 +65,7 @@ class Traffic(NamedTuple):
 
 
 class Session:
-    def __init__(self, options: SessionOptions, run_callback: RunCallback, wall_clock_lead: float = 0.0) -> None:
+    def __init__(self, options: SessionOptions, run_callback: RunCallback, wall_clock_lead: float) -> None:
         self.options = options
         self.route = Route(options.endpoints)
         self.ended: Error | None = None
