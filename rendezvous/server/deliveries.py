@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping
-from itertools import groupby, islice
+from collections.abc import Iterable, Mapping
+from itertools import islice
 
 from rendezvous.core.batch import Replies
 from rendezvous.server.peer import PeerConnection
 
-_WRITES_A_TURN = 512  # more than are read, so that the last to hear are not long held up by the first
+_WRITES_A_TURN = 512  # twice as many as are read, so that the last to hear are not long held up by the first
 
 
 class Deliveries:
     """A connection's replies keep their order. No more than one batch's are ever put off, which bounds their memory."""
 
-    def __init__(self, connections: Mapping[int, PeerConnection], job_of: Callable[[int], str]) -> None:
+    def __init__(self, connections: Mapping[int, PeerConnection]) -> None:
         self._connections = connections
-        self._job_of = job_of
         self._put_off: dict[int, Replies] = {}
         self._slice_scheduled = False
 
@@ -27,26 +26,23 @@ class Deliveries:
         if len(sends) <= _WRITES_A_TURN:
             self._write(sends.items())
             return
-        for _, run in groupby(sends, self._job_of):
-            numbers = list(run)
-            of_one_job = zip(numbers, map(sends.__getitem__, numbers), strict=True)
-            if len(numbers) <= _WRITES_A_TURN:
-                self._write(of_one_job)
-            else:
-                self._put_off.update(of_one_job)
-        if not self._slice_scheduled:
-            self._write_slice()
+        self._put_off.update(sends)
+        # Replies to others of the same turn lie before or after the fan-out, so the first slice is the two ends.
+        self._write_slice([*islice(sends, _WRITES_A_TURN // 2), *islice(reversed(sends), _WRITES_A_TURN // 2)])
 
     def catch_up(self, numbers: Iterable[int]) -> None:
         """Write now what was put off for these connections."""
-        put_off = self._put_off
-        self._write([(number, put_off.pop(number)) for number in numbers if number in put_off])
+        self._write_slice(list(filter(self._put_off.__contains__, numbers)))
 
-    def _write_slice(self) -> None:
-        self._slice_scheduled = len(self._put_off) > _WRITES_A_TURN
-        if self._slice_scheduled:
-            asyncio.get_running_loop().call_soon(self._write_slice)
-        self.catch_up(list(islice(self._put_off, _WRITES_A_TURN)))
+    def _take_turn(self) -> None:
+        self._slice_scheduled = False
+        self._write_slice(list(islice(self._put_off, _WRITES_A_TURN)))
+
+    def _write_slice(self, numbers: list[int]) -> None:
+        if len(self._put_off) > len(numbers) and not self._slice_scheduled:
+            self._slice_scheduled = True
+            asyncio.get_running_loop().call_soon(self._take_turn)
+        self._write(zip(numbers, list(map(self._put_off.pop, numbers)), strict=True))
 
     def _write(self, sends: Iterable[tuple[int, Replies]]) -> None:
         connections = self._connections

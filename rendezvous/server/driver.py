@@ -52,7 +52,7 @@ class Driver:
         self._numbers = count(1)
         self._flush_scheduled = False
         self._short_reads = ShortReads()
-        self._deliveries = Deliveries(self.connections, core.job_of)
+        self._deliveries = Deliveries(self.connections)
         self._after_flush: list[Callable[[], None]] = []
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf

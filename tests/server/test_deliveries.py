@@ -25,24 +25,24 @@ class Connection:
         self.send = lambda replies: written.extend((number, reply) for reply in replies)
 
 
-async def test_a_slice_goes_in_each_turn_but_other_jobs_in_the_batch_do_not_wait():
-    written, jobs = [], ["small", *["large"] * 5, "other", "other"]
-    connections = {number: Connection(number, written) for number in range(len(jobs))}
-    Deliveries(connections, jobs.__getitem__).send({number: ["ok"] for number in connections})
+async def test_a_slice_goes_in_each_turn_and_the_first_is_the_two_ends():
+    written = []
+    connections = {number: Connection(number, written) for number in range(8)}
+    Deliveries(connections).send({number: ["ok"] for number in connections})
     del connections[4]
-    for expected in ([0, 6, 7, 1, 2], [3], [5], []):
+    for expected in ([0, 7], [1, 2], [3], [5, 6], []):
         assert [number for number, _ in written] == expected
         written.clear()
         await asyncio.sleep(0)
 
 
 async def test_two_fan_outs_keep_their_order_and_share_the_slices():
-    written, jobs = [], [*["one"] * 7, *["two"] * 3]
-    deliveries = Deliveries({number: Connection(number, written) for number in range(10)}, jobs.__getitem__)
+    written = []
+    deliveries = Deliveries({number: Connection(number, written) for number in range(9)})
     deliveries.send({number: ["first"] for number in range(7)})
-    deliveries.send({number: ["second"] for number in range(6, 10)})
-    assert written == [(0, "first"), (1, "first"), (6, "first"), (6, "second")]
-    for count in (6, 8, 10, 11):
+    deliveries.send({number: ["second"] for number in range(5, 9)})
+    assert written == [(0, "first"), (6, "first"), (5, "first"), (5, "second"), (8, "second")]
+    for count in (7, 9, 11, 11):
         await asyncio.sleep(0)
         assert len(written) == count
 
@@ -81,7 +81,7 @@ def test_a_request_that_comes_during_a_fan_out_is_answered_before_its_end(all_bu
 @pytest.fixture
 def release_put_off(all_but_one_in_a_barrier, monkeypatch):
     server, wires = all_but_one_in_a_barrier
-    monkeypatch.setattr(Deliveries, "_write_slice", lambda self: None)
+    monkeypatch.setattr(Deliveries, "_take_turn", lambda self: None)
     wires[-1].socket.sendall(ARRIVAL)
     wait_until(lambda: not parked(server))
     return server, wires
@@ -89,8 +89,8 @@ def release_put_off(all_but_one_in_a_barrier, monkeypatch):
 
 def test_one_that_is_hung_up_on_first_gets_what_was_put_off(release_put_off):
     _, wires = release_put_off
-    wires[0].socket.sendall(frame(0, 0, "bye", [None, ""]))
-    assert wires[0].read_to_end() == [RELEASE]
+    wires[SIZE // 2].socket.sendall(frame(0, 0, "bye", [None, ""]))
+    assert wires[SIZE // 2].read_to_end() == [RELEASE]
 
 
 def test_a_server_that_stops_first_ends_the_fan_out(release_put_off):
