@@ -24,7 +24,8 @@ def order_members(
     profiles: Sequence[Profile], size: int, last_ranks: Mapping[str, int], last_size: int
 ) -> list[Profile]:
     """The `size` members of the next generation by rank. `last_ranks` has those of the one before, by name."""
-    survivors = sorted([p for p in profiles if p.name in last_ranks], key=lambda p: last_ranks[p.name])
+    survivors = [p for p in profiles if p.name in last_ranks] if last_ranks else []
+    survivors.sort(key=lambda p: last_ranks[p.name])
     newcomers = _by_place([p for p in profiles if p.name not in last_ranks] if survivors else profiles)
     admitted = (survivors + newcomers)[:size]
 
@@ -47,33 +48,36 @@ def assign_seats(members: Sequence[Profile], generation: int, restarts: int) -> 
     """Column by column, which spares a call for each member."""
     size, master = len(members), members[0]
     hosts, slots, roles = column("host", members), column("slots", members), column("role", members)
-    node_ranks = dict(zip(dict.fromkeys(hosts), count(), strict=False))
+    host_count = len(set(hosts))
     columns: dict[str, Iterable[object]] = {
         "generation": repeat(generation),
         "rank": range(size),
         "size": repeat(size),
-        "node_rank": map(node_ranks.__getitem__, hosts),
-        "node_count": repeat(len(node_ranks)),
+        "node_rank": range(size) if host_count == size else _numbers_by_first_use(hosts),
+        "node_count": repeat(host_count),
         "master_addr": repeat(master.address or ""),
         "master_port": repeat(master.port),
         "restarts": repeat(restarts),
         "warning": repeat(loopback_warning(members)),
     }
-    columns["local_rank"], columns["local_size"] = _count_within(hosts, [1] * size)
-    columns["first_worker"], columns["world_size"] = _count_within([""] * size, slots)
-    columns["first_local_worker"], columns["local_world_size"] = _count_within(hosts, slots)
-    columns["first_role_worker"], columns["role_world_size"] = _count_within(roles, slots)
+    columns["local_rank"], columns["local_size"] = _count_within(hosts, host_count, [1] * size)
+    columns["first_worker"], columns["world_size"] = _count_within((), 1, slots)
+    columns["first_local_worker"], columns["local_world_size"] = _count_within(hosts, host_count, slots)
+    columns["first_role_worker"], columns["role_world_size"] = _count_within(roles, len(set(roles)), slots)
     return list(map(make_record, repeat(Seat), zip(*map(columns.__getitem__, Seat._fields), strict=False)))
 
 
-def _count_within(scopes: Sequence[str], amounts: Sequence[int]) -> tuple[Iterable[int], Iterable[int]]:
+def _numbers_by_first_use(hosts: Sequence[str]) -> Iterable[int]:
+    return map(dict(zip(dict.fromkeys(hosts), count(), strict=False)).__getitem__, hosts)
+
+
+def _count_within(scopes: Sequence[str], distinct: int, amounts: Sequence[int]) -> tuple[Iterable[int], Iterable[int]]:
     """For each member, the sum of the amounts before it in its scope, and that of all in its scope."""
-    totals = dict.fromkeys(scopes, 0)
-    if len(totals) == 1:
+    if distinct == 1:
         return accumulate(amounts, initial=0), repeat(sum(amounts))
-    if len(totals) == len(scopes):
+    if distinct == len(scopes):
         return repeat(0), amounts
-    before = []
+    totals, before = dict.fromkeys(scopes, 0), []
     for scope, amount in zip(scopes, amounts, strict=True):
         before.append(totals[scope])
         totals[scope] += amount
