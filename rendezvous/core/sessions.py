@@ -85,10 +85,7 @@ class Request:
             self.kept = reply
             if session.context.keeps_rows or reply.size > ENTRY_BYTES:
                 session.context.save((*session.path, self.lane), (self.id, *session.job.replies.hold(reply)))
-            self.wait = None
-            if self.listening:
-                self.listening = False
-                session.send(reply, self.id)
+            self.answer(reply)
 
     def expire(self) -> None:
         wait = self.wait

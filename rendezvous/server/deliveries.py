@@ -21,8 +21,7 @@ class Deliveries:
         self._slice_scheduled = False
 
     def send(self, sends: dict[int, Replies]) -> None:
-        if self._put_off:
-            self.catch_up(sends)
+        self.catch_up(sends)
         if len(sends) <= _WRITES_A_TURN:
             self._write(sends.items())
             return
@@ -32,7 +31,8 @@ class Deliveries:
 
     def catch_up(self, numbers: Iterable[int]) -> None:
         """Write now what was put off for these connections."""
-        self._write_slice(list(filter(self._put_off.__contains__, numbers)))
+        if self._put_off:
+            self._write_slice(list(filter(self._put_off.__contains__, numbers)))
 
     def _take_turn(self) -> None:
         self._slice_scheduled = False
