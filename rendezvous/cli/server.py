@@ -15,6 +15,7 @@ import rdzv
 from rendezvous.cli.common import EXISTING_FILE, HELP_OPTIONS, read_token
 from rendezvous.cli.config_file import read_config
 from rendezvous.cli.logs import LOG_FORMATS, log_to_stderr
+from rendezvous.core import BrokenInvariant
 from rendezvous.journal import BadState
 from rendezvous.server.driver import log
 from rendezvous.server.garbage import calm_garbage_collector, collect_when_quiet
@@ -66,7 +67,7 @@ def main(config: Path | None, **flags: str | bool | None) -> None:
     loop = new_event_loop()
     try:
         loop.run_until_complete(_serve_until_signal(Server(settings)))
-    except (CannotListen, BadState) as error:
+    except (CannotListen, BadState, BrokenInvariant) as error:
         raise click.ClickException(str(error)) from None
     finally:
         loop.close()

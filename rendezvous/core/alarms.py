@@ -24,7 +24,7 @@ class Alarms:
     def __init__(self) -> None:
         self._heap: list[tuple[float, int]] = []
         self._by_ticket: dict[int, Alarm] = {}
-        self._tickets = 0
+        self.last_ticket = 0
 
     @property
     def next_due(self) -> float:
@@ -35,8 +35,8 @@ class Alarms:
         if due >= alarm.due:
             return
         self.cancel(alarm)
-        self._tickets += 1
-        alarm.due, alarm.ticket = due, self._tickets
+        self.last_ticket += 1
+        alarm.due, alarm.ticket = due, self.last_ticket
         self._by_ticket[alarm.ticket] = alarm
         heapq.heappush(self._heap, (due, alarm.ticket))
         if len(self._heap) > 2 * len(self._by_ticket) + _STALE_ENTRIES_MIN:
@@ -45,6 +45,10 @@ class Alarms:
     def cancel(self, alarm: Alarm) -> None:
         self._by_ticket.pop(alarm.ticket, None)
         alarm.due = math.inf
+
+    def cancel_all_after(self, ticket: int) -> None:
+        for alarm in [alarm for alarm in self._by_ticket.values() if alarm.ticket > ticket]:
+            self.cancel(alarm)
 
     def ring_due(self, now: float) -> None:
         while self._heap and self._heap[0][0] <= now:

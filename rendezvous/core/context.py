@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from rendezvous.core.alarms import Alarms
@@ -32,6 +34,7 @@ class Context:
         self.account = Account(None, "the server", "max_total_bytes", limits.max_total_bytes)
         self.welcomes = Welcomes(self)
         self.last_serial = 0
+        self.fault: Exception | None = None  # what a step has raised, which may have left the state half changed
 
     def next_serial(self) -> int:
         """A rising number, to name rows that have no name of their own and to keep their order."""
@@ -53,3 +56,24 @@ class Context:
     def drop(self, path: Path) -> None:
         if self.keeps_rows:
             self.batch.changes.append((path, None))
+
+    @contextmanager
+    def without_rows(self) -> Iterator[None]:
+        """For building the state from rows that are already stored."""
+        keeps_rows, self.keeps_rows = self.keeps_rows, False
+        try:
+            yield
+        finally:
+            self.keeps_rows = keeps_rows
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """Around the making of a job. If that fails, the job leaves no alarm, charge or change behind."""
+        ticket, used, changes = self.alarms.last_ticket, self.account.used, len(self.batch.changes)
+        try:
+            yield
+        except Exception:
+            self.alarms.cancel_all_after(ticket)
+            self.account.used = used
+            del self.batch.changes[changes:]
+            raise

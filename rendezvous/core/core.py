@@ -1,11 +1,16 @@
 """The core's face: feed it what happened and the time, then take the batch of what to persist and to send.
 
 Connections are numbers chosen by the caller. Time is any clock in seconds that never runs backwards.
+
+A step that raises may have left the state half changed. The core then gives out no more batches, so nothing of that
+state is ever stored or acknowledged, whoever catches the exception.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from rdzv.protocol.errors import Error, InvalidRequest
 from rdzv.protocol.framing import Reply
@@ -24,7 +29,22 @@ from rendezvous.core.rows import Rows
 from rendezvous.core.sessions import PONG, Session
 from rendezvous.core.stock_clients import StockClient
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 _SESSION_OPERATIONS = frozenset({"ping", "cancel", "explain", "bye", "hello"})
+
+
+def _step(method: Callable[Concatenate[Core, P], T]) -> Callable[Concatenate[Core, P], T]:
+    @wraps(method)
+    def guarded(core: Core, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return method(core, *args, **kwargs)
+        except Exception as error:
+            core._context.fault = core._context.fault or error
+            raise
+
+    return guarded
 
 
 class Core:
@@ -63,38 +83,50 @@ class Core:
         return self.used_bytes + ENTRY_BYTES * entries
 
     def take_batch(self) -> Batch:
+        if self._context.fault is not None:
+            raise self._context.fault
         batch, self._last_accepted = self.batch, None
         self.batch = self._context.batch = Batch()
         return batch
 
     def restore(self, rows: Rows, now: float) -> None:
-        """Take over from the core whose changes left these rows. Its members get a fresh lease."""
+        """Take over from the core whose changes left these rows. Its members get a fresh lease.
+
+        The first batch mends what was found amiss in the rows.
+        """
         self._context.now = now
         self._reception.restore(restore(rows, self._context, self.jobs), rows["farewell"].children)
-        self.take_batch()
 
+    @_step
     def tick(self, now: float) -> None:
         self._context.now = now
         self._context.alarms.ring_due(now)
 
+    @_step
     def stalled(self, seconds: float, now: float) -> None:
         """The server could not listen for this long, and has left that time out of its clock."""
         self._context.now = now
         self._reception.leases.excuse(seconds)
         self.tally.stalled_seconds += seconds
 
+    @_step
     def newcomers_queued(self, seconds: float, now: float) -> None:
         """The connections that are made known now have waited this long for that."""
         self._context.now = now
         self._reception.leases.allow_for_queue(seconds)
 
+    @_step
     def connected(self, connection: int, now: float) -> None:
         self._reception.expect(connection, now)
 
-    def admit(self, connection: int, job: str, unique_id: bytes, now: float) -> StockClient:
-        """Open a session with no greeting, token or lease, for a TCPStore client. May raise an `Error`."""
+    @_step
+    def admit(self, connection: int, job: str, unique_id: bytes, now: float) -> StockClient | Error:
+        """Open a session with no greeting, token or lease, for a TCPStore client, or say why not."""
         self._context.now = now
-        return StockClient(self._reception.admit(connection, job, unique_id))
+        try:
+            return StockClient(self._reception.admit(connection, job, unique_id))
+        except Error as refusal:
+            return refusal
 
     def greeted(self, connection: int) -> bool:
         return connection in self._by_connection
@@ -103,10 +135,12 @@ class Core:
         session = self._by_connection.get(connection)
         return "" if session is None else session.job.name
 
+    @_step
     def disconnected(self, connection: int, now: float) -> None:
         self._context.now = now
         self._reception.disconnected(connection)
 
+    @_step
     def progressed(self, connection: int, now: float) -> None:
         """Part of a large frame moved. That is a sign of life, and the client needs one in return."""
         if session := self._by_connection.get(connection):
@@ -114,6 +148,7 @@ class Core:
             if now - session.told_at > session.ttl / 6:
                 session.send(PONG)
 
+    @_step
     def refuse(self, connection: int, error: Error, now: float) -> None:
         """Tell a peer what it did wrong, and hang up."""
         self._context.now = now
@@ -121,6 +156,13 @@ class Core:
 
     def receive(self, connection: int, message: Any, now: float) -> bool:
         """Returns whether the connection is still served: not if it was refused, or has said goodbye."""
+        try:  # as `_step`, without its cost for every request
+            return self._receive(connection, message, now)
+        except Exception as error:
+            self._context.fault = self._context.fault or error
+            raise
+
+    def _receive(self, connection: int, message: Any, now: float) -> bool:
         self._context.now = now
         session = self._by_connection.get(connection)
         try:

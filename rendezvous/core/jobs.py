@@ -76,7 +76,10 @@ class Job:
 
     @property
     def session_count(self) -> int:
-        return len(self.sessions) + sum(len(child.sessions) for child in self.children.values())
+        return sum(len(job.sessions) for job in self.with_children())
+
+    def with_children(self) -> list[Job]:
+        return [self, *self.children.values()]
 
     def log(self, event: str, text: str, level: int = logging.INFO) -> None:
         self.context.batch.notices.append(Notice(f"{self.title}: {text}", level, event, self.name))
@@ -182,6 +185,7 @@ class Jobs:
         # bound; past it, every unknown name starts above the highest number forgotten.
         self.retired: dict[str, int] = {}
         self.generation_floor = 0
+        self.set_aside: set[str] = set()  # the names under which rows lie that could not be restored
 
     def open(self, name: str) -> Job:
         job = self.by_name.get(name)

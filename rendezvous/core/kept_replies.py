@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from rdzv.protocol.framing import Reply
 from rendezvous.core.batch import Path, Row
 from rendezvous.core.context import Context
@@ -28,6 +30,9 @@ class KeptReplies:
             self._account.adjust(reply.size)
         self._holders[reply] = self._holders.get(reply, 0) + 1
         return (self._serials[reply],)
+
+    def serials(self) -> Collection[int]:
+        return self._serials.values()
 
     def release(self, reply: Reply) -> None:
         if reply.size <= ENTRY_BYTES:

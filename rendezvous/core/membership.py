@@ -243,6 +243,12 @@ class Membership:
         self._start_afresh()
         self.job.close(outcome)
 
+    def start_afresh_if_deserted(self) -> None:
+        if self.terms is not None and not self.seated and not self.lobby:
+            if self.generation is not None:
+                self.generation.announce()
+            self._start_afresh()
+
     def _start_afresh(self) -> None:
         if self.generation is not None:
             self._context.drop(self.generation.path)
@@ -297,10 +303,7 @@ class Membership:
     def _make_way(self, gone: Session) -> None:
         """Let in those who wanted what `gone` held, before any spare can take it."""
         claimants = self.lobby.take_claims_on(gone)
-        if self.terms is not None and not self.seated and not self.lobby:
-            if self.generation is not None:
-                self.generation.announce()
-            self._start_afresh()
+        self.start_afresh_if_deserted()
         for claimant in claimants:
             if claimant.session.outcome is None:
                 self._admit(claimant)

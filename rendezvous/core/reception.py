@@ -42,8 +42,9 @@ class Reception:
         for session in sessions:
             self.sessions[session.id] = session
             self.leases.watch_restored(session)
-        for ended_id in ended_ids:
-            self.farewells.add(ended_id)
+        with self._context.without_rows():
+            for ended_id in ended_ids:
+                self.farewells.add(ended_id)
 
     def expect(self, connection: int, now: float) -> None:
         if not self._strangers:

@@ -3,6 +3,7 @@
     floor                           the highest generation number of any job whose name is forgotten
     retired/NAME                    the last generation number of a dropped job
     farewell/ID                     a session that has lately said goodbye
+    aside/NAME/INDEX/...            the rows of a job that could not be restored, as they were
     job/NAME                        last generation number, terms, restarts, outcome
       child/NUMBER                  the job of that generation's workers, with rows like any other
       ending/NUMBER                 how a generation ended
@@ -21,34 +22,79 @@ Connections, the lobby and requests that wait for a key have no rows: clients se
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import logging
+from collections.abc import Mapping
 from typing import Any
 
+from rdzv.protocol.errors import JobClosed
 from rdzv.protocol.framing import Reply
 from rdzv.protocol.messages import Profile, Terms
+from rendezvous.core.batch import Notice
 from rendezvous.core.causes import Cause
 from rendezvous.core.collectives import Collective
 from rendezvous.core.context import Context
 from rendezvous.core.generation import Generation, Member
+from rendezvous.core.invariants import check_jobs
 from rendezvous.core.jobs import Job, Jobs
 from rendezvous.core.rounds import RoundKey, parts_weight
 from rendezvous.core.rows import Rows
 from rendezvous.core.sessions import Request, Session
 from rendezvous.core.store import Store
+from rendezvous.core.wording import quote
 
 
-def restore(root: Rows, context: Context, jobs: Jobs) -> Iterator[Session]:
-    for name, node in root["job"].children.items():
-        job = jobs.add(name, 0)
-        _restore_job(job, node)
-        yield from job.sessions
-        for number, child in node["child"].children.items():
-            _restore_job(job.child(number), child)
-            yield from job.child(number).sessions
+def restore(root: Rows, context: Context, jobs: Jobs) -> list[Session]:
+    """The batch is left with the changes that mend the rows, and with nothing else."""
     (jobs.generation_floor,) = root["floor"].row or (0,)
     jobs.retired = {name: node.row[0] for name, node in root["retired"].children.items()}
+    jobs.set_aside = set(root["aside"].children)
+    for name in jobs.set_aside:
+        text = f"rows of job {name!r} that could not be restored are kept aside, until `rdzv abort --drop` frees them"
+        context.batch.notices.append(Notice(text, logging.WARNING, "rows_kept_aside", name))
+    for name, node in root["job"].children.items():
+        try:
+            with context.undone_on_error():
+                _restore_with_children(jobs, context, name, node)
+        except Exception as error:
+            _set_aside(jobs, context, name, root, error)
     for job in list(jobs.by_name.values()):
         jobs.drop_when_idle(job)
+    return [session for job in jobs.by_name.values() for each in job.with_children() for session in each.sessions]
+
+
+def _restore_with_children(jobs: Jobs, context: Context, name: str, node: Rows) -> None:
+    with context.without_rows():
+        job = jobs.add(name, 0)
+        nodes = {job: node} | {job.child(number): child for number, child in node["child"].children.items()}
+        for each, its_node in nodes.items():
+            _restore_job(each, its_node)
+    for each, its_node in nodes.items():
+        _drop_orphans(each, its_node)
+        each.membership.start_afresh_if_deserted()  # only spares were left, and those have no rows
+    check_jobs([job])
+
+
+def _set_aside(jobs: Jobs, context: Context, name: str, root: Rows, error: Exception) -> None:
+    """Move the job's rows out of the way, and leave it closed as failed, so that its status says why."""
+    node = root["job"][name]
+    context.drop(("job", name))
+    for path, row in node.items(("aside", name, len(root["aside"][name].children))):
+        context.save(path, row)
+    jobs.set_aside.add(name)
+    numbers = [*node.row[:1], *node["generation"].row[:1], *node["ending"].children, jobs.generation_floor]
+    job = jobs.add(name, max(number for number in numbers if isinstance(number, int)))
+    reason = f"its stored rows could not be restored, and are kept aside ({type(error).__name__}: {quote(str(error))})"
+    job.log("job_set_aside", reason, logging.ERROR)
+    job.close(Reply.of_error(JobClosed(f"{job.title} failed: {reason}", True, reason)))
+
+
+def _drop_orphans(job: Job, node: Rows) -> None:
+    """Format 1 may hold a reply for a member that had gone, with no row of its session."""
+    for session_id, child in node["session"].children.items():
+        if not child.row:
+            job.context.drop((*job.path, "session", session_id))
+    for serial in node["reply"].children.keys() - job.replies.serials():
+        job.context.drop((*job.path, "reply", serial))
 
 
 def _restore_job(job: Job, node: Rows) -> None:
@@ -60,11 +106,11 @@ def _restore_job(job: Job, node: Rows) -> None:
     for number, ending in node["ending"].in_order():
         job.remember(number, Reply("error", ending.row[0]))
     _restore_store(job.store.store, node["store"])
-
     shared = {serial: Reply(*reply.row) for serial, reply in node["reply"].children.items()}
     sessions = {
         session_id: _restore_session(job, session_id, child, shared)
         for session_id, child in node["session"].children.items()
+        if child.row
     }
     job.sessions = dict.fromkeys(sessions.values())
     if generation.row:
@@ -122,12 +168,20 @@ def _restore_generation(job: Job, node: Rows, sessions: Mapping[bytes, Session])
     _restore_store(generation.pmi.store, node["pmi"])
     for serial, child in node["round"].in_order():
         _restore_round(generation, serial, child)
+    _forget_lanes_of_departed(generation)
     if ended:
         membership.keep_seats()
     elif cause is not None:
         generation.report(Cause(*cause)._replace(at=job.context.now), closes_job)
     elif suspect is not None:
         generation.suspect(Cause(*suspect)._replace(at=job.context.now))
+
+
+def _forget_lanes_of_departed(generation: Generation) -> None:
+    """Their arrivals stand, but a reply that was kept for one would be a row without a session."""
+    for member in generation.members:
+        if member.session not in member.session.job.sessions:
+            member.session.lanes.clear()
 
 
 def _restore_round(generation: Generation, serial: int, node: Rows) -> None:

@@ -5,7 +5,7 @@ It never sends a request twice, so no reply is kept for it. Its replies go out i
 
 from __future__ import annotations
 
-from rdzv.protocol.errors import LimitError
+from rdzv.protocol.errors import Error, LimitError
 from rdzv.protocol.framing import Reply
 from rdzv.protocol.tcpstore import WAIT_CANCELLED, WAITS_MAX, Command
 from rendezvous.core.sessions import Request, Session
@@ -36,17 +36,25 @@ class StockClient:
 
     def obey(self, command: Command, now: float) -> None:
         """After an `Error`, the connection must be closed: the protocol has no other way to report one."""
-        self._session.heard_at = self._session.context.now = now
-        slot = self._slot
-        if command[0] == "cancel_wait":
-            for request in self._session.parked():
-                request.abandon()
-                request.listening = True
-            slot.answer(_WAIT_CANCELLED)
-        elif slot.wait is None:
-            self._store.serve(slot, command)
-        else:
-            self._obey_beside_waits(command)
+        context, slot = self._session.context, self._slot
+        self._session.heard_at = context.now = now
+        try:
+            if command[0] == "cancel_wait":
+                self._cancel_waits()
+            elif slot.wait is None:
+                self._store.serve(slot, command)
+            else:
+                self._obey_beside_waits(command)
+        except Exception as error:
+            if not isinstance(error, Error):
+                context.fault = context.fault or error
+            raise
+
+    def _cancel_waits(self) -> None:
+        for request in self._session.parked():
+            request.abandon()
+            request.listening = True
+        self._slot.answer(_WAIT_CANCELLED)
 
     def _obey_beside_waits(self, command: Command) -> None:
         lanes = self._session.lanes

@@ -34,7 +34,10 @@ _DRAIN_CHECK_SECONDS = 0.005
 
 
 class Driver:
-    def __init__(self, core: Core, journal: Journal | None, complaints: Complaints) -> None:
+    def __init__(
+        self, core: Core, journal: Journal | None, complaints: Complaints, on_fault: Callable[[Exception], None]
+    ) -> None:
+        """`on_fault` is called if a batch cannot be trusted or carried out. The driver has then stopped for good."""
         self.core = core
         self.clock = AwakeClock()
         self.complaints = complaints
@@ -47,6 +50,7 @@ class Driver:
         self.tcpstore_bounds = core.limits.tcpstore_bounds
         self.is_congested = False  # then a peer must wait for its last requests to be safe before more are read
         self._journal = journal
+        self._on_fault = on_fault
         self._loop = asyncio.get_running_loop()
         self._commits_began_at: deque[float] = deque()
         self._numbers = count(1)
@@ -56,7 +60,7 @@ class Driver:
         self._after_flush: list[Callable[[], None]] = []
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
-        self._stopped = False
+        self._stopped = self._abandoned = False
         self.clock.catch_up()
         self._set_timer()
 
@@ -130,7 +134,8 @@ class Driver:
             await asyncio.sleep(_DRAIN_CHECK_SECONDS)  # the kernel has no event for "all acknowledged"
 
     def abandon(self) -> None:
-        """The journal is lost, so what is pending must never be delivered."""
+        """The journal is lost or the core is broken, so what is pending must never be delivered."""
+        self._abandoned = True
         self._stop_serving()
         for connection in list(self.connections.values()):
             connection.hang_up()
@@ -148,9 +153,22 @@ class Driver:
             self.is_congested = self._journal.backlog_bytes > _BACKLOG_BYTES_MAX or self._commit_is_slow()
 
     def _flush(self) -> None:
+        try:
+            self._carry_out_batch()
+        except Exception as fault:
+            self._fail(fault)
+
+    def _fail(self, fault: Exception) -> None:
+        if not self._abandoned:
+            self.abandon()
+            self._on_fault(fault)
+
+    def _carry_out_batch(self) -> None:
         if self._short_reads.firsts:
             self._short_reads.serve(self.core, self.clock.now())
         self._flush_scheduled = False
+        if self._abandoned:
+            return
         batch, after, self._after_flush = self.core.take_batch(), self._after_flush, []
         if self.core.next_deadline < self._timer_due and not self._stopped:
             self._set_timer()
@@ -163,7 +181,10 @@ class Driver:
 
     def _committed(self, batch: Batch, after: list[Callable[[], None]]) -> None:
         self._commits_began_at.popleft()
-        self._deliver(batch, after)
+        try:
+            self._deliver(batch, after)
+        except Exception as fault:
+            self._fail(fault)
 
     def _deliver(self, batch: Batch, after: list[Callable[[], None]]) -> None:
         self._deliveries.send(batch.sends)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from typing import Any, NoReturn
 
-from rendezvous.core import Core
+from rendezvous.core import BrokenInvariant, Core
 from rendezvous.core.wording import counted
 from rendezvous.journal import Journal, Storage, StorageLost
 from rendezvous.server.complaints import Complaints
@@ -28,6 +28,7 @@ class Role:
         self.why_not = "it is starting"
         self.is_standby = False  # whether only another server is in its way
         self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+        self._fault: asyncio.Future[BrokenInvariant] = asyncio.get_running_loop().create_future()
         self._new_core = new_core
         self._storage = storage
         self._complaints = complaints
@@ -37,7 +38,7 @@ class Role:
     async def start(self) -> None:
         """Returns once the server is active, unless it may have to wait for another one."""
         if self._storage is None:
-            self.driver = Driver(self._new_core(keeps_rows=False), None, self._complaints)
+            self.driver = Driver(self._new_core(keeps_rows=False), None, self._complaints, self._break_down)
             return
         self._terms.append(asyncio.create_task(self._serve_terms(self._storage)))
         if not self._storage.shared:
@@ -60,22 +61,38 @@ class Role:
             while True:
                 try:
                     await storage.acquire(partial(self._note_inactive, is_standby=True))
-                    await _together(storage.hold(), self._serve_term(storage))
+                    await _together(storage.hold(), self._serve_term(storage), self._raise_fault())
                 except StorageLost as loss:
                     self._note_inactive(str(loss), is_standby=False)
                 await storage.release()
                 await asyncio.sleep(_RETRY_SECONDS)
         except Exception as error:
-            self.why_not, self.is_standby = "it has failed", False
-            self.failure.set_result(error)
-            self._settled.set()
+            self._fail(error)
+
+    def _break_down(self, fault: Exception) -> None:
+        text = "the server stops after a fault of its own, and nothing that followed it was stored or acknowledged"
+        log.critical(text, exc_info=fault, extra={"event": "broken"})
+        self.driver, self.why_not = None, "it has failed"
+        error = BrokenInvariant(f"a fault in rdzv itself: {fault!r}")
+        if self._storage is None:
+            self._fail(error)
+        else:
+            self._fault.set_result(error)
+
+    async def _raise_fault(self) -> NoReturn:
+        raise await asyncio.shield(self._fault)
+
+    def _fail(self, error: Exception) -> None:
+        self.why_not, self.is_standby = "it has failed", False
+        self.failure.set_result(error)
+        self._settled.set()
 
     async def _serve_term(self, storage: Storage) -> NoReturn:
         journal, core = Journal(storage), self._new_core()
         core.restore(await journal.load(), now=0)
         found = f"{counted(len(core.jobs.by_name), 'job')} and {counted(len(core.sessions), 'session')}"
         log.info("active, with %s from %s", found, storage.name, extra={"event": "active"})
-        driver = self.driver = Driver(core, journal, self._complaints)
+        driver = self.driver = Driver(core, journal, self._complaints, self._break_down)
         self.is_standby = False
         self._settled.set()
         try:

@@ -6,7 +6,6 @@ many times over a quarter faster than it does a long path once for each.
 
 from __future__ import annotations
 
-import asyncio
 from typing import Any
 
 from rdzv.protocol.framing import decode_short_read
@@ -45,12 +44,7 @@ class ShortReads:
             for connection, message in messages.items():
                 if not connection.serving:
                     continue
-                try:
-                    connection.serving = receive(connection.number, message, now)
-                except Exception as error:  # a fault of ours, which must not cost the others their requests
-                    context = {"message": "a connection has failed", "exception": error}
-                    asyncio.get_running_loop().call_exception_handler(context)
-                    connection.hang_up()
+                connection.serving = receive(connection.number, message, now)
                 if batch.reply_bytes != reply_bytes:
                     if batch.reply_bytes > reply_bytes + REPLY_BYTES_A_TURN and connection.serving:
                         connection.wait_for_turn()

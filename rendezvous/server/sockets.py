@@ -163,6 +163,7 @@ class Sockets:
             transport.descriptor = -1
 
     def _report(self, error: Exception) -> None:
+        """This costs one connection. If the error came out of the core, that stops the server at its next batch."""
         self._loop.call_exception_handler({"message": "a connection has failed", "exception": error})
 
 

@@ -57,7 +57,10 @@ class TcpStorePortConnection(PeerConnection):
             if (command := self._reader.next_command()) is None:
                 return False
             if self._client is None:
-                self._client = self._driver.core.admit(self.number, JOB, os.urandom(16), now)
+                admitted = self._driver.core.admit(self.number, JOB, os.urandom(16), now)
+                if isinstance(admitted, Error):
+                    raise admitted
+                self._client = admitted
             else:
                 self._client.obey(command, now)
         except Error as error:

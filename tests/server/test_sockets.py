@@ -16,7 +16,6 @@ import pytest
 import rdzv
 import rendezvous
 from rendezvous.core import Core
-from rendezvous.core.store_requests import StoreRequests
 from rendezvous.server import garbage
 from rendezvous.server.sockets import Sockets
 from tests.support.waiting import join_all, on_each, until
@@ -185,14 +184,6 @@ def test_a_member_that_reconnects_behind_a_crowd_is_not_given_up(monkeypatch):
         member = stack.enter_context(Wire(server.port)).greet(session=session, attempt=2, resume=True)
         member.socket.sendall(frame(2, 0, "barrier", [generation, "b", []]))
         assert [member.read()[1] for _ in range(2)] == ["waiting", "ok"]
-
-
-def test_a_fault_in_one_request_costs_the_others_of_its_turn_nothing(monkeypatch, caplog):
-    monkeypatch.setattr(StoreRequests, "keys", lambda *arguments: 1 / 0)
-    with rendezvous.serve() as server, Wire(server.port).greet() as unlucky, Wire(server.port).greet() as other:
-        server._loop.call_soon_threadsafe(lambda: (unlucky.send("keys", 0, ""), other.send("add", 0, "n", 1)))
-        assert (other.read(), unlucky.read()) == ([1, "ok", 1], None)
-    assert "ZeroDivisionError" in caplog.text
 
 
 def test_a_goodbye_that_shares_a_read_with_a_request_ends_the_session_first(server):
