@@ -8,7 +8,7 @@ BACKENDS := $(VENV)-backends
 INTEL := $(VENV)-intel
 ONECCL := 2022.1.2
 
-.PHONY: demo test test-all test-long test-backends test-intel simulate fuzz lint format bench bench-dask soak clean
+.PHONY: demo test test-all test-long test-backends test-intel simulate walk fuzz lint format bench bench-dask soak clean
 
 demo: $(VENV)/.runtime  ## a group of real processes, then the 4000-host load test
 	$(BIN)/python examples/demo.py
@@ -30,6 +30,9 @@ test-intel: $(INTEL)/.installed  ## oneCCL and Intel MPI, whose files clash with
 
 simulate: $(VENV)/.dev
 	$(BIN)/python -m tests.proof.simulator $(SEEDS)
+
+walk: $(VENV)/.dev  ## the restore proof
+	$(BIN)/python -m tests.proof.restore $(SEEDS)
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet atheris

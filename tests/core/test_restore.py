@@ -115,3 +115,56 @@ def test_a_workers_exception_reaches_its_agents_through_a_restart(world):
     world.restart()
     world.advance(3)
     assert agent.ending.reason == "worker 0: bad batch"
+
+
+def test_a_barrier_that_a_departed_member_had_reached_survives_two_restarts(world):
+    a, b = world.group(2)
+    a.barrier().cancel()
+    a.close().cancel()
+    a.bye()
+    world.restart()
+    assert b.barrier().result is None
+    assert not [path for path in world.rows if a.session in path]
+    world.restart()
+    assert b.close().result is None
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_job_starts_afresh_if_only_a_spare_was_left_and_is_not_back(world, size):
+    members, spare = world.group(2), world.applicant("spare", 2)
+    for member in members:
+        member.bye("raised")
+    spare.connection = None
+    world.restart()
+    assert [(member.seat.generation, member.seat.restarts) for member in world.group(size)] == [(2, 0)] * size
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda rows: rows.update({("job", "job"): ["a row of another shape"]}),
+        lambda rows: rows.pop(("job", "job", "generation", "member", 0)),
+        lambda rows: rows.update({("job", "job", "child", 1, "generation"): [1]}),
+    ],
+)
+def test_a_job_that_cannot_be_restored_is_kept_aside_and_the_others_are_served(world, damage):
+    (other,) = world.group(1, job="other")
+    world.peer("other")
+    held_by_the_other = world.core.used_bytes
+    a, b = world.group(2, ttl=15)
+    world.applicant("worker", 2, workers_of=1)
+    a.on_job("set", "key", LARGE)
+    a.abort()
+    damage(world.rows)
+    rows = {path[2:]: row for path, row in world.rows.items() if path[:2] == ("job", "job")}
+    world.restart()
+    assert world.log[-1].startswith("job 'job': its stored rows could not be restored, and are kept aside (")
+    assert (b.told("refused")[0][0], other.barrier().result) == ("StateLost", None)
+    assert "kept aside" in world.peer().send("status", "job", False, 0, 1).result["outcome"]["reason"]
+    assert world.core.used_bytes == held_by_the_other + 4096
+
+    world.advance(100)
+    world.restart()
+    assert "job 'job' that could not be restored are kept aside" in world.log[-1]
+    assert {path[3:]: row for path, row in world.rows.items() if path[:3] == ("aside", "job", 0)} == rows
+    assert world.group(1)[0].seat.generation == 2

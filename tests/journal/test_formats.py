@@ -49,3 +49,26 @@ def test_a_folder_of_this_format_opens_whole(tmp_path, version):
         with Wire(server.port) as late:
             late.socket.sendall(hello(job="keys", session=secret("departed")))
             assert late.read() is None
+
+
+def test_a_folder_with_replies_for_a_member_that_had_gone_opens_whole(tmp_path, caplog):
+    """Format 1 wrote this folder, and could not open it.
+
+    In job `departed`, rank 0 arrived in a barrier, a collective and the exit barrier, and said goodbye. After a
+    restart, rank 1 completed the first two. In job `spare-left`, both members have failed, and the spare never returns.
+    """
+    folder = shutil.copytree(Path(__file__).parent / "formats" / "1-orphans", tmp_path / "state")
+    for attempt in (3, 4):
+        with rendezvous.serve(state_dir=folder) as server, Wire(server.port) as wire:
+            wire.greet(job="departed", session=secret("b"), attempt=attempt, resume=True)
+            assert call(wire, 5, 1, "barrier", [1, "x", []]) is None  # a retry
+            assert call(wire, 6, 2, "collective", [1, "all_gather", 0, False, [b""]]) == [LARGE, LARGE]
+            assert call(wire, 7, 0, "get", [1, "own"]) == b"of the generation"
+            for job, value in [("keys", b"value"), ("spare-left", b"kept")]:
+                with rdzv.Store(job, endpoint=server.endpoint) as store:
+                    assert store.get("key") == value
+            if attempt == 4:
+                assert call(wire, 8, 0, "close", [1]) is None
+                with rdzv.join("spare-left", size=1, endpoint=server.endpoint) as group:
+                    assert (group.generation, group.restarts) == (2, 0)
+    assert "aside" not in caplog.text

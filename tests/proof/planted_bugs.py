@@ -8,6 +8,7 @@ import sys
 from unittest.mock import patch
 
 from rdzv.session.route import Route
+from rendezvous.core.membership import Membership
 from rendezvous.core.rounds import Round
 from rendezvous.core.sessions import Request
 from rendezvous.journal import Journal
@@ -17,8 +18,12 @@ def reply_before_commit():
     commit = Journal.commit
 
     def hasty(self, changes, acknowledges, then):
-        asyncio.get_running_loop().call_soon(then)
-        commit(self, changes, acknowledges, lambda: None)
+        # A welcome waits as it should. Else clients would get `StateLost`, and no check would see a lost write.
+        if any(path[-2:-1] == ("session",) for path, _ in changes):
+            commit(self, changes, acknowledges, then)
+        else:
+            asyncio.get_running_loop().call_soon(then)
+            commit(self, changes, acknowledges, lambda: None)
 
     return patch.object(Journal, "commit", hasty)
 
@@ -54,6 +59,30 @@ def barrier_opens_one_early():
             self.absent.clear()
 
     return patch.object(Round, "arrive", miscounted)
+
+
+def reply_kept_for_a_departed_member():
+    return patch("rendezvous.core.restore._forget_lanes_of_departed", lambda generation: None)
+
+
+def terms_outlive_a_restart():
+    start_afresh = Membership.start_afresh_if_deserted
+
+    def except_in_a_restore(self):
+        if not sys._getframe(1).f_globals["__name__"].endswith("restore"):
+            start_afresh(self)
+
+    return patch.object(Membership, "start_afresh_if_deserted", except_in_a_restore)
+
+
+def arrival_is_not_stored():
+    arrive = Round.arrive
+
+    def in_memory_only(self, *arguments):
+        with self.generation.context.without_rows():
+            arrive(self, *arguments)
+
+    return patch.object(Round, "arrive", in_memory_only)
 
 
 def no_fresh_lease():

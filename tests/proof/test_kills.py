@@ -4,7 +4,6 @@ import asyncio
 
 import pytest
 
-import rdzv
 from tests.proof.linearizability import NotLinearizable
 from tests.proof.load import Load
 from tests.support.etcd import Etcd
@@ -12,7 +11,7 @@ from tests.support.gangs import GLOO_WORKER, finish, reduced
 from tests.support.processes import BIN, ROOT
 from tests.support.service import Service
 
-pytestmark = [pytest.mark.long, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.timeout(600)
 
 
 def on_a_folder(processes, **options):
@@ -31,10 +30,16 @@ async def kill_under_load(service, times, members=8):
     print(load.summary())
 
 
+async def test_3_kills_of_the_server(processes):
+    await kill_under_load(on_a_folder(processes), 3)
+
+
+@pytest.mark.long
 async def test_100_kills_of_the_server(processes):
     await kill_under_load(on_a_folder(processes), 100)
 
 
+@pytest.mark.long
 async def test_20_failovers_with_paused_leaders_among_them(processes):
     service = on_etcd(processes)
     async with Load(service.endpoint, members=8).running() as load:
@@ -50,15 +55,17 @@ async def test_20_failovers_with_paused_leaders_among_them(processes):
     print(load.summary())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("bug", ["reply_before_commit", "no_retry_record"])
 async def test_a_planted_bug_is_caught(processes, bug):
     command = [BIN / "python", "-m", "tests.proof.planted_bugs", bug]
     service = on_a_folder(processes, command=command, env={"PYTHONPATH": ROOT})
-    with pytest.raises((NotLinearizable, rdzv.StateLost)):  # noqa: PT012
+    with pytest.raises(NotLinearizable):  # noqa: PT012
         for _ in range(30):  # a kill must fall between a commit and its reply
             await kill_under_load(service, 3, members=0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("make_service", [on_a_folder, on_etcd])
 def test_a_gloo_job_trains_on_without_restarting_a_worker(processes, make_service):
     service = make_service(processes)

@@ -5,15 +5,14 @@ import pytest
 from tests.proof import planted_bugs
 from tests.proof.simulator.run import simulate
 
-pytestmark = pytest.mark.long
 
-
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(3, 40))])
 def test_no_guarantee_is_broken(seed):
     counts = simulate(seed)
     assert min(counts["rounds"], counts["store calls"], counts["compactions"]) > 0
 
 
+@pytest.mark.long
 def test_a_seed_plays_the_same_way_each_time():
     assert simulate(3) == simulate(3) != simulate(4)
 
@@ -25,10 +24,11 @@ def first_failure(**options):
     return str(failure.value)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("bug", "finding"),
     [
-        (planted_bugs.reply_before_commit, "NotLinearizable|StateLost|no progress|not a member"),
+        (planted_bugs.reply_before_commit, "NotLinearizable|no progress|not a member"),
         (planted_bugs.no_retry_record, "NotLinearizable|released early|no progress|mixed up"),
         (planted_bugs.barrier_opens_one_early, "released early"),
         (planted_bugs.no_fresh_lease, "a healthy member was evicted"),
@@ -40,5 +40,6 @@ def test_a_planted_bug_is_caught(bug, finding):
         assert re.search(finding, first_failure())
 
 
+@pytest.mark.long
 def test_a_storage_with_no_fence_is_caught():
     assert re.search("two servers have written|NotLinearizable", first_failure(fenced=False))

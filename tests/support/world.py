@@ -9,6 +9,9 @@ from rdzv.protocol.errors import error_from_wire
 from rdzv.protocol.framing import decode_reply
 from rdzv.protocol.messages import Seat
 from rendezvous.core import Access, Core, Limits, Rows
+from rendezvous.core.invariants import check_jobs
+
+SESSIONS_CHECKED_MAX = 40  # with more, a check after every step would take too long
 
 
 def through_msgpack(value):
@@ -52,6 +55,8 @@ class World:
         self.now = end
 
     def settle(self):
+        if len(self.core.sessions) <= SESSIONS_CHECKED_MAX:
+            check_jobs(self.core.jobs.by_name.values())
         batch = self.core.take_batch()
         self.log += [notice.text for notice in batch.notices]
         for path, row in batch.changes:
@@ -70,12 +75,17 @@ class World:
     def restart(self):
         """Replace the core by one made from the rows alone."""
         connected = [peer for peer in self.peers if peer.connection]
-        self.core = Core(self.core.limits, self.core.access)
-        (tree := Rows()).apply(self.rows.items())
-        self.core.restore(tree, self.now)
+        self.core = self.restored_core()
         self.by_connection.clear()
+        self.settle()
         for peer in connected:
             peer.connect()
+
+    def restored_core(self):
+        core = Core(self.core.limits, self.core.access)
+        (tree := Rows()).apply(self.rows.items())
+        core.restore(tree, self.now)
+        return core
 
 
 class Pending:
@@ -110,6 +120,7 @@ class Peer:
         self.attempt = self.last_id = 0
         self.connection = self.joining = None
         self.answers_probes = True
+        self.has_said_goodbye = False
         self.waiting = {}
         self.events = []
         self.received = []  # the size of each message
@@ -164,6 +175,7 @@ class Peer:
         self.transmit([0, 0, "ping", []])
 
     def bye(self, kind=None, reason=""):
+        self.has_said_goodbye = True
         self.transmit([0, 0, "bye", [kind, reason]])
 
     def join(

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+from rendezvous.core.invariants import check_jobs
+
 SIZES = (2, 4)
 
 
@@ -54,10 +56,9 @@ class Witness:
 
 def check_core(core):
     assert core.used_bytes >= 0, "more memory was freed than was held"
+    check_jobs(core.jobs.by_name.values())
     for job in core.jobs.by_name.values():
         generation = job.membership.generation
         if generation is not None and generation.live:
-            assert [member.rank for member in generation.members] == list(range(len(generation.members)))
             assert generation.number == job.last_generation, "an old generation is live"
-            assert all(member.session.member is member for member in job.membership.seated.values())
         assert all(core.sessions[session.id] is session for session in job.sessions)

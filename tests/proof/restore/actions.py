@@ -1,0 +1,158 @@
+"""What a client may do next. Each action takes the walk's random numbers and a connected peer."""
+
+import math
+
+LARGE = bytes(500)  # a reply of this size has a row of its own
+KEYS = ("a", "b", "c")
+PMI_LINES = (
+    b"cmd=init pmi_version=1 pmi_subversion=1",
+    b"cmd=put key=k value=v",
+    b"cmd=get key=k",
+    b"cmd=get key=PMI_process_mapping",
+    b"cmd=get_my_kvsname",
+    b"cmd=barrier_in",
+    b"cmd=barrier_in",
+    b"cmd=finalize",
+    b"cmd=abort exitcode=1",
+    b"",
+)
+TCPSTORE_SHAPES = {
+    **dict.fromkeys(("set", "append", "queue_push"), (1, 1)),
+    **dict.fromkeys(("get", "add", "delete_key", "queue_pop", "queue_len", "count", "await_count", "watch"), (1, 0)),
+    **dict.fromkeys(("check", "wait", "multi_get"), (2, 0)),
+    **dict.fromkeys(("num_keys", "list_keys"), (0, 0)),
+    "compare_set": (1, 2),
+    "multi_set": (2, 2),
+    "ping": (0, 1),
+}
+
+
+def generation_of(peer):
+    return peer.seat.generation if peer.seat else peer.world.last_generation
+
+
+def a_value(chance):
+    return chance.choice((b"", b"7", LARGE, LARGE, 3 * LARGE))
+
+
+def some_keys(chance):
+    return chance.choices(KEYS, k=chance.randrange(4))
+
+
+def tcpstore_command(chance, shapes=TCPSTORE_SHAPES):
+    name, (keys, values) = chance.choice(list(shapes.items()))
+    keys = [key.encode() for key in chance.choices(KEYS, k=keys)]
+    return name, keys, [a_value(chance) for _ in range(values)], chance.randrange(4)
+
+
+def on_store(operation, arguments):
+    def action(chance, peer):
+        peer.send(operation, chance.choice((0, generation_of(peer))), *arguments(chance))
+
+    return action
+
+
+def one_key(chance):
+    return [chance.choice(KEYS)]
+
+
+def key_and_value(chance):
+    return chance.choice(KEYS), a_value(chance)
+
+
+def join(chance, peer):
+    if peer.joining:
+        peer.rejoin(chance.choice((None, "an error")))
+        return
+    size = peer.world.size if chance.random() < 0.9 else chance.choice((1, 2, (1, 3)))
+    name = f"m{len(peer.world.peers) if chance.random() < 0.8 else chance.randrange(3)}"
+    rank = chance.randrange(size) if isinstance(size, int) and chance.random() < 0.1 else None
+    options = {"max_restarts": chance.choice((None, None, 1)), "rejoin_timeout": chance.choice((2, 60))}
+    peer.join(name, size, rank=rank, slots=chance.choice((1, 1, 2)), last_call=chance.choice((0, 1)), **options)
+
+
+def barrier(chance, peer):
+    ranges = chance.choice(([], [], [], [0, 2], [0, 1, 2, 3]))
+    peer.send("barrier", generation_of(peer), chance.choice("xxy"), ranges)
+
+
+def collective(chance, peer):
+    kind = chance.choice((*[peer.world.collective] * 9, "all_gather"))
+    count = 1 if "gather" in kind else 0 if not peer.seat or peer.seat.rank else peer.seat.size ** (kind == "scatter")
+    peer.send("collective", generation_of(peer), kind, 0, False, [a_value(chance) for _ in range(count)])
+
+
+def close_without_waiting(chance, peer):
+    peer.send("close", generation_of(peer)).cancel()
+    peer.bye()
+
+
+def abort(chance, peer):
+    kind = chance.choice(("died", "raised", "aborted", "left", "resize"))
+    peer.send("abort", generation_of(peer), kind, "why", chance.choice(("", "a traceback" * 50)), chance.random() < 0.1)
+
+
+def time_out(chance, peer):
+    if peer.waiting:
+        peer.timed_out = chance.choice(list(peer.waiting.values())).cancel()
+
+
+def resume(chance, peer):
+    if pending := getattr(peer, "timed_out", None):
+        pending.retry()
+
+
+def explain(chance, peer):
+    for pending in peer.waiting.values():
+        peer.transmit([pending.id, pending.lane, "explain", []])
+
+
+def status(chance, peer):
+    view = chance.choice(("server", "jobs", "summary", "job", "members", "barriers", "history"))
+    peer.send("status", view, chance.random() < 0.3, chance.randrange(2), 10)
+
+
+def pmi(chance, peer):
+    peer.send("pmi", generation_of(peer), chance.randrange(3), peer.last_id, chance.choice(PMI_LINES))
+
+
+def meet(chance, peer):
+    peer.send("meet", "m", chance.choice((2, 2, 3)), chance.choice((None, 0, 1)), "host")
+
+
+def stop_answering(chance, peer):
+    peer.answers_probes = False
+
+
+# By the operation that each is chiefly for. A test demands that none is missing.
+ACTIONS = {
+    "join": join,
+    "barrier": barrier,
+    "collective": collective,
+    "close": lambda chance, peer: peer.send("close", generation_of(peer)),
+    "close(wait=False)": close_without_waiting,
+    "abort": abort,
+    "bye": lambda chance, peer: peer.bye(chance.choice((None, "left", "raised"))),
+    "cancel": time_out,
+    "resume": resume,
+    "explain": explain,
+    "ping": lambda chance, peer: peer.ping(),
+    "hello": lambda chance, peer: peer.connect(),
+    "disconnect": lambda chance, peer: peer.disconnect(),
+    "freeze": stop_answering,
+    "history": lambda chance, peer: peer.send("history"),
+    "members": lambda chance, peer: peer.send("members", chance.choice((0, generation_of(peer)))),
+    "status": status,
+    "abort_job": lambda chance, peer: peer.send("abort_job", "enough"),
+    "meet": meet,
+    "pmi": pmi,
+    "tcpstore": on_store("tcpstore", tcpstore_command),
+    "add": on_store("add", lambda chance: (chance.choice(KEYS), 1)),
+    "compare_set": on_store("compare_set", lambda c: (c.choice(KEYS), c.choice((None, b"7")), a_value(c))),
+    "multi_set": on_store("multi_set", lambda chance: (list(KEYS[:2]), [a_value(chance), a_value(chance)])),
+    "keys": on_store("keys", lambda chance: [chance.choice(("", "a"))]),
+    **{name: on_store(name, key_and_value) for name in ("set", "append", "queue_push")},
+    **{name: on_store(name, one_key) for name in ("get", "delete", "queue_pop", "queue_len")},
+    **{name: on_store(name, lambda chance: [some_keys(chance)]) for name in ("check", "wait", "multi_get")},
+}
+LEASES = ({}, {}, {"ttl": 5}, {"grace": 0}, {"grace": math.inf})

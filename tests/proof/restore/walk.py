@@ -1,0 +1,158 @@
+"""One walk. After each step the core keeps its invariants, and a core restored from its rows knows what it knows."""
+
+import random
+
+from rdzv.protocol.errors import Error
+from rdzv.protocol.tcpstore import Command
+from rendezvous.core.status import state_of
+from tests.proof.restore.actions import ACTIONS, LEASES, TCPSTORE_SHAPES, join, tcpstore_command
+from tests.support.world import World, through_msgpack
+
+STEPS = 60
+ON_THE_PORT = {name: shape for name, shape in TCPSTORE_SHAPES.items() if name not in ("count", "await_count", "watch")}
+ON_THE_PORT |= {"barrier": (1, 0), "cancel_wait": (0, 0)}
+TIGHT_LIMITS = ({"max_job_bytes": 3000}, {"max_total_bytes": 7000}, {"max_value_bytes": 600}, {"max_sessions": 4})
+
+
+class Walk:
+    def __init__(self, seed):
+        chance = self.chance = random.Random(seed)
+        world = self.world = World(**(chance.choice(TIGHT_LIMITS) if chance.random() < 0.3 else {}))
+        world.size = chance.choice((1, 2, 2, 2, 3, (1, 2), (2, 3)))
+        world.collective = chance.choice(("broadcast", "all_gather", "gather", "scatter"))
+        world.last_generation = 1
+        self.stock_clients = {}
+        self.story = []
+        # Each walk has a few kinds of step, so that it goes deep with those.
+        own = [self.pass_time, self.restart, self.newcomer, self.worker, self.stock_client, self.come_back]
+        self.steps = [*chance.sample(list(ACTIONS), chance.randint(2, 8)), *chance.sample(own, 3), self.restart]
+        self.steps += chance.sample(["join", "barrier", "collective", "close(wait=False)", "bye", "cancel"], 3)
+
+    def run(self):
+        for _ in range(self.chance.randint(2, 4)):
+            self.newcomer()
+        for _ in range(STEPS):
+            step, connected = self.chance.choice(self.steps), [peer for peer in self.world.peers if peer.connection]
+            if callable(step) or not connected:
+                step = step if callable(step) else self.newcomer
+                self.story.append(step.__name__)
+                step()
+            else:
+                peer = self.chance.choice(connected)
+                self.story.append(f"{self.world.peers.index(peer)}: {step}")
+                ACTIONS[step](self.chance, peer)
+            self.compare_with_restored()
+        self.end()
+
+    def newcomer(self, **options):
+        peer = self.world.peer(**self.chance.choice(LEASES), **options)
+        if self.chance.random() < 0.9:
+            join(self.chance, peer)
+
+    def worker(self):
+        seats = [peer.seat for peer in self.world.peers if peer.seat and not peer.workers_of]
+        self.world.last_generation = max((seat.generation for seat in seats), default=1)
+        self.newcomer(workers_of=self.world.last_generation)
+
+    def pass_time(self):
+        self.world.advance(self.chance.choice((0.05, 0.2, 0.2, 1.5, 3, 20, 100, 700)))
+
+    def restart(self):
+        for peer in self.world.peers:
+            if self.chance.random() < 0.2:  # it is not back at once, and perhaps never
+                peer.connection = None
+        self.stock_clients.clear()
+        self.world.restart()
+
+    def come_back(self):
+        if away := [peer for peer in self.world.peers if not peer.connection and not peer.has_said_goodbye]:
+            self.chance.choice(away).connect()
+
+    def stock_client(self):
+        world, slot = self.world, self.chance.randrange(2)
+        if slot not in self.stock_clients:
+            world.core.connected(connection := next(world.numbers), world.now)
+            client = world.core.admit(connection, "job", self.chance.randbytes(16), world.now)
+            if not isinstance(client, Error):
+                self.stock_clients[slot] = connection, client
+        elif not world.core.greeted(self.stock_clients[slot][0]):
+            del self.stock_clients[slot]
+        else:
+            try:
+                self.stock_clients[slot][1].obey(Command(*tcpstore_command(self.chance, ON_THE_PORT)), world.now)
+            except Error:
+                world.core.receive(self.stock_clients.pop(slot)[0], [0, 0, "bye", [None, ""]], world.now)
+        world.settle()
+
+    def compare_with_restored(self):
+        restored = self.world.restored_core()
+        assert not restored.jobs.set_aside, restored.batch.notices[-1].text
+        jobs = [each for job in self.world.core.jobs.by_name.values() for each in job.with_children()]
+        # A failure is announced early if the loss of all connections leaves nobody to report a better cause.
+        if not any(state_of(job) == "failing" and not job.membership.seated for job in jobs):
+            assert promised(restored) == promised(self.world.core), "a restored core differs"
+
+    def end(self):
+        """Once everyone has gone, nothing may be left but the job's last generation number."""
+        world = self.world
+        self.story.append("all leave")
+        for connection, _ in self.stock_clients.values():
+            world.core.receive(connection, [0, 0, "bye", [None, ""]], world.now)
+        for peer in world.peers:
+            if not peer.has_said_goodbye:
+                peer.waiting.clear()
+                peer.connect().bye()
+        world.advance(2 * world.core.limits.idle_job_seconds)
+        assert (world.core.used_bytes, world.core.sessions, world.core.jobs.by_name) == (0, {}, {})
+        assert set(world.rows) <= {("retired", "job")}
+
+
+def promised(core):
+    """All that clients may rely on after a restart."""
+    jobs = {str(each.path): _job(each) for job in core.jobs.by_name.values() for each in job.with_children()}
+    return through_msgpack([jobs, core.jobs.retired])
+
+
+def _job(job):
+    membership = job.membership
+    return {
+        "last generation": job.last_generation,
+        "outcome": job.outcome and job.outcome.payload,
+        "history": [(number, ending.payload) for number, ending in job.history.items()],
+        "store": _store(job.store.store),
+        "sessions": {session.id.hex(): _session(session) for session in job.sessions},
+        # Without a seated member, all that is left of a generation goes with the connections of its spares.
+        "generation": membership.seated and (membership.terms, membership.restarts, _generation(membership.generation)),
+    }
+
+
+def _store(store):
+    return store.values, {key: [value for _, value in queue] for key, queue in store.queues.items()}
+
+
+def _session(session):
+    kept = {str(lane): (r.id, r.kept.kind, r.kept.payload) for lane, r in session.lanes.items() if r.kept}
+    return session.attempt, session.applied, session.generations, session.outcome and session.outcome.payload, kept
+
+
+def _generation(generation):
+    rounds = {repr(tuple(key)): list(map(_round, queue)) for key, queue in generation.rounds.open.items()}
+    return {
+        "state": (generation.number, generation.live, generation.ended, generation.closes_job),
+        "cause": not generation.ended and generation.cause and generation.cause._replace(at=0),
+        "members": [(m.session.id, m.profile, m.stayed, m.session.member is m) for m in generation.members],
+        "stores": (_store(generation.store.store), _store(generation.pmi.store)),
+        "rounds": (rounds, generation.rounds.exit and _round(generation.rounds.exit)),
+    }
+
+
+def _round(round_):
+    return sorted(round_.absent), sorted(round_.parts.items()), round_.refusal and round_.refusal.payload
+
+
+def walk(seed):
+    one = Walk(seed)
+    try:
+        one.run()
+    except Exception as error:
+        raise AssertionError(f"seed {seed} fails with {error!r:.400} after: {', '.join(one.story)}") from error
