@@ -27,13 +27,6 @@ def clean_environment(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
-@pytest.fixture(autouse=True)
-def wide_slack(monkeypatch, request):
-    """So that a busy machine does not turn a `Timeout` into `Unavailable`."""
-    if not request.node.get_closest_marker("real_slack"):
-        monkeypatch.setattr("rdzv.session.session._SLACK_SECONDS_MIN", 2.0)
-
-
 @pytest.fixture
 def server(monkeypatch, caplog):
     """A server in this process, which clients here and in child processes find through the environment."""

@@ -11,14 +11,14 @@ from loadtest.hosts import CheckFailed
 from loadtest.side_by_side.driver import Script, Step
 from loadtest.side_by_side.stock_scripts import SLOTS
 from rdzv.protocol.framing import Reply, decode_reply, encode_request, request_frame
-from rdzv.protocol.messages import VERSION, Hello, Profile, Seat, Terms
+from rdzv.protocol.messages import FEATURES, VERSION, Hello, Profile, Seat, Terms
 from rendezvous.core import Limits
 
 TOKEN = os.urandom(16).hex()
 TTL_SECONDS = 15.0
 PING: Step = request_frame(0, 0, encode_request("ping")), b"".join(Reply("pong").frame(0))
 
-_WELCOME_BYTES = len(b"".join(Reply("welcome", (VERSION, Limits().max_frame_bytes)).frame(0)))
+_WELCOME_BYTES = len(b"".join(Reply("welcome", (VERSION, Limits().max_frame_bytes, FEATURES)).frame(0)))
 _HOSTS_A_RACK = 32
 
 

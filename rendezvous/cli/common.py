@@ -98,14 +98,17 @@ def client_options(timeout: float) -> Callable[[Callable[..., None]], Callable[.
 
 
 @contextmanager
-def session_on(job: str | None, endpoint: str | None, token_file: Path | None, timeout: float) -> Iterator[Link]:
+def session_on(
+    job: str | None, endpoint: str | None, token_file: Path | None, timeout: float, *, is_operator: bool = False
+) -> Iterator[Link]:
     """A session of a short command, which says why it waits. Whatever ends it early is a message and an exit code."""
     if not (given_or_environment(job, "RDZV_JOB") or launchers.job_name()):
         is_flag = any("--job" in each.opts for each in click.get_current_context().command.params)
         raise click.UsageError(f"the job has no name: {'pass --job' if is_flag else 'give one'}, or set RDZV_JOB")
     link = None
     try:
-        link = Link(session_options(job, endpoint, read_token(token_file), None, timeout)._replace(on_wait=say))
+        options = session_options(job, endpoint, read_token(token_file), None, timeout)
+        link = Link(options._replace(on_wait=say, is_operator=is_operator))
         yield link
     except rdzv.Error as error:
         say(str(error))

@@ -31,7 +31,7 @@ def status(
 ) -> None:
     """List the jobs, or say whom JOB is waiting for, who is often late, and why its generations ended."""
     while True:
-        with session_on(NO_JOB if job is None else job, endpoint, token_file, timeout) as link:
+        with session_on(NO_JOB if job is None else job, endpoint, token_file, timeout, is_operator=True) as link:
             if job is None and is_job_token(link.session.options.token or ""):
                 raise click.UsageError("a job's token cannot list the jobs: name the job")
             if not watch:

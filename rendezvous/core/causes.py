@@ -7,7 +7,8 @@ from typing import NamedTuple
 from rdzv.protocol.errors import FailureKind, GroupFailed, JobClosed
 from rdzv.protocol.framing import Reply
 from rdzv.protocol.messages import Profile
-from rendezvous.core.wording import who
+from rdzv.protocol.ranges import format_ranges, to_ranges
+from rendezvous.core.wording import counted, who
 
 # A death often shows first as errors in its peers. This is how long the real news has to catch up.
 MOMENT_SECONDS = 0.1
@@ -34,6 +35,16 @@ class Cause(NamedTuple):
     @property
     def spends_restart(self) -> bool:
         return self.kind not in ("left", "resize")
+
+    def with_others(self, alike: list[int], silent: list[int]) -> Cause:
+        """`alike` are the ranks that are known to have gone in the same way, and `silent` those that may have."""
+        clauses = [
+            f"{counted(len(ranks), 'other member')} {fate} at the same time "
+            f"(rank{'s' * (len(ranks) > 1)} {format_ranges(to_ranges(sorted(ranks)))})"
+            for ranks, fate in ((alike, _VERBS[self.kind]), (silent, "fell out of touch"))
+            if ranks
+        ]
+        return self._replace(reason="; ".join(filter(None, [self.reason, *clauses])))
 
     def describe(self, culprit: Profile) -> str:
         text = f"rank {self.rank} ({who(culprit)}) {_VERBS[self.kind]}"

@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from rdzv.protocol.errors import Conflict, InvalidRequest
+from rdzv.protocol.errors import Conflict, InvalidRequest, LimitError
 from rdzv.protocol.framing import Reply
 from rendezvous.core.context import Context
 from rendezvous.core.limits import Limits
 from rendezvous.core.sessions import OK
 from rendezvous.core.store_requests import list_reply
+
+# By the first byte of msgpack's bytes and text.
+_HEADER_BYTES = {b"\xc4": 2, b"\xc5": 3, b"\xc6": 5, b"\xd9": 2, b"\xda": 3, b"\xdb": 5}
+_HEADER_BYTES |= {bytes([marker]): 1 for marker in range(0xA0, 0xC0)}
 
 
 class Collective(NamedTuple):
@@ -36,7 +40,7 @@ class Collective(NamedTuple):
             "all members must call the same collectives in the same order"
         )
 
-    def check(self, parts: Sequence[bytes], size: int, limits: Limits) -> None:
+    def check(self, parts: Sequence[bytes], size: int) -> None:
         if self.root >= size:
             raise InvalidRequest(f"{self.describe()} names no rank of a group of {size}")
         if self.kind in ("all_gather", "gather"):
@@ -47,7 +51,15 @@ class Collective(NamedTuple):
             expected = size if self.kind == "scatter" else 1
         if len(parts) != expected:
             raise InvalidRequest(f"{self.describe()} takes {expected} parts from rank {self.caller}, not {len(parts)}")
-        limits.check("max_value_bytes", max(map(len, parts), default=0), f"the size of the value for {self.kind}")
+
+    def check_sizes(self, parts: Sequence[bytes], limits: Limits) -> None:
+        """Bytes and text count without msgpack's header, as they do in the store."""
+        largest = max(parts, key=len, default=b"")
+        header = 0 if self.pickle else _HEADER_BYTES.get(largest[:1], 0)
+        limits.check("max_value_bytes", len(largest) - header, "the size of the value")
+
+    def stopped_by(self, error: LimitError) -> LimitError:
+        return LimitError(f"{self.describe()} was refused on rank {self.caller}: {error}")
 
     def replies(self, parts: Mapping[int, Sequence[bytes]], context: Context) -> Callable[[int], Reply]:
         """Each rank's reply. Ranks that get the same value share one."""

@@ -22,7 +22,7 @@ from rendezvous.core.context import Context
 from rendezvous.core.dispatch import RULES, refusal_of
 from rendezvous.core.jobs import Jobs
 from rendezvous.core.limits import ENTRY_BYTES, Limits
-from rendezvous.core.operator_requests import look
+from rendezvous.core.operator_requests import drop_job, look
 from rendezvous.core.reception import Reception
 from rendezvous.core.restore import restore
 from rendezvous.core.rows import Rows
@@ -196,6 +196,8 @@ class Core:
                 only_looks = session.only_looks = operation == "status"
                 if only_looks:
                     look(request, self.jobs, self._describe_server, *arguments)
+                elif operation == "drop_job":
+                    drop_job(request, self.jobs, self._reception.dismiss, *arguments)
                 else:
                     RULES[operation](request, arguments)
         except Error as error:

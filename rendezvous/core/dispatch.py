@@ -6,13 +6,15 @@ A rule takes the request and its checked arguments, and answers or parks it. An 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from rdzv.protocol.bounded import TooLong
 from rdzv.protocol.errors import Error, InvalidRequest
-from rdzv.protocol.messages import JOB_STORE, LIVE_GENERATION, Profile, Terms, make_record
+from rdzv.protocol.messages import JOB_STORE, LIVE_GENERATION, Launch, Profile, Terms, make_record
 from rdzv.protocol.operations import check_join, fault_in
 from rendezvous.core.generation import Member
+from rendezvous.core.launches import Arrival
 from rendezvous.core.limits import Limits, past_limit
 from rendezvous.core.operator_requests import abort_job
 from rendezvous.core.sessions import OK, Request
@@ -49,6 +51,15 @@ def _join(request: Request, arguments: list[Any]) -> None:
             raise InvalidRequest(str(problem)) from None
     membership.join(request, terms, profile, reason)
     session.context.welcomes.hold_back(session)
+
+
+def _join_launch(request: Request, arguments: list[Any]) -> None:
+    joining, launch = arguments[: -len(Launch._fields)], Launch(*arguments[-len(Launch._fields) :])
+    if request.session.outcome is not None:  # it had joined, and was away when the job closed
+        request.answer(request.session.outcome)
+    else:
+        max_size = Terms(*joining[:_TERMS_END]).max_size
+        request.session.job.launches.arrive(Arrival(request, launch, max_size, partial(_join, request, joining)))
 
 
 def _history(request: Request, arguments: list[Any]) -> None:
@@ -91,6 +102,12 @@ def _collective(request: Request, arguments: list[Any]) -> None:
     number, kind, root, pickle, parts = arguments
     if member := _live_member(request, number):
         member.generation.rounds.collective(request, member, kind, root, pickle, parts)
+
+
+def _too_large(request: Request, arguments: list[Any]) -> None:
+    number, *collective = arguments
+    if member := _live_member(request, number):
+        member.generation.rounds.too_large(request, member, *collective)
 
 
 def _close(request: Request, arguments: list[Any]) -> None:
@@ -150,6 +167,7 @@ def _live_member(request: Request, number: int, closing: bool = False) -> Member
 
 RULES: dict[str, Rule] = {
     "join": _join,
+    "join_launch": _join_launch,
     "history": _history,
     "meet": _meet,
     "abort_job": lambda request, arguments: abort_job(request, *arguments),
@@ -157,6 +175,7 @@ RULES: dict[str, Rule] = {
     "members": _members,
     "barrier": _barrier,
     "collective": _collective,
+    "too_large": _too_large,
     "close": _close,
     "abort": _abort,
     "tcpstore": _tcpstore,

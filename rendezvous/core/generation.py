@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from rdzv.protocol.errors import Absentee
+from rdzv.protocol.errors import Absentee, FailureKind, LimitError
 from rdzv.protocol.framing import Reply
 from rdzv.protocol.messages import Member as MemberRow
 from rdzv.protocol.messages import Profile
@@ -20,6 +20,7 @@ from rdzv.protocol.ranges import format_ranges, to_ranges
 from rendezvous.core.alarms import Alarm
 from rendezvous.core.batch import Path
 from rendezvous.core.causes import MOMENT_SECONDS, Cause
+from rendezvous.core.limits import Account
 from rendezvous.core.pmi import Pmi
 from rendezvous.core.rounds import Rounds
 from rendezvous.core.sessions import Request, Session, Wait
@@ -61,18 +62,20 @@ _AWAITING_CAUSE = _AwaitingCause()
 
 
 class Generation:
-    def __init__(self, membership: Membership, number: int) -> None:
+    def __init__(self, membership: Membership, number: int, size: int) -> None:
         job = membership.job
+        reserve = job.lanes.reserve = job.context.limits.reserve_for(size)
         self._membership = membership
         self.context = job.context
         self.number = number
         self.lateness = membership.lateness
         self.path: Path = (*job.path, "generation")
         self.members: list[Member] = []
-        self.store = StoreRequests(job.context, (*self.path, "store"), job.account)
-        self.rounds = Rounds(self, job.account)
-        self.pmi = Pmi(self, job.account)
+        self.store = StoreRequests(job.context, (*self.path, "store"), job.account, job.waits, reserve)
+        self.rounds = Rounds(self, job.account, size)
+        self.pmi = Pmi(self, Account(job.account, reserve=reserve))
         self.cause: Cause | None = None
+        self.gone: dict[int, FailureKind] = {}  # the ranks that have been reported to have died or left
         self.closes_job = False  # someone aborted for good
         self.live = True  # until it has a cause, or has ended
         self.ended = False
@@ -107,8 +110,11 @@ class Generation:
                 for m in self.members
             ]
             size = sum(_MEMBER_ROW_BYTES + len(f"{r.name}{r.host}{r.address}{r.role}".encode()) for r in rows)
-            self.context.limits.check("max_frame_bytes", size, "the size of the member list")
-            self._members_reply = Reply("ok", rows, size)
+            try:
+                self.context.limits.check("max_frame_bytes", size, "the size of the member list")
+                self._members_reply = Reply("ok", rows, size)
+            except LimitError as error:
+                self._members_reply = Reply.of_error(error)
         request.answer(self._members_reply)
 
     def close(self, request: Request, member: Member) -> None:
@@ -127,16 +133,28 @@ class Generation:
     def report(self, cause: Cause, final: bool = False) -> None:
         if self.ended:
             return
+        if cause.kind in ("died", "left") and cause.rank not in self.gone:
+            self.gone[cause.rank] = cause.kind
+            self.context.save((*self.path, "gone", cause.rank), (cause.kind,))
         if self._suspect is not None and not cause.outranks(self._suspect):
             its_own_agent = cause.rank == self._suspect.rank
             cause = self._suspect._replace(detail=self._suspect.detail or (cause.detail if its_own_agent else ""))
         if self.cause is None:
             self._moment_ends_at = self.context.now + MOMENT_SECONDS
             self.context.alarms.set(self._alarm, self._moment_ends_at)
+        before = self.cause, self.closes_job
         if self.cause is None or cause.outranks(self.cause):
             self.cause, self.live = cause, False
         self.closes_job |= final
-        self.save()
+        if (self.cause, self.closes_job) != before:  # every member may report, and a cause may be long
+            self.save()
+
+    def with_others(self, cause: Cause) -> Cause:
+        """The cause, with a word of those that went at the same time. A lost rack must not look like one bad host."""
+        alike = [rank for rank, kind in self.gone.items() if kind == cause.kind and rank != cause.rank]
+        seated = self._membership.seated.values() if cause.kind == "died" else ()
+        silent = [m.rank for m in seated if m.session.is_silent and m.rank not in self.gone]
+        return cause.with_others(alike, silent)
 
     def suspect(self, cause: Cause | None) -> None:
         """A worker has raised in the workers' own job. It gets a little time to exit, or with None has recovered."""

@@ -36,6 +36,7 @@ def _require(job: Job, condition: object, finding: str) -> None:
 
 def _check_sessions(job: Job) -> None:
     holders = Counter(request.kept for session in job.sessions for request in session.lanes.values())
+    holders.update(session.outcome for session in job.sessions)
     shared = {reply: count for reply, count in holders.items() if reply and reply.size > ENTRY_BYTES}
     _require(job, shared == job.replies._holders, "a shared reply is kept for others than those who hold it")
     for session in job.sessions:

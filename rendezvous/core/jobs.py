@@ -6,7 +6,7 @@ import logging
 import math
 from functools import partial
 
-from rdzv.protocol.errors import GroupFailed, JobClosed
+from rdzv.protocol.errors import GroupFailed, JobClosed, LimitError
 from rdzv.protocol.framing import Reply
 from rdzv.protocol.messages import NO_JOB, Profile
 from rendezvous.core.alarms import Alarm
@@ -15,6 +15,7 @@ from rendezvous.core.causes import Cause, closed_with_parent
 from rendezvous.core.context import Context
 from rendezvous.core.generation import Generation
 from rendezvous.core.kept_replies import KeptReplies
+from rendezvous.core.launches import Launches
 from rendezvous.core.limits import ENTRY_BYTES, Account
 from rendezvous.core.meetings import Meetings
 from rendezvous.core.membership import Membership
@@ -45,7 +46,9 @@ class Job:
         else:
             self.title, self.path = _child_title(name), (*parent.path, "child", parent_generation)
             self.account = Account(parent.account)
-        self.store = StoreRequests(context, (*self.path, "store"), self.account)
+        self.waits = Account(self.account)
+        self.lanes = Account(self.account, excused=self.waits)
+        self.store = StoreRequests(context, (*self.path, "store"), self.account, self.waits)
         self.replies = KeptReplies(context, (*self.path, "reply"), self.account)
         self.sessions: dict[Session, None] = {}
         self.used_at = context.now  # when a session last ended that did more than look
@@ -53,6 +56,7 @@ class Job:
         self.history: dict[int, Reply] = {}  # how the latest generations ended
         self.outcome: Reply | None = None
         self.meetings = Meetings(context)
+        self.launches = Launches(context, (*self.path, "launch"), self.account)
         self.membership = Membership(self)
 
     def save(self) -> None:
@@ -73,6 +77,12 @@ class Job:
     def is_known(self) -> bool:
         """Any session makes its job, also one that came only to look."""
         return self.name != NO_JOB and not (self.is_empty and all(session.only_looks for session in self.sessions))
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether closing it would end or free anything."""
+        membership = self.membership
+        return bool(membership.terms or membership.onlookers or self.meetings.open or self.store.is_in_use)
 
     @property
     def session_count(self) -> int:
@@ -116,6 +126,11 @@ class Job:
             else:
                 agents.suspect(cause)
 
+    def newcomer_refused(self, error: LimitError) -> None:
+        """Those who wait for more to come would otherwise time out, with no word of the limit."""
+        self.membership.newcomer_refused(error)
+        self.meetings.fail_all(Reply.of_error(LimitError(f"a newcomer to {self.title} was refused: {error}")))
+
     def remember(self, number: int, ending: Reply) -> None:
         self.history[number] = ending
         self.account.adjust(_weight(ending))
@@ -140,6 +155,7 @@ class Job:
         parent = self.parent
         if parent is not None and not self.sessions and parent.ending_of(self.parent_generation):
             del parent.children[self.parent_generation]
+            self.launches.forget()
             self.account.clear()
             self.context.drop(self.path)
 
@@ -156,11 +172,13 @@ class Job:
         self.save()
         self.store.clear(outcome)
         self.meetings.fail_all(outcome)
+        self.launches.job_closed(outcome)
         if self.parent is None:
             self.context.tally.jobs_closed["failed" if outcome.payload[2]["failed"] else "finished"] += 1
         for session in self.sessions:
             if session.applied and session.outcome is None:
                 session.outcome = outcome
+                self.replies.hold(outcome)
                 if self.context.keeps_rows:
                     session.save()
 
@@ -187,10 +205,10 @@ class Jobs:
         self.generation_floor = 0
         self.set_aside: set[str] = set()  # the names under which rows lie that could not be restored
 
-    def open(self, name: str) -> Job:
+    def open(self, name: str, even_if_full: bool = False) -> Job:
         job = self.by_name.get(name)
         if job is None:
-            if name != NO_JOB:  # a full server must still say who has filled it
+            if name != NO_JOB and not even_if_full:  # a full server must still say who has filled it
                 self._context.account.check_room(_JOB_BYTES)
             if name in self.retired:
                 self._context.drop(("retired", name))
@@ -213,6 +231,10 @@ class Jobs:
             raise closed_with_parent(_child_title(name), ending)
         return parent.child(generation)
 
+    def drop_set_aside(self, name: str) -> None:
+        self.set_aside.discard(name)
+        self._context.drop(("aside", name))
+
     def drop_when_idle(self, job: Job) -> None:
         job.drop_if_orphaned()
         job = job.parent or job
@@ -232,6 +254,7 @@ class Jobs:
         context = self._context
         del self.by_name[job.name]
         self._drop_alarms.pop(job, None)
+        job.launches.forget()
         job.account.clear()
         context.account.adjust(-_JOB_BYTES)
         context.drop(job.path)

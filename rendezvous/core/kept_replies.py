@@ -1,4 +1,4 @@
-"""The replies that a job's lanes keep for a retry."""
+"""The replies that a job's lanes keep for a retry, and the outcomes that its sessions keep."""
 
 from __future__ import annotations
 
@@ -30,6 +30,9 @@ class KeptReplies:
             self._account.adjust(reply.size)
         self._holders[reply] = self._holders.get(reply, 0) + 1
         return (self._serials[reply],)
+
+    def serial_of(self, reply: Reply) -> int | None:
+        return self._serials.get(reply)
 
     def serials(self) -> Collection[int]:
         return self._serials.values()

@@ -11,6 +11,7 @@ from rdzv.protocol.tcpstore import Bounds
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 ENTRY_BYTES = 200  # what Python spends on keeping any one thing, beside its content
 RESERVED_DESCRIPTORS = 64  # for listeners, files, and connections that are about to be refused
+_RESERVE_BYTES_A_MEMBER = 32 * KIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,7 @@ class Limits:
     max_frame_bytes: int = 64 * MIB
     max_request_keys: int = 131_072
     max_job_members: int = 131_072
+    max_job_workers: int = 2_097_152
     max_job_bytes: int = GIB
     max_total_bytes: int = 4 * GIB
     max_sessions: int = 524_288
@@ -39,6 +41,17 @@ class Limits:
         if amount > limit:
             raise past_limit(setting, limit, f"{what} is {amount}")
 
+    def reserve_for(self, members: int) -> int:
+        """What a running job may hold in each kind of coordination, even when the server is full."""
+        return min(_RESERVE_BYTES_A_MEMBER * members, self.max_job_bytes // 16)
+
+    def check_size(self, size: int, what: str) -> None:
+        """Refuse at once a gathering that could never be complete, since each comer needs a session."""
+        if size + RESERVED_DESCRIPTORS > self.descriptors:
+            raise self.too_few_descriptors(size, f"{what} of {size} members")
+        for setting in ("max_job_sessions", "max_sessions"):
+            self.check(setting, size, f"the number of sessions that {what} of {size} members needs")
+
     def too_few_descriptors(self, connections: int, what: str) -> LimitError:
         return LimitError(
             f"{what} needs {connections + RESERVED_DESCRIPTORS} file descriptors on the server, whose limit is "
@@ -51,12 +64,27 @@ def past_limit(setting: str, limit: int, fact: str) -> LimitError:
 
 
 class Account:
-    """Bytes held by a generation, a job or the server. A charge counts for every account above it too."""
+    """Bytes held by a generation, a job or the server. A charge counts for every account above it too.
 
-    __slots__ = ("_chain", "_limit", "_owner", "_setting", "used")
+    Two rules keep a limit from stopping the work that would free it, or that of another job. An account may hold its
+    `reserve` however full those above it are. And its charges are judged as if the bytes in `excused` were free.
+    """
 
-    def __init__(self, parent: Account | None, owner: str = "", setting: str = "", limit: int = sys.maxsize) -> None:
+    __slots__ = ("_chain", "_excused", "_limit", "_owner", "_setting", "reserve", "used")
+
+    def __init__(
+        self,
+        parent: Account | None,
+        owner: str = "",
+        setting: str = "",
+        limit: int = sys.maxsize,
+        *,
+        reserve: int = 0,
+        excused: Account | None = None,
+    ) -> None:
         self.used = 0
+        self.reserve = reserve
+        self._excused = excused
         self._owner = owner
         self._setting = setting
         self._limit = limit
@@ -66,13 +94,17 @@ class Account:
     def charge(self, size: int) -> None:
         """Add `size`, which may be negative, or raise and change nothing."""
         for account in self._chain:
+            if account.used + size > account._limit and size > 0:
+                self.check_room(size)
+        for account in self._chain:
             account.used += size
-            if account.used > account._limit and size > 0:
-                self._take_back(size, account)
 
     def check_room(self, size: int) -> None:
+        if self.used + size <= self.reserve:
+            return
+        excused = 0 if self._excused is None else self._excused.used
         for account in reversed(self._chain):
-            if account.used + size > account._limit:
+            if account.used + size - excused > account._limit:
                 fact = f"{account._owner} would hold {account.used + size} bytes"
                 raise past_limit(account._setting, account._limit, fact)
 
@@ -80,11 +112,6 @@ class Account:
         """Add `size` whatever the limits, for memory that is freed or cannot be refused any more."""
         for account in self._chain:
             account.used += size
-
-    def _take_back(self, size: int, last: Account) -> None:
-        """Undo a charge that has got as far as `last`, and say which limit it is past."""
-        last.adjust(-size)
-        self.check_room(size)
 
     def clear(self) -> None:
         self.adjust(-self.used)

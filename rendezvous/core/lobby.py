@@ -7,12 +7,13 @@ connected members can be sealed, and the lobby needs no rows.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from rdzv.protocol.messages import Profile, Terms
-from rdzv.protocol.ranges import format_ranges, to_ranges
+from rdzv.protocol.ranges import format_ranges
+from rendezvous.core.rank_set import RankSet
 from rendezvous.core.sessions import Holdup, Request, Session, Wait
 from rendezvous.core.wording import listing, who
 
@@ -50,23 +51,29 @@ class Lobby:
     def __init__(self) -> None:
         self.candidates: dict[str, Candidate] = {}  # by name, in order of arrival
         self.by_requested_rank: dict[int, Candidate] = {}
+        self.workers = 0  # the slots of all candidates
+        self._newcomers: dict[Candidate, None] = {}  # those who were not in the last generation
         self._claims: dict[Session, dict[Candidate, None]] = {}
         # Members time out one after another. The last should still hear of the first.
         self._gave_up: dict[str, Profile] = {}
         self._last_refusal = ""
-        self._missing: list[int] | None = None
+        self._missing: _Missing | None = None  # once someone has asked
 
     def __len__(self) -> int:
         return len(self.candidates)
 
-    def add(self, candidate: Candidate) -> None:
+    def add(self, candidate: Candidate, is_newcomer: bool) -> None:
         profile = candidate.profile
         self.candidates[profile.name] = candidate
         if profile.rank is not None:
             self.by_requested_rank[profile.rank] = candidate
-        if self._gave_up:
-            self._gave_up.pop(profile.name, None)
-        self._missing = None
+        self.workers += profile.slots
+        if is_newcomer:
+            self._newcomers[candidate] = None
+        if self._gave_up and self._gave_up.pop(profile.name, profile).rank != profile.rank:
+            self._missing = None
+        if self._missing is not None and not self._missing.take_out(profile):
+            self._missing = None
 
     def claim(self, candidate: Candidate, holder: Session, conflict: str) -> None:
         candidate.holder, candidate.conflict = holder, conflict
@@ -87,6 +94,8 @@ class Lobby:
             return
         profile = candidate.profile
         del self.candidates[profile.name]
+        self.workers -= profile.slots
+        self._newcomers.pop(candidate, None)
         if profile.rank is not None:
             del self.by_requested_rank[profile.rank]
         if gave_up and len(self._gave_up) < candidate.terms.max_size:
@@ -102,6 +111,8 @@ class Lobby:
         self.by_requested_rank = {
             spare.profile.rank: spare for spare in self.candidates.values() if spare.profile.rank is not None
         }
+        self.workers = sum(spare.profile.slots for spare in self.candidates.values())
+        self._newcomers = dict.fromkeys(self.candidates.values())
         return taken
 
     def take_everyone(self) -> list[Candidate]:
@@ -109,18 +120,19 @@ class Lobby:
         self.candidates.clear()
         self.by_requested_rank.clear()
         self._claims.clear()
+        self._newcomers.clear()
+        self.workers, self._missing = 0, None
         return everyone
 
-    def end_of_last_call(self, terms: Terms, last_ranks: dict[str, int]) -> float:
+    def end_of_last_call(self, terms: Terms, last_size: int) -> float:
         """It runs from the arrival that made a group possible, or a larger one than the last. A shrink has none."""
-        survivors = len(last_ranks.keys() & self.candidates.keys())
-        next_size_up = len(last_ranks) + terms.multiple_of
+        survivors = len(self) - len(self._newcomers)
+        next_size_up = last_size + terms.multiple_of
         size_that_starts_it = terms.smallest if survivors < terms.smallest else next_size_up
         if len(self) < size_that_starts_it:
             return -math.inf
-        newcomers = (candidate for name, candidate in self.candidates.items() if name not in last_ranks)
         newcomers_needed = size_that_starts_it - survivors
-        return next(islice(newcomers, newcomers_needed - 1, None)).arrived_at + terms.last_call
+        return next(islice(self._newcomers, newcomers_needed - 1, None)).arrived_at + terms.last_call
 
     def note_refusal(self, text: str) -> None:
         self._last_refusal = text
@@ -130,7 +142,7 @@ class Lobby:
         self._last_refusal = ""
         self._missing = None
 
-    def roll_call(self, terms: Terms, last_ranks: dict[str, int]) -> tuple[str, list[int]]:
+    def roll_call(self, terms: Terms, last_ranks: dict[str, int]) -> tuple[str, Sequence[int]]:
         """Who came, in words, and the ranges of the ranks that are known to be missing."""
         here = (who(candidate.profile) for candidate in self.candidates.values())
         gone = (f"{who(profile)} (gave up waiting)" for profile in self._gave_up.values())
@@ -142,16 +154,29 @@ class Lobby:
             text = f"{len(self)} of {wanted} members are here: {listing(here, len(self))}"
             text += f"; before them: {listing(gone, len(self._gave_up))}"
         if self._missing is None:
-            self._missing = to_ranges(sorted(self._missing_ranks(terms, last_ranks)))
-        if self._missing:
-            text += f"; missing ranks: {format_ranges(self._missing)}"
+            profiles = [*(candidate.profile for candidate in self.candidates.values()), *self._gave_up.values()]
+            self._missing = _Missing(profiles, terms, last_ranks)
+        if missing := self._missing.ranks.ranges:
+            text += f"; missing ranks: {format_ranges(missing)}"
         if self._last_refusal:
             text += f"; turned away: {self._last_refusal}"
-        return text, self._missing
+        return text, missing
 
-    def _missing_ranks(self, terms: Terms, last_ranks: dict[str, int]) -> set[int]:
-        came = [*(candidate.profile for candidate in self.candidates.values()), *self._gave_up.values()]
-        requested = {profile.rank for profile in came if profile.rank is not None}
-        if all(profile.rank is not None for profile in came):
-            return set(range(terms.max_size)) - requested
-        return {last_ranks[name] for name in last_ranks.keys() - {profile.name for profile in came}} - requested
+
+class _Missing:
+    """If all who came have requested a rank, the ranks that nobody has. Else those of the last generation."""
+
+    def __init__(self, came: list[Profile], terms: Terms, last_ranks: dict[str, int]) -> None:
+        self._by_request = all(profile.rank is not None for profile in came)
+        self._last_ranks = {} if self._by_request else last_ranks
+        size = terms.max_size if self._by_request else len(last_ranks)
+        self.ranks = RankSet.all_but(chain.from_iterable(map(self._ranks_of, came)), size)
+
+    def take_out(self, profile: Profile) -> bool:
+        """Returns False if the ranks must be worked out afresh."""
+        for rank in self._ranks_of(profile):
+            self.ranks.discard(rank)
+        return profile.rank is not None or not self._by_request
+
+    def _ranks_of(self, profile: Profile) -> list[int]:
+        return [rank for rank in (profile.rank, self._last_ranks.get(profile.name)) if rank is not None]

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from rdzv.protocol.errors import Conflict, InvalidRequest
 from rdzv.protocol.framing import Reply
-from rdzv.protocol.ranges import format_ranges, to_ranges
+from rdzv.protocol.ranges import format_ranges
 from rendezvous.core.context import Context
+from rendezvous.core.rank_set import RankSet
 from rendezvous.core.sessions import OK, Holdup, Request, Wait
 from rendezvous.core.wording import listing
 
@@ -31,16 +32,22 @@ class Meeting(Wait):
         self.arrivals: dict[Request, _Arrival] = {}
         self.hosts_by_rank: dict[int, str] = {}
         self.gave_up: Counter[_Arrival] = Counter()  # they time out in turn, and the last should hear of the first
-        self._missing: list[int] | None = None
+        self._gave_up_count = 0
+        self._missing: RankSet | None = None  # once someone has asked. It is empty if one came without a rank.
 
     def arrive(self, request: Request, arrival: _Arrival) -> None:
-        self.arrivals[request], request.wait, self._missing = arrival, self, None
+        self.arrivals[request], request.wait = arrival, self
         if arrival in self.gave_up:  # it is trying again
             self.gave_up[arrival] -= 1
+            self._gave_up_count -= 1
             if not self.gave_up[arrival]:
                 del self.gave_up[arrival]
         if arrival.rank is not None:
             self.hosts_by_rank[arrival.rank] = arrival.host
+        if self._missing is not None and arrival.rank is not None:
+            self._missing.discard(arrival.rank)
+        elif self._missing is not None:
+            self._missing = RankSet(())
 
     def withdraw(self, request: Request) -> None:
         self._remove(request)
@@ -50,20 +57,22 @@ class Meeting(Wait):
         arrival = self._remove(request)
         if len(self.gave_up) < self.size:
             self.gave_up[arrival] += 1
+            self._gave_up_count += 1
 
     def describe(self) -> str:
         return f"in barrier {self.name!r}"
 
     def explain(self) -> Holdup:
-        came = min(len(self.arrivals) + self.gave_up.total(), self.size)
+        came = min(len(self.arrivals) + self._gave_up_count, self.size)
         text = f"waiting {self.describe()}: {came} of {self.size} came"
         if self.gave_up:
-            text += f", of whom {self.gave_up.total()} gave up waiting"
+            text += f", of whom {self._gave_up_count} gave up waiting"
         if self._missing is None:
-            ranks = {arrival.rank for arrival in chain(self.arrivals.values(), self.gave_up)}
-            self._missing = [] if None in ranks else to_ranges([r for r in range(self.size) if r not in ranks])
-        if self._missing:
-            return Holdup(f"{text}; missing ranks: {format_ranges(self._missing)}", self._missing)
+            ranks = [arrival.rank for arrival in chain(self.arrivals.values(), self.gave_up)]
+            known = [rank for rank in ranks if rank is not None]
+            self._missing = RankSet.all_but(known, self.size if len(known) == len(ranks) else 0)
+        if missing := self._missing.ranges:
+            return Holdup(f"{text}; missing ranks: {format_ranges(missing)}", missing)
         hosts = (arrival.host for arrival in chain(self.arrivals.values(), self.gave_up.elements()))
         return Holdup(f"{text}; they are on {listing(hosts, came)}")
 
@@ -83,6 +92,7 @@ class Meetings:
 
     def meet(self, request: Request, name: str, size: int, rank: int | None, host: str) -> None:
         self._context.limits.check("max_job_members", size, "the size of the barrier")
+        self._context.limits.check_size(size, "a barrier")
         if rank is not None and rank >= size:
             raise InvalidRequest(f"rank must be from 0 to {size - 1} at size {size}, not {rank}")
         meeting = self.open.get(name) or self.open.setdefault(name, Meeting(self, name, size, self._context.now))

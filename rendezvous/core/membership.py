@@ -6,14 +6,14 @@ import logging
 import math
 from typing import TYPE_CHECKING
 
-from rdzv.protocol.errors import Conflict, FailureKind, GroupFailed, JobClosed
+from rdzv.protocol.errors import Conflict, FailureKind, GroupFailed, JobClosed, LimitError
 from rdzv.protocol.framing import Reply
 from rdzv.protocol.messages import Profile, Terms
+from rendezvous.core import worker_limit
 from rendezvous.core.alarms import Alarm
 from rendezvous.core.causes import Cause, closed_with_parent
 from rendezvous.core.generation import Generation, Member, ended_event
 from rendezvous.core.lateness import Lateness
-from rendezvous.core.limits import RESERVED_DESCRIPTORS
 from rendezvous.core.lobby import Candidate, Lobby
 from rendezvous.core.onlookers import Onlookers
 from rendezvous.core.rivals import rival_of
@@ -59,12 +59,12 @@ class Membership:
             raise Conflict("this member is already waiting to join")
         if session.member is not None and session.member.profile.name != profile.name:
             raise Conflict(f"a member keeps its name: rejoin as {session.member.profile.name!r}")
+        limits = self._context.limits
         if terms is not self.terms:
-            limits = self._context.limits
             limits.check("max_job_members", terms.max_size, "the size of the job")
-            if terms.min_size + RESERVED_DESCRIPTORS > limits.descriptors:
-                raise limits.too_few_descriptors(terms.min_size, f"a job of {terms.min_size} members")
-
+            limits.check_size(terms.smallest, "a job")
+        if session.member is None:
+            self._check_workers(terms, profile)
         if not session.applied:
             session.applied = True
             if self._context.keeps_rows:
@@ -76,6 +76,7 @@ class Membership:
         self._admit(candidate)
         if self.generation is not None or len(self.lobby.candidates) >= terms.min_size:
             self._seal_when_ready()
+        self.job.launches.job_reopened()
 
     def abort(self, member: Member, kind: FailureKind, reason: str, detail: str, final: bool) -> None:
         cause = Cause(member.rank, kind, reason, self._context.now, detail)
@@ -95,8 +96,15 @@ class Membership:
             self._context.tally.generations_failed["aborted"] += 1
         elif generation is not None:
             generation.announce()  # its first cause stands, and may close the job by itself
-        if self.terms is not None or self.job.meetings.open:
+        if self.job.is_in_use:
             self._close_as_failed(text, "")
+
+    def newcomer_refused(self, error: LimitError) -> None:
+        """If those who wait for a seat are too few without it, they are refused too."""
+        if self.terms is None or (self.generation is not None and not self.generation.ended):
+            return
+        if len(self.lobby) + len(self._awaited) < self.terms.smallest:
+            self._refuse_candidates(LimitError(f"{self.job.title} cannot form, since a newcomer was refused: {error}"))
 
     def withdraw(self, candidate: Candidate, gave_up: bool) -> None:
         session, name = candidate.session, candidate.profile.name
@@ -182,7 +190,8 @@ class Membership:
 
     def generation_failed(self, generation: Generation, cause: Cause) -> None:
         assert self.terms is not None
-        culprit = generation.members[cause.rank].profile
+        culprit, first_report = generation.members[cause.rank].profile, cause
+        cause = generation.with_others(cause)
         ending = Reply.of_error(cause.as_error(self.job.title, generation.number, culprit))
         self.job.record_ending(generation, ending)
         generation.end(ending)
@@ -193,7 +202,7 @@ class Membership:
             + cause._replace(reason=cause.reason and quote(cause.reason)).describe(culprit),
             logging.WARNING if cause.spends_restart else logging.INFO,
         )
-        self.job.tell_parent(cause, culprit, generation.closes_job)
+        self.job.tell_parent(first_report, culprit, generation.closes_job)
         self.restarts += cause.spends_restart
         self.job.save()
         max_restarts = self.terms.max_restarts
@@ -240,6 +249,7 @@ class Membership:
             candidate.request.answer(outcome)
         for member in self.seated.values():
             member.session.member = None
+        self.onlookers.job_closed(outcome)
         self._start_afresh()
         self.job.close(outcome)
 
@@ -248,6 +258,7 @@ class Membership:
             if self.generation is not None:
                 self.generation.announce()
             self._start_afresh()
+            self.job.launches.job_deserted()
 
     def _start_afresh(self) -> None:
         if self.generation is not None:
@@ -260,6 +271,7 @@ class Membership:
         self.lateness.keep_only(())
         self._context.alarms.cancel(self._seal_alarm)
         self._waiting.reset()
+        self.job.lanes.reserve = 0
         self.job.save()
 
     # Admission
@@ -274,7 +286,7 @@ class Membership:
             self.lobby.claim(candidate, holder, conflict)
             holder.send(_PROBE)
             return
-        self.lobby.add(candidate)
+        self.lobby.add(candidate, is_newcomer=profile.name not in self.last_ranks)
         if session.member is not None:
             del self._awaited[profile.name]
         if self.generation is not None:
@@ -282,6 +294,25 @@ class Membership:
                 self._last_call_ends_at = None
             if self.generation.live:
                 tell_standby([candidate], True)
+
+    def _check_workers(self, terms: Terms, newcomer: Profile) -> None:
+        running = self.generation if self.generation is not None and self.generation.live else None
+        try:
+            worker_limit.check_newcomer(self._context.limits, terms, newcomer.slots, self.lobby, running)
+        except LimitError as error:
+            if terms is self.terms:  # a stray of another size must not end the job
+                self.newcomer_refused(error)
+            raise
+
+    def _refuse_candidates(self, error: LimitError) -> None:
+        refusal = Reply.of_error(error)
+        for candidate in self.lobby.take_everyone():
+            candidate.session.candidate = None
+            candidate.request.answer(refusal)
+            if candidate.session.member is not None:
+                self._unseat(candidate.session.member)
+        self._last_call_ends_at = None
+        self.start_afresh_if_deserted()
 
     def _turn_away(self, candidate: Candidate, conflict: str) -> None:
         self.lobby.note_refusal(conflict)
@@ -332,11 +363,16 @@ class Membership:
             return
         if size < terms.largest:
             if self._last_call_ends_at is None:
-                self._last_call_ends_at = self.lobby.end_of_last_call(terms, self.last_ranks)
+                self._last_call_ends_at = self.lobby.end_of_last_call(terms, len(self.last_ranks))
             if context.now < self._last_call_ends_at:
                 context.alarms.set(self._seal_alarm, self._last_call_ends_at)
                 return
-        self._seal(size)
+        try:
+            worker_limit.check_seal(context.limits, size, self.lobby, self.last_ranks)
+        except LimitError as error:
+            self._refuse_candidates(error)
+        else:
+            self._seal(size)
 
     def _give_up_kept_seats(self) -> None:
         late = list(self._awaited.values())
@@ -354,7 +390,7 @@ class Membership:
             context.drop(self.generation.path)
             self.generation.members.clear()
 
-        generation = self.generation = Generation(self, self.job.next_generation())
+        generation = self.generation = Generation(self, self.job.next_generation(), size)
         generation.save()
         self.job.tell_parent(None)
         self.seated, self.last_ranks, seat = seat_members(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from rdzv.protocol.errors import LimitError
 from rdzv.protocol.framing import Reply
 from rendezvous.core.generation import Generation
 from rendezvous.core.sessions import Request, Wait
@@ -13,6 +12,9 @@ class Onlookers(Wait):
         self._job_title = job_title
         self._requests: dict[Request, None] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._requests)
+
     def list_members(self, request: Request, generation: Generation | None) -> None:
         if generation is not None and generation.live:
             generation.list_members(request)
@@ -22,10 +24,12 @@ class Onlookers(Wait):
     def sealed(self, generation: Generation) -> None:
         requests, self._requests = self._requests, {}
         for request in requests:
-            try:
-                generation.list_members(request)
-            except LimitError as error:
-                request.answer(Reply.of_error(error))
+            generation.list_members(request)
+
+    def job_closed(self, outcome: Reply) -> None:
+        requests, self._requests = self._requests, {}
+        for request in requests:
+            request.commit(outcome)  # kept, or a retry would wait for the next job of this name
 
     def withdraw(self, request: Request) -> None:
         del self._requests[request]

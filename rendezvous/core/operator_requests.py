@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from rdzv.protocol.errors import AuthError, InvalidRequest
+from rdzv.protocol.errors import AuthError, Error, InvalidRequest, JobClosed
 from rdzv.protocol.framing import Reply
 from rendezvous.core import status
 from rendezvous.core.jobs import Jobs
-from rendezvous.core.sessions import OK, Request
+from rendezvous.core.sessions import OK, Request, Session
 
 _VIEW_BYTES = 64 * 1024  # a guess, for back-pressure alone
 
@@ -43,8 +43,24 @@ def look(
 
 def abort_job(request: Request, reason: str) -> None:
     job = request.session.job
-    if job.membership.terms is None and not job.meetings.open:
+    if not job.is_in_use:
         state = "is not running on this server" if job.is_empty else f"is {status.state_of(job)}"
         raise InvalidRequest(f"there is nothing to abort: {job.title} {state}")
     job.membership.abort_from_outside(reason)
+    request.commit(OK)
+
+
+def drop_job(request: Request, jobs: Jobs, dismiss: Callable[[Session, Error], None], reason: str) -> None:
+    """Abort the job, and free its sessions too, and any of its rows that are kept aside."""
+    job = request.session.job
+    if job.parent is not None:
+        raise InvalidRequest("a worker's session cannot drop a job")
+    others = [session for each in job.with_children() for session in each.sessions if session is not request.session]
+    if not (job.is_in_use or others or job.name in jobs.set_aside):
+        raise InvalidRequest(f"there is nothing to drop: {job.title} holds no keys and no sessions on this server")
+    job.membership.abort_from_outside(reason)
+    text = f"an operator dropped it{': ' * bool(reason)}{reason}"
+    for session in others:
+        dismiss(session, JobClosed(f"{job.title} failed: {text}", True, text))
+    jobs.drop_set_aside(job.name)
     request.commit(OK)

@@ -21,9 +21,10 @@ from typing import TYPE_CHECKING
 from rdzv.protocol import pmi
 from rdzv.protocol.errors import FailureKind, InvalidRequest
 from rdzv.protocol.framing import Reply
-from rdzv.protocol.ranges import format_ranges, to_ranges
+from rdzv.protocol.ranges import format_ranges
 from rendezvous.core.causes import Cause
 from rendezvous.core.limits import Account
+from rendezvous.core.rank_set import RankSet
 from rendezvous.core.sessions import Holdup, Request, Wait
 from rendezvous.core.store import Store
 from rendezvous.core.wording import quote
@@ -43,7 +44,7 @@ class Pmi(Wait):
         self._generation = generation
         self.store = Store(generation.context, (*generation.path, "pmi"), account)
         self._waiting: dict[Request, bytes] = {}  # with what each is told when the barrier opens
-        self._missing: list[int] | None = None
+        self._missing: RankSet | None = None  # once someone has asked
 
     def serve(self, request: Request, rank: int, turn: int, line: bytes) -> None:
         """`turn` counts the lines of this worker, and so tells a new barrier from a retry."""
@@ -71,9 +72,11 @@ class Pmi(Wait):
 
     def explain(self) -> Holdup:
         if self._missing is None:
+            ever_arrived = (int(key.split()[1]) for key in self.store.values if key.startswith("arrival "))
             open_round = self._number("round")
-            self._missing = to_ranges([rank for rank in range(self._size) if self._arrival(rank)[1] != open_round])
-        return Holdup(f"waiting in MPI's start or end, missing workers: {format_ranges(self._missing)}", self._missing)
+            self._missing = RankSet.all_but((r for r in ever_arrived if self._arrival(r)[1] == open_round), self._size)
+        missing = self._missing.ranges
+        return Holdup(f"waiting in MPI's start or end, missing workers: {format_ranges(missing)}", missing)
 
     def _obey(self, rank: int, line: bytes) -> bytes:
         if line == pmi.EXITED:
@@ -118,7 +121,7 @@ class Pmi(Wait):
 
     def _get(self, key: str) -> bytes:
         """Never waits: MPI also asks for keys that nobody sets."""
-        value = self._process_mapping if key == "PMI_process_mapping" else self.store.values.get(f"value {key}")
+        value = self._process_mapping if key == "PMI_process_mapping" else self.store.get(f"value {key}")
         if value is None:
             return pmi.encode_line("get_result", rc=-1, msg="key_not_found", value="unknown")
         return pmi.encode_line("get_result", rc=0, msg="success", value=value.decode("latin-1"))
@@ -134,9 +137,11 @@ class Pmi(Wait):
             counters = {"round": open_round + arrived // self._size, "arrived": arrived % self._size}
             items = [(key, b"%d" % count) for key, count in counters.items()]
             self.store.set_many([*items, (f"arrival {rank}", b"%d %d" % (turn, open_round))])
-            self._missing = None
+            if self._missing is not None:
+                self._missing.discard(rank)
             if arrived < self._size:
                 return False
+            self._missing = None
             for request, result in self._take_waiting().items():
                 request.answer(Reply("ok", result))
         return True

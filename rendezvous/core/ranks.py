@@ -49,6 +49,7 @@ def assign_seats(members: Sequence[Profile], generation: int, restarts: int) -> 
     size, master = len(members), members[0]
     hosts, slots, roles = column("host", members), column("slots", members), column("role", members)
     host_count = len(set(hosts))
+    warnings = [loopback_warning(members), shared_name_warning(members) if host_count < size else None]
     columns: dict[str, Iterable[object]] = {
         "generation": repeat(generation),
         "rank": range(size),
@@ -58,7 +59,7 @@ def assign_seats(members: Sequence[Profile], generation: int, restarts: int) -> 
         "master_addr": repeat(master.address or ""),
         "master_port": repeat(master.port),
         "restarts": repeat(restarts),
-        "warning": repeat(loopback_warning(members)),
+        "warning": repeat("; ".join(filter(None, warnings)) or None),
     }
     columns["local_rank"], columns["local_size"] = _count_within(hosts, host_count, [1] * size)
     columns["first_worker"], columns["world_size"] = _count_within((), 1, slots)
@@ -96,6 +97,22 @@ def loopback_warning(members: Sequence[Profile]) -> str | None:
             return (
                 f"rank {rank} ({who(member)}) advertises the loopback address {member.address}, which other "
                 "hosts cannot reach: set `address` on that member, or give it an endpoint that is not loopback"
+            )
+    return None
+
+
+def shared_name_warning(members: Sequence[Profile]) -> str | None:
+    """Members with one host name count as neighbours, so a name that was given to all makes local ranks wrong."""
+    first_on: dict[str, Profile] = {}
+    for member in members:
+        if (
+            not is_loopback(member.address)
+            and (first := first_on.setdefault(member.host, member)).address != member.address
+        ):
+            return (
+                f"{first.name!r} at {first.address} and {member.name!r} at {member.address} both call their host "
+                f"{member.host!r}, and so count as neighbours. If they are on two machines, their local ranks are "
+                "wrong: `host` and RDZV_HOST name a member's own machine, and RDZV_ENDPOINT the server"
             )
     return None
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from rdzv.protocol.errors import AuthError, Error, FailureKind, InvalidRequest, StateLost
+from rdzv.protocol.errors import AuthError, Error, FailureKind, InvalidRequest, LimitError, StateLost
 from rdzv.protocol.framing import Reply
-from rdzv.protocol.messages import SESSION_LINGER_SECONDS, VERSION
+from rdzv.protocol.messages import OPERATOR, SESSION_LINGER_SECONDS, VERSION
 from rdzv.protocol.operations import ACCEPTORS
 from rendezvous.core.access import Access, session_id
 from rendezvous.core.alarms import Alarm
@@ -18,21 +18,19 @@ from rendezvous.core.dispatch import refusal_of
 from rendezvous.core.farewells import Farewells
 from rendezvous.core.jobs import Job, Jobs
 from rendezvous.core.leases import Leases
-from rendezvous.core.limits import RESERVED_DESCRIPTORS
+from rendezvous.core.session_limits import SessionLimits
 from rendezvous.core.sessions import Session
 
 
 class Reception:
     def __init__(self, context: Context, access: Access, jobs: Jobs) -> None:
         self._context = context
-        limits = self._limits = context.limits
-        self._sessions_within_all_limits = min(
-            limits.descriptors - RESERVED_DESCRIPTORS, limits.max_sessions, limits.max_job_sessions
-        )
+        self._limits = context.limits
         self._access = access
         self._jobs = jobs
         self.sessions: dict[bytes, Session] = {}
         self.by_connection: dict[int, Session] = {}
+        self._session_limits = SessionLimits(context.limits, self.sessions, self.by_connection)
         self.leases = Leases(context, self._cut_off, self._forget)
         self.farewells = Farewells(context)
         self._strangers: dict[int, float] = {}  # connections yet to greet, and when they came, oldest first
@@ -72,7 +70,11 @@ class Reception:
                     f"the server does not know this session of job {job_name!r}: it was restarted, "
                     f"or was out of reach for over {SESSION_LINGER_SECONDS / 60:g} minutes"
                 )
-            session = Session(self._job_with_room(job_name, workers_of), known_as, ttl, reconnect_grace)
+            if address == OPERATOR and not workers_of and self._session_limits.has_room_for_operator:
+                session = Session(self._jobs.open(job_name, even_if_full=True), known_as, ttl, reconnect_grace)
+                self._session_limits.operators.add(session)
+            else:
+                session = Session(self._job_with_room(job_name, workers_of), known_as, ttl, reconnect_grace)
             self.sessions[known_as], session.job.sessions[session] = session, None
         elif (session.job.name, session.job.parent_generation) != (job_name, workers_of):
             raise AuthError("that session belongs to another job")
@@ -116,6 +118,13 @@ class Reception:
         if session.attempt > 1:
             self.farewells.add(session.id)
 
+    def dismiss(self, session: Session, error: Error) -> None:
+        """End a session from the server's side."""
+        if session.connection is not None:
+            session.send(Reply("refused", error.to_wire()))
+            self._cut_off(session)
+        self._forget(session)
+
     def _bad_greeting(self, operation: str, arguments: list[Any]) -> Error:
         if operation != "hello":
             return InvalidRequest("the first request must be hello")
@@ -126,19 +135,16 @@ class Reception:
     def _job_with_room(self, name: str, workers_of: int) -> Job:
         """For one more session."""
         job = self._jobs.by_name.get(name)
-        if len(self.sessions) >= self._sessions_within_all_limits:
-            self._check_room(job)
+        if len(self.sessions) >= self._session_limits.within_all:
+            try:
+                self._session_limits.check_room(job)
+            except LimitError as error:
+                if asked_for := job and (job.children.get(workers_of) if workers_of else job):
+                    asked_for.newcomer_refused(error)
+                raise
         if workers_of:
             return self._jobs.open_child(name, workers_of)
         return job if job is not None and job.sessions else self._jobs.open(name)
-
-    def _check_room(self, job: Job | None) -> None:
-        limits, connections = self._limits, len(self.by_connection) + 1
-        if connections + RESERVED_DESCRIPTORS > limits.descriptors:
-            raise limits.too_few_descriptors(connections, f"serving {connections} connections")
-        limits.check("max_sessions", len(self.sessions) + 1, "the number of sessions")
-        if job is not None:
-            limits.check("max_job_sessions", job.session_count + 1, f"the number of sessions of {job.title}")
 
     def _attach(self, connection: int, session: Session) -> None:
         del self._strangers[connection]
@@ -167,6 +173,7 @@ class Reception:
         session.forget_requests()
         del self.sessions[session.id], job.sessions[session]
         self.leases.unwatch(session)
+        self._session_limits.operators.discard(session)
         job.membership.departed(session, kind, reason)
         self._context.drop(session.path)
         if not session.only_looks:

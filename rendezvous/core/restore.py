@@ -6,13 +6,17 @@
     aside/NAME/INDEX/...            the rows of a job that could not be restored, as they were
     job/NAME                        last generation number, terms, restarts, outcome
       child/NUMBER                  the job of that generation's workers, with rows like any other
+      launch                        present once the latest launch has ended
+        AGENT                       the launch id and the command of one of its agents
       ending/NUMBER                 how a generation ended
-      store/...                     value/KEY, and item/SERIAL for what is in a queue
-      reply/SERIAL                  a large reply that lanes share
-      session/ID                    ttl, grace, whether it joined, its last generations, its job's outcome, last attempt
+      store/...                     value/KEY, value/KEY/INDEX for what was appended, item/SERIAL for a queue's item
+      reply/SERIAL                  a large reply that lanes share, or a large outcome that sessions do
+      session/ID                    ttl, grace, whether it joined, its last generations, its job's outcome or the
+                                    serial of that, last attempt
         LANE                        a request's id, and its reply or the serial of that
       generation                    number, cause, whether it closes the job, whether it has ended, its workers' report
         member/RANK                 session, profile, whether it stayed, whether it still has its seat
+        gone/RANK                   whether that member was reported to have died or to have left
         store/..., pmi/...          as above; pmi.py lists the keys of the second
         round/SERIAL                key, collective, refusal
           RANK                      the id and lane of the arrival's request, and its parts
@@ -106,6 +110,10 @@ def _restore_job(job: Job, node: Rows) -> None:
     for number, ending in node["ending"].in_order():
         job.remember(number, Reply("error", ending.row[0]))
     _restore_store(job.store.store, node["store"])
+    for agent, child in node["launch"].children.items():
+        job.launches.remember(agent, *child.row)
+    if node["launch"].row and job.outcome is not None:
+        job.launches.resume_ended(job.outcome)
     shared = {serial: Reply(*reply.row) for serial, reply in node["reply"].children.items()}
     sessions = {
         session_id: _restore_session(job, session_id, child, shared)
@@ -120,16 +128,24 @@ def _restore_job(job: Job, node: Rows) -> None:
 
 def _restore_store(store: Store, node: Rows) -> None:
     store.load(
-        ((key, child.row[0]) for key, child in node["value"].children.items()),
+        ((key, _pieces(child)) for key, child in node["value"].children.items()),
         ((serial, *child.row) for serial, child in node["item"].in_order()),
     )
+
+
+def _pieces(value: Rows) -> list[bytes]:
+    return [value.row[0], *(piece.row[0] for _, piece in value.in_order())]
 
 
 def _restore_session(job: Job, session_id: bytes, node: Rows, shared: Mapping[int, Reply]) -> Session:
     ttl, reconnect_grace, applied, generations, outcome, attempt = node.row
     session = Session(job, session_id, ttl, reconnect_grace)
-    session.applied, session.generations, session.outcome = applied, tuple(generations), _error(outcome)
-    session.attempt = attempt
+    session.applied, session.generations, session.attempt = applied, tuple(generations), attempt
+    if isinstance(outcome, int):
+        session.outcome = shared[outcome]
+        job.replies.hold(shared[outcome], outcome)
+    else:
+        session.outcome = _error(outcome)
     for lane, child in node.children.items():
         request = _restore_request(session, child.row[0], lane)
         match child.row[1:]:
@@ -153,8 +169,9 @@ def _restore_request(session: Session, request_id: int, lane: int) -> Request:
 def _restore_generation(job: Job, node: Rows, sessions: Mapping[bytes, Session]) -> None:
     membership = job.membership
     number, cause, closes_job, ended, suspect = node.row
-    generation = membership.generation = Generation(membership, number)
+    generation = membership.generation = Generation(membership, number, len(node["member"].children))
     generation.live, generation.ended = not ended, ended
+    generation.gone = {rank: child.row[0] for rank, child in node["gone"].children.items()}
     for rank, child in node["member"].in_order():
         session_id, profile, stayed, seated = child.row
         session = sessions.get(session_id) or Session(job, session_id, 0, 0)  # a stand-in for one that has gone

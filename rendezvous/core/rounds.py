@@ -10,23 +10,26 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Sequence
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
-from rdzv.protocol.errors import Absentee, Conflict, InvalidRequest, LimitError
+from rdzv.protocol.errors import Absentee, Conflict, Error, InvalidRequest, LimitError
 from rdzv.protocol.framing import Reply
 from rdzv.protocol.messages import make_record
-from rdzv.protocol.ranges import format_ranges, from_ranges, in_ranges, to_ranges
+from rdzv.protocol.ranges import format_ranges, in_ranges
 from rendezvous.core.collectives import Collective
 from rendezvous.core.lateness import LATE_SECONDS
-from rendezvous.core.limits import ENTRY_BYTES, Account
+from rendezvous.core.limits import ENTRY_BYTES, Account, past_limit
+from rendezvous.core.rank_set import RankSet
 from rendezvous.core.sessions import OK, Holdup, Request, Wait
 from rendezvous.core.wording import DETAILED_MEMBERS, listing, who
 
 if TYPE_CHECKING:
     from rendezvous.core.generation import Generation, Member
 
-_RANK_BYTES = 64  # a place in the set of absent ranks
+_ITEM_BYTES = 64  # a part of a collective, or a bound of a barrier's ranks
+_ROUND_BYTES = 8 * ENTRY_BYTES
+_RESERVE_BYTES_A_MEMBER = 4 * _ROUND_BYTES  # so that a job can pass its barriers however full it or the server is
 _ROUNDS_AHEAD_MAX = 1024
 
 
@@ -47,22 +50,20 @@ class Round(Wait):
         self.key = key
         self.collective = collective
         self.path = (*generation.path, "round", serial)
-        self.absent = set(from_ranges(key.ranges) if key.ranges else range(len(generation.members)))
-        self.size = len(self.absent)
+        self.absent = RankSet(key.ranges or (0, len(generation.members)))
+        self.size = self.absent.count
         self.requests: dict[tuple[int, int], Request] = {}  # by rank and lane
         self.parts: dict[int, Sequence[bytes]] = {}
         self.refusal: Reply | None = None  # once set, what everyone gets, including those still to come
         self.weight = 0
         self.opened_at = generation.context.now
         self.half_full_at = math.inf
-        self._absent_in_order: tuple[list[int], list[int]] | None = None
 
     def save(self) -> None:
         self.generation.context.save(self.path, (self.key, self.collective, self.refusal and self.refusal.payload))
 
     def arrive(self, rank: int, request: Request, parts: Sequence[bytes] = ()) -> None:
         self.absent.discard(rank)
-        self._absent_in_order = None
         self.requests[rank, request.lane] = request
         if parts:
             self.parts[rank] = parts
@@ -86,11 +87,8 @@ class Round(Wait):
     def explain(self) -> Holdup:
         if not self.absent:
             return Holdup(f"waiting {self.describe()}: all have arrived, but {self.generation.describe_doubt()}")
-        if self._absent_in_order is None:  # many waiters time out together
-            ranks = sorted(self.absent)
-            self._absent_in_order = ranks[:DETAILED_MEMBERS], to_ranges(ranks)
-        first_ranks, ranges = self._absent_in_order
-        absent = [self.generation.members[rank].as_absentee() for rank in first_ranks]
+        ranges = self.absent.ranges
+        absent = [self.generation.members[rank].as_absentee() for rank in islice(self.absent, DETAILED_MEMBERS)]
         return Holdup(
             f"waiting {self.describe()}: {self.size - len(self.absent)} of {self.size} have arrived, "
             f"missing {'rank' if len(absent) == 1 else 'ranks'} {format_ranges(ranges)}:\n  "
@@ -109,10 +107,10 @@ def describe_absentee(absentee: Absentee) -> str:
 class Rounds:
     """The open rounds of one generation. A member's arrival goes to the oldest one that still lacks it."""
 
-    def __init__(self, generation: Generation, parent: Account) -> None:
+    def __init__(self, generation: Generation, parent: Account, size: int) -> None:
         self._generation = generation
         self._context = generation.context
-        self._account = Account(parent)
+        self._account = Account(parent, reserve=_RESERVE_BYTES_A_MEMBER * size)
         self.open: dict[RoundKey, deque[Round]] = {}
         self.exit: Round | None = None
 
@@ -123,14 +121,30 @@ class Rounds:
             key = RoundKey("barrier", name, tuple(ranges))
         else:
             raise InvalidRequest(f"rank {member.rank} is not one of the ranks of barrier {name!r}")
-        self._arrive(request, member, key)
+        self._arrive(request, member, self._round_for(member, key, None))
 
     def collective(
         self, request: Request, member: Member, kind: str, root: int, pickle: bool, parts: list[bytes]
     ) -> None:
         collective = Collective(kind, root, pickle, member.rank)
-        collective.check(parts, len(self._generation.members), self._context.limits)
-        self._arrive(request, member, COLLECTIVE, collective, parts)
+        collective.check(parts, len(self._generation.members))
+        round_ = self._round_for(member, COLLECTIVE, collective)
+        try:
+            collective.check_sizes(parts, self._context.limits)
+            self._account.check_room(parts_weight(parts))
+        except LimitError as error:
+            self._refuse(round_, collective.stopped_by(error))
+        self._arrive_in_collective(request, member, round_, collective, parts)
+
+    def too_large(self, request: Request, member: Member, kind: str, root: int, pickle: bool, size: int) -> None:
+        """In place of a collective's request that its client may not send."""
+        collective = Collective(kind, root, pickle, member.rank)
+        round_ = self._round_for(member, COLLECTIVE, collective)
+        error = past_limit(
+            "max_frame_bytes", self._context.limits.max_frame_bytes, f"the size of the request is {size}"
+        )
+        self._refuse(round_, collective.stopped_by(error))
+        self._arrive_in_collective(request, member, round_, collective, ())
 
     def close(self, request: Request, member: Member) -> Round:
         """Arrive in the exit barrier. The generation decides when it opens."""
@@ -152,7 +166,7 @@ class Rounds:
             self.exit = round_
         else:
             self.open.setdefault(key, deque()).append(round_)
-            self.charge(round_, ENTRY_BYTES + _RANK_BYTES * round_.size)
+            self.charge(round_, _weight(key))
         round_.save()
         return round_
 
@@ -166,38 +180,35 @@ class Rounds:
         self._account.clear()
         self._context.drop((*self._generation.path, "round"))
 
-    def _arrive(
-        self,
-        request: Request,
-        member: Member,
-        key: RoundKey,
-        collective: Collective | None = None,
-        parts: Sequence[bytes] = (),
-    ) -> None:
+    def _round_for(self, member: Member, key: RoundKey, collective: Collective | None) -> Round:
         for round_ in self.open.get(key, ()):
             if member.rank in round_.absent:
-                break
-        else:
-            round_ = self._start_checked(member, key, collective)
-        if parts:
-            weight = parts_weight(parts)
-            try:
-                self._account.charge(weight)
-            except LimitError:
-                if len(round_.absent) == round_.size:
-                    self._forget(round_)
-                raise
-            round_.weight += weight
-        round_.arrive(member.rank, request, parts)
-        if 2 * len(round_.absent) <= round_.size and abs(self._context.now - round_.half_full_at) > LATE_SECONDS:
-            self._note_lateness(round_, member)
+                return round_
+        return self._start_checked(member, key, collective)
 
-        if collective and round_.collective and not round_.refusal and not collective.matches(round_.collective):
-            round_.refusal = Reply.of_error(collective.conflict_with(round_.collective))
+    def _refuse(self, round_: Round, error: Error) -> None:
+        """Nobody can get a result, so all get the error: those who wait, and those who are still to come."""
+        if round_.refusal is None:
+            round_.refusal = Reply.of_error(error)
             round_.save()
+
+    def _arrive_in_collective(
+        self, request: Request, member: Member, round_: Round, collective: Collective, parts: Sequence[bytes]
+    ) -> None:
+        if round_.collective and not collective.matches(round_.collective):
+            self._refuse(round_, collective.conflict_with(round_.collective))
+        parts = () if round_.refusal else parts
+        self.charge(round_, parts_weight(parts))
+        self._arrive(request, member, round_, parts)
+
+    def _arrive(self, request: Request, member: Member, round_: Round, parts: Sequence[bytes] = ()) -> None:
+        round_.arrive(member.rank, request, parts)
+        absent = round_.absent.count
+        if 2 * absent <= round_.size and abs(self._context.now - round_.half_full_at) > LATE_SECONDS:
+            self._note_lateness(round_, member)
         if round_.refusal:
             round_.answer_all(round_.refusal)
-        if not round_.absent:
+        if not absent:
             self._release(round_)
 
     def _note_lateness(self, round_: Round, member: Member) -> None:
@@ -213,12 +224,24 @@ class Rounds:
             raise InvalidRequest(f"ranks must be rising pairs of start and stop, from 0 to {len(members)}")
         if len(self.open.get(key, ())) >= _ROUNDS_AHEAD_MAX:
             raise LimitError(f"a member may be at most {_ROUNDS_AHEAD_MAX} rounds ahead of the others")
-        self._account.check_room(ENTRY_BYTES)
+        self._account.check_room(_weight(key))
         round_ = self.start(key, collective, self._context.next_serial())
-        if self.exit is not None and (closing := round_.absent - self.exit.absent - {member.rank}):
+        if (closing := self._first_closing(round_, member)) is not None:
             self._forget(round_)
-            raise _waits_for_closing(round_, members[min(closing)])
+            raise _waits_for_closing(round_, members[closing])
         return round_
+
+    def _first_closing(self, round_: Round, other_than: Member) -> int | None:
+        if self.exit is None:
+            return None
+        bounds = iter(round_.absent.ranges)
+        for start, stop in zip(bounds, bounds, strict=True):
+            rank = self.exit.absent.first_not_in(start)
+            if rank == other_than.rank:
+                rank = self.exit.absent.first_not_in(rank + 1)
+            if rank < stop:
+                return rank
+        return None
 
     def _release(self, round_: Round) -> None:
         self._forget(round_)
@@ -244,8 +267,13 @@ class Rounds:
         self._context.drop(round_.path)
 
 
+def _weight(key: RoundKey) -> int:
+    """Arrivals are not charged here: each has a lane of its session."""
+    return _ROUND_BYTES + _ITEM_BYTES * len(key.ranges)
+
+
 def parts_weight(parts: Sequence[bytes]) -> int:
-    return sum(map(len, parts)) + _RANK_BYTES * len(parts)
+    return sum(map(len, parts)) + _ITEM_BYTES * len(parts)
 
 
 def _waits_for_closing(round_: Round, member: Member) -> Conflict:

@@ -27,6 +27,7 @@ PONG = Reply("pong")
 
 _UNCHARGED_LANES = 16  # so that a full job can still be emptied and closed
 _LANE_BYTES = 2 * ENTRY_BYTES
+_SILENT_SECONDS_MAX = 45.0  # a heartbeat comes every third of the ttl, and at least every 30 s
 
 
 class Holdup(NamedTuple):
@@ -160,9 +161,14 @@ class Session:
     def path(self) -> Path:
         return (*self.job.path, "session", self.id)
 
+    @property
+    def is_silent(self) -> bool:
+        """Its connection is down, or it has missed a heartbeat."""
+        return self.connection is None or self.context.now - self.heard_at > min(self.ttl / 2, _SILENT_SECONDS_MAX)
+
     def save(self) -> None:
         if self.context.keeps_rows:
-            outcome = self.outcome and self.outcome.payload
+            outcome = self.outcome and (self.job.replies.serial_of(self.outcome) or self.outcome.payload)
             row = self.ttl, self.reconnect_grace, self.applied, self.generations, outcome, self.attempt
             self.context.save(self.path, row)
 
@@ -199,7 +205,7 @@ class Session:
                 last.listening = True
                 return None
         elif len(self.lanes) >= _UNCHARGED_LANES:
-            self.job.account.charge(_LANE_BYTES)
+            self.job.lanes.charge(_LANE_BYTES)
             self.lane_bytes += _LANE_BYTES
         request = self.lanes[lane] = Request(self, request_id, lane)
         return request
@@ -231,4 +237,6 @@ class Session:
             if request.kept is not None:
                 self.job.replies.release(request.kept)
         self.lanes.clear()
-        self.job.account.adjust(-self.lane_bytes)
+        self.job.lanes.adjust(-self.lane_bytes)
+        if self.outcome is not None:
+            self.job.replies.release(self.outcome)

@@ -15,6 +15,7 @@ from rendezvous.core.generation import Member
 from rendezvous.core.jobs import Job, Jobs
 from rendezvous.core.lobby import Candidate
 from rendezvous.core.meetings import Meeting
+from rendezvous.core.rank_set import RankSet
 from rendezvous.core.rounds import Round
 from rendezvous.core.sessions import Holdup
 
@@ -25,7 +26,6 @@ JOB_STATES = ("forming", "running", "failing", "recovering", "finished", "failed
 RANK_STATES = {".": "running", "+": "arrived", "?": "awaited", "s": "silent", "x": "dead"}
 
 _SHOWN = 10  # barriers, late members and generations in a job's overview
-_SILENT_SECONDS_MAX = 45.0  # a heartbeat comes every third of the ttl, and at least every 30 s
 
 
 def summary(job: Job) -> View:
@@ -56,7 +56,7 @@ def summary(job: Job) -> View:
 def overview(job: Job) -> View:
     workers = workers_of(job)
     return summary(job) | {
-        "ranks": _rank_states(job),
+        "ranks": _rank_states(job, range(len(_seated(job)))),
         "joining": _joining(job),
         "barriers": barriers(job, 0, _SHOWN)["items"],
         "late": _late(job),
@@ -72,16 +72,17 @@ def jobs(all_jobs: Jobs, offset: int, limit: int) -> View:
 
 def members(job: Job, offset: int, limit: int) -> View:
     """By rank, and then those who wait for a seat."""
-    membership, states = job.membership, _rank_states(job)
-    seated = membership.generation.members if membership.generation else []
-    others = [each for each in membership.lobby.candidates.values() if each.session.member is None]
+    seated, candidates = _seated(job), job.membership.lobby.candidates
+    on_page = seated[offset : offset + limit]
+    states = _rank_states(job, range(offset, offset + len(on_page)))
+    others = [each for each in candidates.values() if each.session.member is None]
     other_state = "spare" if state_of(job) == "running" else "joining"
 
     def describe(each: Member | Candidate) -> View:
         rank, profile = each.rank if isinstance(each, Member) else None, each.profile
         return {
             "rank": rank,
-            "state": other_state if rank is None else RANK_STATES[states[rank]],
+            "state": other_state if rank is None else RANK_STATES[states[rank - offset]],
             **{field: getattr(profile, field) for field in ("name", "host", "address", "slots", "role", "topology")},
             "silent_seconds": _age(job, each.session.heard_at),
             "activity": each.session.activity(),
@@ -166,28 +167,30 @@ def _open_rounds(job: Job) -> Iterable[Round]:
     return chain(chain.from_iterable(generation.rounds.open.values()), filter(None, [generation.rounds.exit]))
 
 
-def _rank_states(job: Job) -> str:
+def _seated(job: Job) -> list[Member]:
+    return job.membership.generation.members if job.membership.generation else []
+
+
+def _rank_states(job: Job, ranks: range) -> str:
     """One character for each rank."""
-    membership, generation, now = job.membership, job.membership.generation, job.context.now
+    generation, candidates = job.membership.generation, job.membership.lobby.candidates
     if generation is None:
         return ""
-    states = ["."] * len(generation.members)
+    states = dict.fromkeys(ranks, ".")
     rounds = nsmallest(_SHOWN, _open_rounds(job), key=lambda round_: round_.opened_at)
     for round_ in rounds:
-        for rank, _ in round_.requests:
-            states[rank] = "+"
+        states.update(dict.fromkeys(RankSet(round_.key.ranges or (0, round_.size)).within(ranks), "+"))
     for round_ in rounds:
-        for rank in round_.absent:
-            states[rank] = "?"
-    for rank, member in enumerate(generation.members):
-        session = member.session
-        if session.member is not member:
+        states.update(dict.fromkeys(round_.absent.within(ranks), "?"))
+    for rank in ranks:
+        member = generation.members[rank]
+        if member.session.member is not member:
             states[rank] = "+" if generation.rounds.is_closing(member) and generation.live else "x"
-        elif session.connection is None or now - session.heard_at > min(session.ttl / 2, _SILENT_SECONDS_MAX):
+        elif member.session.is_silent:
             states[rank] = "s"
         elif generation.ended:
-            states[rank] = "+" if member.profile.name in membership.lobby.candidates else "?"
-    return "".join(states)
+            states[rank] = "+" if member.profile.name in candidates else "?"
+    return "".join(states.values())
 
 
 def _joining(job: Job) -> View | None:

@@ -5,7 +5,7 @@ It never sends a request twice, so no reply is kept for it. Its replies go out i
 
 from __future__ import annotations
 
-from rdzv.protocol.errors import Error, LimitError
+from rdzv.protocol.errors import Error, InvalidRequest, LimitError
 from rdzv.protocol.framing import Reply
 from rdzv.protocol.tcpstore import WAIT_CANCELLED, WAITS_MAX, Command
 from rendezvous.core.sessions import Request, Session
@@ -38,6 +38,8 @@ class StockClient:
         """After an `Error`, the connection must be closed: the protocol has no other way to report one."""
         context, slot = self._session.context, self._slot
         self._session.heard_at = context.now = now
+        if self._session.connection is None:
+            raise InvalidRequest("an operator has dropped the job")
         try:
             if command[0] == "cancel_wait":
                 self._cancel_waits()

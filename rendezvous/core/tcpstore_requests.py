@@ -13,18 +13,18 @@ from collections.abc import Callable, Iterable
 from rdzv.protocol.errors import InvalidRequest
 from rdzv.protocol.framing import Reply
 from rdzv.protocol.operations import INT64_MAX, INT64_MIN
-from rdzv.protocol.tcpstore import NOT_READY, READY, Command, encode_blob, encode_blobs, encode_number
+from rdzv.protocol.tcpstore import NOT_READY, Command, encode_blob, encode_blobs, encode_number
 from rendezvous.core.context import Context
-from rendezvous.core.limits import ENTRY_BYTES, Account
-from rendezvous.core.sessions import Request, Wait
+from rendezvous.core.sessions import Request
 from rendezvous.core.store import COUNTER_BYTES_MAX, Store
-from rendezvous.core.wording import listing, quote
+from rendezvous.core.tcpstore_waits import READY_REPLY, TcpStoreWaits
+from rendezvous.core.wording import quote
 
 _LEADING_INTEGER = re.compile(rb"\s*([+-]?)0*([0-9]{1,20})")
 _RAW_KEY = "\0"  # marks a key that is no UTF-8, kept as Latin-1
 _BLOB_HEAD_BYTES = 8
 _SAFE_DIGITS = 18  # so many always fit in 64 bits
-_NOTHING, _READY, _NOT_READY = Reply("ok", b""), Reply("ok", READY), Reply("ok", NOT_READY)
+_NOTHING, _NOT_READY = Reply("ok", b""), Reply("ok", NOT_READY)
 
 # How many keys and values each command takes. None is any number.
 _SHAPES: dict[str, tuple[int | None, int | None]] = {
@@ -45,7 +45,7 @@ class TcpStoreRequests:
         self,
         context: Context,
         store: Store,
-        waits_account: Account,
+        waits: TcpStoreWaits,
         written: Callable[[Request, Reply, Iterable[str]], None],
         pushed: Callable[[Request, Reply, str], None],
     ) -> None:
@@ -53,9 +53,7 @@ class TcpStoreRequests:
         self._store = store
         self._written = written
         self._pushed = pushed
-        self.account = waits_account
-        # By key, then by the count that they wait for, or None for the key itself.
-        self.waits: dict[str, dict[int | None, dict[_Wait, None]]] = {}
+        self._waits = waits
 
     def serve_relayed(self, request: Request, name: str, keys: list[bytes], values: list[bytes], number: int) -> None:
         """For a command that no `CommandReader` of this server has checked."""
@@ -69,10 +67,12 @@ class TcpStoreRequests:
         store = self._store
         match name:
             case "wait" | "watch":
-                keys = [key for key in keys if key not in store.values and key not in store.queues]
-                self._wait(request, keys, None, name == "wait")
+                if absent := [key for key in keys if key not in store.values and key not in store.queues]:
+                    self._waits.wait_for_keys(request, absent, may_pop=name == "wait")
+                else:
+                    request.answer(READY_REPLY)
             case "get":
-                request.answer(_reply(encode_blob(store.values.get(keys[0], b""))))
+                request.answer(_reply(encode_blob(store.get(keys[0]) or b"")))
             case "ping":
                 request.answer(Reply("ok", values[0]))
             case "set":
@@ -90,17 +90,17 @@ class TcpStoreRequests:
                 self._add(keys[0], 1)
                 self._written(request, _NOTHING, keys)
                 if name == "barrier":
-                    self._await_count(request, keys, number)
+                    self._await_count(request, keys[0], number)
             case "compare_set":
                 self._compare_set(request, keys[0], *values)
             case "delete_key":
                 request.commit(_reply(encode_number(store.delete(keys[0]))))
             case "multi_get":
-                request.answer(_reply(self._blobs([store.values.get(key, b"") for key in keys])))
+                request.answer(_reply(self._blobs([store.get(key) or b"" for key in keys])))
             case "check":
-                request.answer(_READY if all(map(self._is_present, keys)) else _NOT_READY)
+                request.answer(READY_REPLY if all(map(self._is_present, keys)) else _NOT_READY)
             case "await_count":
-                self._await_count(request, keys, number)
+                self._await_count(request, keys[0], number)
             case "num_keys":
                 request.answer(_reply(encode_number(len(store.values))))
             case "list_keys":
@@ -115,44 +115,16 @@ class TcpStoreRequests:
             case "queue_pop" | "queue_len":
                 request.answer(_reply(encode_number(len(store.queues.get(keys[0], ())))))
 
-    def on_write(self, key: str) -> None:
-        by_count = self.waits[key]
-        for count in list(by_count):
-            if count is None or (self._counter(key) or 0) >= count:
-                for wait in by_count.pop(count):
-                    wait.seen(key)
-        if not by_count:
-            del self.waits[key]
-
-    def on_push(self, key: str) -> None:
-        """A client pops after its wait is over, and fails if the queue is empty. So an item ends only one wait."""
-        taken = False
-        for wait in list(self.waits.get(key, {}).get(None, ())):
-            if not (taken and wait.takes_push):
-                taken |= wait.takes_push
-                wait.unfile(key)
-                wait.seen(key)
-
-    def clear(self, reply: Reply) -> None:
-        for by_count in self.waits.values():
-            for waits in by_count.values():
-                for wait in waits:
-                    wait.request.answer(reply)
-        self.waits.clear()
-
     def _is_present(self, key: str) -> bool:
         return key in self._store.values or key in self._store.queues
 
-    def _wait(self, request: Request, keys: list[str], count: int | None, takes_push: bool) -> None:
-        if keys:
-            request.wait = _Wait(self, request, keys, count, takes_push)
+    def _await_count(self, request: Request, key: str, count: int) -> None:
+        if (self.counter(key) or 0) >= count:
+            request.answer(READY_REPLY)
         else:
-            request.answer(_READY)
+            self._waits.wait_for_count(request, key, count)
 
-    def _await_count(self, request: Request, keys: list[str], count: int) -> None:
-        self._wait(request, [] if (self._counter(keys[0]) or 0) >= count else keys, count, takes_push=False)
-
-    def _counter(self, key: str) -> int | None:
+    def counter(self, key: str) -> int | None:
         """The number that the value starts with, as C's `strtoll` reads it."""
         text = self._store.values.get(key, b"0")
         if len(text) <= _SAFE_DIGITS and text.isdigit():
@@ -162,7 +134,7 @@ class TcpStoreRequests:
         return number if number is not None and INT64_MIN <= number <= INT64_MAX else None
 
     def _add(self, key: str, amount: int) -> int:
-        current = self._counter(key)
+        current = self.counter(key)
         if current is None:
             raise InvalidRequest(f"cannot add to key {quote(key)}: its value is not a 64-bit integer")
         total = (current + amount - INT64_MIN) % 2**64 + INT64_MIN
@@ -170,58 +142,17 @@ class TcpStoreRequests:
         return total
 
     def _compare_set(self, request: Request, key: str, expected: bytes, desired: bytes) -> None:
-        if self._store.values.get(key, b"") == expected:
+        current = self._store.get(key)
+        if (current or b"") == expected:
             self._store.set(key, desired)
             self._written(request, _reply(encode_blob(desired)), (key,))
         else:
-            request.answer(_reply(encode_blob(self._store.values.get(key, expected))))
+            request.answer(_reply(encode_blob(expected if current is None else current)))
 
     def _blobs(self, blobs: list[bytes]) -> bytes:
         size = sum(map(len, blobs)) + _BLOB_HEAD_BYTES * len(blobs)
         self._context.limits.check("max_frame_bytes", size, "the size of the reply")
         return encode_blobs(blobs)
-
-
-class _Wait(Wait):
-    """Over once each key has been seen, even if one was deleted again."""
-
-    __slots__ = ("_count", "_missing", "_owner", "_weight", "request", "takes_push")
-
-    def __init__(
-        self, owner: TcpStoreRequests, request: Request, keys: list[str], count: int | None, takes_push: bool
-    ) -> None:
-        self._weight = 2 * ENTRY_BYTES * len(keys) + sum(map(len, keys))
-        owner.account.charge(self._weight)
-        self._owner = owner
-        self._missing = dict.fromkeys(keys)
-        self._count = count
-        self.request = request
-        self.takes_push = takes_push
-        for key in self._missing:
-            owner.waits.setdefault(key, {}).setdefault(count, {})[self] = None
-
-    def seen(self, key: str) -> None:
-        """It is no longer filed under that key."""
-        del self._missing[key]
-        if not self._missing:
-            self.withdraw(self.request)
-            self.request.answer(_READY)
-
-    def withdraw(self, request: Request) -> None:
-        self._owner.account.adjust(-self._weight)
-        for key in self._missing:
-            self.unfile(key)
-
-    def describe(self) -> str:
-        return f"for {listing(map(quote, self._missing), len(self._missing), shown=8)} for a TCPStore client"
-
-    def unfile(self, key: str) -> None:
-        by_count = self._owner.waits[key]
-        del by_count[self._count][self]
-        if not by_count[self._count]:
-            del by_count[self._count]
-        if not by_count:
-            del self._owner.waits[key]
 
 
 def _check_shape(command: str, keys: int, values: int) -> None:

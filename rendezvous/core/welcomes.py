@@ -10,7 +10,7 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from rdzv.protocol.framing import Reply
-from rdzv.protocol.messages import VERSION
+from rdzv.protocol.messages import FEATURES, VERSION
 from rendezvous.core.alarms import Alarm
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _STEP_SECONDS = 0.05
 class Welcomes:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.welcome = 0, Reply("welcome", (VERSION, context.limits.max_frame_bytes))
+        self.welcome = 0, Reply("welcome", (VERSION, context.limits.max_frame_bytes, FEATURES))
         self._held: deque[tuple[float, list[Session]]] = deque()  # since when, oldest first
         self._next_step_at = -math.inf
         self._alarm = Alarm(self._release_due)

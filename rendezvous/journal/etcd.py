@@ -53,6 +53,7 @@ class EtcdStorage:
         self._lease_seconds = lease_seconds
         self._keeps_history = keeps_history
         self._own_address = own_address
+        self._version = FORMAT_VERSION
         self._lease: str | None = None
         self._term = "-1"  # the revision at which our leader key was created
 
@@ -106,6 +107,9 @@ class EtcdStorage:
     async def write(self, pieces: Sequence[Piece]) -> None:
         if not pieces:  # not an empty transaction, which one member would answer alone, however far behind it is
             await self._fenced({"request_range": {"key": self._leader_key, "count_only": True}})
+        elif self._version < FORMAT_VERSION:
+            await self._fenced(_put(self._format_key, str(FORMAT_VERSION)))
+            self._version = FORMAT_VERSION
         for some in _in_groups(pieces, lambda piece: len(piece[1]), _REQUEST_BYTES, _OPERATIONS_MAX):
             puts = [_put(encoded(f"{self._journal_prefix}{key}/{len(value)}"), value) for key, value in some]
             await self._fenced(*puts)
@@ -126,7 +130,8 @@ class EtcdStorage:
             text = decoded(version.get("value", ""))
             if not text.isdigit():
                 raise damaged(self.name, "its format key holds no number")
-            check_format(int(text), self.name)
+            self._version = int(text)
+            check_format(self._version, self.name)
         if leader is not None:
             return leader
         self._lease = (await self._gateway.ask("lease/grant", {"TTL": self._lease_seconds}, _PATIENCE_SECONDS_MAX))[

@@ -1,4 +1,4 @@
-"""The stored form of the journal: format version 1.
+"""The stored form of the journal, which is the same in formats 1 and 2.
 
 A *record* is a series of msgpack arrays of changes, each change `[path, row]`; core/restore.py lists those. It is cut
 into *pieces*, and counts only once its last piece is there. A piece is a CRC-32 of its key and all that follows, one

@@ -43,6 +43,7 @@ _SCHEMA = f"""
 class SqliteStorage:
     shared = False
     _database: sqlite3.Connection
+    _version: int
 
     def __init__(self, folder: Path) -> None:
         self.name = f"the state in {folder}"
@@ -127,7 +128,8 @@ class SqliteStorage:
         self._is_open = True
         if database.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
             raise damaged(self.name, f"{FILE_NAME} is empty, or another program's")
-        check_format(database.execute("PRAGMA user_version").fetchone()[0], self.name)
+        (self._version,) = database.execute("PRAGMA user_version").fetchone()
+        check_format(self._version, self.name)
         if (finding := database.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
             raise damaged(self.name, f"SQLite says {finding.splitlines()[-1]!r}")
         for setting in ("journal_mode = TRUNCATE", "synchronous = FULL", "fullfsync = ON", "secure_delete = OFF"):
@@ -167,6 +169,9 @@ class SqliteStorage:
         return page
 
     def _write(self, pieces: Sequence[Piece]) -> None:
+        if self._version < FORMAT_VERSION:
+            self._database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            self._version = FORMAT_VERSION
         insert = "INSERT INTO piece VALUES (?, ?)"
         if len(pieces) == 1:  # each statement must win the GIL back from a busy loop
             self._database.execute(insert, pieces[0])

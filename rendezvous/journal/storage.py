@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NoReturn, Protocol
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it only adds kinds of row to format 1, so a state is marked as 2 at the first write to it
 
 Piece = tuple[str, bytes]
 

@@ -86,6 +86,7 @@ class Settings(BaseModel):
     )
     max_request_keys: Count = Field(default=_DEFAULTS.max_request_keys, description="Most keys in one request.")
     max_job_members: Count = Field(default=_DEFAULTS.max_job_members, description="Largest size of a job.")
+    max_job_workers: Count = Field(default=_DEFAULTS.max_job_workers, description="Most slots of a job's members.")
     max_job_bytes: Size = Field(default=ByteSize(_DEFAULTS.max_job_bytes), description="Most memory for one job.")
     max_total_bytes: Size = Field(default=ByteSize(_DEFAULTS.max_total_bytes), description="Most memory for all jobs.")
     max_sessions: Count = Field(default=_DEFAULTS.max_sessions, description="Most sessions, connected or not.")

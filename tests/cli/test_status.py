@@ -9,7 +9,7 @@ import rdzv
 import rendezvous
 from rendezvous.cli.main import main
 from rendezvous.core.access import job_token
-from tests.support.waiting import join_all, on_each
+from tests.support.waiting import join_all, on_each, peek, wait_until
 
 STEERING = "\x1b[2J\x07\u202e"
 
@@ -88,3 +88,20 @@ def test_watch_outlasts_a_server_that_loses_its_state(daemon, processes, command
     processes.server(port=daemon.port)
     with rdzv.join("job", size=1):
         watching.expect("job +running")
+
+
+def test_a_full_server_can_be_looked_at_and_freed(command, monkeypatch):
+    with rendezvous.serve(max_sessions=1) as server:
+        monkeypatch.setenv("RDZV_ENDPOINT", server.endpoint)
+        with rdzv.Store("idle") as store:
+            store.set("key", "value")
+        hog = rdzv.Store("hog")
+        wait_until(lambda: peek(server, lambda core: not core.sessions))
+        hog.set("key", "value")
+        assert command("kv", "keys", "--job=other").wait() == 5
+        assert "hog" in command("status").succeeds()
+        command("abort", "idle").succeeds()
+        command("abort", "hog", "--drop").succeeds()
+        with pytest.raises(rdzv.JobClosed, match="an operator dropped it"):
+            hog.get("key")
+        assert command("kv", "keys", "--job=idle").succeeds() == ""

@@ -1,5 +1,6 @@
 import asyncio
 import queue
+import re
 import signal
 
 import pytest
@@ -142,3 +143,19 @@ async def test_a_member_without_a_server_keeps_trying_unless_told_to_give_up(pro
     assert (await heard(patient_heard)).kind == "died"
     rejoined, _ = await asyncio.gather(patient.rejoin(), client.join(size=2))
     assert rejoined.generation == 2
+
+
+@pytest.mark.parametrize("frames", [200, 2000])
+async def test_a_long_traceback_is_kept_whole_and_a_huge_one_is_cut_in_the_middle_with_a_mark(client, frames):
+    a, b = await client.group(2)
+    traceback = "".join(f'  File "/opt/venv/lib/python3/site-packages/m.py", line {n}, in f\n' for n in range(frames))
+    await a.abort("bad batch", detail=traceback)
+    with pytest.raises(rdzv.GroupFailed) as failure:
+        await b.barrier()
+    if frames == 200:
+        assert failure.value.detail == traceback
+    else:
+        start, cut, end = re.fullmatch(
+            r"(?s)(.+)\n\[\.{3} (\d+) characters cut \.{3}]\n(.+)", failure.value.detail
+        ).groups()
+        assert start + traceback[len(start) :][: int(cut)] + end == traceback

@@ -1,3 +1,4 @@
+import argparse
 import asyncio
 import dataclasses
 import inspect
@@ -73,6 +74,25 @@ async def test_broadcast_object_list_fills_each_list_in_place_whatever_it_held(c
     assert await each(groups, lambda g: g.broadcast_object_list(lists[g.rank], src=1, pickle=True)) == [None] * 3
     assert lists == [[Config(0.1), (1,)]] * 3
     assert lists[1][0] is source
+
+
+async def test_broadcast_object_list_leaves_all_ranks_with_equal_values(client):
+    groups, plain = await client.group(2), {"lr": 0.1}
+    lists = [[(1, 2), {"shape": (3,)}, plain], []]
+    await each(groups, lambda g: g.broadcast_object_list(lists[g.rank]))
+    assert lists == [[[1, 2], {"shape": [3]}, plain]] * 2
+    assert lists[0][2] is plain
+    for objects in ([argparse.Namespace(lr=0.1)], argparse.Namespace(lr=0.1)):
+        with pytest.raises(TypeError, match="pickle=True"):
+            await groups[0].broadcast_object_list(objects)
+
+
+@pytest.mark.parametrize(("mebibytes", "limit"), [(16, None), (17, "--max-value-bytes"), (65, "--max-frame-bytes")])
+async def test_all_ranks_get_the_largest_broadcast_or_the_refusal_of_a_larger_one(client, mebibytes, limit):
+    groups, value = await client.group(2), bytes(mebibytes * 2**20)
+    for result in await each(groups, lambda g: g.broadcast(value if g.rank == 0 else None)):
+        assert result == value if limit is None else (type(result), limit in str(result)) == (rdzv.LimitError, True)
+    assert await each(groups, lambda g: g.broadcast("smaller")) == ["smaller"] * 2
 
 
 async def test_nothing_is_unpickled_by_a_member_that_did_not_ask(client):

@@ -217,3 +217,32 @@ def test_a_workers_exception_outranks_the_exit_of_a_peer_that_it_brought_down(wo
     agents[0].abort("raised", "worker 0 exited with code 1", "another's stderr")
     world.advance(0.11)
     assert (causes(agents), agents[0].ending.detail) == ({(1, "raised", "worker 2: KeyError: 5")}, "its traceback")
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize(
+    ("fate", "others"),
+    [
+        ("disconnect", "49 other members fell out of touch"),
+        ("silence", "49 other members fell out of touch"),
+        ("died", "49 other members died"),
+        ("left", "49 other members left"),
+    ],
+)
+def test_the_cause_says_how_many_went_with_the_first(world, fate, others, restarts):
+    members = world.group(100, ttl=15)
+    for member in members[50:]:
+        if fate in ("died", "left"):
+            member.abort(fate, "its own reason")
+        elif fate == "disconnect":
+            member.disconnect()
+    if restarts:
+        for member in members[50:] if fate == "silence" else ():
+            member.connection = None
+        world.restart()
+    for _ in range(4):
+        world.advance(4)
+        for member in members[:50]:
+            member.ping()
+    assert members[0].ending.rank == 50
+    assert str(members[0].ending).endswith(f"; {others} at the same time (ranks 51-99)")

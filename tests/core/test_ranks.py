@@ -99,3 +99,11 @@ def test_each_kind_of_worker_rank_is_given_exactly_once(shapes):
 def test_loopback_is_no_concern_on_one_machine():
     assert loopback_warning([profile("a", "h1", "127.0.0.1"), profile("b", "h2", "::1")]) is None
     assert loopback_warning([profile("a", "h1", "127.0.0.1"), profile("b", "h1", "10.0.0.1")]) is None
+
+
+def test_members_at_two_addresses_are_not_taken_for_neighbours_in_silence():
+    def warning(*addresses):
+        return assign_seats([profile(f"m{i}", "head", address) for i, address in enumerate(addresses)], 1, 0)[0].warning
+
+    assert "'m0' at 10.0.0.1 and 'm2' at 10.0.0.2 both call their host 'head'" in warning(*["10.0.0.1"] * 2, "10.0.0.2")
+    assert warning("10.0.0.1", "10.0.0.1", "127.0.0.1") is None

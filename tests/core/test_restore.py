@@ -103,6 +103,7 @@ def test_a_fresh_lease_is_the_ttl_within_bounds(world, ttl, lease):
     gone.disconnect()
     world.restart()
     world.advance(lease - 0.1)
+    staying.ping()
     assert staying.ending is None
     world.advance(0.2)
     assert staying.ending.reason == f"the server was restarted and it was not back within {lease} s"

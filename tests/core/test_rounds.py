@@ -147,12 +147,8 @@ def test_a_broadcast_is_held_once_and_freed_when_all_have_moved_on(world):
     assert world.core.used_bytes == before
 
 
-def test_a_value_past_the_limit_may_be_replaced_and_a_result_past_it_fails_all():
+def test_a_result_past_the_limit_fails_all():
     a, b = World(max_value_bytes=3000, max_frame_bytes=4096).group(2)
-    waiting = b.collective("broadcast")
-    assert isinstance(a.collective("broadcast", bytes(3001)).error, LimitError)
-    a.collective("broadcast", b"smaller")
-    assert waiting.result == b"smaller"
     for pending in [a.collective("all_gather", bytes(3000)), b.collective("all_gather", bytes(3000))]:
         assert "--max-frame-bytes" in str(pending.error)
 

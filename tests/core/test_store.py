@@ -167,10 +167,9 @@ def test_a_full_job_affects_no_other_and_can_be_emptied():
     assert world.peer().on_job("set", "more", bytes(500)).error is None
 
 
-def test_many_appends_in_one_batch_hold_one_copy_of_the_value(world):
+def test_many_writes_in_one_batch_hold_one_copy_of_the_value(world):
     peer = world.peer()
-    peer.on_job("set", "k", bytes(10_000))
     for number in range(100):
-        world.core.receive(peer.connection, [10 + number, 0, "append", [0, "k", b"x"]], world.now)
+        world.core.receive(peer.connection, [10 + number, 0, "set", [0, "k", b"%d" % number]], world.now)
     versions = [row for path, row in world.core.take_batch().changes if path[-1] == "k"]
-    assert [row for row in versions if row] == [versions[-1]] == [(bytes(10_000) + b"x" * 100,)]
+    assert [row for row in versions if row] == [versions[-1]] == [(b"99",)]

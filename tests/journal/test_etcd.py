@@ -1,12 +1,15 @@
 import asyncio
 import os
 import signal
+import sqlite3
 import urllib.error
+from contextlib import closing
 
 import pytest
 
 import rdzv
 import rdzv.aio
+from rendezvous.journal.storage import FORMAT_VERSION
 from rendezvous.server.system import raise_descriptor_limit
 from tests.support.certificates import Certificates
 from tests.support.etcd import Etcd
@@ -158,7 +161,7 @@ def test_what_it_writes_is_compacted(service, etcd, prefix):
 @pytest.mark.parametrize(
     ("key", "value", "told"),
     [
-        ("format", b"2", "has format version 2"),
+        ("format", b"3", "has format version 3"),
         ("journal/00000000000000000000.log/9", b"nonsense.", "is damaged: piece 00000000000000000000.log"),
         ("journal/notes", b"", "is damaged: it holds the stray key"),
     ],
@@ -171,6 +174,16 @@ def test_a_newer_or_damaged_state_is_refused_and_left(processes, etcd, prefix, k
     assert server.wait() == 1
     assert told in server.stderr.splitlines()[-1]
     assert stored(etcd, prefix) == before
+
+
+def test_a_state_of_format_1_is_taken_over_and_marked_with_this_format(processes, etcd, prefix):
+    etcd.ask("kv/put", key=f"{prefix}/format".encode(), value=b"1")
+    with closing(sqlite3.connect(f"file:{ROOT}/tests/journal/formats/1/state.db?immutable=1", uri=True)) as database:
+        for key, value in database.execute("SELECT key, value FROM piece"):
+            etcd.ask("kv/put", key=f"{prefix}/journal/{key}/{len(value)}".encode(), value=value)
+    service = Service(processes, etcd.flag, f"--etcd-prefix={prefix}")
+    assert rdzv.Store("keys", endpoint=service.endpoint).add("count") == 22
+    assert stored(etcd, prefix)[f"{prefix}/format".encode()] == b"%d" % FORMAT_VERSION
 
 
 def test_tls_to_etcd_with_a_client_certificate(processes, tmp_path):

@@ -1,7 +1,8 @@
 """Every later version must open what each earlier one has written."""
 
 import shutil
-from contextlib import ExitStack
+import sqlite3
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import rdzv
 import rendezvous
 from rendezvous.journal.storage import FORMAT_VERSION
 from tests.journal.formats.write import LARGE, secret
-from tests.support.wire import Wire, frame, hello
+from tests.support.wire import Wire, frame, hello, join_arguments
 
 
 def call(wire, *request):
@@ -49,6 +50,21 @@ def test_a_folder_of_this_format_opens_whole(tmp_path, version):
         with Wire(server.port) as late:
             late.socket.sendall(hello(job="keys", session=secret("departed")))
             assert late.read() is None
+        if version < 2:
+            return
+
+        assert call(resumed("appended", "log"), 9, 0, "get", [0, "log"]) == 2 * LARGE + b"end"
+        late = stack.enter_context(Wire(server.port)).greet(job="aborted")
+        assert "too late" in call(late, 1, 0, "join_launch", [*join_arguments(2, "m1"), "node1", "id", "sum", 0])[1]
+        assert call(resumed("aborted", "agent"), 9, 0, "join", join_arguments(2, "m0"))[1].endswith(30 * "wrong data")
+
+
+def test_an_older_folder_is_marked_with_this_format_at_the_first_write(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "formats" / "1", tmp_path / "state")
+    with rendezvous.serve(state_dir=folder) as server, rdzv.Store("keys", endpoint=server.endpoint) as store:
+        store.append("text", "more")
+    with closing(sqlite3.connect(folder / "state.db")) as database:
+        assert database.execute("PRAGMA user_version").fetchone() == (FORMAT_VERSION,)
 
 
 def test_a_folder_with_replies_for_a_member_that_had_gone_opens_whole(tmp_path, caplog):

@@ -56,7 +56,7 @@ def barrier_opens_one_early():
     def miscounted(self, rank, request, parts=()):
         arrive(self, rank, request, parts)
         if self.key.kind == "barrier" and len(self.absent) == 1 < self.size - 1:
-            self.absent.clear()
+            self.absent.discard(next(iter(self.absent)))
 
     return patch.object(Round, "arrive", miscounted)
 

@@ -8,7 +8,7 @@ import pytest
 
 import rdzv
 import rendezvous
-from tests.support.waiting import in_background, until, wait_until
+from tests.support.waiting import in_background, on_each, until, wait_until
 
 LOOK_UPS = ("getaddrinfo", "gethostbyname", "gethostbyaddr", "getnameinfo", "getfqdn")
 NO_RESOLVER = f"""
@@ -84,7 +84,6 @@ async def test_clients_may_start_before_the_name_and_the_server_exist(client, re
             assert await asyncio.gather(*(group.close() for group in await joining)) == [None, None]
 
 
-@pytest.mark.real_slack
 @pytest.mark.parametrize("stalls", [False, True])
 async def test_a_final_error_says_that_it_was_dns(client, resolver, stalls):
     release = threading.Event()
@@ -128,3 +127,17 @@ def test_rank_0_on_loopback_among_other_hosts_gets_a_warning(server, caplog):
     wait_until(lambda: "advertises the loopback address" in caplog.text)
     for group in groups:
         group.leave()
+
+
+def test_rdzv_host_that_names_the_server_gets_a_warning(server, monkeypatch):
+    monkeypatch.setenv("RDZV_HOST", "127.0.0.1")
+    with pytest.warns(RuntimeWarning, match="RDZV_HOST is '127.0.0.1', like the server, but this machine is") as warned:
+        rdzv.join("job", size=1).close()
+    assert [warning.filename for warning in warned] == [__file__]
+
+
+def test_members_on_two_machines_under_one_host_name_get_a_warning(server, monkeypatch):
+    monkeypatch.setenv("RDZV_HOST", "head")
+    with pytest.warns(RuntimeWarning, match="both call their host 'head'.*RDZV_HOST"):
+        groups = on_each(["192.0.2.7", "192.0.2.8"], lambda address: rdzv.join("job", size=2, address=address))
+    on_each(groups, rdzv.Group.close)

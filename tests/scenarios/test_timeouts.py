@@ -13,6 +13,7 @@ import pytest
 
 import rdzv
 from rdzv.protocol.endpoints import Endpoint
+from rdzv.protocol.framing import Reply
 from rdzv.session.calls import Call
 from rdzv.session.options import SessionOptions
 from rdzv.session.session import Session
@@ -65,7 +66,6 @@ def bad_port(request):
             listener.shutdown(socket.SHUT_RDWR)
 
 
-@pytest.mark.real_slack
 async def test_a_call_to_a_bad_port_ends_at_its_deadline_and_says_how(client, bad_port):
     endpoint, outage = bad_port
     began = time.monotonic()
@@ -76,7 +76,6 @@ async def test_a_call_to_a_bad_port_ends_at_its_deadline_and_says_how(client, ba
 
 
 @pytest.mark.parametrize(("manner", "ends_at"), [("refuses", 1.0), ("is mute", 1.25)])
-@pytest.mark.real_slack
 def test_a_call_ends_at_its_deadline_or_a_short_slack_after(manner, ends_at):
     session = Session(SessionOptions("job", [Endpoint("host", 1)], None, 600), run_callback=None, wall_clock_lead=0)
     call, now = Call(StoreOperations().get("k"), timeout=1, now=0, wake=lambda: None), 0
@@ -101,3 +100,15 @@ async def test_a_deadline_holds_against_a_frozen_server_and_the_client_recovers(
     with pytest.raises(rdzv.Timeout):
         await b.barrier(timeout=0.1)
     await client.end()
+
+
+def test_a_pause_of_the_client_is_not_blamed_on_the_server():
+    """As when the GIL is held at the deadline: the answer to the cancel is in the socket, and the timer runs first."""
+    session = Session(SessionOptions("job", [Endpoint("host", 1)], None, 600), run_callback=None, wall_clock_lead=0)
+    call = Call(StoreOperations().get("k"), timeout=1, now=0, wake=lambda: None)
+    session.submit(call, 0)
+    session.connection_made("10.0.0.1", 0)
+    session.tick(1)
+    session.tick(3)
+    session.receive(b"".join(Reply.of_error(rdzv.Timeout("timed out")).frame(call.id)), 3)
+    assert type(call.error) is rdzv.Timeout

@@ -19,6 +19,8 @@ def through_msgpack(value):
 
 
 class World:
+    checks_invariants = True
+
     def __init__(self, token=None, keep_rows=True, **limits):
         self.core = Core(Limits(**limits), Access(token, lambda: self.now), keeps_rows=keep_rows)
         self.now = 0.0
@@ -55,7 +57,7 @@ class World:
         self.now = end
 
     def settle(self):
-        if len(self.core.sessions) <= SESSIONS_CHECKED_MAX:
+        if self.checks_invariants and len(self.core.sessions) <= SESSIONS_CHECKED_MAX:
             check_jobs(self.core.jobs.by_name.values())
         batch = self.core.take_batch()
         self.log += [notice.text for notice in batch.notices]
@@ -113,7 +115,8 @@ class Pending:
 
 
 class Peer:
-    def __init__(self, world, job, ttl=math.inf, grace=1, token=None, workers_of=0):
+    def __init__(self, world, job, ttl=math.inf, grace=1, token=None, workers_of=0, address="10.0.0.1"):
+        self.address = address
         self.workers_of = workers_of
         self.world, self.job, self.ttl, self.grace, self.token = world, job, ttl, grace, token
         self.session = len(world.peers).to_bytes(16, "big")
@@ -130,7 +133,7 @@ class Peer:
         self.connection = next(self.world.numbers)
         self.world.by_connection[self.connection] = self
         self.world.core.connected(self.connection, self.world.now)
-        hello = [1, self.job, self.session, self.attempt, self.attempt > 1, self.ttl, self.grace, "10.0.0.1"]
+        hello = [1, self.job, self.session, self.attempt, self.attempt > 1, self.ttl, self.grace, self.address]
         self.transmit([0, 0, "hello", [*hello, self.token, self.workers_of]])
         for pending in list(self.waiting.values()):
             self.transmit(pending.message)
@@ -193,11 +196,15 @@ class Peer:
         slots=1,
         role="default",
         topology=(),
+        launch=None,
     ):
         least, most = size if isinstance(size, tuple) else (size, size)
         terms = [least, most, multiple_of, last_call, rejoin_timeout, max_restarts, None]
         self._application = [*terms, name, host, address, 5000, rank, slots, role, list(topology)]
-        return self.rejoin()
+        if launch is None:
+            return self.rejoin()
+        self._last_seat, self.joining = None, self.send("join_launch", *self._application, None, *launch)
+        return self.joining
 
     def rejoin(self, reason=None):
         self._last_seat = self.seat

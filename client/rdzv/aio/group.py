@@ -9,7 +9,7 @@ from typing import Any
 
 from rdzv.aio.link import Link
 from rdzv.aio.store import GenerationStore, Store
-from rdzv.protocol.errors import Error, FailureKind, GroupFailed, JobClosed, Timeout
+from rdzv.protocol.errors import Error, FailureKind, GroupFailed, InvalidRequest, JobClosed, Timeout
 from rdzv.protocol.messages import Member, Seat
 from rdzv.session import parting
 from rdzv.session.application import Application, takes_join_arguments
@@ -26,7 +26,13 @@ def join(application: Application) -> Joining:
 async def _join(application: Application) -> Group:
     link = Link(application.options)
     try:
-        return Group(application, link, await link.call(application.join(), None))
+        try:
+            seat = await link.call(application.first_join(), None)
+        except InvalidRequest:
+            if not application.is_too_new_for(link.session.features):
+                raise
+            seat = await link.call(application.join(), None)
+        return Group(application, link, seat)
     except BaseException:
         await link.part(parting.closed())
         raise

@@ -9,7 +9,7 @@ from typing import Any
 
 from rdzv.blocking.link import Link
 from rdzv.blocking.store import GenerationStore, Store
-from rdzv.protocol.errors import Error, FailureKind, GroupFailed, JobClosed, Timeout
+from rdzv.protocol.errors import Error, FailureKind, GroupFailed, InvalidRequest, JobClosed, Timeout
 from rdzv.protocol.messages import Member, Seat
 from rdzv.session import parting
 from rdzv.session.application import Application, takes_join_arguments
@@ -22,7 +22,13 @@ from rdzv.session.store_operations import StoreOperations
 def join(application: Application) -> Group:
     link = Link(application.options)
     try:
-        return Group(application, link, link.call(application.join(), None))
+        try:
+            seat = link.call(application.first_join(), None)
+        except InvalidRequest:
+            if not application.is_too_new_for(link.session.features):
+                raise
+            seat = link.call(application.join(), None)
+        return Group(application, link, seat)
     except BaseException:
         link.part(parting.closed())
         raise

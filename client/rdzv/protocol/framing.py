@@ -134,7 +134,7 @@ class Reply:
 
     @classmethod
     def of_error(cls, error: Error) -> Reply:
-        return cls("error", error.to_wire())
+        return cls("error", error.to_wire(), len(str(error)) + len(getattr(error, "detail", "")))
 
     def frame(self, request_id: int) -> tuple[bytes, bytes]:
         """The frame in two parts. The second is empty, or large and shared with other receivers."""

@@ -6,15 +6,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 VERSION = 1
+FEATURES = ("drop_job", "join_launch", "long_detail", "too_large")  # what the first servers of this version lack
 DEFAULT_PORT = 29400
 LANES = 65536
 JOB_STORE = 0  # in place of a generation: the store that outlives them
 LIVE_GENERATION = 0  # in a request for the members: whichever is live, for a session that is no member
 NO_JOB = "(no job)"  # for a session that looks at the server as a whole
+OPERATOR = "(operator)"  # in place of an address: a session that only looks at jobs or ends them
 PAGE_LENGTH_MAX = 1000
 SESSION_LINGER_SECONDS = 600.0  # how long a session without a connection is remembered
 REASON_LENGTH_MAX = 2000
-DETAIL_LENGTH_MAX = 4000
+DETAIL_LENGTH_MAX = 32_000
+SHORT_DETAIL_LENGTH_MAX = 4000  # on a server without the feature "long_detail"
 TOKEN_LENGTH_MAX = 512
 
 # `make_record(Seat, values)` is `Seat(*values)` in a third of the time, for records that are made for every member.
@@ -85,6 +88,15 @@ class Profile(NamedTuple):
     slots: int
     role: str
     topology: Sequence[str]
+
+
+class Launch(NamedTuple):
+    """What a launcher's agent knows of the launch that it is part of."""
+
+    agent: str  # the same when its command is run again on its host
+    launch_id: str | None  # the scheduler's, if there is one
+    command: str  # a checksum
+    age: float  # for how many seconds it has been trying to join
 
 
 class Seat(NamedTuple):

@@ -125,6 +125,7 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         "limit": _integer(1, PAGE_LENGTH_MAX),
     },
     "abort_job": {"reason": _REASON},
+    "drop_job": {"reason": _REASON},
     "meet": {"name": _NAME, "size": _integer(1), "rank": _integer(0).or_none(), "host": _NAME},
     "members": {"generation": _GENERATION},
     "barrier": {"generation": _GENERATION, "name": _NAME, "ranks": _list_of(int)},
@@ -134,6 +135,13 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         "root": _integer(0),
         "pickle": _FLAG,
         "parts": _list_of(bytes),
+    },
+    "too_large": {
+        "generation": _GENERATION,
+        "kind": _one_of(*COLLECTIVES),
+        "root": _integer(0),
+        "pickle": _FLAG,
+        "size": _integer(0, INT64_MAX),
     },
     "close": {"generation": _GENERATION},
     "abort": {
@@ -170,6 +178,12 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         "turn": _integer(0, INT64_MAX),
         "line": Rule((bytes,), f"at most {LINE_BYTES_MAX} bytes", f"len($) <= {LINE_BYTES_MAX}"),
     },
+}
+OPERATIONS["join_launch"] = OPERATIONS["join"] | {
+    "agent": _text(3 * _NAME_LENGTH_MAX),
+    "launch_id": _NAME.or_none(),
+    "command": _NAME,
+    "age": _seconds(0),
 }
 
 

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+import zlib
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, ParamSpec
 
 from rdzv import launchers
 from rdzv.host import free_port
-from rdzv.protocol.messages import Profile, Seat, Terms
+from rdzv.protocol.endpoints import Endpoint
+from rdzv.protocol.framing import encode_request
+from rdzv.protocol.messages import Launch, Profile, Seat, Terms
 from rdzv.protocol.operations import check_arguments, check_join
 from rdzv.session.arguments import Duration, function, given_or_environment, integer, seconds, trimmed
 from rdzv.session.operation import Operation, T
@@ -54,6 +58,7 @@ class Application:
         max_restarts: int | None = None,
         agree_on: str | None = None,
         on_wait: Callable[[str], object] | None = None,
+        command: Sequence[str] | None = None,
     ) -> None:
         options = session_options(job, endpoint, token, tls, timeout, ttl, reconnect_grace, server_timeout)
         self.options = options._replace(
@@ -62,6 +67,8 @@ class Application:
         )
         if size is None and (launched := launchers.rank_and_size()):
             rank, size = launched[0] if rank is None else rank, launched[1]
+        if host is None and not self.options.workers_of:
+            _warn_if_host_is_the_server(options.endpoints)
         host, address = given_or_environment(host, "RDZV_HOST"), given_or_environment(address, "RDZV_ADDRESS")
         self.exit_timeout = seconds("exit_timeout", exit_timeout)
         self.terms = Terms(
@@ -82,6 +89,11 @@ class Application:
             role=trimmed(role),
             topology=_topology_path(topology) or launchers.topology(),
         )
+        self._launch: Launch | None = None
+        if command is not None and self.terms.max_size > 1:  # a job of one host has nobody to be late for
+            agent = f"{self.profile.host}/{'' if name is None else self.profile.name}/{'' if rank is None else rank}"
+            checksum = zlib.crc32(ascii((list(command), self.terms.sizes)).encode())
+            self._launch = Launch(agent, _launch_id(), f"{checksum:08x}", 0)
         self.newest: object = None  # the group of the latest generation that this member was in
         check_arguments("join", (*self.terms, *self.profile, None))
         check_join(self.terms, self.profile)
@@ -90,6 +102,20 @@ class Application:
         """Any member may become rank 0, so each offers a port, and never the same one twice running."""
         self.profile = self.profile._replace(port=free_port(other_than=self.profile.port))
         return Operation("join", (*self.terms, *self.profile, reason), _decode_seat, resumes="join")
+
+    def first_join(self) -> Operation[Seat]:
+        """An agent says which launch it is part of, so that it does not start a job afresh that it is late for."""
+        plain, launch = self.join(), self._launch
+        if launch is None:
+            return plain
+        arguments = (*self.terms, *self.profile, None)
+        operation = Operation("join_launch", (*arguments, *launch), _decode_seat, resumes="join")
+        operation.with_age = lambda age: encode_request("join_launch", (*arguments, *launch._replace(age=age)))
+        return operation
+
+    def is_too_new_for(self, features: Collection[str]) -> bool:
+        """Whether a server with these features refuses the first join, and takes a plain one."""
+        return self._launch is not None and "join_launch" not in features
 
 
 def _with_arguments_of(
@@ -108,6 +134,27 @@ def _with_arguments_of(
 
 takes_join_arguments = _with_arguments_of(Application)
 Application.__init__.__qualname__ = "join"  # the name in Python's own complaint about a misspelt keyword
+
+
+def _warn_if_host_is_the_server(endpoints: list[Endpoint]) -> None:
+    """Job scripts for other launchers often export RDZV_HOST to mean the host of the rendezvous."""
+    host, own = given_or_environment(None, "RDZV_HOST") or "", socket.gethostname()
+    names_the_server = any(endpoint.host.lower() == host.lower() for endpoint in endpoints)
+    if names_the_server and host.lower().partition(".")[0] != own.lower().partition(".")[0]:
+        text = (
+            f"RDZV_HOST is {host!r}, like the server, but this machine is {own!r}. The variable names a member's own "
+            "machine, and all that share it count as neighbours: unset it, unless this is that machine"
+        )
+        warnings.warn(text, RuntimeWarning, stacklevel=4)
+
+
+def _launch_id() -> str | None:
+    """A batch script has no step, and may start one launch after another."""
+    if given := given_or_environment(None, "RDZV_LAUNCH_ID"):
+        return given
+    if given_or_environment(None, "SLURM_STEP_ID"):
+        return f"{launchers.slurm_job_name()}/{given_or_environment(None, 'SLURM_RESTART_COUNT') or 0}"
+    return None
 
 
 def _decode_seat(payload: list[Any]) -> Seat:

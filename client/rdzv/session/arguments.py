@@ -15,6 +15,7 @@ Duration = float | timedelta
 Value = bytes | bytearray | memoryview | str
 Keys = str | Iterable[str]
 
+_CUT_MARK_LENGTH_MAX = 50
 DEFAULT_ENDPOINT = f"127.0.0.1:{DEFAULT_PORT}"
 
 
@@ -106,9 +107,17 @@ def given_or_environment(given: str | None, variable: str) -> str | None:
     return trimmed(given) if given is not None else os.environ.get(variable, "").strip() or None
 
 
-def clipped(text: str, length_max: int, *, keep_end: bool = False) -> str:
+def clipped(text: str, length_max: int) -> str:
     """Text that is sure to travel: short enough, and free of lone surrogates."""
+    text = text.encode(errors="backslashreplace").decode()
+    return text if len(text) <= length_max else text[: length_max - 3] + "..."
+
+
+def without_middle(text: str, length_max: int) -> str:
+    """As `clipped`, for a traceback: its start says where the program was, and its end what went wrong."""
     text = text.encode(errors="backslashreplace").decode()
     if len(text) <= length_max:
         return text
-    return "..." + text[3 - length_max :] if keep_end else text[: length_max - 3] + "..."
+    room = length_max - _CUT_MARK_LENGTH_MAX
+    start, end = text[: room // 4], text[room // 4 - room :]
+    return f"{start}\n[... {len(text) - room} characters cut ...]\n{end}"

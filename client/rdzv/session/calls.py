@@ -27,6 +27,7 @@ class Call:
         "payload",
         "resumed",
         "sent_at",
+        "slack_steps",
         "started_at",
         "timeout",
         "wake",
@@ -37,7 +38,7 @@ class Call:
         self.timeout = timeout
         self.deadline = now + timeout
         self.wake = wake
-        self.id = self.lane = 0
+        self.id = self.lane = self.slack_steps = 0
         self.started_at = now
         self.sent_at = self.explain_at = math.inf
         self.expired = self.resumed = self.done = False

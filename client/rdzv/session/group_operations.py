@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, MutableSequence, Sequence
+from collections.abc import Callable, Collection, Iterable, MutableSequence, Sequence
 from typing import Any, cast
 
 from rdzv.protocol.errors import FailureKind, GroupFailed, error_from_wire
-from rdzv.protocol.messages import DETAIL_LENGTH_MAX, REASON_LENGTH_MAX, Member, Seat
+from rdzv.protocol.framing import encode_request
+from rdzv.protocol.messages import DETAIL_LENGTH_MAX, REASON_LENGTH_MAX, SHORT_DETAIL_LENGTH_MAX, Member, Seat
 from rdzv.protocol.ranges import to_ranges
-from rdzv.session.arguments import as_text, clipped, integer
+from rdzv.session.arguments import as_text, clipped, integer, without_middle
 from rdzv.session.news import News
 from rdzv.session.operation import Operation, T, nothing
 from rdzv.session.parting import describe_exception, format_traceback
@@ -16,7 +17,8 @@ from rdzv.session.values import decode_value, encode_value
 
 
 class GroupOperations:
-    def __init__(self, seat: Seat, news: News) -> None:
+    def __init__(self, seat: Seat, news: News, features: Collection[str]) -> None:
+        self._detail_length_max = DETAIL_LENGTH_MAX if "long_detail" in features else SHORT_DETAIL_LENGTH_MAX
         self._seat = seat
         self._news = news
 
@@ -37,15 +39,21 @@ class GroupOperations:
 
     def broadcast_object_list(self, objects: MutableSequence[Any], src: int, pickle: bool) -> Operation[None]:
         if not isinstance(objects, MutableSequence):
-            raise TypeError(f"objects must be a list, since it is filled in place, not {type(objects).__name__}")
+            raise TypeError(
+                f"objects must be a list, since it is filled in place, not {type(objects).__name__}: "
+                "put it in one, and pass pickle=True on every member unless it is plain data"
+            )
         src = self._rank("src", src)
         parts = [encode_value(list(objects), pickle)] if src == self._seat.rank else []
 
         def fill(sent: bytes) -> None:
-            if parts != [sent]:  # the source keeps its own objects, unless it resumed a round with others
-                received = decode_value(sent, pickle)
-                objects.clear()
-                objects.extend(received)
+            if pickle and parts == [sent]:  # a pickle is faithful, so the source can keep its own objects
+                return
+            received = decode_value(sent, pickle)
+            if parts == [sent]:  # it keeps those that msgpack has not changed, as it does a tuple into a list
+                received = [own if own == each else each for own, each in zip(objects, received, strict=True)]
+            objects.clear()
+            objects.extend(received)
 
         return self._collective("broadcast_object_list", src, pickle, parts, fill)
 
@@ -72,7 +80,7 @@ class GroupOperations:
 
     def abort(self, kind: FailureKind, reason: str, detail: str = "", final: bool = False) -> Operation[None]:
         """Ends in `GroupFailed` once the first cause is settled. It is sent even after that, for `final`."""
-        reason, detail = clipped(reason, REASON_LENGTH_MAX), clipped(detail, DETAIL_LENGTH_MAX, keep_end=True)
+        reason, detail = clipped(reason, REASON_LENGTH_MAX), without_middle(detail, self._detail_length_max)
         return Operation("abort", (self._seat.generation, kind, reason, detail, bool(final)), nothing)
 
     def report(self, exception: BaseException) -> Operation[None]:
@@ -84,7 +92,8 @@ class GroupOperations:
         self, kind: str, root: int, pickle: bool, parts: list[bytes], decode: Callable[[Any], T]
     ) -> Operation[T]:
         operation = self._build("collective", (kind, root, bool(pickle), parts), decode, round_key=())
-        operation.variant = (kind, root, bool(pickle))
+        operation.variant = variant = (kind, root, bool(pickle))
+        operation.if_too_large = lambda size: encode_request("too_large", (self._seat.generation, *variant, size))
         return operation
 
     def _build(

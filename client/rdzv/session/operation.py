@@ -21,7 +21,19 @@ class Operation(Generic[T]):
     has answered with a timeout. A `quiet` call is made for someone else, so `on_wait` does not hear of it.
     One that `may_be_brief` needs no more of the session than a request and its reply."""
 
-    __slots__ = ("decode", "encoded", "generation", "may_be_brief", "name", "quiet", "resumes", "stands", "variant")
+    __slots__ = (
+        "decode",
+        "encoded",
+        "generation",
+        "if_too_large",
+        "may_be_brief",
+        "name",
+        "quiet",
+        "resumes",
+        "stands",
+        "variant",
+        "with_age",
+    )
 
     def __init__(
         self,
@@ -46,3 +58,5 @@ class Operation(Generic[T]):
         self.stands = stands
         self.quiet = quiet
         self.may_be_brief = may_be_brief
+        self.if_too_large: Callable[[int], bytes] | None = None  # what to send in its place, given its length
+        self.with_age: Callable[[float], bytes] | None = None  # the same, given how long the call has waited

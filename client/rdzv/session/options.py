@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rdzv import launchers
 from rdzv.protocol.endpoints import Endpoint, parse_endpoints
-from rdzv.protocol.messages import VERSION, Hello
+from rdzv.protocol.messages import OPERATOR, VERSION, Hello
 from rdzv.protocol.operations import check_arguments
 from rdzv.session.arguments import (
     DEFAULT_ENDPOINT,
@@ -35,9 +35,10 @@ class SessionOptions(NamedTuple):
     workers_of: int = 0
     on_wait: Callable[[str], object] | None = None
     tls: Tls | None = None
+    is_operator: bool = False  # then a server that is full still lets it in
 
     def hello(self, session: bytes, attempt: int, resume: bool, address: str) -> Hello:
-        lease = (self.ttl, self.reconnect_grace)
+        lease, address = (self.ttl, self.reconnect_grace), OPERATOR if self.is_operator else address
         return Hello(VERSION, self.job, session, attempt, resume, *lease, address, self.token, self.workers_of)
 
     def __repr__(self) -> str:

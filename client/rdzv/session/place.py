@@ -37,7 +37,7 @@ class Place:
         self._session = session
         self._seat = seat
         self._news = session.news(seat.generation)
-        self._operations = GroupOperations(seat, self._news)
+        self._operations = GroupOperations(seat, self._news, session.features)
         application.newest = self
         if seat.warning:
             warnings.warn(seat.warning, RuntimeWarning, stacklevel=5)

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rdzv.protocol.errors import (
@@ -48,6 +49,7 @@ _CANCEL = encode_request("cancel")
 _EXPLAIN = encode_request("explain")
 _EXPLAIN_SECONDS_MIN, _EXPLAIN_SECONDS_MAX = 2.0, 60.0
 _SLACK_SECONDS_MIN, _SLACK_SECONDS_MAX = 0.25, 2.0
+_SLACK_STEPS = 4
 _GENERATIONS_REMEMBERED = 2
 
 
@@ -71,6 +73,7 @@ class Session:
         self.ended: Error | None = None
         self.parted = False  # it ended by this side's choice, so leaving `with` has nothing left to do
         self.wake_at = math.inf
+        self.features: Collection[str] = ()  # of the server that last welcomed it
         self._id = b""
         self._run_callback = run_callback
         self._calls = Calls()
@@ -165,7 +168,7 @@ class Session:
         calls = list(self._calls.in_flight.values())
         # A request sent so long ago may have taken effect in a session that the server has since forgotten.
         resume = self._established or any(
-            now - call.sent_at > SESSION_LINGER_SECONDS and call.operation.name != "join" for call in calls
+            now - call.sent_at > SESSION_LINGER_SECONDS and call.operation.resumes != "join" for call in calls
         )
         hello = self.options.hello(self._id, self._attempts, resume, address)
         self._output.append(request_frame(0, 0, encode_request("hello", hello)))
@@ -275,7 +278,13 @@ class Session:
     def _transmit(self, call: Call, now: float) -> None:
         if not self._connected:
             return
-        length = request_length(call.operation.encoded)
+        encoded, if_too_large = call.operation.encoded, call.operation.if_too_large
+        if call.operation.with_age is not None:
+            encoded = call.operation.with_age(max(now - call.started_at, 0))
+        length = request_length(encoded)
+        if self._liveness.welcomed and length > self._frame_bytes_max and if_too_large and "too_large" in self.features:
+            encoded = if_too_large(length)  # so that the other members do not wait in vain
+            length = request_length(encoded)
         if not self._liveness.welcomed and (self._held_back or length > GREETING_FRAME_BYTES):
             self._held_back.append(call)
         elif length > self._frame_bytes_max:
@@ -283,7 +292,7 @@ class Session:
             limit = f"the server's limit of {self._frame_bytes_max} (--max-frame-bytes)"
             self._finish(call, None, LimitError(f"{fact}, past {limit}"))
         else:
-            self._output.append(request_frame(call.id, call.lane, call.operation.encoded))
+            self._output.append(request_frame(call.id, call.lane, encoded))
             self._liveness.sent_at, call.sent_at = now, min(call.sent_at, now)
             if call.expired:
                 self._cancel(call)
@@ -304,11 +313,14 @@ class Session:
             self._run_callback(self.options.on_wait, text)
 
     def _on_deadline(self, call: Call, now: float) -> None:
-        if call.expired or (self.route.is_down and not self._connected):
+        """The slack passes in steps. A pause of this process then uses up only one, and is not blamed on the server."""
+        if call.slack_steps == _SLACK_STEPS or (self.route.is_down and not self._connected):
             self._finish(call, None, self.route.unavailable(call.timeout, now), resumable=True)
-        else:
+            return
+        call.slack_steps += 1
+        call.deadline = now + min(max(call.timeout / 10, _SLACK_SECONDS_MIN), _SLACK_SECONDS_MAX) / _SLACK_STEPS
+        if not call.expired:
             call.expired = True
-            call.deadline = now + min(max(call.timeout / 10, _SLACK_SECONDS_MIN), _SLACK_SECONDS_MAX)
             self._cancel(call)
 
     def _on_reply(self, request_id: int, kind: str, payload: Any) -> None:
@@ -331,6 +343,7 @@ class Session:
 
     def _on_event(self, kind: str, payload: Any, now: float) -> None:
         if kind == "welcome":
+            self.features = payload[2] if len(payload) > 2 else ()
             self._on_welcome(payload[1], now)
         elif kind == "refused":
             self._connected = False
@@ -362,7 +375,7 @@ class Session:
     def _set_standby(self, standby: bool, now: float) -> None:
         """A spare's join has no deadline while a generation is live, and a fresh one when that is over or unknown."""
         for call in self._calls.in_flight.values():
-            if call.operation.name == "join" and not call.expired:
+            if call.operation.resumes == "join" and not call.expired:
                 call.deadline = math.inf if standby else min(call.deadline, now + call.timeout)
                 self.wake_at = min(self.wake_at, call.deadline)
 

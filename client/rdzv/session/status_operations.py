@@ -21,8 +21,8 @@ def live_members() -> Operation[list[Member]]:
     return Operation("members", (LIVE_GENERATION,), decode_members)
 
 
-def abort_job(reason: str) -> Operation[None]:
-    return Operation("abort_job", (clipped(reason, REASON_LENGTH_MAX),), nothing)
+def abort_job(reason: str, *, drop: bool = False) -> Operation[None]:
+    return Operation("drop_job" if drop else "abort_job", (clipped(reason, REASON_LENGTH_MAX),), nothing)
 
 
 def meet(name: str, size: int, rank: int | None, host: str) -> Operation[None]:

@@ -60,7 +60,7 @@ def key_and_value(chance):
     return chance.choice(KEYS), a_value(chance)
 
 
-def join(chance, peer):
+def join(chance, peer, launch=None):
     if peer.joining:
         peer.rejoin(chance.choice((None, "an error")))
         return
@@ -68,7 +68,12 @@ def join(chance, peer):
     name = f"m{len(peer.world.peers) if chance.random() < 0.8 else chance.randrange(3)}"
     rank = chance.randrange(size) if isinstance(size, int) and chance.random() < 0.1 else None
     options = {"max_restarts": chance.choice((None, None, 1)), "rejoin_timeout": chance.choice((2, 60))}
-    peer.join(name, size, rank=rank, slots=chance.choice((1, 1, 2)), last_call=chance.choice((0, 1)), **options)
+    options["last_call"] = chance.choice((0, 1))
+    peer.join(name, size, rank=rank, slots=chance.choice((1, 1, 2)), launch=launch, **options)
+
+
+def join_launch(chance, peer):
+    join(chance, peer, (chance.choice("abcde"), chance.choice((None, None, "id")), "sum", chance.choice((0, 0, 50))))
 
 
 def barrier(chance, peer):
@@ -127,6 +132,7 @@ def stop_answering(chance, peer):
 # By the operation that each is chiefly for. A test demands that none is missing.
 ACTIONS = {
     "join": join,
+    "join_launch": join_launch,
     "barrier": barrier,
     "collective": collective,
     "close": lambda chance, peer: peer.send("close", generation_of(peer)),
@@ -144,6 +150,8 @@ ACTIONS = {
     "members": lambda chance, peer: peer.send("members", chance.choice((0, generation_of(peer)))),
     "status": status,
     "abort_job": lambda chance, peer: peer.send("abort_job", "enough"),
+    "drop_job": lambda chance, peer: peer.send("drop_job", ""),
+    "too_large": lambda chance, peer: peer.send("too_large", generation_of(peer), peer.world.collective, 0, False, 9),
     "meet": meet,
     "pmi": pmi,
     "tcpstore": on_store("tcpstore", tcpstore_command),

@@ -5,13 +5,19 @@ import random
 from rdzv.protocol.errors import Error
 from rdzv.protocol.tcpstore import Command
 from rendezvous.core.status import state_of
-from tests.proof.restore.actions import ACTIONS, LEASES, TCPSTORE_SHAPES, join, tcpstore_command
+from tests.proof.restore.actions import ACTIONS, LEASES, TCPSTORE_SHAPES, tcpstore_command
 from tests.support.world import World, through_msgpack
 
 STEPS = 60
 ON_THE_PORT = {name: shape for name, shape in TCPSTORE_SHAPES.items() if name not in ("count", "await_count", "watch")}
 ON_THE_PORT |= {"barrier": (1, 0), "cancel_wait": (0, 0)}
-TIGHT_LIMITS = ({"max_job_bytes": 3000}, {"max_total_bytes": 7000}, {"max_value_bytes": 600}, {"max_sessions": 4})
+TIGHT_LIMITS = (
+    {"max_job_bytes": 3000},
+    {"max_total_bytes": 7000},
+    {"max_value_bytes": 600},
+    {"max_sessions": 4},
+    {"max_job_workers": 3},
+)
 
 
 class Walk:
@@ -23,6 +29,7 @@ class Walk:
         world.last_generation = 1
         self.stock_clients = {}
         self.story = []
+        self.first_join = chance.choice(("join", "join_launch"))
         # Each walk has a few kinds of step, so that it goes deep with those.
         own = [self.pass_time, self.restart, self.newcomer, self.worker, self.stock_client, self.come_back]
         self.steps = [*chance.sample(list(ACTIONS), chance.randint(2, 8)), *chance.sample(own, 3), self.restart]
@@ -47,7 +54,7 @@ class Walk:
     def newcomer(self, **options):
         peer = self.world.peer(**self.chance.choice(LEASES), **options)
         if self.chance.random() < 0.9:
-            join(self.chance, peer)
+            ACTIONS[self.first_join](self.chance, peer)
 
     def worker(self):
         seats = [peer.seat for peer in self.world.peers if peer.seat and not peer.workers_of]
@@ -114,11 +121,13 @@ def promised(core):
 
 
 def _job(job):
-    membership = job.membership
+    membership, launches = job.membership, job.launches
     return {
         "last generation": job.last_generation,
         "outcome": job.outcome and job.outcome.payload,
         "history": [(number, ending.payload) for number, ending in job.history.items()],
+        "launch": (membership.seated or launches.outcome) and sorted(launches.agents),
+        "late": launches.outcome and launches.outcome.payload,
         "store": _store(job.store.store),
         "sessions": {session.id.hex(): _session(session) for session in job.sessions},
         # Without a seated member, all that is left of a generation goes with the connections of its spares.
@@ -127,7 +136,9 @@ def _job(job):
 
 
 def _store(store):
-    return store.values, {key: [value for _, value in queue] for key, queue in store.queues.items()}
+    return {key: bytes(value) for key, value in store.values.items()}, {
+        key: [value for _, value in queue] for key, queue in store.queues.items()
+    }
 
 
 def _session(session):
@@ -139,6 +150,7 @@ def _generation(generation):
     rounds = {repr(tuple(key)): list(map(_round, queue)) for key, queue in generation.rounds.open.items()}
     return {
         "state": (generation.number, generation.live, generation.ended, generation.closes_job),
+        "gone": sorted(generation.gone.items()),
         "cause": not generation.ended and generation.cause and generation.cause._replace(at=0),
         "members": [(m.session.id, m.profile, m.stayed, m.session.member is m) for m in generation.members],
         "stores": (_store(generation.store.store), _store(generation.pmi.store)),

@@ -1,0 +1,34 @@
+"""A client on a server that lacks the newer features runs without them."""
+
+import pytest
+
+import rdzv
+import rendezvous
+from rdzv.protocol.operations import ACCEPTORS, OPERATIONS
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """The first servers listed no features, knew no newer operation, and took a detail of 4000 characters."""
+
+    def accepts(arguments):
+        return len(arguments[3]) <= 4000
+
+    older = {"join_launch": lambda _: False, "too_large": lambda _: False, "abort": accepts}
+    monkeypatch.setattr("rendezvous.core.core.ACCEPTORS", {name: ACCEPTORS[name] for name in OPERATIONS} | older)
+    monkeypatch.setattr("rendezvous.core.core.refusal_of", lambda name, *_: rdzv.InvalidRequest(f"no {name!r}"))
+    monkeypatch.setattr("rendezvous.core.welcomes.FEATURES", ())
+    with rendezvous.serve(max_frame_bytes=50_000) as running:
+        monkeypatch.setenv("RDZV_ENDPOINT", running.endpoint)
+        yield running
+
+
+async def test_an_agent_joins_and_reports_a_long_traceback(client):
+    a, b = await client.group(2, command=["train"])
+    with pytest.raises(rdzv.LimitError, match="--max-frame-bytes"):
+        await a.broadcast(bytes(60_000))
+    await a.abort("bad batch", detail=f"first{'x' * 10_000}last")
+    with pytest.raises(rdzv.GroupFailed) as failure:
+        await b.barrier()
+    assert (failure.value.detail[:5], "characters cut" in failure.value.detail) == ("first", True)
+    assert failure.value.detail.endswith("last")
