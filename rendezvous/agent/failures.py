@@ -53,6 +53,10 @@ class Failure:
         return cls("raised", reason, tuple(last_lines), hold)
 
 
+def last_lines_of(output: str) -> list[str]:
+    return [line.rstrip() for line in re.sub(r"\x1b\[[0-9;]*m", "", output).splitlines() if line.strip()][-20:]
+
+
 def recorded_exception(error_file: Path) -> str | None:
     """What a worker's `@record` decorator wrote to TORCHELASTIC_ERROR_FILE."""
     try:

@@ -16,8 +16,8 @@ from typing import Any, Protocol
 import rdzv
 import rdzv.aio
 from rdzv.protocol.messages import Terms
+from rendezvous.agent.console import Console
 from rendezvous.agent.failures import Failure
-from rendezvous.agent.output import Console
 from rendezvous.agent.watch import Watch
 from rendezvous.core.wording import counted
 

@@ -109,12 +109,12 @@ class Keeper:
     def _start(
         self, slot: int, command: list[str], shared: dict[str, str], own: dict[str, str], *descriptors: int
     ) -> None:
-        stdout, stderr, *inherited = descriptors
+        stdin, stdout, stderr, *inherited = descriptors
         try:
             process = subprocess.Popen(
                 command,
                 env=shared | own,
-                stdin=subprocess.DEVNULL,
+                stdin=stdin,
                 stdout=stdout,
                 stderr=stderr,
                 pass_fds=inherited,

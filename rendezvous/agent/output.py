@@ -1,69 +1,38 @@
-"""Where the workers' output and the agent's own messages go.
-
-All writing happens on threads. A terminal or a disk that stalls must hold up the workers that write to it, but
-not the event loop, which sends the heartbeats.
-"""
+"""Copies a worker's output from its pipes, each on a thread of its own."""
 
 from __future__ import annotations
 
+import math
 import os
-import re
 import select
 import threading
+import time
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from pathlib import Path
-from queue import SimpleQueue
-from urllib.parse import quote
+from typing import Protocol
 
-from rendezvous.terminal import harmless
+from rendezvous.agent.console import Console
 
-STDOUT, STDERR = 1, 2
+TAIL_BYTES = 32 * 1024
 
-_READ_BYTES = _LINE_BYTES_MAX = 64 * 1024
-_TAIL_BYTES, _TAIL_LINES = 8192, 20
-_FOLDER_NAME_LENGTH_MAX = 200
+_READ_BYTES = 64 * 1024
+_UNSHOWN_BYTES_MAX = 16 * 1024 * 1024
 _BACKLOG_READS_MAX = 16
-_LOOK_AGAIN_SECONDS = 0.5
-_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\n|\r)")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_PAUSE_SECONDS = 0.25  # A worker that stops this long within a line has shown a prompt or a progress bar.
+_UNSHOWN_SECONDS_MAX = 2.0  # This bounds the wait for a line that grows with no pause.
 
 
-class Console:
-    """The agent's stdout and stderr, written a whole line at a time."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()  # one for both, which are often the same file
-        self._messages: SimpleQueue[bytes] = SimpleQueue()
-        self.copiers: set[threading.Thread] = set()
-        self._speaker = threading.Thread(target=self._speak, name="rdzv-console", daemon=True)
-        self._speaker.start()
-
-    def say(self, text: str) -> None:
-        """Returns at once. The text may come from another host, so it gets no control over the terminal."""
-        self._messages.put(f"rdzv: {harmless(text)}\n".encode(errors="backslashreplace"))
-
-    def write(self, descriptor: int, data: bytes) -> None:
-        with self._lock, suppress(OSError):  # the reader of our output may go; the job need not
-            _write_all(descriptor, data)
-
-    def close(self, patience: float | None) -> None:
-        """Wait until all output is out, or each part of it for `patience` seconds."""
-        self._messages.put(b"")
-        for thread in (*self.copiers, self._speaker):
-            thread.join(patience)
-
-    def _speak(self) -> None:
-        while message := self._messages.get():
-            self.write(STDERR, message)
+class Sink(Protocol):
+    def write(self, data: bytes) -> None: ...
+    def flush(self) -> None: ...
+    def close(self) -> None: ...
 
 
 class Stream:
     """A pipe from one worker, copied to `sink`."""
 
-    def __init__(self, console: Console, sink: Callable[[bytes], None]) -> None:
+    def __init__(self, console: Console, sink: Sink) -> None:
         self._reader, self.writer = os.pipe()
         os.set_blocking(self._reader, False)
         self._console = console
@@ -78,15 +47,12 @@ class Stream:
         console.copiers.add(copier)
         copier.start()
 
-    def last_lines(self) -> list[str]:
-        return last_lines_of(self.tail())
-
-    def tail(self) -> str:
+    def tail(self) -> bytes:
         """Up to the last byte written, however far behind the sink is."""
         for _ in range(_BACKLOG_READS_MAX):
             if not self._read():
                 break
-        return self._tail.decode(errors="replace")
+        return self._tail
 
     def finish(self) -> None:
         """The workers are gone. Stop once the pipe is empty, even if one has handed its end to a stranger."""
@@ -95,7 +61,7 @@ class Stream:
     def _read(self) -> bool:
         with self._reading, suppress(BlockingIOError):
             if not self._ended and (data := os.read(self._reader, _READ_BYTES)):
-                self._tail = (self._tail + data)[-_TAIL_BYTES:]
+                self._tail = (self._tail + data)[-TAIL_BYTES:]
                 self._backlog.append(data)
                 return True
             self._ended = True
@@ -109,15 +75,15 @@ class Stream:
             if not self._backlog:
                 self._read()
             if self._backlog:
-                self._sink(self._backlog.popleft())
+                self._sink.write(self._backlog.popleft())
             elif self._ended or finishing:
                 break
-            else:
-                poller.poll(1000 * _LOOK_AGAIN_SECONDS)
+            elif not poller.poll(1000 * _PAUSE_SECONDS) and not self._backlog:
+                self._sink.flush()
         with self._reading:
             self._ended = True
             os.close(self._reader)
-        self._sink(b"")
+        self._sink.close()
         self._console.copiers.discard(threading.current_thread())
         self.drained.set_result(None)
 
@@ -129,62 +95,28 @@ class PrefixedLines:
         self._console = console
         self._descriptor = descriptor
         self._prefix = b"[%d] " % rank
-        self._unfinished = b""
+        self._unshown = bytearray()
+        self._show_at = math.inf
+        self._last_shown = b"\n"
 
-    def __call__(self, data: bytes) -> None:
-        text = self._unfinished + data
-        if (text and not data) or (len(text) > _LINE_BYTES_MAX and b"\n" not in text and b"\r" not in text[:-1]):
-            text += b"\n"
-        end = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1  # a last \r may be half of \r\n
-        self._unfinished = text[end:]
-        if end:
-            self._console.write(self._descriptor, b"".join(self._prefix + line for line in _LINE.findall(text[:end])))
+    def write(self, data: bytes) -> None:
+        # A last \r is kept back, since it may be half of \r\n.
+        if end := max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1:
+            self._unshown += data[:end]
+            self.flush()
+        self._unshown += data[end:]
+        if self._unshown:
+            self._show_at = min(self._show_at, time.monotonic() + _UNSHOWN_SECONDS_MAX)
+        if time.monotonic() >= self._show_at or len(self._unshown) > _UNSHOWN_BYTES_MAX:
+            self.flush()
 
+    def flush(self) -> None:
+        if text := bytes(self._unshown):
+            continues = text.startswith(b"\n") if self._last_shown == b"\r" else self._last_shown != b"\n"
+            self._console.write(self._descriptor, text, self._prefix, self, continues)
+            self._unshown.clear()
+            self._show_at, self._last_shown = math.inf, text[-1:]
 
-class LogFile:
-    """A sink that appends to a file. If that fails, it says so once and falls back on the console."""
-
-    def __init__(self, path: Path, console: Console, fallback: Callable[[bytes], None]) -> None:
-        self._path = path
-        self._console = console
-        self._fallback = fallback
-        self._descriptor: int | None = None
-        self._broken = False
-
-    def __call__(self, data: bytes) -> None:
-        if not self._broken:
-            try:
-                self._append(data)
-            except OSError as error:
-                self._broken = True
-                self._console.say(f"cannot write {self._path} ({error.strerror}), so that output follows here")
-        if self._broken:
-            self._fallback(data)
-        if not data and self._descriptor is not None:
-            with suppress(OSError):
-                os.close(self._descriptor)
-
-    def _append(self, data: bytes) -> None:
-        if self._descriptor is None:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        _write_all(self._descriptor, data)
-
-
-def last_lines_of(output: str) -> list[str]:
-    return [line.rstrip() for line in _COLOUR.sub("", output).splitlines() if line.strip()][-_TAIL_LINES:]
-
-
-def log_folder(log_dir: Path, job: str, generation: int) -> Path:
-    """A job's name is text, never a path."""
-    folder = re.sub(r"^\.", "%2E", quote(job, safe=" "))[:_FOLDER_NAME_LENGTH_MAX]
-    return log_dir / folder / f"generation-{generation}"
-
-
-def _write_all(descriptor: int, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.write(descriptor, rest) :]
-        except BlockingIOError:  # whoever shares the descriptor has made it non-blocking
-            select.select([], [descriptor], [])
+    def close(self) -> None:
+        if self._unshown or self._last_shown != b"\n":
+            self.write(b"\n")

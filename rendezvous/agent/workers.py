@@ -18,9 +18,11 @@ from typing import Any
 import rdzv.aio
 from rdzv.handoff import open_mpi
 from rendezvous.agent import keeper
+from rendezvous.agent.console import STDERR, STDOUT, Console
 from rendezvous.agent.environment import worker_variables
-from rendezvous.agent.failures import Failure, recorded_exception
-from rendezvous.agent.output import STDERR, STDOUT, Console, LogFile, PrefixedLines, Stream, log_folder
+from rendezvous.agent.failures import Failure, last_lines_of, recorded_exception
+from rendezvous.agent.log_files import LogFile, LogFolders
+from rendezvous.agent.output import PrefixedLines, Sink, Stream
 from rendezvous.agent.pmi import PmiConnections
 from rendezvous.agent.relay import Relay
 
@@ -35,7 +37,7 @@ class Program:
     command: Sequence[str]
     environment: dict[str, str]
     stop_timeout: float
-    log_dir: Path | None = None
+    logs: LogFolders | None = None
     relay: bool = False  # whether the workers' TCPStore is a relay, or hosted by worker 0
     mpi: bool = False  # whether each worker gets a PMI connection
 
@@ -98,6 +100,7 @@ class Workers:
             await asyncio.wait([asyncio.wrap_future(each.drained) for each in self._streams], timeout=_DRAIN_SECONDS)
 
     async def _start(self) -> None:
+        log_folder = self._program.logs and await asyncio.to_thread(self._program.logs.choose, self._group)
         if self._program.relay:
             relay = Relay(self._group, self._console.say)
             await relay.start()
@@ -107,7 +110,10 @@ class Workers:
         for slot, rank in enumerate(self._ranks):
             variables = worker_variables(self._group, slot, relay_port)
             variables["TORCHELASTIC_ERROR_FILE"] = str(self._error_files[slot])
-            descriptors = [self._open_stream(rank, STDOUT), self._open_stream(rank, STDERR)]
+            descriptors = [
+                self._open_stdin(),
+                *(self._open_stream(rank, each, log_folder) for each in (STDOUT, STDERR)),
+            ]
             if self._pmi is not None:
                 descriptors.append(self._give_away(self._pmi.open(rank)))
                 variables |= self._pmi.variables(rank, descriptors[-1])
@@ -128,13 +134,16 @@ class Workers:
         self._tell("start", self._program.command, self._program.environment, workers)
         self._watching = asyncio.create_task(self._watch(process, from_keeper))
 
-    def _open_stream(self, rank: int, descriptor: int) -> int:
-        sink: Callable[[bytes], None] = PrefixedLines(self._console, descriptor, rank)
-        if self._program.log_dir is not None:
-            folder = log_folder(self._program.log_dir, self._group.job, self._group.generation)
-            sink = LogFile(
-                folder / f"rank-{rank}.{'stdout' if descriptor == STDOUT else 'stderr'}", self._console, sink
-            )
+    def _open_stdin(self) -> int:
+        """Several workers would each get a random part of a pipe or a file. A person types for the one that asks."""
+        is_shared = sys.stdin is not None and (self._group.world_size == 1 or sys.stdin.isatty())
+        return self._give_away(os.dup(sys.stdin.fileno()) if is_shared else os.open(os.devnull, os.O_RDONLY))
+
+    def _open_stream(self, rank: int, descriptor: int, log_folder: Path | None) -> int:
+        sink: Sink = PrefixedLines(self._console, descriptor, rank)
+        if log_folder is not None:
+            name = f"rank-{rank}.{'stdout' if descriptor == STDOUT else 'stderr'}"
+            sink = LogFile(log_folder / name, self._console, sink)
         self._streams.append(Stream(self._console, sink))
         return self._give_away(self._streams[-1].writer)
 
@@ -162,9 +171,10 @@ class Workers:
                 self._successes += 1
                 self._exited(None)
             case ["exited", slot, pid, code]:
-                last_lines = self._streams[2 * slot + 1].last_lines()
+                stderr = self._streams[2 * slot + 1].tail().decode(errors="replace")
+                last_lines = last_lines_of(stderr)
                 recorded = recorded_exception(self._error_files[slot])
-                if self._pmi is not None and open_mpi.has_refused(self._streams[2 * slot + 1].tail()):
+                if self._pmi is not None and open_mpi.has_refused(stderr):
                     self._exited(Failure("raised", open_mpi.NEEDS_MPIRUN, final=True))
                 else:
                     self._exited(Failure.of_exit(f"worker {self._ranks[slot]} (pid {pid})", code, last_lines, recorded))

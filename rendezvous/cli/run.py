@@ -20,9 +20,10 @@ import rdzv.aio
 import rendezvous
 from rdzv import launchers, tls
 from rdzv.session.application import Application
+from rendezvous.agent.console import Console
 from rendezvous.agent.environment import shared_variables
 from rendezvous.agent.gang import Agent, Interrupted, with_detail
-from rendezvous.agent.output import Console
+from rendezvous.agent.log_files import LogFolders
 from rendezvous.agent.workers import Program, Workers
 from rendezvous.cli.common import exit_code, read_token
 from rendezvous.cli.gang_options import UNDERSCORES_TOO, gang_options, option, timing_options
@@ -90,7 +91,8 @@ def run(
         async with _server_for(joining) as server:
             options = joining | server
             environment = shared_variables(options["slots"], {name: options[name] for name in _PASSED_TO_WORKERS})
-            program = Program(arguments, environment, stop_timeout, log_dir, relay=store == "relay", mpi=mpi)
+            logs = log_dir and LogFolders(log_dir, options["job"], console)
+            program = Program(arguments, environment, stop_timeout, logs, relay=store == "relay", mpi=mpi)
             join = partial(rdzv.aio.join, **options, on_wait=console.say)
             agent = Agent(join, partial(Workers, program, console), console, terms)
             _pass_signals_to(agent)

@@ -17,9 +17,9 @@ import click
 import rdzv
 import rdzv.aio
 from rdzv.session.application import Application
+from rendezvous.agent.console import Console
 from rendezvous.agent.environment import client_variables
 from rendezvous.agent.gang import Interrupted, with_detail
-from rendezvous.agent.output import Console
 from rendezvous.agent.sidecar.outcome import join_unless_closed
 from rendezvous.agent.sidecar.pod import Pod
 from rendezvous.agent.sidecar.volume import Volume

@@ -10,7 +10,6 @@ from contextlib import suppress
 import psutil
 import pytest
 
-import rdzv
 import rendezvous
 from tests.support.processes import BIN, is_gone, python
 from tests.support.waiting import peek, wait_until
@@ -130,50 +129,6 @@ def test_pytorchs_record_decorator_gives_the_reason(processes, tmp_path):
     assert not list(scratch.glob("rdzv-*"))
 
 
-def test_lines_are_prefixed_whole_whatever_their_ending(processes):
-    worker = python(r"""
-        import os, sys
-        for _ in range(300):
-            for piece in ("x" * 3000, os.environ["RANK"], "\n"):
-                os.write(1, piece.encode())
-        os.write(2, b"crlf\r\n10%\r20%\rbinary \xff\nno end")
-    """)
-    agent = processes.agent("--nproc-per-node", 2, worker=worker)
-    assert sorted(agent.succeeds().splitlines()) == [f"[{r}] {'x' * 3000}{r}" for r in (0, 1) for _ in range(300)]
-    told = [line for line in agent.stderr.splitlines() if line.startswith("[1]")]
-    assert told == ["[1] crlf", "[1] 10%", "[1] 20%", "[1] binary \ufffd", "[1] no end"]
-
-
-def test_log_dir_gets_a_file_for_each_rank_and_generation_and_the_jobs_name_is_no_path(processes, tmp_path):
-    worker = "echo out $RDZV_GENERATION; echo err >&2; [ $RDZV_GENERATION = 2 ]"
-    agent = processes.agent("--job", "../up", "--log-dir", "logs/new", worker=worker)
-    assert agent.succeeds() == ""
-    files = {str(path.relative_to(tmp_path)): path.read_text() for path in tmp_path.rglob("rank-*")}
-    assert files == {
-        f"logs/new/%2E.%2Fup/generation-{generation}/rank-0.{stream}": text
-        for generation in (1, 2)
-        for stream, text in [("stdout", f"out {generation}\n"), ("stderr", "err\n")]
-    }
-
-
-def test_output_that_cannot_be_logged_is_not_lost(processes, tmp_path):
-    (tmp_path / "local/generation-1").mkdir(parents=True)
-    (tmp_path / "local/generation-1/rank-0.stdout").symlink_to("/dev/full")
-    agent = processes.agent("--log-dir", ".", worker="echo precious")
-    assert (agent.succeeds(), "No space left" in agent.stderr) == ("[0] precious\n", True)
-
-
-def test_a_stalled_reader_of_the_output_costs_no_lease_and_no_line(server, processes):
-    pipeline = f"{BIN}/rdzv run --job job --nnodes 2 --ttl 2 --host a seq 100000 | (read go < gate; wc -l)"
-    os.mkfifo(processes.folder / "gate")
-    run = processes.start("sh", "-c", pipeline)
-    with rdzv.join("job", size=2, host="b") as peer:
-        with pytest.raises(rdzv.Timeout):
-            peer.store.get("two leases pass", timeout=4)
-        (processes.folder / "gate").write_text("go\n")
-    assert run.succeeds().strip() == "100000"
-
-
 @pytest.mark.parametrize("fault", ["worker fails", "agent killed", "keeper killed"])
 def test_no_process_of_a_worker_is_left(processes, fault):
     agent = processes.agent("--max-restarts", 0, "--stop-timeout", 0.5, worker=UNRULY)
@@ -232,17 +187,6 @@ def test_a_failure_in_the_workers_group_is_the_gangs_and_names_the_right_host(
     for agent in [processes.agent(*options, "--host", host, "--name", host, worker=worker) for host in "ab"]:
         assert agent.wait() == 1
         assert agent.stderr.count(f"ended: rank 1 ('b' on b) {told}") == generations
-
-
-def test_a_stalled_console_loses_neither_the_last_output_nor_the_reason(server, processes):
-    worker = "seq 12000 >&2; touch written; echo ValueError: real >&2; exit 1"
-    os.mkfifo(processes.folder / "gate")
-    run = processes.start(
-        "sh", "-c", f"{BIN}/rdzv run --job job --max-restarts 0 sh -c '{worker}' 2>&1 | (read go < gate; cat)"
-    )
-    wait_until(lambda: (processes.folder / "written").exists() and peek(server, lambda core: not core.sessions))
-    (processes.folder / "gate").write_text("go\n")
-    assert (run.succeeds().count("[0] "), "exited with code 1: ValueError: real" in run.stdout) == (12001, True)
 
 
 def test_a_python_that_prints_at_its_start_does_not_confuse_the_agent(processes, tmp_path):

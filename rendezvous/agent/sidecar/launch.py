@@ -8,9 +8,9 @@ import signal
 from collections.abc import Callable
 
 import rdzv.aio
+from rendezvous.agent.console import Console
 from rendezvous.agent.environment import default_variables
 from rendezvous.agent.failures import Failure
-from rendezvous.agent.output import Console
 from rendezvous.agent.sidecar.ranks import command_variables, describe_ranks
 from rendezvous.agent.sidecar.volume import Report, Volume, until
 

@@ -10,9 +10,9 @@ from functools import partial
 
 import rdzv.aio
 from rdzv.protocol.messages import Terms
+from rendezvous.agent.console import Console
 from rendezvous.agent.failures import Failure
 from rendezvous.agent.gang import Agent, Interrupted
-from rendezvous.agent.output import Console
 from rendezvous.agent.sidecar.launch import Launch, end_command
 from rendezvous.agent.sidecar.volume import Volume, until
 

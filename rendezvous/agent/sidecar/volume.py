@@ -12,8 +12,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from rendezvous.agent.failures import recorded_exception
-from rendezvous.agent.output import last_lines_of
+from rendezvous.agent.failures import last_lines_of, recorded_exception
 
 NO_LAUNCH = "-"
 _LOOK_AGAIN_SECONDS = 0.05
