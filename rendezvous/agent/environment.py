@@ -3,19 +3,46 @@
 from __future__ import annotations
 
 import os
+import re
+from pathlib import Path
 
 import rdzv.aio
-from rendezvous.agent import relay
+from rdzv.handoff import open_mpi
+from rendezvous.agent import probe, relay
+
+# These describe the agent's own place under an outer agent or MPI launcher. The descriptors that they name are not
+# passed on, and an outer agent's probe file is not for these workers.
+_OUTER_LAUNCH = re.compile(r"RDZV_PROBE_.*|TORCHELASTIC_SIGNALS_TO_HANDLE|PMI_(FD|PORT)|HYDI_CONTROL_FD")
+# Libraries take a process's rank from these, and several workers must not all claim their agent's.
+_OUTER_RANK = re.compile(
+    r"PMI_(RANK|SIZE|ID|JOBID|KVS|SPAWNED)|MPI_LOCAL(RANKID|NRANKS)|(OMPI|MV2)_COMM_WORLD_.*"
+    r"|PMIX_(RANK|NAMESPACE|ID|SERVER_URI.*)|OMPI_MCA_(ess|ess_base_.*|pmix|orte_(ess_.*|launch|.*_uri))"
+)
 
 
-def shared_variables(slots: int, joining: dict[str, object]) -> dict[str, str]:
+def shared_variables(slots: int, mpi: bool, joining: dict[str, object]) -> dict[str, str]:
     """The agent's own, with torchrun's defaults beneath and what a bare `rdzv.join()` needs on top."""
-    return default_variables(slots) | os.environ | client_variables(joining)
+    return default_variables(slots) | _inherited_variables(slots == 1 and not mpi) | client_variables(joining)
+
+
+def _inherited_variables(keeps_rank: bool) -> dict[str, str]:
+    """A lone worker may take its agent's place in an outer MPI job."""
+    inherited = dict(os.environ)
+    if open_mpi.REFUSE_TO_START.items() <= inherited.items():  # They are from an outer `rdzv run --mpi`.
+        inherited = {name: value for name, value in inherited.items() if name not in open_mpi.REFUSE_TO_START}
+    patterns = [_OUTER_LAUNCH] if keeps_rank else [_OUTER_LAUNCH, _OUTER_RANK]
+    return {name: value for name, value in inherited.items() if not any(each.fullmatch(name) for each in patterns)}
+
+
+def probe_variables(file: Path) -> dict[str, str]:
+    search_path = filter(None, [str(probe.SITE_FOLDER), os.environ.get("PYTHONPATH")])
+    return {"PYTHONPATH": os.pathsep.join(search_path), "RDZV_PROBE_FILE": str(file)}
 
 
 def default_variables(slots: int) -> dict[str, str]:
     defaults = {
         "GLOO_ENABLE_STORE_V2_API": "1",  # gloo then reads its peers' addresses in batches
+        "PYTHONFAULTHANDLER": "1",  # A crash in native code then prints the Python stack.
         "PYTHONUNBUFFERED": "1",
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",

@@ -1,4 +1,8 @@
-"""A worker's bad end, as the report that its agent makes."""
+"""A worker's bad end, as the report that its agent makes.
+
+The reason states as the cause only what the worker's own process told the probe. Anything else that it quotes is
+worded as what it is.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rdzv.protocol.errors import FailureKind
+from rendezvous.agent import detail
+from rendezvous.agent.probe.reader import Ending, ProbeReader
 
 _ECHO_SECONDS = 5.0  # a worker that raised may be slower to exit than the peers that it brought down
 _STOP_SECONDS = 0.25  # a scheduler that stops a host signals the workers and their agent one by one
 _STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_DEATHS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGTERM)
 _SHELL_SIGNAL_BASE = 128
 _LINES_SEARCHED = 8
 _QUOTED_LENGTH_MAX = 300
@@ -21,48 +28,96 @@ _ECHO = re.compile(
     r"gloo/transport|Connection closed by peer|pair closure|ncclRemoteError|DistNetworkError"
     r"|rdzv\.GroupFailed|first cause is elsewhere"
 )
-_EXCEPTION = re.compile(r"(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception|Failed|Interrupt|Timeout|Closed)\b(?::.*)?)")
+_STORE_ERROR = "DistNetworkError"
+_LOST_A_PEER = ", which seems to have lost a peer,"
+_TORCHRUN_FAILED = "torch.distributed.elastic.multiprocessing.errors.ChildFailedError"
 
 
 @dataclass(frozen=True)
 class Failure:
     kind: FailureKind
     reason: str
-    last_lines: tuple[str, ...] = ()
+    detail: str = ""
     hold_seconds: float = 0  # before it is reported, in case a better cause is on its way
     final: bool = False  # whether a restart could only end the same way
+    lost_store: bool = False  # whether the worker could not reach a store of PyTorch's
 
     @classmethod
-    def of_exit(cls, worker: str, code: int, last_lines: list[str], recorded: str | None) -> Failure:
-        recent = last_lines[-_LINES_SEARCHED:]
+    def of_exit(cls, worker: str, code: int, stderr_tail: bytes, probe: ProbeReader, error_file: Path) -> Failure:
+        """A negative `code` is a signal."""
+        number = -code if code < 0 else code - _SHELL_SIGNAL_BASE
+        ending, lines = probe.ending(), detail.lines_of(stderr_tail)
+        if ending is not None and not _explains(ending, code, number):
+            ending = None
+        is_death = ending is None and (code < 0 or number in _DEATHS)
+        evidence = _messages(ending) or "\n".join(lines[-_LINES_SEARCHED:])
         # A program that loses a peer exits, or aborts itself. Any other signal is news, whatever it had printed.
-        is_echo = (code == -signal.SIGABRT or code > 0) and any(map(_ECHO.search, recent))
-        stop_hold = _STOP_SECONDS if -code in _STOPS or code - _SHELL_SIGNAL_BASE in _STOPS else 0
-        hold = _ECHO_SECONDS if is_echo else stop_hold
-        if is_echo:
-            worker += ", which seems to have lost a peer,"
-        if code < 0:
-            return cls("died", f"{worker} was killed by {_signal_name(-code)}", tuple(last_lines), hold)
-        if code - _SHELL_SIGNAL_BASE in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGTERM):
-            reason = f"{worker} exited with code {code}, a shell's word for {_signal_name(code - _SHELL_SIGNAL_BASE)}"
-            return cls("died", reason, tuple(last_lines), stop_hold)
-        reason = f"{worker} exited with code {code}"
-        printed = (match[1] for line in reversed(recent) if (match := _EXCEPTION.fullmatch(line)))
-        if exception := recorded or next(printed, None):
-            reason += f": {exception[:_QUOTED_LENGTH_MAX]}"
-        return cls("raised", reason, tuple(last_lines), hold)
+        is_echo = (not is_death or number == signal.SIGABRT) and _ECHO.search(evidence) is not None
+
+        reason = worker + _LOST_A_PEER * is_echo
+        reason += f" was killed by {_signal_name(number)}" if code < 0 else f" exited with code {code}"
+        if is_death:
+            reason += f", a shell's word for {_signal_name(number)}" if code > 0 else ""
+        elif ending is not None and ending.message:
+            reason += _describe_ending(ending, code, _recorded_exception(error_file))
+        elif recorded := _recorded_exception(error_file):
+            reason += f" after @record noted {_quote(recorded)}"
+        elif lines and not probe.python_has_run():
+            reason += f"; the last line on its stderr: {_quote(lines[-1])}"
+        hold = _ECHO_SECONDS if is_echo else _STOP_SECONDS if number in _STOPS else 0
+        traceback = ending.traceback if ending is not None else ""
+        kind: FailureKind = "died" if is_death else "raised"
+        lost_store = is_echo and _STORE_ERROR in evidence
+        return cls(kind, reason, detail.describe(stderr_tail, traceback), hold, lost_store=lost_store)
+
+    @classmethod
+    def of_stalled_exit(cls, worker: str, ending: Ending, seconds: float, stderr_tail: bytes) -> Failure:
+        """The process waits for a thread or in an exit handler, as mpi4py's does for the other ranks."""
+        is_echo = _ECHO.search(_messages(ending)) is not None
+        subject = "its main thread" if ending.is_worker else _program(ending)
+        outcome = _quote(ending.message) or f"sys.exit({ending.code})"
+        reason = f"{worker}{_LOST_A_PEER * is_echo} had not exited {seconds:g} s after {subject} ended with {outcome}"
+        return cls("raised", reason, detail.describe(stderr_tail, ending.traceback), _ECHO_SECONDS * is_echo)
 
 
-def last_lines_of(output: str) -> list[str]:
-    return [line.rstrip() for line in re.sub(r"\x1b\[[0-9;]*m", "", output).splitlines() if line.strip()][-20:]
+def _explains(ending: Ending, code: int, signal_number: int) -> bool:
+    """A process may crash on its way out. But a script that exits with another code has its own reasons."""
+    if signal_number in _STOPS:
+        return False
+    return ending.code == code or (ending.is_worker and bool(ending.traceback))
 
 
-def recorded_exception(error_file: Path) -> str | None:
+def _messages(ending: Ending | None) -> str:
+    """Those of the whole chain of exceptions. The lines of source code between them are indented."""
+    if ending is None:
+        return ""
+    return "\n".join(line for line in ending.traceback.splitlines() if not line.startswith(" ")) + ending.message
+
+
+def _describe_ending(ending: Ending, code: int, recorded: str) -> str:
+    # torchrun copies the error file of its worker that failed first.
+    message = _quote(recorded if recorded and ending.message.startswith(_TORCHRUN_FAILED) else ending.message)
+    if not ending.is_worker:
+        return f" just after {_program(ending)} ended with {message}"
+    return f": {message}" if code == ending.code else f" on its way out after {message}"
+
+
+def _program(ending: Ending) -> str:
+    return "a Python command" if ending.program in ("", "-", "-c") else ending.program
+
+
+def _quote(text: str) -> str:
+    """One line, of bounded length. Rules and blank lines say nothing, so they are left out."""
+    line = " ".join(line.strip() for line in text.splitlines() if re.search(r"\w", line))
+    return line if len(line) <= _QUOTED_LENGTH_MAX else f"{line[:_QUOTED_LENGTH_MAX]}..."
+
+
+def _recorded_exception(error_file: Path) -> str:
     """What a worker's `@record` decorator wrote to TORCHELASTIC_ERROR_FILE."""
     try:
-        return str(json.loads(error_file.read_bytes())["message"]["message"]).partition("\n")[0]
+        return str(json.loads(error_file.read_bytes())["message"]["message"])
     except (OSError, ValueError, LookupError, TypeError):
-        return None
+        return ""
 
 
 def _signal_name(number: int) -> str:

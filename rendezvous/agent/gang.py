@@ -7,7 +7,6 @@ would show as failures on the other hosts, and compete with the first cause.
 from __future__ import annotations
 
 import asyncio
-import math
 import signal
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -17,6 +16,7 @@ import rdzv
 import rdzv.aio
 from rdzv.protocol.messages import Terms
 from rendezvous.agent.console import Console
+from rendezvous.agent.exit_barrier import wait_for_peers
 from rendezvous.agent.failures import Failure
 from rendezvous.agent.watch import Watch
 from rendezvous.core.wording import counted
@@ -50,6 +50,7 @@ class Agent:
         make_workers: Callable[[rdzv.aio.Group, Callable[[Failure | None], None]], AnyWorkers],
         console: Console,
         terms: Terms,
+        finish_timeout: float,
         before_rejoining: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         self._join = join
@@ -57,18 +58,21 @@ class Agent:
         self._before_rejoining = before_rejoining
         self._console = console
         self._terms = terms
+        self._finish_timeout = finish_timeout
         self._watch: Watch | None = None
         self._group: rdzv.aio.Group | None = None
         self._workers: AnyWorkers | None = None
         self._interruption: asyncio.Future[signal.Signals] = asyncio.get_running_loop().create_future()
 
     def interrupt(self, number: signal.Signals) -> None:
-        """Pass the signal to the workers and leave the job. A second one kills them."""
+        """Pass the signal to the workers and leave the job."""
         if self._watch is not None:
             self._watch.end()  # whatever now befalls the workers is part of leaving
         if not self._interruption.done():
             self._interruption.set_result(number)
-        elif self._workers is not None:
+
+    def kill_workers(self) -> None:
+        if self._workers is not None:
             self._workers.kill()
 
     def forward(self, number: signal.Signals) -> None:
@@ -113,7 +117,7 @@ class Agent:
             await self._workers.start()
             await watch.outcome
             await self._stop_workers()  # whatever they have left running
-            await group.close(timeout=math.inf)
+            await wait_for_peers(group, self._finish_timeout, self._console)
         except rdzv.GroupFailed as failure:
             is_last = group.restarts == self._terms.max_restarts  # then the job's outcome will bring the detail
             self._console.say(with_detail(str(failure), "" if is_last else failure.detail))

@@ -5,9 +5,9 @@ socket closed. On Linux it adopts orphans, so that whatever a worker has started
 when it has none left.
 
 That socket is its stdin, since anything in a Python process may print. Each line on it is a JSON array.
- In: `["start", ...]`, then `["forward", SIGNAL]` or `["stop", SIGNAL, SECONDS]`.
-Out: `["exited", SLOT, PID, CODE]`, where a negative code is a signal, `["unstartable", SLOT, REASON]`, and
-`["killing", PIDS]`.
+ In: `["start", ...]`, then `["forward", SIGNAL]` or `["stop", SIGNAL, SECONDS, SPARED_PIDS]`.
+Out: `["started", SLOT, PID]`, `["unstartable", SLOT, REASON]`, `["exited", SLOT, CODE]`, where a negative code is a
+signal, `["unreached", SLOT, SIGNAL]`, and `["killing", PIDS]`.
 """
 
 from __future__ import annotations
@@ -22,10 +22,13 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rendezvous.agent.termination import Termination
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_KILL_AGAIN_SECONDS = 0.05  # a process may fork between being listed and being killed
+_LOOK_AGAIN_SECONDS = 0.05  # Only a child's exit wakes us, and a process may fork between being listed and signalled.
 _PIDS_TOLD = 16
 _STDIN = 0
 
@@ -37,15 +40,10 @@ def adopt_orphans() -> None:
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def signal_descendants(*signals: int) -> list[int]:
-    import psutil
+def _new_termination() -> Termination:
+    from rendezvous.agent.termination import Termination  # It is slow to import, so the workers are started first.
 
-    descendants = psutil.Process().children(recursive=True)
-    for process in descendants:
-        with suppress(psutil.Error):
-            for number in signals:
-                process.send_signal(number)
-    return [process.pid for process in descendants]
+    return Termination()
 
 
 def _die_with_parent() -> None:
@@ -56,7 +54,9 @@ def _die_with_parent() -> None:
 class Keeper:
     def __init__(self) -> None:
         self._workers: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}  # by pid, with their slots
+        self._termination: Termination | None = None
         self._kill_at = math.inf
+        self._files: list[str] = []  # The agent removes these, if it lives.
         self._unread = b""
         self._started = self._killing = False
 
@@ -72,39 +72,54 @@ class Keeper:
 
         sources = [_STDIN, child_exited]
         while self._reap() or not self._started:
-            if time.monotonic() >= self._kill_at:
-                pids = signal_descendants(signal.SIGKILL)
-                if not self._killing:
-                    self._killing = True
-                    _tell("killing", pids[:_PIDS_TOLD])
-                self._kill_at = time.monotonic() + _KILL_AGAIN_SECONDS
-            delay = max(self._kill_at - time.monotonic(), 0)
-            for source in select.select(sources, [], [], min(delay, 3600))[0]:
+            self._advance()
+            timeout = None if self._termination is None else _LOOK_AGAIN_SECONDS
+            for source in select.select(sources, [], [], timeout)[0]:
                 data = b""
                 with suppress(ConnectionError):
                     data = os.read(source, 65536)
                 if source == _STDIN and data:
-                    self._obey(data)
+                    self._handle(data)
                 elif source == _STDIN:
                     sources.remove(_STDIN)
-                    self._kill_at, self._started = 0, True
+                    self._stop(signal.SIGKILL, 0, [])
+        for file in self._files if _STDIN not in sources else ():
+            with suppress(OSError):
+                os.unlink(file)
 
-    def _obey(self, data: bytes) -> None:
+    def _handle(self, data: bytes) -> None:
         *lines, self._unread = (self._unread + data).split(b"\n")
         for line in lines:
             match json.loads(line):
-                case ["start", command, environment, workers]:
-                    self._started = True
+                case ["start", command, environment, workers, files]:
+                    self._started, self._files = True, files
                     for slot, worker in enumerate(workers):
                         self._start(slot, command, environment, *worker)
-                    import psutil  # noqa: F401 (now, so that neither the start nor a stop waits for it)
+                    _new_termination()  # The import is done now, so that a stop does not wait for it.
                 case ["forward", number]:
-                    for pid in self._workers:
-                        os.kill(pid, number)
-                case ["stop", number, seconds]:
-                    self._started = True  # or now never will
-                    self._kill_at = min(self._kill_at, time.monotonic() + seconds)
-                    signal_descendants(number, signal.SIGCONT)  # a stopped process must wake to obey
+                    from rendezvous.agent.termination import forward
+
+                    for pid in forward(number, self._workers):
+                        _tell("unreached", self._workers[pid][0], number)
+                case ["stop", number, seconds, spared_pids]:
+                    self._stop(number, seconds, spared_pids)
+
+    def _stop(self, number: int, seconds: float, spared_pids: list[int]) -> None:
+        self._started = True  # No start will follow a stop, so the loop may exit.
+        self._kill_at = min(self._kill_at, time.monotonic() + seconds)
+        if self._termination is None:
+            self._termination = _new_termination()
+            if number != signal.SIGKILL:
+                self._termination.begin(number, self._workers, spared_pids)
+
+    def _advance(self) -> None:
+        if self._termination is None:
+            return
+        if time.monotonic() < self._kill_at:
+            self._termination.advance()
+        elif (pids := self._termination.kill()) and not self._killing:
+            self._killing = True
+            _tell("killing", pids[:_PIDS_TOLD])
 
     def _start(
         self, slot: int, command: list[str], shared: dict[str, str], own: dict[str, str], *descriptors: int
@@ -125,6 +140,7 @@ class Keeper:
             _tell("unstartable", slot, f"{command[0]}: {error.strerror}")
         else:
             self._workers[process.pid] = slot, process
+            _tell("started", slot, process.pid)
         for descriptor in descriptors:
             os.close(descriptor)
 
@@ -140,7 +156,7 @@ class Keeper:
             if pid in self._workers:
                 slot, process = self._workers.pop(pid)
                 process.returncode = os.waitstatus_to_exitcode(status)
-                _tell("exited", slot, pid, process.returncode)
+                _tell("exited", slot, process.returncode)
 
 
 def _tell(*message: Any) -> None:

@@ -68,9 +68,10 @@ class Watch:
 
     async def _report(self, failure: Failure) -> None:
         await asyncio.sleep(failure.hold_seconds)
-        detail = "\n".join(failure.last_lines)
         with suppress(rdzv.Error):  # whatever ends the session reaches `_fail` too
-            await self._group.abort(failure.reason, failure.final, kind=failure.kind, detail=detail, timeout=math.inf)
+            await self._group.abort(
+                failure.reason, failure.final, kind=failure.kind, detail=failure.detail, timeout=math.inf
+            )
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._tasks.append(asyncio.create_task(work))

@@ -42,6 +42,7 @@ gang_options = _together(
     _count("--node-rank", 0, "A rank for this host. Needs a fixed --nnodes.", "rank"),
     option("--address", help="Where other hosts reach this one.  [default: its address towards the server]"),
     option("--role", default="default", help="Workers are also numbered within their role."),
+    option("--no-probe", is_flag=True, help="Put nothing into Python workers, so their exceptions are not known."),
 )
 
 timing_options = _together(
@@ -52,4 +53,5 @@ timing_options = _together(
     _seconds("--ttl", "15", "A host that is silent this long is dead."),
     _seconds("--reconnect-grace", "1", "A host whose connection is down this long is dead."),
     _seconds("--server-timeout", None, "Give up without a server.  [default: never]"),
+    _seconds("--finish-timeout", "300", "Once the workers here have succeeded, wait this long for an absent server."),
 )

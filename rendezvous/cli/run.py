@@ -20,10 +20,12 @@ import rdzv.aio
 import rendezvous
 from rdzv import launchers, tls
 from rdzv.session.application import Application
+from rendezvous.agent import job_name
 from rendezvous.agent.console import Console
 from rendezvous.agent.environment import shared_variables
 from rendezvous.agent.gang import Agent, Interrupted, with_detail
 from rendezvous.agent.log_files import LogFolders
+from rendezvous.agent.stop_signals import handle_stop_signals
 from rendezvous.agent.workers import Program, Workers
 from rendezvous.cli.common import exit_code, read_token
 from rendezvous.cli.gang_options import UNDERSCORES_TOO, gang_options, option, timing_options
@@ -36,7 +38,7 @@ _FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
 @click.command(context_settings=UNDERSCORES_TOO | {"allow_interspersed_args": False})
-@option("--job", help="The job's name.  [default: RDZV_JOB, or Slurm's job and step]")
+@option("--job", help="The job's name.  [default: RDZV_JOB; else a new one for one host, or the launcher's]")
 @option("--endpoint", help="The server.  [default: RDZV_ENDPOINT; else for one host, a private server]")
 @gang_options
 @option("--nproc-per-node", "slots", type=worker_count, default="1", metavar="N|gpu|cpu", help="Workers here.")
@@ -60,8 +62,10 @@ def run(
     token_file: Path | None,
     log_dir: Path | None,
     stop_timeout: float,
+    finish_timeout: float,
     store: str,
     mpi: bool,
+    no_probe: bool,
     **joining: Any,
 ) -> None:
     """Run COMMAND on this host as part of a gang.
@@ -74,7 +78,9 @@ def run(
     rdzv run --job bert --endpoint head:29400 --nnodes 2:8 -- python train.py
     """
     arguments = runnable(command)
+    console = Console()
     joining = _completed(joining, token_file, f"store={store}{' and --mpi' * mpi}")
+    joining["job"] = _job_name(joining, command, console)
     try:
         terms = Application(**joining).terms  # a mistake shows now, before anything has started
         if log_dir is not None:
@@ -84,18 +90,19 @@ def run(
     except OSError as error:
         raise click.UsageError(f"cannot make --log-dir {log_dir}: {error.strerror}") from None
 
-    console = Console()
     warnings.showwarning = lambda message, *_: console.say(f"warning: {message}")
 
     async def launch() -> None:
         async with _server_for(joining) as server:
             options = joining | server
-            environment = shared_variables(options["slots"], {name: options[name] for name in _PASSED_TO_WORKERS})
-            logs = log_dir and LogFolders(log_dir, options["job"], console)
-            program = Program(arguments, environment, stop_timeout, logs, relay=store == "relay", mpi=mpi)
+            environment = shared_variables(options["slots"], mpi, {name: options[name] for name in _PASSED_TO_WORKERS})
+            logs = LogFolders(log_dir, options["job"], console) if log_dir else None
+            program = Program(
+                arguments, environment, stop_timeout, logs, relay=store == "relay", mpi=mpi, probe=not no_probe
+            )
             join = partial(rdzv.aio.join, **options, on_wait=console.say)
-            agent = Agent(join, partial(Workers, program, console), console, terms)
-            _pass_signals_to(agent)
+            agent = Agent(join, partial(Workers, program, console), console, terms, finish_timeout)
+            _pass_signals_to(agent, console)
             await agent.run()
 
     sys.exit(_report_outcome(lambda: asyncio.run(launch()), console))
@@ -103,21 +110,32 @@ def run(
 
 def _completed(joining: dict[str, Any], token_file: Path | None, agree_on: str) -> dict[str, Any]:
     """The options that are arguments of `join`, with what the environment adds."""
-    if os.environ.pop("RDZV_GENERATION", None):  # started by a worker, whose job is not ours to join
-        os.environ.pop("RDZV_JOB", None)
     joining = joining | {
         "endpoint": _given(joining["endpoint"], "RDZV_ENDPOINT"),
         "token": read_token(token_file),
         "topology": joining["topology"] or (),
         "agree_on": agree_on,
     }
-    job = _given(joining["job"], "RDZV_JOB") or ("local" if _is_private(joining) else launchers.job_name())
-    if job is None:
-        raise click.UsageError("the job has no name: give every host the same --job, or set RDZV_JOB")
     if _is_private(joining):  # these are for some other server
         for variable in tls.VARIABLES:
             os.environ.pop(variable, None)
-    return joining | {"job": job}
+    return joining
+
+
+def _job_name(joining: dict[str, Any], command: tuple[str, ...], console: Console) -> str:
+    if os.environ.pop("RDZV_GENERATION", None):  # A worker has started this agent, and its job is not ours to join.
+        os.environ.pop("RDZV_JOB", None)
+    if given := _given(joining["job"], "RDZV_JOB"):
+        return given
+    if _is_private(joining):
+        return "local"
+    if joining["size"] == (1, 1) and joining["job"] is None:  # An empty --job is a slip, such as an unset variable.
+        return job_name.for_one_host()
+    if (derived := job_name.for_several_hosts(command)) is None:
+        raise click.UsageError("the job has no name: give every host the same --job, or set RDZV_JOB")
+    if derived != launchers.job_name():
+        console.say(f"with no --job, the job is {derived!r}, which only hosts with the very same command will join")
+    return derived
 
 
 def _is_private(joining: dict[str, Any]) -> bool:
@@ -139,11 +157,12 @@ def _given(value: str | None, variable: str) -> str | None:
     return (value or os.environ.get(variable, "")).strip() or None
 
 
-def _pass_signals_to(agent: Agent) -> None:
-    loop = asyncio.get_running_loop()
-    for number in (*_ENDING_SIGNALS, *_FORWARDED_SIGNALS):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means what it says
-            loop.add_signal_handler(number, agent.interrupt if number in _ENDING_SIGNALS else agent.forward, number)
+def _pass_signals_to(agent: Agent, console: Console) -> None:
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    ending = [number for number in _ENDING_SIGNALS if not (number == signal.SIGHUP and is_under_nohup)]
+    handle_stop_signals(ending, agent.interrupt, agent.kill_workers, console)
+    for number in _FORWARDED_SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, agent.forward, number)
 
 
 def _report_outcome(launch: Callable[[], None], console: Console) -> int:

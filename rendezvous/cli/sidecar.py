@@ -23,6 +23,7 @@ from rendezvous.agent.gang import Interrupted, with_detail
 from rendezvous.agent.sidecar.outcome import join_unless_closed
 from rendezvous.agent.sidecar.pod import Pod
 from rendezvous.agent.sidecar.volume import Volume
+from rendezvous.agent.stop_signals import handle_stop_signals
 from rendezvous.cli.common import exit_code, read_token
 from rendezvous.cli.gang_options import UNDERSCORES_TOO, gang_options, option, timing_options
 from rendezvous.cli.run_options import worker_count
@@ -51,10 +52,12 @@ def sidecar(
     token_file: Path | None,
     once: bool,
     join_at_once: bool,
+    no_probe: bool,
     folder: Path,
     http_port: int,
     probe_address: str | None,
     stop_timeout: float,
+    finish_timeout: float,
     **joining: Any,
 ) -> None:
     """Join a gang for a Kubernetes pod, as its sidecar.
@@ -73,16 +76,15 @@ def sidecar(
         application = Application(**joining)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    console, volume = Console(), Volume(folder.absolute())
+    console, volume = Console(), Volume(folder.absolute(), with_probe=not no_probe)
     warnings.showwarning = lambda message, *_: console.say(f"warning: {message}")
     join: Callable[[], Awaitable[rdzv.aio.Group]] = partial(rdzv.aio.join, **joining, on_wait=console.say)
     if once:
         join = partial(join_unless_closed, join, application.options._replace(on_wait=console.say))
 
     async def serve() -> None:
-        pod = Pod(join, volume, console, application.terms, stop_timeout, join_at_once)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, pod.stop, number)
+        pod = Pod(join, volume, console, application.terms, stop_timeout, finish_timeout, join_at_once)
+        handle_stop_signals((signal.SIGTERM, signal.SIGINT), pod.stop, pod.kill_command, console)
         volume.prepare()  # before the first probe passes, since the main container starts on that
         async with serve_http(http_port, probe_address and probe_address.strip(), lambda: pod.group) as url:
             console.say(f"listening on {url}")

@@ -43,7 +43,10 @@ def test_a_stalled_console_loses_neither_the_last_output_nor_the_reason(server, 
     )
     wait_until(lambda: (processes.folder / "written").exists() and peek(server, lambda core: not core.sessions))
     (processes.folder / "gate").write_text("go\n")
-    assert (run.succeeds().count("[0] "), "exited with code 1: ValueError: real" in run.stdout) == (12001, True)
+    assert (run.succeeds().count("[0] "), "the last line on its stderr: ValueError: real" in run.stdout) == (
+        12001,
+        True,
+    )
 
 
 def test_the_agent_is_heard_while_nobody_reads_its_stdout(processes):

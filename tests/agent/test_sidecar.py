@@ -17,8 +17,9 @@ import rdzv.aio
 from rdzv.host import free_port
 from rdzv.session.application import Application
 from rendezvous.agent.sidecar import outcome
+from tests.agent.scripts import scripts
 from tests.support.gangs import GLOO_WORKER, cause, finish, reduced
-from tests.support.processes import BIN, is_gone
+from tests.support.processes import BIN, is_gone, python
 from tests.support.programs import need
 from tests.support.waiting import in_background, join_all_aio, parked, peek, wait_until
 
@@ -120,7 +121,9 @@ def test_a_failure_restarts_every_command_and_a_stopped_pod_spends_no_restart(po
     (processes.folder / "fail-1-1").touch()
     running(gang, 2)
     assert all(map(is_gone, first))
-    assert cause(gang[0].sidecar, 1).endswith("on node8) failed: its command exited with code 7: ValueError: bad batch")
+    assert cause(gang[0].sidecar, 1).endswith(
+        "on node8) failed: its command exited with code 7; the last line on its stderr: ValueError: bad batch"
+    )
     assert "ValueError: bad batch" in gang[1].main.stderr
 
     gang[0].main.signal(signal.SIGTERM)
@@ -165,8 +168,8 @@ def test_each_container_can_use_the_others_files_whatever_their_umasks(pods):
     finally:
         os.umask(umask)
     for_others = {path.name: path.stat().st_mode & 0o7 for path in pod.volume.rglob("*")}
-    readable = dict.fromkeys(("env", "ranks.json", "order", "report", "stderr"), 4)
-    assert for_others == {"run": 5, "control": 7, "bell": 6, **readable}
+    readable = dict.fromkeys(("env", "ranks.json", "order", "report", "stderr", "sitecustomize.py"), 4)
+    assert for_others == {"run": 5, "probe": 5, "control": 7, "bell": 6, "probe.json": 6, **readable}
 
 
 def test_a_topology_outranks_the_index(pods):
@@ -304,6 +307,80 @@ def test_the_commands_children_get_their_time_to_stop(pods):
     assert "saved" in pod.main.stdout
 
 
+SHELLS = [
+    ("dash",),
+    *(pytest.param(shell, marks=pytest.mark.long) for shell in [("bash", "--posix"), ("busybox", "sh")]),
+]
+
+
+@pytest.mark.parametrize("shell", SHELLS, ids=lambda shell: shell[0])
+@pytest.mark.parametrize("script", scripts("TERM"))
+def test_a_program_gets_term_once_and_its_helpers_end_after_it(pods, script, shell):
+    (pod,) = pods(1, "--stop-timeout", "inf")
+    main = pod.start_main(script, shell, PYTHONUNBUFFERED=1)
+    family = [psutil.Process(int(pid)) for pid in main.expect(r"ready (\d+) (\d+)\n").groups()]
+    main.signal(signal.SIGTERM)
+    assert (main.wait(), main.stdout.splitlines()[1:]) == (143, ["saved after SIGTERM with its helper"])
+    assert wait_until(lambda: all(map(is_gone, family)))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("script", scripts("USR1"))
+def test_usr1_reaches_the_program_once_and_kills_no_script(pods, script):
+    (pod,) = pods(1, "--max-restarts", 0)
+    pod.start_main(script).expect("ready")
+    pod.main.signal(signal.SIGUSR1)
+    assert pod.main.succeeds().splitlines()[1:] == ["saved after SIGUSR1 with its helper"]
+
+
+def test_a_term_for_each_container_does_not_cut_the_time_short(pods, processes):
+    (pod,) = pods(1, "--stop-timeout", "inf")
+    save = "echo saving; until [ -e go ]; do sleep 0.01; done; echo saved; exit"
+    started([pod], f"trap '{save}' TERM; {UNTIL_FINISH}")
+    pod.main.signal(signal.SIGTERM)
+    pod.main.expect("saving")
+    wait_until(lambda: pod.sidecar.signal(signal.SIGTERM) or "got SIGTERM again" in pod.sidecar.stderr)
+    (processes.folder / "go").touch()
+    assert (pod.main.wait(), pod.main.stdout.endswith("saved\n")) == (143, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "at_exit", "told"),
+    [
+        ((), "os.write, 2, b'noise'", "exited with code 1: ValueError: real"),
+        (("--no-probe",), "os.write, 2, b'noise'", "exited with code 1; the last line on its stderr: noise"),
+        (
+            ("--stop-timeout", 0.1),
+            "time.sleep, 600",
+            "had not exited 4 s after its main thread ended with ValueError: real",
+        ),
+    ],
+    ids=["probe", "no probe", "it does not exit"],
+)
+def test_the_cause_is_the_commands_uncaught_exception(pods, options, at_exit, told):
+    (pod,) = pods(1, "--max-restarts", 0, *options)
+    command = python(f"import atexit, os, time; atexit.register({at_exit}); raise ValueError('real')")
+    assert pod.start_main(command).wait() == 1
+    assert cause(pod.sidecar, 1).endswith(f"failed: its command {told}")
+
+
+@pytest.mark.long
+def test_torchruns_root_cause_is_the_pods(pods, processes):
+    (pod,) = pods(1, "--max-restarts", 0)
+    source = "from torch.distributed.elastic.multiprocessing.errors import record; record(lambda: {}['vocabulary'])()"
+    assert pod.start_main([BIN / "torchrun", "--no-python", *python(source)], RES_OPTIONS="attempts:0").wait() == 1
+    assert cause(pod.sidecar, 1).endswith("its command exited with code 1: KeyError: 'vocabulary'")
+
+
+def test_the_wait_for_an_absent_server_is_bounded(daemon, processes):
+    gang = [Pod(processes, index, "--nnodes", 2, "--finish-timeout", 1) for index in range(2)]
+    started(gang)
+    daemon.signal(signal.SIGKILL)
+    (processes.folder / "finish").touch()
+    assert [pod.main.wait() for pod in gang] == [4, 4]
+    gang[0].says("workers have succeeded, but the job's outcome is not known")
+
+
 @pytest.mark.long
 def test_the_wrapper_stops_without_its_sidecar(pods):
     (pod,) = pods(1)
@@ -365,7 +442,7 @@ def test_the_wrapper_explains_mistakes(pods):
     assert (pod.start_main([]).wait(), "give the command" in pod.main.stderr) == (2, True)
     assert (pod.start_main(programs=("mv",)).wait(), "needs the program rm" in pod.main.stderr) == (2, True)
     assert pod.start_main(["pyhton"]).wait() == 1
-    pod.says(r"exited with code 127\n.*pyhton")
+    pod.says(r"exited with code 127; the last line on its stderr: .*pyhton")
 
 
 @pytest.mark.parametrize(

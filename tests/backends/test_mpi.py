@@ -205,6 +205,22 @@ def test_an_abort_or_an_early_exit_fails_the_gang(processes, before, after, caus
     agent.expect(f"job 'local' failed .*{cause}", "stderr")
 
 
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("raise ValueError('bad batch')", "ValueError: bad batch"), ("sys.exit(3)", r"sys.exit\(3\)")]
+)
+def test_a_rank_that_fails_while_the_others_are_in_a_collective_ends_the_gang(processes, fault, cause):
+    """mpi-sppy#852"""
+    source = f"""
+        import sys
+        from mpi4py.MPI import COMM_WORLD as world
+        if world.rank == 1: {fault}
+        world.Barrier()
+    """
+    agent = gang(processes, source, "--stop-timeout=1")
+    assert agent.wait() == 1
+    agent.expect(f"job 'local' failed .* worker 1 .* its main thread ended with {cause}$", "stderr")
+
+
 def test_the_agent_says_who_has_not_started_mpi(processes):
     agent = gang(processes, "import os, time; os.environ['RANK'] == '2' and time.sleep(170); from mpi4py import MPI")
     agent.expect("rdzv: waiting in MPI's start or end, missing workers: 2", "stderr")

@@ -25,6 +25,7 @@ class Pod:
         console: Console,
         terms: Terms,
         stop_timeout: float,
+        finish_timeout: float,
         joins_at_once: bool,
     ) -> None:
         self._join = join
@@ -32,6 +33,7 @@ class Pod:
         self._console = console
         self._terms = terms
         self._stop_timeout = stop_timeout
+        self._finish_timeout = finish_timeout
         self._joins_at_once = joins_at_once
         self._is_joining = False
         self._agent: Agent | None = None
@@ -44,11 +46,17 @@ class Pod:
         if self._agent is not None:
             self._agent.interrupt(number)
 
+    def kill_command(self) -> None:
+        if self._agent is not None:
+            self._agent.kill_workers()
+
     async def run(self, variables: dict[str, str]) -> None:
         """Ends like `Agent.run`. The command gets `variables` besides those of its generation."""
         launch = partial(self._launch, variables)
         while not self.stopped.is_set():
-            self._agent = Agent(self._join_when_ready, launch, self._console, self._terms, self._get_ready)
+            self._agent = Agent(
+                self._join_when_ready, launch, self._console, self._terms, self._finish_timeout, self._get_ready
+            )
             try:
                 with suppress(Interrupted):
                     return await self._agent.run()

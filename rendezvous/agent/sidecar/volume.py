@@ -12,24 +12,33 @@ from importlib import resources
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from rendezvous.agent.failures import last_lines_of, recorded_exception
+from rendezvous.agent import probe
 
 NO_LAUNCH = "-"
 _LOOK_AGAIN_SECONDS = 0.05
+# Only the wrapper knows where the main container has mounted the volume.
+_PROBE_VARIABLES = """\
+if [ -n "${RDZV_DIR-}" ]; then
+    export PYTHONPATH="$RDZV_DIR/probe${PYTHONPATH:+:$PYTHONPATH}" RDZV_PROBE_FILE="$RDZV_DIR/control/probe.json"
+fi
+"""
 
 
 class Report(NamedTuple):
     launch: str  # the last one that the wrapper has heard of
     busy: bool  # whether any process of that launch is left
+    pid: int | None  # the command's, in the main container
     code: int | None
     leaving: bool  # whether the wrapper was told to stop
 
 
 class Volume:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, with_probe: bool) -> None:
         self.wrapper = folder / "run"
         self._variables, self._ranks = folder / "env", folder / "ranks.json"
         self._control = folder / "control"
+        self._site_folder = folder / "probe" if with_probe else None
+        self.probe_file, self.error_file = self._control / "probe.json", self._control / "error.json"
 
     def prepare(self) -> None:
         """Whatever an earlier sidecar of this pod has left stays, since its wrapper may still be running."""
@@ -40,11 +49,18 @@ class Volume:
         (self._control / "bell").chmod(0o666)
         if not (self._control / "order").exists():
             self.order(NO_LAUNCH, "stop")
+        if self._site_folder is not None:
+            self._site_folder.mkdir(exist_ok=True)
+            self._site_folder.chmod(0o755)
+            _replace(self._site_folder / "sitecustomize.py", (probe.SITE_FOLDER / "sitecustomize.py").read_text())
         _replace(self.wrapper, resources.files(__package__).joinpath("wrapper.sh").read_text(), 0o755)
 
     def publish(self, ranks: dict[str, object], variables: dict[str, str], defaults: dict[str, str]) -> None:
         lines = [f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()]
         lines += [f'export {name}="${{{name}-{value}}}"\n' for name, value in defaults.items()]
+        if self._site_folder is not None:
+            _replace(self.probe_file, "", 0o666)
+            lines.append(_PROBE_VARIABLES)
         _replace(self._variables, "".join(lines))
         _replace(self._ranks, json.dumps(ranks) + "\n")
 
@@ -63,8 +79,8 @@ class Volume:
     def report(self) -> Report | None:
         """None until the first wrapper has started."""
         match _read(self._control / "report").split():
-            case [launch, state, code, intent]:
-                return Report(launch, state == "busy", int(code) if code.isdecimal() else None, intent == "leaving")
+            case [launch, state, code, intent, pid]:
+                return Report(launch, state == "busy", _number(pid), _number(code), intent == "leaving")
         return None
 
     def wrapper_is_alive(self) -> bool:
@@ -76,9 +92,11 @@ class Volume:
     def wrapper_is_leaving(self) -> bool:
         return (report := self.report()) is not None and report.leaving
 
-    def last_words(self) -> tuple[list[str], str | None]:
-        """The end of the command's stderr, and the exception that it recorded."""
-        return last_lines_of(_read(self._control / "stderr")), recorded_exception(self._control / "error.json")
+    def stderr_tail(self) -> bytes:
+        """It is written when the last of the command's processes has gone."""
+        with suppress(FileNotFoundError):
+            return (self._control / "stderr").read_bytes()
+        return b""
 
     def _ring(self, sound: bytes) -> bool:
         try:
@@ -100,6 +118,10 @@ async def until(condition: Callable[[], object], patience: float = float("inf"))
             return False
         await asyncio.sleep(_LOOK_AGAIN_SECONDS)
     return True
+
+
+def _number(word: str) -> int | None:
+    return int(word) if word.isdecimal() else None
 
 
 def _read(path: Path) -> str:

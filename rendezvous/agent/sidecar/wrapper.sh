@@ -5,7 +5,7 @@
 # outcome. The sidecar writes this file. It needs a POSIX shell with mv, rm, sleep, tail and tee.
 #
 #   control/order    from the sidecar:  LAUNCH start | LAUNCH stop | LAUNCH kill | CODE exit
-#   control/report   to the sidecar:    LAUNCH busy|idle CODE|- staying|leaving
+#   control/report   to the sidecar:    LAUNCH busy|idle CODE|- staying|leaving PID|-
 #   control/bell     a FIFO on which this script sleeps. The sidecar takes its reader for a sign of life.
 
 # Every variable here starts with rdzv_, so that none overwrites one of the command's.
@@ -17,7 +17,7 @@ ring() { echo "$*" 1<>"$rdzv_control/bell"; }
 report() {
     (
         umask 022 # the sidecar may be another user
-        echo "$rdzv_launch $rdzv_state $rdzv_code $rdzv_intent" >"$rdzv_control/report.new"
+        echo "$rdzv_launch $rdzv_state $rdzv_code $rdzv_intent ${rdzv_pid:--}" >"$rdzv_control/report.new"
     ) && mv -f "$rdzv_control/report.new" "$rdzv_control/report" && return
     refuse "cannot write in $rdzv_control: the volume must be writable, with room to spare"
 }
@@ -34,7 +34,7 @@ supervise() {
         ring "$rdzv_launch started $!"
         wait "$!" 2>/dev/null
         ring "$rdzv_launch exited $?"
-    } | tee /dev/fd/4 4>&1 >&2 | (umask 022 && tail -c 8192 >"$rdzv_control/stderr")
+    } | tee /dev/fd/4 4>&1 >&2 | (umask 022 && tail -c 32768 >"$rdzv_control/stderr")
     ring "$rdzv_launch drained"
 }
 
@@ -43,6 +43,100 @@ start() {
     rm -f "$rdzv_control/stderr" "$TORCHELASTIC_ERROR_FILE"
     report
     (exec 3>&1 9>&- && supervise "$@") &
+}
+
+# The next four functions read /proc. Without it, the command counts as a program that has started no other.
+
+is_alive() {
+    read -r rdzv_stat <"/proc/$1/stat" && case ${rdzv_stat##*) } in Z*) return 1 ;; esac
+    kill -0 "$1"
+}
+
+is_shell() {
+    for rdzv_shell in sh ash bash dash ksh zsh; do
+        # shellcheck disable=SC3013 # dash, bash and BusyBox all have -ef.
+        if [ "/proc/$1/exe" -ef "/bin/$rdzv_shell" ] || [ "/proc/$1/exe" -ef "/usr/bin/$rdzv_shell" ]; then return; fi
+    done
+    return 1
+}
+
+# Usage: catches PID SIGNAL_NUMBER
+catches() {
+    while read -r rdzv_field rdzv_mask; do
+        [ "$rdzv_field" != SigCgt: ] || return $((!(0x${rdzv_mask#"${rdzv_mask%????}"} >> ($2 - 1) & 1)))
+    done <"/proc/$1/status"
+    return 1
+}
+
+# Prints a pid, and if it is a shell, those of the commands that it is running.
+through_shells() (
+    echo "$1"
+    is_shell "$1" || exit 0
+    rdzv_parent=$1
+    for rdzv_file in /proc/[0-9]*/stat; do
+        read -r rdzv_stat <"$rdzv_file" || continue
+        rdzv_fields=${rdzv_stat##*) ? }
+        [ "${rdzv_fields%% *}" != "$rdzv_parent" ] || through_shells "${rdzv_stat%% *}"
+    done
+)
+
+# Usage: deliver SIGNAL_NUMBER PID...
+# A script's trap may pass the signal on too. A program that is stopped meanwhile gets it only once.
+deliver() {
+    rdzv_signal=$1 rdzv_has_trap='' rdzv_paused=''
+    shift
+    for rdzv_each; do
+        catches "$rdzv_each" "$rdzv_signal" || continue
+        if is_shell "$rdzv_each"; then
+            rdzv_has_trap=yes
+        elif [ -n "$rdzv_has_trap" ]; then
+            kill -STOP "$rdzv_each" && rdzv_paused="$rdzv_paused $rdzv_each"
+        fi
+    done
+    [ -z "$rdzv_paused" ] || sleep 0.1
+    kill "-$rdzv_signal" "$@"
+    # shellcheck disable=SC2086 # It is a list.
+    [ -z "$rdzv_paused" ] || { sleep 0.5; kill -CONT $rdzv_paused; }
+}
+
+# TERM is for the command, and for the commands of its scripts. What those have started, such as a data loader, must
+# stay usable while they save their state. A filter such as tee ends with its input.
+terminate() {
+    rdzv_has_filter=''
+    set --
+    for rdzv_each in $(through_shells "$rdzv_pid"); do
+        if [ -p "/proc/$rdzv_each/fd/0" ] && ! catches "$rdzv_each" 15; then
+            rdzv_has_filter=yes
+        else
+            set -- "$@" "$rdzv_each"
+        fi
+    done
+    deliver 15 "$@"
+    for rdzv_each; do
+        while is_alive "$rdzv_each"; do sleep 0.1; done
+    done
+    [ -z "$rdzv_has_filter" ] || sleep 1
+    ring "$rdzv_launch terminated"
+}
+
+# USR1 and USR2 would kill a script, or a command of its, that does not expect them.
+forward() {
+    rdzv_signal=$1
+    set --
+    for rdzv_each in $(through_shells "$rdzv_pid"); do
+        if catches "$rdzv_each" "$rdzv_signal" || ! is_shell "$rdzv_pid"; then set -- "$@" "$rdzv_each"; fi
+    done
+    [ $# = 0 ] || deliver "$rdzv_signal" "$@"
+}
+
+in_background() { (exec 9>&- && "$@") >/dev/null 2>&1 & }
+is_running() { [ "$rdzv_state $rdzv_code" = "busy -" ] && [ -n "$rdzv_pid" ]; }
+
+stop() {
+    if is_running && [ -z "$rdzv_sent" ]; then
+        rdzv_sent=programs
+        in_background terminate
+    fi
 }
 
 # Each signal goes once to the command's process group, or without setsid to the command alone.
@@ -69,7 +163,7 @@ obey() {
         rdzv_launch=$rdzv_subject rdzv_code=-
         if [ "$rdzv_order" = start ]; then start "$@"; else report; fi
     elif [ "$rdzv_order" = stop ]; then
-        send TERM
+        stop
     elif [ "$rdzv_order" = kill ]; then
         send KILL
         # A daemon that left the process group may hold the pipe for ever.
@@ -88,10 +182,11 @@ leave() {
 hear() {
     read -r rdzv_subject rdzv_news rdzv_number <&9 && [ "$rdzv_subject $rdzv_state" = "$rdzv_launch busy" ] || return
     case $rdzv_news in
-    started) rdzv_pid=$rdzv_number ;;
-    exited) rdzv_code=$rdzv_number && report && send TERM ;;
+    started) rdzv_pid=$rdzv_number && report ;;
+    exited) rdzv_code=$rdzv_number && report && [ "$rdzv_sent" != programs ] && send TERM ;;
+    terminated) send TERM ;;
     drained) finish ;;
-    overdue) send TERM ;;
+    overdue) stop ;;
     esac
 }
 
@@ -115,6 +210,8 @@ rdzv_launch=- rdzv_state=idle rdzv_code=- rdzv_intent=staying rdzv_stopped=''
 [ ! -f "$rdzv_control/report" ] || read -r rdzv_launch rdzv_news <"$rdzv_control/report"
 trap 'rdzv_stopped=143; ring' TERM
 trap 'rdzv_stopped=130; ring' INT
+trap '! is_running || in_background forward 10' USR1
+trap '! is_running || in_background forward 12' USR2
 report
 exec 9<>"$rdzv_control/bell"
 

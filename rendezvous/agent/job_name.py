@@ -1,0 +1,36 @@
+"""The name of a job that nobody has named.
+
+An outer launcher's name, such as Slurm's job and step, is inherited by all that runs beneath it. Two launches that took
+it as it is would meet on a shared server, and one would wait as the other's spare and report its outcome.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+
+from rdzv import launchers
+
+_SUFFIX_LENGTH = 12
+
+
+def for_one_host() -> str:
+    """No other agent needs to arrive at it."""
+    outer = launchers.job_name()
+    if outer is not None and _is_slurm_task() and os.environ.get("SLURM_STEP_NUM_TASKS") == "1":
+        return outer
+    return f"{outer or 'local'}-{os.urandom(_SUFFIX_LENGTH // 2).hex()}"
+
+
+def for_several_hosts(command: Sequence[str]) -> str | None:
+    outer = launchers.job_name()
+    if outer is None or _is_slurm_task():
+        return outer
+    return f"{outer}-{hashlib.sha256(json.dumps(command).encode()).hexdigest()[:_SUFFIX_LENGTH]}"
+
+
+def _is_slurm_task() -> bool:
+    """srun has started this very process, so the step is this launch and no other."""
+    return "SLURM_STEP_ID" in os.environ and os.environ.get("SLURM_TASK_PID") == str(os.getpid())

@@ -1,0 +1,8 @@
+"""The probe, which runs inside each Python worker, and the agent's side of it.
+
+`site/` goes on the workers' PYTHONPATH, so it must hold nothing but `sitecustomize.py`.
+"""
+
+from pathlib import Path
+
+SITE_FOLDER = Path(__file__).parent / "site"

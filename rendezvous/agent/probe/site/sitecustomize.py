@@ -1,0 +1,164 @@
+"""The probe: it tells an rdzv agent how a Python worker's main thread ended.
+
+It runs in the worker's own Python, which may be as old as 3.6 and may not have rdzv. It leaves `sys.excepthook` alone,
+since programs replace that and also call it for exceptions that they have handled.
+
+The file that RDZV_PROBE_FILE names holds `{}` from the start, and a JSON object once the main thread has failed. A
+script may run several Pythons, and each starts the file afresh. Locks tell who is alive, because a sidecar cannot
+see the worker's processes: byte 0 is locked while a main thread runs, and byte 1 while a failed process is exiting.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False  # Importing typing would slow the start of every Python.
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+_RUNNING_BYTE, _EXITING_BYTE = 0, 1
+_INTERRUPTED_CODE = 130
+
+
+class _ExitCall:
+    def __init__(self, status: object) -> None:
+        self.status = status.code if isinstance(status, SystemExit) else status
+        self.is_uncaught = False
+
+
+class _CatchDetector:
+    """It lives as long as a SystemExit's traceback. Only the interpreter lets go of that with no frame running."""
+
+    def __init__(self, call: _ExitCall) -> None:
+        self._call = call
+        self._current_frame = sys._getframe  # The module's names may be gone by the time that this is needed.
+
+    def __del__(self) -> None:
+        self._call.is_uncaught = self._current_frame().f_back is None
+
+
+class _Probe:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._pid = os.getpid()
+        self._last_exit = _ExitCall(None)
+        self._descriptor = self._lock(_RUNNING_BYTE)
+        self._file_status = os.fstat(self._descriptor)
+        _replace_text(self._descriptor, "{}")
+
+    def install(self) -> None:
+        import functools
+        import threading
+
+        # Python calls this first when the main thread has ended. Exit handlers come later, and may never be reached.
+        join_threads = threading._shutdown  # type: ignore[attr-defined]
+        plain_exit, main_thread = sys.exit, threading.get_ident()
+
+        def report_and_join_threads() -> None:
+            try:
+                self._report()
+            finally:
+                join_threads()
+
+        # Python keeps no trace of an uncaught SystemExit.
+        @functools.wraps(plain_exit)
+        def exit(status: "Any" = None) -> "NoReturn":
+            if threading.get_ident() == main_thread:
+                self._last_exit = _ExitCall(status)
+                _detector = _CatchDetector(self._last_exit)
+            plain_exit(status)
+
+        threading._shutdown = report_and_join_threads  # type: ignore[attr-defined]
+        sys.exit = exit
+
+    def _lock(self, byte: int) -> int:
+        import fcntl
+
+        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.lockf(descriptor, fcntl.LOCK_SH, 1, byte)
+        return descriptor
+
+    def _report(self) -> None:
+        exception, call = _uncaught_exception(), self._last_exit
+        if os.getpid() != self._pid or (exception is None and not (call.is_uncaught and _exit_code(call.status))):
+            return
+        try:
+            self._release()
+            import json
+
+            ending = _describe_exit(call.status) if exception is None else _describe_exception(exception)
+            ending.update(pid=self._pid, program=os.path.basename(sys.argv[0]))
+            _replace_text(self._lock(_EXITING_BYTE), json.dumps(ending))
+        except Exception:  # The program's own failure matters more, and the agent still has its stderr.
+            pass
+
+    def _release(self) -> None:
+        """This also frees a descriptor, for a program that has run out of them."""
+        try:
+            if os.path.samestat(os.fstat(self._descriptor), self._file_status):
+                os.close(self._descriptor)
+        except OSError:  # The program has closed it.
+            pass
+
+
+def _uncaught_exception() -> "BaseException | None":
+    """pytest and interactive consoles leave exceptions here too, but those never reached the outermost frame."""
+    exception: BaseException | None = getattr(sys, "last_value", None)
+    traceback = getattr(sys, "last_traceback", None)
+    if traceback is None:
+        return exception if isinstance(exception, SyntaxError) else None
+    frame = traceback.tb_frame
+    return exception if frame.f_back is None and frame.f_globals.get("__name__") in ("__main__", "runpy") else None
+
+
+def _describe_exception(exception: BaseException) -> "dict[str, object]":
+    import traceback
+
+    # A SyntaxError starts with indented lines that show its place.
+    lines = traceback.format_exception_only(type(exception), exception)
+    return {
+        "code": _INTERRUPTED_CODE if isinstance(exception, KeyboardInterrupt) else 1,
+        "message": next(line for line in lines if not line.startswith(" ")),
+        "traceback": "".join(traceback.format_exception(type(exception), exception, sys.last_traceback)),
+    }
+
+
+def _describe_exit(status: object) -> "dict[str, object]":
+    return {"code": _exit_code(status), "message": "" if isinstance(status, int) else str(status), "traceback": ""}
+
+
+def _exit_code(status: object) -> int:
+    return status % 256 if isinstance(status, int) else int(status is not None)
+
+
+def _replace_text(descriptor: int, text: str) -> None:
+    os.ftruncate(descriptor, 0)
+    os.pwrite(descriptor, text.encode(), 0)
+
+
+def _start() -> None:
+    """A Python that descends from another is that one's helper. The pid stays the same through an exec."""
+    path, pid = os.environ.get("RDZV_PROBE_FILE"), str(os.getpid())
+    if path and os.environ.setdefault("RDZV_PROBE_PID", pid) == pid:
+        try:
+            probe = _Probe(path)
+        except OSError:  # A full disk, or another user's file, must not stop the program.
+            return
+        probe.install()
+
+
+def _import_next_sitecustomize() -> None:
+    """Python imports only the first on its path, so this one has hidden the user's or the system's."""
+    sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+    this = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, this)
+
+
+if __name__ == "sitecustomize":
+    _start()
+    _import_next_sitecustomize()

@@ -1,0 +1,39 @@
+"""The signals that tell an agent to stop."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+import time
+from collections.abc import Callable, Iterable
+
+from rendezvous.agent.console import Console
+
+# One request often arrives twice: from a scheduler or a terminal that signals a whole group, and from a wrapper.
+_DUPLICATE_SECONDS = 2.0
+
+
+def handle_stop_signals(
+    numbers: Iterable[signal.Signals],
+    stop: Callable[[signal.Signals], None],
+    kill: Callable[[], None],
+    console: Console,
+) -> None:
+    """Calls `stop` for the first of them, and `kill` when one is repeated on purpose."""
+    first_came_at: dict[signal.Signals, float] = {}
+
+    def on_signal(number: signal.Signals) -> None:
+        if not first_came_at:
+            stop(number)
+        now = time.monotonic()
+        if number not in first_came_at:
+            first_came_at[number] = now
+        elif now - first_came_at[number] >= _DUPLICATE_SECONDS:
+            kill()
+        else:
+            console.say(
+                f"got {number.name} again: to kill the workers, repeat it {_DUPLICATE_SECONDS:g} s after the first"
+            )
+
+    for number in numbers:
+        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)

@@ -1,0 +1,70 @@
+"""The probe as a guest in the worker's Python."""
+
+import glob
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.processes import python
+
+OTHER_PYTHONS = glob.glob("/usr/bin/python3") + sorted(
+    glob.glob(os.path.expanduser("~/.pyenv/versions/3.*/bin/python"))
+)
+
+
+def test_a_python_that_prints_at_its_start_does_not_confuse_the_agent(processes, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('welcome to the cluster')")
+    assert "[0] fine" in processes.agent(worker="echo fine", env={"PYTHONPATH": tmp_path}).succeeds()
+
+
+def test_the_users_own_sitecustomize_is_the_one_that_the_program_sees(processes, tmp_path):
+    (site := tmp_path / "site").mkdir()
+    (site / "sitecustomize.py").write_text("CLUSTER = 'ours'")
+    worker = python("import sitecustomize, sys; print(sitecustomize.CLUSTER, sys.path); 1 / 0")
+    plain = processes.start(*worker, env={"PYTHONPATH": site})
+    agent = processes.agent("--max-restarts", 0, worker=worker, env={"PYTHONPATH": site})
+    assert (agent.wait(), plain.wait(), agent.stdout) == (1, 1, f"[0] {plain.stdout}")
+    assert "exited with code 1: ZeroDivisionError" in agent.stderr
+
+
+def test_a_fault_in_the_users_sitecustomize_still_shows(processes, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import absent")
+    agent = processes.agent(worker=f"PYTHONPATH=$PYTHONPATH:{tmp_path} {sys.executable} -c pass")
+    agent.succeeds()
+    assert "No module named 'absent'" in agent.stderr
+
+
+@pytest.mark.parametrize(
+    "interpreter", [pytest.param(path, marks=[pytest.mark.long] * bool(i)) for i, path in enumerate(OTHER_PYTHONS)]
+)
+def test_it_works_in_a_python_without_rdzv(processes, tmp_path, interpreter):
+    assert subprocess.run([interpreter, "-c", "import rdzv"], capture_output=True, cwd=tmp_path).returncode
+    (tmp_path / "train.py").write_text("""if True:
+        import os, sys
+        generation = os.environ["RDZV_GENERATION"]
+        if generation == "1":
+            raise ValueError("real")
+        if generation == "2":
+            sys.exit("no data")
+        try:
+            sys.exit("handled")
+        except SystemExit:
+            pass
+        raise SystemExit(generation == "3")
+    """)
+    agent = processes.agent(worker=[interpreter, "train.py"])
+    agent.succeeds()
+    causes = [line.partition("exited with code 1")[2] for line in agent.stderr.splitlines() if " ended: " in line]
+    assert (causes, "sitecustomize" in agent.stderr) == ([": ValueError: real", ": no data", ""], False)
+
+
+def test_no_probe_puts_nothing_into_the_workers(processes, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    assert processes.agent("--no-probe", worker="env | grep -e ^PYTHONPATH -e ^RDZV_PROBE || true").succeeds() == ""
+
+
+def test_a_worker_runs_when_the_probe_cannot_write(processes):
+    agent = processes.agent(worker=f"RDZV_PROBE_FILE=/dev/full {sys.executable} -c 'print(1)'")
+    assert (agent.succeeds(), "[0]" in agent.stderr) == ("[0] 1\n", False)
