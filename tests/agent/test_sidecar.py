@@ -333,15 +333,15 @@ def test_usr1_reaches_the_program_once_and_kills_no_script(pods, script):
     assert pod.main.succeeds().splitlines()[1:] == ["saved after SIGUSR1 with its helper"]
 
 
-def test_a_term_for_each_container_does_not_cut_the_time_short(pods, processes):
+def test_a_term_for_the_wrappers_group_and_the_sidecar_does_not_cut_the_time_short(pods, processes):
     (pod,) = pods(1, "--stop-timeout", "inf")
-    save = "echo saving; until [ -e go ]; do sleep 0.01; done; echo saved; exit"
+    save = "echo saving; until [ -e go ]; do sleep 0.01; done; echo saved >&2; exit"
     started([pod], f"trap '{save}' TERM; {UNTIL_FINISH}")
-    pod.main.signal(signal.SIGTERM)
+    os.killpg(pod.main.pid, signal.SIGTERM)
     pod.main.expect("saving")
     wait_until(lambda: pod.sidecar.signal(signal.SIGTERM) or "got SIGTERM again" in pod.sidecar.stderr)
     (processes.folder / "go").touch()
-    assert (pod.main.wait(), pod.main.stdout.endswith("saved\n")) == (143, True)
+    assert (pod.main.wait(), pod.main.stderr.endswith("saved\n")) == (143, True)
 
 
 @pytest.mark.parametrize(

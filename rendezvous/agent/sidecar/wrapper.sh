@@ -13,6 +13,9 @@
 say() { printf 'rdzv: %s\n' "$*" >&2; }
 refuse() { say "$*"; exit 2; }
 ring() { echo "$*" 1<>"$rdzv_control/bell"; }
+# An init such as dumb-init signals this script's whole process group. The main loop alone acts on that.
+ignore_group_signals() { trap '' TERM USR1 USR2; }
+in_background() { (ignore_group_signals && exec 9>&- && "$@") >/dev/null 2>&1 & }
 
 report() {
     (
@@ -25,8 +28,10 @@ report() {
 # The end of the command's stderr is kept, since it tells a first cause from an echo. The pipe is also how we learn
 # that the last of the command's processes has gone.
 supervise() {
+    ignore_group_signals
     {
         (
+            trap - TERM USR1 USR2
             # shellcheck source=/dev/null
             . "$RDZV_DIR/env"
             exec ${rdzv_setsid:+"$rdzv_setsid"} "$@"
@@ -129,7 +134,6 @@ forward() {
     [ $# = 0 ] || deliver "$rdzv_signal" "$@"
 }
 
-in_background() { (exec 9>&- && "$@") >/dev/null 2>&1 & }
 is_running() { [ "$rdzv_state $rdzv_code" = "busy -" ] && [ -n "$rdzv_pid" ]; }
 
 stop() {
@@ -176,8 +180,10 @@ obey() {
 leave() {
     rdzv_intent=leaving
     report
-    (exec 9>&- && sleep 3 && ring "$rdzv_launch overdue") >/dev/null 2>&1 &
+    in_background ring_when_overdue
 }
+
+ring_when_overdue() { sleep 3 && ring "$rdzv_launch overdue"; }
 
 hear() {
     read -r rdzv_subject rdzv_news rdzv_number <&9 && [ "$rdzv_subject $rdzv_state" = "$rdzv_launch busy" ] || return
