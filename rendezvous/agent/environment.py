@@ -12,10 +12,10 @@ from rendezvous.agent import probe, relay
 
 # These describe the agent's own place under an outer agent or MPI launcher. The descriptors that they name are not
 # passed on, and an outer agent's probe file is not for these workers.
-_OUTER_LAUNCH = re.compile(r"RDZV_PROBE_.*|TORCHELASTIC_SIGNALS_TO_HANDLE|PMI_(FD|PORT)|HYDI_CONTROL_FD")
+_OUTER_LAUNCH = re.compile(r"RDZV_PROBE_.*|TORCHELASTIC_SIGNALS_TO_HANDLE|PMI_FD|HYDI_CONTROL_FD")
 # Libraries take a process's rank from these, and several workers must not all claim their agent's.
 _OUTER_RANK = re.compile(
-    r"PMI_(RANK|SIZE|ID|JOBID|KVS|SPAWNED)|MPI_LOCAL(RANKID|NRANKS)|(OMPI|MV2)_COMM_WORLD_.*"
+    r"PMI_(RANK|SIZE|PORT|ID|JOBID|KVS|SPAWNED)|MPI_LOCAL(RANKID|NRANKS)|(OMPI|MV2)_COMM_WORLD_.*"
     r"|PMIX_(RANK|NAMESPACE|ID|SERVER_URI.*)|OMPI_MCA_(ess|ess_base_.*|pmix|orte_(ess_.*|launch|.*_uri))"
 )
 

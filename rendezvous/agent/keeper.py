@@ -165,4 +165,5 @@ def _tell(*message: Any) -> None:
 
 
 if __name__ == "__main__":
+    sys.path.append(os.path.abspath(f"{__file__}/../../.."))  # The agent may run from a checkout, with no installation.
     Keeper().run()

@@ -169,6 +169,12 @@ def test_a_bare_join_starts_mpi_under_an_agent(processes, flags):
     assert unprefixed(processes.agent(*flags, "--nproc-per-node=3", worker=MPI_WORKER)) == SUMS
 
 
+@pytest.mark.parametrize("slots", [1, 3])
+def test_workers_start_their_own_mpi_when_mpirun_has_started_their_agent(processes, slots):
+    agent = processes.agent(f"--nproc-per-node={slots}", worker=MPI_WORKER, before=(BIN / "mpirun", "-n", 1))
+    assert unprefixed(agent) == (SUMS if slots == 3 else ["rank 0 of 1: the sum is 1"])
+
+
 def test_a_gang_restarts_mpi_after_a_kill(processes):
     source = """
         import os
