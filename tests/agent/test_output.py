@@ -70,9 +70,9 @@ def test_the_agent_is_heard_while_nobody_reads_its_stdout(processes):
     ],
 )
 def test_the_start_of_a_line_is_shown_without_its_end(processes, start, rest, shown):
-    agent = processes.agent(worker=f"printf '{start}'; read go; printf '{rest}'")
+    agent = processes.agent(worker=f"printf '{start}'; until [ -e go ]; do sleep 0.01; done; printf '{rest}'")
     agent.expect(r"\[0\] ")
-    agent.tell()
+    (processes.folder / "go").touch()
     agent.succeeds()
     assert (processes.folder / "child0.out").read_bytes() == shown
 
