@@ -106,7 +106,7 @@ class Agent:
         except rdzv.JobClosed as closed:
             if closed.failed:
                 raise
-            self._console.say("the job has finished without this host")
+            self._console.say("; ".join(filter(None, ["the job has finished without this host", closed.reason])))
 
     async def _run_generation(self, group: rdzv.aio.Group) -> bool:
         """Returns whether every worker on every host succeeded."""

@@ -82,7 +82,8 @@ def run(
     joining = _completed(joining, token_file, f"store={store}{' and --mpi' * mpi}")
     joining["job"] = _job_name(joining, command, console)
     try:
-        terms = Application(**joining).terms  # a mistake shows now, before anything has started
+        with warnings.catch_warnings(record=True):  # The join will give them.
+            terms = Application(**joining).terms  # a mistake shows now, before anything has started
         if log_dir is not None:
             log_dir.mkdir(parents=True, exist_ok=True)
     except ValueError as error:
@@ -100,7 +101,7 @@ def run(
             program = Program(
                 arguments, environment, stop_timeout, logs, relay=store == "relay", mpi=mpi, probe=not no_probe
             )
-            join = partial(rdzv.aio.join, **options, on_wait=console.say)
+            join = partial(rdzv.aio.join, **options, on_wait=console.say, command=command)
             agent = Agent(join, partial(Workers, program, console), console, terms, finish_timeout)
             _pass_signals_to(agent, console)
             await agent.run()

@@ -21,6 +21,7 @@ from rendezvous.core.sessions import Holdup, Request, Wait
 
 LATE_SECONDS_MAX = 600.0  # after this long, a job's name is simply free
 DOUBT_SECONDS = 15.0  # how long new hosts wait for a sign that they are a new launch
+_ADVICE = "this host came too late for that launch: run the command once more to start the job anew"
 
 
 class Arrival(NamedTuple):
@@ -64,8 +65,8 @@ class Launches(Wait):
 
     def resume_ended(self, outcome: Reply) -> None:
         _, message, details = outcome.payload
-        advice = "this host came too late for it: run the command once more to start the job anew"
-        self.outcome = Reply.of_error(JobClosed(f"{message}; {advice}", **details))
+        closed = JobClosed(f"{message}; {_ADVICE}", details["failed"], details["reason"] or _ADVICE, details["detail"])
+        self.outcome = Reply.of_error(closed)
         self._context.alarms.set(self._expiry, self._context.now + LATE_SECONDS_MAX)
 
     def job_reopened(self) -> None:

@@ -203,7 +203,7 @@ def test_a_lost_peer_is_told_by_the_uncaught_exception(processes):
 
 @pytest.mark.parametrize("options", [(), ("--no-probe",)], ids=["probe", "no probe"])
 def test_a_long_chain_of_tracebacks_is_kept_whole(processes, tmp_path, options):
-    frames = 15
+    frames = 100
     source = "".join(f"def f{index}(): f{index + 1}()\n" for index in range(frames))
     source += f"def f{frames}(): raise KeyError('first')\ntry: f0()\nexcept KeyError: {RAISE}"
     (tmp_path / "t.py").write_text(source)
