@@ -1,41 +1,46 @@
 """The keys that waits for several keys name.
 
-When each of n members waits for the key of every other, the server must not hold n² strings.
+When each of n members waits for the key of every other, the server must not hold n² strings, and the write that
+releases them all must not look at n² keys.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import chain
+from bisect import bisect_left
+from collections.abc import Container, Iterator, Sequence
+from itertools import chain, filterfalse
 
 from rendezvous.core.limits import ENTRY_BYTES, Account
 
-_REFERENCE_BYTES = 8
+_REFERENCE_BYTES = 16  # a wait may keep its keys both sorted and as they were given
 
 
 class KeyNames:
-    """One copy of each key, however many waits name it."""
+    """One copy of each key, however many waits name it, and whether the store has it."""
 
     def __init__(self, account: Account) -> None:
         self._account = account
         self._copies: dict[str, str] = {}
-        self._held: dict[object, tuple[str, ...]] = {}
+        self._absent: dict[str, None] = {}
+        self._held: dict[object, list[str]] = {}
         self._references = 0
-        self.clock = 0  # counts the waits that have begun
+        self.clock = 0  # rises whenever a key is named, written or deleted
         self.written_at: dict[str, int] = {}  # by that clock. It has every key that is named.
 
-    def hold(self, wait: object, keys: Sequence[str], overhead: int) -> tuple[str, ...]:
+    def hold(self, wait: object, keys: Sequence[str], overhead: int, present: Container[str]) -> Sequence[str]:
         """Returns the keys to keep. It charges for them and the wait's `overhead` at once, or raises."""
         if len(keys) == 1:
             self._account.charge(overhead + len(keys[0]))
-            return (keys[0],)
-        new = set(keys).difference(self._copies)
-        self._account.charge(overhead + _REFERENCE_BYTES * len(keys) + _weight(new))
-        self.written_at.update(dict.fromkeys(new, 0))
+            return keys
+        new = dict.fromkeys(filterfalse(self._copies.__contains__, keys), 0)
+        self._account.charge(overhead + _REFERENCE_BYTES * len(keys) + _weight(list(new)))
+        self.written_at.update(new)
+        self._absent.update(dict.fromkeys(filterfalse(present.__contains__, new)))
         self.clock += 1
         self._references += len(keys)
-        held = self._held[wait] = tuple(map(self._copies.setdefault, keys, keys))
-        return held
+        copies = list(map(self._copies.setdefault, keys, keys))
+        self._held[wait] = sorted(copies)
+        return copies
 
     def release(self, wait: object, keys: Sequence[str], overhead: int) -> None:
         if len(keys) == 1:
@@ -45,11 +50,29 @@ class KeyNames:
         self._references -= len(keys)
         self._account.adjust(-overhead - _REFERENCE_BYTES * len(keys))
         if len(self._copies) > 2 * self._references:  # only then, so that a release costs no pass over its keys
-            unused = self._copies.keys() - chain.from_iterable(self._held.values())
+            unused = list(self._copies.keys() - chain.from_iterable(self._held.values()))
             self._account.adjust(-_weight(unused))
             for key in unused:
                 del self._copies[key], self.written_at[key]
+                self._absent.pop(key, None)
+
+    def absent_among(self, wait: object) -> Iterator[str]:
+        """It goes through the shorter list. It starts at the end, since keys are often set in order."""
+        keys = self._held[wait]
+        if len(keys) < len(self._absent) // 2:
+            return filter(self._absent.__contains__, reversed(keys))
+        return (key for key in reversed(self._absent) if keys[bisect_left(keys, key, hi=len(keys) - 1)] == key)
+
+    def note(self, key: str, *, is_written: bool, is_present: bool) -> None:
+        """For a key in `written_at`. A queue is written to, but is no value that is present."""
+        self.clock += 1
+        if is_written:
+            self.written_at[key] = self.clock
+        if is_present:
+            self._absent.pop(key, None)
+        else:
+            self._absent[key] = None
 
 
-def _weight(keys: set[str]) -> int:
+def _weight(keys: list[str]) -> int:
     return ENTRY_BYTES * len(keys) + sum(map(len, keys))

@@ -28,17 +28,11 @@ class Store:
         self._account = account
         self.values: dict[str, bytes | bytearray] = {}  # a value that was appended to grows in place until it is read
         self.queues: dict[str, deque[tuple[int, bytes]]] = {}
-        self.removals = 0
         self._sorted_keys: list[str] | None = None  # kept up only once someone has listed keys
         self._pieces: dict[str, int] = {}  # how many rows lie under that of a value, each with what was appended
 
     def __bool__(self) -> bool:
         return bool(self.values or self.queues)
-
-    @property
-    def version(self) -> tuple[int, int, int]:
-        """Changes whenever a key or a queue comes or goes."""
-        return len(self.values), len(self.queues), self.removals
 
     def get(self, key: str) -> bytes | None:
         value = self.values.get(key)
@@ -106,7 +100,6 @@ class Store:
         self._account.adjust(-_weight(key, value))
         self._context.drop((*self._path, "value", key))
         self._pieces.pop(key, None)
-        self.removals += 1
         if self._sorted_keys is not None:
             del self._sorted_keys[bisect_left(self._sorted_keys, key)]
         return True
@@ -123,7 +116,6 @@ class Store:
         serial, value = queue.popleft()
         if not queue:
             del self.queues[key]
-            self.removals += 1
         self._account.adjust(-_weight(key, value))
         self._context.drop((*self._path, "item", serial))
         return value

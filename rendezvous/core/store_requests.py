@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from rdzv.protocol.errors import InvalidRequest, LimitError
 from rdzv.protocol.framing import Reply
@@ -29,7 +29,9 @@ class StoreRequests:
         self._names = KeyNames(self._waits_account)
         self._waits = StoreWaits(self.store, self._waits_account, self._names)
         self._tcpstore_waits = TcpStoreWaits(self.store, self._waits_account, self._names)
-        self.tcpstore = TcpStoreRequests(context, self.store, self._tcpstore_waits, self._written, self._pushed)
+        self.tcpstore = TcpStoreRequests(
+            context, self.store, self._tcpstore_waits, self._written, self._pushed, self._delete
+        )
 
     @property
     def is_in_use(self) -> bool:
@@ -61,7 +63,7 @@ class StoreRequests:
             request.answer(Reply("ok", (False, current), len(current or b"")))
 
     def delete(self, request: Request, key: str) -> None:
-        request.commit(Reply("ok", self.store.delete(key)))
+        request.commit(Reply("ok", self._delete(key)))
 
     def check(self, request: Request, keys: list[str]) -> None:
         request.answer(Reply("ok", all(map(self.store.values.__contains__, keys))))
@@ -102,12 +104,12 @@ class StoreRequests:
         self._tcpstore_waits.answer_all(reply)
         self.store.clear()
 
-    def _written(self, request: Request, reply: Reply, keys: Iterable[str]) -> None:
+    def _written(self, request: Request, reply: Reply, keys: Sequence[str]) -> None:
         request.commit(reply)
-        names = self._names
+        if self._names.written_at:
+            for key in filter(self._names.written_at.__contains__, keys):
+                self._names.note(key, is_written=True, is_present=True)
         for key in keys:
-            if key in names.written_at:
-                names.written_at[key] = names.clock
             if key in self._waits.by_next_key:
                 self._waits.on_write(key)
             if key in self._tcpstore_waits.by_key:
@@ -119,8 +121,13 @@ class StoreRequests:
             self.queue_pop(self._waits.take_longest_waiting(key), key)
             return
         if key in self._names.written_at:
-            self._names.written_at[key] = self._names.clock
+            self._names.note(key, is_written=True, is_present=key in self.store.values)
         self._tcpstore_waits.on_push(key)
+
+    def _delete(self, key: str) -> bool:
+        if key in self._names.written_at:
+            self._names.note(key, is_written=False, is_present=False)
+        return self.store.delete(key)
 
     def _when_set(self, request: Request, keys: list[str], read: Read) -> None:
         if all(map(self.store.values.__contains__, keys)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import filterfalse
+from itertools import chain, filterfalse
 
 from rdzv.protocol.framing import Reply
 from rendezvous.core.key_names import KeyNames
@@ -20,16 +20,17 @@ class StoreWaits:
         self.store = store
         self.account = account
         self.names = names
-        self.by_keys: dict[tuple[Read, tuple[str, ...]], _KeyWait] = {}
+        self.by_hash: dict[int, _KeyWait] = {}  # of their keys and what they read
         self.by_next_key: dict[str, dict[_KeyWait, None]] = {}  # under the one key that each needs next
         self.by_queue: dict[str, _QueueWait] = {}
 
     def wait_for_keys(self, request: Request, keys: Sequence[str], read: Read) -> None:
         """At least one of them must be absent."""
-        if wait := self.by_keys.get((read, tuple(keys))):
+        wait = self.by_hash.get(digest := hash((read, *keys)))
+        if wait is not None and (wait.read, wait.keys) == (read, keys):
             self.account.charge(ENTRY_BYTES)
         else:
-            wait = _KeyWait(self, keys, read)
+            wait = self.by_hash[digest] = _KeyWait(self, keys, read, digest)
         wait.requests[request], request.wait = None, wait
 
     def wait_for_item(self, request: Request, key: str) -> None:
@@ -47,7 +48,7 @@ class StoreWaits:
         return request
 
     def answer_all(self, reply: Reply) -> None:
-        waits: list[_KeyWait | _QueueWait] = [*self.by_keys.values(), *self.by_queue.values()]
+        waits: list[_KeyWait | _QueueWait] = [*chain.from_iterable(self.by_next_key.values()), *self.by_queue.values()]
         for wait in waits:
             for request in list(wait.requests):
                 wait.withdraw(request)
@@ -75,29 +76,28 @@ class _QueueWait(Wait):
 class _KeyWait(Wait):
     """All requests that wait for the same keys to be there at once. They share one reply."""
 
-    __slots__ = ("_description", "_keys", "_next_key", "_read", "_removals", "_unseen", "_waits", "requests")
+    __slots__ = ("_description", "_digest", "_next_key", "_waits", "keys", "read", "requests")
 
-    def __init__(self, waits: StoreWaits, keys: Sequence[str], read: Read) -> None:
+    def __init__(self, waits: StoreWaits, keys: Sequence[str], read: Read, digest: int) -> None:
         self._waits = waits
-        self._read = read
-        self._keys = waits.names.hold(self, keys, ENTRY_BYTES)
-        self._description: tuple[object, str] = None, ""
+        self._digest = digest
+        self._description = -1, ""
+        self.keys = waits.names.hold(self, keys, ENTRY_BYTES, waits.store.values)
+        self.read = read
         self.requests: dict[Request, None] = {}
-        waits.by_keys[read, self._keys] = self
-        self._look_afresh()
         self.advance()
 
     def advance(self) -> None:
-        waits, store = self._waits, self._waits.store
-        missing = next(self._unseen, None)
-        if missing is None and store.removals != self._removals:  # a key that was seen may have gone again
-            self._look_afresh()
-            missing = next(self._unseen, None)
+        waits = self._waits
+        if len(self.keys) == 1:
+            missing = None if self.keys[0] in waits.store.values else self.keys[0]
+        else:
+            missing = next(waits.names.absent_among(self), None)
         if missing is not None:
             self._next_key = missing
             waits.by_next_key.setdefault(missing, {})[self] = None
             return
-        reply = self._read(self._keys)
+        reply = self.read(self.keys)
         waits.account.adjust(-ENTRY_BYTES * (len(self.requests) - 1))
         self._end()
         for request in self.requests:
@@ -115,18 +115,14 @@ class _KeyWait(Wait):
         self._end()
 
     def describe(self) -> str:
-        store = self._waits.store
-        if self._description[0] != store.version:  # each waiter that times out asks about many others
-            missing = list(filterfalse(store.values.__contains__, self._keys))
+        clock = self._waits.names.clock
+        if self._description[0] != clock:  # each waiter that times out asks about many others
+            missing = list(filterfalse(self._waits.store.values.__contains__, self.keys))
             noun = "key" if len(missing) == 1 else "keys"
-            self._description = store.version, f"for {noun} {listing(map(quote, missing), len(missing), shown=8)}"
+            self._description = clock, f"for {noun} {listing(map(quote, missing), len(missing), shown=8)}"
         return self._description[1]
 
-    def _look_afresh(self) -> None:
-        """From the end, since keys are often set in order, and the wait then wakes only once."""
-        store = self._waits.store
-        self._unseen, self._removals = filterfalse(store.values.__contains__, reversed(self._keys)), store.removals
-
     def _end(self) -> None:
-        del self._waits.by_keys[self._read, self._keys]
-        self._waits.names.release(self, self._keys, ENTRY_BYTES)
+        if self._waits.by_hash.get(self._digest) is self:
+            del self._waits.by_hash[self._digest]
+        self._waits.names.release(self, self.keys, ENTRY_BYTES)

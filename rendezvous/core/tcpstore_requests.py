@@ -8,7 +8,7 @@ Three commands are not on the wire. A relay sends a barrier as `count` and `awai
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 from rdzv.protocol.errors import InvalidRequest
 from rdzv.protocol.framing import Reply
@@ -46,13 +46,15 @@ class TcpStoreRequests:
         context: Context,
         store: Store,
         waits: TcpStoreWaits,
-        written: Callable[[Request, Reply, Iterable[str]], None],
+        written: Callable[[Request, Reply, Sequence[str]], None],
         pushed: Callable[[Request, Reply, str], None],
+        delete: Callable[[str], bool],
     ) -> None:
         self._context = context
         self._store = store
         self._written = written
         self._pushed = pushed
+        self._delete = delete
         self._waits = waits
 
     def serve_relayed(self, request: Request, name: str, keys: list[bytes], values: list[bytes], number: int) -> None:
@@ -94,7 +96,7 @@ class TcpStoreRequests:
             case "compare_set":
                 self._compare_set(request, keys[0], *values)
             case "delete_key":
-                request.commit(_reply(encode_number(store.delete(keys[0]))))
+                request.commit(_reply(encode_number(self._delete(keys[0]))))
             case "multi_get":
                 request.answer(_reply(self._blobs([store.get(key) or b"" for key in keys])))
             case "check":

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Sequence
-from itertools import filterfalse
 
 from rdzv.protocol.framing import Reply
 from rdzv.protocol.tcpstore import READY
@@ -38,8 +37,7 @@ class TcpStoreWaits:
         self.by_key: dict[str, _Waiters] = {}
 
     def wait_for_keys(self, request: Request, absent_keys: Sequence[str], may_pop: bool) -> None:
-        wait = request.wait = _KeyWait(self, request, absent_keys, may_pop)
-        wait.advance()
+        request.wait = _KeyWait(self, request, absent_keys, may_pop)
 
     def wait_for_count(self, request: Request, key: str, count: int) -> None:
         self.account.charge(_WAIT_BYTES + len(key))
@@ -88,25 +86,25 @@ class TcpStoreWaits:
 class _KeyWait(Wait):
     """Over once each key has been seen, even if one was deleted again. It is filed under the one that it needs next."""
 
-    __slots__ = ("_description", "_keys", "_may_pop", "_next_key", "_since", "_unseen", "_waits", "request")
+    __slots__ = ("_description", "_keys", "_may_pop", "_next_key", "_since", "_waits", "request")
 
     def __init__(self, waits: TcpStoreWaits, request: Request, keys: Sequence[str], may_pop: bool) -> None:
         self._waits = waits
-        self._keys = waits.names.hold(self, keys, _WAIT_BYTES)
+        self._keys = waits.names.hold(self, keys, _WAIT_BYTES, waits.store.values)
         self._since = waits.names.clock
-        self._unseen = filterfalse(waits.store.values.__contains__, reversed(self._keys))
         self._may_pop = may_pop
-        self._description: tuple[object, str] = None, ""
+        self._description = -1, ""
         self.request = request
+        self._file_under(keys[-1])
 
     def advance(self) -> None:
-        missing = next(filter(self._is_missing, self._unseen), None)
-        if missing is None:
+        """The key under which it was filed has been seen."""
+        absent = self._waits.names.absent_among(self) if len(self._keys) > 1 else ()
+        if (missing := next(filter(self._is_unseen, absent), None)) is not None:
+            self._file_under(missing)
+        else:
             self._waits.names.release(self, self._keys, _WAIT_BYTES)
             self.request.answer(READY_REPLY)
-        else:
-            self._next_key = missing
-            self._neighbours()[self] = None
 
     def withdraw(self, request: Request) -> None:
         self.unfile()
@@ -117,13 +115,16 @@ class _KeyWait(Wait):
         self._waits.forget_if_empty(self._next_key)
 
     def describe(self) -> str:
-        if self._description[0] != (version := self._waits.store.version):
-            missing = [key for key in dict.fromkeys(self._keys) if key == self._next_key or self._is_missing(key)]
-            self._description = version, _describe(missing)
+        if self._description[0] != (clock := self._waits.names.clock):
+            self._description = clock, _describe(list(filter(self._is_unseen, dict.fromkeys(self._keys))))
         return self._description[1]
 
-    def _is_missing(self, key: str) -> bool:
-        return len(self._keys) == 1 or self._waits.names.written_at[key] < self._since
+    def _is_unseen(self, key: str) -> bool:
+        return len(self._keys) == 1 or self._waits.names.written_at[key] <= self._since
+
+    def _file_under(self, key: str) -> None:
+        self._next_key = key
+        self._neighbours()[self] = None
 
     def _neighbours(self) -> dict[_KeyWait, None]:
         waiters = self._waits.waiters_of(self._next_key)

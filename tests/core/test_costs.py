@@ -175,6 +175,18 @@ def waits_for_everyones_key(world, size):
     assert all(pending.done for pending in waiting)
 
 
+def the_write_that_ends_waits_that_all_differ(world, size):
+    members = world.group(size)
+    keys = [f"key{rank}" for rank in range(size)]
+    waiting = [
+        member.on_group("wait", [*keys[:rank], *keys[rank + 1 :], "last"]) for rank, member in enumerate(members)
+    ]
+    members[0].on_group("multi_set", keys, [b""] * size)
+    yield
+    members[0].on_group("set", "last", b"")
+    assert all(pending.done for pending in waiting)
+
+
 def a_failure_that_all_report_at_length(world, size):
     members = world.group(size, max_restarts=0)
     yield
@@ -224,6 +236,7 @@ CASES = [
     pops_that_wait,
     counts_that_all_differ,
     waits_for_everyones_key,
+    the_write_that_ends_waits_that_all_differ,
     a_failure_that_all_report_at_length,
     half_die_together,
     pages_of_members,

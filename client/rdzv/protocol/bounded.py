@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import islice
 from typing import Any
 
 import msgpack
@@ -40,7 +41,9 @@ class BoundedDecoder:
         if self._items_left < 0:
             raise ValueError("too many items")
         if depth == _REQUEST_DEPTH_MAX:
-            return [unpacker.unpack() for _ in range(count)]
+            if len(items := list(islice(unpacker, count))) < count:
+                raise ValueError("the frame ends within a list")
+            return items
         return [self._next(depth + 1) for _ in range(count) if not self._cut_short]
 
 
