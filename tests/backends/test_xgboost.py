@@ -43,16 +43,31 @@ SUMMING_MEMBER = """
             print(cause.kind, cause.rank, collective.allreduce(np.ones(1), collective.Op.SUM))
 """
 
+# XGBoost's thread for sockets gives way to its caller whenever it wakes that. So the caller always wins the race that
+# follows an orderly close of a connection, which it otherwise does a few times in a hundred.
 LISTENING_MEMBER = """
-    import rdzv, sys
-    from xgboost import collective
+    import ctypes, os, psutil, rdzv, sys
+    from xgboost.core import _LIB, _check_call
     from rdzv.handoff.xgboost import communicator
 
-    group = rdzv.join("job", size=3, rank=int(sys.argv[1]), ttl=5)
+    rank, root = map(int, sys.argv[1:])
+    group = rdzv.join("job", size=3, rank=rank, ttl=5)
     try:
         with communicator(group, timeout=float("inf")):
+            (loop,) = [
+                thread.id for thread in psutil.Process().threads()
+                if open(f"/proc/self/task/{thread.id}/comm").read().endswith(">lw\\n")
+            ]
+            core = [min(os.sched_getaffinity(0))]
+            os.sched_setaffinity(0, core)
+            os.sched_setaffinity(loop, core)
+            os.sched_setscheduler(loop, os.SCHED_IDLE, os.sched_param(0))
             print("entered")
-            collective.broadcast(input() if group.rank == 1 else None, 1)
+            if rank == root:
+                input()
+            # It has a single step, as at the end of any collective, so no later one can notice the error.
+            _check_call(_LIB.XGCommunicatorBroadcast(ctypes.create_string_buffer(8), ctypes.c_size_t(8), root))
+            print("returned with no data")
     except ValueError:  # XGBoostError
         (cause,) = group.history()
         print("released after rank", cause.rank, cause.kind)
@@ -116,13 +131,43 @@ def test_survivors_rejoin_and_go_on_after_a_kill(processes, victim):
         assert member.succeeds().endswith(f"died {victim} [2.]\n")
 
 
-def test_members_that_wait_for_a_frozen_peer_are_released_with_no_timeout(processes):
-    """Either will do, since about one in a hundred stays in XGBoost after any error: see docs/xgboost.md."""
-    members = [processes.python(LISTENING_MEMBER, rank) for rank in range(3)]
+@pytest.mark.parametrize("victim", [0, 1], ids=["with the tracker", "another"])
+@pytest.mark.parametrize("end", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_every_member_that_waits_for_a_lost_peer_is_released_with_no_timeout(processes, end, victim):
+    members = [processes.python(LISTENING_MEMBER, rank, victim) for rank in range(3)]
     for member in members:
         member.expect("entered")
-    members.pop(1).signal(signal.SIGSTOP)
-    wait_until(lambda: any("released after rank 1 died" in member.stdout for member in members))
+    members.pop(victim).signal(end)
+    assert [member.succeeds().partition("entered\n")[2] for member in members] == [
+        f"released after rank {victim} died\n"
+    ] * 2
+
+
+def test_a_member_that_leaves_while_others_are_in_a_collective_is_the_cause():
+    def member(group):
+        expected = rdzv.GroupFailed if group.rank == 1 else XGBoostError
+        with pytest.raises(expected), communicator(group, timeout=float("inf")):  # noqa: PT012
+            if group.rank != 1:
+                total(1)
+        (cause,) = group.history()
+        group.leave()
+        return cause.rank, cause.reason
+
+    assert on_each(join_all(3), member) == [(1, "it left XGBoost's communicator while others were in a collective")] * 3
+
+
+def test_a_member_that_leaves_first_takes_nothing_from_one_that_has_still_to_read(server):
+    sent = threading.Event()
+
+    def work(group):
+        if group.rank == 1:
+            assert sent.wait(PATIENCE)
+            wait_until(lambda: parked(server) == 1)
+        received = collective.broadcast("last word" if group.rank == 0 else None, 0)
+        sent.set()
+        return received
+
+    assert in_communicators(join_all(2), work) == ["last word"] * 2
 
 
 def test_a_failure_cuts_no_connection_that_is_not_xgboosts(monkeypatch):

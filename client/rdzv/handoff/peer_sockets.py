@@ -1,47 +1,111 @@
-"""Finds the connections that a library has made between the members, so that they can be cut when the group fails.
+"""Finds the connections that a library has made between the members, so that they can be reset when the group fails.
 
 That ends every wait on them. The library does not say which they are. So each member notes the sockets that were opened
 meanwhile, by any thread, and keeps those whose other end is among some member's too.
+
+These connections only ever end in a reset, never in an orderly close. XGBoost 3.2 learns of a reset from `poll`, and
+handles that well. It learns of a close from `recv`, and then wakes its caller before it has stored the error. So that
+collective may return without its data, and the next one waits for a thread that has stopped, past every timeout.
 """
 
 from __future__ import annotations
 
+import ctypes
 import os
 import socket
 import stat
-from contextlib import suppress
+import struct
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 import rdzv
 from rdzv.handoff.lifetime import on_group_failed
 
 Ports = tuple[int, int]  # a connection's own, and its peer's
 
+_CHECK_SECONDS = 0.25
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # SO_LINGER, with no time to linger
+_SO_PEERNAME = 28  # unlike getpeername, it also answers while the connection is being made
+_libc = ctypes.CDLL(None)
+
 
 class PeerSockets:
-    """Make it just before the library connects, and call `find` just after, on every member."""
+    """Make it just before the library connects, and call `find` just after, on every member.
 
-    def __init__(self) -> None:
+    `tracker` is the address of the library's own server, to which it connects again when it shuts down.
+    """
+
+    def __init__(self, group: rdzv.Group, tracker: tuple[str, int]) -> None:
+        self._group = group
+        self._tracker = tracker
         self._older = set(_sockets_by_inode())
         self._theirs: list[tuple[int, int]] = []  # inodes and descriptors
+        self._closed = threading.Event()
+        on_group_failed(group, self._release_library)
 
-    def find(self, group: rdzv.Group, timeout: float) -> None:
+    def find(self, timeout: float) -> None:
         opened: dict[tuple[int, int], Ports] = {}
-        for inode, descriptor in _sockets_by_inode().items():
-            if inode not in self._older:
-                with suppress(OSError), _copy_of(inode, descriptor) as copy:
-                    opened[inode, descriptor] = copy.getsockname()[1], copy.getpeername()[1]
-        gathered = group.all_gather(list(opened.values()), timeout=timeout)
+        for each in self._opened():
+            with suppress(OSError), _copy_of(*each) as copy:
+                opened[each] = copy.getsockname()[1], copy.getpeername()[1]
+        gathered = self._group.all_gather(list(opened.values()), timeout=timeout)
         other_ends = {(peer, own) for of_member in gathered for own, peer in of_member}
         self._theirs = [each for each, ports in opened.items() if ports in other_ends]
-        on_group_failed(group, self._cut)
+        # The kernel then resets them for a process that is killed. Nobody uses them until all have seen to that.
+        _apply(lambda copy: copy.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE), self._theirs)
+        self._group.barrier("rdzv.handoff.peer_sockets", timeout=timeout)
+
+    @contextmanager
+    def on_unread_data(self, callback: Callable[[], object]) -> Iterator[None]:
+        """Inside, `callback` is called once, on another thread, if a peer has sent what the library has not read."""
+        left = threading.Event()
+
+        def watch() -> None:
+            while not left.wait(_CHECK_SECONDS):
+                if any(_apply(lambda copy: copy.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT), self._theirs)):
+                    callback()
+                    return
+
+        threading.Thread(target=watch, name="rdzv-unread", daemon=True).start()
+        try:
+            yield
+        finally:
+            left.set()
 
     def close(self) -> None:
         self._theirs = []
+        self._closed.set()
 
-    def _cut(self, failure: rdzv.GroupFailed) -> None:
-        for inode, descriptor in self._theirs:
-            with suppress(OSError), _copy_of(inode, descriptor) as copy:
-                copy.shutdown(socket.SHUT_RDWR)
+    def _opened(self) -> list[tuple[int, int]]:
+        return [(inode, descriptor) for inode, descriptor in _sockets_by_inode().items() if inode not in self._older]
+
+    def _release_library(self, failure: rdzv.GroupFailed) -> None:
+        _apply(_reset, self._theirs)
+        while not self._closed.wait(_CHECK_SECONDS):  # the tracker may be frozen, or its host cut off
+            _apply(self._shut_if_to_tracker, self._opened())
+
+    def _shut_if_to_tracker(self, connection: socket.socket) -> None:
+        size, host = (16, slice(4, 8)) if connection.family == socket.AF_INET else (28, slice(8, 24))
+        peer = connection.getsockopt(socket.SOL_SOCKET, _SO_PEERNAME, size)
+        if (socket.inet_ntop(connection.family, peer[host]), int.from_bytes(peer[2:4], "big")) == self._tracker:
+            connection.shutdown(socket.SHUT_RDWR)
+
+
+def _reset(connection: socket.socket) -> None:
+    """On Linux, connecting to no address resets both ends and leaves the descriptor open. Python has no call for it."""
+    no_address = bytes(16)
+    if _libc.connect(connection.fileno(), no_address, len(no_address)) != 0:
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+def _apply(action: Callable[[socket.socket], object], sockets: Iterable[tuple[int, int]]) -> list[object]:
+    """Returns the results of those that are still open and raise nothing."""
+    results = []
+    for each in sockets:
+        with suppress(OSError), _copy_of(*each) as copy:
+            results.append(action(copy))
+    return results
 
 
 def _sockets_by_inode() -> dict[int, int]:

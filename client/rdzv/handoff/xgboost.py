@@ -5,7 +5,8 @@ from __future__ import annotations
 import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import rdzv
@@ -43,23 +44,28 @@ def communicator(group: rdzv.Group, *, timeout: Duration | None = None) -> Itera
     with ExitStack() as teardown:
         try:
             tracker = teardown.enter_context(_Tracker(group, whole_seconds(limit))) if group.rank == 0 else None
+            address = group.broadcast(tracker.address if tracker else None, timeout=limit)
             context = collective.CommunicatorContext(
-                **group.broadcast(tracker.address if tracker else None, timeout=limit),
+                **address,
                 dmlc_task_id=str(group.rank).zfill(len(str(group.size))),  # the tracker sorts them as text
                 dmlc_timeout=whole_seconds(limit),
                 dmlc_retry=1,  # the tracker is listening already, or is gone for good
             )
-            sockets = teardown.enter_context(closing(PeerSockets()))
+            sockets = PeerSockets(group, (address["dmlc_tracker_uri"], address["dmlc_tracker_port"]))
+            teardown.callback(sockets.close)
             collective.init(**context.args)
             teardown.callback(_finalize)
             if tracker:
                 tracker.all_connected = True
-            sockets.find(group, limit)  # else a frozen peer would hold all others until XGBoost's timeout
+            sockets.find(limit)  # else a frozen peer would hold all others until XGBoost's timeout
             check_place("XGBoost", collective.get_rank(), collective.get_world_size(), group)
             yield
         except Exception as error:
             _report(group, error)  # while the connections stand, or a peer's echo would become the first cause
             raise
+        # Finalizing resets the connections, which would lose what a slower member has still to read.
+        with sockets.on_unread_data(partial(_report_early_exit, group)):
+            group.barrier("rdzv.handoff.xgboost.leave", timeout=limit)
         _finalize()
         group.barrier("rdzv.handoff.xgboost", timeout=limit)  # each member needs the tracker to finalize
 
@@ -73,6 +79,11 @@ def _finalize() -> None:
 def _report(group: rdzv.Group, error: Exception) -> None:
     with suppress(rdzv.Error):
         group.abort(describe_exception(error), kind="raised", detail=format_traceback(error), timeout=CAUSE_SECONDS)
+
+
+def _report_early_exit(group: rdzv.Group) -> None:
+    with suppress(rdzv.Error):
+        group.abort("it left XGBoost's communicator while others were in a collective", timeout=CAUSE_SECONDS)
 
 
 class _Tracker:
