@@ -6,11 +6,14 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
+import psutil
+
 from rdzv.protocol.tcpstore import NOT_READY, Command
 from rdzv.session.calls import Call
 from rdzv.session.place import Place
 from rdzv.session.tunnel import Tunnel
 from rendezvous.agent.relay_connection import RelayConnection
+from rendezvous.agent.relay_rounds import History
 from rendezvous.server.system import largest_backlog
 
 HOST = "127.0.0.1"
@@ -27,6 +30,7 @@ class Relay:
     def __init__(self, group: Place, complain: Callable[[str], object]) -> None:
         self.complain = complain
         self.connections: set[RelayConnection] = set()
+        self.histories: dict[psutil.Process, History] = {}
         self._tunnel = Tunnel(group)
         self._loop = asyncio.get_running_loop()
         self._watch: Call | None = None  # waits at the server for the polled key, which is absent until then

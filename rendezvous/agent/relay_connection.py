@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, cast
 from rdzv.protocol.errors import Error, GroupFailed, LimitError
 from rdzv.protocol.tcpstore import NOT_READY, WAIT_CANCELLED, WAITS_MAX, Command, CommandReader
 from rdzv.session.calls import Call
+from rendezvous.agent.relay_rounds import RoundKeys
 from rendezvous.core.limits import Limits
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ class RelayConnection(asyncio.Protocol):
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
         self._reader = CommandReader(Limits().tcpstore_bounds)
+        self._round_keys = RoundKeys(relay.histories)
         self._state = _State.OPEN
         self._writes: dict[Call, int] = {}  # with their bytes
         self._waits: set[Call] = set()
@@ -104,7 +106,7 @@ class RelayConnection(asyncio.Protocol):
                 if command is None:
                     self._on_input_used_up()
                     return
-                self._obey(command)
+                self._obey(self._round_keys.rewrite(command))
         except Error as error:
             self._refuse(error)
         if self._unread_bytes > _UNREAD_BYTES_MAX and not self.transport.is_closing():

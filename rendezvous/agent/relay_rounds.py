@@ -1,0 +1,103 @@
+"""Keeps apart the addresses of each round, for workers that destroy their default process group and make it again.
+
+With `env://`, gloo and NCCL publish their addresses under the same keys in every round, so a rank that is ahead would
+read those of the last. Nothing that the stock client sends names a round, but there is enough to count them:
+
+- Every connection starts with a ping that holds the process's id.
+- Each `init_process_group` opens a new connection, and adds 1 to `init/` on it. A clone of its store does not.
+- gloo's keys end in `//cpu//0/RANK`. NCCL's end in `//cuda//` and a communicator's number or a pair of ranks.
+
+A process begins its next round when a new `init_process_group` comes back to keys that it has used in this round.
+The peers that it met there do the same, so they agree with no message. From the second round on, those keys get
+a prefix. All other keys, and all keys of a process that never comes back to any, are left as they are.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import psutil
+
+from rdzv.protocol.tcpstore import Command
+
+# An exchange is what one communicator needs: a key for each rank with gloo, and a single key with NCCL.
+_ADDRESS_KEY = re.compile(
+    rb"""
+    (?P<exchange>
+        /default_pg/ (?:[^/]+//)+  # the names of the default group and of any subgroup
+        (?: cpu | cuda | xpu | [0-9a-f]{40} | [^/]+:split:[^/]+ ) //  # a device, or the name of a group made by a split
+        (?: pg_wrapper:[^/]+/ )?  # the extra gloo group of TORCH_DISTRIBUTED_DEBUG=DETAIL
+        (?: \d+ | \d+:\d+ | UniqueNCCLID:\d+ )
+    )
+    (?P<rank> /\d+ )?
+    """,
+    re.VERBOSE,
+)
+
+
+@dataclass
+class _Init:
+    """One call of `init_process_group`, by exchange."""
+
+    rounds: dict[bytes, int] = field(default_factory=dict)
+    first_keys: dict[bytes, bytes] = field(default_factory=dict)
+
+
+@dataclass
+class History:
+    """The rounds of one process."""
+
+    round: int = 1
+    used: set[bytes] = field(default_factory=set)  # the exchanges of this round
+    latest: _Init = field(default_factory=_Init)
+
+
+class RoundKeys:
+    """Rewrites the commands of one connection. `histories` is shared by all connections to a relay."""
+
+    def __init__(self, histories: dict[psutil.Process, History]) -> None:
+        self._histories = histories
+        self._pid = 0
+        self._is_clone = True
+        self._found: tuple[History, _Init] | None = None
+
+    def rewrite(self, command: Command) -> Command:
+        if command.name == "ping":
+            self._pid = int.from_bytes(command.values[0], sys.byteorder)
+        elif command.name == "add" and command.keys == [b"init/"]:
+            self._is_clone = False
+        return command._replace(keys=list(map(self._rewrite_key, command.keys)))
+
+    def _rewrite_key(self, key: bytes) -> bytes:
+        match = _ADDRESS_KEY.fullmatch(key)
+        if match is None:
+            return key
+        history, init = self._found = self._found or self._find_init()
+        exchange = match["exchange"]
+        if exchange not in init.rounds:
+            if exchange in history.used:
+                history.round += 1
+                history.used.clear()
+            init.rounds[exchange] = history.round
+        number = init.rounds[exchange]
+        # A gloo group of one does not count, since the other processes may have made none.
+        has_peers = match["rank"] is None or init.first_keys.setdefault(exchange, key) != key
+        if has_peers and number == history.round:
+            history.used.add(exchange)
+        return key if number == 1 else b"/round%d%b" % (number, key)
+
+    def _find_init(self) -> tuple[History, _Init]:
+        """Only once an address is asked for, since a program's own `TCPStore` adds to `init/` too."""
+        history = History()
+        with suppress(psutil.Error, OverflowError):
+            process = psutil.Process(self._pid)
+            # Workers in containers of their own may all have one id, which here is some other process's.
+            if any(parent.pid == os.getpid() for parent in process.parents()):
+                history = self._histories.setdefault(process, history)
+        if not self._is_clone:
+            history.latest = _Init()
+        return history, history.latest
