@@ -43,16 +43,16 @@ class Relay:
         self.port = self._listener.sockets[0].getsockname()[1]
 
     async def stop(self, *, drain: bool = False) -> None:
-        """With `drain`, the last writes of workers that have exited first reach the server."""
+        """With `drain`, the last writes of workers that have exited still reach the server, however late."""
         self._listener.close()
-        if drain and self.connections:
+        if not drain:
+            for connection in list(self.connections):
+                connection.close()
+        elif self.connections:  # each closes by itself after its last write
             self._idle.clear()
             waiting = asyncio.ensure_future(self._idle.wait())
             await asyncio.wait([waiting], timeout=_DRAIN_SECONDS)
-            if waiting.cancel():
-                self.complain("the relay is closing before the server has taken the workers' last writes")
-        for connection in list(self.connections):
-            connection.close()
+            waiting.cancel()
         self._stop_watching()
 
     def forget(self, connection: RelayConnection) -> None:

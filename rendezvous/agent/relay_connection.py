@@ -11,7 +11,7 @@ import asyncio
 from enum import Enum, auto
 from typing import TYPE_CHECKING, cast
 
-from rdzv.protocol.errors import Error, GroupFailed, LimitError
+from rdzv.protocol.errors import Error, GroupFailed, JobClosed, LimitError
 from rdzv.protocol.tcpstore import NOT_READY, WAIT_CANCELLED, WAITS_MAX, Command, CommandReader
 from rdzv.session.calls import Call
 from rendezvous.agent.relay_rounds import RoundKeys
@@ -151,6 +151,6 @@ class RelayConnection(asyncio.Protocol):
             self.transport.write(data)
 
     def _refuse(self, error: Error) -> None:
-        if not isinstance(error, GroupFailed):  # the agent tells of that itself
+        if not isinstance(error, (GroupFailed, JobClosed)):  # the agent tells of those itself
             self._relay.complain(f"the relay closed a worker's connection: {error}")
         self.close()

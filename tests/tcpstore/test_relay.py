@@ -1,5 +1,6 @@
 """An agent's relay."""
 
+import asyncio
 import random
 import signal
 from datetime import timedelta
@@ -9,10 +10,11 @@ import torch.distributed as dist
 
 import rdzv
 from rdzv.handoff.torchrun.relay_thread import RelayThread
+from rendezvous.agent.relay import Relay
 from tests.support.gangs import GLOO_WORKER, cause, finish, reduced
 from tests.support.processes import python
-from tests.support.tcpstore import stock_client
-from tests.support.waiting import in_background, join_all, on_each, parked, peek, wait_until
+from tests.support.tcpstore import APPEND, SET, RawClient, stock_client
+from tests.support.waiting import in_background, join_all, on_each, parked, peek, until, wait_until
 
 
 @pytest.fixture
@@ -77,6 +79,25 @@ def test_a_workers_timeout_holds_while_the_server_is_frozen(daemon, relayed):
         store.wait(["k"], timedelta(milliseconds=50))
     daemon.signal(signal.SIGCONT)
     assert store.add("n", 1) == 1
+
+
+async def test_the_last_writes_of_a_finished_host_arrive_though_the_server_was_frozen(daemon, monkeypatch):
+    monkeypatch.setattr("rendezvous.agent.relay._DRAIN_SECONDS", 0)
+    finished, running = join_all(2)
+    relay = Relay(finished, pytest.fail)
+    await relay.start()
+    daemon.signal(signal.SIGSTOP)
+    with RawClient(relay.port) as worker:
+        await until(lambda: relay.connections)
+        for _ in range(500):
+            worker.send(APPEND, b"log", b"x")
+        worker.send(SET, b"done", b"")
+    await relay.stop(drain=True)
+    daemon.signal(signal.SIGCONT)
+    await asyncio.to_thread(running.store.wait, "done")
+    assert running.store.get("log") == b"x" * 500
+    await until(lambda: not relay.connections)
+    on_each([finished, running], lambda group: group.close())
 
 
 def test_the_end_of_the_generation_ends_a_wait_and_the_next_starts_empty(server, relayed):
