@@ -92,6 +92,50 @@ def test_a_lost_peer_breaks_the_exit_barrier_and_that_is_no_success(torchrun, fa
     assert re.search("the job did not: .* on node1. died", early.stderr.splitlines()[-1])
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
+def test_with_no_server_an_agent_whose_workers_succeeded_says_so_and_gives_up(torchrun, daemon, processes, fault):
+    agent = torchrun(0, 1, f"--rdzv-endpoint={daemon.endpoint}", conf=",finish_timeout=1", worker=UNTIL_FINISH)
+    agent.expect("running")
+    daemon.signal(fault)
+    (processes.folder / "finish").touch()
+    assert agent.wait() == 1
+    assert "the workers here have succeeded, but no server answers: waiting up to 1 s" in agent.stderr
+    assert re.search("outcome is unknown: no rdzv server answered for 1 s", agent.stderr.splitlines()[-1])
+
+
+@pytest.mark.long
+def test_the_wait_for_a_live_peer_outlasts_the_limit_on_the_wait_for_a_server(torchrun, processes):
+    early = torchrun(0, 2, conf=",finish_timeout=1.5", worker=["true"])
+    late = torchrun(1, 2, worker=UNTIL_FINISH)
+    wait_until(lambda: early.stderr.count("waiting in the exit barrier") == 2)  # which takes 4 s
+    assert finish(processes, [early, late])
+
+
+@pytest.mark.long
+def test_an_agent_in_the_exit_barrier_succeeds_when_the_server_is_back_in_time(torchrun, daemon, processes):
+    agent = torchrun(0, 1, f"--rdzv-endpoint={daemon.endpoint}", worker=UNTIL_FINISH)
+    agent.expect("running")
+    daemon.signal(signal.SIGSTOP)
+    (processes.folder / "finish").touch()
+    agent.expect("no server answers: waiting up to 300 s", "stderr")
+    daemon.signal(signal.SIGCONT)
+    agent.succeeds()
+
+
+@pytest.mark.long
+def test_workers_of_two_launches_inside_one_outer_job_join_groups_of_their_own(torchrun, server, monkeypatch):
+    for name, value in {"RDZV_ENDPOINT": server.endpoint, "RDZV_JOB": "outer", "RDZV_GENERATION": "1"}.items():
+        monkeypatch.setenv(name, value)
+    worker = python("""
+        import rdzv
+        with rdzv.join() as group:
+            print(group.job)
+    """)
+    agents = [torchrun(0, 1, job=job, worker=worker) for job in ("one", "two")]
+    assert [agent.succeeds() for agent in agents] == ["torchrun-one\n", "torchrun-two\n"]
+
+
 def test_when_a_node_never_arrives_the_others_say_who_did(torchrun, server):
     torchrun(0, 3)
     wait_until(lambda: parked(server) == 1)

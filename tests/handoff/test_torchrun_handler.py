@@ -100,8 +100,9 @@ def test_c10ds_keys_are_understood(caplog, tmp_path):
 @pytest.mark.parametrize(
     ("options", "advice"),
     [
-        ({"job": "none"}, "give every agent the same --rdzv-id"),
+        ({"job": "none", "nodes": (1, 2)}, "give every agent the same --rdzv-id"),
         ({"join_timeout": "soon"}, "--rdzv-conf join_timeout: 'soon' is not a number of seconds"),
+        ({"finish_timeout": "0"}, "--rdzv-conf finish_timeout: it must be above 0"),
         ({"store": "etcd"}, "not rank0 or relay"),
         ({"token_file": "absent"}, "cannot read the token file absent"),
         ({"endpoint": "host:0"}, "port must be a number from 1"),
@@ -110,6 +111,23 @@ def test_c10ds_keys_are_understood(caplog, tmp_path):
 def test_a_mistake_shows_before_anything_starts(options, advice):
     with pytest.raises(ValueError, match=advice):
         handler(**options)
+
+
+@pytest.mark.parametrize("variables", [{}, {"SLURM_JOB_ID": "7"}, {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0"}], ids=str)
+def test_launches_on_one_host_with_no_id_never_meet(server, variables):
+    os.environ.update(variables | {"RDZV_JOB": "outer", "RDZV_GENERATION": "3", "TORCHELASTIC_RUN_ID": "outer"})
+    handlers = [handler(job="none") for _ in range(2)]
+    assert on_each(handlers, lambda own: own.next_rendezvous().rank) == [0, 0]
+    assert len({"outer", *(own.get_run_id() for own in handlers)}) == 3
+    on_each(handlers, lambda own: own.shutdown())
+
+
+@pytest.mark.parametrize("under_a_script", [False, True])
+def test_the_hosts_of_a_slurm_step_need_no_id_and_are_warned_if_it_may_hold_other_launches(caplog, under_a_script):
+    task = os.getppid() if under_a_script else os.getpid()
+    os.environ.update(SLURM_JOB_ID="7", SLURM_STEP_ID="0", SLURM_TASK_PID=str(task))
+    assert handler((2, 2), "none").get_run_id() == "slurm-7.0"
+    assert ("another launch beside this one must have an id" in caplog.text) == under_a_script
 
 
 def test_no_server_is_torchruns_connection_error():

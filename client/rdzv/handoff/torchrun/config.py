@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,12 @@ def _store_mode(text: str) -> str:
     if text.lower() not in ("rank0", "relay"):
         raise ValueError(f"{text!r} is not rank0 or relay")
     return text.lower()
+
+
+def _positive_seconds(text: str) -> float:
+    if not (number := parse_seconds(text)):
+        raise ValueError("it must be above 0, or 'inf' for no limit")
+    return number
 
 
 def _count(text: str) -> int:
@@ -58,6 +65,7 @@ KEYS: dict[str, tuple[Callable[[str], object], str | None]] = {
     "rejoin_timeout": (parse_seconds, "rejoin_timeout"),
     "server_timeout": (parse_seconds, "server_timeout"),
     "exit_timeout": (parse_seconds, "exit_timeout"),
+    "finish_timeout": (_positive_seconds, None),
 }
 
 
@@ -67,6 +75,7 @@ class Config:
     relay: bool
     read_timeout: float
     close_timeout: float
+    finish_timeout: float
 
 
 def read_config(parameters: RendezvousParameters) -> Config:
@@ -75,7 +84,7 @@ def read_config(parameters: RendezvousParameters) -> Config:
         log.warning("rdzv: is_host has no effect: no agent hosts the rendezvous, so start rdzv-server at the endpoint")
     store = given.get("store", "rank0")
     joining = {
-        "job": _job(parameters.run_id),
+        "job": _job(parameters.run_id, parameters.max_nodes),
         "size": (parameters.min_nodes, parameters.max_nodes),
         "endpoint": (parameters.endpoint or "").strip() or None,
         "address": parameters.local_addr or None,
@@ -87,7 +96,13 @@ def read_config(parameters: RendezvousParameters) -> Config:
     joining |= {argument: value for key, value in given.items() if (argument := KEYS[key][1])}
     if any(files := Tls(*map(given.get, ("tls_ca", "tls_cert", "tls_key")))):
         joining["tls"] = files
-    return Config(joining, store == "relay", given.get("read_timeout", math.inf), given.get("close_timeout", 30))
+    return Config(
+        joining,
+        relay=store == "relay",
+        read_timeout=given.get("read_timeout", math.inf),
+        close_timeout=given.get("close_timeout", 30),
+        finish_timeout=given.get("finish_timeout", 300),
+    )
 
 
 def _read_keys(config: dict[str, Any]) -> dict[str, Any]:
@@ -107,9 +122,15 @@ def _read_keys(config: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _job(run_id: str) -> str:
+def _job(run_id: str, max_nodes: int) -> str:
     """torchrun's default id is `none`, under which two jobs on one server would meet."""
-    job = run_id.strip() if run_id.strip() not in ("", "none") else launchers.slurm_job_name()
+    if run_id.strip() not in ("", "none"):
+        return run_id.strip()
+    job = launchers.slurm_job_name()
+    if max_nodes == 1:  # it has nobody to meet, and other launches may have the same Slurm job and step
+        return f"{job or 'torchrun'}-{os.urandom(6).hex()}"
     if job is None:
         raise ValueError("the job has no name: give every agent the same --rdzv-id, and no other job that one")
+    if os.environ.get("SLURM_TASK_PID") != str(os.getpid()):  # a script has started us, and may start others too
+        log.warning("rdzv: with no --rdzv-id the job is %r, so another launch beside this one must have an id", job)
     return job

@@ -14,6 +14,7 @@ import rdzv
 from rdzv.handoff.torch.store import as_timedelta, prefer_batched_reads
 from rdzv.handoff.torchrun.agent_store import AgentStore
 from rdzv.handoff.torchrun.config import log, read_config
+from rdzv.handoff.torchrun.exit_barrier import pass_exit_barrier
 from rdzv.handoff.torchrun.relay_thread import RelayThread
 from rdzv.session.application import Application
 
@@ -100,16 +101,23 @@ class Handler(api.RendezvousHandler):
             self._group.leave()
         broken_exit, self._broken_exit = self._broken_exit, None
         if broken_exit is not None and sys.exc_info()[1] is None:  # torchrun logged it, and would now exit with 0
-            raise api.RendezvousError(f"the workers here succeeded, but the job did not: {broken_exit}")
+            is_unknown = isinstance(broken_exit, (rdzv.Unavailable, rdzv.StateLost))
+            outcome = "the job's outcome is unknown" if is_unknown else "the job did not"
+            raise api.RendezvousError(f"the workers here succeeded, but {outcome}: {broken_exit}")
         return True
 
     def _next_group(self) -> rdzv.Group:
         if self._group is None:
-            os.environ.pop("RDZV_GENERATION", None)  # an agent is nobody's worker
+            self._forget_outer_launch()
             return rdzv.join(**self._config.joining, on_wait=_say)
         if self._ending is None:
             self._group.abort("a worker failed, as torchrun's log on that host tells", kind="raised")
         return self._group.rejoin()
+
+    def _forget_outer_launch(self) -> None:
+        """An agent is nobody's worker. Nor may a bare join of its workers land in the job of the agent above it."""
+        if os.environ.pop("RDZV_GENERATION", "").strip() and os.environ.get("RDZV_JOB", "").strip() != self._job:
+            os.environ.pop("RDZV_JOB", None)
 
     def _on_failure(self, group: rdzv.Group, error: rdzv.Error) -> None:
         if self._group is group:
@@ -127,9 +135,8 @@ class Handler(api.RendezvousHandler):
     def _pass_exit_barrier(self) -> None:
         assert self._group is not None
         self._workers_running = False
-        self._stop_relay(drain=True)
-        try:
-            self._group.close()
+        try:  # the relay stays until shutdown, since the workers' last writes may still be on their way
+            pass_exit_barrier(self._group, self._config.finish_timeout, _say)
         except rdzv.Error as error:
             self._broken_exit = error
             raise
@@ -141,10 +148,10 @@ class Handler(api.RendezvousHandler):
             with suppress(rdzv.Error):
                 self._group.abort(reason, final=True, kind="raised", timeout=self._config.close_timeout)
 
-    def _stop_relay(self, *, drain: bool = False) -> None:
+    def _stop_relay(self) -> None:
         relay, self._relay = self._relay, None
         if relay is not None:
-            relay.stop(drain=drain)
+            relay.stop()
 
     def _set_workers_variables(self, group: rdzv.Group) -> None:
         """torchrun has no other way for a handler to reach the workers."""

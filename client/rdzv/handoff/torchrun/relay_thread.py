@@ -13,13 +13,13 @@ import rdzv
 class RelayThread:
     def __init__(self, group: rdzv.Group, complain: Callable[[str], object]) -> None:
         self._started: Future[tuple[str, int]] = Future()
-        self._drain: Future[bool] = Future()
+        self._stopping: Future[None] = Future()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._serve(group, complain)), daemon=True)
         self._thread.start()
         self.address = self._started.result()
 
-    def stop(self, *, drain: bool = False) -> None:
-        self._drain.set_result(drain)
+    def stop(self) -> None:
+        self._stopping.set_result(None)
         self._thread.join()
 
     async def _serve(self, group: rdzv.Group, complain: Callable[[str], object]) -> None:
@@ -32,4 +32,5 @@ class RelayThread:
             self._started.set_exception(error)
             return
         self._started.set_result((HOST, relay.port))
-        await relay.stop(drain=await asyncio.wrap_future(self._drain))
+        await asyncio.wrap_future(self._stopping)
+        await relay.stop()
