@@ -51,10 +51,11 @@ def check_models(results):
         np.testing.assert_allclose(model.inplace_predict(FEATURES), alone.inplace_predict(FEATURES), atol=1e-3)
 
 
-def test_xgboost_finishes_after_workers_are_killed_in_the_middle(tmp_path):
+def test_xgboost_finishes_after_workers_are_killed_in_the_middle(tmp_path, caplog):
     with local_cluster(n_workers=3) as client:
         results = run_gang(client, train, local_partitions(*dask_arrays(100)), tmp_path, size=(2, 3), max_restarts=2)
     assert len(list(tmp_path.glob("gang-*"))) == 2
+    assert not re.search("does not stop|held up a gang", caplog.text)  # no survivor was stuck
     check_models(results)
 
 
@@ -79,6 +80,7 @@ def test_xgboost_finishes_on_a_full_gang_after_a_worker_freezes(tmp_path, caplog
         results = run_gang(client, member, source(*dask_arrays(100)), size=3, ttl=3, stop_grace=0, max_restarts=1)
     assert re.search(r"attempt 1 of 2 .* rank 1 .* died: nothing heard", caplog.text)
     assert len(results) == 3
+    assert set(re.findall(r"was (\w+) and held up a gang", caplog.text)) <= {"frozen"}  # no survivor was stuck
     check_models(results)
 
 
