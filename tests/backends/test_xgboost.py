@@ -215,6 +215,22 @@ def test_a_peer_lost_during_the_start_releases_those_in_the_tracker():
     assert isinstance(starting.exception(PATIENCE), XGBoostError)
 
 
+def test_rank_0_gets_out_though_a_peer_froze_while_it_talked_to_the_tracker(monkeypatch):
+    init, given = collective.init, {}
+    monkeypatch.setattr(collective, "init", lambda **arguments: (given.update(arguments), init(**arguments)))
+
+    def member(group):
+        with pytest.raises((KeyError, XGBoostError)), communicator(group, timeout=float("inf")):  # noqa: PT012
+            if group.rank == 0:
+                silent.connect((given["dmlc_tracker_uri"], given["dmlc_tracker_port"]))
+                raise KeyError
+            total(1)
+        group.leave()
+
+    with socket.socket() as silent:
+        on_each(join_all(2), member)
+
+
 def test_a_peer_that_never_enters_is_named(server):
     host, absent = join_all(2)
     before = listeners()

@@ -27,6 +27,7 @@ __all__ = ["Batches", "communicator"]
 Batch = dict[str, Any]
 
 _STRAGGLER_SECONDS = 1
+_FREE_SECONDS = 3
 _FIELDS_BY_ROW = {"data", "label", "weight", "base_margin", "qid", "label_lower_bound", "label_upper_bound"}
 
 
@@ -117,8 +118,16 @@ class _Tracker:
         if wait:
             with suppress(XGBoostError):  # both calls raise unless every member has finalized
                 rabit.wait_for(_STRAGGLER_SECONDS)
-        with suppress(XGBoostError):
-            rabit.free()
+        # This closes the port at once. It then waits for the tracker's thread, which may have missed that, or may be
+        # held by a frozen member.
+        freeing = threading.Thread(target=_free_tracker, args=(rabit,), name="rdzv-tracker", daemon=True)
+        freeing.start()
+        freeing.join(_FREE_SECONDS)
+
+
+def _free_tracker(rabit: RabitTracker) -> None:
+    with suppress(XGBoostError):
+        rabit.free()
 
 
 class Batches(DataIter):  # type: ignore[misc]
