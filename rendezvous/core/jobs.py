@@ -79,6 +79,11 @@ class Job:
         return self.name != NO_JOB and not (self.is_empty and all(session.only_looks for session in self.sessions))
 
     @property
+    def outcome_for_good(self) -> Reply | None:
+        """No join starts a workers' job afresh once its agents' generation is over."""
+        return self.outcome if self.parent is not None and self.parent.ending_of(self.parent_generation) else None
+
+    @property
     def is_in_use(self) -> bool:
         """Whether closing it would end or free anything."""
         membership = self.membership

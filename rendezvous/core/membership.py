@@ -52,8 +52,8 @@ class Membership:
 
     def join(self, request: Request, terms: Terms, profile: Profile, reason: str | None) -> None:
         session = request.session
-        if session.outcome is not None:
-            request.answer(session.outcome)
+        if outcome := session.outcome or self.job.outcome_for_good:
+            request.answer(outcome)
             return
         if session.candidate is not None:
             raise Conflict("this member is already waiting to join")

@@ -246,3 +246,12 @@ def test_the_cause_says_how_many_went_with_the_first(world, fate, others, restar
             member.ping()
     assert members[0].ending.rank == 50
     assert str(members[0].ending).endswith(f"; {others} at the same time (ranks 51-99)")
+
+
+def test_a_slow_worker_cannot_reopen_the_workers_job_of_a_generation_that_is_over(world):
+    (agent,) = world.group(1)
+    slow = world.peer(workers_of=1)
+    agent.abort(reason="hopeless", final=True)
+    world.advance(1)
+    assert "hopeless" in str(slow.join("worker", 1).error)
+    assert world.peer().send("status", "summary", False, 0, 1).result["state"] == "failed"

@@ -137,3 +137,13 @@ def test_no_server_is_torchruns_connection_error():
     with pytest.raises(RendezvousConnectionError, match="is rdzv-server running there"):
         own.next_rendezvous()
     assert own.shutdown()
+
+
+def test_a_late_host_exits_with_the_outcome_and_an_old_one_runs_again(server, monkeypatch, caplog):
+    monkeypatch.setenv("RDZV_LAUNCH_ID", "run-1")
+    for _ in range(2):
+        agent = IdleAgent(own := handler((1, 2), host="a", last_call_timeout=0), workers=1)
+        assert (agent.run().is_failed(), own.shutdown()) == (False, True)
+    with pytest.raises(SystemExit, match="0"):
+        handler((1, 2), host="b").next_rendezvous()
+    assert "this host came too late" in caplog.text

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -29,7 +30,8 @@ _TORCH_ERRORS: dict[type[rdzv.Error], type[Exception]] = {
 class Handler(api.RendezvousHandler):
     def __init__(self, parameters: api.RendezvousParameters) -> None:
         self._config = read_config(parameters)
-        application = Application(**self._config.joining)  # a mistake shows now, before anything has started
+        with warnings.catch_warnings(record=True):  # The join will give them.
+            application = Application(**self._config.joining)  # a mistake shows now, before anything has started
         self._terms, self._job = application.terms, application.options.job
         self._group: rdzv.Group | None = None
         self._relay: RelayThread | None = None
@@ -109,7 +111,7 @@ class Handler(api.RendezvousHandler):
     def _next_group(self) -> rdzv.Group:
         if self._group is None:
             self._forget_outer_launch()
-            return rdzv.join(**self._config.joining, on_wait=_say)
+            return rdzv.join(**self._config.joining, on_wait=_say, command=sys.argv[1:])
         if self._ending is None:
             self._group.abort("a worker failed, as torchrun's log on that host tells", kind="raised")
         return self._group.rejoin()
@@ -168,7 +170,7 @@ class Handler(api.RendezvousHandler):
             if isinstance(error, rdzv.JobClosed):
                 self._closed = True
                 if not error.failed:  # torchrun's own exception for spares ends in a crash and exit code 1
-                    _say("the job has finished without this host")
+                    _say("; ".join(filter(None, ["the job has finished without this host", error.reason])))
                     raise SystemExit(0) from None
             raise _TORCH_ERRORS.get(type(error), api.RendezvousError)(str(error)) from None
 
