@@ -58,8 +58,8 @@ def _join_launch(request: Request, arguments: list[Any]) -> None:
     if request.session.outcome is not None:  # it had joined, and was away when the job closed
         request.answer(request.session.outcome)
     else:
-        max_size = Terms(*joining[:_TERMS_END]).max_size
-        request.session.job.launches.arrive(Arrival(request, launch, max_size, partial(_join, request, joining)))
+        min_size = Terms(*joining[:_TERMS_END]).smallest
+        request.session.job.launches.arrive(Arrival(request, launch, min_size, partial(_join, request, joining)))
 
 
 def _history(request: Request, arguments: list[Any]) -> None:

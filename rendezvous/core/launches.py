@@ -27,7 +27,7 @@ _ADVICE = "this host came too late for that launch: run the command once more to
 class Arrival(NamedTuple):
     request: Request
     launch: Launch
-    max_size: int
+    min_size: int
     join: Callable[[], None]
 
 
@@ -110,20 +110,19 @@ class Launches(Wait):
 
     def _is_late(self, launch: Launch) -> bool | None:
         """None if nothing tells."""
-        if launch.launch_id is not None and launch.launch_id not in self._launch_ids:
+        has_another_id = launch.launch_id is not None and launch.launch_id not in self._launch_ids
+        if has_another_id or launch.command not in self._commands:
             return False
         if self._context.now - launch.age < self._ended_at:
             return True
         if launch.agent in self.agents:  # it has had its part, so its command was run again
             return False
-        if launch.launch_id is not None:
-            return True
-        return None if launch.command in self._commands else False
+        return True if launch.launch_id is not None else None
 
     def _doubt(self, arrival: Arrival) -> None:
-        """As many new hosts as the last launch had are a new launch. One alone could be late for any."""
+        """Enough new hosts to form the job are a new launch. One alone could be late for any."""
         self._in_doubt[arrival.request], arrival.request.wait = arrival, self
-        if len(self._in_doubt) >= min(max(len(self.agents), 2), arrival.max_size):
+        if len(self._in_doubt) >= max(arrival.min_size, 2):
             self.forget()
         else:
             self._doubt_ends_at = self._context.now + DOUBT_SECONDS

@@ -27,7 +27,7 @@ def outcome(peer):
 
 def test_an_agent_that_was_trying_to_join_before_the_end_is_late(world):
     finish(world)
-    assert outcome(agent(world, "a", age=4, command="another")) == "finished"
+    assert outcome(agent(world, "a", age=4)) == "finished"
 
 
 @pytest.mark.parametrize("restarts", [False, True])
@@ -56,12 +56,21 @@ def test_a_new_host_that_stays_alone_is_late_and_may_then_start_afresh(world, re
     assert again.seat.generation == 2
 
 
-def test_a_host_that_comes_after_an_abort_learns_of_it(world):
-    agent(world, "a", size=2)
+def test_hosts_that_come_after_an_abort_learn_of_it(world):
+    for host in "ab":
+        agent(world, host, size=4)
     world.peer().send("abort_job", "wrong data")
-    late = agent(world, "b", size=2)
+    late = [agent(world, host, size=4) for host in "cd"]
     world.advance(15)
-    assert (outcome(late), late.joining.error.reason) == ("failed", "an operator aborted it: wrong data")
+    for each in late:
+        assert (outcome(each), each.joining.error.reason) == ("failed", "an operator aborted it: wrong data")
+
+
+def test_another_command_never_gets_the_outcome(world):
+    finish(world, launch_id="slurm-7.0")
+    other = agent(world, "b", launch_id="slurm-7.0", command="another", age=100)
+    world.advance(5)
+    assert other.seat.generation == 2
 
 
 @pytest.mark.parametrize("launch_id", [None, "slurm-7.0"])
@@ -74,8 +83,8 @@ def test_the_same_command_on_a_host_that_had_its_part_starts_afresh(world, hosts
 
 
 @pytest.mark.parametrize("hosts", ["xa", "xy"])
-def test_a_new_host_joins_when_an_old_one_or_as_many_as_before_come(world, hosts):
-    finish(world, "ab")
+def test_a_new_host_joins_when_an_old_one_or_enough_new_ones_come(world, hosts):
+    finish(world, "abc")
     agents = []
     for host in hosts:
         world.advance(10)

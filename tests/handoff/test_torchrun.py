@@ -189,3 +189,13 @@ def test_two_jobs_with_one_script_never_mix(torchrun, server, monkeypatch, store
     ]
     assert [agent.succeeds() for agent in agents] == [f"{job} {job} {master} 1\n" for job in ("one", "two")] * 2
     assert peek(server, lambda core: [bool(core.jobs.by_name[job].outcome) for job in ("one", "two")]) == [True] * 2
+
+
+@pytest.mark.long
+def test_a_late_host_does_not_train_alone_though_its_flags_differ(server, processes):
+    def on(host, rank):
+        flags = ("--rdzv-backend=rdzv", "--rdzv-id=job", "--nnodes=1:2", f"--node-rank={rank}", "--no-python")
+        conf = f"--rdzv-conf=host={host},last_call_timeout=0"
+        return processes.start(BIN / "torchrun", *flags, conf, "echo", "trained", env={"RDZV_LAUNCH_ID": "run-1"})
+
+    assert [on("a", 0).succeeds(), on("b", 1).succeeds()] == ["trained\n", ""]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -103,6 +104,17 @@ def read_config(parameters: RendezvousParameters) -> Config:
         close_timeout=given.get("close_timeout", 30),
         finish_timeout=given.get("finish_timeout", 300),
     )
+
+
+def workers_command() -> list[str]:
+    """torchrun does not tell a backend. Its own flags are left out, since they may differ between hosts."""
+    main = getattr(sys.modules["__main__"].__spec__, "name", os.path.basename(sys.argv[0]))
+    if main not in ("torchrun", "torch.distributed.run"):
+        return sys.argv
+    from torch.distributed.run import get_args_parser
+
+    arguments = get_args_parser().parse_args()
+    return [arguments.training_script, *arguments.training_script_args]
 
 
 def _read_keys(config: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torch.distributed.elastic.rendezvous import api
 import rdzv
 from rdzv.handoff.torch.store import as_timedelta, prefer_batched_reads
 from rdzv.handoff.torchrun.agent_store import AgentStore
-from rdzv.handoff.torchrun.config import log, read_config
+from rdzv.handoff.torchrun.config import log, read_config, workers_command
 from rdzv.handoff.torchrun.exit_barrier import pass_exit_barrier
 from rdzv.handoff.torchrun.relay_thread import RelayThread
 from rdzv.session.application import Application
@@ -111,7 +111,7 @@ class Handler(api.RendezvousHandler):
     def _next_group(self) -> rdzv.Group:
         if self._group is None:
             self._forget_outer_launch()
-            return rdzv.join(**self._config.joining, on_wait=_say, command=sys.argv[1:])
+            return rdzv.join(**self._config.joining, on_wait=_say, command=workers_command())
         if self._ending is None:
             self._group.abort("a worker failed, as torchrun's log on that host tells", kind="raised")
         return self._group.rejoin()
