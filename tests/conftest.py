@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +11,9 @@ from tests.support.proxy import Proxy
 
 # PyTorch's store looks up the name of every address it meets. No test should wait for DNS, or reach it.
 os.environ["RES_OPTIONS"] = "attempts:0"
+
+# A shell's background job ignores Ctrl-C, and the children that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

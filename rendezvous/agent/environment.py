@@ -35,8 +35,12 @@ def _inherited_variables(keeps_rank: bool) -> dict[str, str]:
 
 
 def probe_variables(file: Path) -> dict[str, str]:
-    search_path = filter(None, [str(probe.SITE_FOLDER), os.environ.get("PYTHONPATH")])
-    return {"PYTHONPATH": os.pathsep.join(search_path), "RDZV_PROBE_FILE": str(file)}
+    own_path = os.environ.get("PYTHONPATH")
+    return {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(probe.SITE_FOLDER), own_path])),
+        "RDZV_PROBE_FILE": str(file),
+        "RDZV_PROBE_OWNS_PATH": "" if own_path else "1",
+    }
 
 
 def default_variables(slots: int) -> dict[str, str]:

@@ -54,7 +54,9 @@ class Failure:
         # A program that loses a peer exits, or aborts itself. Any other signal is news, whatever it had printed.
         is_echo = (not is_death or number == signal.SIGABRT) and _ECHO.search(evidence) is not None
 
-        reason = worker + _LOST_A_PEER * is_echo
+        # A Python that chose to exit may have handled what it printed. Its report still waits for a better one.
+        is_guess = not _messages(ending) and probe.python_has_run() and not is_death
+        reason = worker + _LOST_A_PEER * (is_echo and not is_guess)
         reason += f" was killed by {_signal_name(number)}" if code < 0 else f" exited with code {code}"
         if is_death:
             reason += f", a shell's word for {_signal_name(number)}" if code > 0 else ""
@@ -67,7 +69,7 @@ class Failure:
         hold = _ECHO_SECONDS if is_echo else _STOP_SECONDS if number in _STOPS else 0
         traceback = ending.traceback if ending is not None else ""
         kind: FailureKind = "died" if is_death else "raised"
-        lost_store = is_echo and _STORE_ERROR in evidence
+        lost_store = _STORE_ERROR in _messages(ending)
         return cls(kind, reason, detail.describe(stderr_tail, traceback), hold, lost_store=lost_store)
 
     @classmethod

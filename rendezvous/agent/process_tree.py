@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ import psutil
 
 # These run a command for someone else, and pass no signal on to it unless a script says so.
 _SHELLS = {"sh", "ash", "bash", "csh", "dash", "fish", "ksh", "mksh", "tcsh", "zsh", "time"}
+_FORKED_WITHOUT_EXEC = 0x40  # among the flags in /proc/PID/stat
 
 
 def through_shells(roots: Iterable[psutil.Process]) -> list[psutil.Process]:
@@ -21,6 +23,31 @@ def through_shells(roots: Iterable[psutil.Process]) -> list[psutil.Process]:
 def _commands_of(process: psutil.Process) -> Iterator[psutil.Process]:
     with suppress(psutil.Error):
         yield from process.children() if is_shell(process) else ()
+
+
+def through_wrappers(roots: Iterable[psutil.Process]) -> list[psutil.Process]:
+    """As `through_shells`, and also through a program that runs another, as with `subprocess.call`."""
+    return [process for root in roots for process in (root, *through_wrappers(_programs_of(root)))]
+
+
+def _programs_of(process: psutil.Process) -> Iterator[psutil.Process]:
+    """A child is a program of its own if its parent does nothing but wait, or if it has a handler for TERM."""
+    with suppress(psutil.Error):
+        if is_shell(process):
+            yield from process.children()
+            return
+        is_waiting = _proc_file(process, "wchan") == "do_wait"
+        for child in process.children():
+            handles_term = any(catches(each, signal.SIGTERM) for each in through_shells([child]) if not is_shell(each))
+            if (is_waiting or handles_term) and not _is_part_of_parent(child):
+                yield child
+
+
+def _is_part_of_parent(process: psutil.Process) -> bool:
+    """A fork, or a child of multiprocessing, as data loaders are."""
+    fields = _proc_file(process, "stat").rpartition(")")[2].split()
+    is_fork = bool(fields) and int(fields[6]) & _FORKED_WITHOUT_EXEC
+    return bool(is_fork) or any(word.startswith("from multiprocessing.") for word in _command_line(process))
 
 
 def children(pids: Collection[int]) -> list[psutil.Process]:
@@ -82,8 +109,13 @@ def catches(process: psutil.Process, number: int, unknown: bool = False) -> bool
 
 def has_in_mask(process: psutil.Process, mask: str, number: int, unknown: bool = False) -> bool:
     """Only Linux tells. Elsewhere the answer is `unknown`."""
-    with suppress(OSError):
-        for line in Path(f"/proc/{process.pid}/status").read_text(errors="replace").splitlines():
-            if line.startswith(f"{mask}:"):
-                return bool(int(line.split()[1], 16) >> (number - 1) & 1)
+    for line in _proc_file(process, "status").splitlines():
+        if line.startswith(f"{mask}:"):
+            return bool(int(line.split()[1], 16) >> (number - 1) & 1)
     return unknown
+
+
+def _proc_file(process: psutil.Process, name: str) -> str:
+    with suppress(OSError):
+        return Path(f"/proc/{process.pid}/{name}").read_text(errors="replace")
+    return ""

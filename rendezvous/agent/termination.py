@@ -1,6 +1,6 @@
 """Which of the workers' processes gets a signal, and when.
 
-A signal is meant for the programs: the workers, or the commands that a worker's shell scripts are running. What a
+A signal is meant for the programs: the workers, or the commands that a worker's scripts are running. What a
 program has started, such as a data loader, must stay usable while the program saves its state. So it gets the signal
 only when the programs have ended. Last come the processes that end by themselves once the others have.
 """
@@ -25,6 +25,7 @@ from rendezvous.agent.process_tree import (
     open_file,
     send,
     through_shells,
+    through_wrappers,
 )
 
 _TRAP_SECONDS, _TRAP_POLL_SECONDS = 0.5, 0.01
@@ -76,7 +77,7 @@ class Termination:
 
     def _signal(self, roots: Iterable[psutil.Process]) -> None:
         """A shell's commands are listed only once, so that those which its trap runs are left in peace."""
-        reached = through_shells(root for root in roots if root not in self._signalled)
+        reached = through_wrappers(root for root in roots if root not in self._signalled)
         skipped = self._signalled | self._filters
         targets = [process for process in reached if process not in skipped and not is_cleaner(process)]
         self._signalled.update(targets)
@@ -126,4 +127,5 @@ def _filters(number: int) -> set[psutil.Process]:
     left = descendants()
     pipes = {open_file(process, descriptor) for process in left for descriptor in (1, 2)}
     readers = (each for each in left if (stdin := open_file(each, 0)).startswith("pipe:") and stdin in pipes)
-    return {process for process in readers if not catches(process, number)}
+    handled = signal.SIGTERM if number == signal.SIGINT else number  # Every Python catches INT, only to die of it.
+    return {process for process in readers if not catches(process, handled)}

@@ -39,6 +39,7 @@ class Program:
     command: Sequence[str]
     environment: dict[str, str]
     stop_timeout: float
+    linger_timeout: float
     logs: LogFolders | None = None
     relay: bool = False  # whether the workers' TCPStore is a relay, or hosted by worker 0
     mpi: bool = False  # whether each worker gets a PMI connection
@@ -217,7 +218,7 @@ class Workers:
                 self._console.say(f"killing what is still running, and waiting for it: pid {', '.join(map(str, pids))}")
 
     async def _report_stalled_exit(self, worker: _Worker) -> None:
-        ending, seconds = await worker.probe.watch(self._program.stop_timeout)
+        ending = await worker.probe.watch(seconds := self._program.linger_timeout)
         worker.is_stalled = True
         self._exited(Failure.of_stalled_exit(str(worker), ending, seconds, worker.stderr.tail()))
 

@@ -17,6 +17,11 @@ Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 UNDERSCORES_TOO: dict[str, Any] = {"token_normalize_func": lambda flag: flag.replace("_", "-")}
 
 
+def linger_seconds(given: float | None, mpi: bool = False) -> float:
+    """A thread may still be writing a checkpoint. But an MPI rank waits for the others, and so would never exit."""
+    return given if given is not None else 4 if mpi else 300
+
+
 def option(flag: str, *names: str, **settings: Any) -> Decorator:
     return click.option(flag, *names, show_default=True, **settings)
 
@@ -50,6 +55,7 @@ timing_options = _together(
     _seconds("--join-timeout", "600", "Wait this long for enough hosts.", "timeout"),
     _seconds("--rejoin-timeout", "60", "Keep a live host's seat this long after a failure."),
     _seconds("--stop-timeout", "10", "Time for workers between TERM and KILL."),
+    _seconds("--linger-timeout", None, "Time for a Python worker to exit after it has failed.  [default: 300; MPI: 4]"),
     _seconds("--ttl", "15", "A host that is silent this long is dead."),
     _seconds("--reconnect-grace", "1", "A host whose connection is down this long is dead."),
     _seconds("--server-timeout", None, "Give up without a server.  [default: never]"),

@@ -28,7 +28,7 @@ from rendezvous.agent.log_files import LogFolders
 from rendezvous.agent.stop_signals import handle_stop_signals
 from rendezvous.agent.workers import Program, Workers
 from rendezvous.cli.common import exit_code, read_token
-from rendezvous.cli.gang_options import UNDERSCORES_TOO, gang_options, option, timing_options
+from rendezvous.cli.gang_options import UNDERSCORES_TOO, gang_options, linger_seconds, option, timing_options
 from rendezvous.cli.run_options import runnable, worker_count
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -62,6 +62,7 @@ def run(
     token_file: Path | None,
     log_dir: Path | None,
     stop_timeout: float,
+    linger_timeout: float | None,
     finish_timeout: float,
     store: str,
     mpi: bool,
@@ -80,8 +81,8 @@ def run(
     arguments = runnable(command)
     console = Console()
     joining = _completed(joining, token_file, f"store={store}{' and --mpi' * mpi}")
-    joining["job"] = _job_name(joining, command, console)
     try:
+        joining |= _names(joining, command, console)
         with warnings.catch_warnings(record=True):  # The join will give them.
             terms = Application(**joining).terms  # a mistake shows now, before anything has started
         if log_dir is not None:
@@ -98,8 +99,9 @@ def run(
             options = joining | server
             environment = shared_variables(options["slots"], mpi, {name: options[name] for name in _PASSED_TO_WORKERS})
             logs = LogFolders(log_dir, options["job"], console) if log_dir else None
+            timeouts = stop_timeout, linger_seconds(linger_timeout, mpi)
             program = Program(
-                arguments, environment, stop_timeout, logs, relay=store == "relay", mpi=mpi, probe=not no_probe
+                arguments, environment, *timeouts, logs, relay=store == "relay", mpi=mpi, probe=not no_probe
             )
             join = partial(rdzv.aio.join, **options, on_wait=console.say, command=command)
             agent = Agent(join, partial(Workers, program, console), console, terms, finish_timeout)
@@ -123,20 +125,24 @@ def _completed(joining: dict[str, Any], token_file: Path | None, agree_on: str) 
     return joining
 
 
-def _job_name(joining: dict[str, Any], command: tuple[str, ...], console: Console) -> str:
+def _names(joining: dict[str, Any], command: tuple[str, ...], console: Console) -> dict[str, str | None]:
+    """The job's name, and the member's where the job's is not the user's own."""
     if os.environ.pop("RDZV_GENERATION", None):  # A worker has started this agent, and its job is not ours to join.
         os.environ.pop("RDZV_JOB", None)
     if given := _given(joining["job"], "RDZV_JOB"):
-        return given
+        return {"job": given}
     if _is_private(joining):
-        return "local"
+        return {"job": "local"}
     if joining["size"] == (1, 1) and joining["job"] is None:  # An empty --job is a slip, such as an unset variable.
-        return job_name.for_one_host()
+        return {"job": job_name.for_one_host()}
     if (derived := job_name.for_several_hosts(command)) is None:
         raise click.UsageError("the job has no name: give every host the same --job, or set RDZV_JOB")
     if derived != launchers.job_name():
         console.say(f"with no --job, the job is {derived!r}, which only hosts with the very same command will join")
-    return derived
+    elif name := job_name.member_name():
+        console.say(f"with no --job, the job is {derived!r}, so another launch beside this one must have a --job")
+        return {"job": derived, "name": joining["name"] or name}
+    return {"job": derived}
 
 
 def _is_private(joining: dict[str, Any]) -> bool:

@@ -25,7 +25,7 @@ from rendezvous.agent.sidecar.pod import Pod
 from rendezvous.agent.sidecar.volume import Volume
 from rendezvous.agent.stop_signals import handle_stop_signals
 from rendezvous.cli.common import exit_code, read_token
-from rendezvous.cli.gang_options import UNDERSCORES_TOO, gang_options, option, timing_options
+from rendezvous.cli.gang_options import UNDERSCORES_TOO, gang_options, linger_seconds, option, timing_options
 from rendezvous.cli.run_options import worker_count
 from rendezvous.server.listeners import CannotListen
 
@@ -57,6 +57,7 @@ def sidecar(
     http_port: int,
     probe_address: str | None,
     stop_timeout: float,
+    linger_timeout: float | None,
     finish_timeout: float,
     **joining: Any,
 ) -> None:
@@ -83,7 +84,8 @@ def sidecar(
         join = partial(join_unless_closed, join, application.options._replace(on_wait=console.say))
 
     async def serve() -> None:
-        pod = Pod(join, volume, console, application.terms, stop_timeout, finish_timeout, join_at_once)
+        timeouts = stop_timeout, linger_seconds(linger_timeout), finish_timeout
+        pod = Pod(join, volume, console, application.terms, *timeouts, join_at_once)
         handle_stop_signals((signal.SIGTERM, signal.SIGINT), pod.stop, pod.kill_command, console)
         volume.prepare()  # before the first probe passes, since the main container starts on that
         async with serve_http(http_port, probe_address and probe_address.strip(), lambda: pod.group) as url:
@@ -114,6 +116,8 @@ def _completed(joining: dict[str, Any], token_file: Path | None) -> dict[str, An
         "topology": topology,
         "rank": rank,
         "agree_on": "store=rank0",
+        # It does not know the command, and pods have new names each time, so only an id can tell launches apart.
+        "command": () if os.environ.get("RDZV_LAUNCH_ID", "").strip() else None,
     }
 
 

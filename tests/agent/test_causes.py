@@ -263,8 +263,8 @@ def test_a_worker_that_has_failed_and_does_not_exit_ends_the_gang(processes):
         raise ValueError("real")
     """)
     script = f"[ $RANK = 0 ] && exec {shlex.join(worker)}; trap 'touch stopped; exit' TERM; sleep 600 & wait"
-    headline, detail = fail(processes, script, "--nproc-per-node", 2, "--stop-timeout", 2)
-    assert headline == "had not exited 4 s after its main thread ended with ValueError: real"
+    headline, detail = fail(processes, script, "--nproc-per-node", 2, "--stop-timeout", 2, "--linger-timeout", 1)
+    assert headline == "had not exited 1 s after its main thread ended with ValueError: real"
     assert (detail[-1], (processes.folder / "saved").exists()) == ("ValueError: real", True)
 
 
@@ -277,9 +277,9 @@ def test_a_scripts_python_that_has_failed_and_does_not_exit_counts_once_it_is_th
         atexit.register(time.sleep, 600)
         sys.exit(3)
     """)
-    trainer = command("import time; open('started', 'w'); time.sleep(6); open('trained', 'w')")
-    headline, _ = fail(processes, f"{stalled} & {trainer}; wait", "--stop-timeout", 0.1)
-    assert headline == "had not exited 4 s after a Python command ended with sys.exit(3)"
+    trainer = command("import time; open('started', 'w'); time.sleep(3); open('trained', 'w')")
+    headline, _ = fail(processes, f"{stalled} & {trainer}; wait", "--stop-timeout", 0.1, "--linger-timeout", 1)
+    assert headline == "had not exited 1 s after a Python command ended with sys.exit(3)"
     assert (processes.folder / "trained").exists()
 
 
@@ -322,6 +322,13 @@ def test_the_loss_of_worker_0s_store_is_explained_on_another_host(server, proces
 
 @pytest.mark.parametrize("worker_0", ["exit 0", "exec sleep 600"])
 def test_worker_0_is_named_for_a_lost_store_only_if_it_has_exited(processes, worker_0):
-    worker = f"[ $RANK = 0 ] && {worker_0}; echo 'torch.distributed.DistNetworkError: Broken pipe' >&2; exit 1"
+    loses_the_store = command("raise type('DistNetworkError', (Exception,), {})('Broken pipe')")
+    worker = f"[ $RANK = 0 ] && {worker_0}; exec {loses_the_store}"
     agent = processes.agent("--nproc-per-node", 2, "--max-restarts", 0, worker=worker)
     assert (agent.wait(), "--store relay" in agent.stderr) == (1, worker_0 == "exit 0")
+
+
+def test_a_backends_error_that_was_only_logged_is_not_taken_for_the_cause(processes):
+    worker = command("import sys; print('DistNetworkError, retried and recovered', file=sys.stderr); sys.exit(3)")
+    headline, _ = fail(processes, f"[ $RANK = 0 ] || exec {worker}", "--nproc-per-node", 2)
+    assert headline == "exited with code 3"

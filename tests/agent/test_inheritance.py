@@ -76,3 +76,17 @@ def test_an_agent_under_an_agent_has_its_own_job_and_probe(processes):
     assert agent.wait() == 1
     agent.expect(r"^\[0\] rdzv: job .* exited with code 1: ValueError: \('torchrun-outer', '1'\)$", "stderr")
     agent.expect(r"^rdzv: job 'outer' failed .* exited with code 1$", "stderr")
+
+
+def test_the_tasks_of_a_step_meet_though_their_commands_differ_and_a_second_launch_in_one_is_refused(server, processes):
+    def task(rank, word):
+        step = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2, "SLURM_PROCID": rank}
+        return processes.agent("--nnodes", 2, worker=f"echo {word} {rank} $RDZV_JOB; {UNTIL_GO}", env=step)
+
+    agents = [task(rank, "first") for rank in range(2)]
+    for rank, agent in enumerate(agents):
+        agent.expect(f"first {rank} slurm-7.0")
+    second = task(0, "second")
+    assert (second.wait(), "must have a --job" in second.stderr, "is held by" in second.stderr) == (5, True, True)
+    (processes.folder / "go").touch()
+    assert [agent.wait() for agent in agents] == [0, 0]

@@ -68,3 +68,20 @@ def test_no_probe_puts_nothing_into_the_workers(processes, monkeypatch):
 def test_a_worker_runs_when_the_probe_cannot_write(processes):
     agent = processes.agent(worker=f"RDZV_PROBE_FILE=/dev/full {sys.executable} -c 'print(1)'")
     assert (agent.succeeds(), "[0]" in agent.stderr) == ("[0] 1\n", False)
+
+
+@pytest.mark.parametrize(("line", "code"), [("PYTHONPATH=$PYTHONPATH:/opt/more", 0), ("", 1)])
+def test_a_script_that_extends_an_unset_pythonpath_still_gets_the_working_directory(processes, monkeypatch, line, code):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    (processes.folder / "tools").mkdir()
+    (processes.folder / "tools/train.py").write_text("import model")
+    (processes.folder / "model.py").touch()
+    script = f"{line} {sys.executable} tools/train.py"
+    assert [processes.start("sh", "-c", script).wait(), processes.agent("--max-restarts=0", worker=script).wait()] == [
+        code
+    ] * 2
+
+
+def test_sys_exit_still_serves_as_a_class_attribute_and_in_a_pickle(processes):
+    source = "import pickle, sys; type('App', (), {'exit': pickle.loads(pickle.dumps(sys.exit))})().exit(0)"
+    processes.agent("--max-restarts=0", worker=[sys.executable, "-c", source]).succeeds()

@@ -350,9 +350,9 @@ def test_a_term_for_the_wrappers_group_and_the_sidecar_does_not_cut_the_time_sho
         ((), "os.write, 2, b'noise'", "exited with code 1: ValueError: real"),
         (("--no-probe",), "os.write, 2, b'noise'", "exited with code 1; the last line on its stderr: noise"),
         (
-            ("--stop-timeout", 0.1),
+            ("--stop-timeout", 0.1, "--linger-timeout", 1),
             "time.sleep, 600",
-            "had not exited 4 s after its main thread ended with ValueError: real",
+            "had not exited 1 s after its main thread ended with ValueError: real",
         ),
     ],
     ids=["probe", "no probe", "it does not exit"],

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 _RUNNING_BYTE, _EXITING_BYTE = 0, 1
 _POLL_SECONDS = 0.25
-_EXIT_SECONDS = 4.0  # Peers that this worker has brought down hold their reports back for a second longer.
 _SCRIPT_EXIT_SECONDS = 1.0  # A script that goes on for longer after its Python has failed has dealt with that.
 
 
@@ -45,11 +44,8 @@ class ProbeReader:
         ending = ending._replace(is_worker=ending.pid == self._worker_pid())
         return None if ending == self._handled else ending
 
-    async def watch(self, stop_timeout: float) -> tuple[Ending, float]:
-        """Returns once a failed process has taken too long to exit, with the seconds that it was given.
-
-        A script may mean to handle its command's failure, so that command gets at least `stop_timeout`.
-        """
+    async def watch(self, linger_timeout: float) -> Ending:
+        """Returns once a failed process has taken that long to exit."""
         last: tuple[Ending | None, str] = (None, "")
         seconds = 0.0
         while True:
@@ -58,9 +54,8 @@ class ProbeReader:
             seconds, last = seconds + _POLL_SECONDS if now == last else 0, now
             if ending is None:
                 continue
-            patience = _EXIT_SECONDS if ending.is_worker else max(_EXIT_SECONDS, stop_timeout)
-            if state == "exiting" and seconds >= patience:
-                return ending, patience
+            if state == "exiting" and seconds >= linger_timeout:
+                return ending
             if state == "gone" and seconds >= _SCRIPT_EXIT_SECONDS and not ending.is_worker:
                 self._handled = ending
 

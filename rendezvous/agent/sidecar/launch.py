@@ -26,6 +26,7 @@ class Launch:
         volume: Volume,
         variables: dict[str, str],
         stop_timeout: float,
+        linger_timeout: float,
         console: Console,
         group: rdzv.aio.Group,
         on_exit: Callable[[Failure | None], None],
@@ -33,6 +34,7 @@ class Launch:
         self._volume = volume
         self._variables = variables
         self._stop_timeout = stop_timeout
+        self._linger_timeout = linger_timeout
         self._console = console
         self._group = group
         self._on_exit = on_exit
@@ -77,7 +79,7 @@ class Launch:
         return report.code is not None or _is_over(self._volume, self._id)
 
     async def _report_stalled_exit(self) -> None:
-        ending, seconds = await self._probe.watch(self._stop_timeout)
+        ending = await self._probe.watch(seconds := self._linger_timeout)
         self._is_stalled = True
         self._on_exit(Failure.of_stalled_exit("its command", ending, seconds, b""))
 

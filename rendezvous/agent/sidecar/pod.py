@@ -25,6 +25,7 @@ class Pod:
         console: Console,
         terms: Terms,
         stop_timeout: float,
+        linger_timeout: float,
         finish_timeout: float,
         joins_at_once: bool,
     ) -> None:
@@ -33,6 +34,7 @@ class Pod:
         self._console = console
         self._terms = terms
         self._stop_timeout = stop_timeout
+        self._linger_timeout = linger_timeout
         self._finish_timeout = finish_timeout
         self._joins_at_once = joins_at_once
         self._is_joining = False
@@ -70,7 +72,7 @@ class Pod:
         self, variables: dict[str, str], group: rdzv.aio.Group, on_exit: Callable[[Failure | None], None]
     ) -> Launch:
         self.group, self._is_joining = group, False
-        return Launch(self._volume, variables, self._stop_timeout, self._console, group, on_exit)
+        return Launch(self._volume, variables, self._stop_timeout, self._linger_timeout, self._console, group, on_exit)
 
     async def _join_when_ready(self) -> rdzv.aio.Group:
         await self._get_ready()

@@ -19,6 +19,7 @@ _LOOK_AGAIN_SECONDS = 0.05
 # Only the wrapper knows where the main container has mounted the volume.
 _PROBE_VARIABLES = """\
 if [ -n "${RDZV_DIR-}" ]; then
+    [ -n "${PYTHONPATH-}" ] || export RDZV_PROBE_OWNS_PATH=1
     export PYTHONPATH="$RDZV_DIR/probe${PYTHONPATH:+:$PYTHONPATH}" RDZV_PROBE_FILE="$RDZV_DIR/control/probe.json"
 fi
 """

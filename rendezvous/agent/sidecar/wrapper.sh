@@ -50,7 +50,7 @@ start() {
     (exec 3>&1 9>&- && supervise "$@") &
 }
 
-# The next four functions read /proc. Without it, the command counts as a program that has started no other.
+# The next five functions read /proc. Without it, the command counts as a program that has started no other.
 
 is_alive() {
     read -r rdzv_stat <"/proc/$1/stat" && case ${rdzv_stat##*) } in Z*) return 1 ;; esac
@@ -73,15 +73,34 @@ catches() {
     return 1
 }
 
-# Prints a pid, and if it is a shell, those of the commands that it is running.
+# Usage: is_program PID PARENT
+# Whether a child is no mere helper: its parent only waits for it, or it has a handler for TERM. A fork, or a child of
+# multiprocessing, is always a helper.
+is_program() (
+    read -r rdzv_stat <"/proc/$1/stat"
+    read -r rdzv_line <"/proc/$1/cmdline"
+    read -r rdzv_wait <"/proc/$2/wchan"
+    case $rdzv_line in *"from multiprocessing."*) exit 1 ;; esac
+    # shellcheck disable=SC2086 # It is a list.
+    set -- "$1" ${rdzv_stat##*) }
+    [ $((${8-64} & 64)) = 0 ] && { [ "$rdzv_wait" = do_wait ] || catches "$1" 15; }
+)
+
+# Usage: through_shells PID [wrappers]
+# Prints a pid, and if it is a shell, those of the commands that it is running. With a second argument, also those of
+# the programs that any other process is running.
 through_shells() (
     echo "$1"
-    is_shell "$1" || exit 0
+    is_shell "$1" || [ $# = 2 ] || exit 0
     rdzv_parent=$1
+    shift
     for rdzv_file in /proc/[0-9]*/stat; do
         read -r rdzv_stat <"$rdzv_file" || continue
         rdzv_fields=${rdzv_stat##*) ? }
-        [ "${rdzv_fields%% *}" != "$rdzv_parent" ] || through_shells "${rdzv_stat%% *}"
+        [ "${rdzv_fields%% *}" = "$rdzv_parent" ] || continue
+        if is_shell "$rdzv_parent" || is_program "${rdzv_stat%% *}" "$rdzv_parent"; then
+            through_shells "${rdzv_stat%% *}" "$@"
+        fi
     done
 )
 
@@ -109,7 +128,7 @@ deliver() {
 terminate() {
     rdzv_has_filter=''
     set --
-    for rdzv_each in $(through_shells "$rdzv_pid"); do
+    for rdzv_each in $(through_shells "$rdzv_pid" wrappers); do
         if [ -p "/proc/$rdzv_each/fd/0" ] && ! catches "$rdzv_each" 15; then
             rdzv_has_filter=yes
         else

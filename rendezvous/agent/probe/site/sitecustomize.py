@@ -13,7 +13,7 @@ import sys
 
 TYPE_CHECKING = False  # Importing typing would slow the start of every Python.
 if TYPE_CHECKING:
-    from typing import Any, NoReturn
+    from typing import Any, Callable, NoReturn  # noqa: UP035
 
 _RUNNING_BYTE, _EXITING_BYTE = 0, 1
 _INTERRUPTED_CODE = 130
@@ -36,11 +36,28 @@ class _CatchDetector:
         self._call.is_uncaught = self._current_frame().f_back is None
 
 
+class _Exit:
+    """In place of `sys.exit`, since Python keeps no trace of an uncaught SystemExit. It must not bind as a method."""
+
+    def __init__(self, probe: "_Probe", thread_id: "Callable[[], int]") -> None:
+        self._probe, self._plain_exit = probe, sys.exit
+        self._thread_id, self._main_thread = thread_id, thread_id()
+
+    def __call__(self, status: "Any" = None) -> "NoReturn":
+        if self._thread_id() == self._main_thread:
+            self._probe.last_exit = _ExitCall(status)
+            _detector = _CatchDetector(self._probe.last_exit)
+        self._plain_exit(status)
+
+    def __reduce__(self) -> str:
+        return "exit"
+
+
 class _Probe:
     def __init__(self, path: str) -> None:
         self._path = path
         self._pid = os.getpid()
-        self._last_exit = _ExitCall(None)
+        self.last_exit = _ExitCall(None)
         self._descriptor = self._lock(_RUNNING_BYTE)
         self._file_status = os.fstat(self._descriptor)
         _replace_text(self._descriptor, "{}")
@@ -51,7 +68,6 @@ class _Probe:
 
         # Python calls this first when the main thread has ended. Exit handlers come later, and may never be reached.
         join_threads = threading._shutdown  # type: ignore[attr-defined]
-        plain_exit, main_thread = sys.exit, threading.get_ident()
 
         def report_and_join_threads() -> None:
             try:
@@ -59,16 +75,8 @@ class _Probe:
             finally:
                 join_threads()
 
-        # Python keeps no trace of an uncaught SystemExit.
-        @functools.wraps(plain_exit)
-        def exit(status: "Any" = None) -> "NoReturn":
-            if threading.get_ident() == main_thread:
-                self._last_exit = _ExitCall(status)
-                _detector = _CatchDetector(self._last_exit)
-            plain_exit(status)
-
         threading._shutdown = report_and_join_threads  # type: ignore[attr-defined]
-        sys.exit = exit
+        sys.exit = functools.update_wrapper(_Exit(self, threading.get_ident), sys.exit)
 
     def _lock(self, byte: int) -> int:
         import fcntl
@@ -78,7 +86,7 @@ class _Probe:
         return descriptor
 
     def _report(self) -> None:
-        exception, call = _uncaught_exception(), self._last_exit
+        exception, call = _uncaught_exception(), self.last_exit
         if os.getpid() != self._pid or (exception is None and not (call.is_uncaught and _exit_code(call.status))):
             return
         try:
@@ -148,7 +156,11 @@ def _start() -> None:
 
 def _import_next_sitecustomize() -> None:
     """Python imports only the first on its path, so this one has hidden the user's or the system's."""
-    sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+    folder = os.path.dirname(__file__)
+    # Where it was unset, a script's `PYTHONPATH=$PYTHONPATH:more` has an empty entry, which is the working directory.
+    if os.environ.get("RDZV_PROBE_OWNS_PATH") and os.environ.get("PYTHONPATH") != folder and folder in sys.path:
+        sys.path.insert(sys.path.index(folder), os.path.abspath(""))
+    sys.path[:] = [entry for entry in sys.path if entry != folder]
     this = sys.modules.pop(__name__)
     try:
         __import__(__name__)
