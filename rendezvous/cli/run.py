@@ -82,7 +82,7 @@ def run(
     console = Console()
     joining = _completed(joining, token_file, f"store={store}{' and --mpi' * mpi}")
     try:
-        joining |= _names(joining, command, console)
+        joining |= _names(joining, command, console) | {"command": command}
         with warnings.catch_warnings(record=True):  # The join will give them.
             terms = Application(**joining).terms  # a mistake shows now, before anything has started
         if log_dir is not None:
@@ -103,7 +103,7 @@ def run(
             program = Program(
                 arguments, environment, *timeouts, logs, relay=store == "relay", mpi=mpi, probe=not no_probe
             )
-            join = partial(rdzv.aio.join, **options, on_wait=console.say, command=command)
+            join = partial(rdzv.aio.join, **options, on_wait=console.say)
             agent = Agent(join, partial(Workers, program, console), console, terms, finish_timeout)
             _pass_signals_to(agent, console)
             await agent.run()

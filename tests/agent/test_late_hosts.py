@@ -47,3 +47,8 @@ def test_an_agent_that_could_not_reach_the_server_in_time_is_late_even_on_the_sa
         processes.agent(*OPTIONS, worker=WORKER).succeeds()
         proxy.refuse = False
         assert (late.succeeds(), "came too late" in late.stderr) == ("", True)
+
+
+def test_a_launch_id_that_cannot_travel_is_a_mistake_in_the_command(server, processes):
+    agent = processes.agent(*OPTIONS, worker=WORKER, env={"RDZV_LAUNCH_ID": "two\nlines"})
+    assert (agent.wait(), "RDZV_LAUNCH_ID must be a string of 1 to 255" in agent.stderr) == (2, True)

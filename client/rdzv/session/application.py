@@ -14,7 +14,7 @@ from rdzv.host import free_port
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.framing import encode_request
 from rdzv.protocol.messages import Launch, Profile, Seat, Terms
-from rdzv.protocol.operations import check_arguments, check_join
+from rdzv.protocol.operations import OPERATIONS, check_arguments, check_join
 from rdzv.session.arguments import Duration, function, given_or_environment, integer, seconds, trimmed
 from rdzv.session.operation import Operation, T
 from rdzv.session.options import RECONNECT_GRACE, TTL, session_options
@@ -151,6 +151,8 @@ def _warn_if_host_is_the_server(endpoints: list[Endpoint]) -> None:
 def _launch_id() -> str | None:
     """A batch script has no step, and may start one launch after another."""
     if given := given_or_environment(None, "RDZV_LAUNCH_ID"):
+        if not OPERATIONS["join_launch"]["launch_id"].accepts(given):
+            raise ValueError(f"RDZV_LAUNCH_ID must be {OPERATIONS['join_launch']['launch_id'].expected}")
         return given
     if given_or_environment(None, "SLURM_STEP_ID"):
         return f"{launchers.slurm_job_name()}/{given_or_environment(None, 'SLURM_RESTART_COUNT') or 0}"
