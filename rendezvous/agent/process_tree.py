@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Collection, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+Tree = dict[int, list[psutil.Process]]  # children, by their parent's pid
 
 # These run a command for someone else, and pass no signal on to it unless a script says so.
 _SHELLS = {"sh", "ash", "bash", "csh", "dash", "fish", "ksh", "mksh", "tcsh", "zsh", "time"}
@@ -17,30 +20,36 @@ _FORKED_WITHOUT_EXEC = 0x40  # among the flags in /proc/PID/stat
 
 def through_shells(roots: Iterable[psutil.Process]) -> list[psutil.Process]:
     """Parents come before their children."""
-    return [process for root in roots for process in (root, *through_shells(_commands_of(root)))]
-
-
-def _commands_of(process: psutil.Process) -> Iterator[psutil.Process]:
-    with suppress(psutil.Error):
-        yield from process.children() if is_shell(process) else ()
+    return _walk(list(roots), lambda parent, child, tree: is_shell(parent))
 
 
 def through_wrappers(roots: Iterable[psutil.Process]) -> list[psutil.Process]:
     """As `through_shells`, and also through a program that runs another, as with `subprocess.call`."""
-    return [process for root in roots for process in (root, *through_wrappers(_programs_of(root)))]
+    return _walk(list(roots), lambda parent, child, tree: is_shell(parent) or _is_program(parent, child, tree))
 
 
-def _programs_of(process: psutil.Process) -> Iterator[psutil.Process]:
+def _walk(
+    roots: list[psutil.Process], goes_on: Callable[[psutil.Process, psutil.Process, Tree], bool]
+) -> list[psutil.Process]:
+    """It lists the processes once, since each listing reads every process of the host."""
+    tree: Tree = defaultdict(list)
+    for process in descendants() if roots else ():
+        with suppress(psutil.Error):
+            tree[process.ppid()].append(process)
+    for parent in roots:
+        roots += (child for child in tree[parent.pid] if goes_on(parent, child, tree))
+    return roots
+
+
+def _is_program(parent: psutil.Process, child: psutil.Process, tree: Tree) -> bool:
     """A child is a program of its own if its parent does nothing but wait, or if it has a handler for TERM."""
-    with suppress(psutil.Error):
-        if is_shell(process):
-            yield from process.children()
-            return
-        is_waiting = _proc_file(process, "wchan") == "do_wait"
-        for child in process.children():
-            handles_term = any(catches(each, signal.SIGTERM) for each in through_shells([child]) if not is_shell(each))
-            if (is_waiting or handles_term) and not _is_part_of_parent(child):
-                yield child
+    return not _is_part_of_parent(child) and (_proc_file(parent, "wchan") == "do_wait" or _handles_term(child, tree))
+
+
+def _handles_term(process: psutil.Process, tree: Tree) -> bool:
+    if is_shell(process):
+        return any(_handles_term(command, tree) for command in tree[process.pid])
+    return catches(process, signal.SIGTERM)
 
 
 def _is_part_of_parent(process: psutil.Process) -> bool:
