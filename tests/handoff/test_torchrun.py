@@ -35,7 +35,7 @@ def running(agents, unlike=()):
     return [pid(agent, rank) for rank, agent in enumerate(agents)]
 
 
-@pytest.mark.parametrize("store", ["rank0", "relay"])
+@pytest.mark.parametrize("store", ["rank0", pytest.param("relay", marks=pytest.mark.long)])
 def test_a_worker_is_killed_and_then_rank_0s_node_is_replaced_by_a_spare(torchrun, processes, store):
     agents = [torchrun(index, 2, conf=f",store={store}") for index in range(2)]
     pids = running(agents)
