@@ -6,12 +6,12 @@ import atexit
 import os
 import socket
 import sys
-import threading
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
 from rdzv.protocol.endpoints import Endpoint
+from rdzv.threads import run_in_thread
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -47,7 +47,10 @@ def look_up(endpoint: Endpoint) -> Future[list[Address]]:
         except UnicodeError as error:
             future.set_exception(socket.gaierror(socket.EAI_NONAME, str(error)))
 
-    threading.Thread(target=resolve, name="rdzv-look-up", daemon=True).start()
+    try:
+        run_in_thread("rdzv-look-up", resolve)
+    except RuntimeError as error:  # the process is at its limit of threads, which may pass
+        future.set_exception(OSError(str(error)))
     return future
 
 

@@ -1,12 +1,18 @@
 """The client as a guest in someone's process: threads, Ctrl-C, exit and fork."""
 
 import signal
+import sys
+import textwrap
 import threading
+from pathlib import Path
 
+import msgpack
 import psutil
 import pytest
 
 import rdzv
+from tests.support.processes import ROOT
+from tests.support.programs import need
 from tests.support.waiting import in_background, join_all, on_each, parked, wait_until
 
 JOIN_AIO = """
@@ -203,3 +209,53 @@ def test_a_thread_that_could_not_start_is_started_by_the_next_call(server, monke
             with pytest.raises(RuntimeError, match="new thread"):
                 store.add("n")
         assert store.add("n") == 1
+
+
+def test_a_reconnection_waits_until_a_thread_can_be_started(proxy, monkeypatch):
+    refused = []
+
+    def refuse(self):
+        refused.append(self.name)
+        raise RuntimeError("can't start new thread")
+
+    with rdzv.Store("job", endpoint=proxy.endpoint) as store:
+        store.add("n")
+        with monkeypatch.context() as patched:
+            patched.setattr(threading.Thread, "start", refuse)
+            patched.setattr("rdzv.threads._reserve", {})
+            proxy.cut()
+            wait_until(lambda: len(refused) >= 2)
+        assert store.add("n") == 2
+
+
+@pytest.mark.parametrize("python", [sys.executable, "python3.12.2"], ids=["this Python", "3.12.2"])
+def test_a_client_reconnects_and_calls_back_after_the_main_thread_has_ended(proxy, processes, python):
+    need(python)
+    source = textwrap.dedent("""
+        import sys, threading, rdzv
+        group = rdzv.join("job", size=1, endpoint=sys.argv[1], reconnect_grace=60)
+
+        def train():
+            threading.main_thread().join()
+            print("alone")
+            input()
+            print(group.store.add("n"))
+            told = threading.Event()
+            group.on_failure(lambda error: 1 / 0)
+            group.on_failure(lambda error: (print(error.kind), told.set()))
+            group.abort("enough")
+            told.wait()
+            input()
+
+        threading.Thread(target=train).start()
+    """)
+    (processes.folder / "msgpack").symlink_to(Path(msgpack.__file__).parent)  # it also works as plain Python
+    endpoint = proxy.endpoint.replace("127.0.0.1", "localhost")  # a name takes a thread to look up
+    child = processes.start(python, "-c", source, endpoint, env={"PYTHONPATH": ROOT / "client"})
+    child.expect("^alone")
+    proxy.cut()
+    child.tell()
+    child.expect("^ZeroDivisionError", "stderr")
+    child.tell()
+    assert child.succeeds() == "alone\n1\naborted\n"
+    assert proxy.connections == 2

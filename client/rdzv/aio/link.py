@@ -18,6 +18,7 @@ from rdzv.session.calls import Call
 from rdzv.session.operation import Operation, T
 from rdzv.session.options import SessionOptions
 from rdzv.session.session import Session
+from rdzv.threads import start_reserve
 
 _TIMER_SECONDS_MIN, _TIMER_SECONDS_MAX = 0.001, 3600.0
 _FAREWELL_BYTES_MAX = 16 * 1024  # with more unsent, the server is not reading and a close would wait for ever
@@ -44,6 +45,7 @@ class Link:
         if self._task is None:
             self._loop = loop
             self._task = loop.create_task(self._stay_connected())
+            start_reserve()
             host.open_links.add(self)
         elif loop is not self._loop:
             raise RuntimeError("this client belongs to the event loop of its first call: make one for each loop")

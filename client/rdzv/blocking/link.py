@@ -29,6 +29,7 @@ from rdzv.session.calls import Call
 from rdzv.session.operation import Operation, T
 from rdzv.session.options import SessionOptions
 from rdzv.session.session import Session
+from rdzv.threads import run_in_thread, start_reserve
 
 _READ_BYTES = 64 * 1024
 _WAIT_SLICE_SECONDS = 0.25  # for the main thread, whose wait goes on if another thread takes a signal
@@ -132,6 +133,7 @@ class Link:
         if self._wake_reader < 0:
             self._wake_reader, self._wake_writer = os.pipe()
         os.set_blocking(self._wake_writer, False)
+        start_reserve()
         host.open_links.add(self)
         threading.Thread(target=self._run, name="rdzv", daemon=True).start()
         self._started = True
@@ -164,7 +166,10 @@ class Link:
         session = self.session
         if time.monotonic() >= self._dial_at:
             self._dial_at = math.inf
-            threading.Thread(target=self._dial, name="rdzv-dial", daemon=True).start()
+            try:
+                run_in_thread("rdzv-dial", self._dial)
+            except RuntimeError as error:  # the process is at its limit of threads, which may pass
+                raise OSError(str(error)) from error
         self._write()
         if self._brief_calls >= _BRIEF_CALLS_BEFORE_A_LOAN and self._socket is not None and not self._unsent:
             self._lend(self._socket)
@@ -283,4 +288,4 @@ def _look_up(endpoint: Endpoint, patience: float) -> list[host.Address]:
 
 def _run_on_own_thread(callback: Callable[[Any], object], argument: object) -> None:
     """So that a callback may block, or call the client."""
-    threading.Thread(target=callback, args=(argument,), name="rdzv-callback", daemon=True).start()
+    run_in_thread("rdzv-callback", partial(callback, argument))

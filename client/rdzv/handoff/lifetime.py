@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import rdzv
 from rdzv.session.arguments import Duration, seconds
+from rdzv.threads import run_in_thread
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ class LibraryThread:
         self._work: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         self._changed = threading.Condition()
         self._failure: rdzv.Error | None = None
-        threading.Thread(target=self._run, name=f"rdzv-{library}", daemon=True).start()
+        run_in_thread(f"rdzv-{library}", self._run)
         on_group_failed(group, self._fail)
 
     def call(self, what: str, function: Callable[[], T], timeout: float) -> T:

@@ -21,6 +21,7 @@ from contextlib import contextmanager, suppress
 
 import rdzv
 from rdzv.handoff.lifetime import on_group_failed
+from rdzv.threads import run_in_thread
 
 Ports = tuple[int, int]  # a connection's own, and its peer's
 
@@ -67,7 +68,7 @@ class PeerSockets:
                     callback()
                     return
 
-        threading.Thread(target=watch, name="rdzv-unread", daemon=True).start()
+        run_in_thread("rdzv-unread", watch)
         try:
             yield
         finally:

@@ -15,6 +15,7 @@ from rdzv.handoff.lifetime import time_limit, whole_seconds
 from rdzv.handoff.peer_sockets import PeerSockets
 from rdzv.session.arguments import Duration, function
 from rdzv.session.parting import CAUSE_SECONDS, describe_exception, format_traceback
+from rdzv.threads import run_in_thread
 
 with needs("XGBoost", "xgboost"):
     import numpy as np
@@ -120,14 +121,15 @@ class _Tracker:
                 rabit.wait_for(_STRAGGLER_SECONDS)
         # This closes the port at once. It then waits for the tracker's thread, which may have missed that, or may be
         # held by a frozen member.
-        freeing = threading.Thread(target=_free_tracker, args=(rabit,), name="rdzv-tracker", daemon=True)
-        freeing.start()
-        freeing.join(_FREE_SECONDS)
+        freed = threading.Event()
+        run_in_thread("rdzv-tracker", lambda: _free_tracker(rabit, freed))
+        freed.wait(_FREE_SECONDS)
 
 
-def _free_tracker(rabit: RabitTracker) -> None:
+def _free_tracker(rabit: RabitTracker, freed: threading.Event) -> None:
     with suppress(XGBoostError):
         rabit.free()
+    freed.set()
 
 
 class Batches(DataIter):  # type: ignore[misc]
