@@ -5,7 +5,8 @@ read those of the last. Nothing that the stock client sends names a round, but t
 
 - Every connection starts with a ping that holds the process's id.
 - Each `init_process_group` opens a new connection, and adds 1 to `init/` on it. A clone of its store does not.
-- gloo's keys end in `//cpu//0/RANK`. NCCL's end in `//cuda//` and a communicator's number or a pair of ranks.
+- gloo's keys end in `//cpu//0/RANK`. NCCL's end in `//cuda//` and a communicator's number or a pair of ranks, or
+  from PyTorch 2.15 on in its name and `/nccl_storekey_0`.
 
 A process begins its next round when a new `init_process_group` comes back to keys that it has used in this round.
 The peers that it met there do the same, so they agree with no message. From the second round on, those keys get
@@ -31,7 +32,7 @@ _ADDRESS_KEY = re.compile(
         /default_pg/ (?:[^/]+//)+  # the names of the default group and of any subgroup
         (?: cpu | cuda | xpu | [0-9a-f]{40} | [^/]+:split:[^/]+ ) //  # a device, or the name of a group made by a split
         (?: pg_wrapper:[^/]+/ )?  # the extra gloo group of TORCH_DISTRIBUTED_DEBUG=DETAIL
-        (?: \d+ | \d+:\d+ | UniqueNCCLID:\d+ )
+        (?: \d+ | \d+:\d+ | UniqueNCCLID:\d+ | (?:[^/]+/)+ nccl_storekey_[\d_]+ )
     )
     (?P<rank> /\d+ )?
     """,

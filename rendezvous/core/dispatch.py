@@ -13,7 +13,7 @@ from rdzv.protocol.bounded import TooLong
 from rdzv.protocol.errors import Error, InvalidRequest
 from rdzv.protocol.messages import JOB_STORE, LIVE_GENERATION, Launch, Profile, Terms, make_record
 from rdzv.protocol.operations import check_join, fault_in
-from rendezvous.core.generation import Member
+from rendezvous.core.generation import Generation, Member
 from rendezvous.core.launches import Arrival
 from rendezvous.core.limits import Limits, past_limit
 from rendezvous.core.operator_requests import abort_job
@@ -73,14 +73,8 @@ def _meet(request: Request, arguments: list[Any]) -> None:
 def _pmi(request: Request, arguments: list[Any]) -> None:
     """A bridge has a session of its own, so any session of the job may speak for a worker."""
     number, rank, turn, line = arguments
-    job = request.session.job
-    if not 0 < number <= job.last_generation:
-        raise InvalidRequest(f"{job.title} has no generation {number}")
-    if ending := job.ending_of(number):
-        request.answer(ending)
-    else:
-        assert job.membership.generation is not None
-        job.membership.generation.pmi.serve(request, rank, turn, line)
+    if generation := _unended_generation(request, number):
+        generation.pmi.serve(request, rank, turn, line)
 
 
 def _members(request: Request, arguments: list[Any]) -> None:
@@ -125,9 +119,17 @@ def _abort(request: Request, arguments: list[Any]) -> None:
 
 
 def _tcpstore(request: Request, arguments: list[Any]) -> None:
+    """A worker's relay has a session of its own, so any session of the job may use a generation that is live."""
     number, *command = arguments
-    if store := _store_of(request, number):
-        store.tcpstore.serve_relayed(request, *command)
+    job = request.session.job
+    if number == JOB_STORE:
+        job.store.tcpstore.serve_relayed(request, *command)
+    elif generation := _unended_generation(request, number):
+        request.generation = number
+        if generation.live:
+            generation.store.tcpstore.serve_relayed(request, *command)
+        else:
+            generation.hold(request)
 
 
 def _on_store(operation: str) -> Rule:
@@ -145,6 +147,17 @@ def _store_of(request: Request, number: int) -> StoreRequests | None:
         return request.session.job.store
     member = _live_member(request, number)
     return None if member is None else member.generation.store
+
+
+def _unended_generation(request: Request, number: int) -> Generation | None:
+    """The fence for a session that need not be a member. A request that does not get past is answered here."""
+    job = request.session.job
+    if not 0 < number <= job.last_generation:
+        raise InvalidRequest(f"{job.title} has no generation {number}")
+    if ending := job.ending_of(number):
+        request.answer(ending)
+        return None
+    return job.membership.generation
 
 
 def _live_member(request: Request, number: int, closing: bool = False) -> Member | None:

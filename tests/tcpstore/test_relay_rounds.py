@@ -67,6 +67,7 @@ def test_a_rank_that_is_ahead_never_reads_an_earlier_nccl_id(pair):
     slow, fast = pair
     split = f"0//{'5a' * 20}//0:1"
     keys = ["0//cuda//0", "0//cuda//0:1", "0//1//cuda//0", "0//2//cuda//UniqueNCCLID:0", split]
+    keys += ["0//cuda//0/nccl_storekey_0", "0//1//cuda//1/nccl_storekey_0_3", "0//cuda//0/p2p-0-1-0/nccl_storekey_0"]
     for number in range(4):
         for key in keys:
             if key == split:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import rdzv
 from rdzv.session.arguments import Duration, seconds
@@ -20,8 +20,9 @@ from rdzv.threads import run_in_thread
 T = TypeVar("T")
 
 FAILURE_GRACE = 10.0
+GPU_FAILURE_GRACE = 30.0  # longer, since the abort of a large communicator takes seconds
 _SECONDS_MAX = 10**6
-_WAIT_SLICE_SECONDS = 0.25  # so that Ctrl-C is seen, whichever thread takes the signal
+WAIT_SLICE_SECONDS = 0.25  # so that Ctrl-C is seen, whichever thread takes the signal
 
 
 def time_limit(group: rdzv.Group, timeout: Duration | None) -> float:
@@ -57,7 +58,7 @@ class LibraryThread:
                 while self._failure is None and not outcome.done():
                     if (left := give_up_at - time.monotonic()) <= 0:
                         self._failure = rdzv.Timeout(f"timed out after {timeout:g} s in {self._library}'s {what}")
-                    self._changed.wait(min(left, _WAIT_SLICE_SECONDS))
+                    self._changed.wait(min(left, WAIT_SLICE_SECONDS))
             except BaseException:
                 self._failure = rdzv.Error(f"{self._library}'s {what} was interrupted, and is still under way")
                 raise
@@ -77,12 +78,29 @@ class LibraryThread:
     def _run(self) -> None:
         while work := self._work.get():
             function, outcome = work
-            try:
-                outcome.set_result(function())
-            except Exception as error:
-                outcome.set_exception(error)
+            settle(outcome, function)
             with self._changed:
                 self._changed.notify_all()
+
+
+def settle(outcome: Future[T], function: Callable[[], T]) -> None:
+    try:
+        outcome.set_result(function())
+    except Exception as error:
+        outcome.set_exception(error)
+
+
+def say(message: str) -> None:
+    with suppress(OSError, ValueError):  # whoever read it may be gone
+        sys.stderr.write(f"rdzv: {message}\n")
+        sys.stderr.flush()
+
+
+def end_process(reason: str, cause: object) -> NoReturn:
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+    say(f"ending this process, as {reason}: {cause}")
+    os._exit(1)
 
 
 def on_group_failed(group: rdzv.Group, callback: Callable[[rdzv.GroupFailed], object]) -> None:
@@ -93,15 +111,12 @@ def on_group_failed(group: rdzv.Group, callback: Callable[[rdzv.GroupFailed], ob
 def exit_on_failure(group: rdzv.Group, library: str, grace: float) -> None:
     """For a library that neither lets go of its caller nor can be started twice."""
 
-    def end_process(error: rdzv.GroupFailed) -> None:
+    def end_later(error: rdzv.GroupFailed) -> None:
         time.sleep(grace)
-        with suppress(OSError, ValueError):
-            sys.stdout.flush()
-            print(f"rdzv: ending this process, as {library} cannot go on: {error}", file=sys.stderr, flush=True)
-        os._exit(1)
+        end_process(f"{library} cannot go on", error)
 
     if grace < math.inf:
-        on_group_failed(group, end_process)
+        on_group_failed(group, end_later)
 
 
 def tear_down_at_close(group: rdzv.Group, name: str, tear_down: Callable[[], object]) -> None:

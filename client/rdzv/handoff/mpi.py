@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import os
-import pickle
-import socket
-import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import rdzv
 from rdzv.handoff.checks import check_group, check_place, needs, not_installed
+from rdzv.handoff.helper_process import start_helper
 from rdzv.handoff.lifetime import FAILURE_GRACE, exit_on_failure, tear_down_at_close
 from rdzv.handoff.open_mpi import NEEDS_MPIRUN
 from rdzv.session.arguments import Duration, seconds
@@ -26,7 +22,6 @@ with needs("mpi4py", "mpi"):
 __all__ = ["init"]
 
 _groups: list[rdzv.Group] = []  # the one that this process's MPI belongs to
-_bridges: list[subprocess.Popen[bytes]] = []  # it must outlive the interpreter
 
 
 def init(group: rdzv.Group, *, timeout: Duration | None = None, failure_grace: Duration = FAILURE_GRACE) -> Any:
@@ -84,22 +79,7 @@ def _has_launcher(mpi: Any, group: rdzv.Group) -> bool:
 @contextmanager
 def _bridge_for(group: rdzv.Group) -> Iterator[None]:
     """The variables are for MPI's start alone: a child process must not find them."""
-    mpi_end, bridge_end = socket.socketpair()
-    options = group._application.options._replace(on_wait=None)
-    search_path = filter(None, [os.environ.get("PYTHONPATH"), str(Path(rdzv.__file__).parents[1])])
-    with bridge_end:
-        bridge = subprocess.Popen(
-            [sys.executable, "-m", "rdzv.handoff.pmi_bridge"],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(search_path)},
-            stdin=subprocess.PIPE,  # the options hold the token
-            stdout=subprocess.DEVNULL,
-            pass_fds=[bridge_end.fileno()],
-            start_new_session=True,
-        )
-        _bridges.append(bridge)
-        assert bridge.stdin is not None
-        with bridge.stdin:
-            pickle.dump((options, group.generation, group.rank, bridge_end.fileno(), os.getpid()), bridge.stdin)
+    _, mpi_end = start_helper("rdzv.handoff.pmi_bridge", group, group.rank, os.getpid())
     variables = {"PMI_FD": str(mpi_end.detach()), "PMI_RANK": str(group.rank), "PMI_SIZE": str(group.size)}
     os.environ.update(variables)
     try:

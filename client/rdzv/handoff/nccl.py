@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
 import rdzv
 from rdzv.handoff.checks import check_group, check_place, device_index, needs
-from rdzv.handoff.lifetime import LibraryThread, on_group_failed, time_limit
-from rdzv.session.arguments import Duration, integer
+from rdzv.handoff.lifetime import GPU_FAILURE_GRACE, LibraryThread, end_process, on_group_failed, say, time_limit
+from rdzv.handoff.stuck import LOOK_SECONDS, StuckThreads, module_of
+from rdzv.session.arguments import Duration, integer, seconds
 
 with needs("NCCL's Python bindings", "nccl"):
     import nccl.core as nccl
@@ -19,6 +21,7 @@ with needs("NCCL's Python bindings", "nccl"):
 __all__ = ["communicator", "unique_ids"]
 
 RANKS_PER_ID = 128  # as in PyTorch
+_POLL_SECONDS = 0.001
 
 
 def unique_ids(group: rdzv.Group, count: int | None = None, *, timeout: Duration | None = None) -> list[bytes]:
@@ -50,45 +53,90 @@ def communicator(
     ids: int | None = None,
     config: Any = None,
     timeout: Duration | None = None,
+    failure_grace: Duration = GPU_FAILURE_GRACE,
 ) -> Iterator[Any]:
     """An `nccl.core.Communicator` of the group, on the GPU of this member's local rank. Every member must enter it.
 
-    When the group fails, the communicator is aborted, which ends the collectives that wait for a peer. Their results
-    are then undefined, so leaving the block raises `GroupFailed`.
+    When the group fails, the communicator is revoked, which ends the collectives that wait for a peer. Their results
+    are then undefined, so leaving the block raises `GroupFailed`. A process that is still stuck in NCCL after
+    `failure_grace` is ended.
     """
     check_group(group)
+    grace, limit = seconds("failure_grace", failure_grace), time_limit(group, timeout)
     gpu = _gpu(group, device)
     gpu.set_current()
     shared = [nccl.UniqueId.from_bytes(each) for each in unique_ids(group, ids, timeout=timeout)]
 
     def start() -> Any:
         gpu.set_current()
-        return nccl.Communicator.init(group.size, group.rank, shared, config)
+        started = nccl.Communicator.init(group.size, group.rank, shared, config)
+        while (state := started.get_async_error().name) == "InProgress":  # if `config` makes it non-blocking
+            time.sleep(_POLL_SECONDS)
+        if state != "Success":
+            started.abort()
+            raise RuntimeError(f"NCCL's start failed: {state}")
+        return started
 
     with closing(LibraryThread(group, "NCCL")) as thread:
-        started = thread.call("start", start, time_limit(group, timeout))
-    ending = threading.Lock()  # ending a communicator twice at once would free it twice
-    failures: list[rdzv.GroupFailed] = []
+        started = thread.call("start", start, limit)
+        with _Revoker(group, gpu, started, grace):
+            check_place("NCCL", started.rank, started.nranks, group)
+            yield started
+            gpu.sync()
+            group.barrier("nccl-destroy", timeout=timeout)
+        thread.call("end", started.destroy, limit)  # it waits for the other ranks of this host
 
-    def abort(*failure: rdzv.GroupFailed) -> None:
-        failures.extend(failure)
-        with ending:
-            started.abort()
 
-    try:
-        on_group_failed(group, abort)
-        check_place("NCCL", started.rank, started.nranks, group)
-        yield started
-        gpu.sync()
-        group.barrier("nccl-destroy", timeout=timeout)
-        with ending:
-            started.destroy()
-    except Exception as error:
-        if failures and not isinstance(error, rdzv.GroupFailed):  # an aborted communicator says only that it is invalid
-            raise failures[0] from error
-        raise
-    finally:
-        abort()
+class _Revoker:
+    """Frees the thread that owns a communicator when the group fails, which then aborts it on its way out.
+
+    An abort frees the communicator, so it is safe only where no other thread can be in a call. A revoke frees nothing.
+    """
+
+    def __init__(self, group: rdzv.Group, gpu: Any, communicator: Any, grace: float) -> None:
+        self._group, self._gpu, self._communicator, self._grace = group, gpu, communicator, grace
+        self._threads = {threading.get_ident()}
+        self._revoking = threading.Lock()
+        self._is_armed = True
+        self._failure: rdzv.GroupFailed | None = None
+        self._left = threading.Event()
+
+    def __enter__(self) -> _Revoker:
+        on_group_failed(self._group, self._revoke)
+        on_group_failed(self._group, self._end_process_if_stuck)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            with self._revoking:  # waits for a revoke that is under way
+                self._is_armed = False
+            if error is not None or self._failure is not None:
+                self._communicator.abort()
+        finally:
+            self._left.set()
+        # A revoked communicator says only that its use is invalid.
+        if self._failure and isinstance(error, Exception | None) and not isinstance(error, rdzv.GroupFailed):
+            raise self._failure from error
+
+    def _revoke(self, failure: rdzv.GroupFailed) -> None:
+        with self._revoking:
+            if self._is_armed:
+                self._failure = failure
+                self._threads.add(threading.get_ident())
+                say(f"revoking NCCL, so the results of its unfinished collectives are undefined: {failure}")
+                try:
+                    self._gpu.set_current()
+                    self._communicator.revoke()
+                except Exception as error:  # as before NCCL 2.28. A wait for the GPU would then never end.
+                    end_process(f"NCCL cannot be revoked ({error})", failure)
+                self._threads.remove(threading.get_ident())
+
+    def _end_process_if_stuck(self, failure: rdzv.GroupFailed) -> None:
+        stuck = StuckThreads(lambda thread, frame: thread in self._threads and module_of(frame).startswith("nccl."))
+        while not self._left.wait(LOOK_SECONDS):
+            waited, function = stuck.longest()
+            if function and waited >= self._grace:
+                end_process(f"it is stuck in {function}() and NCCL cannot be interrupted there", failure)
 
 
 def _gpu(group: rdzv.Group, device: int | None) -> Any:

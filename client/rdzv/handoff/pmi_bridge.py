@@ -112,7 +112,7 @@ class Bridge:
             self._connection.sendall(reply)
 
 
-async def _serve(options: SessionOptions, generation: int, rank: int, descriptor: int, pid: int) -> None:
+async def _serve(options: SessionOptions, generation: int, rank: int, pid: int, descriptor: int) -> None:
     def give_up(error: Error) -> None:
         print(f"rdzv: MPI cannot go on: {error}", file=sys.stderr, flush=True)
         if bridge.aborted and os.getppid() == pid:  # MPI_Abort returns, and counts on its process manager for this

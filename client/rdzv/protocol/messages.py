@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 VERSION = 1
-FEATURES = ("drop_job", "join_launch", "long_detail", "too_large")  # what the first servers of this version lack
+# What the first servers of this version lack.
+FEATURES = ("drop_job", "join_launch", "long_detail", "relay_session", "too_large")
 DEFAULT_PORT = 29400
 LANES = 65536
 JOB_STORE = 0  # in place of a generation: the store that outlives them

@@ -16,6 +16,7 @@ from rdzv.protocol.messages import make_record
 GREETING = b"\x00" + struct.pack("=I", 0x3C85F7CE)
 READY, NOT_READY = b"\x00", b"\x01"  # the replies to check, wait and barrier
 WAIT_CANCELLED = b"\x01"
+WAITS = frozenset({"wait", "await_count", "watch"})  # the commands that the server may hold
 WAITS_MAX = 64  # at once, on one connection
 
 _SIGNED, _UNSIGNED = struct.Struct("=q"), struct.Struct("=Q")
@@ -194,3 +195,13 @@ def encode_blobs(blobs: Iterable[bytes]) -> bytes:
 
 def encode_blob(blob: bytes) -> bytes:
     return _UNSIGNED.pack(len(blob)) + blob
+
+
+def decode_list(data: bytes) -> list[bytes]:
+    """A count, and that many blobs."""
+    blobs, at = [], _WORD_BYTES
+    while at < len(data):
+        start = at + _WORD_BYTES
+        at = start + _unpack_unsigned(data, at)[0]
+        blobs.append(data[start:at])
+    return blobs

@@ -1,27 +1,33 @@
-"""A way for an agent to carry its workers' TCPStore commands over its own session."""
+"""A way to carry TCPStore commands over a session."""
 
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable
 
-from rdzv.protocol.tcpstore import Command
+from rdzv.protocol.tcpstore import WAITS, Command
 from rdzv.session.calls import Call
 from rdzv.session.operation import Operation
-from rdzv.session.place import Place
+from rdzv.session.place import AnyLink
 
 
 class Tunnel:
-    """Into the store of one generation, for a group of either front end. Commands take effect in order."""
+    """Into the store of one generation, over a link of either front end. Commands take effect in order.
 
-    def __init__(self, group: Place) -> None:
-        self._link = group._link
-        self._generation = group.generation
+    `timeout` does not bound a wait, since the TCPStore client cancels that itself.
+    """
+
+    def __init__(self, link: AnyLink, generation: int, timeout: float = math.inf) -> None:
+        self._link = link
+        self._generation = generation
+        self._timeout = timeout
 
     def start(self, command: Command, done: Callable[[Call], object]) -> Call:
-        """`done` may be called at once, or from the link's thread. The client keeps the timeout, so there is none."""
+        """`done` may be called at once, or from the link's thread."""
         operation = Operation("tcpstore", (self._generation, *command), bytes, generation=self._generation, quiet=True)
-        call: Call = Call(operation, math.inf, 0, lambda: done(call))
+        timeout = math.inf if command.name in WAITS else self._timeout
+        call: Call = Call(operation, timeout, time.monotonic(), lambda: done(call))
         self._link.start(call)
         return call
 

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
 import rdzv
-from rdzv.handoff.torch.interrupt import interrupt_on_failure
-from rdzv.handoff.torch.store import TorchStore, fresh_store, prefer_batched_reads
+from rdzv.handoff.torch.backends import forget_failed_start
+from rdzv.handoff.torch.gpu import publish_local_rank, uses_nccl
+from rdzv.handoff.torch.hand_off import HandOff
 from rdzv.session.arguments import parse_seconds
 from rdzv.session.parting import is_normal_exit
 
@@ -27,6 +28,7 @@ _OPTIONS: dict[str, Callable[[str], object]] = {
     "topology": str,
     "ttl": parse_seconds,
     "reconnect_grace": parse_seconds,
+    "failure_grace": parse_seconds,
 }
 
 
@@ -39,9 +41,24 @@ class _Joined(NamedTuple):
 _joined: dict[tuple[int, str | None, str | None], _Joined] = {}  # by pid, endpoint and job
 
 
-def meet(url: str, timeout: timedelta = timedelta(minutes=30), **_: object) -> Iterator[tuple[TorchStore, int, int]]:
-    """PyTorch adds `rank` and `world_size` to the URL where its caller gave them."""
-    endpoint, job, options = _parse(url)
+def meet(url: str, timeout: timedelta = timedelta(minutes=30), **_: object) -> Iterator[tuple[Any, int, int]]:
+    """PyTorch takes one item, and drops this generator when its `init_process_group` has returned or raised."""
+    try:
+        endpoint, job, options = _parse(url)
+        grace = options.pop("failure_grace", None)
+        group = _current_group(endpoint, job, options, timeout)
+        nccl = uses_nccl(None)  # PyTorch does not say which backend it was asked for
+        if nccl:
+            publish_local_rank(group)
+        hand_off = HandOff(group, timeout, nccl=nccl, may_rejoin=False, grace=grace)
+        with hand_off.interrupter.starting(), suppress(GeneratorExit):
+            yield hand_off.source.connect(), group.rank, group.size
+        hand_off.started()
+    finally:
+        forget_failed_start()
+
+
+def _current_group(endpoint: str | None, job: str | None, options: dict[str, Any], timeout: timedelta) -> rdzv.Group:
     key = (os.getpid(), endpoint, job)
     last = _joined.get(key)
     if last is not None and last.options == options and not last.failures:
@@ -59,12 +76,7 @@ def meet(url: str, timeout: timedelta = timedelta(minutes=30), **_: object) -> I
         group.on_failure(_joined[key].failures.append)
         # A forked child of multiprocessing runs no atexit function, but it runs these.
         multiprocessing.util.Finalize(None, _finish, exitpriority=0)
-
-    prefer_batched_reads()
-    store = fresh_store(group)
-    store.set_timeout(timeout)
-    interrupt_on_failure(group, store)
-    yield store, group.rank, group.size
+    return group
 
 
 def _join(job: str | None, **options: Any) -> rdzv.Group:
@@ -94,6 +106,7 @@ def _finish() -> None:
 
 
 def _parse(url: str) -> tuple[str | None, str | None, dict[str, Any]]:
+    """PyTorch adds `rank` and `world_size` to the URL where its caller gave them."""
     location, _, query = url.partition(":")[2].removeprefix("//").partition("?")
     endpoint, _, job = location.partition("/")
     options: dict[str, Any] = {}

@@ -1,36 +1,44 @@
-"""Making collectives end when the group fails.
-
-gloo tells only the ranks that were exchanging with a dead peer, and nobody of a frozen one. It has no abort, but any
-operation that times out closes all connections of its process group. NCCL tells nobody, and has an abort.
-"""
+"""Ends PyTorch's collectives when the group fails, and the process if it cannot be freed from them."""
 
 from __future__ import annotations
 
-import atexit
+import math
 import threading
 import time
-from contextlib import suppress
-from datetime import timedelta
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
 
 import rdzv
-from rdzv.handoff.lifetime import on_group_failed
-from rdzv.handoff.torch.store import TorchStore
+from rdzv.handoff.lifetime import GPU_FAILURE_GRACE, end_process, on_group_failed, say
+from rdzv.handoff.stuck import LOOK_SECONDS, StuckThreads, module_of
+from rdzv.handoff.torch import backends
+from rdzv.handoff.torch.backends import Backend, backends_over
+from rdzv.session.parting import CAUSE_SECONDS
+from rdzv.threads import run_in_thread
 
-_UNUSED_TAG = 2**31 - 1
+_ERROR_POLL_SECONDS = 1.0
 _GLOO_TURN_SECONDS = 0.1
+# Where Python code enters a call that may connect to its peers, or wait for them.
+_COMMUNICATING_MODULES = {
+    "torch._ops",
+    "torch.autograd.graph",
+    "torch.distributed.distributed_c10d",
+    "torch.distributed.utils",
+    "torch.nn.parallel.distributed",
+    backends.__name__,
+}
 
 _inside_pytorch = threading.Lock()
 
 
-@atexit.register
-def _let_threads_leave_pytorch() -> None:
-    """A thread that is in PyTorch's C++ and wants the GIL once Python is finalizing aborts the process.
+def keep_threads_out_of_pytorch() -> None:
+    """For the exit. A thread that is in PyTorch's C++ and wants the GIL once Python is finalizing aborts the process.
 
     Ours can be waited for. gloo's own, which free a collective's tensors just after it ends, can only be given a turn.
     """
@@ -38,53 +46,155 @@ def _let_threads_leave_pytorch() -> None:
     time.sleep(_GLOO_TURN_SECONDS)
 
 
-def interrupt_on_failure(group: rdzv.Group, store: TorchStore) -> None:
-    """For the process groups that were made over `store`."""
-    on_group_failed(group, partial(_interrupt, store))
+class Interrupter:
+    """For the process groups over one store. Make it first, since a peer can be lost while they connect.
 
+    An aborted collective leaves undefined data and raises nothing. So it `aborts` only for a program that expects
+    that. A `grace` of None ends no process that has only gloo, whose own timeout frees it.
+    """
 
-def _interrupt(store: TorchStore, error: rdzv.Error) -> None:
-    with _inside_pytorch:  # around the whole call, whose variables may be the last to hold a process group
-        _interrupt_groups_over(store)
+    def __init__(
+        self, group: rdzv.Group, is_own_store: Callable[[Any], bool], *, nccl: bool, aborts: bool, grace: float | None
+    ) -> None:
+        self._group = group
+        self._backends = partial(backends_over, is_own_store)
+        self._only_gloo = not nccl
+        self._aborts = aborts
+        self._grace = grace
+        self._owner = threading.get_ident()
+        self._is_starting = True
+        self._first_cause = threading.Lock()
+        self._cause: str | None = None
+        self._has_warned = False
+        self._interrupted: set[tuple[str, str]] = set()
+        self._aborts_done: list[threading.Event] = []
+        on_group_failed(group, lambda error: self.fail(str(error)))
 
-
-def _interrupt_groups_over(store: TorchStore) -> None:
-    ours = []
-    for process_group, (_, its_store) in list(dist.distributed_c10d._world.pg_map.items()):
-        while isinstance(its_store, PrefixStore):
-            its_store = its_store.underlying_store
-        if its_store is store:
-            ours.append(process_group)
-    for process_group in ours:
-        _close_gloo_connections(process_group)
-    _abort_together([backend for process_group in reversed(ours) if (backend := _nccl_of(process_group))])
-
-
-def _nccl_of(process_group: Any) -> Any:
-    try:
-        backend = process_group._get_backend(torch.device("cuda"))
-    except RuntimeError:  # it has no GPU backend
-        return None
-    return backend if backend.name() == "nccl" else None
-
-
-def _abort_together(backends: list[Any]) -> None:
-    """In one NCCL group, newest first, as PyTorch does: one at a time, the aborts could wait for each other."""
-    if backends:
-        backends[-1]._group_start()
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """Around PyTorch's `init_process_group`, during which no backend can be found."""
         try:
-            for backend in backends:
-                backend.abort()
+            yield
         finally:
-            backends[-1]._group_end()
+            self._is_starting = False
+
+    def warn_of_limits(self) -> None:
+        for backend in self._backends():
+            if not (backend.is_gloo or backend.can_abort):
+                problem = f"PyTorch's backend {backend.name!r}"
+            elif backend.is_wrapped:
+                problem = "the checks of TORCH_DISTRIBUTED_DEBUG=DETAIL"
+            else:
+                continue
+            self._only_gloo &= backend.is_gloo
+            outcome = "reported" if self._limit() is None else "ended"
+            message = f"rdzv cannot interrupt {problem}: if the group fails, a process that is stuck there is {outcome}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+    def watch_for_errors(self) -> None:
+        """Makes a timeout fail the group, where PyTorch was told not to act on one."""
+        run_in_thread("rdzv-torch-errors", self._watch_for_errors)
+
+    def fail(self, cause: str) -> None:
+        """Returns when the process groups are gone."""
+        if not self._first_cause.acquire(blocking=False):
+            return
+        self._cause = cause
+        gpus: set[torch.device] = set()
+        stuck = StuckThreads(partial(self._is_suspect, gpus))
+        has_reported = False
+        while True:
+            with _inside_pytorch:
+                is_starting = self._is_starting
+                if not (self._interrupt(cause, self._aborts, gpus) or is_starting or self._is_aborting()):
+                    return
+                seconds, function = stuck.longest()
+            limit = self._limit()
+            if limit is not None and function and seconds >= limit:
+                end_process(f"it is stuck in {function}() and PyTorch cannot be interrupted there", cause)
+            elif limit is None and seconds >= GPU_FAILURE_GRACE and not has_reported:
+                has_reported = True
+                say(f"this process is stuck in {function}(), perhaps until PyTorch's timeout: {cause}")
+            time.sleep(LOOK_SECONDS)
+
+    def finish(self) -> None:
+        """Before the process groups are destroyed, which would wait for a lost peer's collectives."""
+        ending = self._group._news.ending
+        if cause := self._cause or (isinstance(ending, rdzv.GroupFailed) and str(ending)):
+            with _inside_pytorch:
+                self._interrupt(cause, True, set())
+        self.wait_for_aborts(math.inf)
+
+    def wait_for_aborts(self, seconds: float) -> None:
+        give_up_at = time.monotonic() + seconds
+        while self._is_aborting() and time.monotonic() < give_up_at:
+            time.sleep(0.01)
+
+    def _is_aborting(self) -> bool:
+        return not all(done.is_set() for done in self._aborts_done)
+
+    def _limit(self) -> float | None:
+        if self._grace is None:
+            return None if self._only_gloo else GPU_FAILURE_GRACE
+        return None if self._grace == math.inf else self._grace
+
+    def _interrupt(self, cause: str, aborts: bool, gpus: set[torch.device]) -> bool:
+        """Whether there are backends. Each is interrupted once."""
+        found = self._backends()
+        for backend in found:
+            if backend.key in self._interrupted:
+                continue
+            if backend.is_gloo:
+                backend.close_gloo_connections()
+            else:
+                self._only_gloo = False
+                if backend.device is not None and backend.device.type == "cuda":
+                    gpus.add(backend.device)
+                self._warn_once(cause, backend, aborts and backend.can_abort)
+                if not (aborts and backend.can_abort):
+                    continue
+                self._aborts_done.append(done := threading.Event())
+                run_in_thread("rdzv-torch-abort", partial(_abort, [backend], done))  # each may wait for the others
+            self._interrupted.add(backend.key)
+        return bool(found)
+
+    def _warn_once(self, cause: str, backend: Backend, aborts: bool) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            if aborts:
+                say(f"aborting {backend.name}, so the results of its unfinished collectives are undefined: {cause}")
+            else:
+                say(f"collectives of {backend.name} may never finish: {cause}")
+
+    def _is_suspect(self, gpus: set[torch.device], thread: int, frame: FrameType) -> bool:
+        """A collective on a GPU returns at once, and the wait for it can come at any later line."""
+        return module_of(frame) in _COMMUNICATING_MODULES or (thread == self._owner and any(map(_is_busy, gpus)))
+
+    def _watch_for_errors(self) -> None:
+        while self._cause is None:
+            time.sleep(_ERROR_POLL_SECONDS)
+            with _inside_pytorch:
+                errors = [(backend.name, backend.error) for backend in self._backends()]
+            if not errors:
+                return
+            for name, error in errors:
+                if error and self._cause is None:
+                    cause = f"PyTorch's backend {name} reported {error}"
+                    with suppress(rdzv.Error):  # without the server, this process must still be freed
+                        self._group.abort(cause, timeout=CAUSE_SECONDS)
+                    self.fail(str(self._group._news.ending or cause))
+                    return
 
 
-def _close_gloo_connections(process_group: Any) -> None:
+def _abort(backend: list[Backend], done: threading.Event) -> None:
+    """The list lets go of the backend before `done`, since its end is a call into PyTorch too."""
     try:
-        backend = process_group._get_backend(torch.device("cpu"))
-    except RuntimeError:  # it has no CPU backend
-        return
-    for peer in range(process_group.size()):  # a peer whose connection is closed fails at once, with no timeout
-        if peer != process_group.rank():
-            with suppress(RuntimeError):
-                backend.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        backend.pop().abort()
+    finally:
+        done.set()
+
+
+def _is_busy(gpu: torch.device) -> bool:
+    with suppress(RuntimeError):  # after an error of CUDA, every wait for the GPU raises
+        return not torch.cuda.default_stream(gpu).query()
+    return False

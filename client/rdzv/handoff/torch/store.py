@@ -7,8 +7,6 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from itertools import count
-from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
@@ -19,12 +17,6 @@ _FOREVER = timedelta(days=3650)  # PyTorch has no infinite timeout
 
 # C++ does not keep a store's Python half alive, and may call it for as long as any process group lives.
 _stores_in_use: list[TorchStore] = []
-_hand_offs: WeakKeyDictionary[rdzv.Group, Iterator[int]] = WeakKeyDictionary()
-
-
-def fresh_store(group: rdzv.Group) -> TorchStore:
-    """Part of the generation's store that no earlier process group has written to."""
-    return TorchStore(group.store, f"torch/{next(_hand_offs.setdefault(group, count()))}/")
 
 
 def prefer_batched_reads() -> None:

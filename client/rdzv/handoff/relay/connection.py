@@ -1,4 +1,4 @@
-"""One connection of a stock TCPStore client, to an agent's relay.
+"""One connection of a stock TCPStore client, to a relay.
 
 It turns the client's requests into commands for the core, and writes what comes back. The protocol has no error
 reply, so any error closes the connection. Replies have no ids either, so one is awaited at a time; only waits, whose
@@ -8,20 +8,15 @@ replies may be overtaken, and writes, which have none, run ahead.
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from enum import Enum, auto
-from typing import TYPE_CHECKING, cast
+from typing import Protocol, cast
 
-from rdzv.protocol.errors import Error, GroupFailed, JobClosed, LimitError
-from rdzv.protocol.tcpstore import NOT_READY, WAIT_CANCELLED, WAITS_MAX, Command, CommandReader
+from rdzv.protocol.errors import Error, LimitError
+from rdzv.protocol.tcpstore import WAIT_CANCELLED, WAITS, WAITS_MAX, Bounds, Command, CommandReader
 from rdzv.session.calls import Call
-from rendezvous.agent.relay_rounds import RoundKeys
-from rendezvous.core.limits import Limits
-
-if TYPE_CHECKING:
-    from rendezvous.agent.relay import Relay
 
 _WRITES = frozenset({"set", "multi_set", "append", "queue_push", "count"})
-_WAITS = frozenset({"wait", "await_count"})
 _WRITES_AHEAD_MAX = 64
 _WRITE_BYTES_AHEAD_MAX = 2**20
 _UNREAD_BYTES_MAX = 2**16
@@ -33,13 +28,27 @@ class _State(Enum):
     CLOSED = auto()
 
 
+class Relay(Protocol):
+    """What a connection needs of its listener."""
+
+    bounds: Bounds
+
+    def new_rewriter(self) -> Callable[[Command], Command]: ...
+    def remember(self, connection: RelayConnection) -> None: ...
+    def forget(self, connection: RelayConnection) -> None: ...
+    def report(self, error: Error) -> None: ...
+    def known_reply(self, command: Command) -> bytes | None: ...
+    def carry(self, command: Command, done: Callable[[Call], object]) -> Call: ...
+    def abandon(self, call: Call) -> None: ...
+
+
 class RelayConnection(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
-        self._reader = CommandReader(Limits().tcpstore_bounds)
-        self._round_keys = RoundKeys(relay.histories)
+        self._reader = CommandReader(relay.bounds)
+        self._rewrite = relay.new_rewriter()
         self._state = _State.OPEN
         self._writes: dict[Call, int] = {}  # with their bytes
         self._waits: set[Call] = set()
@@ -47,10 +56,14 @@ class RelayConnection(asyncio.Protocol):
         self._writable = True
         self._unread_bytes = 0
 
+    @property
+    def is_writing(self) -> bool:
+        return bool(self._writes)
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.transport.set_write_buffer_limits(high=0)
-        self._relay.connections.add(self)
+        self._relay.remember(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._state is _State.OPEN:
@@ -106,7 +119,7 @@ class RelayConnection(asyncio.Protocol):
                 if command is None:
                     self._on_input_used_up()
                     return
-                self._obey(self._round_keys.rewrite(command))
+                self._obey(self._rewrite(command))
         except Error as error:
             self._refuse(error)
         if self._unread_bytes > _UNREAD_BYTES_MAX and not self.transport.is_closing():
@@ -132,12 +145,12 @@ class RelayConnection(asyncio.Protocol):
             self._writes[self._relay.carry(command, self._answered)] = sum(map(len, command.keys)) + sum(
                 map(len, command.values)
             )
-        elif command.name in _WAITS:
+        elif command.name in WAITS:
             if len(self._waits) == WAITS_MAX:
                 raise LimitError(f"a TCPStore connection may have at most {WAITS_MAX} waits at once")
             self._waits.add(self._relay.carry(command, self._answered))
-        elif not self._waits and self._relay.known_absent(command):
-            self._write(NOT_READY)
+        elif not self._waits and (reply := self._relay.known_reply(command)) is not None:
+            self._write(reply)
         else:
             self._awaited = self._relay.carry(command, self._answered)
 
@@ -151,6 +164,5 @@ class RelayConnection(asyncio.Protocol):
             self.transport.write(data)
 
     def _refuse(self, error: Error) -> None:
-        if not isinstance(error, (GroupFailed, JobClosed)):  # the agent tells of those itself
-            self._relay.complain(f"the relay closed a worker's connection: {error}")
+        self._relay.report(error)
         self.close()

@@ -1,0 +1,84 @@
+"""The backends of PyTorch's process groups, and what each can do when a peer is lost.
+
+gloo tells only the ranks that were exchanging with a dead peer, and nobody of a frozen one. It has no abort, but any
+operation that times out closes all connections of its process group. NCCL may tell nobody, and has an abort.
+
+This module holds the hand-off's uses of PyTorch's private names. `tests/handoff/test_torch_contract.py` checks them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_UNUSED_TAG = 2**31 - 1
+
+
+class Backend:
+    """One backend of one process group."""
+
+    def __init__(self, process_group: Any, backend: Any) -> None:
+        # The wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL passes no abort on in some releases.
+        self._backend = getattr(backend, "wrapped_pg", backend)
+        self.is_wrapped = self._backend is not backend
+        self.name: str = self._backend.name()
+        self.key = (process_group.group_name, self.name)
+        self.device: torch.device | None = process_group.bound_device_id
+
+    @property
+    def is_gloo(self) -> bool:
+        return self.name == "gloo"
+
+    @property
+    def can_abort(self) -> bool:
+        """All have a method `abort`, which by default does nothing. Those with a real one also report their errors."""
+        return not self.is_gloo and self._state() is not None
+
+    @property
+    def error(self) -> str | None:
+        """What its watchdog has found, such as `TIMEOUT`."""
+        return state if self.can_abort and (state := self._state()) != "SUCCESS" else None
+
+    def abort(self) -> None:
+        """It may wait for the GPU, and so for the other backends' aborts."""
+        self._backend.abort()
+
+    def close_gloo_connections(self) -> None:
+        for peer in range(self._backend.size()):  # a peer whose connection is closed fails at once, with no timeout
+            if peer != self._backend.rank():
+                with suppress(RuntimeError):
+                    self._backend.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+    def _state(self) -> str | None:
+        with suppress(AttributeError, RuntimeError):
+            return str(self._backend.get_error().name)
+        return None
+
+
+def backends_over(is_own_store: Callable[[Any], bool]) -> list[Backend]:
+    """Those of the default process group and of every subgroup, however it was made."""
+    found = {}
+    for process_group, (_, store) in list(dist.distributed_c10d._world.pg_map.items()):
+        if is_own_store(store):
+            by_device: list[Any] = [process_group._get_backend(device) for device in process_group._device_types]
+            for each in by_device or [process_group]:  # one that is written in Python is its own backend
+                backend = Backend(process_group, each)
+                found[backend.key] = backend
+    return list(found.values())
+
+
+def destroy_process_groups() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    forget_failed_start()
+
+
+def forget_failed_start() -> None:
+    """Keys hold a count of the process groups. A start that failed leaves it raised, unlike a newcomer's."""
+    if not dist.is_initialized():
+        dist.distributed_c10d._world.group_count = 0
