@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import click
-from pydantic import ByteSize, ValidationError
+from pydantic import ByteSize, SecretStr, ValidationError
 
 import rdzv
 from rendezvous.cli.common import EXISTING_FILE, HELP_OPTIONS, read_token
@@ -25,21 +25,22 @@ from rendezvous.server.settings import Settings, flag_of
 from rendezvous.server.system import new_event_loop
 
 _PREFIX = "RDZV_SERVER_"
+_ETCD_PASSWORD = f"{_PREFIX}ETCD_PASSWORD"
 _METAVARS = {ByteSize: "SIZE", float: "SECONDS", str: "TEXT", Path: "PATH"}
 
 
 def _setting_options() -> list[click.Parameter]:
-    """A flag for each setting, but for the token, which must not show in a process list."""
+    """A flag for each setting, but for the secrets, which must not show in a process list."""
     options: list[click.Parameter] = []
     for name, field in Settings.model_fields.items():
         default = field.default
         if isinstance(default, bool):
             options.append(click.Option([flag_of(name)], is_flag=True, default=None, help=field.description))
-        elif name != "token":
+        elif SecretStr not in get_args(field.annotation):
             shown = default.human_readable().replace(".0", "") if isinstance(default, ByteSize) else default
             text = field.description if default is None else f"{field.description}  [default: {shown}]"
             kind = Path if Path in get_args(field.annotation) else type(default)
-            metavar = "URL,..." if name == "etcd" else _METAVARS.get(kind, "N")
+            metavar = {"etcd": "URL,...", "etcd_user": "NAME"}.get(name) or _METAVARS.get(kind, "N")
             options.append(click.Option([flag_of(name)], metavar=metavar, help=text))
     return options
 
@@ -92,6 +93,8 @@ def _settings_from(given: dict[str, tuple[Any, str]]) -> Settings:
     token_file = Path(os.path.expanduser(str(given.pop("token_file")[0]).strip())) if "token_file" in given else None
     if token := read_token(token_file):
         given["token"] = token, str(token_file or "RDZV_TOKEN")
+    if password := os.environ.get(_ETCD_PASSWORD):
+        given["etcd_password"] = password, _ETCD_PASSWORD
     try:
         return Settings.model_validate({name: value for name, (value, _) in given.items()})
     except ValidationError as error:

@@ -6,20 +6,26 @@
 
 The lease only says when another server may take over. Safety comes from the fence: each read and write is a
 transaction that runs only while the leader key is the very one that this server created.
+
+A refusal ends a server that etcd has never accepted, since its settings are wrong. A later one only ends its term: the
+change was made in etcd and hits the standbys too, so they all wait for it to be put right.
 """
 
 from __future__ import annotations
 
 import asyncio
 import logging
+import shlex
 import ssl
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
-from rendezvous.journal.etcd_gateway import Gateway, NoAnswer, decoded, encoded
+from rendezvous.journal.etcd_errors import NoAnswer, PermissionDenied, Refused
+from rendezvous.journal.etcd_gateway import Gateway, decoded, encoded
+from rendezvous.journal.etcd_login import Credentials
 from rendezvous.journal.records import PIECE_BYTES
-from rendezvous.journal.storage import FORMAT_VERSION, Piece, StorageLost, check_format, damaged
+from rendezvous.journal.storage import FORMAT_VERSION, BadState, Piece, StorageLost, check_format, damaged
 
 T = TypeVar("T")
 
@@ -27,6 +33,7 @@ T = TypeVar("T")
 log = logging.getLogger("rendezvous")
 
 _POLL_SECONDS = 0.1
+_REFUSAL_PAUSE_SECONDS = 1.5  # each login costs etcd a slow hash
 _PATIENCE_SECONDS_MIN, _PATIENCE_SECONDS_MAX = 1.0, 8.0
 _RENEWALS_A_LEASE = 6
 _KEYS_A_PAGE = 2000
@@ -41,13 +48,15 @@ class EtcdStorage:
         self,
         urls: Sequence[str],
         tls: ssl.SSLContext | None,
+        credentials: Credentials | None,
         prefix: str,
         lease_seconds: int,
         keeps_history: bool,
         own_address: str,
     ) -> None:
         self.name = f"the state in etcd under {prefix}"
-        self._gateway = Gateway(urls, tls)
+        self._gateway = Gateway(urls, tls, credentials)
+        self._prefix = prefix
         self._format_key, self._leader_key = encoded(f"{prefix}/format"), encoded(f"{prefix}/leader")
         self._journal_prefix = f"{prefix}/journal/"
         self._lease_seconds = lease_seconds
@@ -56,17 +65,28 @@ class EtcdStorage:
         self._version = FORMAT_VERSION
         self._lease: str | None = None
         self._term = "-1"  # the revision at which our leader key was created
+        self._was_accepted = self._was_refused = self._compaction_was_denied = False
 
     async def acquire(self, standing_by: Callable[[str], None]) -> None:
+        if self._was_refused:
+            self._was_refused = False
+            await asyncio.sleep(_REFUSAL_PAUSE_SECONDS)
         try:
+            await self._check_permission()
             while (leader := await self._campaign()).get("lease", "") != self._lease:
+                self._was_accepted = True
                 standing_by(
                     f"it is the standby of the server on {decoded(leader.get('value', '')).decode('latin-1')!r}"
                 )
                 await asyncio.sleep(_POLL_SECONDS)
         except NoAnswer as trouble:
             raise StorageLost(f"it cannot reach etcd ({trouble})") from None
-        self._term = leader["create_revision"]
+        except Refused as refusal:
+            if not self._was_accepted:
+                raise BadState(str(refusal)) from None
+            self._was_refused = True
+            raise
+        self._term, self._was_accepted = leader["create_revision"], True
 
     async def hold(self) -> NoReturn:
         clock = asyncio.get_running_loop().time
@@ -74,7 +94,7 @@ class EtcdStorage:
         while True:
             await asyncio.sleep(self._lease_seconds / _RENEWALS_A_LEASE)
             try:
-                answer = await self._gateway.ask("lease/keepalive", {"ID": self._lease}, _PATIENCE_SECONDS_MIN)
+                answer = await self._ask("lease/keepalive", {"ID": self._lease}, _PATIENCE_SECONDS_MIN)
             except NoAnswer as trouble:
                 if clock() > renewed_at + self._lease_seconds:
                     raise StorageLost(f"it cannot reach etcd ({trouble})") from None
@@ -88,7 +108,9 @@ class EtcdStorage:
         lease, self._lease, self._term = self._lease, None, "-1"
         if lease is not None:
             with suppress(NoAnswer, StorageLost):
-                await self._gateway.ask("lease/revoke", {"ID": lease}, _PATIENCE_SECONDS_MIN)
+                await self._ask("lease/revoke", {"ID": lease}, _PATIENCE_SECONDS_MIN)
+        # An etcd that was restored from a snapshot does not refuse a later token: it leaves the request unanswered.
+        self._gateway.forget_tokens()
 
     async def close(self) -> None:
         await self._gateway.close()
@@ -118,13 +140,33 @@ class EtcdStorage:
         keys = _key_range(self._journal_prefix + start, self._journal_prefix + before)
         answer = await self._fenced({"request_delete_range": keys})
         if not self._keeps_history:  # etcd holds on to what is deleted until it is told not to
-            with suppress(NoAnswer):
-                await self._gateway.ask("kv/compaction", {"revision": answer["header"]["revision"]}, 5)
+            await self._compact(answer["header"]["revision"])
+
+    async def _compact(self, revision: str) -> None:
+        """Nothing depends on it, and an etcd may allow it to root alone."""
+        try:
+            await self._ask("kv/compaction", {"revision": revision}, 5)
+        except PermissionDenied:
+            if not self._compaction_was_denied:
+                log.warning(
+                    "etcd does not let this user compact its revisions, so it will fill up unless something else does: "
+                    "set its --auto-compaction-retention, and pass --etcd-keep-history",
+                    extra={"event": "storage_trouble"},
+                )
+            self._compaction_was_denied = True
+        except NoAnswer:
+            pass
+
+    async def _check_permission(self) -> None:
+        """Reads and deletes a key that never exists. Else a standby would learn only at a failover that it may not."""
+        key = {"key": encoded(self._journal_prefix)}
+        operations = [{"request_range": key}, {"request_delete_range": key}]
+        await self._ask("kv/txn", {"success": operations}, _PATIENCE_SECONDS_MIN)
 
     async def _campaign(self) -> dict[str, Any]:
         """Returns the leader key: ours, if there was none."""
         look = [{"request_range": {"key": key}} for key in (self._format_key, self._leader_key)]
-        answer = await self._gateway.ask("kv/txn", {"success": look}, _PATIENCE_SECONDS_MIN)
+        answer = await self._ask("kv/txn", {"success": look}, _PATIENCE_SECONDS_MIN)
         version, leader = (_found(response) for response in answer["responses"])
         if version is not None:
             text = decoded(version.get("value", ""))
@@ -134,9 +176,7 @@ class EtcdStorage:
             check_format(self._version, self.name)
         if leader is not None:
             return leader
-        self._lease = (await self._gateway.ask("lease/grant", {"TTL": self._lease_seconds}, _PATIENCE_SECONDS_MAX))[
-            "ID"
-        ]
+        self._lease = (await self._ask("lease/grant", {"TTL": self._lease_seconds}, _PATIENCE_SECONDS_MAX))["ID"]
         claim = [_put(self._leader_key, self._own_address, lease=self._lease)]
         if version is None:
             claim.append(_put(self._format_key, str(FORMAT_VERSION)))
@@ -144,7 +184,7 @@ class EtcdStorage:
             _created_at(self._leader_key, "0"),
             {"key": self._format_key, "target": "MOD", "mod_revision": version["mod_revision"] if version else "0"},
         ]
-        await self._gateway.ask("kv/txn", {"compare": unchanged, "success": claim}, _PATIENCE_SECONDS_MIN)
+        await self._ask("kv/txn", {"compare": unchanged, "success": claim}, _PATIENCE_SECONDS_MIN)
         return await self._campaign()
 
     async def _range(self, start: str, before: str, **options: Any) -> dict[str, Any]:
@@ -157,7 +197,7 @@ class EtcdStorage:
         patience = _PATIENCE_SECONDS_MIN
         while True:
             try:
-                answer = await self._gateway.ask("kv/txn", request, patience)
+                answer = await self._ask("kv/txn", request, patience)
                 break
             except NoAnswer as trouble:
                 if patience == _PATIENCE_SECONDS_MIN:
@@ -167,6 +207,16 @@ class EtcdStorage:
         if not answer.get("succeeded"):
             raise StorageLost("its lease in etcd has ended")
         return answer
+
+    async def _ask(self, method: str, request: dict[str, Any], patience: float) -> dict[str, Any]:
+        try:
+            return await self._gateway.ask(method, request, patience)
+        except PermissionDenied:
+            raise PermissionDenied(
+                f"etcd refuses --etcd-user the permission to read and write under {self._prefix}/: grant it to one of "
+                f"the user's roles, with `etcdctl role grant-permission --prefix ROLE readwrite "
+                f"{shlex.quote(self._prefix + '/')}`, or choose another --etcd-prefix"
+            ) from None
 
     def _key_of(self, item: dict[str, Any]) -> str:
         key = decoded(item["key"]).decode(errors="replace")

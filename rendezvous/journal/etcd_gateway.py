@@ -6,18 +6,20 @@ In its JSON, bytes are base64, 64-bit numbers are strings, and a field that is f
 from __future__ import annotations
 
 import asyncio
+import socket
 import ssl
 from base64 import b64decode, b64encode
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import aiohttp
 
-from rendezvous.journal.storage import BadState, StorageFull
+from rendezvous.journal.etcd_errors import MemberRefused, NoAnswer, error_for_complaint, error_for_page
+from rendezvous.journal.etcd_login import Credentials, Logins
+from rendezvous.journal.etcd_tls import tls_refusal
 
-
-class NoAnswer(Exception):
-    """No member served the request, which may yet have taken effect."""
+_LOGIN_SECONDS = 10.0
 
 
 def encoded(data: str | bytes) -> str:
@@ -29,49 +31,77 @@ def decoded(text: str) -> bytes:
 
 
 class Gateway:
-    def __init__(self, urls: Sequence[str], tls: ssl.SSLContext | None) -> None:
+    def __init__(self, urls: Sequence[str], tls: ssl.SSLContext | None, credentials: Credentials | None) -> None:
         self._urls = list(urls)
         self._preferred = self._urls[0]
         self._tls = tls
+        self._logins = None if credentials is None else Logins(credentials, self._authenticate)
         self._http: aiohttp.ClientSession | None = None
 
     async def ask(self, method: str, request: dict[str, Any], patience: float) -> dict[str, Any]:
-        """Tries each member once, from the one that answered last, so the request must be harmless to repeat."""
-        troubles, start = [], self._urls.index(self._preferred)
+        """Tries each member once, from the one that answered last, so the request must be harmless to repeat.
+
+        Raises `Refused` if the cluster refuses it, or each member does, and `NoAnswer` if one may yet serve it.
+        """
+        troubles: dict[str, Exception] = {}
+        start = self._urls.index(self._preferred)
         for url in self._urls[start:] + self._urls[:start]:
             try:
-                answer = await self._post(f"{url}/v3/{method}", request, patience)
+                answer = await asyncio.wait_for(self._ask_member(url, method, request), patience)
             except asyncio.TimeoutError:
-                troubles.append(f"{url} was silent for {patience:g} s")
-            except (aiohttp.ClientError, OSError, NoAnswer, ValueError) as error:
-                troubles.append(f"{url}: {str(error)[:200] or type(error).__name__}")
+                troubles[url] = NoAnswer(f"silent for {patience:g} s")
+            except (aiohttp.ClientError, OSError, NoAnswer, MemberRefused, ValueError) as error:
+                troubles[url] = error
             else:
                 self._preferred = url
                 return answer
-        raise NoAnswer("; ".join(troubles))
+        causes = await asyncio.gather(*(self._cause_of(url, trouble) for url, trouble in troubles.items()))
+        if all(isinstance(cause, MemberRefused) for cause in causes):
+            raise causes[0]
+        raise NoAnswer("; ".join(map(str, causes)))
+
+    def forget_tokens(self) -> None:
+        if self._logins is not None:
+            self._logins.forget()
 
     async def close(self) -> None:
+        if self._logins is not None:
+            await self._logins.close()
         if self._http is not None:
             await self._http.close()
 
-    async def _post(self, url: str, request: dict[str, Any], patience: float) -> dict[str, Any]:
+    async def _ask_member(self, url: str, method: str, request: dict[str, Any]) -> dict[str, Any]:
+        post = partial(self._post, url, method, request)
+        return await (post(None) if self._logins is None else self._logins.send(url, post))
+
+    async def _authenticate(self, url: str, request: dict[str, str]) -> dict[str, Any]:
+        return await asyncio.wait_for(self._post(url, "auth/authenticate", request, None), _LOGIN_SECONDS)
+
+    async def _post(self, url: str, method: str, request: dict[str, Any], token: str | None) -> dict[str, Any]:
         if self._http is None:
             # With this header, a member that has no leader says so at once.
             self._http = aiohttp.ClientSession(headers={"Grpc-Metadata-hasleader": "true"})
-        timeout = aiohttp.ClientTimeout(total=patience)
+        headers = {} if token is None else {"Authorization": token}
         async with self._http.post(
-            url, json=request, timeout=timeout, ssl=self._tls or True, allow_redirects=False
+            f"{url}/v3/{method}", json=request, headers=headers, ssl=self._tls or True, allow_redirects=False
         ) as response:
             if response.content_type != "application/json":
-                raise NoAnswer(f"status {response.status}, {(await response.content.read(100))!r}")
+                # A proxy's error page may repeat the request, with its password or token.
+                may_quote = self._logins is None
+                raise error_for_page(url, response.status, await response.content.read(100), may_quote)
             answer = await response.json()
         if not isinstance(answer, dict) or not answer.keys() & {"header", "result", "error", "message"}:
             raise NoAnswer("the answer is not etcd's")
         if complaint := answer.get("error") or answer.get("message"):
-            if "database space exceeded" in str(complaint):
-                raise StorageFull("etcd has reached its quota (--quota-backend-bytes)")
-            if any(words in str(complaint) for words in ("too large", "larger than max", "too many operations")):
-                advice = "its --max-request-bytes and --max-txn-ops must be at least their defaults, 1.5 MiB and 128"
-                raise BadState(f"etcd refuses the journal's requests ({complaint}): {advice}")
-            raise NoAnswer(str(complaint))
+            raise error_for_complaint(url, str(complaint))
         return dict(answer.get("result", answer))
+
+    async def _cause_of(self, url: str, trouble: Exception) -> Exception:
+        if isinstance(trouble, MemberRefused):
+            return trouble
+        was_dropped = isinstance(trouble, aiohttp.ClientConnectionError) and not isinstance(
+            trouble.__cause__, (ConnectionRefusedError, socket.gaierror)
+        )
+        if was_dropped and (refusal := await tls_refusal(url, self._tls)):
+            return refusal
+        return NoAnswer(f"{url}: {str(trouble)[:200] or type(trouble).__name__}")

@@ -28,6 +28,8 @@ _NEEDS = {
     "tls_client_ca": "tls_cert",
     **dict.fromkeys(("etcd_prefix", "etcd_lease_seconds", "etcd_keep_history", "etcd_ca", "etcd_cert"), "etcd"),
     "etcd_key": "etcd_cert",
+    "etcd_user": "etcd",
+    "etcd_password_file": "etcd_user",
 }
 
 
@@ -36,7 +38,7 @@ def flag_of(setting: str) -> str:
 
 
 class Settings(BaseModel):
-    """Each field is also a flag of `rdzv-server` and an `RDZV_SERVER_*` variable. Sizes may read `16MiB`."""
+    """Each field but a secret is a flag of `rdzv-server` and an `RDZV_SERVER_*` variable. Sizes may read `16MiB`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True, hide_input_in_errors=True)
 
@@ -75,6 +77,11 @@ class Settings(BaseModel):
     etcd_ca: Path | None = Field(default=None, description="The CAs of etcd's certificates.  [default: the system's]")
     etcd_cert: Path | None = Field(default=None, description="A client certificate for etcd.")
     etcd_key: Path | None = Field(default=None, description="Its private key.  [default: in --etcd-cert]")
+    etcd_user: str | None = Field(default=None, min_length=1, description="Log in to etcd as this user.")
+    etcd_password: SecretStr | None = Field(default=None, description="Its password, unless there is a file.")
+    etcd_password_file: Path | None = Field(
+        default=None, description="File with its password.  [default: RDZV_SERVER_ETCD_PASSWORD]"
+    )
 
     max_key_bytes: Size = Field(default=ByteSize(_DEFAULTS.max_key_bytes), description="Largest key.")
     max_value_bytes: Size = Field(default=ByteSize(_DEFAULTS.max_value_bytes), description="Largest value.")
@@ -121,7 +128,15 @@ class Settings(BaseModel):
         return token
 
     @field_validator(
-        "tls_cert", "tls_key", "tls_client_ca", "state_dir", "etcd_ca", "etcd_cert", "etcd_key", mode="before"
+        "tls_cert",
+        "tls_key",
+        "tls_client_ca",
+        "state_dir",
+        "etcd_ca",
+        "etcd_cert",
+        "etcd_key",
+        "etcd_password_file",
+        mode="before",
     )
     @classmethod
     def _path_as_typed(cls, path: Any) -> Any:
@@ -133,6 +148,18 @@ class Settings(BaseModel):
     @classmethod
     def _etcd_urls(cls, text: str | None) -> str | None:
         return None if text is None else ",".join(_etcd_url(url) for url in text.replace(",", " ").split() or [""])
+
+    @field_validator("etcd_user")
+    @classmethod
+    def _name_alone(cls, user: str | None) -> str | None:
+        if user is not None and ":" in user:  # etcdctl takes USER:PASSWORD, and the user's name appears in messages
+            raise ValueError("give the name alone, with no colon: the password goes in --etcd-password-file")
+        return user
+
+    @field_validator("etcd_password", mode="before")
+    @classmethod
+    def _with_its_spaces(cls, password: Any) -> Any:
+        return SecretStr(password.strip("\r\n")) if isinstance(password, str) else password
 
     @field_validator("etcd_prefix")
     @classmethod
@@ -146,6 +173,10 @@ class Settings(BaseModel):
         for setting, needed in _NEEDS.items():
             if getattr(self, setting) != Settings.model_fields[setting].default and getattr(self, needed) is None:
                 raise ValueError(f"{flag_of(setting)} needs {flag_of(needed)}")
+        if self.etcd_password and self.etcd_user is None:
+            raise ValueError("a password for etcd (RDZV_SERVER_ETCD_PASSWORD) needs --etcd-user")
+        if self.etcd_user is not None and not (self.etcd_password or self.etcd_password_file):
+            raise ValueError("--etcd-user needs a password: give --etcd-password-file, or RDZV_SERVER_ETCD_PASSWORD")
         if (self.etcd_ca or self.etcd_cert) and "http://" in (self.etcd or ""):
             raise ValueError("with --etcd-ca or --etcd-cert, each URL of --etcd must start with https://")
         return self
@@ -156,7 +187,7 @@ class Settings(BaseModel):
 
 def _etcd_url(text: str) -> str:
     if "@" in text:
-        raise ValueError("a URL must hold no user or password: use --etcd-cert")
+        raise ValueError("a URL must hold no user or password: use --etcd-user and --etcd-password-file")
     try:
         url = urlsplit(text if "://" in text else f"http://{text}")
         if url.scheme in ("http", "https") and url.hostname and not url.path.strip("/"):

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from rdzv.tls import Tls, new_context
 from rendezvous.journal import Storage
+from rendezvous.server.password_file import read_password, reread_password
 from rendezvous.server.settings import Settings
 
 
@@ -16,11 +19,19 @@ def storage_for(settings: Settings, own_address: str) -> Storage | None:
     if settings.etcd is None:
         return None
     from rendezvous.journal.etcd import EtcdStorage
+    from rendezvous.journal.etcd_login import Credentials
 
+    credentials = None
+    if settings.etcd_user is not None:
+        if (file := settings.etcd_password_file) is not None:
+            credentials = Credentials(settings.etcd_user, read_password(file), partial(reread_password, file))
+        elif settings.etcd_password is not None:
+            credentials = Credentials(settings.etcd_user, settings.etcd_password.get_secret_value())
     files = Tls(settings.etcd_ca, settings.etcd_cert, settings.etcd_key)
     return EtcdStorage(
         settings.etcd.split(","),
         new_context(files) if any(files) else None,
+        credentials,
         settings.etcd_prefix,
         settings.etcd_lease_seconds,
         settings.etcd_keep_history,

@@ -11,7 +11,6 @@ import rdzv
 import rdzv.aio
 from rendezvous.journal.storage import FORMAT_VERSION
 from rendezvous.server.system import raise_descriptor_limit
-from tests.support.certificates import Certificates
 from tests.support.etcd import Etcd
 from tests.support.processes import BIN, ROOT, Processes
 from tests.support.proxy import Proxy
@@ -184,15 +183,6 @@ def test_a_state_of_format_1_is_taken_over_and_marked_with_this_format(processes
     service = Service(processes, etcd.flag, f"--etcd-prefix={prefix}")
     assert rdzv.Store("keys", endpoint=service.endpoint).add("count") == 22
     assert stored(etcd, prefix)[f"{prefix}/format".encode()] == b"%d" % FORMAT_VERSION
-
-
-def test_tls_to_etcd_with_a_client_certificate(processes, tmp_path):
-    files = Certificates(tmp_path)
-    etcd = Etcd(processes, 1, tls=files)
-    processes.server(etcd.flag).expect("cannot reach etcd .*certificate verify failed", "stderr")
-    processes.server(etcd.flag, f"--etcd-ca={files.ca}").expect("cannot reach etcd", "stderr")
-    service = Service(processes, etcd.flag, f"--etcd-ca={files.ca}", f"--etcd-cert={files.client}")
-    assert rdzv.Store("job", endpoint=service.endpoint).add("count") == 1
 
 
 def test_a_full_etcd_acknowledges_nothing(processes):

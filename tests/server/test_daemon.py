@@ -91,6 +91,7 @@ def test_a_token_file_may_have_a_byte_order_mark_and_crlf(processes, tmp_path):
         (["--etcd-prefix", "/mine"], {}, "--etcd-prefix needs --etcd"),
         (["--etcd", "a", "--state-dir", "b"], {}, "choose one"),
         (["--etcd", "ftp://a"], {}, "--etcd: 'ftp://a' is not http://HOST:PORT"),
+        (["--etcd=127.0.0.1", "--etcd-user=u", "--etcd-password-file=empty"], {}, "empty holds no password"),
         (["--log-format", "xml"], {}, "--log-format: 'xml' is not plain or json"),
         (["--token-file", "empty"], {}, "empty holds no token"),
     ],

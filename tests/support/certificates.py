@@ -13,6 +13,9 @@ class Certificates:
         authority.cert_pem.write_to_path(self.ca)
         authority.issue_cert(*server_names).private_key_and_cert_chain_pem.write_to_path(self.server)
         authority.issue_cert("client.example").private_key_and_cert_chain_pem.write_to_path(self.client)
+        self.named_client = folder / "named-client.pem"  # the others have no common name
+        named = authority.issue_cert("client.example", common_name="rdzv")
+        named.private_key_and_cert_chain_pem.write_to_path(self.named_client)
 
     @property
     def of_client(self):
