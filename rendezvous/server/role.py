@@ -92,6 +92,9 @@ class Role:
         core.restore(await journal.load(), now=0)
         found = f"{counted(len(core.jobs.by_name), 'job')} and {counted(len(core.sessions), 'session')}"
         log.info("active, with %s from %s", found, storage.name, extra={"event": "active"})
+        if core.used_bytes > core.limits.max_total_bytes:
+            text = "the state holds %d bytes, past the limit of %d (--max-total-bytes): it is whole, but may not grow"
+            log.warning(text, core.used_bytes, core.limits.max_total_bytes, extra={"event": "storage_trouble"})
         driver = self.driver = Driver(core, journal, self._complaints, self._break_down)
         self.is_standby = False
         self._settled.set()

@@ -23,6 +23,8 @@ Count = Annotated[int, Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0)]
 
 _ETCD_PORT = 2379
+# A quarter of etcd's default quota, since etcd may hold two snapshots of the state and a log of the same size.
+_ETCD_TOTAL_BYTES = 2 * GIB // 4
 _NEEDS = {
     "tls_key": "tls_cert",
     "tls_client_ca": "tls_cert",
@@ -95,7 +97,10 @@ class Settings(BaseModel):
     max_job_members: Count = Field(default=_DEFAULTS.max_job_members, description="Largest size of a job.")
     max_job_workers: Count = Field(default=_DEFAULTS.max_job_workers, description="Most slots of a job's members.")
     max_job_bytes: Size = Field(default=ByteSize(_DEFAULTS.max_job_bytes), description="Most memory for one job.")
-    max_total_bytes: Size = Field(default=ByteSize(_DEFAULTS.max_total_bytes), description="Most memory for all jobs.")
+    max_total_bytes: Size = Field(
+        default=ByteSize(_DEFAULTS.max_total_bytes),
+        description="Most memory for all jobs. With --etcd the default is 512MiB.",
+    )
     max_sessions: Count = Field(default=_DEFAULTS.max_sessions, description="Most sessions, connected or not.")
     max_job_sessions: Count = Field(default=_DEFAULTS.max_job_sessions, description="Most sessions of one job.")
     max_job_unsent_bytes: Size = Field(
@@ -165,6 +170,13 @@ class Settings(BaseModel):
     @classmethod
     def _without_last_slash(cls, prefix: str) -> str:
         return prefix.rstrip("/")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _within_etcds_quota(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("etcd") is not None:
+            return {"max_total_bytes": _ETCD_TOTAL_BYTES} | given
+        return given
 
     @model_validator(mode="after")
     def _consistent(self) -> Settings:

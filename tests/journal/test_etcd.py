@@ -9,6 +9,7 @@ import pytest
 
 import rdzv
 import rdzv.aio
+import rendezvous
 from rendezvous.journal.storage import FORMAT_VERSION
 from rendezvous.server.system import raise_descriptor_limit
 from tests.support.etcd import Etcd
@@ -183,6 +184,23 @@ def test_a_state_of_format_1_is_taken_over_and_marked_with_this_format(processes
     service = Service(processes, etcd.flag, f"--etcd-prefix={prefix}")
     assert rdzv.Store("keys", endpoint=service.endpoint).add("count") == 22
     assert stored(etcd, prefix)[f"{prefix}/format".encode()] == b"%d" % FORMAT_VERSION
+
+
+def test_a_state_past_the_default_limit_opens_whole(etcd, prefix, monkeypatch, caplog):
+    monkeypatch.setattr("rendezvous.server.settings._ETCD_TOTAL_BYTES", 100_000)
+    settings = {"etcd": ",".join(etcd.urls), "etcd_prefix": prefix}
+    values = {f"key{index}": os.urandom(60_000) for index in range(4)}
+    with rendezvous.serve(**settings, max_total_bytes="4GiB") as old, rdzv.Store("job", endpoint=old.endpoint) as store:
+        for key, value in values.items():
+            store.set(key, value)
+    with rendezvous.serve(**settings) as new, rdzv.Store("job", endpoint=new.endpoint) as store:
+        assert {key: store.get(key) for key in values} == values
+        with pytest.raises(rdzv.LimitError, match="--max-total-bytes"):
+            store.set("more", bytes(1000))
+        for key in values:
+            store.delete(key)
+        store.set("more", bytes(1000))
+    assert "past the limit of 100000 (--max-total-bytes): it is whole" in caplog.text
 
 
 def test_a_full_etcd_acknowledges_nothing(processes):

@@ -32,6 +32,14 @@ def test_a_password_loses_only_its_line_ends(tmp_path, text):
     assert read_password(path) == reread_password(path) == " a b "
 
 
+@pytest.mark.parametrize(
+    ("settings", "mebibytes"),
+    [({}, 4096), ({"etcd": "127.0.0.1"}, 512), ({"etcd": "127.0.0.1", "max_total_bytes": "4GiB"}, 4096)],
+)
+def test_on_etcd_the_default_total_is_a_quarter_of_its_quota(settings, mebibytes):
+    assert Settings(**settings).limits(descriptors=1000).max_total_bytes == mebibytes * 2**20
+
+
 def test_a_pipe_or_a_missing_file_is_not_read_again(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     assert reread_password(tmp_path / "pipe") is reread_password(tmp_path / "missing") is None
