@@ -12,6 +12,7 @@ import yaml
 import rdzv
 from rdzv.host import free_port
 from tests.deploy.manifests import CHART, JOBS, NAMESPACE, chart, helm_template, job, of_kind
+from tests.support.certificates import Certificates
 from tests.support.etcd import Etcd
 from tests.support.processes import Processes
 from tests.support.programs import need
@@ -23,7 +24,7 @@ MODES = {
     "every option": {
         "image": {"repository": "registry.example/rdzv", "tag": 7, "pullSecrets": [{"name": "pull"}]},
         "token": {"existingSecret": "mine"},
-        "etcd": {"endpoints": ["https://e1:2379"], "prefix": "/p", "tlsSecret": "etcd"},
+        "etcd": {"endpoints": ["https://e1:2379"], "prefix": "/p", "tlsSecret": "etcd", "authSecret": "login"},
         "server": {"host": "::", "extraArgs": ["--max-job-members=5000"]},
         "priorityClassName": "system-cluster-critical",
         "nodeSelector": {"pool": "cpu"},
@@ -150,10 +151,44 @@ def test_an_upgrade_keeps_the_token(cluster):
 
 @pytest.mark.parametrize(
     ("values", "complaint"),
-    [({"etcd": {"endpoint": ["e1"]}}, "'endpoint'"), ({"etcd": {"tlsSecret": "etcd"}}, "needs etcd.endpoints")],
+    [
+        ({"etcd": {"endpoint": ["e1"]}}, "'endpoint'"),
+        ({"etcd": {"tlsSecret": "etcd"}}, "needs etcd.endpoints"),
+        ({"etcd": {"authSecret": "login"}}, "etcd.authSecret needs etcd.endpoints"),
+        ({"etcd": {"endpoints": ["e1"], "tlsSecret": "a", "caSecret": "b"}}, "choose one"),
+    ],
 )
 def test_the_chart_names_a_mistake(values, complaint):
     assert complaint in helm_template(values).stderr
+
+
+def test_the_charts_server_logs_in_to_etcd_with_what_its_secrets_hold(processes, tmp_path):
+    files = Certificates(tmp_path)
+    etcd = Etcd(processes, 1, tls=files, needs_certificate=False)
+    etcd.add_user("me", "s3cret", f"/rdzv/{NAMESPACE}/rdzv")
+    etcd.enable_auth()
+    secrets = {
+        "login": {"username": "me", "password": "s3cret"},
+        "ca": {"ca.crt": files.ca.read_text()},
+        "token": {"token": "t0ken"},
+    }
+    values = {
+        "etcd": {"endpoints": etcd.urls, "caSecret": "ca", "authSecret": "login"},
+        "token": {"existingSecret": "token"},
+        "server": {"host": "127.0.0.1", "extraArgs": ["--http-port=0", "--port=0"]},
+    }
+    (servers,) = of_kind(chart(values), "StatefulSet")
+    pod = servers["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    volumes = {volume["name"]: secrets[volume["secret"]["secretName"]] for volume in pod["volumes"]}
+    arguments = container["args"]
+    for mount in container["volumeMounts"]:
+        for key, text in volumes[mount["name"]].items():
+            (path := tmp_path / key).write_text(text)
+            arguments = [each.replace(f"={mount['mountPath']}/{key}", f"={path}") for each in arguments]
+    sources = {each["name"]: each["valueFrom"]["secretKeyRef"] for each in container["env"]}
+    variables = {name: secrets[source["name"]][source["key"]] for name, source in sources.items()}
+    processes.server(*arguments, env=variables).expect("active, with 0 jobs", "stderr")
 
 
 def test_the_policy_admits_the_jobs_and_an_empty_list_admits_nobody():

@@ -17,13 +17,13 @@ PROGRAMS = {"system": "etcd", "conda-forge": str(ROOT / ".tools/etcd/bin/etcd")}
 
 
 class Etcd:
-    def __init__(self, processes, members=3, *flags, tls=None, program="etcd"):
-        """`tls` is a `Certificates`, and then clients must show one too."""
+    def __init__(self, processes, members=3, *flags, tls=None, needs_certificate=True, program="etcd"):
+        """`tls` is a `Certificates`, and `needs_certificate` whether clients must then show one too."""
         need(program)
         self._processes, self._context = processes, None
         self._has_auth, self._has_gateway = False, NO_GATEWAY not in flags
         if tls:
-            flags += ("--client-cert-auth", f"--trusted-ca-file={tls.ca}")
+            flags += ("--client-cert-auth", f"--trusted-ca-file={tls.ca}") if needs_certificate else ()
             flags += (f"--cert-file={tls.server}", f"--key-file={tls.server}")
             self._context = ssl.create_default_context(cafile=tls.ca)
             self._context.load_cert_chain(tls.client)

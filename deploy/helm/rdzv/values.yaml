@@ -15,6 +15,8 @@ etcd:
   endpoints: []
   prefix: ""  # default: /rdzv/NAMESPACE/RELEASE
   tlsSecret: ""  # a Secret with ca.crt, tls.crt and tls.key
+  caSecret: ""  # or one with only ca.crt, for an etcd that asks for no client certificate
+  authSecret: ""  # a Secret with username and password, for an etcd with authentication on
 
 storage:
   size: 16Gi

@@ -1,7 +1,13 @@
 {{- $pair := not (empty .Values.etcd.endpoints) }}
-{{- if and .Values.etcd.tlsSecret (not $pair) }}
-{{- fail "etcd.tlsSecret needs etcd.endpoints" }}
+{{- range list "tlsSecret" "caSecret" "authSecret" }}
+{{- if and (get $.Values.etcd .) (not $pair) }}
+{{- fail (printf "etcd.%s needs etcd.endpoints" .) }}
 {{- end }}
+{{- end }}
+{{- if and .Values.etcd.tlsSecret .Values.etcd.caSecret }}
+{{- fail "etcd.tlsSecret and etcd.caSecret both hold ca.crt: choose one" }}
+{{- end }}
+{{- $etcdFiles := .Values.etcd.tlsSecret | default .Values.etcd.caSecret }}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -66,14 +72,25 @@ spec:
             {{- else }}
             - --state-dir=/state/rdzv
             {{- end }}
-            {{- if .Values.etcd.tlsSecret }}
+            {{- if $etcdFiles }}
             - --etcd-ca=/etcd/ca.crt
+            {{- end }}
+            {{- if .Values.etcd.tlsSecret }}
             - --etcd-cert=/etcd/tls.crt
             - --etcd-key=/etcd/tls.key
+            {{- end }}
+            {{- if .Values.etcd.authSecret }}
+            - --etcd-password-file=/etcd-auth/password
             {{- end }}
             {{- range .Values.server.extraArgs }}
             - {{ quote . }}
             {{- end }}
+          {{- with .Values.etcd.authSecret }}
+          env:
+            - name: RDZV_SERVER_ETCD_USER
+              valueFrom:
+                secretKeyRef: {name: {{ quote . }}, key: username}
+          {{- end }}
           ports:
             - {name: rdzv, containerPort: 29400}
             - {name: http, containerPort: 29401}
@@ -101,13 +118,20 @@ spec:
             {{- if not $pair }}
             - {name: state, mountPath: /state}
             {{- end }}
-            {{- if .Values.etcd.tlsSecret }}
+            {{- if $etcdFiles }}
             - {name: etcd, mountPath: /etcd, readOnly: true}
+            {{- end }}
+            {{- if .Values.etcd.authSecret }}
+            - {name: etcd-auth, mountPath: /etcd-auth, readOnly: true}
             {{- end }}
       volumes:
         - name: token
           secret: {secretName: {{ include "rdzv.tokenSecret" . | quote }}}
-        {{- with .Values.etcd.tlsSecret }}
+        {{- with .Values.etcd.authSecret }}
+        - name: etcd-auth
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
+        {{- with $etcdFiles }}
         - name: etcd
           secret: {secretName: {{ quote . }}}
         {{- end }}
