@@ -23,8 +23,8 @@ Count = Annotated[int, Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0)]
 
 _ETCD_PORT = 2379
-# A quarter of etcd's default quota, since etcd may hold two snapshots of the state and a log of the same size.
-_ETCD_TOTAL_BYTES = 2 * GIB // 4
+# An eighth of etcd's default quota. etcd may hold two snapshots of the state, and a log that grows meanwhile.
+_ETCD_TOTAL_BYTES = 2 * GIB // 8
 _NEEDS = {
     "tls_key": "tls_cert",
     "tls_client_ca": "tls_cert",
@@ -99,7 +99,7 @@ class Settings(BaseModel):
     max_job_bytes: Size = Field(default=ByteSize(_DEFAULTS.max_job_bytes), description="Most memory for one job.")
     max_total_bytes: Size = Field(
         default=ByteSize(_DEFAULTS.max_total_bytes),
-        description="Most memory for all jobs. With --etcd the default is 512MiB.",
+        description="Most memory for all jobs. With --etcd the default is 256MiB.",
     )
     max_sessions: Count = Field(default=_DEFAULTS.max_sessions, description="Most sessions, connected or not.")
     max_job_sessions: Count = Field(default=_DEFAULTS.max_job_sessions, description="Most sessions of one job.")

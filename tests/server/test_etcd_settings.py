@@ -34,9 +34,9 @@ def test_a_password_loses_only_its_line_ends(tmp_path, text):
 
 @pytest.mark.parametrize(
     ("settings", "mebibytes"),
-    [({}, 4096), ({"etcd": "127.0.0.1"}, 512), ({"etcd": "127.0.0.1", "max_total_bytes": "4GiB"}, 4096)],
+    [({}, 4096), ({"etcd": "127.0.0.1"}, 256), ({"etcd": "127.0.0.1", "max_total_bytes": "4GiB"}, 4096)],
 )
-def test_on_etcd_the_default_total_is_a_quarter_of_its_quota(settings, mebibytes):
+def test_on_etcd_the_default_total_is_an_eighth_of_its_quota(settings, mebibytes):
     assert Settings(**settings).limits(descriptors=1000).max_total_bytes == mebibytes * 2**20
 
 

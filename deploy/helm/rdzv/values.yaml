@@ -23,8 +23,8 @@ storage:
   className: ""  # block storage, not NFS
 
 server:
-  # The state is in memory, and a snapshot needs a copy. On etcd, keep it below a quarter of the quota.
-  maxTotalBytes: 500MiB
+  # The state is in memory, and a snapshot needs a copy. On etcd, keep it to an eighth of the quota.
+  maxTotalBytes: ""  # default: 500MiB, or 256MiB on etcd
   # 0.0.0.0 is IPv4. Write "::" for a cluster with IPv6.
   host: 0.0.0.0
   extraArgs: []

@@ -65,7 +65,7 @@ spec:
             - --http-port=29401
             - --token-file=/token/token
             - --log-format=json
-            - {{ print "--max-total-bytes=" .Values.server.maxTotalBytes | quote }}
+            - {{ print "--max-total-bytes=" (.Values.server.maxTotalBytes | default (ternary "256MiB" "500MiB" $pair)) | quote }}
             {{- if $pair }}
             - {{ print "--etcd=" (join "," .Values.etcd.endpoints) | quote }}
             - {{ print "--etcd-prefix=" (.Values.etcd.prefix | default (printf "/rdzv/%s/%s" .Release.Namespace .Release.Name)) | quote }}
