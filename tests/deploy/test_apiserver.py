@@ -162,6 +162,12 @@ def test_the_chart_names_a_mistake(values, complaint):
     assert complaint in helm_template(values).stderr
 
 
+@pytest.mark.parametrize(("values", "total"), [({}, "500MiB"), ({"etcd": {"endpoints": ["e1"]}}, "256MiB")])
+def test_on_etcd_the_charts_total_fits_the_quota(values, total):
+    (servers,) = of_kind(chart(values), "StatefulSet")
+    assert f"--max-total-bytes={total}" in servers["spec"]["template"]["spec"]["containers"][0]["args"]
+
+
 def test_the_charts_server_logs_in_to_etcd_with_what_its_secrets_hold(processes, tmp_path):
     files = Certificates(tmp_path)
     etcd = Etcd(processes, 1, tls=files, needs_certificate=False)

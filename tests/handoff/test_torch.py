@@ -39,23 +39,32 @@ def test_new_group_and_a_second_hand_off_work_after_a_garbage_collection(server,
     assert sorted(worker.succeeds() for worker in workers) == ["0 4 0 4 ", "1 2 1 2 ", "2 4 2 4 "]
 
 
-def test_gloo_takes_the_batched_path_and_a_missing_peer_is_named(server, processes):
+def test_gloo_takes_the_batched_path_and_a_missing_peer_is_named(proxy, processes):
     source = """
         import rdzv
         from rdzv.handoff.torch import init_process_group
 
         with rdzv.join("job", size=3, ttl=600) as group:
-            before = group.traffic.messages_sent
+            print("joined")
+            input()
             init_process_group(group, "gloo")
-            print(group.traffic.messages_sent - before)
+            print("started")
+            input()
             group.barrier()
             if group.rank == 2:
                 raise KeyError("no such checkpoint")
             init_process_group(group, "gloo")
     """
-    workers = [processes.python(source) for _ in range(3)]
+    workers = [processes.python(source, env={"RDZV_ENDPOINT": proxy.endpoint}) for _ in range(3)]
+    sent = []
+    for step in ("joined", "started"):
+        for worker in workers:
+            worker.expect(step)
+        sent.append(proxy.frames["up"] - proxy.connections)  # without each session's greeting
+        for worker in workers:
+            worker.tell()
     assert [worker.wait() for worker in workers] == [1, 1, 1]
-    assert all(int(worker.stdout) <= 3 for worker in workers)
+    assert sent[1] - sent[0] <= 3 * 3
     assert all("KeyError: 'no such checkpoint'" in worker.stderr for worker in workers)
     assert sum("rdzv.GroupFailed" in worker.stderr for worker in workers) == 2
 

@@ -15,15 +15,19 @@ class StuckThreads:
 
     def __init__(self, is_suspect: Callable[[int, FrameType], bool]) -> None:
         self._is_suspect = is_suspect
-        self._since: dict[tuple[FrameType, int], float] = {}  # each call has a frame of its own
+        # By thread, function and instruction. To keep a frame would keep its variables from being freed.
+        self._since: dict[tuple[int, str, int], float] = {}
 
     def longest(self) -> tuple[float, str]:
         """How many seconds a suspect has been seen in one place, and the name of its function. Call it regularly."""
-        now, frames = time.monotonic(), sys._current_frames()
-        places = [(frame, frame.f_lasti) for thread, frame in frames.items() if self._is_suspect(thread, frame)]
-        frames.clear()  # it holds this call's own frame, and that cycle would keep all of them
+        now = time.monotonic()
+        places = [
+            (thread, frame.f_code.co_name, frame.f_lasti)
+            for thread, frame in sys._current_frames().items()
+            if self._is_suspect(thread, frame)
+        ]
         self._since = {place: self._since.get(place, now) for place in places}
-        return max(((now - since, frame.f_code.co_name) for (frame, _), since in self._since.items()), default=(0, ""))
+        return max(((now - since, function) for (_, function, _), since in self._since.items()), default=(0, ""))
 
 
 def module_of(frame: FrameType) -> str:

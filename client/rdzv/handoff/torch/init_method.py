@@ -52,7 +52,7 @@ def meet(url: str, timeout: timedelta = timedelta(minutes=30), **_: object) -> I
             publish_local_rank(group)
         hand_off = HandOff(group, timeout, nccl=nccl, may_rejoin=False, grace=grace)
         with hand_off.interrupter.starting(), suppress(GeneratorExit):
-            yield hand_off.source.connect(), group.rank, group.size
+            yield hand_off.source.store, group.rank, group.size
         hand_off.started()
     finally:
         forget_failed_start()

@@ -51,13 +51,13 @@ def init_process_group(
         options["device_id"] = take_gpu(group, options.get("device_id"))
     _forget_last_process_group()
     hand_off = HandOff(group, limit, nccl=nccl, may_rejoin=True, grace=grace)
+    place: dict[str, Any] = {"store": hand_off.source.store, "rank": group.rank, "world_size": group.size}
 
     def start() -> None:
         with hand_off.interrupter.starting():
             if nccl:
                 torch.cuda.set_device(options["device_id"])  # each thread has its own
                 group.barrier("nccl-init", timeout=limit)  # a wait inside NCCL could not be ended
-            place: dict[str, Any] = {"store": hand_off.source.connect(), "rank": group.rank, "world_size": group.size}
             dist.init_process_group(backend, timeout=None if timeout is None else limit, **place, **options)
 
     excepthook = sys.excepthook

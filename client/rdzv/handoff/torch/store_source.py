@@ -34,7 +34,6 @@ class RelaySource:
     """PyTorch's own client, on a relay in another process: `handoff/relay/program.py`."""
 
     def __init__(self, group: rdzv.Group, prefix: str, timeout: timedelta) -> None:
-        self._timeout = timeout
         arguments = timeout.total_seconds(), prefix.encode()
         self._process, self._control = start_helper("rdzv.handoff.relay.program", group, *arguments)
         with self._control.makefile() as lines:
@@ -42,9 +41,7 @@ class RelaySource:
         if not address:
             raise RuntimeError(f"the relay for PyTorch's store exited with {self._process.wait()}: see stderr")
         self._host, self._port = address[0], int(address[1])
-
-    def connect(self) -> Any:
-        return TCPStore(self._host, self._port, timeout=self._timeout)
+        self.store: Any = TCPStore(self._host, self._port, timeout=timeout)
 
     def owns(self, store: Any) -> bool:
         """By address, since a group that is split from another gets a clone of its store."""
@@ -61,6 +58,7 @@ class RelaySource:
     def release(self) -> None:
         """The relay ends when its last client has gone."""
         self._control.close()
+        self.store = None
 
     def cut_off(self) -> None:
         """Makes every call of the store raise, also one that waits."""
@@ -72,15 +70,12 @@ class PythonSource:
     """For an older server, where only the member's own session may use the generation's store."""
 
     def __init__(self, group: rdzv.Group, prefix: str, timeout: timedelta) -> None:
-        self._store = TorchStore(group.store, prefix)
-        self._store.set_timeout(timeout)
-
-    def connect(self) -> Any:
-        return self._store
+        self.store = TorchStore(group.store, prefix)
+        self.store.set_timeout(timeout)
 
     def owns(self, store: Any) -> bool:
         root = _root_of(store)
-        return isinstance(root, TorchStore) and (root._store, root._prefix) == (self._store._store, self._store._prefix)
+        return isinstance(root, TorchStore) and (root._store, root._prefix) == (self.store._store, self.store._prefix)
 
     def flush(self) -> None:
         """Each write has waited for its reply."""
