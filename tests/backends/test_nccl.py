@@ -1,4 +1,4 @@
-"""Ids need no GPU. A communicator does, and each of its ranks one of its own."""
+"""Ids need no GPU. A communicator does: see `tests/gpu`."""
 
 import signal
 
@@ -6,8 +6,7 @@ import psutil
 import pytest
 
 import rdzv
-from tests.support.processes import ROOT
-from tests.support.programs import import_error, members, need_gpus
+from tests.support.programs import import_error, members
 from tests.support.waiting import in_background, join_all, on_each
 
 IDS = """
@@ -91,28 +90,3 @@ def test_without_a_gpu_or_the_bindings_the_error_says_which(server, processes):
     (alone,) = members(processes, 1, source, env={"CUDA_VISIBLE_DEVICES": ""})
     assert alone.wait() == 1
     assert "NCCL needs an NVIDIA GPU" in alone.stderr.splitlines()[-1]
-
-
-@pytest.mark.gpu
-def test_the_example_reduces_on_every_gpu(processes):
-    count = need_gpus(1)
-    pytest.importorskip("cupy")
-    agent = processes.agent("--nproc-per-node=gpu", worker=[ROOT / "examples/nccl_allreduce.py"])
-    assert agent.succeeds().count(f"the sum is {[count * (count + 1) / 2] * 3}") == count
-
-
-@pytest.mark.gpu
-def test_the_communicator_is_aborted_when_the_group_fails(server, processes):
-    need_gpus(1)
-    source = """
-        import time
-        from rdzv.handoff import nccl
-        with nccl.communicator(group) as communicator:
-            group.abort("enough")
-            while communicator.is_valid:
-                time.sleep(0.01)
-            communicator.rank  # raises NCCL's own error
-    """
-    (alone,) = members(processes, 1, source)
-    assert alone.wait() == 1
-    assert "aborted: enough" in alone.stderr.splitlines()[-1]

@@ -6,7 +6,7 @@ import torch.distributed as dist
 import rdzv
 from rdzv.handoff.torch import TorchStore, init_process_group
 from tests.support.processes import ROOT
-from tests.support.programs import members, need_gpus
+from tests.support.programs import members
 from tests.support.waiting import wait_until
 
 
@@ -170,18 +170,3 @@ def test_nccl_with_no_gpu_says_what_is_missing(server, processes):
     (alone,) = members(processes, 1, source, env={"CUDA_VISIBLE_DEVICES": ""})
     assert alone.wait() == 1
     alone.expect("^RuntimeError: .*(built without NCCL|needs GPU 0, but the process sees 0)", "stderr")
-
-
-@pytest.mark.gpu
-def test_nccl_reduces_on_the_gpu_of_each_local_rank(server, processes):
-    count = need_gpus(1)
-    source = """
-        import torch, torch.distributed as dist
-        from rdzv.handoff.torch import init_process_group
-        init_process_group(group, "nccl")
-        dist.all_reduce(total := torch.ones(1, device="cuda"))
-        print(total.device, total.item())
-        dist.destroy_process_group()
-    """
-    ranks = members(processes, count, source)
-    assert [rank.succeeds() for rank in ranks] == [f"cuda:{rank} {count:.1f}\n" for rank in range(count)]

@@ -38,6 +38,7 @@ def test_every_nccl_backend_has_an_abort_and_reports_errors():
     assert bool(nccl) == dist.is_nccl_available()
     for kind in [*nccl, bindings._ProcessGroupWrapper]:
         assert {"abort", "get_error", "name"} <= set(dir(kind))
+    assert all("options" in dir(kind) for kind in nccl if "_group_start" in dir(kind))  # the older one needs its ranks
     assert "wrapped_pg" in dir(bindings._ProcessGroupWrapper)
 
 

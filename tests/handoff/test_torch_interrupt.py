@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from tests.support.backends import can_split
 from tests.support.processes import ROOT
 from tests.support.programs import members
 
@@ -13,7 +14,7 @@ START = """
         from tests.support import backends
 
         def fail_once_rank_0_waits():
-            '''Rank 1 keeps its connections open, so only an interrupt frees rank 0.'''
+            '''Rank 1 lives on, so only an interrupt frees rank 0.'''
             if group.rank == 1:
                 group.store.wait("waiting")
                 group.abort("enough")
@@ -34,8 +35,8 @@ def rank_0(server, processes):
 @pytest.mark.parametrize(
     "subgroup",
     [
-        "backends.split_as_on_gpus() or dist.split_group(split_ranks=[[0, 1]])",
-        pytest.param("backends.split_as_on_gpus() or mesh()", marks=pytest.mark.long),
+        pytest.param("backends.split_as_on_gpus() or dist.split_group(split_ranks=[[0, 1]])", marks=can_split),
+        pytest.param("backends.split_as_on_gpus() or mesh()", marks=[can_split, pytest.mark.long]),
         pytest.param("mesh()", marks=pytest.mark.long),
     ],
     ids=["split_group", "DeviceMesh by splits", "DeviceMesh by new_group"],
@@ -45,7 +46,8 @@ def test_a_subgroup_is_interrupted_however_it_was_made(rank_0, subgroup):
         def mesh(init_device_mesh=dist.init_device_mesh):
             return init_device_mesh("cpu", (2, 1), backend_override={{0: "gloo"}}).get_group(0)
 
-        init_process_group(group, "gloo")
+        for _ in range(2):  # PyTorch alone crashes on a split of any default group but the first
+            init_process_group(group, "cpu:gloo")
         subgroup = {subgroup}
         print(subgroup.group_name)
         fail_once_rank_0_waits()

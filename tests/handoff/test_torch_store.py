@@ -5,6 +5,7 @@ import signal
 import psutil
 import pytest
 
+from tests.support.backends import can_split
 from tests.support.processes import ROOT, is_gone
 from tests.support.programs import members
 from tests.support.waiting import wait_until
@@ -14,7 +15,7 @@ START = """
         from rdzv.handoff.torch import init_process_group
 
         def start(**options):
-            init_process_group(group, "gloo", **options)
+            init_process_group(group, "cpu:gloo", **options)
             return dist.group.WORLD.get_group_store()
 """
 
@@ -90,6 +91,7 @@ def test_a_peer_that_never_starts_is_a_timeout_of_the_kind_that_pytorch_raises(s
 
 
 @pytest.mark.long
+@can_split
 def test_on_an_older_server_it_is_a_python_store_and_is_still_interrupted(server, processes):
     source = """
         import torch

@@ -5,9 +5,11 @@ from contextlib import suppress
 from datetime import timedelta
 from types import SimpleNamespace
 
+import pytest
 import torch
 import torch.distributed as dist
 
+can_split = pytest.mark.skipif(torch.__version__ < "2.13", reason="this PyTorch splits only a backend for GPUs")
 made = []  # C++ does not keep the Python half alive
 
 
@@ -43,7 +45,10 @@ def register(kind):
 
 
 def split_as_on_gpus():
-    """gloo can split a group, but PyTorch asks that only of a backend that is bound to an accelerator."""
+    """gloo can split a group, but PyTorch asks that only of a backend that is bound to an accelerator.
+
+    The default group must be "cpu:gloo". Plain "gloo" would be split once for each device, under the same keys.
+    """
     dist.ProcessGroupGloo.supports_splitting = True
     dist.ProcessGroupGloo._Options.__deepcopy__ = lambda options, _: options
     dist.group.WORLD.bound_device_id = torch.device("cpu", 0)

@@ -72,6 +72,15 @@ def backends_over(is_own_store: Callable[[Any], bool]) -> list[Backend]:
     return list(found.values())
 
 
+def list_default_groups_ranks() -> None:
+    """Some releases work these out only for a process's first backend, and crash when a later one is split."""
+    world: Any = dist.group.WORLD
+    for device in world._device_types if world else ():
+        backend = world._get_backend(device)
+        with suppress(AttributeError, RuntimeError):  # not every backend has options
+            getattr(backend, "wrapped_pg", backend).options.global_ranks_in_group = list(range(world.size()))
+
+
 def destroy_process_groups() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()

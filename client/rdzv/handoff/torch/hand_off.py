@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import rdzv
 from rdzv.handoff.lifetime import GPU_FAILURE_GRACE
+from rdzv.handoff.torch.backends import list_default_groups_ranks
 from rdzv.handoff.torch.gpu import prepare_to_outlive_nccl, pytorch_keeps_process
 from rdzv.handoff.torch.interrupt import Interrupter, keep_threads_out_of_pytorch
 from rdzv.handoff.torch.store import prefer_batched_reads
@@ -34,6 +35,7 @@ class HandOff:
         _latest[os.getpid()] = self
 
     def started(self) -> None:
+        list_default_groups_ranks()
         if pytorch_keeps_process():
             self.interrupter.watch_for_errors()
         self.interrupter.warn_of_limits()
