@@ -10,10 +10,10 @@ from contextlib import suppress
 import psutil
 
 from rdzv.handoff.relay.listener import RelayListener
+from rdzv.handoff.relay.tunnel import Tunnel
 from rdzv.protocol.errors import Error, GroupFailed, JobClosed
 from rdzv.protocol.tcpstore import Command
 from rdzv.session.place import Place
-from rdzv.session.tunnel import Tunnel
 from rendezvous.agent.relay_rounds import History, RoundKeys
 from rendezvous.core.limits import Limits
 from rendezvous.server.system import largest_backlog

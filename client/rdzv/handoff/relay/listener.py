@@ -8,10 +8,10 @@ from collections.abc import Callable
 from functools import partial
 
 from rdzv.handoff.relay.connection import RelayConnection
+from rdzv.handoff.relay.tunnel import Tunnel
 from rdzv.protocol.errors import Error, GroupFailed, JobClosed
 from rdzv.protocol.tcpstore import NOT_READY, Bounds, Command
 from rdzv.session.calls import Call
-from rdzv.session.tunnel import Tunnel
 
 # Up to PyTorch 2.14, NCCL's monitor thread checks this key once a second in every rank, for the life of the process.
 # Other keys are always asked of the server, since an answer from here can be one round trip old.

@@ -11,45 +11,20 @@ import pickle
 import signal
 import socket
 import sys
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 from rdzv.blocking.link import Link
 from rdzv.handoff.lifetime import say
 from rdzv.handoff.relay.listener import RelayListener
+from rdzv.handoff.relay.tunnel import PrefixTunnel
 from rdzv.protocol.errors import Error
-from rdzv.protocol.tcpstore import Bounds, Command, decode_list, encode_blobs, encode_number
-from rdzv.session.calls import Call
+from rdzv.protocol.tcpstore import Bounds, Command
 from rdzv.session.options import SessionOptions
-from rdzv.session.tunnel import Tunnel
 
 _NO_BOUNDS = Bounds(*[sys.maxsize] * 4)  # the server applies its own, and names the flag that raises each
 _FLUSH_POLL_SECONDS = 0.002
 # Launchers send these to all of a job's processes, and a worker that catches one may still need its store.
 _IGNORED_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-
-
-class PrefixTunnel(Tunnel):
-    """Reaches only the keys under `prefix`, which takes the place of the slash that the client puts before each key."""
-
-    def __init__(self, link: Link, generation: int, timeout: float, prefix: bytes) -> None:
-        super().__init__(link, generation, timeout)
-        self._prefix = prefix
-
-    def start(self, command: Command, done: Callable[[Call], object]) -> Call:
-        if command.name in ("list_keys", "num_keys"):
-            return super().start(command._replace(name="list_keys"), partial(self._keep_own_keys, command.name, done))
-        keys = [self._prefix + key.removeprefix(b"/") for key in command.keys]
-        return super().start(command._replace(keys=keys), done)
-
-    def _keep_own_keys(self, name: str, done: Callable[[Call], object], call: Call) -> None:
-        if call.error is None:
-            keys = [
-                b"/" + key[len(self._prefix) :] for key in decode_list(call.payload) if key.startswith(self._prefix)
-            ]
-            call.payload = encode_number(len(keys)) + (encode_blobs(keys) if name == "list_keys" else b"")
-        done(call)
 
 
 class WorkerRelay(RelayListener):
