@@ -31,6 +31,8 @@ def make_environment(folder, wheels):
     inherited = [*site.getsitepackages(), *[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)]
     # Last by name, so that this checkout comes before any rdzv that is installed there.
     (own_packages / "zz_inherited.pth").write_text("".join(f"import site; site.addsitedir({p!r})\n" for p in inherited))
+    for libraries in [Path(p, "nvidia") for p in inherited if Path(p, "nvidia").is_dir()][:1]:
+        (own_packages / "nvidia").symlink_to(libraries)  # nccl4py and CuPy look for these only in an environment's own
     source = ["--no-index", "--find-links", wheels] if Path(wheels).is_dir() else ["--retries", "1"]
     pip = [Path(folder, "bin/python"), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
     if subprocess.run([*pip, *source, "--editable", ".[test-gpu]"]).returncode:
