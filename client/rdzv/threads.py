@@ -13,7 +13,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 
-_RESERVE_SIZE = 8 if (3, 12, 0) <= sys.version_info < (3, 12, 3) else 0
+# Some jobs are long, and PyTorch takes one for each process group that it aborts.
+_RESERVE_SIZE = 32 if (3, 12, 0) <= sys.version_info < (3, 12, 3) else 0
 
 _reserve: dict[int, SimpleQueue[Callable[[], object]]] = {}  # by process, since a fork keeps no thread
 

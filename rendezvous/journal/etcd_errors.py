@@ -86,6 +86,8 @@ def error_for_page(url: str, status: int, text: bytes, may_quote: bool) -> Excep
             f"{url} does not serve etcd's JSON gateway (status 404 under /v3): start etcd with "
             "--enable-grpc-gateway=true, or set that in its configuration file, and check that this is its client port"
         )
+    if status in (401, 403):
+        return MemberRefused(f"{url} refuses the request with status {status}, as a proxy in front of etcd may")
     return NoAnswer(f"status {status}, {text!r}" if may_quote else f"status {status}")
 
 

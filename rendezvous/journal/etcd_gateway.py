@@ -93,7 +93,10 @@ class Gateway:
         if not isinstance(answer, dict) or not answer.keys() & {"header", "result", "error", "message"}:
             raise NoAnswer("the answer is not etcd's")
         if complaint := answer.get("error") or answer.get("message"):
-            raise error_for_complaint(url, str(complaint))
+            error = error_for_complaint(url, str(complaint))
+            if type(error) is NoAnswer and self._logins is not None and "etcdserver: " not in str(complaint):
+                error = error_for_page(url, response.status, b"", may_quote=False)  # a proxy's, as above
+            raise error
         return dict(answer.get("result", answer))
 
     async def _cause_of(self, url: str, trouble: Exception) -> Exception:

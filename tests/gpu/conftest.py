@@ -18,7 +18,7 @@ ONE_GPU = {
 
 @pytest.fixture
 def nccl(monkeypatch):
-    need_gpus(1)
+    need_gpus()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0])
     for name, value in ONE_GPU.items():
         monkeypatch.setenv(name, value)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from importlib.util import find_spec
 from pathlib import Path
 
 
@@ -26,7 +27,7 @@ def describe_machine(backend):
 
 
 def make_environment(folder, wheels):
-    venv.create(folder, clear=True, symlinks=True)
+    venv.create(folder, clear=True, symlinks=True, with_pip=find_spec("pip") is None)
     own_packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": folder}))
     inherited = [*site.getsitepackages(), *[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)]
     # Last by name, so that this checkout comes before any rdzv that is installed there.
@@ -43,3 +44,4 @@ if __name__ == "__main__":
     folder, backend, wheels = sys.argv[1:]
     print(describe_machine(backend), flush=True)
     make_environment(folder, wheels)
+    subprocess.run([Path(folder, "bin/python"), "-c", "import nccl.core"], check=True)  # or its tests would be skipped

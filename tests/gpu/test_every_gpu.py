@@ -8,7 +8,7 @@ from tests.support.programs import members, need_gpus
 
 @pytest.mark.gpu
 def test_nccl_reduces_on_the_gpu_of_each_local_rank(server, processes):
-    count = need_gpus(1)
+    count = need_gpus()
     source = """
         import torch, torch.distributed as dist
         from rdzv.handoff.torch import init_process_group
@@ -23,8 +23,8 @@ def test_nccl_reduces_on_the_gpu_of_each_local_rank(server, processes):
 
 @pytest.mark.gpu
 def test_the_example_reduces_on_every_gpu(processes):
-    count = need_gpus(1)
+    count = need_gpus()
     pytest.importorskip("cupy")
     pytest.importorskip("nccl.core")
-    agent = processes.agent("--nproc-per-node=gpu", worker=[ROOT / "examples/nccl_allreduce.py"])
+    agent = processes.agent(f"--nproc-per-node={count}", worker=[ROOT / "examples/nccl_allreduce.py"])
     assert agent.succeeds().count(f"the sum is {[count * (count + 1) / 2] * 3}") == count

@@ -8,7 +8,8 @@ import pytest
 
 from tests.support.waiting import peek, wait_until
 
-SIZES = {"none": 2, "collective": 3, "sub-mesh": 4, "connection": 2}  # by the fault
+SIZES = {"none": 2, "collective": 3, "sub-mesh": 4, "connection": 2, "new_group": 3}  # by the fault
+FAULTS = ["none", "collective", "sub-mesh", "connection"]
 PATIENCE = 90
 
 
@@ -63,7 +64,7 @@ def check_failures(server, processes, failed, fault, survivors_may_end):
             assert re.search(survivors_may_end, child.stderr)
 
 
-@pytest.mark.parametrize("fault", SIZES)
+@pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("store", ["rank0", "relay"])
 def test_rdzv_run(server, processes, backend, store, fault):
     options = ("--job=job", f"--nproc-per-node={SIZES[fault]}", f"--store={store}", "--max-restarts=1")
@@ -74,7 +75,7 @@ def test_rdzv_run(server, processes, backend, store, fault):
         assert re.search(rf"worker {SIZES[fault] - 1} \(pid \d+\) was killed by SIGKILL", causes(server)[0])
 
 
-@pytest.mark.parametrize("fault", SIZES)
+@pytest.mark.parametrize("fault", FAULTS)
 def test_torchrun(server, processes, backend, fault):
     options = ("--rdzv-backend=rdzv", "--rdzv-id=job", f"--nproc-per-node={SIZES[fault]}", "--max-restarts=1")
     torchrun = (sys.executable, "-m", "torch.distributed.run")
@@ -83,16 +84,16 @@ def test_torchrun(server, processes, backend, fault):
     check_sums([agent], fault)
 
 
-@pytest.mark.parametrize("fault", SIZES)
+@pytest.mark.parametrize("fault", [*FAULTS, "new_group"])
 def test_init_process_group(server, processes, backend, fault):
     """The survivors go on in their own processes, except from NCCL's connecting, which no abort reaches."""
     failed, succeeded = run_without_launcher(processes, worker("group", backend, fault), SIZES[fault])
     check_sums(failed + succeeded, fault)
-    may_end = (backend, fault) == ("nccl", "connection") and "rdzv: ending this process.* died: "
+    may_end = backend == "nccl" and fault in ("connection", "new_group") and "rdzv: ending this process.* died: "
     check_failures(server, processes, failed, fault, may_end)
 
 
-@pytest.mark.parametrize("fault", SIZES)
+@pytest.mark.parametrize("fault", FAULTS)
 def test_init_method(server, processes, backend, fault):
     """NCCL is not aborted for such a script. Its process is ended, by rdzv or by PyTorch's watchdog."""
     failed, succeeded = run_without_launcher(processes, worker("url", backend, fault), SIZES[fault])

@@ -24,6 +24,9 @@ BOUND = {"device_id": DEVICE} if BACKEND == "nccl" else {}
 GRACE = 10
 ATTEMPTS = 5
 
+if BACKEND == "nccl":
+    torch.cuda.set_device(DEVICE)  # or a DeviceMesh would take the GPU of LOCAL_RANK
+
 
 def reach(place, rank):
     if FAULT == "none" or place != FAULT or Path("killed").exists():
@@ -54,6 +57,11 @@ def numbers(rank):
 
 def reduce_with_pytorch():
     rank, groups = dist.get_rank(), [None]
+    if FAULT == "new_group":  # the last rank is waited for by a member and by one that is none
+        reach(FAULT, rank)
+        pair = dist.new_group([1, SIZE - 1])
+        if rank:
+            dist.all_reduce(numbers(rank), group=pair)
     if FAULT == "sub-mesh":  # rank 0 shares neither group with the last rank
         mesh = init_device_mesh(DEVICE.type, (2, SIZE // 2))
         groups = [mesh.get_group(1), mesh.get_group(0)]
@@ -81,6 +89,7 @@ def by_environment():
 def by_url():
     import rdzv.handoff.torch  # noqa: F401
 
+    errors = []
     for _ in range(ATTEMPTS):
         try:
             dist.init_process_group(BACKEND, f"rdzv:///job?failure_grace={GRACE}", world_size=SIZE, **BOUND)
@@ -89,6 +98,7 @@ def by_url():
             return report(*result)
         except RuntimeError as error:
             print(error, file=sys.stderr)
+            errors.append(error)  # as many scripts do, which keeps the failed call's variables alive
         finally:
             if dist.is_initialized():
                 dist.destroy_process_group()
@@ -98,7 +108,8 @@ def by_url():
 def by_group(group):
     from rdzv.handoff.torch import init_process_group
 
-    init_process_group(group, BACKEND, failure_grace=GRACE)
+    bound = BOUND if FAULT == "sub-mesh" else {}  # so that the mesh is made by splits
+    init_process_group(group, BACKEND, failure_grace=GRACE, **bound)
     result = reduce_with_pytorch()
     group.barrier()  # only this tells that the result is not that of an aborted collective
     dist.destroy_process_group()

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from torch.torch_version import TorchVersion
 
 import rdzv
 from rdzv.handoff.torch import init_process_group
@@ -27,6 +28,7 @@ def current(monkeypatch):
     made_current = []
     monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if "NCCL" not in k and "CUDA" not in k})
     monkeypatch.setattr("rdzv.handoff.torch.hand_off._latest", {})
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.15.0"))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(torch.cuda, "set_device", made_current.append)
@@ -67,6 +69,32 @@ def test_a_chosen_device_is_kept(server, current, backend, chosen, given):
 
 
 @pytest.mark.parametrize(
+    ("version", "backend", "choice", "given"),
+    [
+        ("2.11.0+cu130", "nccl", None, "None"),
+        ("2.14.1", "nccl", None, "None"),
+        ("2.14.1", "nccl", "1", "cuda:0"),
+        ("2.14.1", "nccl2", None, "cuda:0"),
+        ("2.15.0+cu132", "nccl", "0", "None"),
+        ("2.15.0+cu132", "nccl-legacy", None, "None"),
+        ("2.16.0", "nccl", "0", "cuda:0"),
+    ],
+)
+def test_the_older_backend_gets_only_the_current_device(server, current, monkeypatch, version, backend, choice, given):
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+    os.environ.update({"TORCH_DIST_USE_NCCL2": choice} if choice else {})
+    with rdzv.join("job", size=1) as group:
+        assert (str(device_given(group, backend)), set(current)) == (given, {torch.device("cuda", 0)})
+
+
+def test_a_later_hand_off_does_not_take_an_earlier_ones_settings_for_the_users(server, current):
+    with rdzv.join("job", size=1) as group:
+        device_given(group, "nccl")
+        device_given(group, "gloo")
+    assert not os.environ.keys() & set(SETTINGS)
+
+
+@pytest.mark.parametrize(
     ("backend", "given", "expected"),
     [
         ("nccl", {}, ["0", "0", "250"]),
@@ -97,3 +125,14 @@ def test_a_url_gives_nccl_the_local_rank_and_leaves_its_error_handling_alone(ser
     """
     children = [processes.python(source, host, env=variables) for host in "abb"]
     assert sorted(child.succeeds() for child in children) == expected
+
+
+@pytest.mark.long
+def test_a_gloo_script_on_a_host_with_gpus_is_left_as_it_was(server, processes):
+    source = """
+        import os, torch, torch.distributed as dist, rdzv.handoff.torch
+        rdzv.handoff.torch.init_method.uses_nccl = lambda _: True
+        dist.init_process_group("gloo", "rdzv:///job", world_size=1)
+        print(os.environ.get("LOCAL_RANK"), rdzv.handoff.torch.hand_off._latest[os.getpid()].interrupter.limit)
+    """
+    assert processes.python(source).succeeds() == "None None\n"

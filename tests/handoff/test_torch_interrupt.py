@@ -213,3 +213,67 @@ def test_ctrl_c_ends_the_wait_for_a_peer(server, processes):
     absent.expect("it waits")
     waiting.signal(signal.SIGINT)
     assert waiting.wait() == -signal.SIGINT
+
+
+@pytest.mark.long
+def test_a_process_that_is_stuck_with_the_gil_held_is_ended_by_its_relay(rank_0):
+    rank = rank_0("""
+        import ctypes
+        init_process_group(group, "gloo", failure_grace=1)
+        fail_once_rank_0_waits()
+        ctypes.PyDLL(None).pause()
+    """)
+    assert rank.wait() == -signal.SIGKILL
+    rank.expect(f"^rdzv: ending this process, as it is stuck in native code that holds the GIL: {CAUSE}", "stderr")
+
+
+@pytest.mark.long
+def test_a_process_that_has_left_pytorch_may_hold_the_gil(rank_0):
+    source = """
+        import ctypes
+        init_process_group(group, "gloo", failure_grace=1)
+        dist.destroy_process_group()
+        group.leave()
+        time.sleep(2)  # the relay asks each second
+        ctypes.PyDLL(None).sleep(3)
+    """
+    rank_0(source, size=1).succeeds()
+
+
+@pytest.mark.long
+def test_a_process_that_waits_for_a_busy_gpu_in_its_own_code_is_ended(rank_0):
+    rank = rank_0("""
+        from rdzv.handoff.torch import interrupt
+        interrupt._is_busy = lambda gpu: gpu == torch.device("cuda", 3)
+        backends.register(backends.Unabortable)
+        init_process_group(group, "custom", failure_grace=1)
+        dist.group.WORLD.bound_device_id = torch.device("cuda", 3)
+        fail_once_rank_0_waits()
+        input()
+    """)
+    assert rank.wait() == 1
+    rank.expect(f"^rdzv: ending this process, as it is stuck in <module>.*{CAUSE}", "stderr")
+
+
+@pytest.mark.long
+def test_no_barrier_vouches_for_an_abort_that_the_server_has_not_heard_of(proxy, processes):
+    source = """
+        backends.register(backends.Abortable)
+        init_process_group(group, "custom")
+        print("started")
+        input()
+        backends.made[0].state = "TIMEOUT"
+        input()
+        group.barrier("save")
+    """
+    variables = {"RDZV_ENDPOINT": proxy.endpoint, "RDZV_RECONNECT_GRACE": 60, "TORCH_NCCL_ASYNC_ERROR_HANDLING": 0}
+    (alone,) = members(processes, 1, START + source, env={"PYTHONPATH": ROOT} | variables)
+    alone.expect("started")
+    proxy.refuse = True
+    proxy.cut()
+    alone.tell()
+    alone.expect("<abort>")
+    proxy.refuse = False
+    alone.tell()
+    assert alone.wait() == 1
+    alone.expect("GroupFailed: PyTorch's backend custom reported TIMEOUT", "stderr")

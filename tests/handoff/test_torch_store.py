@@ -109,3 +109,33 @@ def test_on_an_older_server_it_is_a_python_store_and_is_still_interrupted(server
     freed, _ = members(processes, 2, START + source, env={"PYTHONPATH": ROOT})
     assert (freed.wait(), freed.stdout) == (1, "TorchStore\n")
     freed.expect("in all_reduce\n", "stderr")
+
+
+@pytest.mark.long
+def test_a_file_in_the_current_folder_hides_no_module_from_the_relay(server, processes):
+    (processes.folder / "data").mkdir()
+    (processes.folder / "data/token.py").write_text("raise ImportError")
+    source = """
+        sys.path.remove("")  # as for a script that lies elsewhere
+        os.chdir("data")
+        print(start().add("n", 1))
+    """
+    assert members(processes, 1, START + source)[0].succeeds() == "1\n"
+
+
+@pytest.mark.long
+def test_a_relay_does_not_stay_for_a_write_that_no_server_takes(proxy, processes):
+    source = """
+        store = start()
+        print("started")
+        input()
+        store.set("last", "words")
+        os._exit(0)
+    """
+    (alone,) = members(processes, 1, START + source, env={"RDZV_ENDPOINT": proxy.endpoint})
+    alone.expect("started")
+    (relay,) = relays_of(alone)
+    proxy.refuse = True
+    proxy.cut()
+    alone.tell()
+    wait_until(lambda: is_gone(relay))

@@ -300,13 +300,13 @@ def test_a_denied_compaction_is_one_warning(processes, small_journal, monkeypatc
 
 
 @asynccontextmanager
-async def stand_in(tokens):
+async def stand_in(tokens, echo=lambda text: web.Response(status=502, text=text)):
     """A gateway to a server that gives these tokens in turn, and takes only "fresh". After that it echoes a login."""
 
     async def answer(request):
         if request.match_info["method"] == "auth/authenticate":
             if not tokens:
-                return web.Response(status=502, text=await request.text())
+                return echo(await request.text())
             return web.json_response({"header": {}, "token": tokens.pop(0)})
         if request.headers["Authorization"] == "fresh":
             return web.json_response({"result": {"TTL": "3"}})
@@ -334,3 +334,11 @@ async def test_a_page_that_repeats_the_password_is_not_quoted():
     async with stand_in([]) as gateway:
         with pytest.raises(NoAnswer, match=r"status 502$"):
             await gateway.ask(*READ, PATIENCE)
+
+
+@pytest.mark.parametrize(("status", "finding"), [(400, "status 400"), (403, "refuses the request with status 403")])
+async def test_a_proxys_json_is_not_quoted_either(status, finding):
+    async with stand_in([], lambda text: web.json_response({"message": text}, status=status)) as gateway:
+        with pytest.raises(Exception, match=finding) as caught:
+            await gateway.ask("lease/keepalive", {"ID": "1"}, 1)
+    assert "password" not in str(caught.value)

@@ -1,11 +1,9 @@
 """Outside programs and libraries, which a user's machine may lack."""
 
 import shutil
-from contextlib import suppress
 
 import pytest
 
-from rendezvous.agent.devices import count_gpus
 from tests.support.processes import python
 
 MPI_WORKER = python("""
@@ -39,8 +37,8 @@ def import_error(processes, module, absent):
     return child.stderr.splitlines()[-1]
 
 
-def need_gpus(count):
-    with suppress(LookupError):
-        if count_gpus() >= count:
-            return count_gpus()
-    pytest.skip(f"it needs {count} GPU{'s' * (count > 1)}")
+def need_gpus():
+    """Returns how many there are, for PyTorch."""
+    import torch
+
+    return torch.cuda.device_count() or pytest.skip("it needs a GPU, and a PyTorch that was built for it")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 import socket
 import subprocess
@@ -10,6 +9,9 @@ import sys
 from pathlib import Path
 
 import rdzv
+
+# With this process's own path. `-m` would put the current folder first, where any file could hide a module.
+_RUN_MODULE = "import sys; sys.path[:] = sys.argv[2:]; import runpy; runpy.run_module(sys.argv[1], run_name='__main__')"
 
 _running: list[subprocess.Popen[bytes]] = []  # each may outlive the interpreter
 
@@ -22,11 +24,10 @@ def start_helper(module: str, group: rdzv.Group, *arguments: object) -> tuple[su
     _running[:] = [helper for helper in _running if helper.poll() is None]
     own_end, helpers_end = socket.socketpair()
     options = group._application.options._replace(on_wait=None)
-    search_path = filter(None, [os.environ.get("PYTHONPATH"), str(Path(rdzv.__file__).parents[1])])
+    search_path = [*map(str, sys.path), str(Path(rdzv.__file__).parents[1])]
     with helpers_end:
         helper = subprocess.Popen(
-            [sys.executable, "-m", module],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(search_path)},
+            [sys.executable, "-c", _RUN_MODULE, module, *search_path],
             stdin=subprocess.PIPE,  # the options hold the token
             stdout=subprocess.DEVNULL,
             pass_fds=[helpers_end.fileno()],

@@ -70,11 +70,12 @@ def communicator(
     def start() -> Any:
         gpu.set_current()
         started = nccl.Communicator.init(group.size, group.rank, shared, config)
-        while (state := started.get_async_error().name) == "InProgress":  # if `config` makes it non-blocking
+        # `config` can make it non-blocking.
+        while (state := started.get_async_error().name) == "InProgress" and group._news.ending is None:
             time.sleep(_POLL_SECONDS)
         if state != "Success":
             started.abort()
-            raise RuntimeError(f"NCCL's start failed: {state}")
+            raise (group._news.ending or rdzv.Error(f"NCCL's start failed: {state}")).copy()
         return started
 
     with closing(LibraryThread(group, "NCCL")) as thread:

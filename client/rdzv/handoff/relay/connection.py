@@ -57,6 +57,10 @@ class RelayConnection(asyncio.Protocol):
         self._unread_bytes = 0
 
     @property
+    def is_draining(self) -> bool:
+        return self._state is _State.DRAINING
+
+    @property
     def is_writing(self) -> bool:
         return bool(self._writes)
 

@@ -2,11 +2,19 @@
 
 PyTorch calls its store from C++ threads that must not wait for the GIL, and makes some calls while it holds the GIL.
 So no thread of the worker could serve it. `handoff/torch/store_source.py` is the other end.
+
+The two exchange lines. The relay first writes its address, and then:
+
+    flush           the worker is about to exit, and gets `flushed` once its writes have reached the server
+    guard SECONDS   after a failure, ask `running?` again and again, and kill a worker that takes so long to answer
+    running         the answer, which takes the GIL
+    unguard         the answer of a worker that has left PyTorch
 """
 
 from __future__ import annotations
 
 import asyncio
+import os
 import pickle
 import signal
 import socket
@@ -17,12 +25,16 @@ from rdzv.blocking.link import Link
 from rdzv.handoff.lifetime import say
 from rdzv.handoff.relay.listener import RelayListener
 from rdzv.handoff.relay.tunnel import PrefixTunnel
-from rdzv.protocol.errors import Error
+from rdzv.protocol.errors import Error, GroupFailed
 from rdzv.protocol.tcpstore import Bounds, Command
+from rdzv.session.calls import Call
 from rdzv.session.options import SessionOptions
 
 _NO_BOUNDS = Bounds(*[sys.maxsize] * 4)  # the server applies its own, and names the flag that raises each
+_UNWRITTEN_KEY = b"/rdzv-guard"
 _FLUSH_POLL_SECONDS = 0.002
+_ASK_SECONDS = 1.0
+_DRAIN_SECONDS = 2.0  # it holds the worker's stderr open meanwhile
 # Launchers send these to all of a job's processes, and a worker that catches one may still need its store.
 _IGNORED_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -34,6 +46,39 @@ class WorkerRelay(RelayListener):
 
     def report(self, error: Error) -> None:
         self._complain(f"PyTorch's store has closed: {error}")
+
+    async def flush(self) -> None:
+        await asyncio.sleep(_FLUSH_POLL_SECONDS)  # the writes may be unread yet
+        while any(connection.is_writing for connection in self.connections):
+            await asyncio.sleep(_FLUSH_POLL_SECONDS)
+
+    async def outlast_clients(self) -> None:
+        """The last writes of those that have gone get one more period."""
+        has_clients = True
+        while has_clients and self.connections:
+            has_clients = not all(connection.is_draining for connection in self.connections)
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self.idle.wait(), _DRAIN_SECONDS)
+
+
+async def _guard(
+    relay: WorkerRelay, worker: int, grace: float, lines: asyncio.StreamWriter, ran: asyncio.Event
+) -> None:
+    """Some of NCCL's waits hold the GIL, and then no thread of the worker can end it."""
+    ended: asyncio.Queue[Call] = asyncio.Queue()
+    relay.carry(Command("watch", [_UNWRITTEN_KEY], []), ended.put_nowait)
+    cause = (await ended.get()).error
+    while isinstance(cause, GroupFailed) and os.getppid() == worker:
+        ran.clear()
+        lines.write(b"running?\n")
+        try:
+            await asyncio.wait_for(ran.wait(), max(grace, _ASK_SECONDS))
+        except asyncio.TimeoutError:
+            if os.getppid() == worker:
+                say(f"ending this process, as it is stuck in native code that holds the GIL: {cause}")
+                os.kill(worker, signal.SIGKILL)
+            return
+        await asyncio.sleep(_ASK_SECONDS)
 
 
 def _open_port() -> tuple[socket.socket, str]:
@@ -49,19 +94,32 @@ def _open_port() -> tuple[socket.socket, str]:
     return socket.create_server(("127.0.0.1", 0)), "127.0.0.1"
 
 
-async def _serve(options: SessionOptions, generation: int, timeout: float, prefix: bytes, descriptor: int) -> None:
+async def _serve(
+    options: SessionOptions, generation: int, timeout: float, prefix: bytes, worker: int, descriptor: int
+) -> None:
     relay = WorkerRelay(PrefixTunnel(Link(options), generation, timeout, prefix), _NO_BOUNDS, say)
     listener, host = _open_port()
     await relay.listen(listener)
     requests, replies = await asyncio.open_connection(sock=socket.socket(fileno=descriptor))
     replies.write(f"{host} {relay.port}\n".encode())
+    guard: asyncio.Future[None] = asyncio.Future()
+    ran = asyncio.Event()
     with suppress(ConnectionError):
-        while await requests.readline():  # the worker is about to exit, and asks when its writes have arrived
-            await asyncio.sleep(_FLUSH_POLL_SECONDS)  # they may be unread yet
-            while any(connection.is_writing for connection in relay.connections):
-                await asyncio.sleep(_FLUSH_POLL_SECONDS)
-            replies.write(b"\n")
-    await relay.idle.wait()
+        async for line in requests:
+            match line.split():
+                case [b"flush"]:
+                    guard.cancel()  # no thread answers while Python is finalizing
+                    with suppress(asyncio.TimeoutError):
+                        await asyncio.wait_for(relay.flush(), _DRAIN_SECONDS)
+                    replies.write(b"flushed\n")
+                case [b"guard", grace]:
+                    guard = asyncio.create_task(_guard(relay, worker, float(grace), replies, ran))
+                case [b"running"]:
+                    ran.set()
+                case [b"unguard"]:
+                    guard.cancel()
+    guard.cancel()
+    await relay.outlast_clients()
 
 
 if __name__ == "__main__":

@@ -84,10 +84,16 @@ def list_default_groups_ranks() -> None:
 def destroy_process_groups() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
-    forget_failed_start()
+    reset_group_count()
 
 
-def forget_failed_start() -> None:
+def reset_group_count() -> None:
     """Keys hold a count of the process groups. A start that failed leaves it raised, unlike a newcomer's."""
     if not dist.is_initialized():
         dist.distributed_c10d._world.group_count = 0
+
+
+def count_default_group() -> None:
+    """After a start in the middle of which the count was reset."""
+    if dist.is_initialized() and not dist.distributed_c10d._world.group_count:
+        dist.distributed_c10d._world.group_count = 1

@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 
 import rdzv
-from rdzv.handoff.checks import device_index
+from rdzv.handoff.checks import device_index, was_given_one_gpu
 
 _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _PROCESS_IS_KEPT = ("0", "2")  # with 1, and with the default of 3, PyTorch ends the process at NCCL's first error
 
-_local_rank_set: list[str] = []  # the value that LOCAL_RANK has from here, and not from a launcher
+_own_variables: dict[str, str] = {}  # those that were set here, and not by the user or a launcher
 
 
 def uses_nccl(backend: str | None, device: torch.device | int | None = None) -> bool:
@@ -25,8 +25,18 @@ def uses_nccl(backend: str | None, device: torch.device | int | None = None) -> 
     return torch.cuda.is_available() and dist.is_nccl_available()
 
 
+def ignores_current_device(backend: str | None) -> bool:
+    """The newer backends do, and must get a `device_id`. The older one would then connect its subgroups differently."""
+    name = (backend or "nccl").lower()
+    if "nccl2" in name or "nccl-lazy" in name:
+        return True
+    choice = os.environ.get("TORCH_DIST_USE_NCCL2")
+    is_chosen = choice != "0" if torch.__version__ >= "2.15" else choice == "1"
+    return "nccl-legacy" not in name and (is_chosen or torch.__version__ >= "2.16")
+
+
 def take_gpu(group: rdzv.Group, chosen: torch.device | int | None) -> torch.device:
-    """Make it the current device. PyTorch must be told of it too: from 2.15 on, NCCL ignores the current device."""
+    """Make it the current device. Otherwise every rank would use GPU 0."""
     if not dist.is_nccl_available():
         raise RuntimeError(f"PyTorch {torch.__version__} was built without NCCL: install a CUDA build, or use gloo")
     if isinstance(chosen, torch.device) and chosen.type != "cuda":
@@ -39,9 +49,7 @@ def take_gpu(group: rdzv.Group, chosen: torch.device | int | None) -> torch.devi
 
 def publish_local_rank(group: rdzv.Group) -> None:
     """For a script that names no device. Without `LOCAL_RANK`, NCCL takes the rank modulo the number of GPUs."""
-    if "LOCAL_RANK" not in os.environ or [os.environ["LOCAL_RANK"]] == _local_rank_set:
-        os.environ["LOCAL_RANK"] = str(group.local_rank)
-        _local_rank_set[:] = [os.environ["LOCAL_RANK"]]
+    _set_default("LOCAL_RANK", "0" if was_given_one_gpu() else str(group.local_rank))
 
 
 def pytorch_keeps_process() -> bool | None:
@@ -53,9 +61,21 @@ def pytorch_keeps_process() -> bool | None:
 def prepare_to_outlive_nccl() -> None:
     """PyTorch's watchdog can see a death before the server announces it, and must then leave the process alone."""
     if pytorch_keeps_process() is None:
-        os.environ[_ERROR_HANDLING] = "0"
-    if pytorch_keeps_process():
-        # Up to 2.14, an error makes the watchdog hold up its process group for four times the second of these. After a
-        # dump the monitor sleeps for eight minutes, which the end of the process group waits for.
-        os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
-        os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "250")
+        _set_default(_ERROR_HANDLING, "0")
+    # Up to 2.14, an error makes the watchdog hold up its process group for four times the second of these. After a
+    # dump the monitor sleeps for eight minutes, which the end of the process group waits for.
+    _set_default("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
+    _set_default("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "250")
+
+
+def unset_own_variables() -> None:
+    """So that they are not taken for the user's choice."""
+    while _own_variables:
+        name, value = _own_variables.popitem()
+        if os.environ.get(name) == value:
+            del os.environ[name]
+
+
+def _set_default(name: str, value: str) -> None:
+    if not os.environ.get(name):
+        os.environ[name] = _own_variables[name] = value

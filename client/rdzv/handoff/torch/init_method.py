@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
 import rdzv
-from rdzv.handoff.torch.backends import forget_failed_start
+from rdzv.handoff.torch.backends import count_default_group, reset_group_count
 from rdzv.handoff.torch.gpu import publish_local_rank, uses_nccl
-from rdzv.handoff.torch.hand_off import HandOff
+from rdzv.handoff.torch.hand_off import HandOff, end_last_start
 from rdzv.session.arguments import parse_seconds
 from rdzv.session.parting import is_normal_exit
 
@@ -42,20 +42,24 @@ _joined: dict[tuple[int, str | None, str | None], _Joined] = {}  # by pid, endpo
 
 
 def meet(url: str, timeout: timedelta = timedelta(minutes=30), **_: object) -> Iterator[tuple[Any, int, int]]:
-    """PyTorch takes one item, and drops this generator when its `init_process_group` has returned or raised."""
+    """PyTorch takes one item, and drops this generator when its `init_process_group` returns.
+
+    If that raises, the traceback keeps the generator, so nothing that the next start needs may wait for its end.
+    """
+    reset_group_count()  # PyTorch has already named this group
+    end_last_start()
+    endpoint, job, options = _parse(url)
+    grace = options.pop("failure_grace", None)
+    group = _current_group(endpoint, job, options, timeout)
+    nccl = uses_nccl(None)  # PyTorch does not say which backend it was asked for
+    hand_off = HandOff(group, timeout, nccl=nccl, may_rejoin=False, grace=grace)
+    if nccl:
+        publish_local_rank(group)
     try:
-        endpoint, job, options = _parse(url)
-        grace = options.pop("failure_grace", None)
-        group = _current_group(endpoint, job, options, timeout)
-        nccl = uses_nccl(None)  # PyTorch does not say which backend it was asked for
-        if nccl:
-            publish_local_rank(group)
-        hand_off = HandOff(group, timeout, nccl=nccl, may_rejoin=False, grace=grace)
-        with hand_off.interrupter.starting(), suppress(GeneratorExit):
-            yield hand_off.source.store, group.rank, group.size
-        hand_off.started()
+        yield hand_off.source.store, group.rank, group.size
     finally:
-        forget_failed_start()
+        count_default_group()
+        hand_off.after_start()
 
 
 def _current_group(endpoint: str | None, job: str | None, options: dict[str, Any], timeout: timedelta) -> rdzv.Group:

@@ -6,13 +6,14 @@ import math
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from types import FrameType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 import rdzv
 from rdzv.handoff.lifetime import GPU_FAILURE_GRACE, end_process, on_group_failed, say
@@ -54,15 +55,23 @@ class Interrupter:
     """
 
     def __init__(
-        self, group: rdzv.Group, is_own_store: Callable[[Any], bool], *, nccl: bool, aborts: bool, grace: float | None
+        self,
+        group: rdzv.Group,
+        is_own_store: Callable[[Any], bool],
+        *,
+        nccl: bool,
+        aborts: bool,
+        grace: float | None,
+        gpu: torch.device | None,
     ) -> None:
         self._group = group
         self._backends = partial(backends_over, is_own_store)
-        self._only_gloo = not nccl
+        self.has_only_gloo = not nccl
         self._aborts = aborts
         self._grace = grace
         self._owner = threading.get_ident()
-        self._is_starting = True
+        self.is_starting = True  # no backend can be found before PyTorch's `init_process_group` returns
+        self._gpus = {gpu} if gpu else set()
         self._first_cause = threading.Lock()
         self._cause: str | None = None
         self._has_warned = False
@@ -70,26 +79,31 @@ class Interrupter:
         self._aborts_done: list[threading.Event] = []
         on_group_failed(group, lambda error: self.fail(str(error)))
 
-    @contextmanager
-    def starting(self) -> Iterator[None]:
-        """Around PyTorch's `init_process_group`, during which no backend can be found."""
-        try:
-            yield
-        finally:
-            self._is_starting = False
+    @property
+    def limit(self) -> float | None:
+        """How long the process may be stuck before it is ended."""
+        if self._grace is None:
+            return None if self.has_only_gloo else GPU_FAILURE_GRACE
+        return None if self._grace == math.inf else self._grace
 
-    def warn_of_limits(self) -> None:
-        for backend in self._backends():
+    def may_end_process(self) -> bool:
+        return self.limit is not None and (self.is_starting or dist.is_initialized())
+
+    def inspect_backends(self) -> bool:
+        """Warns of what cannot be interrupted. Returns whether there are any."""
+        if found := self._backends():
+            self.has_only_gloo = all(backend.is_gloo for backend in found)
+        for backend in found:
             if not (backend.is_gloo or backend.can_abort):
                 problem = f"PyTorch's backend {backend.name!r}"
             elif backend.is_wrapped:
                 problem = "the checks of TORCH_DISTRIBUTED_DEBUG=DETAIL"
             else:
                 continue
-            self._only_gloo &= backend.is_gloo
-            outcome = "reported" if self._limit() is None else "ended"
+            outcome = "reported" if self.limit is None else "ended"
             message = f"rdzv cannot interrupt {problem}: if the group fails, a process that is stuck there is {outcome}"
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        return bool(found)
 
     def watch_for_errors(self) -> None:
         """Makes a timeout fail the group, where PyTorch was told not to act on one."""
@@ -100,16 +114,15 @@ class Interrupter:
         if not self._first_cause.acquire(blocking=False):
             return
         self._cause = cause
-        gpus: set[torch.device] = set()
-        stuck = StuckThreads(partial(self._is_suspect, gpus))
+        stuck = StuckThreads(self._is_suspect)
         has_reported = False
         while True:
             with _inside_pytorch:
-                is_starting = self._is_starting
-                if not (self._interrupt(cause, self._aborts, gpus) or is_starting or self._is_aborting()):
+                is_starting = self.is_starting
+                if not (self._interrupt(cause, self._aborts) or is_starting or self._is_aborting()):
                     return
                 seconds, function = stuck.longest()
-            limit = self._limit()
+            limit = self.limit
             if limit is not None and function and seconds >= limit:
                 end_process(f"it is stuck in {function}() and PyTorch cannot be interrupted there", cause)
             elif limit is None and seconds >= GPU_FAILURE_GRACE and not has_reported:
@@ -122,7 +135,7 @@ class Interrupter:
         ending = self._group._news.ending
         if cause := self._cause or (isinstance(ending, rdzv.GroupFailed) and str(ending)):
             with _inside_pytorch:
-                self._interrupt(cause, True, set())
+                self._interrupt(cause, True)
         self.wait_for_aborts(math.inf)
 
     def wait_for_aborts(self, seconds: float) -> None:
@@ -133,12 +146,7 @@ class Interrupter:
     def _is_aborting(self) -> bool:
         return not all(done.is_set() for done in self._aborts_done)
 
-    def _limit(self) -> float | None:
-        if self._grace is None:
-            return None if self._only_gloo else GPU_FAILURE_GRACE
-        return None if self._grace == math.inf else self._grace
-
-    def _interrupt(self, cause: str, aborts: bool, gpus: set[torch.device]) -> bool:
+    def _interrupt(self, cause: str, aborts: bool) -> bool:
         """Whether there are backends. Each is interrupted once."""
         found = self._backends()
         for backend in found:
@@ -147,9 +155,9 @@ class Interrupter:
             if backend.is_gloo:
                 backend.close_gloo_connections()
             else:
-                self._only_gloo = False
+                self.has_only_gloo = False
                 if backend.device is not None and backend.device.type == "cuda":
-                    gpus.add(backend.device)
+                    self._gpus.add(backend.device)
                 self._warn_once(cause, backend, aborts and backend.can_abort)
                 if not (aborts and backend.can_abort):
                     continue
@@ -166,9 +174,9 @@ class Interrupter:
             else:
                 say(f"collectives of {backend.name} may never finish: {cause}")
 
-    def _is_suspect(self, gpus: set[torch.device], thread: int, frame: FrameType) -> bool:
+    def _is_suspect(self, thread: int, frame: FrameType) -> bool:
         """A collective on a GPU returns at once, and the wait for it can come at any later line."""
-        return module_of(frame) in _COMMUNICATING_MODULES or (thread == self._owner and any(map(_is_busy, gpus)))
+        return module_of(frame) in _COMMUNICATING_MODULES or (thread == self._owner and any(map(_is_busy, self._gpus)))
 
     def _watch_for_errors(self) -> None:
         while self._cause is None:
@@ -177,13 +185,18 @@ class Interrupter:
                 errors = [(backend.name, backend.error) for backend in self._backends()]
             if not errors:
                 return
-            for name, error in errors:
-                if error and self._cause is None:
-                    cause = f"PyTorch's backend {name} reported {error}"
-                    with suppress(rdzv.Error):  # without the server, this process must still be freed
-                        self._group.abort(cause, timeout=CAUSE_SECONDS)
-                    self.fail(str(self._group._news.ending or cause))
-                    return
+            if failed := [f"PyTorch's backend {name} reported {error}" for name, error in errors if error]:
+                self._fail_group(failed[0])
+                return
+
+    def _fail_group(self, reason: str) -> None:
+        group = self._group
+        with suppress(rdzv.Error):
+            group.abort(reason, timeout=CAUSE_SECONDS)
+        # Should the server be away, no later barrier of this generation may vouch for what the abort leaves.
+        failure = rdzv.GroupFailed(reason, group.rank, group.name, kind="aborted", generation=group.generation)
+        group._news.end(failure, failed=True)
+        self.fail(str(ending) if isinstance(ending := group._news.ending, rdzv.GroupFailed) else reason)
 
 
 def _abort(backend: list[Backend], done: threading.Event) -> None:

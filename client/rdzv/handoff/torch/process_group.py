@@ -16,7 +16,7 @@ import rdzv
 from rdzv.handoff.checks import check_group, check_place
 from rdzv.handoff.lifetime import WAIT_SLICE_SECONDS, settle
 from rdzv.handoff.torch.backends import destroy_process_groups
-from rdzv.handoff.torch.gpu import take_gpu, uses_nccl
+from rdzv.handoff.torch.gpu import ignores_current_device, take_gpu, uses_nccl
 from rdzv.handoff.torch.hand_off import HandOff, finish_last_hand_off
 from rdzv.handoff.torch.store import as_timedelta
 from rdzv.session.arguments import Duration, seconds
@@ -47,18 +47,21 @@ def init_process_group(
     grace = None if failure_grace is None else seconds("failure_grace", failure_grace)
     limit = as_timedelta(group.timeout if timeout is None else timeout)
     nccl = uses_nccl(backend, options.get("device_id"))
-    if nccl:
-        options["device_id"] = take_gpu(group, options.get("device_id"))
+    gpu = take_gpu(group, options.get("device_id")) if nccl else None
+    if nccl and (options.get("device_id") is not None or ignores_current_device(backend)):
+        options["device_id"] = gpu
     _forget_last_process_group()
-    hand_off = HandOff(group, limit, nccl=nccl, may_rejoin=True, grace=grace)
+    hand_off = HandOff(group, limit, nccl=nccl, may_rejoin=True, grace=grace, gpu=gpu)
     place: dict[str, Any] = {"store": hand_off.source.store, "rank": group.rank, "world_size": group.size}
 
     def start() -> None:
-        with hand_off.interrupter.starting():
-            if nccl:
-                torch.cuda.set_device(options["device_id"])  # each thread has its own
+        try:
+            if gpu is not None:
+                torch.cuda.set_device(gpu)  # each thread has its own
                 group.barrier("nccl-init", timeout=limit)  # a wait inside NCCL could not be ended
             dist.init_process_group(backend, timeout=None if timeout is None else limit, **place, **options)
+        finally:
+            hand_off.interrupter.is_starting = False
 
     excepthook = sys.excepthook
     try:
@@ -68,7 +71,7 @@ def init_process_group(
         raise
     _excepthooks[sys.excepthook] = excepthook
     check_place("PyTorch", dist.get_rank(), dist.get_world_size(), group)
-    hand_off.started()
+    hand_off.after_start()
 
 
 def _start_within(limit: float, start: Callable[[], None], hand_off: HandOff) -> None:

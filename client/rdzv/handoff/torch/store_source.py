@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import os
+import socket
+import sys
+import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import timedelta
 from itertools import count
@@ -16,17 +20,21 @@ import rdzv
 from rdzv.handoff.helper_process import start_helper
 from rdzv.handoff.torch.store import TorchStore
 from rdzv.host import FAREWELL_SECONDS
+from rdzv.threads import run_in_thread
 
 _hand_offs: WeakKeyDictionary[rdzv.Group, Iterator[int]] = WeakKeyDictionary()
 
 
 def open_source(group: rdzv.Group, timeout: timedelta, *, warn: bool) -> RelaySource | PythonSource:
     prefix = f"torch/{next(_hand_offs.setdefault(group, count()))}/"
-    if "relay_session" in group._session.features:
+    if "relay_session" not in group._session.features:
+        problem = "the server lacks the feature relay_session"
+    elif getattr(sys, "frozen", False) or not sys.executable:
+        problem = "this program has no Python to run a relay with"
+    else:
         return RelaySource(group, prefix, timeout)
     if warn:
-        message = "the server lacks the feature relay_session, so NCCL gets a store that needs the GIL: upgrade it"
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        warnings.warn(f"{problem}, so NCCL gets a store that needs the GIL", RuntimeWarning, stacklevel=4)
     return PythonSource(group, prefix, timeout)
 
 
@@ -34,7 +42,7 @@ class RelaySource:
     """PyTorch's own client, on a relay in another process: `handoff/relay/program.py`."""
 
     def __init__(self, group: rdzv.Group, prefix: str, timeout: timedelta) -> None:
-        arguments = timeout.total_seconds(), prefix.encode()
+        arguments = timeout.total_seconds(), prefix.encode(), os.getpid()
         self._process, self._control = start_helper("rdzv.handoff.relay.program", group, *arguments)
         with self._control.makefile() as lines:
             address = lines.readline().split()
@@ -42,6 +50,14 @@ class RelaySource:
             raise RuntimeError(f"the relay for PyTorch's store exited with {self._process.wait()}: see stderr")
         self._host, self._port = address[0], int(address[1])
         self.store: Any = TCPStore(self._host, self._port, timeout=timeout)
+        self._flushed = threading.Event()
+        self._is_guarded: Callable[[], bool] = lambda: False
+        run_in_thread("rdzv-torch-relay", self._answer_relay)
+
+    def guard(self, grace: float, is_wanted: Callable[[], bool]) -> None:
+        """Has the relay end this process if, after a failure, no Python runs here for `grace` seconds."""
+        self._is_guarded = is_wanted
+        self._tell(f"guard {grace}")
 
     def owns(self, store: Any) -> bool:
         """By address, since a group that is split from another gets a clone of its store."""
@@ -50,14 +66,13 @@ class RelaySource:
 
     def flush(self) -> None:
         """Waits a moment for writes, which the client does not. The relay may die with this process's container."""
-        with suppress(OSError):
-            self._control.settimeout(FAREWELL_SECONDS)
-            self._control.sendall(b"\n")
-            self._control.recv(1)
+        self._tell("flush")
+        self._flushed.wait(FAREWELL_SECONDS)
 
     def release(self) -> None:
         """The relay ends when its last client has gone."""
-        self._control.close()
+        with suppress(OSError):
+            self._control.shutdown(socket.SHUT_RDWR)
         self.store = None
 
     def cut_off(self) -> None:
@@ -65,9 +80,22 @@ class RelaySource:
         self._process.kill()
         self._process.wait()
 
+    def _tell(self, line: str) -> None:
+        with suppress(OSError):  # it has been cut off or released
+            self._control.sendall(f"{line}\n".encode())
+
+    def _answer_relay(self) -> None:
+        with suppress(OSError), self._control, self._control.makefile() as lines:
+            for line in lines:
+                if line == "flushed\n":
+                    self._flushed.set()
+                else:
+                    self._tell("running" if self._is_guarded() else "unguard")
+        self._flushed.set()
+
 
 class PythonSource:
-    """For an older server, where only the member's own session may use the generation's store."""
+    """Where no relay can be had. On an older server, only a member's own session may use the generation's store."""
 
     def __init__(self, group: rdzv.Group, prefix: str, timeout: timedelta) -> None:
         self.store = TorchStore(group.store, prefix)
@@ -76,6 +104,9 @@ class PythonSource:
     def owns(self, store: Any) -> bool:
         root = _root_of(store)
         return isinstance(root, TorchStore) and (root._store, root._prefix) == (self.store._store, self.store._prefix)
+
+    def guard(self, grace: float, is_wanted: Callable[[], bool]) -> None:
+        """Only another process could."""
 
     def flush(self) -> None:
         """Each write has waited for its reply."""
