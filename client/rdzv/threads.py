@@ -1,7 +1,7 @@
 """Daemon threads for the client's jobs, such as a connection attempt, a look-up or a callback.
 
 Python 3.12.0 to 3.12.2 start no thread once the main thread has ended, though the others may train on for days.
-There a few are started beforehand, and take over those jobs.
+There some are started beforehand, and take over those jobs.
 """
 
 from __future__ import annotations

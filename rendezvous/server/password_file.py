@@ -5,18 +5,12 @@ from __future__ import annotations
 from contextlib import suppress
 from pathlib import Path
 
+from rdzv.session.arguments import secret_in_file
+
 
 def read_password(path: Path) -> str:
     """Only line ends are taken off, since a space may be part of a password. Raises `ValueError`."""
-    try:
-        password = path.read_text("utf-8-sig").strip("\r\n")
-    except OSError as error:
-        raise ValueError(f"cannot read the password file {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise ValueError(f"cannot read {path} as UTF-8 text") from None
-    if not password:
-        raise ValueError(f"{path} holds no password")
-    return password
+    return secret_in_file(path, "password", strip="\r\n")
 
 
 def reread_password(path: Path) -> str | None:

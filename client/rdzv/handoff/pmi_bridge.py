@@ -19,6 +19,7 @@ from contextlib import suppress
 from itertools import count
 
 from rdzv.aio.link import Link
+from rdzv.handoff.lifetime import say
 from rdzv.protocol import pmi
 from rdzv.protocol.errors import Error, InvalidRequest
 from rdzv.session.operation import Operation
@@ -114,7 +115,7 @@ class Bridge:
 
 async def _serve(options: SessionOptions, generation: int, rank: int, pid: int, descriptor: int) -> None:
     def give_up(error: Error) -> None:
-        print(f"rdzv: MPI cannot go on: {error}", file=sys.stderr, flush=True)
+        say(f"MPI cannot go on: {error}")
         if bridge.aborted and os.getppid() == pid:  # MPI_Abort returns, and counts on its process manager for this
             os.kill(pid, signal.SIGKILL)
         bridge.close()

@@ -53,16 +53,21 @@ def parse_seconds(text: str) -> float:
 
 
 def token_in_file(path: str | os.PathLike[str]) -> str:
+    return secret_in_file(path, "token")
+
+
+def secret_in_file(path: str | os.PathLike[str], what: str, strip: str | None = None) -> str:
+    """Without the characters of `strip` around it, which by default are all white space."""
     try:
         with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
-            token = file.read().strip()
+            secret = file.read().strip(strip)
     except OSError as error:
-        raise ValueError(f"cannot read the token file {path}: {error.strerror}") from None
+        raise ValueError(f"cannot read the {what} file {path}: {error.strerror}") from None
     except UnicodeError:
         raise ValueError(f"cannot read {path} as UTF-8 text") from None
-    if not token:
-        raise ValueError(f"{path} holds no token")
-    return token
+    if not secret:
+        raise ValueError(f"{path} holds no {what}")
+    return secret
 
 
 def integer(name: str, number: Any) -> int:

@@ -37,12 +37,13 @@ class Backend:
     @property
     def can_abort(self) -> bool:
         """All have a method `abort`, which by default does nothing. Those with a real one also report their errors."""
-        return not self.is_gloo and self._state() is not None
+        return self._state() is not None
 
     @property
     def error(self) -> str | None:
         """What its watchdog has found, such as `TIMEOUT`."""
-        return state if self.can_abort and (state := self._state()) != "SUCCESS" else None
+        state = self._state()
+        return None if state == "SUCCESS" else state
 
     def abort(self) -> None:
         """It may wait for the GPU, and so for the other backends' aborts."""
@@ -54,31 +55,35 @@ class Backend:
                 with suppress(RuntimeError):
                     self._backend.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
+    def set_global_ranks(self, ranks: list[int]) -> None:
+        with suppress(AttributeError, RuntimeError):  # not every backend has options
+            self._backend.options.global_ranks_in_group = ranks
+
     def _state(self) -> str | None:
-        with suppress(AttributeError, RuntimeError):
-            return str(self._backend.get_error().name)
+        if not self.is_gloo:
+            with suppress(AttributeError, RuntimeError):
+                return str(self._backend.get_error().name)
         return None
 
 
 def backends_over(is_own_store: Callable[[Any], bool]) -> list[Backend]:
     """Those of the default process group and of every subgroup, however it was made."""
-    found = {}
-    for process_group, (_, store) in list(dist.distributed_c10d._world.pg_map.items()):
-        if is_own_store(store):
-            by_device: list[Any] = [process_group._get_backend(device) for device in process_group._device_types]
-            for each in by_device or [process_group]:  # one that is written in Python is its own backend
-                backend = Backend(process_group, each)
-                found[backend.key] = backend
-    return list(found.values())
+    stores = list(dist.distributed_c10d._world.pg_map.items())
+    return [backend for each, (_, store) in stores if is_own_store(store) for backend in _backends_of(each)]
+
+
+def _backends_of(process_group: Any) -> list[Backend]:
+    """One backend may serve several devices. A process group that is written in Python is its own backend."""
+    by_device = [process_group._get_backend(device) for device in process_group._device_types]
+    found = [Backend(process_group, each) for each in by_device or [process_group]]
+    return list({backend.key: backend for backend in found}.values())
 
 
 def list_default_groups_ranks() -> None:
     """Some releases work these out only for a process's first backend, and crash when a later one is split."""
-    world: Any = dist.group.WORLD
-    for device in world._device_types if world else ():
-        backend = world._get_backend(device)
-        with suppress(AttributeError, RuntimeError):  # not every backend has options
-            getattr(backend, "wrapped_pg", backend).options.global_ranks_in_group = list(range(world.size()))
+    if world := dist.group.WORLD:
+        for backend in _backends_of(world):
+            backend.set_global_ranks(list(range(world.size())))
 
 
 def destroy_process_groups() -> None:

@@ -47,7 +47,7 @@ class HandOff:
         _latest[os.getpid()] = self
 
     def after_start(self) -> None:
-        """Whether it succeeded or not. For `rdzv://` this can come late, when a program has kept the exception."""
+        """For `rdzv://` this also follows a start that failed, and late if the program has kept the exception."""
         self.interrupter.is_starting = False
         if _latest.get(os.getpid()) is self and self.interrupter.inspect_backends():
             list_default_groups_ranks()
