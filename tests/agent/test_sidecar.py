@@ -344,6 +344,17 @@ def test_a_term_for_the_wrappers_group_and_the_sidecar_does_not_cut_the_time_sho
     assert (pod.main.wait(), pod.main.stderr.endswith("saved\n")) == (143, True)
 
 
+def test_a_term_for_the_wrappers_group_does_not_end_the_writing_of_its_report(pods, processes):
+    (pod,) = pods(1)
+    (image := processes.folder / "-".join(WRAPPER_NEEDS)).mkdir()
+    (image / "mv").write_text(f'#!/bin/sh\n[ ! -e armed ] || kill -TERM 0\nexec {shutil.which("mv")} "$@"\n')
+    (image / "mv").chmod(0o755)
+    pod.start_main(UNTIL_FINISH, programs=WRAPPER_NEEDS).expect("rank 0 of 1")
+    (processes.folder / "armed").touch()
+    pod.main.signal(signal.SIGTERM)
+    assert (pod.main.wait(), "cannot write" in pod.main.stderr) == (143, False)
+
+
 @pytest.mark.parametrize(
     ("options", "at_exit", "told"),
     [

@@ -14,15 +14,25 @@ say() { printf 'rdzv: %s\n' "$*" >&2; }
 refuse() { say "$*"; exit 2; }
 ring() { echo "$*" 1<>"$rdzv_control/bell"; }
 # An init such as dumb-init signals this script's whole process group. The main loop alone acts on that.
-ignore_group_signals() { trap '' TERM USR1 USR2; }
+ignore_group_signals() { trap '' INT TERM USR1 USR2; }
 in_background() { (ignore_group_signals && exec 9>&- && "$@") >/dev/null 2>&1 & }
 
+# A child that such a signal hits before it can ignore it is started again.
+in_foreground() {
+    until (ignore_group_signals && "$@"); do
+        case $? in 130 | 138 | 140 | 143) ;; *) return 1 ;; esac
+    done
+}
+
+write_report() {
+    umask 022 # the sidecar may be another user
+    echo "$rdzv_launch $rdzv_state $rdzv_code $rdzv_intent ${rdzv_pid:--}" >"$rdzv_control/report.new" &&
+        mv -f "$rdzv_control/report.new" "$rdzv_control/report"
+}
+
 report() {
-    (
-        umask 022 # the sidecar may be another user
-        echo "$rdzv_launch $rdzv_state $rdzv_code $rdzv_intent ${rdzv_pid:--}" >"$rdzv_control/report.new"
-    ) && mv -f "$rdzv_control/report.new" "$rdzv_control/report" && return
-    refuse "cannot write in $rdzv_control: the volume must be writable, with room to spare"
+    in_foreground write_report ||
+        refuse "cannot write in $rdzv_control: the volume must be writable, with room to spare"
 }
 
 # The end of the command's stderr is kept, since it tells a first cause from an echo. The pipe is also how we learn
@@ -45,7 +55,7 @@ supervise() {
 
 start() {
     rdzv_state=busy rdzv_pid='' rdzv_sent=''
-    rm -f "$rdzv_control/stderr" "$TORCHELASTIC_ERROR_FILE"
+    in_foreground rm -f "$rdzv_control/stderr" "$TORCHELASTIC_ERROR_FILE"
     report
     (exec 3>&1 9>&- && supervise "$@") &
 }
