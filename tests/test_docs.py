@@ -6,7 +6,7 @@ import re
 import pytest
 
 import rdzv
-from rdzv.protocol.messages import Seat
+from rdzv.protocol.messages import RankAssignment
 from rdzv.protocol.operations import OPERATIONS
 from rendezvous.cli.abort import abort
 from rendezvous.cli.barrier import barrier
@@ -44,7 +44,7 @@ def test_the_protocol_page_has_every_operation_with_its_arguments():
     text = page("docs/protocol.md")
     for name, rules in OPERATIONS.items():
         assert (f"| `{name}` | `{', '.join(rules)}` |" if rules else f"| `{name}` | |") in text
-    assert f"[{', '.join(Seat._fields)}]" in text.replace("\n", " ")
+    assert f"[{', '.join(RankAssignment._fields)}]" in text.replace("\n", " ")
 
 
 def test_the_api_page_has_every_public_name():

@@ -11,7 +11,7 @@ from loadtest.hosts import CheckFailed
 from loadtest.side_by_side.driver import Script, Step
 from loadtest.side_by_side.stock_scripts import SLOTS
 from rdzv.protocol.framing import Reply, decode_reply, encode_request, request_frame
-from rdzv.protocol.messages import FEATURES, VERSION, Hello, Profile, Seat, Terms
+from rdzv.protocol.messages import FEATURES, VERSION, Hello, JobSpec, MemberSpec, RankAssignment
 from rendezvous.core import Limits
 
 TOKEN = os.urandom(16).hex()
@@ -47,14 +47,14 @@ def request(request_id: int, operation: str, *arguments: Any) -> bytes:
 def check_seats(welcomes_and_seats: Sequence[bytes]) -> None:
     for rank, received in zip(ranks_of(len(welcomes_and_seats)), welcomes_and_seats, strict=True):
         _, kind, payload = decode_reply(received[_WELCOME_BYTES + 4 :])
-        if kind != "ok" or ((seat := Seat(*payload)).rank, seat.first_worker) != (rank, rank * SLOTS):
+        if kind != "ok" or ((seat := RankAssignment(*payload)).rank, seat.first_worker) != (rank, rank * SLOTS):
             raise CheckFailed(f"node{rank} was answered {payload!r:.200}")
 
 
 def _opening(hosts: int, rank: int, ttl: float) -> bytes:
     hello = Hello(VERSION, "job", os.urandom(16), 1, False, ttl, 1.0, f"10.0.{rank >> 8}.{rank & 255}", TOKEN, 0)
-    terms = Terms(hosts, hosts, 1, 5.0, 60.0, None, None)
+    terms = JobSpec(hosts, hosts, 1, 5.0, 60.0, None, None)
     name, topology = f"pid{1000 + rank}-{os.urandom(6).hex()}", [f"rack{rank // _HOSTS_A_RACK}"]
-    profile = Profile(name, f"node{rank}", None, 40000, None, SLOTS, "default", topology)
+    profile = MemberSpec(name, f"node{rank}", None, 40000, None, SLOTS, "default", topology)
     join = encode_request("join", (*terms, *profile, None))
     return request_frame(0, 0, encode_request("hello", hello)) + request_frame(1, 0, join)

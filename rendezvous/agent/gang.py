@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 import rdzv
 import rdzv.aio
-from rdzv.protocol.messages import Terms
+from rdzv.protocol.messages import JobSpec
 from rendezvous.agent.console import Console
 from rendezvous.agent.exit_barrier import wait_for_peers
 from rendezvous.agent.failures import Failure
@@ -49,7 +49,7 @@ class Agent:
         join: Callable[[], Awaitable[rdzv.aio.Group]],
         make_workers: Callable[[rdzv.aio.Group, Callable[[Failure | None], None]], AnyWorkers],
         console: Console,
-        terms: Terms,
+        terms: JobSpec,
         finish_timeout: float,
         before_rejoining: Callable[[], Awaitable[None]] | None = None,
     ) -> None:

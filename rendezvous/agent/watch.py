@@ -10,14 +10,14 @@ from typing import Any
 
 import rdzv
 import rdzv.aio
-from rdzv.protocol.messages import Terms
+from rdzv.protocol.messages import JobSpec
 from rendezvous.agent.failures import Failure
 
 
 class Watch:
     """`outcome` is set when all of this host's workers have succeeded, or raises why the generation is over."""
 
-    def __init__(self, group: rdzv.aio.Group, terms: Terms) -> None:
+    def __init__(self, group: rdzv.aio.Group, terms: JobSpec) -> None:
         self._group = group
         self._terms = terms
         self._successes = 0

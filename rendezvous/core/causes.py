@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rdzv.protocol.errors import FailureKind, GroupFailed, JobClosed
 from rdzv.protocol.framing import Reply
-from rdzv.protocol.messages import Profile
+from rdzv.protocol.messages import MemberSpec
 from rdzv.protocol.ranges import format_ranges, to_ranges
 from rendezvous.core.wording import counted, who
 
@@ -46,11 +46,11 @@ class Cause(NamedTuple):
         ]
         return self._replace(reason="; ".join(filter(None, [self.reason, *clauses])))
 
-    def describe(self, culprit: Profile) -> str:
+    def describe(self, culprit: MemberSpec) -> str:
         text = f"rank {self.rank} ({who(culprit)}) {_VERBS[self.kind]}"
         return f"{text}: {self.reason}" if self.reason else text
 
-    def as_error(self, job_title: str, generation: int, culprit: Profile) -> GroupFailed:
+    def as_error(self, job_title: str, generation: int, culprit: MemberSpec) -> GroupFailed:
         message = f"generation {generation} of {job_title} ended: {self.describe(culprit)}"
         return GroupFailed(
             message, self.rank, culprit.name, culprit.host, self.kind, self.reason, self.detail, generation

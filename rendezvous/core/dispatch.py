@@ -11,7 +11,7 @@ from typing import Any
 
 from rdzv.protocol.bounded import TooLong
 from rdzv.protocol.errors import Error, InvalidRequest
-from rdzv.protocol.messages import JOB_STORE, LIVE_GENERATION, Launch, Profile, Terms, make_record
+from rdzv.protocol.messages import JOB_STORE, LIVE_GENERATION, JobSpec, Launch, MemberSpec, make_record
 from rdzv.protocol.operations import check_join, fault_in
 from rendezvous.core.generation import Generation, Member
 from rendezvous.core.launches import Arrival
@@ -22,7 +22,7 @@ from rendezvous.core.store_requests import StoreRequests
 
 Rule = Callable[[Request, list[Any]], None]
 
-_TERMS_END = len(Terms._fields)
+_TERMS_END = len(JobSpec._fields)
 _STORE_OPERATIONS = (
     *("set", "multi_set", "add", "append", "compare_set", "delete", "queue_push", "queue_pop"),
     *("get", "multi_get", "wait", "check", "keys", "queue_len"),
@@ -40,10 +40,10 @@ def _join(request: Request, arguments: list[Any]) -> None:
     session = request.session
     membership = session.job.membership
     name, host, address, port, rank, slots, role, topology, reason = arguments[_TERMS_END:]
-    profile = make_record(Profile, (name, host, address or session.address, port, rank, slots, role, topology))
+    profile = make_record(MemberSpec, (name, host, address or session.address, port, rank, slots, role, topology))
     terms = membership.terms
     if terms is None or terms != tuple(arguments[:_TERMS_END]):
-        terms = Terms(*arguments[:_TERMS_END])
+        terms = JobSpec(*arguments[:_TERMS_END])
     if terms is not membership.terms or rank is not None:
         try:
             check_join(terms, profile)
@@ -58,7 +58,7 @@ def _join_launch(request: Request, arguments: list[Any]) -> None:
     if request.session.outcome is not None:  # it had joined, and was away when the job closed
         request.answer(request.session.outcome)
     else:
-        min_size = Terms(*joining[:_TERMS_END]).smallest
+        min_size = JobSpec(*joining[:_TERMS_END]).smallest
         request.session.job.launches.arrive(Arrival(request, launch, min_size, partial(_join, request, joining)))
 
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from rdzv.protocol.errors import Absentee, FailureKind, LimitError
 from rdzv.protocol.framing import Reply
 from rdzv.protocol.messages import Member as MemberRow
-from rdzv.protocol.messages import Profile
+from rdzv.protocol.messages import MemberSpec
 from rdzv.protocol.ranges import format_ranges, to_ranges
 from rendezvous.core.alarms import Alarm
 from rendezvous.core.batch import Path
@@ -36,7 +36,7 @@ _SUSPECT_SECONDS = 2.0
 class Member:
     __slots__ = ("generation", "profile", "rank", "session", "stayed")
 
-    def __init__(self, generation: Generation, rank: int, session: Session, profile: Profile, stayed: bool) -> None:
+    def __init__(self, generation: Generation, rank: int, session: Session, profile: MemberSpec, stayed: bool) -> None:
         self.generation = generation
         self.rank = rank
         self.session = session
@@ -165,7 +165,7 @@ class Generation:
         if cause is not None:
             self.context.alarms.set(self._suspect_alarm, self.context.now + _SUSPECT_SECONDS)
 
-    def agent_of(self, worker: Profile) -> int:
+    def agent_of(self, worker: MemberSpec) -> int:
         """The rank of the member that started this worker."""
         if worker.rank is not None and worker.rank < self.world_size:
             return self.member_of(worker.rank)

@@ -8,7 +8,7 @@ from functools import partial
 
 from rdzv.protocol.errors import GroupFailed, JobClosed, LimitError
 from rdzv.protocol.framing import Reply
-from rdzv.protocol.messages import NO_JOB, Profile
+from rdzv.protocol.messages import NO_JOB, MemberSpec
 from rendezvous.core.alarms import Alarm
 from rendezvous.core.batch import Notice, Path
 from rendezvous.core.causes import Cause, closed_with_parent
@@ -117,7 +117,7 @@ class Job:
             child.membership.end_with_parent(ending)
             child.drop_if_orphaned()
 
-    def tell_parent(self, cause: Cause | None, culprit: Profile | None = None, final: bool = False) -> None:
+    def tell_parent(self, cause: Cause | None, culprit: MemberSpec | None = None, final: bool = False) -> None:
         """A failure among the workers is one of their agents' too. With no cause, they have formed a new group."""
         agents = self.parent.membership.generation if self.parent else None
         if agents is None or agents.number != self.parent_generation or agents.ended:

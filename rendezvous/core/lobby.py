@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 from itertools import chain, islice
 from typing import TYPE_CHECKING
 
-from rdzv.protocol.messages import Profile, Terms
+from rdzv.protocol.messages import JobSpec, MemberSpec
 from rdzv.protocol.ranges import format_ranges
 from rendezvous.core.rank_set import RankSet
 from rendezvous.core.sessions import Holdup, Request, Session, Wait
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class Candidate(Wait):
     __slots__ = ("_membership", "arrived_at", "conflict", "holder", "profile", "request", "session", "terms")
 
-    def __init__(self, membership: Membership, request: Request, terms: Terms, profile: Profile) -> None:
+    def __init__(self, membership: Membership, request: Request, terms: JobSpec, profile: MemberSpec) -> None:
         self._membership = membership
         self.request = request
         self.session = request.session
@@ -55,7 +55,7 @@ class Lobby:
         self._newcomers: dict[Candidate, None] = {}  # those who were not in the last generation
         self._claims: dict[Session, dict[Candidate, None]] = {}
         # Members time out one after another. The last should still hear of the first.
-        self._gave_up: dict[str, Profile] = {}
+        self._gave_up: dict[str, MemberSpec] = {}
         self._last_refusal = ""
         self._missing: _Missing | None = None  # once someone has asked
 
@@ -124,7 +124,7 @@ class Lobby:
         self.workers, self._missing = 0, None
         return everyone
 
-    def end_of_last_call(self, terms: Terms, last_size: int) -> float:
+    def end_of_last_call(self, terms: JobSpec, last_size: int) -> float:
         """It runs from the arrival that made a group possible, or a larger one than the last. A shrink has none."""
         survivors = len(self) - len(self._newcomers)
         next_size_up = last_size + terms.multiple_of
@@ -142,7 +142,7 @@ class Lobby:
         self._last_refusal = ""
         self._missing = None
 
-    def roll_call(self, terms: Terms, last_ranks: dict[str, int]) -> tuple[str, Sequence[int]]:
+    def roll_call(self, terms: JobSpec, last_ranks: dict[str, int]) -> tuple[str, Sequence[int]]:
         """Who came, in words, and the ranges of the ranks that are known to be missing."""
         here = (who(candidate.profile) for candidate in self.candidates.values())
         gone = (f"{who(profile)} (gave up waiting)" for profile in self._gave_up.values())
@@ -166,17 +166,17 @@ class Lobby:
 class _Missing:
     """If all who came have requested a rank, the ranks that nobody has. Else those of the last generation."""
 
-    def __init__(self, came: list[Profile], terms: Terms, last_ranks: dict[str, int]) -> None:
+    def __init__(self, came: list[MemberSpec], terms: JobSpec, last_ranks: dict[str, int]) -> None:
         self._by_request = all(profile.rank is not None for profile in came)
         self._last_ranks = {} if self._by_request else last_ranks
         size = terms.max_size if self._by_request else len(last_ranks)
         self.ranks = RankSet.all_but(chain.from_iterable(map(self._ranks_of, came)), size)
 
-    def take_out(self, profile: Profile) -> bool:
+    def take_out(self, profile: MemberSpec) -> bool:
         """Returns False if the ranks must be worked out afresh."""
         for rank in self._ranks_of(profile):
             self.ranks.discard(rank)
         return profile.rank is not None or not self._by_request
 
-    def _ranks_of(self, profile: Profile) -> list[int]:
+    def _ranks_of(self, profile: MemberSpec) -> list[int]:
         return [rank for rank in (profile.rank, self._last_ranks.get(profile.name)) if rank is not None]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from rdzv.protocol.errors import Conflict, FailureKind, GroupFailed, JobClosed, LimitError
 from rdzv.protocol.framing import Reply
-from rdzv.protocol.messages import Profile, Terms
+from rdzv.protocol.messages import JobSpec, MemberSpec
 from rendezvous.core import worker_limit
 from rendezvous.core.alarms import Alarm
 from rendezvous.core.causes import Cause, closed_with_parent
@@ -33,7 +33,7 @@ class Membership:
     def __init__(self, job: Job) -> None:
         self.job = job
         self._context = job.context
-        self.terms: Terms | None = None
+        self.terms: JobSpec | None = None
         self.restarts = 0
         self.generation: Generation | None = None  # the latest, until the next is sealed
         self.lobby = Lobby()
@@ -50,7 +50,7 @@ class Membership:
 
     # Requests
 
-    def join(self, request: Request, terms: Terms, profile: Profile, reason: str | None) -> None:
+    def join(self, request: Request, terms: JobSpec, profile: MemberSpec, reason: str | None) -> None:
         session = request.session
         if outcome := session.outcome or self.job.outcome_for_good:
             request.answer(outcome)
@@ -129,7 +129,7 @@ class Membership:
         holdup = self.who_is_missing(candidate.terms)
         return holdup._replace(text=f"{opening}: {holdup.text}")
 
-    def who_is_missing(self, terms: Terms) -> Holdup:
+    def who_is_missing(self, terms: JobSpec) -> Holdup:
         text, missing = self.lobby.roll_call(terms, self.last_ranks)
         first_awaited = zip(self._awaited.values(), range(DETAILED_MEMBERS), strict=False)
         absent = [member.as_absentee() for member, _ in first_awaited]
@@ -295,7 +295,7 @@ class Membership:
             if self.generation.live:
                 tell_standby([candidate], True)
 
-    def _check_workers(self, terms: Terms, newcomer: Profile) -> None:
+    def _check_workers(self, terms: JobSpec, newcomer: MemberSpec) -> None:
         running = self.generation if self.generation is not None and self.generation.live else None
         try:
             worker_limit.check_newcomer(self._context.limits, terms, newcomer.slots, self.lobby, running)

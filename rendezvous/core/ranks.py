@@ -9,20 +9,20 @@ from operator import concat, itemgetter
 from typing import Any
 
 from rdzv.protocol.endpoints import is_loopback
-from rdzv.protocol.messages import Profile, Seat, make_record
+from rdzv.protocol.messages import MemberSpec, RankAssignment, make_record
 from rendezvous.core.wording import who
 
 _NUMBER = re.compile(r"0*([0-9]+)")
 _END, _MORE = "\0", "\1"  # both sort before any printable character
 
 
-def column(field: str, profiles: Iterable[Profile]) -> list[Any]:
-    return list(map(itemgetter(Profile._fields.index(field)), profiles))
+def column(field: str, profiles: Iterable[MemberSpec]) -> list[Any]:
+    return list(map(itemgetter(MemberSpec._fields.index(field)), profiles))
 
 
 def order_members(
-    profiles: Sequence[Profile], size: int, last_ranks: Mapping[str, int], last_size: int
-) -> list[Profile]:
+    profiles: Sequence[MemberSpec], size: int, last_ranks: Mapping[str, int], last_size: int
+) -> list[MemberSpec]:
     """The `size` members of the next generation by rank. `last_ranks` has those of the one before, by name."""
     survivors = [p for p in profiles if p.name in last_ranks] if last_ranks else []
     survivors.sort(key=lambda p: last_ranks[p.name])
@@ -44,7 +44,7 @@ def order_members(
     return [by_rank.get(rank) or next(fillers) for rank in range(size)]
 
 
-def assign_seats(members: Sequence[Profile], generation: int, restarts: int) -> list[Seat]:
+def assign_seats(members: Sequence[MemberSpec], generation: int, restarts: int) -> list[RankAssignment]:
     """Column by column, which spares a call for each member."""
     size, master = len(members), members[0]
     hosts, slots, roles = column("host", members), column("slots", members), column("role", members)
@@ -65,7 +65,9 @@ def assign_seats(members: Sequence[Profile], generation: int, restarts: int) -> 
     columns["first_worker"], columns["world_size"] = _count_within((), 1, slots)
     columns["first_local_worker"], columns["local_world_size"] = _count_within(hosts, host_count, slots)
     columns["first_role_worker"], columns["role_world_size"] = _count_within(roles, len(set(roles)), slots)
-    return list(map(make_record, repeat(Seat), zip(*map(columns.__getitem__, Seat._fields), strict=False)))
+    return list(
+        map(make_record, repeat(RankAssignment), zip(*map(columns.__getitem__, RankAssignment._fields), strict=False))
+    )
 
 
 def _numbers_by_first_use(hosts: Sequence[str]) -> Iterable[int]:
@@ -85,7 +87,7 @@ def _count_within(scopes: Sequence[str], distinct: int, amounts: Sequence[int]) 
     return before, map(totals.__getitem__, scopes)
 
 
-def loopback_warning(members: Sequence[Profile]) -> str | None:
+def loopback_warning(members: Sequence[MemberSpec]) -> str | None:
     """A member next to the server often reaches it by loopback, and so advertises an address of no use."""
     if not any(map(is_loopback, column("address", members))):
         return None
@@ -101,9 +103,9 @@ def loopback_warning(members: Sequence[Profile]) -> str | None:
     return None
 
 
-def shared_name_warning(members: Sequence[Profile]) -> str | None:
+def shared_name_warning(members: Sequence[MemberSpec]) -> str | None:
     """Members with one host name count as neighbours, so a name that was given to all makes local ranks wrong."""
-    first_on: dict[str, Profile] = {}
+    first_on: dict[str, MemberSpec] = {}
     for member in members:
         if (
             not is_loopback(member.address)
@@ -117,7 +119,7 @@ def shared_name_warning(members: Sequence[Profile]) -> str | None:
     return None
 
 
-def _by_place(profiles: Sequence[Profile]) -> list[Profile]:
+def _by_place(profiles: Sequence[MemberSpec]) -> list[MemberSpec]:
     """By topology, then host, then name, with one string as the key of each."""
     hosts, paths = column("host", profiles), list(map(tuple, column("topology", profiles)))
     path_keys = {path: "".join(f"{_MORE}{key}" for key in _natural_keys(path)) + _END for path in set(paths)}

@@ -32,7 +32,7 @@ from typing import Any
 
 from rdzv.protocol.errors import JobClosed
 from rdzv.protocol.framing import Reply
-from rdzv.protocol.messages import Profile, Terms
+from rdzv.protocol.messages import JobSpec, MemberSpec
 from rendezvous.core.batch import Notice
 from rendezvous.core.causes import Cause
 from rendezvous.core.collectives import Collective
@@ -122,7 +122,7 @@ def _restore_job(job: Job, node: Rows) -> None:
     }
     job.sessions = dict.fromkeys(sessions.values())
     if generation.row:
-        job.membership.terms = Terms(*terms)
+        job.membership.terms = JobSpec(*terms)
         _restore_generation(job, generation, sessions)
 
 
@@ -175,7 +175,7 @@ def _restore_generation(job: Job, node: Rows, sessions: Mapping[bytes, Session])
     for rank, child in node["member"].in_order():
         session_id, profile, stayed, seated = child.row
         session = sessions.get(session_id) or Session(job, session_id, 0, 0)  # a stand-in for one that has gone
-        member = Member(generation, rank, session, Profile(*profile), stayed)
+        member = Member(generation, rank, session, MemberSpec(*profile), stayed)
         generation.members.append(member)
         membership.last_ranks[member.profile.name] = rank
         if seated:

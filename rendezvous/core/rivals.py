@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Reversible
 from typing import TYPE_CHECKING, NamedTuple
 
-from rdzv.protocol.messages import Terms
+from rdzv.protocol.messages import JobSpec
 from rendezvous.core.generation import Member
 from rendezvous.core.lobby import Candidate
 from rendezvous.core.sessions import Session
@@ -20,7 +20,7 @@ class Rival(NamedTuple):
     conflict: str  # what the candidate is told if the rival turns out to be alive
 
 
-def rival_of(candidate: Candidate, membership: Membership, terms: Terms) -> Rival | None:
+def rival_of(candidate: Candidate, membership: Membership, terms: JobSpec) -> Rival | None:
     """Someone who joined on other terms, holds the name, or has requested the rank."""
     profile, name = candidate.profile, candidate.profile.name
     agrees = candidate.terms is terms
@@ -44,7 +44,7 @@ def rival_of(candidate: Candidate, membership: Membership, terms: Terms) -> Riva
     return None
 
 
-def _difference(ours: Terms, theirs: Terms) -> tuple[str, str] | None:
+def _difference(ours: JobSpec, theirs: JobSpec) -> tuple[str, str] | None:
     if ours.sizes != theirs.sizes:
         return ours.describe_size(), theirs.describe_size()
     if ours.agree_on and theirs.agree_on and ours.agree_on != theirs.agree_on:

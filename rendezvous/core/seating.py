@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from rdzv.protocol.framing import Reply
-from rdzv.protocol.messages import Seat
+from rdzv.protocol.messages import RankAssignment
 from rendezvous.core.generation import Generation, Member
 from rendezvous.core.lobby import Lobby
 from rendezvous.core.ranks import assign_seats, column, order_members
@@ -16,7 +16,7 @@ from rendezvous.core.sessions import Session
 class Seating(NamedTuple):
     members: dict[str, Member]  # by name
     ranks: dict[str, int]
-    first_seat: Seat
+    first_seat: RankAssignment
 
 
 def seat_members(

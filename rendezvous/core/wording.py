@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from itertools import islice
 
-from rdzv.protocol.messages import Profile
+from rdzv.protocol.messages import MemberSpec
 
 DETAILED_MEMBERS = 32
 _QUOTED_LENGTH_MAX = 120
@@ -16,7 +16,7 @@ def quote(text: str) -> str:
     return repr(text if len(text) <= _QUOTED_LENGTH_MAX else text[:_QUOTED_LENGTH_MAX] + "...")
 
 
-def who(profile: Profile) -> str:
+def who(profile: MemberSpec) -> str:
     return f"{profile.name!r} on {profile.host}"
 
 

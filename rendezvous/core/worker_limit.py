@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from rdzv.protocol.messages import Terms
+from rdzv.protocol.messages import JobSpec
 from rendezvous.core.generation import Generation
 from rendezvous.core.limits import Limits
 from rendezvous.core.lobby import Lobby
 from rendezvous.core.ranks import order_members
 
 
-def check_newcomer(limits: Limits, terms: Terms, slots: int, lobby: Lobby, running: Generation | None) -> None:
+def check_newcomer(limits: Limits, terms: JobSpec, slots: int, lobby: Lobby, running: Generation | None) -> None:
     """One that would be a spare is checked when it is about to get a seat."""
     members, workers = len(lobby.candidates), lobby.workers
     if running is not None:

@@ -3,12 +3,12 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rdzv.protocol.messages import Profile
+from rdzv.protocol.messages import MemberSpec
 from rendezvous.core.ranks import assign_seats, loopback_warning, order_members
 
 
 def profile(name, host="host", address="10.0.0.1", rank=None, slots=1, role="default", topology=()):
-    return Profile(name, host, address, 5000, rank, slots, role, topology)
+    return MemberSpec(name, host, address, 5000, rank, slots, role, topology)
 
 
 def order(profiles, size=None, last=()):

@@ -7,7 +7,7 @@ import msgpack
 
 from rdzv.protocol.errors import error_from_wire
 from rdzv.protocol.framing import decode_reply
-from rdzv.protocol.messages import Seat
+from rdzv.protocol.messages import RankAssignment
 from rendezvous.core import Access, Core, Limits, Rows
 from rendezvous.core.invariants import check_jobs
 
@@ -216,7 +216,9 @@ class Peer:
         """The latest that it was given."""
         if self.joining is None:
             return None
-        return Seat(*self.joining.payload) if self.joining.done and not self.joining.error else self._last_seat
+        return (
+            RankAssignment(*self.joining.payload) if self.joining.done and not self.joining.error else self._last_seat
+        )
 
     def barrier(self, name="default", ranges=(), **options):
         return self.on_group("barrier", name, list(ranges), **options)

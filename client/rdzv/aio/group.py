@@ -10,7 +10,7 @@ from typing import Any
 from rdzv.aio.link import Link
 from rdzv.aio.store import GenerationStore, Store
 from rdzv.protocol.errors import Error, FailureKind, GroupFailed, InvalidRequest, JobClosed, Timeout
-from rdzv.protocol.messages import Member, Seat
+from rdzv.protocol.messages import Member, RankAssignment
 from rdzv.session import parting
 from rdzv.session.application import Application, takes_join_arguments
 from rdzv.session.arguments import Duration
@@ -69,7 +69,7 @@ class Group(Place):
 
     _link: Link
 
-    def __init__(self, application: Application, link: Link, seat: Seat) -> None:
+    def __init__(self, application: Application, link: Link, seat: RankAssignment) -> None:
         super().__init__(application, link.session, seat)
         self._link = link
         self.store: Store = GenerationStore(link, StoreOperations(seat.generation, self._news))

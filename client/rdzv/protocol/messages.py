@@ -21,7 +21,7 @@ DETAIL_LENGTH_MAX = 32_000
 SHORT_DETAIL_LENGTH_MAX = 4000  # on a server without the feature "long_detail"
 TOKEN_LENGTH_MAX = 512
 
-# `make_record(Seat, values)` is `Seat(*values)` in a third of the time, for records that are made for every member.
+# `make_record(Type, values)` is `Type(*values)` in a third of the time, for records that are made for every member.
 make_record = tuple.__new__
 
 
@@ -40,7 +40,7 @@ class Hello(NamedTuple):
     workers_of: int  # 0, or the generation of `job` whose workers' own job this session is for
 
 
-class Terms(NamedTuple):
+class JobSpec(NamedTuple):
     """How a job's generations are formed."""
 
     min_size: int
@@ -78,7 +78,7 @@ class Terms(NamedTuple):
         return size if self.multiple_of == 1 else f"{size} with multiple_of={self.multiple_of}"
 
 
-class Profile(NamedTuple):
+class MemberSpec(NamedTuple):
     """What a member says of itself when it joins."""
 
     name: str
@@ -100,7 +100,7 @@ class Launch(NamedTuple):
     age: float  # for how many seconds it has been trying to join
 
 
-class Seat(NamedTuple):
+class RankAssignment(NamedTuple):
     """The reply to a join: a member's place in its generation, of one size however many there are."""
 
     generation: int

@@ -12,8 +12,8 @@ from rdzv.protocol.messages import (
     PAGE_LENGTH_MAX,
     REASON_LENGTH_MAX,
     TOKEN_LENGTH_MAX,
-    Profile,
-    Terms,
+    JobSpec,
+    MemberSpec,
 )
 from rdzv.protocol.pmi import LINE_BYTES_MAX
 
@@ -231,7 +231,7 @@ def fault_in(operation: str, arguments: Sequence[Any]) -> TypeError | ValueError
     return ValueError(f"{name} must be {rules[name].expected}, not {shown}")
 
 
-def check_join(terms: Terms, profile: Profile) -> None:
+def check_join(terms: JobSpec, profile: MemberSpec) -> None:
     """Raise `ValueError` for arguments that are fine one by one but not together."""
     if terms.min_size > terms.max_size:
         raise ValueError(f"size must be (min, max) with min <= max, not ({terms.min_size}, {terms.max_size})")

@@ -13,7 +13,7 @@ from rdzv import launchers
 from rdzv.host import free_port
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.framing import encode_request
-from rdzv.protocol.messages import Launch, Profile, Seat, Terms
+from rdzv.protocol.messages import JobSpec, Launch, MemberSpec, RankAssignment
 from rdzv.protocol.operations import OPERATIONS, check_arguments, check_join
 from rdzv.session.arguments import Duration, function, given_or_environment, integer, seconds, trimmed
 from rdzv.session.operation import Operation, T
@@ -71,7 +71,7 @@ class Application:
             _warn_if_host_is_the_server(options.endpoints)
         host, address = given_or_environment(host, "RDZV_HOST"), given_or_environment(address, "RDZV_ADDRESS")
         self.exit_timeout = seconds("exit_timeout", exit_timeout)
-        self.terms = Terms(
+        self.terms = JobSpec(
             *_size_range(size),
             integer("multiple_of", multiple_of),
             seconds("last_call", last_call),
@@ -79,7 +79,7 @@ class Application:
             None if max_restarts is None else integer("max_restarts", max_restarts),
             agree_on,
         )
-        self.profile = Profile(
+        self.profile = MemberSpec(
             name=f"pid{os.getpid()}-{os.urandom(6).hex()}" if name is None else trimmed(name),
             host=(socket.gethostname() or "localhost") if host is None else host,
             address=address.strip("[]") if isinstance(address, str) else address,
@@ -98,12 +98,12 @@ class Application:
         check_arguments("join", (*self.terms, *self.profile, None))
         check_join(self.terms, self.profile)
 
-    def join(self, reason: str | None = None) -> Operation[Seat]:
+    def join(self, reason: str | None = None) -> Operation[RankAssignment]:
         """Any member may become rank 0, so each offers a port, and never the same one twice running."""
         self.profile = self.profile._replace(port=free_port(other_than=self.profile.port))
         return Operation("join", (*self.terms, *self.profile, reason), _decode_seat, resumes="join")
 
-    def first_join(self) -> Operation[Seat]:
+    def first_join(self) -> Operation[RankAssignment]:
         """An agent says which launch it is part of, so that it does not start a job afresh that it is late for."""
         plain, launch = self.join(), self._launch
         if launch is None:
@@ -159,8 +159,8 @@ def _launch_id() -> str | None:
     return None
 
 
-def _decode_seat(payload: list[Any]) -> Seat:
-    return Seat(*payload[: len(Seat._fields)])
+def _decode_seat(payload: list[Any]) -> RankAssignment:
+    return RankAssignment(*payload[: len(RankAssignment._fields)])
 
 
 def _size_range(size: object) -> tuple[int, int]:

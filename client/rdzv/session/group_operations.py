@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from rdzv.protocol.errors import FailureKind, GroupFailed, error_from_wire
 from rdzv.protocol.framing import encode_request
-from rdzv.protocol.messages import DETAIL_LENGTH_MAX, REASON_LENGTH_MAX, SHORT_DETAIL_LENGTH_MAX, Member, Seat
+from rdzv.protocol.messages import DETAIL_LENGTH_MAX, REASON_LENGTH_MAX, SHORT_DETAIL_LENGTH_MAX, Member, RankAssignment
 from rdzv.protocol.ranges import to_ranges
 from rdzv.session.arguments import as_text, clipped, integer, without_middle
 from rdzv.session.news import News
@@ -17,7 +17,7 @@ from rdzv.session.values import decode_value, encode_value
 
 
 class GroupOperations:
-    def __init__(self, seat: Seat, news: News, features: Collection[str]) -> None:
+    def __init__(self, seat: RankAssignment, news: News, features: Collection[str]) -> None:
         self._detail_length_max = DETAIL_LENGTH_MAX if "long_detail" in features else SHORT_DETAIL_LENGTH_MAX
         self._seat = seat
         self._news = news

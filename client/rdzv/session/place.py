@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar, cast
 
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.errors import GroupFailed, JobClosed
-from rdzv.protocol.messages import Seat
+from rdzv.protocol.messages import RankAssignment
 from rdzv.session.application import Application
 from rdzv.session.arguments import function, integer
 from rdzv.session.calls import Call
@@ -32,7 +32,7 @@ class Place:
 
     _link: AnyLink
 
-    def __init__(self, application: Application, session: Session, seat: Seat) -> None:
+    def __init__(self, application: Application, session: Session, seat: RankAssignment) -> None:
         self._application = application
         self._session = session
         self._seat = seat

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 
 import rdzv.aio
-from rdzv.protocol.messages import Terms
+from rdzv.protocol.messages import JobSpec
 from rendezvous.agent.console import Console
 from rendezvous.agent.failures import Failure
 from rendezvous.agent.gang import Agent, Interrupted
@@ -23,7 +23,7 @@ class Pod:
         join: Callable[[], Awaitable[rdzv.aio.Group]],
         volume: Volume,
         console: Console,
-        terms: Terms,
+        terms: JobSpec,
         stop_timeout: float,
         linger_timeout: float,
         finish_timeout: float,
