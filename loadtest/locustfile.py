@@ -149,7 +149,7 @@ class Churn(Host):
 def _kill(group: rdzv.Group) -> None:
     """As the server sees a killed process: the connection closes, with no goodbye."""
     link = group._link
-    link._post(link.session.disown)
+    link._post(link.session.detach)
 
 
 def _survive(group: rdzv.Group, victim: int) -> rdzv.Group:

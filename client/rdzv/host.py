@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 Address = tuple[socket.AddressFamily, tuple[Any, ...]]
 
-FAREWELL_SECONDS = 0.5  # the most that saying goodbye may hold up a caller, or the exit of the process
+CLOSE_WAIT_SECONDS = 0.5  # the most that saying goodbye may hold up a caller, or the exit of the process
 
 
 def literal_address(endpoint: Endpoint) -> list[Address]:
@@ -74,13 +74,13 @@ def free_port(other_than: int = 0) -> int:
 
 
 class OpenLink(Protocol):
-    def disown(self) -> list[int]:
+    def detach(self) -> list[int]:
         """In a forked child: refuse all use from now on, and return the descriptors shared with the parent."""
 
-    def part_at_exit(self, uncaught: BaseException | None) -> None:
+    def close_at_exit(self, uncaught: BaseException | None) -> None:
         """Start saying goodbye."""
 
-    def wait_parted(self, seconds: float) -> None: ...
+    def wait_closed(self, seconds: float) -> None: ...
 
 
 open_links: set[OpenLink] = set()
@@ -92,7 +92,7 @@ def _after_fork_in_child() -> None:
     # Each descriptor is replaced, not closed: its object will close that number some day.
     null = os.open(os.devnull, os.O_RDWR)
     for link in open_links:
-        for descriptor in link.disown():
+        for descriptor in link.detach():
             with suppress(OSError):
                 os.dup2(null, descriptor, inheritable=False)
     os.close(null)
@@ -102,10 +102,10 @@ def _after_fork_in_child() -> None:
 def _at_exit() -> None:
     links = list(open_links)
     for link in links:
-        link.part_at_exit(getattr(sys, "last_value", None))
-    give_up_at = time.monotonic() + FAREWELL_SECONDS
+        link.close_at_exit(getattr(sys, "last_value", None))
+    give_up_at = time.monotonic() + CLOSE_WAIT_SECONDS
     for link in links:
-        link.wait_parted(max(give_up_at - time.monotonic(), 0))
+        link.wait_closed(max(give_up_at - time.monotonic(), 0))
 
 
 os.register_at_fork(after_in_child=_after_fork_in_child)

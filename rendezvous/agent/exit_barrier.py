@@ -31,10 +31,10 @@ async def _close(group: rdzv.aio.Group, finish_timeout: float, console: Console)
     began_at, has_said = time.monotonic(), False
     try:
         while not (await asyncio.wait([closing], timeout=_POLL_SECONDS))[0]:
-            away_seconds = time.monotonic() - max(group._session._liveness.out_of_touch_since, began_at)
+            away_seconds = time.monotonic() - max(group._session._liveness.unreachable_since, began_at)
             is_away = away_seconds >= _SILENCE_SECONDS
             if is_away and away_seconds >= finish_timeout:
-                error = group._session.route.unavailable(finish_timeout, time.monotonic())
+                error = group._session.reconnect.unavailable(finish_timeout, time.monotonic())
                 closing.cancel()
                 await asyncio.wait([closing])
                 with suppress(rdzv.Unavailable):  # Unlike leaving, this lets an arrival stand that the server has had.

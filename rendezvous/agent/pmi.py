@@ -23,7 +23,9 @@ class PmiConnections:
         """Returns the descriptor of the worker's end."""
         group, (ours, theirs) = self._group, socket.socketpair()
         on_error = partial(self._on_error, rank)
-        self._bridges[rank] = Bridge(group._link, group.generation, rank, ours, on_error, explains=not self._bridges)
+        self._bridges[rank] = Bridge(
+            group._link, group.generation, rank, ours, on_error, reports_waits=not self._bridges
+        )
         return theirs.detach()
 
     def variables(self, rank: int, descriptor: int) -> dict[str, str]:

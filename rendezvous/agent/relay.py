@@ -13,7 +13,7 @@ from rdzv.handoff.relay.listener import RelayListener
 from rdzv.handoff.relay.tunnel import Tunnel
 from rdzv.protocol.errors import Error, GroupFailed, JobClosed
 from rdzv.protocol.tcpstore import Command
-from rdzv.session.place import Place
+from rdzv.session.base_group import BaseGroup
 from rendezvous.agent.relay_rounds import History, RoundKeys
 from rendezvous.core.limits import Limits
 from rendezvous.server.system import largest_backlog
@@ -24,7 +24,7 @@ _DRAIN_SECONDS = 5.0
 
 
 class Relay(RelayListener):
-    def __init__(self, group: Place, complain: Callable[[str], object]) -> None:
+    def __init__(self, group: BaseGroup, complain: Callable[[str], object]) -> None:
         super().__init__(Tunnel(group._link, group.generation), Limits().tcpstore_bounds, complain)
         self._histories: dict[psutil.Process, History] = {}
 

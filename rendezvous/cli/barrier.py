@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from rdzv import launchers
-from rdzv.session.status_operations import meet
+from rdzv.session.status_operations import standalone_barrier
 from rendezvous.cli.common import JOB_OPTION, client_options, session_on
 
 
@@ -36,4 +36,4 @@ def barrier(
             rank, size = launched[0] if rank is None else rank, launched[1]
         if size is None:
             raise click.UsageError("how many must come? Pass --size, or run this under a launcher such as srun")
-        link.call(meet(name.strip(), size, rank, socket.gethostname() or "localhost"), None)
+        link.call(standalone_barrier(name.strip(), size, rank, socket.gethostname() or "localhost"), None)

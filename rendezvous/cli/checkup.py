@@ -12,9 +12,8 @@ from rdzv import host
 from rdzv.blocking.link import Link
 from rdzv.protocol.endpoints import Endpoint, is_loopback, parse_endpoints
 from rdzv.protocol.messages import NO_JOB
-from rdzv.session import parting
 from rdzv.session.options import session_options
-from rdzv.session.status_operations import look
+from rdzv.session.status_operations import get_status
 from rdzv.tls import read_tls
 from rendezvous.cli.common import NOT_ALLOWED, REFUSED, UNAVAILABLE, USAGE, exit_code
 from rendezvous.core.access import is_job_token
@@ -125,12 +124,12 @@ class Checkup:
     def _greet(self, endpoint: Endpoint, findings: list[Finding]) -> dict[str, Any] | None:
         link = Link(session_options(self._job, str(endpoint), self._token, None, self._timeout))
         try:
-            return link.call(look("server"), None)
+            return link.call(get_status("server"), None)
         except rdzv.Error as error:
             findings.append(self._explain(error))
             return None
         finally:
-            link.part(parting.closed())
+            link.close()
 
     def _explain(self, error: rdzv.Error) -> Finding:
         text = str(error)

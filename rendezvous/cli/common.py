@@ -13,7 +13,6 @@ import click
 import rdzv
 from rdzv import launchers
 from rdzv.blocking.link import Link
-from rdzv.session import parting
 from rdzv.session.arguments import given_or_environment, parse_seconds, token_in_file
 from rdzv.session.options import session_options
 from rendezvous.terminal import harmless
@@ -119,7 +118,7 @@ def session_on(
         raise click.exceptions.Exit(128 + signal.SIGINT) from None
     finally:
         if link is not None:
-            link.part(parting.closed())
+            link.close()
 
 
 def say(text: str) -> None:

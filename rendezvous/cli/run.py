@@ -19,7 +19,7 @@ import rdzv
 import rdzv.aio
 import rendezvous
 from rdzv import launchers, tls
-from rdzv.session.application import Application
+from rdzv.session.join_config import JoinConfig
 from rendezvous.agent import job_name
 from rendezvous.agent.console import Console
 from rendezvous.agent.environment import shared_variables
@@ -84,7 +84,7 @@ def run(
     try:
         joining |= _names(joining, command, console) | {"command": command}
         with warnings.catch_warnings(record=True):  # The join will give them.
-            terms = Application(**joining).terms  # a mistake shows now, before anything has started
+            terms = JoinConfig(**joining).job_spec  # a mistake shows now, before anything has started
         if log_dir is not None:
             log_dir.mkdir(parents=True, exist_ok=True)
     except ValueError as error:

@@ -16,7 +16,7 @@ import click
 
 import rdzv
 import rdzv.aio
-from rdzv.session.application import Application
+from rdzv.session.join_config import JoinConfig
 from rendezvous.agent.console import Console
 from rendezvous.agent.environment import client_variables
 from rendezvous.agent.gang import Interrupted, with_detail
@@ -74,18 +74,18 @@ def sidecar(
 
     joining = _completed(joining, token_file)
     try:
-        application = Application(**joining)
+        join_config = JoinConfig(**joining)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     console, volume = Console(), Volume(folder.absolute(), with_probe=not no_probe)
     warnings.showwarning = lambda message, *_: console.say(f"warning: {message}")
     join: Callable[[], Awaitable[rdzv.aio.Group]] = partial(rdzv.aio.join, **joining, on_wait=console.say)
     if once:
-        join = partial(join_unless_closed, join, application.options._replace(on_wait=console.say))
+        join = partial(join_unless_closed, join, join_config.options._replace(on_wait=console.say))
 
     async def serve() -> None:
         timeouts = stop_timeout, linger_seconds(linger_timeout), finish_timeout
-        pod = Pod(join, volume, console, application.terms, *timeouts, join_at_once)
+        pod = Pod(join, volume, console, join_config.job_spec, *timeouts, join_at_once)
         handle_stop_signals((signal.SIGTERM, signal.SIGINT), pod.stop, pod.kill_command, console)
         volume.prepare()  # before the first probe passes, since the main container starts on that
         async with serve_http(http_port, probe_address and probe_address.strip(), lambda: pod.group) as url:

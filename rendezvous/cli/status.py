@@ -13,7 +13,7 @@ import click
 import rdzv
 from rdzv.blocking.link import Link
 from rdzv.protocol.messages import NO_JOB
-from rdzv.session.status_operations import look
+from rdzv.session.status_operations import get_status
 from rendezvous.cli.common import UnknownJob, client_options, say, session_on
 from rendezvous.cli.status_text import View, describe_job, describe_jobs
 from rendezvous.core.access import is_job_token
@@ -59,7 +59,7 @@ def _look(link: Link, job: str | None, as_json: bool, must_exist: bool) -> str:
     if job is None:
         found = _all_jobs(link)
         return json.dumps(found) if as_json else describe_jobs(found["items"])
-    found = link.call(look("job"), None)
+    found = link.call(get_status("job"), None)
     if must_exist and found["state"] == "unknown":
         raise UnknownJob(f"this server does not know job {found['job']!r}: `rdzv status` lists those that it does")
     return json.dumps(found) if as_json else describe_job(found)
@@ -68,7 +68,7 @@ def _look(link: Link, job: str | None, as_json: bool, must_exist: bool) -> str:
 def _all_jobs(link: Link) -> View:
     jobs, offset = {}, 0
     while offset is not None:
-        page = link.call(look("jobs", offset=offset), None)
+        page = link.call(get_status("jobs", offset=offset), None)
         jobs.update({job["job"]: job for job in page["items"]})
         offset = page["next"]
     return {"items": list(jobs.values())}

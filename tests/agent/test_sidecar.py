@@ -15,7 +15,7 @@ import pytest
 import rdzv
 import rdzv.aio
 from rdzv.host import free_port
-from rdzv.session.application import Application
+from rdzv.session.join_config import JoinConfig
 from rendezvous.agent.sidecar import outcome
 from tests.agent.scripts import scripts
 from tests.support.gangs import GLOO_WORKER, cause, finish, reduced
@@ -213,7 +213,7 @@ async def test_a_job_that_closes_just_before_a_latecomer_joins_still_gives_its_o
         return await rdzv.aio.join("job", size=2)
 
     with pytest.raises(rdzv.JobClosed, match=r"has already failed: .*bad data"):
-        await outcome.join_unless_closed(join, Application("job", size=2).options)
+        await outcome.join_unless_closed(join, JoinConfig("job", size=2).options)
 
 
 @pytest.mark.parametrize("killed", [False, True], ids=["stopped", "killed"])

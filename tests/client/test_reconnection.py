@@ -8,7 +8,7 @@ import pytest
 import rdzv
 import rendezvous
 from rdzv.protocol.endpoints import Endpoint
-from rdzv.session.route import Route
+from rdzv.session.reconnect import ReconnectPolicy
 from tests.support.waiting import parked, until
 
 
@@ -94,9 +94,9 @@ async def test_a_server_of_another_kind_is_named_at_once(client):
 
 def test_the_first_retry_is_immediate_and_later_ones_back_off_with_jitter():
     def delays():
-        route = Route([Endpoint("host", 1)])
-        route.reached(now=0)
-        return [route.failed(ConnectionResetError(), now=10) for _ in range(12)]
+        policy = ReconnectPolicy([Endpoint("host", 1)])
+        policy.reached(now=0)
+        return [policy.failed(ConnectionResetError(), now=10) for _ in range(12)]
 
     state = random.getstate()
     first, second = delays(), delays()

@@ -7,7 +7,7 @@ import asyncio
 import sys
 from unittest.mock import patch
 
-from rdzv.session.route import Route
+from rdzv.session.reconnect import ReconnectPolicy
 from rendezvous.core.membership import Membership
 from rendezvous.core.rounds import Round
 from rendezvous.core.sessions import Request
@@ -90,7 +90,7 @@ def no_fresh_lease():
 
 
 def ever_longer_connects():
-    return patch.object(Route, "connect_patience", Route.patience)
+    return patch.object(ReconnectPolicy, "connect_timeout", ReconnectPolicy.look_up_timeout)
 
 
 if __name__ == "__main__":

@@ -98,7 +98,7 @@ async def test_a_final_error_says_that_it_was_dns(client, resolver, stalls):
 async def test_a_stalled_look_up_does_not_keep_the_next_endpoint_from_being_tried(
     client, server, resolver, monkeypatch
 ):
-    monkeypatch.setattr("rdzv.session.route._PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("rdzv.session.reconnect._ATTEMPT_SECONDS", 0.2)
     resolver.answer = release = threading.Event()
     assert await client.store(endpoint=f"alias.invalid,{server.endpoint}").add("n") == 1
     release.set()

@@ -11,30 +11,30 @@ from rdzv.aio.link import Link
 from rdzv.aio.store import GenerationStore, Store
 from rdzv.protocol.errors import Error, FailureKind, GroupFailed, InvalidRequest, JobClosed, Timeout
 from rdzv.protocol.messages import Member, RankAssignment
-from rdzv.session import parting
-from rdzv.session.application import Application, takes_join_arguments
+from rdzv.session import causes, close_reason
 from rdzv.session.arguments import Duration
-from rdzv.session.place import Place
+from rdzv.session.base_group import BaseGroup
+from rdzv.session.join_config import JoinConfig, takes_join_arguments
 from rdzv.session.store_operations import StoreOperations
 
 
 @takes_join_arguments
-def join(application: Application) -> Joining:
-    return Joining(_join(application))
+def join(config: JoinConfig) -> Joining:
+    return Joining(_join(config))
 
 
-async def _join(application: Application) -> Group:
-    link = Link(application.options)
+async def _join(config: JoinConfig) -> Group:
+    link = Link(config.options)
     try:
         try:
-            seat = await link.call(application.first_join(), None)
+            assignment = await link.call(config.first_join(), None)
         except InvalidRequest:
-            if not application.is_too_new_for(link.session.features):
+            if not config.is_too_new_for(link.session.features):
                 raise
-            seat = await link.call(application.join(), None)
-        return Group(application, link, seat)
+            assignment = await link.call(config.join(), None)
+        return Group(config, link, assignment)
     except BaseException:
-        await link.part(parting.closed())
+        await link.close()
         raise
 
 
@@ -64,15 +64,15 @@ class Joining(Coroutine[Any, Any, "Group"]):
         await self._group.__aexit__(*exc_info)
 
 
-class Group(Place):
+class Group(BaseGroup):
     """`rdzv.Group` with coroutines. Its heartbeats need the event loop, so do not block that for `ttl`."""
 
     _link: Link
 
-    def __init__(self, application: Application, link: Link, seat: RankAssignment) -> None:
-        super().__init__(application, link.session, seat)
+    def __init__(self, config: JoinConfig, link: Link, assignment: RankAssignment) -> None:
+        super().__init__(config, link.session, assignment)
         self._link = link
-        self.store: Store = GenerationStore(link, StoreOperations(seat.generation, self._news))
+        self.store: Store = GenerationStore(link, StoreOperations(assignment.generation, self._state))
 
     async def __aenter__(self) -> Group:
         return self
@@ -83,15 +83,15 @@ class Group(Place):
         exception: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if self._link.session.parted:
+        if self._link.session.closed:
             return
-        if exception is not None and not parting.is_normal_exit(exception):
-            await self._newest()._part_raising(exception)
+        if exception is not None and not causes.is_normal_exit(exception):
+            await self._latest()._close_with_exception(exception)
             return
         try:
-            await self._newest().close()
+            await self._latest().close()
         except BaseException as failure:
-            await self._link.part(parting.after_closing(failure))
+            await self._link.close(close_reason.exit_barrier_raised(failure))
             raise
 
     async def members(self, *, timeout: Duration | None = None) -> list[Member]:
@@ -144,25 +144,23 @@ class Group(Place):
                 with suppress(Timeout):
                     await self.close(timeout=0)
             finally:
-                await self._link.part(parting.closed())
+                await self._link.close()
             return
         try:
-            await self._link.call(
-                self._operations.close(), self._application.exit_timeout if timeout is None else timeout
-            )
+            await self._link.call(self._operations.close(), self._config.exit_timeout if timeout is None else timeout)
         except JobClosed as closed:
             if closed.failed:
                 raise
-        await self._link.part(self._finished())
+        await self._link.close(self._finished())
 
     async def leave(self) -> None:
-        newest = self._newest()
+        latest = self._latest()
         try:
-            if newest._news.ending is None:
+            if latest._state.ended is None:
                 with suppress(Error):
-                    await self._link.call(newest._operations.abort("left", ""), parting.CAUSE_SECONDS)
+                    await self._link.call(latest._operations.abort("left", ""), causes.CAUSE_SECONDS)
         finally:
-            await self._link.part(newest._left())
+            await self._link.close(latest._left())
 
     async def abort(
         self,
@@ -177,17 +175,17 @@ class Group(Place):
             await self._link.call(self._operations.abort(kind, str(reason), str(detail), final), timeout)
 
     async def rejoin(self, *, timeout: Duration | None = None) -> Group:
-        newest = self._newest()
-        if newest is not self and newest._news.ending is None:
-            return newest
-        seat = await self._link.call(self._application.join(parting.reason_for_rejoining()), timeout)
-        return Group(self._application, self._link, seat)
+        latest = self._latest()
+        if latest is not self and latest._state.ended is None:
+            return latest
+        assignment = await self._link.call(self._config.join(causes.reason_for_rejoining()), timeout)
+        return Group(self._config, self._link, assignment)
 
-    async def _part_raising(self, exception: BaseException) -> None:
+    async def _close_with_exception(self, exception: BaseException) -> None:
         try:
             if isinstance(exception, Exception):  # a cancellation waits for nothing
-                await self._link.call(self._operations.report(exception), parting.CAUSE_SECONDS)
+                await self._link.call(self._operations.report(exception), causes.CAUSE_SECONDS)
         except Error as cause:
-            parting.note_first_cause(exception, cause, self.rank)
+            causes.note_first_cause(exception, cause, self.rank)
         finally:
-            await self._link.part(parting.raised(exception))
+            await self._link.close(close_reason.raised(exception))

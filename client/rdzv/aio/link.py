@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, cast
 
 from rdzv import host
-from rdzv.session import parting
+from rdzv.session import close_reason
 from rdzv.session.arguments import Duration, seconds
 from rdzv.session.calls import Call
 from rdzv.session.operation import Operation, T
@@ -21,7 +21,7 @@ from rdzv.session.session import Session
 from rdzv.threads import start_reserve
 
 _TIMER_SECONDS_MIN, _TIMER_SECONDS_MAX = 0.001, 3600.0
-_FAREWELL_BYTES_MAX = 16 * 1024  # with more unsent, the server is not reading and a close would wait for ever
+_CLOSE_UNSENT_BYTES_MAX = 16 * 1024  # with more unsent, the server is not reading and a close would wait for ever
 
 _running_callbacks: set[asyncio.Task[None]] = set()
 
@@ -35,7 +35,7 @@ class Link:
         self._connection: _Connection | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
-        self._disowned = False
+        self._detached = False
 
     async def call(self, operation: Operation[T], timeout: Duration | None) -> T:
         session, loop = self.session, asyncio.get_running_loop()
@@ -62,43 +62,43 @@ class Link:
 
     def start(self, call: Call) -> None:
         self.session.submit(call, time.monotonic())
-        self.catch_up()
+        self.flush()
 
     def abandon(self, call: Call) -> None:
         self.session.abandon(call)
-        self.catch_up()
+        self.flush()
 
-    async def part(self, how: parting.Parting) -> None:
-        self._end(how)
+    async def close(self, reason: close_reason.CloseReason = close_reason.CLOSED) -> None:
+        self._end(reason)
         await asyncio.sleep(0)  # the transport closes in the next turn of the loop
 
-    def part_from_any_thread(self, how: parting.Parting) -> None:
+    def close_threadsafe(self, reason: close_reason.CloseReason = close_reason.CLOSED) -> None:
         if self._task is not None and self.session.ended is None:
             with suppress(RuntimeError):  # the loop is closed
-                self._loop.call_soon_threadsafe(self._end, how)
+                self._loop.call_soon_threadsafe(self._end, reason)
 
-    def part_at_exit(self, uncaught: BaseException | None) -> None:
+    def close_at_exit(self, uncaught: BaseException | None) -> None:
         if self._loop.is_running():
-            self.part_from_any_thread(parting.exited(uncaught))
+            self.close_threadsafe(close_reason.process_exited(uncaught))
         else:
             with suppress(RuntimeError):
-                self._end(parting.exited(uncaught))
+                self._end(close_reason.process_exited(uncaught))
 
-    def wait_parted(self, seconds: float) -> None:
+    def wait_closed(self, seconds: float) -> None:
         give_up_at = time.monotonic() + seconds
         while self in host.open_links and self._loop.is_running() and time.monotonic() < give_up_at:
             time.sleep(_TIMER_SECONDS_MIN)
 
-    def disown(self) -> list[int]:
-        self._disowned = True
-        self.session.disown()
+    def detach(self) -> list[int]:
+        self._detached = True
+        self.session.detach()
         connection = self._connection and self._connection.transport.get_extra_info("socket")
         return [connection.fileno()] if connection else []
 
-    def catch_up(self) -> None:
+    def flush(self) -> None:
         """Do what the session now wants: write, wake up sooner, or stop."""
         session, connection = self.session, self._connection
-        if self._disowned or self._task is None:
+        if self._detached or self._task is None:
             return
         if (output := session.take_output()) and connection and not connection.transport.is_closing():
             connection.transport.write(output)
@@ -111,9 +111,9 @@ class Link:
             delay = min(max(session.wake_at - time.monotonic(), _TIMER_SECONDS_MIN), _TIMER_SECONDS_MAX)
             self._timer = self._loop.call_later(delay, self._tick)
 
-    def _end(self, how: parting.Parting) -> None:
-        self.session.end(*how)
-        self.catch_up()
+    def _end(self, reason: close_reason.CloseReason) -> None:
+        self.session.end(*reason)
+        self.flush()
 
     def _stop(self) -> None:
         assert self._task is not None
@@ -127,14 +127,14 @@ class Link:
 
     def _tick(self) -> None:
         self._timer_due = math.inf
-        if self._disowned:
+        if self._detached:
             return
         try:
             self.session.tick(time.monotonic())
         except TimeoutError as silence:
             if self._connection is not None:
                 self._connection.drop(silence)
-        self.catch_up()
+        self.flush()
 
     async def _stay_connected(self) -> None:
         session = self.session
@@ -147,17 +147,19 @@ class Link:
                 self._connection = None
                 if session.ended is None:
                     delay = session.connection_lost(failure, time.monotonic())
-                    self.catch_up()
+                    self.flush()
                     await asyncio.sleep(delay)
         finally:  # `asyncio.run` cancels this task as it returns
             if session.ended is None:
-                self._end(parting.exited(None))
+                self._end(close_reason.process_exited(None))
 
     async def _dial(self) -> _Connection:
-        route = self.session.route
-        route.looking_up(time.monotonic())
-        addresses = host.literal_address(route.endpoint)
-        *others, last = addresses or await _within(route.patience, asyncio.wrap_future(host.look_up(route.endpoint)))
+        reconnect = self.session.reconnect
+        reconnect.looking_up(time.monotonic())
+        addresses = host.literal_address(reconnect.endpoint)
+        *others, last = addresses or await _within(
+            reconnect.look_up_timeout, asyncio.wrap_future(host.look_up(reconnect.endpoint))
+        )
         for address in others:
             with suppress(OSError):
                 return await self._connect(address)
@@ -165,10 +167,10 @@ class Link:
 
     async def _connect(self, address: host.Address) -> _Connection:
         family, peer = address
-        self.session.route.connecting(time.monotonic())
+        self.session.reconnect.connecting(time.monotonic())
         scope = f"%{peer[3]}" if len(peer) > 3 and peer[3] else ""
         connecting = self._loop.create_connection(partial(_Connection, self), peer[0] + scope, peer[1], family=family)
-        transport, connection = await _within(self.session.route.connect_patience, connecting)
+        transport, connection = await _within(self.session.reconnect.connect_timeout, connecting)
         self._connection = connection
         try:
             own_address = host.local_address(transport.get_extra_info("sockname") or peer, peer)
@@ -178,7 +180,7 @@ class Link:
             if self.session.ended is None:
                 self.session.connection_made(own_address, time.monotonic())
                 connection.start()
-            self.catch_up()
+            self.flush()
         return connection
 
     def _run_callback(self, callback: Callable[[Any], object], argument: object) -> None:
@@ -211,14 +213,14 @@ class _Connection(asyncio.Protocol):
             self._link.session.receive(data, time.monotonic())
         except ConnectionError as error:
             self.drop(error)
-        self._link.catch_up()
+        self._link.flush()
 
     def connection_lost(self, exc: Exception | None) -> None:
         _resolve(self.lost, exc if isinstance(exc, OSError) else None)
 
     def drop(self, error: OSError | None) -> None:
         """Without an error, what is written still goes out."""
-        if error is None and self.transport.get_write_buffer_size() < _FAREWELL_BYTES_MAX:
+        if error is None and self.transport.get_write_buffer_size() < _CLOSE_UNSENT_BYTES_MAX:
             self.transport.close()
         else:
             self.transport.abort()

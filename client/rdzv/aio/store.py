@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Iterable
 
 from rdzv.aio.link import Link
-from rdzv.session import parting
 from rdzv.session.arguments import Duration, Keys, Value
 from rdzv.session.options import session_options
 from rdzv.session.store_operations import Items, StoreOperations
@@ -27,7 +26,7 @@ class Store:
     ) -> None:
         self._link = Link(session_options(job, endpoint, token, tls, timeout))
         self._operations = StoreOperations()
-        weakref.finalize(self, self._link.part_from_any_thread, parting.closed()).atexit = False
+        weakref.finalize(self, self._link.close_threadsafe).atexit = False
 
     async def __aenter__(self) -> Store:
         return self
@@ -86,7 +85,7 @@ class Store:
         return await self._link.call(self._operations.queue_len(key), timeout)
 
     async def close(self) -> None:
-        await self._link.part(parting.closed())
+        await self._link.close()
 
 
 class GenerationStore(Store):

@@ -11,39 +11,39 @@ from rdzv.blocking.link import Link
 from rdzv.blocking.store import GenerationStore, Store
 from rdzv.protocol.errors import Error, FailureKind, GroupFailed, InvalidRequest, JobClosed, Timeout
 from rdzv.protocol.messages import Member, RankAssignment
-from rdzv.session import parting
-from rdzv.session.application import Application, takes_join_arguments
+from rdzv.session import causes, close_reason
 from rdzv.session.arguments import Duration
-from rdzv.session.place import Place
+from rdzv.session.base_group import BaseGroup
+from rdzv.session.join_config import JoinConfig, takes_join_arguments
 from rdzv.session.store_operations import StoreOperations
 
 
 @takes_join_arguments
-def join(application: Application) -> Group:
-    link = Link(application.options)
+def join(config: JoinConfig) -> Group:
+    link = Link(config.options)
     try:
         try:
-            seat = link.call(application.first_join(), None)
+            assignment = link.call(config.first_join(), None)
         except InvalidRequest:
-            if not application.is_too_new_for(link.session.features):
+            if not config.is_too_new_for(link.session.features):
                 raise
-            seat = link.call(application.join(), None)
-        return Group(application, link, seat)
+            assignment = link.call(config.join(), None)
+        return Group(config, link, assignment)
     except BaseException:
-        link.part(parting.closed())
+        link.close()
         raise
 
 
-class Group(Place):
+class Group(BaseGroup):
     """A member's handle on its generation. Leaving `with` passes the exit barrier, or on an exception fails
     the group. Any thread may call it."""
 
     _link: Link
 
-    def __init__(self, application: Application, link: Link, seat: RankAssignment) -> None:
-        super().__init__(application, link.session, seat)
+    def __init__(self, config: JoinConfig, link: Link, assignment: RankAssignment) -> None:
+        super().__init__(config, link.session, assignment)
         self._link = link
-        self.store: Store = GenerationStore(link, StoreOperations(seat.generation, self._news))
+        self.store: Store = GenerationStore(link, StoreOperations(assignment.generation, self._state))
         self._before_close: list[Callable[[Duration], None]] = []  # the hand-offs' teardowns, which need the group
 
     def __enter__(self) -> Group:
@@ -55,15 +55,15 @@ class Group(Place):
         exception: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if self._link.session.parted:
+        if self._link.session.closed:
             return
-        if exception is not None and not parting.is_normal_exit(exception):
-            self._newest()._part_raising(exception)
+        if exception is not None and not causes.is_normal_exit(exception):
+            self._latest()._close_with_exception(exception)
             return
         try:
-            self._newest().close()
+            self._latest().close()
         except BaseException as failure:
-            self._link.part(parting.after_closing(failure))
+            self._link.close(close_reason.exit_barrier_raised(failure))
             raise
 
     def members(self, *, timeout: Duration | None = None) -> list[Member]:
@@ -126,30 +126,30 @@ class Group(Place):
         """
         if not wait:
             try:
-                self._tear_down(self._application.exit_timeout)
+                self._tear_down(self._config.exit_timeout)
                 with suppress(Timeout):
                     self.close(timeout=0)
             finally:
-                self._link.part(parting.closed())
+                self._link.close()
             return
-        limit = self._application.exit_timeout if timeout is None else timeout
+        limit = self._config.exit_timeout if timeout is None else timeout
         self._tear_down(limit)
         try:
             self._link.call(self._operations.close(), limit)
         except JobClosed as closed:
             if closed.failed:
                 raise
-        self._link.part(self._finished())
+        self._link.close(self._finished())
 
     def leave(self) -> None:
         """Leave the job and end the session. The others' generation ends, and the job stays open."""
-        newest = self._newest()
+        latest = self._latest()
         try:
-            if newest._news.ending is None:
+            if latest._state.ended is None:
                 with suppress(Error):
-                    self._link.call(newest._operations.abort("left", ""), parting.CAUSE_SECONDS)
+                    self._link.call(latest._operations.abort("left", ""), causes.CAUSE_SECONDS)
         finally:
-            self._link.part(newest._left())
+            self._link.close(latest._left())
 
     def abort(
         self,
@@ -166,22 +166,22 @@ class Group(Place):
 
     def rejoin(self, *, timeout: Duration | None = None) -> Group:
         """Return the group of the next generation, ending this one if it is still live."""
-        newest = self._newest()
-        if newest is not self and newest._news.ending is None:
-            return newest
-        seat = self._link.call(self._application.join(parting.reason_for_rejoining()), timeout)
-        return Group(self._application, self._link, seat)
+        latest = self._latest()
+        if latest is not self and latest._state.ended is None:
+            return latest
+        assignment = self._link.call(self._config.join(causes.reason_for_rejoining()), timeout)
+        return Group(self._config, self._link, assignment)
 
     def _tear_down(self, timeout: Duration) -> None:
         while self._before_close:  # one that times out stays, to be resumed
             self._before_close[-1](timeout)
             self._before_close.pop()
 
-    def _part_raising(self, exception: BaseException) -> None:
+    def _close_with_exception(self, exception: BaseException) -> None:
         try:
             if isinstance(exception, Exception):  # Ctrl-C waits for nothing
-                self._link.call(self._operations.report(exception), parting.CAUSE_SECONDS)
+                self._link.call(self._operations.report(exception), causes.CAUSE_SECONDS)
         except Error as cause:
-            parting.note_first_cause(exception, cause, self.rank)
+            causes.note_first_cause(exception, cause, self.rank)
         finally:
-            self._link.part(parting.raised(exception))
+            self._link.close(close_reason.raised(exception))

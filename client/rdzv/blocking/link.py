@@ -23,7 +23,7 @@ from rdzv import host
 from rdzv.blocking.loan import BRIEF_BYTES, BRIEF_SECONDS, Loan
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.errors import Error
-from rdzv.session import parting
+from rdzv.session import close_reason
 from rdzv.session.arguments import Duration, seconds
 from rdzv.session.calls import Call
 from rdzv.session.operation import Operation, T
@@ -46,7 +46,7 @@ class Link:
         self._thread_running = threading.Lock()
         self._lifecycle = threading.RLock()  # keeps a caller from waking a pipe that is being closed
         self._wake_reader = self._wake_writer = -1
-        self._stopped = self._disowned = False
+        self._stopped = self._detached = False
         self._socket: socket.socket | None = None
         self._dialing: socket.socket | None = None
         self._dial_at = 0.0
@@ -86,37 +86,37 @@ class Link:
         if self._started:
             self._post(partial(self.session.abandon, call))
 
-    def part(self, how: parting.Parting) -> None:
-        self.start_parting(how)
-        self.wait_parted(host.FAREWELL_SECONDS)
+    def close(self, reason: close_reason.CloseReason = close_reason.CLOSED) -> None:
+        self.start_close(reason)
+        self.wait_closed(host.CLOSE_WAIT_SECONDS)
 
-    def start_parting(self, how: parting.Parting) -> None:
-        if self._disowned:
+    def start_close(self, reason: close_reason.CloseReason = close_reason.CLOSED) -> None:
+        if self._detached:
             return
         with self._lifecycle:
             if not self._started:
                 self._stopped = True
-                self.session.end(*how)
+                self.session.end(*reason)
             else:
-                self._post(partial(self.session.end, *how))
+                self._post(partial(self.session.end, *reason))
 
-    def part_at_exit(self, uncaught: BaseException | None) -> None:
-        self.start_parting(parting.exited(uncaught))
+    def close_at_exit(self, uncaught: BaseException | None) -> None:
+        self.start_close(close_reason.process_exited(uncaught))
 
-    def wait_parted(self, seconds: float) -> None:
-        if self._started and not self._disowned:
+    def wait_closed(self, seconds: float) -> None:
+        if self._started and not self._detached:
             self._finished.wait(seconds)
 
-    def disown(self) -> list[int]:
-        self._disowned = True
-        self.session.disown()
+    def detach(self) -> list[int]:
+        self._detached = True
+        self.session.detach()
         if (loan := self._loan) is not None:
             self._loan = None
-            loan.disown()
+            loan.detach()
         return [connection.fileno() for connection in (self._socket, self._dialing) if connection is not None]
 
     def _post(self, work: Callable[[], object]) -> bool:
-        if self._disowned:
+        if self._detached:
             return False
         with self._lifecycle:
             if self._stopped:
@@ -244,15 +244,15 @@ class Link:
     # In a thread of its own for each attempt, so that deadlines are kept meanwhile
 
     def _dial(self) -> None:
-        route = self.session.route
-        endpoint, failure = route.endpoint, None
+        reconnect = self.session.reconnect
+        endpoint, failure = reconnect.endpoint, None
         try:
-            route.looking_up(time.monotonic())
-            addresses = host.literal_address(endpoint) or _look_up(endpoint, route.patience)
+            reconnect.looking_up(time.monotonic())
+            addresses = host.literal_address(endpoint) or _look_up(endpoint, reconnect.look_up_timeout)
         except OSError as error:
             addresses, failure = [], error
         for address in addresses:
-            route.connecting(time.monotonic())
+            reconnect.connecting(time.monotonic())
             try:
                 connection, own_address = self._connect(address)
             except OSError as error:
@@ -267,7 +267,7 @@ class Link:
         family, peer = address
         connection = self._dialing = socket.socket(family)
         try:
-            connection.settimeout(self.session.route.connect_patience)
+            connection.settimeout(self.session.reconnect.connect_timeout)
             connection.connect(peer)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             connection.setblocking(False)

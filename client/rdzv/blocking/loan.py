@@ -65,11 +65,11 @@ class Loan:
     def recall(self) -> None:
         """In the link's thread. A caller that does not let go is in a signal handler, and will find the socket gone."""
         is_free = self._in_use.acquire(timeout=_RECALL_SECONDS)
-        self.disown()
+        self.detach()
         if not is_free:
             self._in_use.acquire(timeout=_RECALL_SECONDS)  # in case it came back just then
 
-    def disown(self) -> None:
+    def detach(self) -> None:
         self._socket.detach()
 
     def _exchange(self, call: Call) -> bool:

@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Iterable
 
 from rdzv.blocking.link import Link
-from rdzv.session import parting
 from rdzv.session.arguments import Duration, Keys, Value
 from rdzv.session.options import session_options
 from rdzv.session.store_operations import Items, StoreOperations
@@ -31,7 +30,7 @@ class Store:
     ) -> None:
         self._link = Link(session_options(job, endpoint, token, tls, timeout))
         self._operations = StoreOperations()
-        weakref.finalize(self, self._link.start_parting, parting.closed()).atexit = False
+        weakref.finalize(self, self._link.start_close).atexit = False
 
     def __enter__(self) -> Store:
         return self
@@ -101,7 +100,7 @@ class Store:
 
     def close(self) -> None:
         """End the session. The keys stay."""
-        self._link.part(parting.closed())
+        self._link.close()
 
 
 class GenerationStore(Store):

@@ -14,7 +14,7 @@ from rdzv.dask.member import Echo, Rules, Ticket, run_member
 from rdzv.dask.reports import open_inbox
 from rdzv.dask.shares import CHECK_SECONDS, Divisible
 from rdzv.dask.stragglers import Stragglers
-from rdzv.session.parting import CAUSE_SECONDS
+from rdzv.session.causes import CAUSE_SECONDS
 
 _AHEAD_OF_OTHER_TASKS = 1_000_000  # a priority: peers sit idle until the last member has started
 _UNWINDING_SECONDS = 2 * CAUSE_SECONDS  # for a member to hear the cause, and to leave once it is interrupted

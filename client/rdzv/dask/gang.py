@@ -17,8 +17,8 @@ from rdzv.dask.server import Server, private_server
 from rdzv.dask.stragglers import Stragglers
 from rdzv.dask.workers import Size, WorkerChooser
 from rdzv.session.arguments import Duration, integer, seconds
+from rdzv.session.causes import describe_exception
 from rdzv.session.options import TTL, session_options
-from rdzv.session.parting import describe_exception
 from rdzv.tls import TlsArgument
 
 T = TypeVar("T")

@@ -18,9 +18,10 @@ from rdzv.dask.reports import report_failure
 from rdzv.dask.server import Server, network_host
 from rdzv.dask.shares import CHECK_SECONDS, Share
 from rdzv.protocol.errors import FailureKind
-from rdzv.session.application import Application
 from rdzv.session.arguments import Duration
-from rdzv.session.parting import CAUSE_SECONDS, closed, describe_exception, format_traceback
+from rdzv.session.causes import CAUSE_SECONDS, describe_exception, format_traceback
+from rdzv.session.close_reason import CLOSED
+from rdzv.session.join_config import JoinConfig
 
 _CALLED_OFF = "the gang's driver called the attempt off"
 
@@ -70,7 +71,7 @@ class _Member:
         rules = ticket.rules
         self._ticket = ticket
         self._worker = worker
-        self._application = Application(
+        self._config = JoinConfig(
             ticket.job,
             size=ticket.size,
             rank=ticket.rank,
@@ -84,7 +85,7 @@ class _Member:
             ttl=rules.ttl,
             max_restarts=0,  # each attempt is a job, so a straggler cannot enter the next
         )
-        self._link = Link(self._application.options)  # not `rdzv.join`, which another thread could not call off
+        self._link = Link(self._config.options)  # not `rdzv.join`, which another thread could not call off
         self._group: rdzv.Group | None = None
         self._failure: rdzv.Error | None = None
         self._finished = threading.Event()
@@ -94,9 +95,7 @@ class _Member:
     def run(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         threading.Thread(target=self._watch, name="rdzv-member-watch", daemon=True).start()
         try:
-            group = self._group = rdzv.Group(
-                self._application, self._link, self._link.call(self._application.join(), None)
-            )
+            group = self._group = rdzv.Group(self._config, self._link, self._link.call(self._config.join(), None))
             group.on_failure(self._note_failure)
             try:
                 result = self._call(function, group, arguments)
@@ -109,7 +108,7 @@ class _Member:
             return result
         finally:
             self._finished.set()
-            self._link.part(closed())
+            self._link.close()
 
     def _call(self, function: Callable[..., Any], group: rdzv.Group, arguments: Sequence[Any]) -> Any:
         shares = [argument for argument in arguments if isinstance(argument, Share)]
@@ -136,7 +135,7 @@ class _Member:
 
     def _fail(self, group: rdzv.Group, kind: FailureKind, reason: str, detail: str = "") -> rdzv.GroupFailed | None:
         """End the generation, and return its first cause, unless there is no server to judge."""
-        patience = self._application.options.reconnect_grace + CAUSE_SECONDS
+        patience = self._config.options.reconnect_grace + CAUSE_SECONDS
         with suppress(rdzv.Error):
             group.abort(reason, kind=kind, detail=detail, timeout=patience)
             try:
@@ -175,7 +174,7 @@ class _Member:
             self._failure = cause
         else:
             self._failure = rdzv.GroupFailed(_CALLED_OFF, kind="aborted", reason=_CALLED_OFF)
-            self._link.part(closed()._replace(ending=self._failure))
+            self._link.close(CLOSED._replace(error=self._failure))
 
     def _interrupt(self) -> None:
         """Takes effect when the thread next runs Python, as Ctrl-C does."""
@@ -183,4 +182,4 @@ class _Member:
             if self._thread_in_function is not None:
                 thread = ctypes.c_ulong(self._thread_in_function)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Interrupted))
-                self._link.part(closed())  # it may be waiting for the server, as in `rejoin()`
+                self._link.close()  # it may be waiting for the server, as in `rejoin()`

@@ -35,7 +35,7 @@ def check_group(group: rdzv.Group) -> None:
         )
 
 
-def check_place(library: str, rank: int, size: int, group: rdzv.Group) -> None:
+def check_rank(library: str, rank: int, size: int, group: rdzv.Group) -> None:
     if (rank, size) != (group.rank, group.size):
         raise rdzv.Conflict(
             f"{library} made this process rank {rank} of {size}, but in job {group.job!r} it is "

@@ -23,7 +23,7 @@ def start_helper(module: str, group: rdzv.Group, *arguments: object) -> tuple[su
     """
     _running[:] = [helper for helper in _running if helper.poll() is None]
     own_end, helpers_end = socket.socketpair()
-    options = group._application.options._replace(on_wait=None)
+    options = group._config.options._replace(on_wait=None)
     search_path = [*map(str, sys.path), str(Path(rdzv.__file__).parents[1])]
     with helpers_end:
         helper = subprocess.Popen(

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 import rdzv
-from rdzv.handoff.checks import check_group, check_place, needs, was_given_one_gpu
+from rdzv.handoff.checks import check_group, check_rank, needs, was_given_one_gpu
 from rdzv.handoff.lifetime import FAILURE_GRACE, exit_on_failure, tear_down_at_close, time_limit, whole_seconds
 from rdzv.host import free_port
 from rdzv.protocol.endpoints import Endpoint, is_loopback
@@ -44,7 +44,7 @@ def initialize(
     exit_on_failure(group, "JAX", grace)
     jax.distributed.initialize(coordinator, group.size, group.rank, **defaults | options)
     _started.append(group)
-    check_place("JAX", jax.process_index(), jax.process_count(), group)
+    check_rank("JAX", jax.process_index(), jax.process_count(), group)
     tear_down_at_close(group, "jax-shutdown", jax.distributed.shutdown)
 
 

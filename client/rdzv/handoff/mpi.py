@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import rdzv
-from rdzv.handoff.checks import check_group, check_place, needs, not_installed
+from rdzv.handoff.checks import check_group, check_rank, needs, not_installed
 from rdzv.handoff.helper_process import start_helper
 from rdzv.handoff.lifetime import FAILURE_GRACE, exit_on_failure, tear_down_at_close
 from rdzv.handoff.open_mpi import NEEDS_MPIRUN
@@ -47,7 +47,7 @@ def init(group: rdzv.Group, *, timeout: Duration | None = None, failure_grace: D
     if not mpi.Is_initialized():
         with nullcontext() if launched else _bridge_for(group):
             _initialize(mpi)
-    check_place("MPI", mpi.COMM_WORLD.Get_rank(), mpi.COMM_WORLD.Get_size(), group)
+    check_rank("MPI", mpi.COMM_WORLD.Get_rank(), mpi.COMM_WORLD.Get_size(), group)
     tear_down_at_close(group, "mpi-finalize", partial(_finalize, mpi))
     return mpi.COMM_WORLD
 

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 import rdzv
-from rdzv.handoff.checks import check_group, check_place, device_index, needs
+from rdzv.handoff.checks import check_group, check_rank, device_index, needs
 from rdzv.handoff.lifetime import GPU_FAILURE_GRACE, LibraryThread, end_process, on_group_failed, say, time_limit
 from rdzv.handoff.stuck import LOOK_SECONDS, StuckThreads, module_of
 from rdzv.session.arguments import Duration, integer, seconds
@@ -71,17 +71,17 @@ def communicator(
         gpu.set_current()
         started = nccl.Communicator.init(group.size, group.rank, shared, config)
         # `config` can make it non-blocking.
-        while (state := started.get_async_error().name) == "InProgress" and group._news.ending is None:
+        while (state := started.get_async_error().name) == "InProgress" and group._state.ended is None:
             time.sleep(_POLL_SECONDS)
         if state != "Success":
             started.abort()
-            raise (group._news.ending or rdzv.Error(f"NCCL's start failed: {state}")).copy()
+            raise (group._state.ended or rdzv.Error(f"NCCL's start failed: {state}")).copy()
         return started
 
     with closing(LibraryThread(group, "NCCL")) as thread:
         started = thread.call("start", start, limit)
         with _Revoker(group, gpu, started, grace):
-            check_place("NCCL", started.rank, started.nranks, group)
+            check_rank("NCCL", started.rank, started.nranks, group)
             yield started
             gpu.sync()
             group.barrier("nccl-destroy", timeout=timeout)

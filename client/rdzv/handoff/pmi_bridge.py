@@ -29,7 +29,10 @@ _UNANSWERED_MAX = 64  # MPI waits for each reply
 
 
 class Bridge:
-    """`on_error` is told of what leaves MPI without a reply. `explains` lets the session's `on_wait` hear of waits."""
+    """`on_error` gets each error that leaves MPI without a reply.
+
+    With `reports_waits`, the session's `on_wait` is told what this process waits for.
+    """
 
     def __init__(
         self,
@@ -38,14 +41,14 @@ class Bridge:
         rank: int,
         connection: socket.socket,
         on_error: Callable[[Error], object],
-        explains: bool = False,
+        reports_waits: bool = False,
     ) -> None:
         self._link = link
         self._generation = generation
         self._rank = rank
         self._connection = connection
         self._on_error = on_error
-        self._explains = explains
+        self._reports_waits = reports_waits
         self._reader = pmi.LineReader()
         self._turns = count()
         self._unanswered: set[asyncio.Task[None]] = set()
@@ -93,7 +96,7 @@ class Bridge:
         if command == "finalize":
             self._write(pmi.FINALIZE_ACK)
         arguments = (self._generation, self._rank, next(self._turns), line)
-        operation = Operation("pmi", arguments, bytes, generation=self._generation, quiet=not self._explains)
+        operation = Operation("pmi", arguments, bytes, generation=self._generation, quiet=not self._reports_waits)
         task = self._loop.create_task(self._ask(operation, wants_reply=not is_last))
         self._unanswered.add(task)
         task.add_done_callback(self._unanswered.discard)

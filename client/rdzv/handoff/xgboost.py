@@ -10,11 +10,11 @@ from functools import partial
 from typing import Any
 
 import rdzv
-from rdzv.handoff.checks import check_group, check_place, needs
+from rdzv.handoff.checks import check_group, check_rank, needs
 from rdzv.handoff.lifetime import time_limit, whole_seconds
 from rdzv.handoff.peer_sockets import PeerSockets
 from rdzv.session.arguments import Duration, function
-from rdzv.session.parting import CAUSE_SECONDS, describe_exception, format_traceback
+from rdzv.session.causes import CAUSE_SECONDS, describe_exception, format_traceback
 from rdzv.threads import run_in_thread
 
 with needs("XGBoost", "xgboost"):
@@ -60,7 +60,7 @@ def communicator(group: rdzv.Group, *, timeout: Duration | None = None) -> Itera
             if tracker:
                 tracker.all_connected = True
             sockets.find(limit)  # else a frozen peer would hold all others until XGBoost's timeout
-            check_place("XGBoost", collective.get_rank(), collective.get_world_size(), group)
+            check_rank("XGBoost", collective.get_rank(), collective.get_world_size(), group)
             yield
         except Exception as error:
             _report(group, error)  # while the connections stand, or a peer's echo would become the first cause

@@ -10,17 +10,17 @@ from rdzv.protocol.framing import encode_request
 from rdzv.protocol.messages import DETAIL_LENGTH_MAX, REASON_LENGTH_MAX, SHORT_DETAIL_LENGTH_MAX, Member, RankAssignment
 from rdzv.protocol.ranges import to_ranges
 from rdzv.session.arguments import as_text, clipped, integer, without_middle
-from rdzv.session.news import News
+from rdzv.session.causes import describe_exception, format_traceback
+from rdzv.session.generation_state import GenerationState
 from rdzv.session.operation import Operation, T, nothing
-from rdzv.session.parting import describe_exception, format_traceback
 from rdzv.session.values import decode_value, encode_value
 
 
 class GroupOperations:
-    def __init__(self, seat: RankAssignment, news: News, features: Collection[str]) -> None:
+    def __init__(self, assignment: RankAssignment, state: GenerationState, features: Collection[str]) -> None:
         self._detail_length_max = DETAIL_LENGTH_MAX if "long_detail" in features else SHORT_DETAIL_LENGTH_MAX
-        self._seat = seat
-        self._news = news
+        self._assignment = assignment
+        self._state = state
 
     def members(self) -> Operation[list[Member]]:
         return self._build("members", (), decode_members)
@@ -34,7 +34,7 @@ class GroupOperations:
 
     def broadcast(self, value: Any, src: int, pickle: bool) -> Operation[Any]:
         src = self._rank("src", src)
-        parts = [encode_value(value, pickle)] if src == self._seat.rank else []
+        parts = [encode_value(value, pickle)] if src == self._assignment.rank else []
         return self._collective("broadcast", src, pickle, parts, lambda sent: decode_value(sent, pickle))
 
     def broadcast_object_list(self, objects: MutableSequence[Any], src: int, pickle: bool) -> Operation[None]:
@@ -44,7 +44,7 @@ class GroupOperations:
                 "put it in one, and pass pickle=True on every member unless it is plain data"
             )
         src = self._rank("src", src)
-        parts = [encode_value(list(objects), pickle)] if src == self._seat.rank else []
+        parts = [encode_value(list(objects), pickle)] if src == self._assignment.rank else []
 
         def fill(sent: bytes) -> None:
             if pickle and parts == [sent]:  # a pickle is faithful, so the source can keep its own objects
@@ -66,8 +66,8 @@ class GroupOperations:
         return self._collective("gather", dst, pickle, parts, lambda sent: sent and _decode_each(sent, pickle))
 
     def scatter(self, values: Iterable[Any] | None, src: int, pickle: bool) -> Operation[Any]:
-        src, size, parts = self._rank("src", src), self._seat.size, []
-        if src == self._seat.rank:
+        src, size, parts = self._rank("src", src), self._assignment.size, []
+        if src == self._assignment.rank:
             if not isinstance(values, Iterable) or isinstance(values, (str, bytes, dict)):
                 raise TypeError(f"values must be a list of {size} on rank {src}, not {type(values).__name__}")
             parts = [encode_value(value, pickle) for value in values]
@@ -81,11 +81,11 @@ class GroupOperations:
     def abort(self, kind: FailureKind, reason: str, detail: str = "", final: bool = False) -> Operation[None]:
         """Ends in `GroupFailed` once the first cause is settled. It is sent even after that, for `final`."""
         reason, detail = clipped(reason, REASON_LENGTH_MAX), without_middle(detail, self._detail_length_max)
-        return Operation("abort", (self._seat.generation, kind, reason, detail, bool(final)), nothing)
+        return Operation("abort", (self._assignment.generation, kind, reason, detail, bool(final)), nothing)
 
     def report(self, exception: BaseException) -> Operation[None]:
         operation = self.abort("raised", describe_exception(exception), format_traceback(exception))
-        operation.generation = self._seat.generation  # there is nothing to tell once the cause is known
+        operation.generation = self._assignment.generation  # there is nothing to tell once the cause is known
         return operation
 
     def _collective(
@@ -93,7 +93,7 @@ class GroupOperations:
     ) -> Operation[T]:
         operation = self._build("collective", (kind, root, bool(pickle), parts), decode, round_key=())
         operation.variant = variant = (kind, root, bool(pickle))
-        operation.if_too_large = lambda size: encode_request("too_large", (self._seat.generation, *variant, size))
+        operation.if_too_large = lambda size: encode_request("too_large", (self._assignment.generation, *variant, size))
         return operation
 
     def _build(
@@ -103,9 +103,9 @@ class GroupOperations:
         decode: Callable[[Any], T],
         round_key: tuple[object, ...] | None = None,
     ) -> Operation[T]:
-        if self._news.ending is not None:
-            raise self._news.ending.copy()
-        generation = self._seat.generation
+        if self._state.ended is not None:
+            raise self._state.ended.copy()
+        generation = self._assignment.generation
         operation = Operation(name, (generation, *arguments), decode, generation=generation)
         if round_key is not None:
             operation.resumes, operation.stands = (name, generation, round_key), True
@@ -113,17 +113,19 @@ class GroupOperations:
 
     def _rank(self, name: str, rank: int) -> int:
         rank = integer(name, rank)
-        if not 0 <= rank < self._seat.size:
-            raise ValueError(f"{name} must be a rank from 0 to {self._seat.size - 1}, not {rank}")
+        if not 0 <= rank < self._assignment.size:
+            raise ValueError(f"{name} must be a rank from 0 to {self._assignment.size - 1}, not {rank}")
         return rank
 
     def _subset(self, ranks: Iterable[int]) -> list[int]:
         if not isinstance(ranks, Iterable):
             raise TypeError(f"ranks must be a list of ranks, not {type(ranks).__name__}; a timeout goes by keyword")
         chosen = {self._rank("each of ranks", rank) for rank in ranks}
-        if self._seat.rank not in chosen:
-            raise ValueError(f"ranks must include the caller, rank {self._seat.rank}: the others skip this barrier")
-        return [] if len(chosen) == self._seat.size else to_ranges(sorted(chosen))
+        if self._assignment.rank not in chosen:
+            raise ValueError(
+                f"ranks must include the caller, rank {self._assignment.rank}: the others skip this barrier"
+            )
+        return [] if len(chosen) == self._assignment.size else to_ranges(sorted(chosen))
 
 
 def decode_members(rows: list[list[Any]]) -> list[Member]:

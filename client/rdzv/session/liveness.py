@@ -20,7 +20,7 @@ class Liveness:
         self.welcomed = False  # on the present connection
         self.sent_at = self.heard_at = 0.0
         self.asked_at = math.inf  # when the greeting or ping went out that is still unanswered
-        self.out_of_touch_since = math.inf
+        self.unreachable_since = math.inf
 
     @property
     def heartbeat_at(self) -> float:
@@ -39,7 +39,7 @@ class Liveness:
 
     @property
     def give_up_at(self) -> float:
-        return self.out_of_touch_since + self._server_timeout
+        return self.unreachable_since + self._server_timeout
 
     @property
     def next_check_at(self) -> float:
@@ -51,10 +51,10 @@ class Liveness:
         self.lost_touch(now)
 
     def answered(self) -> None:
-        self.asked_at = self.out_of_touch_since = math.inf
+        self.asked_at = self.unreachable_since = math.inf
 
     def lost_touch(self, now: float) -> None:
-        self.out_of_touch_since = min(self.out_of_touch_since, now)
+        self.unreachable_since = min(self.unreachable_since, now)
 
     def connection_ended(self) -> None:
         self.welcomed, self.asked_at = False, math.inf

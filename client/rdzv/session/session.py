@@ -35,10 +35,10 @@ from rdzv.protocol.framing import (
 )
 from rdzv.protocol.messages import SESSION_LINGER_SECONDS
 from rdzv.session.calls import Call, Calls, Detour
+from rdzv.session.generation_state import GenerationState, RunCallback
 from rdzv.session.liveness import Liveness
-from rdzv.session.news import News, RunCallback
 from rdzv.session.options import SessionOptions
-from rdzv.session.route import Route, TurnedAway
+from rdzv.session.reconnect import ReconnectPolicy, ServerUnusable
 from rdzv.tls import Tls
 
 if TYPE_CHECKING:
@@ -69,15 +69,15 @@ class Traffic(NamedTuple):
 class Session:
     def __init__(self, options: SessionOptions, run_callback: RunCallback, wall_clock_lead: float) -> None:
         self.options = options
-        self.route = Route(options.endpoints)
+        self.reconnect = ReconnectPolicy(options.endpoints)
         self.ended: Error | None = None
-        self.parted = False  # it ended by this side's choice, so leaving `with` has nothing left to do
+        self.closed = False  # it ended by this side's choice, so leaving `with` has nothing left to do
         self.wake_at = math.inf
         self.features: Collection[str] = ()  # of the server that last welcomed it
         self._id = b""
         self._run_callback = run_callback
         self._calls = Calls()
-        self._news: dict[int, News] = {}
+        self._generations: dict[int, GenerationState] = {}
         self._output: list[bytes] = []
         self._reader = FrameReader()
         self._encryption = None if options.tls is None else _encryption(options.tls)
@@ -101,14 +101,16 @@ class Session:
             self._bytes_received + detoured.bytes_received,
         )
 
-    def news(self, generation: int) -> News:
-        return self._news.get(generation) or self._news.setdefault(generation, News(self._run_callback))
+    def generation_state(self, generation: int) -> GenerationState:
+        return self._generations.get(generation) or self._generations.setdefault(
+            generation, GenerationState(self._run_callback)
+        )
 
     def submit(self, call: Call, now: float) -> None:
         if call.id:  # it came by a detour
             return
-        news = self._news.get(call.operation.generation)
-        if ending := (news and news.ending) or self.ended:
+        state = self._generations.get(call.operation.generation)
+        if ending := (state and state.ended) or self.ended:
             call.finish(None, ending.copy())
             return
         try:
@@ -133,17 +135,17 @@ class Session:
             return
         if self._connected:
             self._output.append(request_frame(0, 0, encode_request("bye", (kind, reason))))
-        for news in list(self._news.values()):
-            news.end(ending, failed=failed)
-        self.parted = not failed
+        for state in list(self._generations.values()):
+            state.end(ending, failed=failed)
+        self.closed = not failed
         self.ended, self.wake_at = ending, math.inf
         for call in list(self._calls.in_flight.values()):
             self._finish(call, None, ending.copy())
 
-    def disown(self) -> None:
+    def detach(self) -> None:
         """In a forked child: end without a word to the server or to anyone who waits."""
         self.ended = Error("this client belongs to the parent process: a forked child must make its own")
-        self.parted = True
+        self.closed = True
 
     # From the front end
 
@@ -162,9 +164,9 @@ class Session:
         self._attempts += 1
         self._connected, self._reader = True, FrameReader()
         if self._encryption is not None:
-            self._encryption.connection_made(self.route.endpoint)
+            self._encryption.connection_made(self.reconnect.endpoint)
         self._liveness.asked_at = self._liveness.sent_at = now
-        self.route.greeting(now)
+        self.reconnect.greeting(now)
         calls = list(self._calls.in_flight.values())
         # A request sent so long ago may have taken effect in a session that the server has since forgotten.
         resume = self._established or any(
@@ -186,7 +188,7 @@ class Session:
         if self._established:
             self._liveness.lost_touch(now)
             self.wake_at = min(self.wake_at, self._liveness.next_check_at)
-        return self.route.failed(error, now)
+        return self.reconnect.failed(error, now)
 
     def receive(self, data: bytes, now: float) -> None:
         """Raises `ConnectionError` if the connection is of no more use."""
@@ -207,7 +209,7 @@ class Session:
             if self._established:
                 raise ConnectionAbortedError("the server's reply made no sense") from None
             self._connected = False
-            text = f"{self.route.endpoint} answered, but it is not an rdzv server: check the endpoint's port"
+            text = f"{self.reconnect.endpoint} answered, but it is not an rdzv server: check the endpoint's port"
             self.end(Unavailable(text, "refused"), failed=True)
         if self._liveness.welcomed:
             self._liveness.answered()
@@ -243,7 +245,7 @@ class Session:
             elif call.explain_at <= now:
                 self._ask_why(call, now)
         if now >= self._liveness.give_up_at:
-            error = self.route.unavailable(self.options.server_timeout, now)
+            error = self.reconnect.unavailable(self.options.server_timeout, now)
             self.end(error, "left", "it could not reach the server", failed=True)
             return
         silent = now >= self._liveness.reconnect_at
@@ -264,8 +266,8 @@ class Session:
         except AuthError as error:
             self._connected = False
             if self._established:  # it has worked, and a running job should outlast a mistake in a renewal
-                raise TurnedAway(str(error)) from None
-            self.end(AuthError(f"{self.route.endpoint} {error}"), failed=True)
+                raise ServerUnusable(str(error)) from None
+            self.end(AuthError(f"{self.reconnect.endpoint} {error}"), failed=True)
             return b""
 
     # Calls
@@ -306,7 +308,7 @@ class Session:
         if self._liveness.welcomed:
             self._output.append(request_frame(call.id, call.lane, _EXPLAIN))
         else:
-            self._tell_holdup(f"waiting for a server: {self.route.trouble(now)[1]}")
+            self._tell_holdup(f"waiting for a server: {self.reconnect.describe_outage(now)[1]}")
 
     def _tell_holdup(self, text: str) -> None:
         if self.options.on_wait is not None:
@@ -314,8 +316,8 @@ class Session:
 
     def _on_deadline(self, call: Call, now: float) -> None:
         """The slack passes in steps. A pause of this process then uses up only one, and is not blamed on the server."""
-        if call.slack_steps == _SLACK_STEPS or (self.route.is_down and not self._connected):
-            self._finish(call, None, self.route.unavailable(call.timeout, now), resumable=True)
+        if call.slack_steps == _SLACK_STEPS or (self.reconnect.is_down and not self._connected):
+            self._finish(call, None, self.reconnect.unavailable(call.timeout, now), resumable=True)
             return
         call.slack_steps += 1
         call.deadline = now + min(max(call.timeout / 10, _SLACK_SECONDS_MIN), _SLACK_SECONDS_MAX) / _SLACK_STEPS
@@ -349,13 +351,13 @@ class Session:
             self._connected = False
             self.end(error_from_wire(payload), failed=True)
         elif kind == "inactive":
-            raise TurnedAway(f"is not active: {payload}")
+            raise ServerUnusable(f"is not active: {payload}")
         elif kind == "probe":
             self._output.append(_PING)
         elif kind == "standby":
             self._set_standby(payload, now)
         elif kind == "waiting":
-            self.news(payload[0]).set_waiting(payload[1])
+            self.generation_state(payload[0]).set_waiting(payload[1])
         elif kind == "holdup" and payload[0] in self._calls.in_flight:
             self._tell_holdup(payload[1])
         elif kind == "ended":
@@ -365,7 +367,7 @@ class Session:
         self._liveness.welcomed = self._established = True
         self._liveness.answered()
         self._frame_bytes_max, self._reader.max_bytes = frame_bytes_max, 2**32
-        self.route.reached(now)
+        self.reconnect.reached(now)
         self.wake_at = min(self.wake_at, self._liveness.heartbeat_at)
         held_back, self._held_back = self._held_back, []
         for call in held_back:
@@ -380,7 +382,7 @@ class Session:
                 self.wake_at = min(self.wake_at, call.deadline)
 
     def _on_ended(self, generation: int, ending: Error) -> None:
-        self.news(generation).end(ending, failed=isinstance(ending, GroupFailed))
+        self.generation_state(generation).end(ending, failed=isinstance(ending, GroupFailed))
         self._calls.forget_generation(generation)
-        for number in sorted(self._news)[: -_GENERATIONS_REMEMBERED - 1]:
-            del self._news[number]
+        for number in sorted(self._generations)[: -_GENERATIONS_REMEMBERED - 1]:
+            del self._generations[number]

@@ -10,7 +10,7 @@ from rdzv.session.group_operations import decode_members
 from rdzv.session.operation import Operation, nothing
 
 
-def look(
+def get_status(
     view: str, *, of_workers: bool = False, offset: int = 0, limit: int = PAGE_LENGTH_MAX
 ) -> Operation[dict[str, Any]]:
     return Operation("status", (view, of_workers, offset, limit), dict)
@@ -25,5 +25,5 @@ def abort_job(reason: str, *, drop: bool = False) -> Operation[None]:
     return Operation("drop_job" if drop else "abort_job", (clipped(reason, REASON_LENGTH_MAX),), nothing)
 
 
-def meet(name: str, size: int, rank: int | None, host: str) -> Operation[None]:
+def standalone_barrier(name: str, size: int, rank: int | None, host: str) -> Operation[None]:
     return Operation("meet", (name, size, rank, host), nothing)

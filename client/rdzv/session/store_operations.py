@@ -7,16 +7,16 @@ from typing import Any
 
 from rdzv.protocol.messages import JOB_STORE
 from rdzv.session.arguments import Keys, Value, as_bytes, as_text, integer, key_list
-from rdzv.session.news import News
+from rdzv.session.generation_state import GenerationState
 from rdzv.session.operation import Operation, T, nothing
 
 Items = Mapping[str, Value] | Iterable[tuple[str, Value]]
 
 
 class StoreOperations:
-    def __init__(self, generation: int = JOB_STORE, news: News | None = None) -> None:
+    def __init__(self, generation: int = JOB_STORE, state: GenerationState | None = None) -> None:
         self._generation = generation
-        self._news = news
+        self._state = state
 
     def set(self, key: str, value: Value) -> Operation[None]:
         return self._build("set", nothing, as_text(key), as_bytes("value", value))
@@ -67,8 +67,8 @@ class StoreOperations:
         return self._build("queue_len", int, as_text(key))
 
     def _build(self, name: str, decode: Callable[[Any], T], *arguments: object) -> Operation[T]:
-        if self._news is not None and self._news.ending is not None:
-            raise self._news.ending.copy()
+        if self._state is not None and self._state.ended is not None:
+            raise self._state.ended.copy()
         generation = self._generation
         return Operation(
             name, (generation, *arguments), decode, generation=generation, may_be_brief=name != "queue_pop"

@@ -8,9 +8,8 @@ from collections.abc import Awaitable, Callable
 import rdzv
 import rdzv.aio
 from rdzv.aio.link import Link
-from rdzv.session import parting
 from rdzv.session.options import SessionOptions
-from rdzv.session.status_operations import look
+from rdzv.session.status_operations import get_status
 
 _SECOND_LOOK_SECONDS = 2.0
 
@@ -36,9 +35,9 @@ async def _raise_outcome(options: SessionOptions, delay: float = 0) -> None:
     await asyncio.sleep(delay)
     link = Link(options)
     try:
-        outcome = (await link.call(look("summary"), None))["outcome"]
+        outcome = (await link.call(get_status("summary"), None))["outcome"]
     finally:
-        await link.part(parting.closed())
+        await link.close()
     if outcome is not None:
         ending = f"failed: {outcome['reason']}" if outcome["failed"] else "finished"
         raise rdzv.JobClosed(f"job {options.job!r} has already {ending}", outcome["failed"], outcome["reason"])

@@ -83,7 +83,7 @@ class World:
             stack.enter_context(patch.object(time, "monotonic", lambda: self.now))
             stack.enter_context(patch.object(time, "time", lambda: 1.8e9 + self.now))
             stack.enter_context(patch("os.urandom", self.random.randbytes))
-            stack.enter_context(patch("rdzv.session.application.free_port", lambda other_than: other_than + 1))
+            stack.enter_context(patch("rdzv.session.join_config.free_port", lambda other_than: other_than + 1))
             stack.enter_context(patch.object(host, "open_links", set()))
             stack.callback(self._end)
             yield

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import rdzv
-from rdzv.handoff.checks import check_group, check_place
+from rdzv.handoff.checks import check_group, check_rank
 from rdzv.handoff.lifetime import LibraryThread, time_limit
 from rdzv.handoff.oneccl import library
 from rdzv.session.arguments import Duration, integer
@@ -52,7 +52,7 @@ def communicator(group: rdzv.Group, *, timeout: Duration | None = None) -> Itera
         _started.append(group)
         started = Communicator(thread, limit, shared, group)
         try:
-            check_place("oneCCL", started.rank, started.size, group)
+            check_rank("oneCCL", started.rank, started.size, group)
             yield started
             group.barrier("oneccl-destroy", timeout=limit)
             started._call("CommDestroy", None, started._handle)

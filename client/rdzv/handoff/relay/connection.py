@@ -34,11 +34,11 @@ class Relay(Protocol):
     bounds: Bounds
 
     def new_rewriter(self) -> Callable[[Command], Command]: ...
-    def remember(self, connection: RelayConnection) -> None: ...
-    def forget(self, connection: RelayConnection) -> None: ...
+    def add_connection(self, connection: RelayConnection) -> None: ...
+    def remove_connection(self, connection: RelayConnection) -> None: ...
     def report(self, error: Error) -> None: ...
-    def known_reply(self, command: Command) -> bytes | None: ...
-    def carry(self, command: Command, done: Callable[[Call], object]) -> Call: ...
+    def local_reply(self, command: Command) -> bytes | None: ...
+    def forward(self, command: Command, done: Callable[[Call], object]) -> Call: ...
     def abandon(self, call: Call) -> None: ...
 
 
@@ -67,7 +67,7 @@ class RelayConnection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.transport.set_write_buffer_limits(high=0)
-        self._relay.remember(self)
+        self._relay.add_connection(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._state is _State.OPEN:
@@ -110,7 +110,7 @@ class RelayConnection(asyncio.Protocol):
                 self.transport.close()
             else:
                 self.transport.abort()
-            self._relay.forget(self)
+            self._relay.remove_connection(self)
 
     def _may_serve(self) -> bool:
         ahead = len(self._writes) >= _WRITES_AHEAD_MAX or sum(self._writes.values()) > _WRITE_BYTES_AHEAD_MAX
@@ -123,7 +123,7 @@ class RelayConnection(asyncio.Protocol):
                 if command is None:
                     self._on_input_used_up()
                     return
-                self._obey(self._rewrite(command))
+                self._handle(self._rewrite(command))
         except Error as error:
             self._refuse(error)
         if self._unread_bytes > _UNREAD_BYTES_MAX and not self.transport.is_closing():
@@ -136,27 +136,27 @@ class RelayConnection(asyncio.Protocol):
         if self._state is _State.DRAINING and not self._writes:
             self.close()
 
-    def _obey(self, command: Command) -> None:
+    def _handle(self, command: Command) -> None:
         if command.name == "validate":
             return
         if command.name == "cancel_wait":  # answered here, so that the client's timeout holds whatever happens
             self._cancel_waits()
             self._write(WAIT_CANCELLED)
         elif command.name == "barrier":
-            self._obey(command._replace(name="count"))
-            self._obey(command._replace(name="await_count"))
+            self._handle(command._replace(name="count"))
+            self._handle(command._replace(name="await_count"))
         elif command.name in _WRITES:
-            self._writes[self._relay.carry(command, self._answered)] = sum(map(len, command.keys)) + sum(
+            self._writes[self._relay.forward(command, self._answered)] = sum(map(len, command.keys)) + sum(
                 map(len, command.values)
             )
         elif command.name in WAITS:
             if len(self._waits) == WAITS_MAX:
                 raise LimitError(f"a TCPStore connection may have at most {WAITS_MAX} waits at once")
-            self._waits.add(self._relay.carry(command, self._answered))
-        elif not self._waits and (reply := self._relay.known_reply(command)) is not None:
+            self._waits.add(self._relay.forward(command, self._answered))
+        elif not self._waits and (reply := self._relay.local_reply(command)) is not None:
             self._write(reply)
         else:
-            self._awaited = self._relay.carry(command, self._answered)
+            self._awaited = self._relay.forward(command, self._answered)
 
     def _cancel_waits(self) -> None:
         waits, self._waits = self._waits, set()

@@ -21,12 +21,12 @@ _POLLED_KEY = b"/exception_dump"
 class RelayListener:
     port: int
 
-    def __init__(self, tunnel: Tunnel, bounds: Bounds, complain: Callable[[str], object]) -> None:
+    def __init__(self, tunnel: Tunnel, bounds: Bounds, warn: Callable[[str], object]) -> None:
         self.bounds = bounds
         self.connections: set[RelayConnection] = set()
         self.idle = asyncio.Event()
         self.idle.set()
-        self._complain = complain
+        self._warn = warn
         self._tunnel = tunnel
         self._loop = asyncio.get_running_loop()
         self._watch: Call | None = None  # waits at the server for the polled key, which is absent until then
@@ -41,23 +41,23 @@ class RelayListener:
         """For the commands of one connection."""
         return lambda command: command
 
-    def remember(self, connection: RelayConnection) -> None:
+    def add_connection(self, connection: RelayConnection) -> None:
         self.connections.add(connection)
         self.idle.clear()
 
-    def forget(self, connection: RelayConnection) -> None:
+    def remove_connection(self, connection: RelayConnection) -> None:
         self.connections.discard(connection)
         if not self.connections:
             self.idle.set()
 
     def report(self, error: Error) -> None:
         """Why a connection is closed, which the protocol cannot tell its client."""
-        self._complain(f"the relay closed a worker's connection: {error}")
+        self._warn(f"the relay closed a worker's connection: {error}")
 
-    def known_reply(self, command: Command) -> bytes | None:
+    def local_reply(self, command: Command) -> bytes | None:
         return NOT_READY if _is_poll(command) and (self._watch is not None or self._generation_ended) else None
 
-    def carry(self, command: Command, done: Callable[[Call], object]) -> Call:
+    def forward(self, command: Command, done: Callable[[Call], object]) -> Call:
         if _is_poll(command):
             done = partial(self._after_poll, self._polled_key_touched, done)
         elif _POLLED_KEY in command.keys:  # a worker here must see its own write at once

@@ -40,12 +40,12 @@ _IGNORED_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
 
 
 class WorkerRelay(RelayListener):
-    def known_reply(self, command: Command) -> bytes | None:
+    def local_reply(self, command: Command) -> bytes | None:
         """Every new client pings, and each split of a process group makes one."""
-        return command.values[0] if command.name == "ping" else super().known_reply(command)
+        return command.values[0] if command.name == "ping" else super().local_reply(command)
 
     def report(self, error: Error) -> None:
-        self._complain(f"PyTorch's store has closed: {error}")
+        self._warn(f"PyTorch's store has closed: {error}")
 
     async def flush(self) -> None:
         await asyncio.sleep(_FLUSH_POLL_SECONDS)  # the writes may be unread yet
@@ -66,7 +66,7 @@ async def _guard(
 ) -> None:
     """Some of NCCL's waits hold the GIL, and then no thread of the worker can end it."""
     ended: asyncio.Queue[Call] = asyncio.Queue()
-    relay.carry(Command("watch", [_UNWRITTEN_KEY], []), ended.put_nowait)
+    relay.forward(Command("watch", [_UNWRITTEN_KEY], []), ended.put_nowait)
     cause = (await ended.get()).error
     while isinstance(cause, GroupFailed) and os.getppid() == worker:
         ran.clear()

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from functools import partial
 
 from rdzv.protocol.tcpstore import WAITS, Command, decode_list, encode_blobs, encode_number
+from rdzv.session.base_group import AnyLink
 from rdzv.session.calls import Call
 from rdzv.session.operation import Operation
-from rdzv.session.place import AnyLink
 
 
 class Tunnel:

@@ -17,7 +17,7 @@ from rdzv.handoff.torch.backends import count_default_group, reset_group_count
 from rdzv.handoff.torch.gpu import publish_local_rank, uses_nccl
 from rdzv.handoff.torch.hand_off import HandOff, end_last_start
 from rdzv.session.arguments import parse_seconds
-from rdzv.session.parting import is_normal_exit
+from rdzv.session.causes import is_normal_exit
 
 _OPTIONS: dict[str, Callable[[str], object]] = {
     "rank": int,

@@ -20,7 +20,7 @@ from rdzv.handoff.lifetime import GPU_FAILURE_GRACE, end_process, on_group_faile
 from rdzv.handoff.stuck import LOOK_SECONDS, StuckThreads, module_of
 from rdzv.handoff.torch import backends
 from rdzv.handoff.torch.backends import Backend, backends_over
-from rdzv.session.parting import CAUSE_SECONDS
+from rdzv.session.causes import CAUSE_SECONDS
 from rdzv.threads import run_in_thread
 
 _ERROR_POLL_SECONDS = 1.0
@@ -132,7 +132,7 @@ class Interrupter:
 
     def finish(self) -> None:
         """Before the process groups are destroyed, which would wait for a lost peer's collectives."""
-        ending = self._group._news.ending
+        ending = self._group._state.ended
         if cause := self._cause or (isinstance(ending, rdzv.GroupFailed) and str(ending)):
             with _inside_pytorch:
                 self._interrupt(cause, True)
@@ -195,8 +195,8 @@ class Interrupter:
             group.abort(reason, timeout=CAUSE_SECONDS)
         # Should the server be away, no later barrier of this generation may vouch for what the abort leaves.
         failure = rdzv.GroupFailed(reason, group.rank, group.name, kind="aborted", generation=group.generation)
-        group._news.end(failure, failed=True)
-        self.fail(str(ending) if isinstance(ending := group._news.ending, rdzv.GroupFailed) else reason)
+        group._state.end(failure, failed=True)
+        self.fail(str(ending) if isinstance(ending := group._state.ended, rdzv.GroupFailed) else reason)
 
 
 def _abort(backend: list[Backend], done: threading.Event) -> None:

@@ -13,14 +13,14 @@ import torch
 import torch.distributed as dist
 
 import rdzv
-from rdzv.handoff.checks import check_group, check_place
+from rdzv.handoff.checks import check_group, check_rank
 from rdzv.handoff.lifetime import WAIT_SLICE_SECONDS, settle
 from rdzv.handoff.torch.backends import destroy_process_groups
 from rdzv.handoff.torch.gpu import ignores_current_device, take_gpu, uses_nccl
 from rdzv.handoff.torch.hand_off import HandOff, finish_last_hand_off
 from rdzv.handoff.torch.store import as_timedelta
 from rdzv.session.arguments import Duration, seconds
-from rdzv.session.parting import CAUSE_SECONDS
+from rdzv.session.causes import CAUSE_SECONDS
 from rdzv.threads import run_in_thread
 
 _TIMEOUT_SLACK_SECONDS = 1.0  # PyTorch's own timeout should come first, as it names the missing key
@@ -70,7 +70,7 @@ def init_process_group(
         _raise_cause(group, error)
         raise
     _excepthooks[sys.excepthook] = excepthook
-    check_place("PyTorch", dist.get_rank(), dist.get_world_size(), group)
+    check_rank("PyTorch", dist.get_rank(), dist.get_world_size(), group)
     hand_off.after_start()
 
 

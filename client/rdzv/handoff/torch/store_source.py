@@ -19,7 +19,7 @@ from torch._C._distributed_c10d import PrefixStore, TCPStore
 import rdzv
 from rdzv.handoff.helper_process import start_helper
 from rdzv.handoff.torch.store import TorchStore
-from rdzv.host import FAREWELL_SECONDS
+from rdzv.host import CLOSE_WAIT_SECONDS
 from rdzv.threads import run_in_thread
 
 _hand_offs: WeakKeyDictionary[rdzv.Group, Iterator[int]] = WeakKeyDictionary()
@@ -67,7 +67,7 @@ class RelaySource:
     def flush(self) -> None:
         """Waits a moment for writes, which the client does not. The relay may die with this process's container."""
         self._tell("flush")
-        self._flushed.wait(FAREWELL_SECONDS)
+        self._flushed.wait(CLOSE_WAIT_SECONDS)
 
     def release(self) -> None:
         """The relay ends when its last client has gone."""

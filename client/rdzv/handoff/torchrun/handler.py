@@ -17,7 +17,7 @@ from rdzv.handoff.torchrun.agent_store import AgentStore
 from rdzv.handoff.torchrun.config import log, read_config, workers_command
 from rdzv.handoff.torchrun.exit_barrier import pass_exit_barrier
 from rdzv.handoff.torchrun.relay_thread import RelayThread
-from rdzv.session.application import Application
+from rdzv.session.join_config import JoinConfig
 
 _TORCH_ERRORS: dict[type[rdzv.Error], type[Exception]] = {
     rdzv.Timeout: api.RendezvousTimeoutError,
@@ -31,8 +31,8 @@ class Handler(api.RendezvousHandler):
     def __init__(self, parameters: api.RendezvousParameters) -> None:
         self._config = read_config(parameters)
         with warnings.catch_warnings(record=True):  # The join will give them.
-            application = Application(**self._config.joining)  # a mistake shows now, before anything has started
-        self._terms, self._job = application.terms, application.options.job
+            join_config = JoinConfig(**self._config.joining)  # a mistake shows now, before anything has started
+        self._terms, self._job = join_config.job_spec, join_config.options.job
         self._group: rdzv.Group | None = None
         self._relay: RelayThread | None = None
         self._ending: rdzv.Error | None = None  # of the current generation

@@ -1,40 +1,14 @@
-"""How a member's way out of `with`, or out of its process, is told to the others."""
+"""How a member's own exception is reported to the others, and how the first cause is added to it."""
 
 from __future__ import annotations
 
 import sys
-from typing import NamedTuple
 
-from rdzv.protocol.errors import Error, FailureKind, GroupFailed, Timeout
+from rdzv.protocol.errors import Error, GroupFailed
 from rdzv.protocol.messages import REASON_LENGTH_MAX
 from rdzv.session.arguments import clipped
 
-CAUSE_SECONDS = 3.0  # how long a member that is on its way out waits to hear the first cause
-
-
-class Parting(NamedTuple):
-    """Without a `kind`, a member has left, unless it had arrived in the exit barrier: that stands."""
-
-    ending: Error  # what later calls raise
-    kind: FailureKind | None = None
-    reason: str = ""
-
-
-def closed() -> Parting:
-    return Parting(Error("this client is closed"), None, "it ended its session")
-
-
-def exited(uncaught: BaseException | None) -> Parting:
-    return closed()._replace(reason="it exited without close()") if uncaught is None else raised(uncaught)
-
-
-def raised(exception: BaseException) -> Parting:
-    return closed()._replace(kind="raised", reason=describe_exception(exception))
-
-
-def after_closing(exception: BaseException) -> Parting:
-    """The exit barrier at the end of `with` has raised."""
-    return closed() if isinstance(exception, Timeout) else raised(exception)
+CAUSE_SECONDS = 3.0  # how long a member that is failing or leaving waits to hear the first cause
 
 
 def is_normal_exit(exception: BaseException | None) -> bool:

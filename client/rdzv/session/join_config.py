@@ -23,7 +23,7 @@ from rdzv.tls import TlsArgument
 P = ParamSpec("P")
 
 
-class Application:
+class JoinConfig:
     """Join `job`, wait until its generation is sealed, and return this member's group.
 
     `size` counts members: a number, or `(min, max)`. Without it, size and rank come from the launcher.
@@ -71,7 +71,7 @@ class Application:
             _warn_if_host_is_the_server(options.endpoints)
         host, address = given_or_environment(host, "RDZV_HOST"), given_or_environment(address, "RDZV_ADDRESS")
         self.exit_timeout = seconds("exit_timeout", exit_timeout)
-        self.terms = JobSpec(
+        self.job_spec = JobSpec(
             *_size_range(size),
             integer("multiple_of", multiple_of),
             seconds("last_call", last_call),
@@ -79,7 +79,7 @@ class Application:
             None if max_restarts is None else integer("max_restarts", max_restarts),
             agree_on,
         )
-        self.profile = MemberSpec(
+        self.member_spec = MemberSpec(
             name=f"pid{os.getpid()}-{os.urandom(6).hex()}" if name is None else trimmed(name),
             host=(socket.gethostname() or "localhost") if host is None else host,
             address=address.strip("[]") if isinstance(address, str) else address,
@@ -90,26 +90,27 @@ class Application:
             topology=_topology_path(topology) or launchers.topology(),
         )
         self._launch: Launch | None = None
-        if command is not None and self.terms.max_size > 1:  # a job of one host has nobody to be late for
-            agent = f"{self.profile.host}/{'' if name is None else self.profile.name}/{'' if rank is None else rank}"
-            checksum = zlib.crc32(ascii((list(command), self.terms.sizes)).encode())
+        if command is not None and self.job_spec.max_size > 1:  # a job of one host has nobody to be late for
+            spec = self.member_spec
+            agent = f"{spec.host}/{'' if name is None else spec.name}/{'' if rank is None else rank}"
+            checksum = zlib.crc32(ascii((list(command), self.job_spec.sizes)).encode())
             self._launch = Launch(agent, _launch_id(), f"{checksum:08x}", 0)
-        self.newest: object = None  # the group of the latest generation that this member was in
-        check_arguments("join", (*self.terms, *self.profile, None))
-        check_join(self.terms, self.profile)
+        self.latest_group: object = None  # the group of the latest generation that this member was in
+        check_arguments("join", (*self.job_spec, *self.member_spec, None))
+        check_join(self.job_spec, self.member_spec)
 
     def join(self, reason: str | None = None) -> Operation[RankAssignment]:
         """Any member may become rank 0, so each offers a port, and never the same one twice running."""
-        self.profile = self.profile._replace(port=free_port(other_than=self.profile.port))
-        return Operation("join", (*self.terms, *self.profile, reason), _decode_seat, resumes="join")
+        self.member_spec = self.member_spec._replace(port=free_port(other_than=self.member_spec.port))
+        return Operation("join", (*self.job_spec, *self.member_spec, reason), _decode_assignment, resumes="join")
 
     def first_join(self) -> Operation[RankAssignment]:
         """An agent says which launch it is part of, so that it does not start a job afresh that it is late for."""
         plain, launch = self.join(), self._launch
         if launch is None:
             return plain
-        arguments = (*self.terms, *self.profile, None)
-        operation = Operation("join_launch", (*arguments, *launch), _decode_seat, resumes="join")
+        arguments = (*self.job_spec, *self.member_spec, None)
+        operation = Operation("join_launch", (*arguments, *launch), _decode_assignment, resumes="join")
         operation.with_age = lambda age: encode_request("join_launch", (*arguments, *launch._replace(age=age)))
         return operation
 
@@ -119,9 +120,9 @@ class Application:
 
 
 def _with_arguments_of(
-    prepare: Callable[P, Application],
-) -> Callable[[Callable[[Application], T]], Callable[P, T]]:
-    def decorate(function: Callable[[Application], T]) -> Callable[P, T]:
+    prepare: Callable[P, JoinConfig],
+) -> Callable[[Callable[[JoinConfig], T]], Callable[P, T]]:
+    def decorate(function: Callable[[JoinConfig], T]) -> Callable[P, T]:
         def join(*args: P.args, **kwargs: P.kwargs) -> T:
             return function(prepare(*args, **kwargs))
 
@@ -132,8 +133,8 @@ def _with_arguments_of(
     return decorate
 
 
-takes_join_arguments = _with_arguments_of(Application)
-Application.__init__.__qualname__ = "join"  # the name in Python's own complaint about a misspelt keyword
+takes_join_arguments = _with_arguments_of(JoinConfig)
+JoinConfig.__init__.__qualname__ = "join"  # the name in Python's own complaint about a misspelt keyword
 
 
 def _warn_if_host_is_the_server(endpoints: list[Endpoint]) -> None:
@@ -159,7 +160,7 @@ def _launch_id() -> str | None:
     return None
 
 
-def _decode_seat(payload: list[Any]) -> RankAssignment:
+def _decode_assignment(payload: list[Any]) -> RankAssignment:
     return RankAssignment(*payload[: len(RankAssignment._fields)])
 
 

@@ -11,12 +11,12 @@ from rdzv.protocol.errors import Outage, Unavailable
 
 _BACKOFF_SECONDS_MIN = 0.05
 _BACKOFF_SECONDS_MAX = 1.0
-_PATIENCE_SECONDS = 5.0
+_ATTEMPT_SECONDS = 5.0
 _LAP_SECONDS = 10.0
 _STUCK_SECONDS = 0.2
 
 
-class TurnedAway(ConnectionRefusedError):
+class ServerUnusable(ConnectionRefusedError):
     """A server answered, and is of no use for now. The text completes a sentence about it."""
 
 
@@ -25,7 +25,7 @@ def _random_fraction() -> float:
     return int.from_bytes(os.urandom(2), "big") / 2**16
 
 
-class Route:
+class ReconnectPolicy:
     def __init__(self, endpoints: list[Endpoint], jitter: Callable[[], float] = _random_fraction) -> None:
         self._endpoints = endpoints
         self._jitter = jitter
@@ -46,14 +46,14 @@ class Route:
         return len(self._failures) == len(set(self._endpoints))
 
     @property
-    def patience(self) -> float:
+    def look_up_timeout(self) -> float:
         """Seconds for a look-up or a connect. It grows, so that a slow one is not abandoned for ever."""
-        return _PATIENCE_SECONDS * min(1 + self._failures_in_a_row // len(self._endpoints), 6)
+        return _ATTEMPT_SECONDS * min(1 + self._failures_in_a_row // len(self._endpoints), 6)
 
     @property
-    def connect_patience(self) -> float:
+    def connect_timeout(self) -> float:
         """Once there is a session, a lap of silent hosts must fit in the fresh lease of a server that is back."""
-        return min(_PATIENCE_SECONDS, _LAP_SECONDS / len(self._endpoints)) if self._was_reached else self.patience
+        return min(_ATTEMPT_SECONDS, _LAP_SECONDS / len(self._endpoints)) if self._was_reached else self.look_up_timeout
 
     def looking_up(self, now: float) -> None:
         self._step, self._step_began_at = ("dns", "got no answer to its DNS look-up"), now
@@ -86,10 +86,10 @@ class Route:
         return ceiling * (0.5 + 0.5 * self._jitter())
 
     def unavailable(self, waited: float, now: float) -> Unavailable:
-        outage, told = self.trouble(now)
+        outage, told = self.describe_outage(now)
         return Unavailable(f"no rdzv server answered within {waited:g} s: {told}", outage)
 
-    def trouble(self, now: float) -> tuple[Outage, str]:
+    def describe_outage(self, now: float) -> tuple[Outage, str]:
         failures, endpoint = dict(self._failures), self.endpoint
         if self._step is not None and (endpoint not in failures or now - self._step_began_at > _STUCK_SECONDS):
             failures[endpoint] = self._step
@@ -102,7 +102,7 @@ class Route:
 def _classify(error: OSError | None) -> tuple[Outage, str]:
     if isinstance(error, socket.gaierror):
         return "dns", f"failed its DNS look-up ({error.strerror or error})"
-    if isinstance(error, TurnedAway):
+    if isinstance(error, ServerUnusable):
         return "refused", str(error)
     if isinstance(error, ConnectionRefusedError):
         return "refused", "refused the connection (is rdzv-server running there?)"

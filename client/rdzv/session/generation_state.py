@@ -11,14 +11,14 @@ FailureCallback = Callable[[Error], object]
 RunCallback = Callable[[Callable[[Any], object], Any], None]  # calls a user's function away from the session
 
 
-class News:
+class GenerationState:
     """Read from any thread. Each callback fires once, whichever of `end` and `on_failure` comes first."""
 
-    __slots__ = ("_callbacks", "_failure", "_run", "_watchers", "ending", "waiting")
+    __slots__ = ("_callbacks", "_failure", "_run", "_watchers", "ended", "waiting")
 
     def __init__(self, run: RunCallback) -> None:
         self.waiting = 0
-        self.ending: Error | None = None
+        self.ended: Error | None = None
         self._failure: Error | None = None
         self._run = run
         self._watchers: tuple[Callable[[int], object], ...] = ()
@@ -34,8 +34,8 @@ class News:
         self._watchers += (callback,)
 
     def end(self, ending: Error, *, failed: bool) -> None:
-        if self.ending is None:
-            self.ending, self.waiting = ending, 0
+        if self.ended is None:
+            self.ended, self.waiting = ending, 0
             self._failure = ending if failed else None
             self._fire()
 

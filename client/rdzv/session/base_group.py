@@ -9,15 +9,15 @@ from typing import Protocol, TypeVar, cast
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.errors import GroupFailed, JobClosed
 from rdzv.protocol.messages import RankAssignment
-from rdzv.session.application import Application
 from rdzv.session.arguments import function, integer
 from rdzv.session.calls import Call
+from rdzv.session.close_reason import CloseReason
+from rdzv.session.generation_state import FailureCallback
 from rdzv.session.group_operations import GroupOperations
-from rdzv.session.news import FailureCallback
-from rdzv.session.parting import Parting
+from rdzv.session.join_config import JoinConfig
 from rdzv.session.session import Session, Traffic
 
-_P = TypeVar("_P", bound="Place")
+_P = TypeVar("_P", bound="BaseGroup")
 
 
 class AnyLink(Protocol):
@@ -27,36 +27,36 @@ class AnyLink(Protocol):
     def abandon(self, call: Call) -> None: ...
 
 
-class Place:
+class BaseGroup:
     """A member's place in one generation."""
 
     _link: AnyLink
 
-    def __init__(self, application: Application, session: Session, seat: RankAssignment) -> None:
-        self._application = application
+    def __init__(self, config: JoinConfig, session: Session, assignment: RankAssignment) -> None:
+        self._config = config
         self._session = session
-        self._seat = seat
-        self._news = session.news(seat.generation)
-        self._operations = GroupOperations(seat, self._news, session.features)
-        application.newest = self
-        if seat.warning:
-            warnings.warn(seat.warning, RuntimeWarning, stacklevel=5)
+        self._assignment = assignment
+        self._state = session.generation_state(assignment.generation)
+        self._operations = GroupOperations(assignment, self._state, session.features)
+        config.latest_group = self
+        if assignment.warning:
+            warnings.warn(assignment.warning, RuntimeWarning, stacklevel=5)
 
     def __repr__(self) -> str:
         return f"<rdzv group {self.job!r}: generation {self.generation}, rank {self.rank} of {self.size}>"
 
     @property
     def job(self) -> str:
-        return self._application.options.job
+        return self._config.options.job
 
     @property
     def name(self) -> str:
-        return self._application.profile.name
+        return self._config.member_spec.name
 
     @property
     def timeout(self) -> float:
         """The default timeout of this group's calls, in seconds."""
-        return self._application.options.timeout
+        return self._config.options.timeout
 
     @property
     def traffic(self) -> Traffic:
@@ -65,56 +65,56 @@ class Place:
 
     @property
     def generation(self) -> int:
-        return self._seat.generation
+        return self._assignment.generation
 
     @property
     def rank(self) -> int:
-        return self._seat.rank
+        return self._assignment.rank
 
     @property
     def size(self) -> int:
-        return self._seat.size
+        return self._assignment.size
 
     @property
     def local_rank(self) -> int:
         """This member's position among the members of its host."""
-        return self._seat.local_rank
+        return self._assignment.local_rank
 
     @property
     def local_size(self) -> int:
-        return self._seat.local_size
+        return self._assignment.local_size
 
     @property
     def node_rank(self) -> int:
         """Its host's position among the hosts."""
-        return self._seat.node_rank
+        return self._assignment.node_rank
 
     @property
     def worker_ranks(self) -> range:
         """The ranks of this member's slots among all slots."""
-        return self._slots_from(self._seat.first_worker)
+        return self._slots_from(self._assignment.first_worker)
 
     @property
     def world_size(self) -> int:
-        return self._seat.world_size
+        return self._assignment.world_size
 
     @property
     def role_worker_ranks(self) -> range:
         """The ranks of this member's slots among those of its role."""
-        return self._slots_from(self._seat.first_role_worker)
+        return self._slots_from(self._assignment.first_role_worker)
 
     @property
     def role_world_size(self) -> int:
-        return self._seat.role_world_size
+        return self._assignment.role_world_size
 
     @property
     def master_addr(self) -> str:
-        return self._seat.master_addr
+        return self._assignment.master_addr
 
     @property
     def master_port(self) -> int:
         """A port that was free on rank 0's host when that member joined."""
-        return self._seat.master_port
+        return self._assignment.master_port
 
     @property
     def master_endpoint(self) -> str:
@@ -124,33 +124,35 @@ class Place:
     @property
     def restarts(self) -> int:
         """How many of the job's generations have ended in a failure."""
-        return self._seat.restarts
+        return self._assignment.restarts
 
     @property
     def waiting(self) -> int:
         """How many newcomers a `rejoin()` would admit now."""
-        return self._news.waiting
+        return self._state.waiting
 
     def env(self, slot: int = 0) -> dict[str, str]:
         """torchrun's variables for the worker in one of this member's slots."""
-        seat, profile, slot = self._seat, self._application.profile, integer("slot", slot)
-        if not 0 <= slot < profile.slots:
-            raise ValueError(f"slot must be from 0 to {profile.slots - 1} with slots={profile.slots}, not {slot}")
+        assignment, member_spec, slot = self._assignment, self._config.member_spec, integer("slot", slot)
+        if not 0 <= slot < member_spec.slots:
+            raise ValueError(
+                f"slot must be from 0 to {member_spec.slots - 1} with slots={member_spec.slots}, not {slot}"
+            )
         variables = {
-            "RANK": seat.first_worker + slot,
-            "WORLD_SIZE": seat.world_size,
-            "LOCAL_RANK": seat.first_local_worker + slot,
-            "LOCAL_WORLD_SIZE": seat.local_world_size,
-            "GROUP_RANK": seat.node_rank,
-            "GROUP_WORLD_SIZE": seat.node_count,
-            "ROLE_NAME": profile.role,
-            "ROLE_RANK": seat.first_role_worker + slot,
-            "ROLE_WORLD_SIZE": seat.role_world_size,
-            "MASTER_ADDR": seat.master_addr,
-            "MASTER_PORT": seat.master_port,
+            "RANK": assignment.first_worker + slot,
+            "WORLD_SIZE": assignment.world_size,
+            "LOCAL_RANK": assignment.first_local_worker + slot,
+            "LOCAL_WORLD_SIZE": assignment.local_world_size,
+            "GROUP_RANK": assignment.node_rank,
+            "GROUP_WORLD_SIZE": assignment.node_count,
+            "ROLE_NAME": member_spec.role,
+            "ROLE_RANK": assignment.first_role_worker + slot,
+            "ROLE_WORLD_SIZE": assignment.role_world_size,
+            "MASTER_ADDR": assignment.master_addr,
+            "MASTER_PORT": assignment.master_port,
             "TORCHELASTIC_RUN_ID": self.job,
-            "TORCHELASTIC_RESTART_COUNT": seat.restarts,
-            "TORCHELASTIC_MAX_RESTARTS": self._application.terms.max_restarts or 0,
+            "TORCHELASTIC_RESTART_COUNT": assignment.restarts,
+            "TORCHELASTIC_MAX_RESTARTS": self._config.job_spec.max_restarts or 0,
             "TORCHELASTIC_USE_AGENT_STORE": False,
         }
         return {name: str(value) for name, value in variables.items()}
@@ -160,24 +162,24 @@ class Place:
 
         The error is `GroupFailed`, unless the server was lost: then it is `StateLost` or `Unavailable`.
         """
-        self._news.on_failure(function("callback", callback))
+        self._state.on_failure(function("callback", callback))
 
     def on_waiting(self, callback: Callable[[int], object]) -> None:
         """Call `callback(waiting)` whenever that count changes during this generation."""
-        self._news.on_waiting(function("callback", callback))
+        self._state.on_waiting(function("callback", callback))
 
-    def _newest(self: _P) -> _P:
-        return cast(_P, self._application.newest)
+    def _latest(self: _P) -> _P:
+        return cast(_P, self._config.latest_group)
 
     def _slots_from(self, first: int) -> range:
-        return range(first, first + self._application.profile.slots)
+        return range(first, first + self._config.member_spec.slots)
 
-    def _finished(self) -> Parting:
-        return Parting(JobClosed(f"job {self.job!r} has finished"))
+    def _finished(self) -> CloseReason:
+        return CloseReason(JobClosed(f"job {self.job!r} has finished"))
 
-    def _left(self) -> Parting:
+    def _left(self) -> CloseReason:
         message = f"this member has left job {self.job!r}"
         ending = GroupFailed(
-            message, self.rank, self.name, self._application.profile.host, "left", generation=self.generation
+            message, self.rank, self.name, self._config.member_spec.host, "left", generation=self.generation
         )
-        return Parting(ending, "left")
+        return CloseReason(ending, "left")
