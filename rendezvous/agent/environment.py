@@ -8,7 +8,8 @@ from pathlib import Path
 
 import rdzv.aio
 from rdzv.handoff import open_mpi
-from rendezvous.agent import probe, relay
+from rendezvous.agent.bridges import relay
+from rendezvous.agent.process import probe
 
 # These describe the agent's own place under an outer agent or MPI launcher. The descriptors that they name are not
 # passed on, and an outer agent's probe file is not for these workers.

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import rdzv
 import rdzv.aio
-from rendezvous.agent.console import Console
+from rendezvous.agent.process.console import Console
 
 _POLL_SECONDS = 0.25
 _SILENCE_SECONDS = 2.0  # A heartbeat that has waited for less says nothing about the server.

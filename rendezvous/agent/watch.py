@@ -11,7 +11,7 @@ from typing import Any
 import rdzv
 import rdzv.aio
 from rdzv.protocol.messages import JobSpec
-from rendezvous.agent.failures import Failure
+from rendezvous.agent.diagnosis.failures import Failure
 
 
 class Watch:

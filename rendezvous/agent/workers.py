@@ -17,16 +17,17 @@ from typing import Any
 
 import rdzv.aio
 from rdzv.handoff import open_mpi
-from rendezvous.agent import keeper, store_host
-from rendezvous.agent.console import STDERR, STDOUT, Console
+from rendezvous.agent.bridges.pmi import PmiConnections
+from rendezvous.agent.bridges.relay import Relay
+from rendezvous.agent.diagnosis import lost_store
+from rendezvous.agent.diagnosis.failures import Failure
 from rendezvous.agent.environment import probe_variables, worker_variables
-from rendezvous.agent.failures import Failure
-from rendezvous.agent.log_files import LogFile, LogFolders
-from rendezvous.agent.output import PrefixedLines, Sink, Stream
-from rendezvous.agent.pmi import PmiConnections
-from rendezvous.agent.probe.reader import ProbeReader
-from rendezvous.agent.relay import Relay
-from rendezvous.agent.termination import Termination
+from rendezvous.agent.process import supervisor
+from rendezvous.agent.process.console import STDERR, STDOUT, Console
+from rendezvous.agent.process.log_files import LogFile, LogFolders
+from rendezvous.agent.process.output import PrefixedLines, Sink, Stream
+from rendezvous.agent.process.probe.reader import ProbeReader
+from rendezvous.agent.process.termination import Termination
 
 _DRAIN_SECONDS = 1.0
 _KILL_AGAIN_SECONDS = 0.03
@@ -141,13 +142,13 @@ class Workers:
             self._relay = relay
         workers = [self._prepare(slot, log_folder) for slot in range(len(self._workers))]
 
-        keeper.adopt_orphans()  # in case the keeper is the one that is killed
+        supervisor.adopt_orphans()  # in case the keeper is the one that is killed
         ours, theirs = socket.socketpair()
         with theirs:
             from_keeper, self._to_keeper = await asyncio.open_connection(sock=ours)
             process = await asyncio.create_subprocess_exec(
                 sys.executable,
-                keeper.__file__,
+                supervisor.__file__,
                 stdin=theirs.fileno(),
                 stdout=asyncio.subprocess.DEVNULL,
                 pass_fds=self._given_away,
@@ -228,7 +229,7 @@ class Workers:
             if self._pmi is not None and not self._stopping:
                 self._pmi.worker_succeeded(worker.rank)
             if worker.rank == 0 and self._group.world_size > 1 and self._relay is None and not self._stopping:
-                self._announcement = asyncio.create_task(store_host.announce_exit(self._group))
+                self._announcement = asyncio.create_task(lost_store.announce_exit(self._group))
             self._successes += 1
             self._exited(None)
         elif self._pmi is not None and open_mpi.has_refused(worker.stderr.tail().decode(errors="replace")):
@@ -241,7 +242,7 @@ class Workers:
                 self._exited(failure)
 
     async def _report_lost_store(self, failure: Failure) -> None:
-        self._exited(await store_host.explain(failure, self._group))
+        self._exited(await lost_store.explain(failure, self._group))
 
     def _exited(self, failure: Failure | None) -> None:
         if not self._stopping:

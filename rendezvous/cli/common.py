@@ -15,33 +15,12 @@ from rdzv import launchers
 from rdzv.blocking.link import Link
 from rdzv.session.arguments import given_or_environment, parse_seconds, token_in_file
 from rdzv.session.options import session_options
+from rendezvous.exit_codes import exit_code
 from rendezvous.terminal import harmless
 
 HELP_OPTIONS = {"help_option_names": ["-h", "--help"]}
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 JOB_OPTION = click.option("--job", help="The job's name.  [default: RDZV_JOB, else the launcher's]")
-
-JOB_FAILED, USAGE, TIMED_OUT, UNAVAILABLE, REFUSED, NOT_ALLOWED, UNKNOWN_JOB = range(1, 8)
-
-
-class UnknownJob(rdzv.Error):
-    pass
-
-
-_EXIT_CODES: dict[type[rdzv.Error], int] = {
-    rdzv.Timeout: TIMED_OUT,
-    rdzv.Unavailable: UNAVAILABLE,
-    rdzv.StateLost: UNAVAILABLE,
-    rdzv.Conflict: REFUSED,
-    rdzv.LimitError: REFUSED,
-    rdzv.InvalidRequest: REFUSED,
-    rdzv.AuthError: NOT_ALLOWED,
-    UnknownJob: UNKNOWN_JOB,
-}
-
-
-def exit_code(error: rdzv.Error) -> int:
-    return _EXIT_CODES.get(type(error), JOB_FAILED)
 
 
 def read_token(token_file: Path | None) -> str | None:

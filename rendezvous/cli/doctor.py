@@ -10,8 +10,8 @@ import click
 
 from rdzv.protocol.messages import NO_JOB
 from rdzv.session.arguments import DEFAULT_ENDPOINT, given_or_environment
-from rendezvous.cli.checkup import Checkup
 from rendezvous.cli.common import client_options, read_token
+from rendezvous.doctor import Checkup
 from rendezvous.terminal import one_line
 
 

@@ -21,15 +21,16 @@ import rendezvous
 from rdzv import launchers, tls
 from rdzv.session.join_config import JoinConfig
 from rendezvous.agent import job_name
-from rendezvous.agent.console import Console
 from rendezvous.agent.environment import shared_variables
-from rendezvous.agent.gang import Agent, Interrupted, with_detail
-from rendezvous.agent.log_files import LogFolders
-from rendezvous.agent.stop_signals import handle_stop_signals
+from rendezvous.agent.lifecycle import Agent, Interrupted, with_detail
+from rendezvous.agent.process.console import Console
+from rendezvous.agent.process.log_files import LogFolders
+from rendezvous.agent.process.stop_signals import handle_stop_signals
 from rendezvous.agent.workers import Program, Workers
-from rendezvous.cli.common import exit_code, read_token
-from rendezvous.cli.gang_options import UNDERSCORES_TOO, gang_options, linger_seconds, option, timing_options
+from rendezvous.cli.agent_options import UNDERSCORES_TOO, gang_options, linger_seconds, option, timing_options
+from rendezvous.cli.common import read_token
 from rendezvous.cli.run_options import runnable, worker_count
+from rendezvous.exit_codes import exit_code
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_TO_WORKERS = ("endpoint", "token", "host", "address", "ttl", "reconnect_grace")

@@ -17,16 +17,17 @@ import click
 import rdzv
 import rdzv.aio
 from rdzv.session.join_config import JoinConfig
-from rendezvous.agent.console import Console
 from rendezvous.agent.environment import client_variables
-from rendezvous.agent.gang import Interrupted, with_detail
+from rendezvous.agent.lifecycle import Interrupted, with_detail
+from rendezvous.agent.process.console import Console
+from rendezvous.agent.process.stop_signals import handle_stop_signals
 from rendezvous.agent.sidecar.outcome import join_unless_closed
 from rendezvous.agent.sidecar.pod import Pod
 from rendezvous.agent.sidecar.volume import Volume
-from rendezvous.agent.stop_signals import handle_stop_signals
-from rendezvous.cli.common import exit_code, read_token
-from rendezvous.cli.gang_options import UNDERSCORES_TOO, gang_options, linger_seconds, option, timing_options
+from rendezvous.cli.agent_options import UNDERSCORES_TOO, gang_options, linger_seconds, option, timing_options
+from rendezvous.cli.common import read_token
 from rendezvous.cli.run_options import worker_count
+from rendezvous.exit_codes import exit_code
 from rendezvous.server.listeners import CannotListen
 
 # Not the token, since the volume is no secret; nor the host, since pods of one node share no loopback.

@@ -10,11 +10,11 @@ from functools import partial
 
 import rdzv.aio
 from rdzv.protocol.messages import JobSpec
-from rendezvous.agent.console import Console
-from rendezvous.agent.failures import Failure
-from rendezvous.agent.gang import Agent, Interrupted
-from rendezvous.agent.sidecar.launch import Launch, end_command
+from rendezvous.agent.diagnosis.failures import Failure
+from rendezvous.agent.lifecycle import Agent, Interrupted
+from rendezvous.agent.process.console import Console
 from rendezvous.agent.sidecar.volume import Volume, until
+from rendezvous.agent.sidecar.workers import Launch, end_command
 
 
 class Pod:

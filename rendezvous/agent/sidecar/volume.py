@@ -12,7 +12,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from rendezvous.agent import probe
+from rendezvous.agent.process import probe
 
 NO_LAUNCH = "-"
 _LOOK_AGAIN_SECONDS = 0.05

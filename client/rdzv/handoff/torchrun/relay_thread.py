@@ -24,7 +24,7 @@ class RelayThread:
 
     async def _serve(self, group: rdzv.Group, complain: Callable[[str], object]) -> None:
         try:
-            from rendezvous.agent.relay import HOST, Relay
+            from rendezvous.agent.bridges.relay import HOST, Relay
 
             relay = Relay(group, complain)
             await relay.start()

@@ -15,10 +15,10 @@ from rdzv.protocol.messages import NO_JOB
 from rdzv.session.options import session_options
 from rdzv.session.status_operations import get_status
 from rdzv.tls import read_tls
-from rendezvous.cli.common import NOT_ALLOWED, REFUSED, UNAVAILABLE, USAGE, exit_code
 from rendezvous.core.access import is_job_token
 from rendezvous.core.limits import RESERVED_DESCRIPTORS
 from rendezvous.core.wording import counted
+from rendezvous.exit_codes import NOT_ALLOWED, REFUSED, UNAVAILABLE, USAGE, exit_code
 
 
 class Finding(NamedTuple):

@@ -25,7 +25,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rendezvous.agent.termination import Termination
+    from rendezvous.agent.process.termination import Termination
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LOOK_AGAIN_SECONDS = 0.05  # Only a child's exit wakes us, and a process may fork between being listed and signalled.
@@ -41,7 +41,9 @@ def adopt_orphans() -> None:
 
 
 def _new_termination() -> Termination:
-    from rendezvous.agent.termination import Termination  # It is slow to import, so the workers are started first.
+    from rendezvous.agent.process.termination import (
+        Termination,
+    )  # It is slow to import, so the workers are started first.
 
     return Termination()
 
@@ -97,7 +99,7 @@ class Keeper:
                         self._start(slot, command, environment, *worker)
                     _new_termination()  # The import is done now, so that a stop does not wait for it.
                 case ["forward", number]:
-                    from rendezvous.agent.termination import forward
+                    from rendezvous.agent.process.termination import forward
 
                     for pid in forward(number, self._workers):
                         _tell("unreached", self._workers[pid][0], number)
@@ -165,5 +167,7 @@ def _tell(*message: Any) -> None:
 
 
 if __name__ == "__main__":
-    sys.path.append(os.path.abspath(f"{__file__}/../../.."))  # The agent may run from a checkout, with no installation.
+    sys.path.append(
+        os.path.abspath(f"{__file__}/../../../..")
+    )  # The agent may run from a checkout, with no installation.
     Keeper().run()

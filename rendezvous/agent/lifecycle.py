@@ -15,9 +15,9 @@ from typing import Any, Protocol
 import rdzv
 import rdzv.aio
 from rdzv.protocol.messages import JobSpec
-from rendezvous.agent.console import Console
+from rendezvous.agent.diagnosis.failures import Failure
 from rendezvous.agent.exit_barrier import wait_for_peers
-from rendezvous.agent.failures import Failure
+from rendezvous.agent.process.console import Console
 from rendezvous.agent.watch import Watch
 from rendezvous.core.wording import counted
 

@@ -8,10 +8,10 @@ import signal
 from collections.abc import Callable
 
 import rdzv.aio
-from rendezvous.agent.console import Console
+from rendezvous.agent.diagnosis.failures import Failure
 from rendezvous.agent.environment import default_variables
-from rendezvous.agent.failures import Failure
-from rendezvous.agent.probe.reader import ProbeReader
+from rendezvous.agent.process.console import Console
+from rendezvous.agent.process.probe.reader import ProbeReader
 from rendezvous.agent.sidecar.ranks import command_variables, describe_ranks
 from rendezvous.agent.sidecar.volume import Report, Volume, until
 

@@ -14,7 +14,7 @@ from rdzv.handoff.relay.tunnel import Tunnel
 from rdzv.protocol.errors import Error, GroupFailed, JobClosed
 from rdzv.protocol.tcpstore import Command
 from rdzv.session.base_group import BaseGroup
-from rendezvous.agent.relay_rounds import History, RoundKeys
+from rendezvous.agent.bridges.relay_rounds import History, RoundKeys
 from rendezvous.core.limits import Limits
 from rendezvous.server.system import largest_backlog
 

@@ -6,7 +6,7 @@ import re
 from itertools import accumulate
 
 from rdzv.protocol.messages import DETAIL_LENGTH_MAX
-from rendezvous.agent.output import TAIL_BYTES
+from rendezvous.agent.process.output import TAIL_BYTES
 
 _LAST_LINES = 20
 _CUT_MARK = "[earlier output is cut]"

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import rdzv
 import rdzv.aio
-from rendezvous.agent.failures import Failure
+from rendezvous.agent.diagnosis.failures import Failure
 
 _KEY = "rdzv/worker-0-has-succeeded"
 _POLL_SECONDS = 0.5

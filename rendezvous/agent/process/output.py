@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Protocol
 
-from rendezvous.agent.console import Console
+from rendezvous.agent.process.console import Console
 
 TAIL_BYTES = 32 * 1024
 

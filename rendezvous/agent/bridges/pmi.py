@@ -10,7 +10,7 @@ import rdzv
 import rdzv.aio
 from rdzv.handoff import open_mpi
 from rdzv.handoff.pmi_bridge import Bridge
-from rendezvous.agent.failures import Failure
+from rendezvous.agent.diagnosis.failures import Failure
 
 
 class PmiConnections:

@@ -7,7 +7,7 @@ import signal
 import time
 from collections.abc import Callable, Iterable
 
-from rendezvous.agent.console import Console
+from rendezvous.agent.process.console import Console
 
 # One request often arrives twice: from a scheduler or a terminal that signals a whole group, and from a wrapper.
 _DUPLICATE_SECONDS = 2.0

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable
 
 import psutil
 
-from rendezvous.agent.process_tree import (
+from rendezvous.agent.process.tree import (
     catches,
     children,
     descendants,

@@ -16,8 +16,8 @@ from pathlib import Path
 from urllib.parse import quote
 
 import rdzv.aio
-from rendezvous.agent.console import Console, write_all
-from rendezvous.agent.output import Sink
+from rendezvous.agent.process.console import Console, write_all
+from rendezvous.agent.process.output import Sink
 
 _FOLDER_NAME_LENGTH_MAX = 200
 _OWNER_FILE = ".owner"

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import rdzv
 from rdzv.handoff.torchrun.relay_thread import RelayThread
-from rendezvous.agent.relay import Relay
+from rendezvous.agent.bridges.relay import Relay
 from tests.support.gangs import GLOO_WORKER, cause, finish, reduced
 from tests.support.processes import python
 from tests.support.tcpstore import APPEND, SET, RawClient, stock_client
@@ -82,7 +82,7 @@ def test_a_workers_timeout_holds_while_the_server_is_frozen(daemon, relayed):
 
 
 async def test_the_last_writes_of_a_finished_host_arrive_though_the_server_was_frozen(daemon, monkeypatch):
-    monkeypatch.setattr("rendezvous.agent.relay._DRAIN_SECONDS", 0)
+    monkeypatch.setattr("rendezvous.agent.bridges.relay._DRAIN_SECONDS", 0)
     finished, running = join_all(2)
     relay = Relay(finished, pytest.fail)
     await relay.start()

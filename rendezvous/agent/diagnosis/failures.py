@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rdzv.protocol.errors import FailureKind
-from rendezvous.agent import detail
-from rendezvous.agent.probe.reader import Ending, ProbeReader
+from rendezvous.agent.diagnosis import detail
+from rendezvous.agent.process.probe.reader import Ending, ProbeReader
 
 _ECHO_SECONDS = 5.0  # a worker that raised may be slower to exit than the peers that it brought down
 _STOP_SECONDS = 0.25  # a scheduler that stops a host signals the workers and their agent one by one

@@ -1,0 +1,1 @@
+"""Works out why a worker failed, and reports that to the server."""

@@ -1,0 +1,27 @@
+"""The exit codes of all commands."""
+
+from __future__ import annotations
+
+import rdzv
+
+JOB_FAILED, USAGE, TIMED_OUT, UNAVAILABLE, REFUSED, NOT_ALLOWED, UNKNOWN_JOB = range(1, 8)
+
+
+class UnknownJob(rdzv.Error):
+    pass
+
+
+_EXIT_CODES: dict[type[rdzv.Error], int] = {
+    rdzv.Timeout: TIMED_OUT,
+    rdzv.Unavailable: UNAVAILABLE,
+    rdzv.StateLost: UNAVAILABLE,
+    rdzv.Conflict: REFUSED,
+    rdzv.LimitError: REFUSED,
+    rdzv.InvalidRequest: REFUSED,
+    rdzv.AuthError: NOT_ALLOWED,
+    UnknownJob: UNKNOWN_JOB,
+}
+
+
+def exit_code(error: rdzv.Error) -> int:
+    return _EXIT_CODES.get(type(error), JOB_FAILED)
