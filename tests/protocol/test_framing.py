@@ -17,7 +17,6 @@ from rdzv.protocol.framing import (
     decode_short_read,
     encode_request,
     request_frame,
-    result_in,
     small_frames,
 )
 from rdzv.protocol.ranges import format_ranges, from_ranges, in_ranges, to_ranges
@@ -58,14 +57,11 @@ def test_a_short_read_is_decoded_as_the_reader_would_or_left_to_it(bodies, missi
     assert decode_short_read(data) == (expected if len(expected) in (1, 2) and not reader.has_more else None)
 
 
-def test_the_quick_ways_to_frame_and_to_read_a_reply_agree_with_the_plain_one():
+def test_the_quick_way_to_frame_a_reply_agrees_with_the_plain_one():
     for reply in (Reply("ok"), Reply("ok", [1, "a"]), Reply("ok", (3, "é"))):
         for request_id in (1, 1, 2, 1):
             frame = b"".join(Reply("ok", reply.payload).frame(request_id))
             assert small_frames([(request_id, reply)]) == frame
-            assert result_in(frame, request_id) == (through_msgpack(reply.payload),)
-            assert [result_in(other, request_id) for other in (frame[:-1], frame + frame, b"")] == [None] * 3
-            assert result_in(frame, request_id + 1) is None
     assert small_frames([(1, Reply("ok", [bytes(100_000)]))]) is None
 
 

@@ -1,8 +1,7 @@
 """A session kept connected by a daemon thread.
 
 Only that thread touches the calls and the connection. Callers post work to it and wait, so they need no lock, and
-neither Ctrl-C nor a signal handler that makes a call of its own can catch them half changed. A `Loan` is the one
-way round that.
+neither Ctrl-C nor a signal handler that makes a call of its own can catch them half changed.
 """
 
 from __future__ import annotations
@@ -20,7 +19,6 @@ from functools import partial
 from typing import Any, cast
 
 from rdzv import host
-from rdzv.blocking.loan import BRIEF_BYTES, BRIEF_SECONDS, Loan
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.errors import Error
 from rdzv.session import close_reason
@@ -34,7 +32,6 @@ from rdzv.threads import run_in_thread, start_reserve
 _READ_BYTES = 64 * 1024
 _WAIT_SLICE_SECONDS = 0.25  # for the main thread, whose wait goes on if another thread takes a signal
 _POLL_SECONDS_MAX = 3600.0
-_BRIEF_CALLS_BEFORE_A_LOAN = 4
 
 
 class Link:
@@ -51,8 +48,6 @@ class Link:
         self._dialing: socket.socket | None = None
         self._dial_at = 0.0
         self._unsent: deque[memoryview] = deque()
-        self._loan: Loan | None = None
-        self._brief_calls = 0  # in a row, by the callers' rough count
 
     # In the callers' threads
 
@@ -61,10 +56,7 @@ class Link:
         done = threading.Lock()
         done.acquire()
         call = Call(operation, limit, time.monotonic(), done.release)
-        may_be_brief, loan = operation.may_be_brief and len(operation.encoded) < BRIEF_BYTES, self._loan
         try:
-            if may_be_brief and loan is not None and loan.carry(call):
-                return operation.decode(call.payload)
             self.start(call)
             slice_seconds = _WAIT_SLICE_SECONDS if threading.current_thread() is threading.main_thread() else -1
             while not done.acquire(timeout=slice_seconds):
@@ -72,15 +64,12 @@ class Link:
         except BaseException:
             self.abandon(call)
             raise
-        was_brief = may_be_brief and time.monotonic() - call.started_at < BRIEF_SECONDS
-        self._brief_calls = self._brief_calls + 1 if was_brief else 0
         return cast(T, call.result())
 
     def start(self, call: Call) -> None:
         if not self._post(lambda: self.session.submit(call, time.monotonic())):
             assert self.session.ended is not None
-            if not call.id:  # else it was begun on a loan, and the session has finished it
-                call.finish(None, self.session.ended.copy())
+            call.finish(None, self.session.ended.copy())
 
     def abandon(self, call: Call) -> None:
         if self._started:
@@ -110,9 +99,6 @@ class Link:
     def detach(self) -> list[int]:
         self._detached = True
         self.session.detach()
-        if (loan := self._loan) is not None:
-            self._loan = None
-            loan.detach()
         return [connection.fileno() for connection in (self._socket, self._dialing) if connection is not None]
 
     def _post(self, work: Callable[[], object]) -> bool:
@@ -171,9 +157,6 @@ class Link:
             except RuntimeError as error:  # the process is at its limit of threads, which may pass
                 raise OSError(str(error)) from error
         self._write()
-        if self._brief_calls >= _BRIEF_CALLS_BEFORE_A_LOAN and self._socket is not None and not self._unsent:
-            self._lend(self._socket)
-            self._write()
 
         poller = select.poll()
         poller.register(self._wake_reader, select.POLLIN)
@@ -188,18 +171,6 @@ class Link:
             os.read(self._wake_reader, _READ_BYTES)
             self._run_posted()
         session.tick(time.monotonic())
-
-    def _lend(self, connection: socket.socket) -> None:
-        """Until there is something else to do."""
-        if self._posted or (detour := self.session.begin_detour()) is None:
-            return
-        loan = self._loan = Loan(connection, detour)
-        loan.wait_out(self._wake_reader, min(self.session.wake_at, time.monotonic() + _POLL_SECONDS_MAX))
-        self._loan = None
-        if self._posted:
-            self._brief_calls = 0
-        loan.recall()
-        self.session.end_detour(detour, time.monotonic())
 
     def _run_posted(self) -> None:
         while self._posted:

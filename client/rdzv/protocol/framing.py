@@ -172,14 +172,6 @@ def small_frames(replies: Sequence[tuple[int, Reply]]) -> bytes | None:
     return frames
 
 
-def result_in(data: bytes, request_id: int) -> tuple[Any] | None:
-    """The payload, if `data` is exactly the frame that says that this request has succeeded."""
-    if not data.startswith(_pack_reply_head(max(len(data) - _LENGTH_BYTES, 0), _ARRAY_OF_3, _UINT64, request_id)):
-        return None
-    _, kind, payload = msgpack.unpackb(data[_LENGTH_BYTES:])
-    return (payload,) if kind == "ok" else None
-
-
 def decode_reply(frame: bytes | bytearray) -> tuple[int, str, Any]:
     try:
         request_id, kind, payload = msgpack.unpackb(frame)

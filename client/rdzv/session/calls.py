@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import count
 from typing import Any
 
@@ -55,41 +55,11 @@ class Call:
         return self.operation.decode(self.payload)
 
 
-class Tally:
-    """The calls that were answered on all of a session's detours, which may be read while one is going on."""
-
-    answers = bytes_sent = bytes_received = 0
-
-
-class Detour:
-    """A lane on which a front end makes requests by itself for a while, and what it has done there."""
-
-    def __init__(self, lane: int, ids: Iterator[int], tally: Tally) -> None:
-        self.lane = lane
-        self.ids = ids
-        self.tally = tally
-        self.unanswered: tuple[int, Call] | None = None  # with its id
-        self.written: list[int] = []  # the length of its frame, once that has gone out
-        self.result: tuple[Any] | None = None  # its payload, once that has been seen
-        self.answered_at = -math.inf
-
-    def begin(self, request_id: int, call: Call) -> None:
-        self.written, self.result = [], None
-        self.unanswered = request_id, call
-
-    def note_answer(self, bytes_sent: int, bytes_received: int, now: float) -> None:
-        self.unanswered, self.answered_at, tally = None, now, self.tally
-        tally.answers += 1
-        tally.bytes_sent += bytes_sent
-        tally.bytes_received += bytes_received
-
-
 class Calls:
     """A call is in flight, or set aside: its caller has gone, but it keeps its lane for one that resumes it."""
 
     def __init__(self) -> None:
         self.in_flight: dict[int, Call] = {}
-        self.detoured = Tally()
         self._set_aside: dict[int, Call] = {}
         self._ids = count(1)
         self._lanes_opened = 0
@@ -115,21 +85,6 @@ class Calls:
             self._set_aside[call.id] = call
         else:
             self._free_lanes.append(call.lane)
-
-    def begin_detour(self) -> Detour | None:
-        if self.in_flight or not self._free_lanes:
-            return None
-        return Detour(self._free_lanes.pop(), self._ids, self.detoured)
-
-    def end_detour(self, detour: Detour) -> Call | None:
-        """Returns the call that was left unanswered, which is now in flight."""
-        if (unanswered := detour.unanswered) is None:
-            self._free_lanes.append(detour.lane)
-            return None
-        request_id, call = unanswered
-        call.id, call.lane = request_id, detour.lane
-        self.in_flight[request_id] = call
-        return call
 
     def keep_result(self, call: Call) -> None:
         """The reply came, but its caller was cancelled before it could look."""

@@ -18,15 +18,13 @@ def nothing(payload: Any) -> None:
 class Operation(Generic[T]):
     """`resumes` names a call that may take effect after its caller has stopped waiting. The next call of that
     name and `variant` then takes over the same request. `stands` says that this holds even after the server
-    has answered with a timeout. A `quiet` call is made for someone else, so `on_wait` does not hear of it.
-    One that `may_be_brief` needs no more of the session than a request and its reply."""
+    has answered with a timeout. A `quiet` call is made for someone else, so `on_wait` does not hear of it."""
 
     __slots__ = (
         "decode",
         "encoded",
         "generation",
         "if_too_large",
-        "may_be_brief",
         "name",
         "quiet",
         "resumes",
@@ -46,7 +44,6 @@ class Operation(Generic[T]):
         variant: Hashable = None,
         stands: bool = False,
         quiet: bool = False,
-        may_be_brief: bool = False,
     ) -> None:
         check_arguments(name, arguments)
         self.name = name
@@ -57,6 +54,5 @@ class Operation(Generic[T]):
         self.variant = variant
         self.stands = stands
         self.quiet = quiet
-        self.may_be_brief = may_be_brief
         self.if_too_large: Callable[[int], bytes] | None = None  # what to send in its place, given its length
         self.with_age: Callable[[float], bytes] | None = None  # the same, given how long the call has waited

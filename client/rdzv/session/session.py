@@ -34,7 +34,7 @@ from rdzv.protocol.framing import (
     request_length,
 )
 from rdzv.protocol.messages import SESSION_LINGER_SECONDS
-from rdzv.session.calls import Call, Calls, Detour
+from rdzv.session.calls import Call, Calls
 from rdzv.session.generation_state import GenerationState, RunCallback
 from rdzv.session.liveness import Liveness
 from rdzv.session.options import SessionOptions
@@ -93,13 +93,7 @@ class Session:
 
     @property
     def traffic(self) -> Traffic:
-        detoured = self._calls.detoured
-        return Traffic(
-            self._messages_sent + detoured.answers,
-            self._messages_received + detoured.answers,
-            self._bytes_sent + detoured.bytes_sent,
-            self._bytes_received + detoured.bytes_received,
-        )
+        return Traffic(self._messages_sent, self._messages_received, self._bytes_sent, self._bytes_received)
 
     def generation_state(self, generation: int) -> GenerationState:
         return self._generations.get(generation) or self._generations.setdefault(
@@ -107,8 +101,6 @@ class Session:
         )
 
     def submit(self, call: Call, now: float) -> None:
-        if call.id:  # it came by a detour
-            return
         state = self._generations.get(call.operation.generation)
         if ending := (state and state.ended) or self.ended:
             call.finish(None, ending.copy())
@@ -117,9 +109,12 @@ class Session:
             self._calls.start(call)
         except LimitError as error:
             call.finish(None, error)
-        if not call.done:
-            self._watch_over(call, now)
-            self._transmit(call, now)
+        if call.done:
+            return
+        if self.options.on_wait is not None and not call.operation.quiet:
+            call.explain_at = now + _EXPLAIN_SECONDS_MIN
+        self.wake_at = min(self.wake_at, call.deadline, call.explain_at)
+        self._transmit(call, now)
 
     def abandon(self, call: Call) -> None:
         """The caller was cancelled or interrupted."""
@@ -214,27 +209,6 @@ class Session:
         if self._liveness.welcomed:
             self._liveness.answered()
 
-    def begin_detour(self) -> Detour | None:
-        """If nothing is on its way in either direction. Until `end_detour`, the session must not be used."""
-        is_quiet = (
-            self._liveness.welcomed
-            and self._liveness.asked_at == math.inf
-            and not (self._output or self._reader.has_more)
-        )
-        return self._calls.begin_detour() if is_quiet and self._encryption is None else None
-
-    def end_detour(self, detour: Detour, now: float) -> None:
-        if detour.answered_at > -math.inf:
-            self._liveness.sent_at = self._liveness.heard_at = detour.answered_at
-        if call := self._calls.end_detour(detour):
-            self._watch_over(call, now)
-            call.sent_at = now
-            self._messages_sent += len(detour.written)
-            if detour.result is not None:
-                self._finish(call, detour.result[0], None)
-            elif not detour.written:  # never twice, since a request that was refused might succeed the second time
-                self._transmit(call, now)
-
     def tick(self, now: float) -> None:
         """Raises `TimeoutError` if the server has been silent for so long that a new connection is worth a try."""
         if now < self.wake_at:
@@ -271,11 +245,6 @@ class Session:
             return b""
 
     # Calls
-
-    def _watch_over(self, call: Call, now: float) -> None:
-        if self.options.on_wait is not None and not call.operation.quiet:
-            call.explain_at = now + _EXPLAIN_SECONDS_MIN
-        self.wake_at = min(self.wake_at, call.deadline, call.explain_at)
 
     def _transmit(self, call: Call, now: float) -> None:
         if not self._connected:

@@ -69,10 +69,7 @@ class StoreOperations:
     def _build(self, name: str, decode: Callable[[Any], T], *arguments: object) -> Operation[T]:
         if self._state is not None and self._state.ended is not None:
             raise self._state.ended.copy()
-        generation = self._generation
-        return Operation(
-            name, (generation, *arguments), decode, generation=generation, may_be_brief=name != "queue_pop"
-        )
+        return Operation(name, (self._generation, *arguments), decode, generation=self._generation)
 
 
 def _keys_and_values(items: Any, values: Iterable[Value] | None) -> tuple[list[str], list[Value]]:
