@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-STEPS, BATCH, STEPS_A_CHECKPOINT = 60, 48, 5
+STEPS, BATCH, STEPS_PER_CHECKPOINT = 60, 48, 5
 STEP_SECONDS = 0.03  # stands for the work of a real model
 TRUE_WEIGHTS = torch.tensor([2.0, -3.0, 0.5], dtype=torch.float64)
 
@@ -40,7 +40,7 @@ def train_from_checkpoint(checkpoint: Path) -> list[float]:
         (errors.square().sum() * size / BATCH).backward()  # DDP averages over the workers
         optimizer.step()
         time.sleep(STEP_SECONDS)
-        if rank == 0 and (step + 1) % STEPS_A_CHECKPOINT == 0:
+        if rank == 0 and (step + 1) % STEPS_PER_CHECKPOINT == 0:
             unfinished = checkpoint.with_suffix(f".{os.getpid()}")
             torch.save((step + 1, layer.state_dict()), unfinished)
             unfinished.replace(checkpoint)  # a kill leaves the old one or the new one, never half

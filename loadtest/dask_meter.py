@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import dask
 from distributed import Client, LocalCluster, WorkerPlugin
 
-# Spilling is as Dask has it. A worker is not paused or killed, so that the costly way can finish and be measured.
+# Spilling keeps Dask's defaults. A worker is never paused or killed, so that the costly way can finish and be measured.
 _CONFIG = {"distributed.worker.memory.pause": False, "distributed.worker.memory.terminate": False}
 
 
@@ -25,7 +25,7 @@ class Reading(NamedTuple):
 
 
 def measure(work: Callable[[Client], Any], memory_limit: int, partition_prefix: str) -> Reading:
-    """On a new worker with two threads, so that one can load while the other computes."""
+    """Measure on a new worker with two threads, so that one can load while the other computes."""
     with (
         dask.config.set(_CONFIG),
         LocalCluster(

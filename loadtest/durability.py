@@ -1,4 +1,4 @@
-"""The benchmark of what a storage costs a large job's start, and of how soon the job is back without its server."""
+"""The benchmark of stored state: its cost in a large job's start, and the time to recover from a killed server."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _memory() -> Iterator[list[str]]:
 
 @contextmanager
 def _folder() -> Iterator[list[str]]:
-    with TemporaryDirectory(dir=".") as folder:  # the system's own may be in memory
+    with TemporaryDirectory(dir=".") as folder:  # the system's temporary folder may be in memory
         yield [f"--state-dir={folder}"]
 
 

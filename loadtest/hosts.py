@@ -13,8 +13,8 @@ import rdzv.aio
 from loadtest.progress import Progress
 from loadtest.report import Phase
 
-_HOSTS_A_RACK = 32
-_HOSTS_STARTED_A_TURN = 128  # so that the server works while the driver does
+_HOSTS_PER_RACK = 32
+_HOSTS_STARTED_PER_TURN = 128  # so that the server works while the driver does
 
 
 class CheckFailed(Exception):
@@ -53,7 +53,7 @@ class Hosts:
             size=plan.hosts,
             endpoint=self._endpoint,
             host=f"node{index}",
-            topology=(f"rack{index // _HOSTS_A_RACK}",),
+            topology=(f"rack{index // _HOSTS_PER_RACK}",),
             slots=plan.slots,
             timeout=plan.timeout,
             exit_timeout=plan.timeout,
@@ -102,7 +102,7 @@ class Hosts:
         tasks = []
         for started, index in enumerate(self._order, 1):
             tasks.append(asyncio.create_task(timed(index)))
-            if started % _HOSTS_STARTED_A_TURN == 0:
+            if started % _HOSTS_STARTED_PER_TURN == 0:
                 await asyncio.sleep(0)
         await asyncio.gather(*tasks)
         return Phase.of(name, time.perf_counter() - began, latencies)

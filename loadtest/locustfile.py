@@ -36,7 +36,7 @@ def _add_options(parser: Any) -> None:
 
 
 def _prepare(environment: Any, **_: object) -> None:
-    """On the master, whose options go to the workers with each order to spawn."""
+    """Runs on locust's master, which sends its options to the workers with each spawn message."""
     if isinstance(environment.runner, WorkerRunner):
         return
     options = environment.parsed_options
@@ -147,7 +147,7 @@ class Churn(Host):
 
 
 def _kill(group: rdzv.Group) -> None:
-    """As the server sees a killed process: the connection closes, with no goodbye."""
+    """Close the connection without sending `bye`, which is how the server sees a killed process."""
     link = group._link
     link._post(link.session.detach)
 

@@ -1,4 +1,4 @@
-"""The benchmark of what it costs a large job to be looked at."""
+"""The benchmark of how much status requests slow a large job's barriers."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from loadtest.server_process import server_process
 _HOSTS, _BARRIERS, _RATIO_TARGET = 4000, 5, 1.15
 
 # As much as ten people with `rdzv status --watch` or the page, which are served by the same code.
-_ONLOOKERS = """
+_STATUS_WATCHERS = """
 import sys, time
 from rdzv.blocking.link import Link
 from rdzv.session.options import session_options
@@ -51,7 +51,7 @@ async def _measure(endpoint: str, runs: int) -> tuple[list[float], list[float]]:
     unseen, seen = [], []
     for _ in range(runs):
         unseen.append(await barriers())
-        with processes([sys.executable, "-c", _ONLOOKERS, endpoint]) as (onlookers,):
+        with processes([sys.executable, "-c", _STATUS_WATCHERS, endpoint]) as (onlookers,):
             await asyncio.to_thread(read_line, onlookers)
             seen.append(await barriers())
     await asyncio.gather(*(group.close() for group in groups))

@@ -31,7 +31,7 @@ def processes(
 
 
 def kill_tree(process: subprocess.Popen[str]) -> None:
-    """As when a machine is lost."""
+    """Kill a process and all its descendants, as when a machine is lost."""
     if process.poll() is None:
         root = psutil.Process(process.pid)
         root.suspend()

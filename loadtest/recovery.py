@@ -20,7 +20,7 @@ from loadtest.processes import processes, read_line
 from loadtest.run import prepare_for, run_on_new_loop
 from loadtest.server_process import server_process
 
-_AGENTS, _WORKERS_AN_AGENT, _HOSTS = 3, 2, 4000
+_AGENTS, _WORKERS_PER_AGENT, _HOSTS = 3, 2, 4000
 _WORKER = ("sh", "-c", "echo $$; exec sleep 60")
 _VICTIM = (
     "import rdzv, sys, time; rdzv.join('job', size=int(sys.argv[1]), endpoint=sys.argv[2], host='a'); time.sleep(60)"
@@ -45,12 +45,12 @@ def _gang_recovery(kill_node: bool) -> float:
     """Ends when every worker of the next generation is running, which is after the seal."""
 
     def worker_pids(agents: list[subprocess.Popen[str]]) -> list[int]:
-        return [int(read_line(agent).split()[-1]) for agent in agents for _ in range(_WORKERS_AN_AGENT)]
+        return [int(read_line(agent).split()[-1]) for agent in agents for _ in range(_WORKERS_PER_AGENT)]
 
     with server_process() as server:
         options = ["--job", "job", "--endpoint", server.endpoint, "--nnodes", f"2:{_AGENTS}"]
         command = [sys.executable, "-m", "rendezvous.cli.main", "run", *options]
-        with processes(*[[*command, "--nproc-per-node", str(_WORKERS_AN_AGENT), *_WORKER]] * _AGENTS) as agents:
+        with processes(*[[*command, "--nproc-per-node", str(_WORKERS_PER_AGENT), *_WORKER]] * _AGENTS) as agents:
             first_worker = worker_pids(agents)[0]
             began = time.perf_counter()
             os.kill(agents[0].pid if kill_node else first_worker, signal.SIGKILL)

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 def run(plan: Plan, endpoint: str | None = None) -> Report:
-    """Against `endpoint`, or else a server started for this run."""
+    """Run the load test against `endpoint`, or else against a server started for this run."""
     prepare_for(plan.hosts)
     if endpoint is not None:
         return _measure(plan, endpoint, None)

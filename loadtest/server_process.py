@@ -37,7 +37,7 @@ class ServerProcess:
         self._process.wait()
 
     def cpu_seconds(self) -> float:
-        """To the nanosecond where the system tells that (Linux), and else to its tick."""
+        """Exact to the nanosecond on Linux, and elsewhere to the system's clock tick."""
         with suppress(OSError):
             threads = Path(f"/proc/{self._process.pid}/task").iterdir()
             return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
@@ -69,7 +69,7 @@ def stock_server() -> Iterator[ServerProcess]:
 
 @contextmanager
 def server_process(arguments: Sequence[str] = (), token: str | None = None) -> Iterator[ServerProcess]:
-    """A server on loopback with default settings, whatever the environment says, but for `RDZV_TOKEN`."""
+    """A server on loopback with default settings, which takes only `RDZV_TOKEN` from the environment."""
     command = [sys.executable, "-m", "rendezvous.cli.server", "--port", "0", *arguments]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RDZV_SERVER_")}
     if token is not None:

@@ -25,13 +25,13 @@ from loadtest.run import prepare_for, run_on_new_loop
 from loadtest.server_process import ServerProcess, server_process
 
 _TOKEN = os.urandom(16).hex()
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 _PARTS = 5
 _GROWTH_MAX = 1.05
 _SMALL_JOB_SIZE = 4
 
-# Rank 0 is a process of its own. Each way to end it, with the kind of failure that all others must be told.
-_ENDS = {signal.SIGKILL: "died", signal.SIGSTOP: "died", signal.SIGINT: "raised", signal.SIGTERM: "left"}
+# Rank 0 is a process of its own. These are the ways to end it, each with the failure kind that others must see.
+_FAULTS = {signal.SIGKILL: "died", signal.SIGSTOP: "died", signal.SIGINT: "raised", signal.SIGTERM: "left"}
 _VICTIM = """
 import signal, sys, time, rdzv
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -80,11 +80,11 @@ def figures_of(samples: Sequence[Sample]) -> Figures:
 
 
 async def _soak(server: ServerProcess, hosts: int, seconds: float) -> list[Sample]:
-    join = partial(rdzv.aio.join, endpoint=server.endpoint, token=_TOKEN, timeout=_PATIENCE_SECONDS)
+    join = partial(rdzv.aio.join, endpoint=server.endpoint, token=_TOKEN, timeout=_TIMEOUT_SECONDS)
     start_victim = partial(
         processes, [sys.executable, "-c", _VICTIM, str(hosts), server.endpoint], variables={"RDZV_TOKEN": _TOKEN}
     )
-    ends_at, ends, samples = time.monotonic() + seconds, cycle(_ENDS), list[Sample]()
+    ends_at, ends, samples = time.monotonic() + seconds, cycle(_FAULTS), list[Sample]()
     groups: list[rdzv.aio.Group] = []
     while time.monotonic() < ends_at or len(samples) < _PARTS:
         with start_victim() as (victim,):
@@ -117,7 +117,7 @@ async def _fail(victim: subprocess.Popen[str], end: signal.Signals, groups: Sequ
     waits = asyncio.gather(*(group.barrier("never") for group in groups), return_exceptions=True)
     victim.send_signal(end)
     for told in await waits:
-        if not isinstance(told, rdzv.GroupFailed) or (told.rank, told.kind) != (0, _ENDS[end]):
+        if not isinstance(told, rdzv.GroupFailed) or (told.rank, told.kind) != (0, _FAULTS[end]):
             raise CheckFailed(f"after {end.name} to rank 0, a member was told: {told!r}")
 
 

@@ -12,7 +12,7 @@ from loadtest.figures import Figures, spread, table
 from loadtest.processes import kill_tree, processes, read_line
 from loadtest.server_process import server_process, stock_server
 
-_PATIENCE_SECONDS = 60.0  # on a slow machine, c10d's agents can take many minutes
+_TIMEOUT_SECONDS = 60.0  # on a slow machine, c10d's agents can take many minutes
 _FEWEST, _FEW, _MANY = 32, 64, 1000
 _SPEED_UP_TARGET, _MANY_SECONDS_TARGET, _RECOVERY_RATIO_TARGET = 10, 10, 0.5
 _BACKENDS = ("rdzv", "c10d")
@@ -56,12 +56,12 @@ def benchmark(runs: int) -> Figures:
 
 
 def is_given_up(start_ups: Sequence[float]) -> bool:
-    """Whether most have outlasted the patience, so that their median is only a lower bound."""
-    return bool(start_ups) and median(start_ups) >= _PATIENCE_SECONDS
+    """Whether most runs timed out, so that their median is only a lower bound."""
+    return bool(start_ups) and median(start_ups) >= _TIMEOUT_SECONDS
 
 
 def _start_up_row(agents: int, rdzv: Sequence[float], c10d: Sequence[float]) -> tuple[str, ...]:
-    cells = (f"over {_PATIENCE_SECONDS:g}" if is_given_up(each) else spread(each) for each in (rdzv, c10d))
+    cells = (f"over {_TIMEOUT_SECONDS:g}" if is_given_up(each) else spread(each) for each in (rdzv, c10d))
     ratio = f"{'under ' if is_given_up(c10d) else ''}{median(rdzv) / median(c10d):.3f}"
     return f"{agents} agents start up", *cells, ratio
 
@@ -72,11 +72,11 @@ def _endpoint_of(backend: str) -> Iterator[str]:
         yield server.endpoint
 
 
-def start_up(backend: str, agents: int, patience: float = _PATIENCE_SECONDS) -> float:
+def start_up(backend: str, agents: int, timeout: float = _TIMEOUT_SECONDS) -> float:
     command = [sys.executable, "-m", "loadtest.torchrun_agents", backend]
     with (
         _endpoint_of(backend) as endpoint,
-        processes([*command, endpoint, str(agents), str(patience)]) as (driver,),
+        processes([*command, endpoint, str(agents), str(timeout)]) as (driver,),
     ):
         return float(read_line(driver))
 

@@ -1,7 +1,7 @@
 """torchrun's own agent with no workers behind it, many of them as threads of one process.
 
-`python -m loadtest.torchrun_agents BACKEND ENDPOINT AGENTS PATIENCE` prints the seconds until all have their workers'
-ranks, or the patience if that runs out first.
+`python -m loadtest.torchrun_agents BACKEND ENDPOINT AGENTS TIMEOUT` prints the seconds until all have their workers'
+ranks, or the timeout if that runs out first.
 """
 
 from __future__ import annotations
@@ -25,11 +25,11 @@ from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
 from rendezvous.server.system import raise_descriptor_limit
 
-_WORKERS_AN_AGENT = 8
+_WORKERS_PER_AGENT = 8
 # Each thread that wants the GIL wakes this often to ask for it. At the default of 5 ms, a thousand of them can spend
 # both cores on asking, which says nothing about agents that each have a host. Smaller runs keep the default, since
 # a longer interval slows c10d and would flatter the comparison.
-_CROWD, _SWITCH_SECONDS = 500, 0.5
+_MANY_AGENTS, _SWITCH_SECONDS = 500, 0.5
 
 
 class IdleAgent(SimpleElasticAgent):
@@ -54,13 +54,13 @@ class IdleAgent(SimpleElasticAgent):
         pass
 
 
-def time_start_up(backend: str, endpoint: str, agents: int, patience: float) -> float:
+def time_start_up(backend: str, endpoint: str, agents: int, timeout: float) -> float:
     all_ready = threading.Barrier(agents + 1)
 
     def start_up() -> list[int]:
         all_ready.wait()
         parameters = RendezvousParameters(backend, endpoint, "job", agents, agents, "127.0.0.1", is_host="0")
-        return IdleAgent(get_rendezvous_handler(parameters), _WORKERS_AN_AGENT).start_up()
+        return IdleAgent(get_rendezvous_handler(parameters), _WORKERS_PER_AGENT).start_up()
 
     import rdzv.handoff.torchrun.handler  # noqa: F401 (loaded beforehand, as c10d's code is)
 
@@ -68,19 +68,19 @@ def time_start_up(backend: str, endpoint: str, agents: int, patience: float) -> 
     futures = [pool.submit(start_up) for _ in range(agents)]
     began = time.perf_counter()
     all_ready.wait()
-    done, waiting = wait(futures, patience, FIRST_EXCEPTION)
+    done, waiting = wait(futures, timeout, FIRST_EXCEPTION)
     seconds = time.perf_counter() - began
     ranks = sorted(rank for future in done for rank in future.result())
     if waiting:
-        return patience
-    if ranks != list(range(agents * _WORKERS_AN_AGENT)):
+        return timeout
+    if ranks != list(range(agents * _WORKERS_PER_AGENT)):
         raise SystemExit("the ranks are wrong")
     return seconds
 
 
 if __name__ == "__main__":
     raise_descriptor_limit()
-    if int(sys.argv[3]) >= _CROWD:
+    if int(sys.argv[3]) >= _MANY_AGENTS:
         sys.setswitchinterval(_SWITCH_SECONDS)
     print(time_start_up(sys.argv[1], sys.argv[2], int(sys.argv[3]), float(sys.argv[4])), flush=True)
-    os._exit(0)  # the way out is not what is measured
+    os._exit(0)  # skip the shutdown, which is not measured

@@ -102,7 +102,7 @@ def test_the_light_driver_notices_wrong_ranks_and_wrong_replies(monkeypatch):
     with rendezvous.serve(token=native_scripts.TOKEN) as server, Driver(server.port, 20) as driver:
         driver.run(native_scripts.joins(20))
         with pytest.raises(CheckFailed, match=r"node\d+ was answered"):
-            native_scripts.check_seats(driver.kept)
+            native_scripts.check_assignments(driver.kept)
         with pytest.raises(CheckFailed, match="the server answered"):
             driver.run([[native_scripts.call(2, "add", "count", 1, result=2)]])
 
@@ -116,8 +116,8 @@ def test_the_benchmarks_of_a_running_job_and_of_one_client_come_to_their_verdict
 
 
 @pytest.mark.long
-def test_a_start_up_of_agents_is_given_up_when_the_patience_runs_out():
-    assert torchrun.start_up("c10d", 8, patience=0.01) == 0.01
+def test_a_start_up_of_agents_is_given_up_at_its_timeout():
+    assert torchrun.start_up("c10d", 8, timeout=0.01) == 0.01
     assert not torchrun.is_given_up([torchrun.start_up("rdzv", 8)])
 
 

@@ -1,14 +1,9 @@
-"""What the client needs from its host: addresses, a free port, and a part in the process's forks and exit."""
+"""What the client needs from its host: the server's addresses, its own address, and a free port."""
 
 from __future__ import annotations
 
-import atexit
-import os
 import socket
-import sys
-import time
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.threads import run_in_thread
@@ -17,8 +12,6 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
 Address = tuple[socket.AddressFamily, tuple[Any, ...]]
-
-CLOSE_WAIT_SECONDS = 0.5  # the most that saying goodbye may hold up a caller, or the exit of the process
 
 
 def literal_address(endpoint: Endpoint) -> list[Address]:
@@ -32,7 +25,7 @@ def literal_address(endpoint: Endpoint) -> list[Address]:
 
 
 def look_up(endpoint: Endpoint) -> Future[list[Address]]:
-    """A resolver cannot be interrupted. On a daemon thread it can be abandoned, and holds up no exit."""
+    """Runs on a daemon thread, because a DNS look-up cannot be interrupted and must not hold up a caller or exit."""
     from concurrent.futures import Future  # slow to import, and a literal address needs none
 
     future: Future[list[Address]] = Future()
@@ -71,42 +64,3 @@ def free_port(other_than: int = 0) -> int:
         probe.bind(("", 0))
         port: int = probe.getsockname()[1]
         return port if port != other_than else free_port()
-
-
-class OpenLink(Protocol):
-    def detach(self) -> list[int]:
-        """In a forked child: refuse all use from now on, and return the descriptors shared with the parent."""
-
-    def close_at_exit(self, uncaught: BaseException | None) -> None:
-        """Start saying goodbye."""
-
-    def wait_closed(self, seconds: float) -> None: ...
-
-
-open_links: set[OpenLink] = set()
-
-
-def _after_fork_in_child() -> None:
-    if not open_links:
-        return
-    # Each descriptor is replaced, not closed: its object will close that number some day.
-    null = os.open(os.devnull, os.O_RDWR)
-    for link in open_links:
-        for descriptor in link.detach():
-            with suppress(OSError):
-                os.dup2(null, descriptor, inheritable=False)
-    os.close(null)
-    open_links.clear()
-
-
-def _at_exit() -> None:
-    links = list(open_links)
-    for link in links:
-        link.close_at_exit(getattr(sys, "last_value", None))
-    give_up_at = time.monotonic() + CLOSE_WAIT_SECONDS
-    for link in links:
-        link.wait_closed(max(give_up_at - time.monotonic(), 0))
-
-
-os.register_at_fork(after_in_child=_after_fork_in_child)
-atexit.register(_at_exit)

@@ -1,7 +1,7 @@
-"""Daemon threads for the client's jobs, such as a connection attempt, a look-up or a callback.
+"""Daemon threads for the client's background tasks, such as a connection attempt, a look-up or a callback.
 
-Python 3.12.0 to 3.12.2 start no thread once the main thread has ended, though the others may train on for days.
-There some are started beforehand, and take over those jobs.
+Python 3.12.0 to 3.12.2 cannot start a thread once the main thread has ended, though other threads may train on for
+days. On those versions, a reserve of threads is started beforehand and runs the tasks.
 """
 
 from __future__ import annotations
@@ -13,35 +13,38 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 
-# Some jobs are long, and PyTorch takes one for each process group that it aborts.
+# The main thread waits in slices this long. A signal that another thread takes would not end its wait.
+WAIT_SLICE_SECONDS = 0.25
+
+# Large, because some tasks are long and each abort of a PyTorch process group takes a thread.
 _RESERVE_SIZE = 32 if (3, 12, 0) <= sys.version_info < (3, 12, 3) else 0
 
-_reserve: dict[int, SimpleQueue[Callable[[], object]]] = {}  # by process, since a fork keeps no thread
+_reserve: dict[int, SimpleQueue[Callable[[], object]]] = {}  # by pid, since a forked child has no threads
 
 
-def run_in_thread(name: str, job: Callable[[], object]) -> None:
+def run_in_thread(name: str, task: Callable[[], object]) -> None:
     try:
-        threading.Thread(target=job, name=name, daemon=True).start()
+        threading.Thread(target=task, name=name, daemon=True).start()
     except RuntimeError:
         if os.getpid() not in _reserve:
             raise
-        _reserve[os.getpid()].put(job)
+        _reserve[os.getpid()].put(task)
 
 
 def start_reserve() -> None:
     if _RESERVE_SIZE and os.getpid() not in _reserve:
-        jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        with suppress(RuntimeError):  # too late, but the caller may need no thread at all
+        tasks: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        with suppress(RuntimeError):  # the main thread has already ended, but the caller may never need a thread
             for _ in range(_RESERVE_SIZE):
-                threading.Thread(target=_work, args=(jobs,), name="rdzv-reserve", daemon=True).start()
-                _reserve[os.getpid()] = jobs
+                threading.Thread(target=_work, args=(tasks,), name="rdzv-reserve", daemon=True).start()
+                _reserve[os.getpid()] = tasks
 
 
-def _work(jobs: SimpleQueue[Callable[[], object]]) -> None:
+def _work(tasks: SimpleQueue[Callable[[], object]]) -> None:
     while True:
         try:
-            jobs.get()()
-        except SystemExit:  # it would end a thread of its own in silence
+            tasks.get()()
+        except SystemExit:  # an ordinary thread ignores this too
             pass
         except BaseException as error:
             threading.excepthook(

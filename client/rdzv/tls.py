@@ -1,4 +1,4 @@
-"""TLS settings, and the contexts that are made from them. `ssl` is slow to import, so that waits until it is needed."""
+"""TLS settings, and the contexts that are made from them. `ssl` is slow, so it is imported on demand."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ TlsArgument = Tls | File | bool | None
 
 
 def read_tls(given: TlsArgument) -> Tls | None:
-    """The settings with absolute paths, or None for no TLS. A file that will not do is found out now."""
+    """The settings with absolute paths, or None for no TLS. An unusable file raises here, not at connect time."""
     if given is None:
         given = _from_environment()
     if isinstance(given, bool):
@@ -46,7 +46,7 @@ def read_tls(given: TlsArgument) -> Tls | None:
 
 
 def client_context(settings: Tls) -> ssl.SSLContext:
-    """Made anew when a file has changed, so that a renewed certificate is taken up."""
+    """Cached until one of the files changes, so that a renewed certificate is used."""
     texts = tuple(None if each is None else os.fspath(each) for each in settings)
     return _cached_context(texts, tuple(map(_modified_at, filter(None, settings[:3]))))
 

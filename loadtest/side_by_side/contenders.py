@@ -48,7 +48,7 @@ def typical(costs: Sequence[Cost]) -> Cost:
 
 
 def in_turn(cases: Mapping[Name, Callable[[], Result]], runs: int) -> dict[Name, list[Result]]:
-    """So that a slow spell of the machine falls on all alike."""
+    """Alternate between the cases, so that a slow period of the machine affects them all alike."""
     results: dict[Name, list[Result]] = {name: [] for name in cases}
     for _ in range(runs):
         for name, measure in cases.items():
@@ -74,7 +74,7 @@ def native_server() -> AbstractContextManager[ServerProcess]:
 def on_rdzv(hosts: int) -> Cost:
     with native_server() as server, Driver(server.port, hosts) as driver:
         cost = cost_of(server, driver, native_scripts.start_up(hosts))
-    native_scripts.check_seats(driver.kept)
+    native_scripts.check_assignments(driver.kept)
     return cost
 
 
@@ -90,7 +90,7 @@ def on_tcpstore_port(hosts: int) -> Cost:
 
 
 def on_bare_server(hosts: int, recipe: Callable[[int], list[Script]]) -> Cost:
-    """The recipe's messages, to a server that answers each at once with a byte: what the driver and the kernel take."""
+    """The cost of the driver and the kernel alone: the same messages, to a server that answers each with a byte."""
     scripts: list[Script] = [
         [
             ((request if isinstance(request, bytes) else request(b""))[:_BARE_REQUEST_BYTES], b".")

@@ -16,15 +16,15 @@ from itertools import islice
 
 from loadtest.hosts import CheckFailed
 
-# A step is what to send, and what to wait for. The first may be made from the reply before. The second is the very
-# bytes, or the least number of bytes, which are then kept.
+# A step is a request and its expected reply. The request is bytes, or a function of the previous reply. The reply is
+# either the exact bytes, or a minimum length, in which case the bytes received are kept.
 Step = tuple[bytes | Callable[[bytes], bytes], bytes | int]
 Script = Iterable[Step]
 
 _END: Step = b"", b""
-_STARTS_A_TURN = 64
+_STARTS_PER_TURN = 64
 _READ_BYTES = 2**16
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 _SOURCE_PORTS = range(2**15, 2**16)
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # so that no port stays taken for the next run
 
@@ -46,7 +46,7 @@ class _Host:
 
 
 def _bind(connection: socket.socket, ports: Iterator[int]) -> None:
-    """The kernel's own search for a free port takes ever longer as they run out."""
+    """Choose the source port here, since the kernel's search for a free one slows down as they run out."""
     for port in ports:
         with suppress(OSError):
             return connection.bind(("127.0.0.1", port))
@@ -55,7 +55,7 @@ def _bind(connection: socket.socket, ports: Iterator[int]) -> None:
 
 class Driver:
     def __init__(self, port: int, count: int) -> None:
-        """The sockets are made now, since making them is no work of a server's."""
+        """The sockets are created here, so that their creation is not timed."""
         self._address = ("127.0.0.1", port)
         self._epoll = select.epoll()
         ports = iter(_SOURCE_PORTS)
@@ -78,9 +78,9 @@ class Driver:
         return [host.kept for host in self._hosts]
 
     def run(self, scripts: Iterable[Script], first_host: int = 0) -> None:
-        """One for each host from `first_host` on, until all have ended. The first run connects, and is for all."""
+        """Run one script per host from `first_host` on. The first run connects, so it must cover every host."""
         unstarted = zip(self._hosts[first_host:] if first_host else self._hosts, scripts, strict=False)
-        while some := list(islice(unstarted, _STARTS_A_TURN)):
+        while some := list(islice(unstarted, _STARTS_PER_TURN)):
             for host, script in some:
                 if not self._is_connected:
                     host.connection.connect(self._address)
@@ -91,11 +91,11 @@ class Driver:
             self._receive(0)
         self._is_connected = True
         while self._running:
-            if not self._receive(_PATIENCE_SECONDS):
-                raise CheckFailed(f"{self._running} hosts got no reply within {_PATIENCE_SECONDS} s")
+            if not self._receive(_TIMEOUT_SECONDS):
+                raise CheckFailed(f"{self._running} hosts got no reply within {_TIMEOUT_SECONDS} s")
 
-    def _receive(self, patience: float) -> bool:
-        events = self._epoll.poll(patience)
+    def _receive(self, timeout: float) -> bool:
+        events = self._epoll.poll(timeout)
         for descriptor, _ in events:
             host, data = self._by_descriptor[descriptor], os.read(descriptor, _READ_BYTES)
             expected = host.expected

@@ -19,7 +19,7 @@ from loadtest.side_by_side.contenders import in_turn, native_server
 from loadtest.side_by_side.driver import Driver
 
 _GET_TARGET, _IMPORT_MS_TARGET, _BARRIER_MS_TARGET = 1.5, 50, 100
-_STORMS_A_RUN = 4
+_STORMS_PER_RUN = 4
 _BEFORE_A_GET = {"get": "a `get`", "set": "a `set`", "pause": "a pause of 30 ms"}
 
 _IMPORT = "import time; began = time.perf_counter(); import rdzv; print(time.perf_counter() - began)"
@@ -68,7 +68,7 @@ def benchmark(runs: int, hosts: int = 4000) -> Figures:
         for is_native in (True, False)
     }
     gets = in_turn(cases, runs)
-    barriers = [took for _ in range(runs * _STORMS_A_RUN) for took in _barrier_milliseconds(hosts)]
+    barriers = [took for _ in range(runs * _STORMS_PER_RUN) for took in _barrier_milliseconds(hosts)]
     percentile = quantiles(barriers, n=100, method="inclusive")[98] if len(barriers) > 1 else barriers[0]
     rows = [
         ("`import rdzv`, ms", spread(imports, 0)),
@@ -102,7 +102,7 @@ def _get_microseconds(is_native: bool, between: str) -> float:
 
 
 def _barrier_milliseconds(hosts: int) -> list[float]:
-    """Of those that overlap one large job's start."""
+    """The durations of a small job's barriers that overlap one large job's start."""
     scripts = native_scripts.start_up(hosts)
     with native_server() as server, Driver(server.port, hosts) as driver:
         command = [sys.executable, "-c", _SMALL_JOB, server.endpoint]

@@ -1,4 +1,4 @@
-"""What rdzv's client says to its server, in the first generation of a job."""
+"""The bytes that rdzv's client sends to its server, in the first generation of a job."""
 
 from __future__ import annotations
 
@@ -19,16 +19,16 @@ TTL_SECONDS = 15.0
 PING: Step = request_frame(0, 0, encode_request("ping")), b"".join(Reply("pong").frame(0))
 
 _WELCOME_BYTES = len(b"".join(Reply("welcome", (VERSION, Limits().max_frame_bytes, FEATURES)).frame(0)))
-_HOSTS_A_RACK = 32
+_HOSTS_PER_RACK = 32
 
 
 def ranks_of(hosts: int) -> list[int]:
-    """The hosts come in another order than that of their ranks."""
+    """Shuffled, so that hosts do not arrive in rank order."""
     return random.Random(0).sample(range(hosts), hosts)
 
 
 def joins(hosts: int, ttl: float = TTL_SECONDS) -> list[Script]:
-    return [[(_opening(hosts, rank, ttl), _WELCOME_BYTES + 1)] for rank in ranks_of(hosts)]
+    return [[(_hello_and_join(hosts, rank, ttl), _WELCOME_BYTES + 1)] for rank in ranks_of(hosts)]
 
 
 def start_up(hosts: int) -> list[Script]:
@@ -44,17 +44,18 @@ def request(request_id: int, operation: str, *arguments: Any) -> bytes:
     return request_frame(request_id, 0, encode_request(operation, (1, *arguments)))
 
 
-def check_seats(welcomes_and_seats: Sequence[bytes]) -> None:
-    for rank, received in zip(ranks_of(len(welcomes_and_seats)), welcomes_and_seats, strict=True):
+def check_assignments(join_replies: Sequence[bytes]) -> None:
+    for rank, received in zip(ranks_of(len(join_replies)), join_replies, strict=True):
         _, kind, payload = decode_reply(received[_WELCOME_BYTES + 4 :])
-        if kind != "ok" or ((seat := RankAssignment(*payload)).rank, seat.first_worker) != (rank, rank * SLOTS):
+        assignment = RankAssignment(*payload) if kind == "ok" else None
+        if assignment is None or (assignment.rank, assignment.first_worker) != (rank, rank * SLOTS):
             raise CheckFailed(f"node{rank} was answered {payload!r:.200}")
 
 
-def _opening(hosts: int, rank: int, ttl: float) -> bytes:
+def _hello_and_join(hosts: int, rank: int, ttl: float) -> bytes:
     hello = Hello(VERSION, "job", os.urandom(16), 1, False, ttl, 1.0, f"10.0.{rank >> 8}.{rank & 255}", TOKEN, 0)
-    terms = JobSpec(hosts, hosts, 1, 5.0, 60.0, None, None)
-    name, topology = f"pid{1000 + rank}-{os.urandom(6).hex()}", [f"rack{rank // _HOSTS_A_RACK}"]
-    profile = MemberSpec(name, f"node{rank}", None, 40000, None, SLOTS, "default", topology)
-    join = encode_request("join", (*terms, *profile, None))
+    job_spec = JobSpec(hosts, hosts, 1, 5.0, 60.0, None, None)
+    name, topology = f"pid{1000 + rank}-{os.urandom(6).hex()}", [f"rack{rank // _HOSTS_PER_RACK}"]
+    member_spec = MemberSpec(name, f"node{rank}", None, 40000, None, SLOTS, "default", topology)
+    join = encode_request("join", (*job_spec, *member_spec, None))
     return request_frame(0, 0, encode_request("hello", hello)) + request_frame(1, 0, join)

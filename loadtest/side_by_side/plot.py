@@ -12,7 +12,7 @@ from matplotlib.ticker import StrMethodFormatter
 
 
 def plot(lines: Mapping[str, Mapping[int, Sequence[float]]], path: Path) -> None:
-    """Each line has the seconds of every run, by the number of hosts. The first stands out."""
+    """Each line has the seconds of every run, by the number of hosts. The first is highlighted."""
     figure = Figure(figsize=(7.5, 4.8), layout="constrained")
     axes = figure.subplots()
     for position, (name, runs) in enumerate(lines.items()):

@@ -15,7 +15,7 @@ from loadtest.server_process import stock_server
 from loadtest.side_by_side import native_scripts, stock_scripts
 from loadtest.side_by_side.contenders import Cost, cost_of, in_turn, native_server, typical
 from loadtest.side_by_side.driver import Driver, Script
-from rdzv.session.liveness import MOMENTS_A_HEARTBEAT
+from rdzv.session.liveness import TICKS_PER_HEARTBEAT
 
 _BARRIERS = 10
 _NOISE = 0.1
@@ -30,7 +30,7 @@ def benchmark(runs: int, hosts: int = 4000, heartbeat: float = native_scripts.TT
         "TCPStore": partial(_stock_barrier, hosts),
     }
     barriers = in_turn(cases, runs)
-    moments = {"agree": MOMENTS_A_HEARTBEAT, "all differ": hosts}
+    moments = {"agree": TICKS_PER_HEARTBEAT, "all differ": hosts}
     idle = in_turn({clocks: partial(_idle_percent, hosts, heartbeat, n) for clocks, n in moments.items()}, runs)
     collectives = {
         name: [_growth_megabytes(hosts, scripts) for _ in range(runs)]

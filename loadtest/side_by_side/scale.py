@@ -24,7 +24,10 @@ _LINES: dict[str, tuple[Callable[[int], Cost], tuple[int, ...]]] = {
     _RDZV: (on_rdzv, _SIZES),
     "TCPStore, O(n) recipe": (on_stock, _SIZES),
     "TCPStore, one-request barrier": (partial(on_stock, recipe=stock_scripts.linear_with_barrier), _SIZES),
-    "TCPStore, old O(n²) recipe": (partial(on_stock, recipe=stock_scripts.quadratic), _SIZES[:2]),  # then minutes
+    "TCPStore, old O(n²) recipe": (
+        partial(on_stock, recipe=stock_scripts.quadratic),
+        _SIZES[:2],
+    ),  # larger sizes take minutes
 }
 
 

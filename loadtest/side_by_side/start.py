@@ -15,7 +15,7 @@ from loadtest.side_by_side.contenders import in_turn, on_bare_server, on_rdzv, o
 _NATIVE_TARGET, _PORT_TARGET = 0.75, 1.25
 _DRIVER_SHARE_MAX = 0.75
 _LOOK_UP_SHARE_MAX = 0.15  # a name server would take more than all the rest
-_STARTS_A_RUN = 3  # each is over so soon that one neighbour on the machine can spoil it
+_STARTS_PER_RUN = 3  # a start is so short that one other process on the machine can spoil it
 
 
 def benchmark(runs: int, hosts: int = 4000) -> Figures:
@@ -28,7 +28,7 @@ def benchmark(runs: int, hosts: int = 4000) -> Figures:
         "No work, torchrun's messages": partial(on_bare_server, hosts, stock_scripts.linear),
         "No work, rdzv's messages": partial(on_bare_server, hosts, native_scripts.start_up),
     }
-    samples = in_turn(cases, _STARTS_A_RUN * runs)
+    samples = in_turn(cases, _STARTS_PER_RUN * runs)
     stock, _, native, port, bare_stock, bare_native = map(typical, samples.values())
     rows = [
         (
@@ -53,6 +53,6 @@ def benchmark(runs: int, hosts: int = 4000) -> Figures:
 
 
 def _look_up_seconds(hosts: int) -> float:
-    """It makes one for each connection, and a slow one would flatter rdzv. Here the hosts file answers."""
+    """TCPStore looks up a name for each connection. A slow look-up would favour rdzv, so the hosts file answers."""
     look_up = partial(socket.getnameinfo, ("127.0.0.1", 1), socket.NI_NUMERICSERV)
     return median(repeat(look_up, number=hosts))

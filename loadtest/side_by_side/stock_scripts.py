@@ -1,4 +1,4 @@
-"""What torchrun's agents say to a TCPStore. Where the stock client makes two writes running, these make one."""
+"""The bytes that torchrun's agents send to a TCPStore. Two consecutive writes of the stock client are one here."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import rdzv
 from rdzv.dask import local_partitions, read_ahead, run_gang
-from rdzv.dask.shares import deal
+from rdzv.dask.shares import assign_partitions
 from tests.backends.dask_cluster import cluster, dask_client, die, first_time, kill_worker  # noqa: F401
 from tests.support.waiting import PATIENCE, in_background, wait_until
 
@@ -178,11 +178,11 @@ def test_scattered_data_that_is_lost_is_an_error_and_not_a_shorter_pass(dask_cli
 @given(st.lists(st.sets(st.sampled_from("abcxy"), max_size=3), max_size=20), st.integers(1, 4))
 def test_a_deal_is_complete_even_and_local_first(holders, size):
     workers = "abcd"[:size]
-    hands = deal(holders, workers)
-    assert sorted(index for hand in hands for index in hand) == list(range(len(holders)))
-    assert max(map(len, hands)) - min(map(len, hands)) <= 1
-    for worker, hand in zip(workers, hands, strict=True):
-        local = [worker in holders[index] for index in hand]
+    shares = assign_partitions(holders, workers)
+    assert sorted(index for share in shares for index in share) == list(range(len(holders)))
+    assert max(map(len, shares)) - min(map(len, shares)) <= 1
+    for worker, share in zip(workers, shares, strict=True):
+        local = [worker in holders[index] for index in share]
         assert local == sorted(local, reverse=True)
         if all(len(each) <= 1 for each in holders):
             assert sum(local) >= min(holders.count({worker}), len(holders) // size)

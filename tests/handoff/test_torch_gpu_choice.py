@@ -133,6 +133,6 @@ def test_a_gloo_script_on_a_host_with_gpus_is_left_as_it_was(server, processes):
         import os, torch, torch.distributed as dist, rdzv.handoff.torch
         rdzv.handoff.torch.init_method.uses_nccl = lambda _: True
         dist.init_process_group("gloo", "rdzv:///job", world_size=1)
-        print(os.environ.get("LOCAL_RANK"), rdzv.handoff.torch.hand_off._latest[os.getpid()].interrupter.limit)
+        print(os.environ.get("LOCAL_RANK"), rdzv.handoff.torch.hand_off._latest[os.getpid()]._interrupter.limit)
     """
     assert processes.python(source).succeeds() == "None None\n"

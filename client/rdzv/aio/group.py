@@ -29,7 +29,7 @@ async def _join(config: JoinConfig) -> Group:
         try:
             assignment = await link.call(config.first_join(), None)
         except InvalidRequest:
-            if not config.is_too_new_for(link.session.features):
+            if not config.needs_plain_join(link.session.features):
                 raise
             assignment = await link.call(config.join(), None)
         return Group(config, link, assignment)
@@ -151,7 +151,7 @@ class Group(BaseGroup):
         except JobClosed as closed:
             if closed.failed:
                 raise
-        await self._link.close(self._finished())
+        await self._link.close(self._finished_reason())
 
     async def leave(self) -> None:
         latest = self._latest()
@@ -160,7 +160,7 @@ class Group(BaseGroup):
                 with suppress(Error):
                     await self._link.call(latest._operations.abort("left", ""), causes.CAUSE_SECONDS)
         finally:
-            await self._link.close(latest._left())
+            await self._link.close(latest._left_reason())
 
     async def abort(
         self,
@@ -183,7 +183,7 @@ class Group(BaseGroup):
 
     async def _close_with_exception(self, exception: BaseException) -> None:
         try:
-            if isinstance(exception, Exception):  # a cancellation waits for nothing
+            if isinstance(exception, Exception):  # after a cancellation, do not wait for the server
                 await self._link.call(self._operations.report(exception), causes.CAUSE_SECONDS)
         except Error as cause:
             causes.note_first_cause(exception, cause, self.rank)

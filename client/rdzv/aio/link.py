@@ -11,10 +11,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
-from rdzv import host
-from rdzv.session import close_reason
+from rdzv.host import Address, literal_address, local_address, look_up
+from rdzv.process_hooks import open_links
 from rdzv.session.arguments import Duration, seconds
 from rdzv.session.calls import Call
+from rdzv.session.close_reason import CLOSED, CloseReason, process_exited
 from rdzv.session.operation import Operation, T
 from rdzv.session.options import SessionOptions
 from rdzv.session.session import Session
@@ -46,7 +47,7 @@ class Link:
             self._loop = loop
             self._task = loop.create_task(self._stay_connected())
             start_reserve()
-            host.open_links.add(self)
+            open_links.add(self)
         elif loop is not self._loop:
             raise RuntimeError("this client belongs to the event loop of its first call: make one for each loop")
 
@@ -68,25 +69,25 @@ class Link:
         self.session.abandon(call)
         self.flush()
 
-    async def close(self, reason: close_reason.CloseReason = close_reason.CLOSED) -> None:
+    async def close(self, reason: CloseReason = CLOSED) -> None:
         self._end(reason)
         await asyncio.sleep(0)  # the transport closes in the next turn of the loop
 
-    def close_threadsafe(self, reason: close_reason.CloseReason = close_reason.CLOSED) -> None:
+    def close_threadsafe(self, reason: CloseReason = CLOSED) -> None:
         if self._task is not None and self.session.ended is None:
             with suppress(RuntimeError):  # the loop is closed
                 self._loop.call_soon_threadsafe(self._end, reason)
 
     def close_at_exit(self, uncaught: BaseException | None) -> None:
         if self._loop.is_running():
-            self.close_threadsafe(close_reason.process_exited(uncaught))
+            self.close_threadsafe(process_exited(uncaught))
         else:
             with suppress(RuntimeError):
-                self._end(close_reason.process_exited(uncaught))
+                self._end(process_exited(uncaught))
 
     def wait_closed(self, seconds: float) -> None:
         give_up_at = time.monotonic() + seconds
-        while self in host.open_links and self._loop.is_running() and time.monotonic() < give_up_at:
+        while self in open_links and self._loop.is_running() and time.monotonic() < give_up_at:
             time.sleep(_TIMER_SECONDS_MIN)
 
     def detach(self) -> list[int]:
@@ -96,7 +97,7 @@ class Link:
         return [connection.fileno()] if connection else []
 
     def flush(self) -> None:
-        """Do what the session now wants: write, wake up sooner, or stop."""
+        """Call after each change to the session: writes its output, then resets the timer or stops the link."""
         session, connection = self.session, self._connection
         if self._detached or self._task is None:
             return
@@ -111,7 +112,7 @@ class Link:
             delay = min(max(session.wake_at - time.monotonic(), _TIMER_SECONDS_MIN), _TIMER_SECONDS_MAX)
             self._timer = self._loop.call_later(delay, self._tick)
 
-    def _end(self, reason: close_reason.CloseReason) -> None:
+    def _end(self, reason: CloseReason) -> None:
         self.session.end(*reason)
         self.flush()
 
@@ -123,7 +124,7 @@ class Link:
             self._connection.drop(None)
         else:
             self._task.cancel()
-        host.open_links.discard(self)
+        open_links.discard(self)
 
     def _tick(self) -> None:
         self._timer_due = math.inf
@@ -131,9 +132,9 @@ class Link:
             return
         try:
             self.session.tick(time.monotonic())
-        except TimeoutError as silence:
+        except TimeoutError as error:
             if self._connection is not None:
-                self._connection.drop(silence)
+                self._connection.drop(error)
         self.flush()
 
     async def _stay_connected(self) -> None:
@@ -151,21 +152,21 @@ class Link:
                     await asyncio.sleep(delay)
         finally:  # `asyncio.run` cancels this task as it returns
             if session.ended is None:
-                self._end(close_reason.process_exited(None))
+                self._end(process_exited(None))
 
     async def _dial(self) -> _Connection:
         reconnect = self.session.reconnect
         reconnect.looking_up(time.monotonic())
-        addresses = host.literal_address(reconnect.endpoint)
+        addresses = literal_address(reconnect.endpoint)
         *others, last = addresses or await _within(
-            reconnect.look_up_timeout, asyncio.wrap_future(host.look_up(reconnect.endpoint))
+            reconnect.look_up_timeout, asyncio.wrap_future(look_up(reconnect.endpoint))
         )
         for address in others:
             with suppress(OSError):
                 return await self._connect(address)
         return await self._connect(last)
 
-    async def _connect(self, address: host.Address) -> _Connection:
+    async def _connect(self, address: Address) -> _Connection:
         family, peer = address
         self.session.reconnect.connecting(time.monotonic())
         scope = f"%{peer[3]}" if len(peer) > 3 and peer[3] else ""
@@ -173,7 +174,7 @@ class Link:
         transport, connection = await _within(self.session.reconnect.connect_timeout, connecting)
         self._connection = connection
         try:
-            own_address = host.local_address(transport.get_extra_info("sockname") or peer, peer)
+            own_address = local_address(transport.get_extra_info("sockname") or peer, peer)
         except OSError as error:
             connection.drop(error)
         else:
@@ -194,7 +195,7 @@ class _Connection(asyncio.Protocol):
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._early: list[bytes] | None = []  # what a server that is not ours says before it is greeted
+        self._early: list[bytes] | None = []  # bytes that come before our greeting, as from another kind of server
         self.lost: asyncio.Future[OSError | None] = asyncio.get_running_loop().create_future()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -219,7 +220,7 @@ class _Connection(asyncio.Protocol):
         _resolve(self.lost, exc if isinstance(exc, OSError) else None)
 
     def drop(self, error: OSError | None) -> None:
-        """Without an error, what is written still goes out."""
+        """Close the connection. Without an error, buffered output is still sent."""
         if error is None and self.transport.get_write_buffer_size() < _CLOSE_UNSENT_BYTES_MAX:
             self.transport.close()
         else:
@@ -230,7 +231,7 @@ class _Connection(asyncio.Protocol):
 async def _within(limit: float, step: Awaitable[T]) -> T:
     try:
         return await asyncio.wait_for(step, limit)
-    except asyncio.TimeoutError:  # no OSError before Python 3.11
+    except asyncio.TimeoutError:  # before Python 3.11, this is not an OSError
         raise TimeoutError from None
 
 

@@ -89,7 +89,7 @@ class Store:
 
 
 class GenerationStore(Store):
-    """A group's store. It travels on the group's session, and is gone when the generation ends."""
+    """A group's store. It uses the group's session, and is deleted when the generation ends."""
 
     def __init__(self, link: Link, operations: StoreOperations) -> None:
         self._link = link

@@ -25,7 +25,7 @@ def join(config: JoinConfig) -> Group:
         try:
             assignment = link.call(config.first_join(), None)
         except InvalidRequest:
-            if not config.is_too_new_for(link.session.features):
+            if not config.needs_plain_join(link.session.features):
                 raise
             assignment = link.call(config.join(), None)
         return Group(config, link, assignment)
@@ -44,7 +44,7 @@ class Group(BaseGroup):
         super().__init__(config, link.session, assignment)
         self._link = link
         self.store: Store = GenerationStore(link, StoreOperations(assignment.generation, self._state))
-        self._before_close: list[Callable[[Duration], None]] = []  # the hand-offs' teardowns, which need the group
+        self._before_close: list[Callable[[Duration], None]] = []  # hand-offs' teardowns, run before the exit barrier
 
     def __enter__(self) -> Group:
         return self
@@ -139,7 +139,7 @@ class Group(BaseGroup):
         except JobClosed as closed:
             if closed.failed:
                 raise
-        self._link.close(self._finished())
+        self._link.close(self._finished_reason())
 
     def leave(self) -> None:
         """Leave the job and end the session. The others' generation ends, and the job stays open."""
@@ -149,7 +149,7 @@ class Group(BaseGroup):
                 with suppress(Error):
                     self._link.call(latest._operations.abort("left", ""), causes.CAUSE_SECONDS)
         finally:
-            self._link.close(latest._left())
+            self._link.close(latest._left_reason())
 
     def abort(
         self,
@@ -173,13 +173,13 @@ class Group(BaseGroup):
         return Group(self._config, self._link, assignment)
 
     def _tear_down(self, timeout: Duration) -> None:
-        while self._before_close:  # one that times out stays, to be resumed
+        while self._before_close:  # a teardown that times out stays listed, so the next `close` resumes it
             self._before_close[-1](timeout)
             self._before_close.pop()
 
     def _close_with_exception(self, exception: BaseException) -> None:
         try:
-            if isinstance(exception, Exception):  # Ctrl-C waits for nothing
+            if isinstance(exception, Exception):  # after Ctrl-C, do not wait for the server
                 self._link.call(self._operations.report(exception), causes.CAUSE_SECONDS)
         except Error as cause:
             causes.note_first_cause(exception, cause, self.rank)

@@ -1,7 +1,7 @@
 """A session kept connected by a daemon thread.
 
-Only that thread touches the calls and the connection. Callers post work to it and wait, so they need no lock, and
-neither Ctrl-C nor a signal handler that makes a call of its own can catch them half changed.
+Only that thread changes the session or uses the socket. Callers post work to it and wait. Python raises Ctrl-C and runs
+signal handlers in the main thread, so neither can interrupt a change to the session, and a handler may make calls.
 """
 
 from __future__ import annotations
@@ -18,19 +18,19 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
-from rdzv import host
+from rdzv.host import Address, literal_address, local_address, look_up
+from rdzv.process_hooks import CLOSE_WAIT_SECONDS, open_links
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.errors import Error
-from rdzv.session import close_reason
 from rdzv.session.arguments import Duration, seconds
 from rdzv.session.calls import Call
+from rdzv.session.close_reason import CLOSED, CloseReason, process_exited
 from rdzv.session.operation import Operation, T
 from rdzv.session.options import SessionOptions
 from rdzv.session.session import Session
-from rdzv.threads import run_in_thread, start_reserve
+from rdzv.threads import WAIT_SLICE_SECONDS, run_in_thread, start_reserve
 
 _READ_BYTES = 64 * 1024
-_WAIT_SLICE_SECONDS = 0.25  # for the main thread, whose wait goes on if another thread takes a signal
 _POLL_SECONDS_MAX = 3600.0
 
 
@@ -40,8 +40,8 @@ class Link:
         self._posted: deque[Callable[[], object]] = deque()
         self._started = False
         self._finished = threading.Event()
-        self._thread_running = threading.Lock()
-        self._lifecycle = threading.RLock()  # keeps a caller from waking a pipe that is being closed
+        self._thread_running = threading.Lock()  # an interrupted `_start` can start two threads, and only one may run
+        self._lifecycle = threading.RLock()  # keeps callers from writing to the wake-up pipe while it is closed
         self._wake_reader = self._wake_writer = -1
         self._stopped = self._detached = False
         self._socket: socket.socket | None = None
@@ -58,7 +58,7 @@ class Link:
         call = Call(operation, limit, time.monotonic(), done.release)
         try:
             self.start(call)
-            slice_seconds = _WAIT_SLICE_SECONDS if threading.current_thread() is threading.main_thread() else -1
+            slice_seconds = WAIT_SLICE_SECONDS if threading.current_thread() is threading.main_thread() else -1
             while not done.acquire(timeout=slice_seconds):
                 pass
         except BaseException:
@@ -75,11 +75,11 @@ class Link:
         if self._started:
             self._post(partial(self.session.abandon, call))
 
-    def close(self, reason: close_reason.CloseReason = close_reason.CLOSED) -> None:
+    def close(self, reason: CloseReason = CLOSED) -> None:
         self.start_close(reason)
-        self.wait_closed(host.CLOSE_WAIT_SECONDS)
+        self.wait_closed(CLOSE_WAIT_SECONDS)
 
-    def start_close(self, reason: close_reason.CloseReason = close_reason.CLOSED) -> None:
+    def start_close(self, reason: CloseReason = CLOSED) -> None:
         if self._detached:
             return
         with self._lifecycle:
@@ -90,7 +90,7 @@ class Link:
                 self._post(partial(self.session.end, *reason))
 
     def close_at_exit(self, uncaught: BaseException | None) -> None:
-        self.start_close(close_reason.process_exited(uncaught))
+        self.start_close(process_exited(uncaught))
 
     def wait_closed(self, seconds: float) -> None:
         if self._started and not self._detached:
@@ -102,6 +102,7 @@ class Link:
         return [connection.fileno() for connection in (self._socket, self._dialing) if connection is not None]
 
     def _post(self, work: Callable[[], object]) -> bool:
+        """Queue `work` for the link's thread. Returns False if the session has ended."""
         if self._detached:
             return False
         with self._lifecycle:
@@ -120,7 +121,7 @@ class Link:
             self._wake_reader, self._wake_writer = os.pipe()
         os.set_blocking(self._wake_writer, False)
         start_reserve()
-        host.open_links.add(self)
+        open_links.add(self)
         threading.Thread(target=self._run, name="rdzv", daemon=True).start()
         self._started = True
 
@@ -145,7 +146,7 @@ class Link:
             self._run_posted()
             if self._socket is not None:
                 self._socket.close()
-            host.open_links.discard(self)
+            open_links.discard(self)
             self._finished.set()
 
     def _turn(self) -> None:
@@ -194,7 +195,7 @@ class Link:
                     self._unsent.popleft()
         except BlockingIOError:
             pass
-        except OSError:  # the server's last replies may still be there to read, and reading finds the end
+        except OSError:  # the server's last replies may still be unread, so leave it to `_read` to disconnect
             self._unsent.clear()
 
     def _disconnect(self, error: OSError | None) -> None:
@@ -205,21 +206,21 @@ class Link:
         now = time.monotonic()
         self._dial_at = now + self.session.connection_lost(error, now)
 
-    def _adopt(self, connection: socket.socket, address: str) -> None:
+    def _on_connected(self, connection: socket.socket, address: str) -> None:
         if self.session.ended is not None:
             connection.close()
             return
         self._socket, self._dialing = connection, None
         self.session.connection_made(address, time.monotonic())
 
-    # In a thread of its own for each attempt, so that deadlines are kept meanwhile
+    # In a new thread for each connection attempt, so that the link's thread can enforce deadlines meanwhile
 
     def _dial(self) -> None:
         reconnect = self.session.reconnect
         endpoint, failure = reconnect.endpoint, None
         try:
             reconnect.looking_up(time.monotonic())
-            addresses = host.literal_address(endpoint) or _look_up(endpoint, reconnect.look_up_timeout)
+            addresses = literal_address(endpoint) or _look_up(endpoint, reconnect.look_up_timeout)
         except OSError as error:
             addresses, failure = [], error
         for address in addresses:
@@ -229,12 +230,12 @@ class Link:
             except OSError as error:
                 failure = error
             else:
-                if not self._post(partial(self._adopt, connection, own_address)):
+                if not self._post(partial(self._on_connected, connection, own_address)):
                     connection.close()
                 return
         self._post(partial(self._disconnect, failure))
 
-    def _connect(self, address: host.Address) -> tuple[socket.socket, str]:
+    def _connect(self, address: Address) -> tuple[socket.socket, str]:
         family, peer = address
         connection = self._dialing = socket.socket(family)
         try:
@@ -242,21 +243,21 @@ class Link:
             connection.connect(peer)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             connection.setblocking(False)
-            return connection, host.local_address(connection.getsockname(), peer)
+            return connection, local_address(connection.getsockname(), peer)
         except OSError:
             connection.close()
             raise
 
 
-def _look_up(endpoint: Endpoint, patience: float) -> list[host.Address]:
+def _look_up(endpoint: Endpoint, timeout: float) -> list[Address]:
     from concurrent.futures import wait
 
-    found = host.look_up(endpoint)
-    if not wait([found], patience).done:
+    found = look_up(endpoint)
+    if not wait([found], timeout).done:
         raise TimeoutError
     return found.result()
 
 
 def _run_on_own_thread(callback: Callable[[Any], object], argument: object) -> None:
-    """So that a callback may block, or call the client."""
+    """Each callback gets a thread, so that it may block or call the client."""
     run_in_thread("rdzv-callback", partial(callback, argument))

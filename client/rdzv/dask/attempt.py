@@ -9,25 +9,25 @@ from contextlib import suppress
 from typing import Any
 
 import rdzv
+from rdzv.dask.lingering import LingeringMembers
 from rdzv.dask.local import HeldPartitions
-from rdzv.dask.member import Echo, Rules, Ticket, run_member
-from rdzv.dask.reports import open_inbox
+from rdzv.dask.member import GangOptions, MemberTask, SecondaryFailure, run_member
+from rdzv.dask.reports import subscribe_to_failures
 from rdzv.dask.shares import CHECK_SECONDS, Divisible
-from rdzv.dask.stragglers import Stragglers
 from rdzv.session.causes import CAUSE_SECONDS
 
-_AHEAD_OF_OTHER_TASKS = 1_000_000  # a priority: peers sit idle until the last member has started
+_MEMBER_PRIORITY = 1_000_000  # ahead of other tasks, since peers sit idle until the last member has started
 _UNWINDING_SECONDS = 2 * CAUSE_SECONDS  # for a member to hear the cause, and to leave once it is interrupted
 
 
 class Attempt:
-    def __init__(self, client: Any, job: str, workers: Sequence[str], rules: Rules) -> None:
+    def __init__(self, client: Any, job: str, workers: Sequence[str], options: GangOptions) -> None:
         self._client = client
         self._job = job
         self._workers = workers  # by rank
-        self._rules = rules
-        self._time_to_stop = rules.stop_grace + _UNWINDING_SECONDS
-        self._reports = open_inbox(client, job)
+        self._options = options
+        self._time_to_stop = options.stop_grace + _UNWINDING_SECONDS
+        self._reports = subscribe_to_failures(client, job)
         self._members: list[Any] = []
         self._held: list[HeldPartitions] = []
 
@@ -36,17 +36,17 @@ class Attempt:
         self._held = [argument for argument in arguments if isinstance(argument, HeldPartitions)]
         by_rank = [each.divide(self._workers) if isinstance(each, Divisible) else [each] * size for each in arguments]
         for rank, worker in enumerate(self._workers):
-            ticket = Ticket(self._job, rank, size, self._rules)
+            task = MemberTask(self._job, rank, size, self._options)
             member = self._client.submit(
                 run_member,
-                ticket,
+                task,
                 function,
                 *(argument[rank] for argument in by_rank),
-                key=ticket.key,
+                key=task.key,
                 workers=[worker],
                 allow_other_workers=False,  # or Dask would run a lost member again, alone
                 retries=0,
-                priority=_AHEAD_OF_OTHER_TASKS,
+                priority=_MEMBER_PRIORITY,
             )
             self._members.append(member)
 
@@ -66,13 +66,13 @@ class Attempt:
             gathering.cancel()
         try:
             return list(gathering.result())
-        except Echo as echo:
-            return self._original(echo.cause)
+        except SecondaryFailure as secondary:
+            return self._original_exception(secondary.cause)
         except Exception as error:
             return error
 
-    def stop(self, stragglers: Stragglers) -> set[str]:
-        """Leave nothing pinned, and wait until nothing runs. Returns the workers whose member would not stop."""
+    def stop(self, lingering: LingeringMembers) -> set[str]:
+        """Cancel the tasks, and wait until they end. Returns the workers whose member would not stop."""
         if self._client.status != "running":  # the scheduler cancels the tasks of a client that it has lost
             return set()
         unfinished = {
@@ -81,7 +81,7 @@ class Attempt:
             if member.status not in ("finished", "error")
         }
         self._client.cancel(self._members)
-        return stragglers.wait_for(unfinished, self._time_to_stop)
+        return lingering.wait_for(unfinished, self._time_to_stop)
 
     def _wait_for_an_end(self) -> bool:
         """Whether, after a moment, all members have finished or one has failed."""
@@ -92,12 +92,12 @@ class Attempt:
         return statuses == {"finished"} or not statuses.isdisjoint(("error", "cancelled"))
 
     def _failure(self) -> Exception | None:
-        """One that no task's end has shown."""
+        """A failure that has not ended any task: lost data, a dead worker or a member's report."""
         for partitions in self._held:
             partitions.check()
-        return self._death() if self._reports.empty() else self._original(self._reports.get())
+        return self._dead_worker() if self._reports.empty() else self._original_exception(self._reports.get())
 
-    def _death(self) -> rdzv.GroupFailed | None:
+    def _dead_worker(self) -> rdzv.GroupFailed | None:
         """A task that is pinned to a dead worker would wait for it for ever, and so would a join."""
         live = self._client.nthreads()
         for rank, worker in enumerate(self._workers):
@@ -107,7 +107,7 @@ class Attempt:
                 return rdzv.GroupFailed(message, rank, worker, kind="died", reason=reason)
         return None
 
-    def _original(self, cause: rdzv.GroupFailed) -> Exception:
+    def _original_exception(self, cause: rdzv.GroupFailed) -> Exception:
         """The group's first cause only describes an exception. The member that raised has the real one."""
         if cause.kind != "raised":
             return cause
@@ -116,4 +116,6 @@ class Attempt:
             error: Exception | None = member.exception(self._time_to_stop)
         except asyncio.TimeoutError:
             return cause
-        return cause if error is None or isinstance(error, Echo) else error.with_traceback(member.traceback())
+        if error is None or isinstance(error, SecondaryFailure):
+            return cause
+        return error.with_traceback(member.traceback())

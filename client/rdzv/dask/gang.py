@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 from distributed import Client
 
 from rdzv.dask.attempt import Attempt
+from rdzv.dask.lingering import LingeringMembers
 from rdzv.dask.local import HeldPartitions, LocalPartitions
-from rdzv.dask.member import Rules
+from rdzv.dask.member import GangOptions
 from rdzv.dask.server import Server, private_server
-from rdzv.dask.stragglers import Stragglers
-from rdzv.dask.workers import Size, WorkerChooser
+from rdzv.dask.workers import SizeRange, WorkerChooser
 from rdzv.session.arguments import Duration, integer, seconds
-from rdzv.session.causes import describe_exception
+from rdzv.session.causes import add_note, describe_exception
 from rdzv.session.options import TTL, session_options
 from rdzv.tls import TlsArgument
 
@@ -47,21 +47,22 @@ def run_gang(
     share. Without an `endpoint`, the gang has a server of its own. See docs/dask.md.
     """
     _check_call(client, function)
-    bounds = Size.parse(size)
+    bounds = SizeRange.parse(size)
     if integer("max_restarts", max_restarts) < 0:
         raise ValueError(f"max_restarts must be 0 or more, not {max_restarts}")
     if endpoint is None and (token is not None or tls):
         raise ValueError("a token or TLS needs its endpoint: pass that too, or neither for a private server")
     stop_grace = seconds("stop_grace", stop_grace)
     name = f"gang-{uuid.uuid4().hex[:12]}"
-    options = session_options(name, endpoint, token, False, timeout, ttl)  # checked here, not on every attempt
+    session = session_options(name, endpoint, token, False, timeout, ttl)  # checked here, not on every attempt
 
     with ExitStack() as stack:
         server = (
-            stack.enter_context(private_server(client)) if endpoint is None else Server(endpoint, options.token, tls)
+            stack.enter_context(private_server(client)) if endpoint is None else Server(endpoint, session.token, tls)
         )
         held = [each.hold(client) if isinstance(each, LocalPartitions) else each for each in arguments]
-        gang = _Gang(client, name, function, held, bounds, Rules(server, options.timeout, ttl, stop_grace), options.ttl)
+        options = GangOptions(server, session.timeout, ttl, stop_grace)
+        gang = _Gang(client, name, function, held, bounds, options, session.ttl)
         stack.callback(gang.close)
         return gang.run(attempts=max_restarts + 1)
 
@@ -84,27 +85,29 @@ class _Gang:
         name: str,
         function: Callable[..., Any],
         arguments: Sequence[Any],
-        size: Size,
-        rules: Rules,
+        size: SizeRange,
+        options: GangOptions,
         ttl: float,
     ) -> None:
         self._client = client
         self._name = name
         self._function = function
         self._arguments = arguments
-        self._rules = rules
+        self._options = options
         self._held = [argument for argument in arguments if isinstance(argument, HeldPartitions)]
-        self._stragglers = Stragglers(client)
-        self._chooser = WorkerChooser(client, size, self._held, self._stragglers, rules.timeout, ttl, rules.stop_grace)
+        self._lingering = LingeringMembers(client)
+        self._chooser = WorkerChooser(
+            client, size, self._held, self._lingering, options.timeout, ttl, options.stop_grace
+        )
 
     def run(self, attempts: int) -> list[Any]:
         causes: list[Exception] = []
         for number in range(1, attempts + 1):
             try:
                 outcome = self._attempt(number)
-            except Exception as obstacle:
+            except Exception as problem:
                 if causes:
-                    raise obstacle from causes[0]
+                    raise problem from causes[0]
                 raise
             if not isinstance(outcome, Exception):
                 return outcome
@@ -112,20 +115,20 @@ class _Gang:
             log.warning("attempt %d of %d of %s failed: %s", number, attempts, self._name, describe_exception(outcome))
         first, *later = causes
         for number, cause in enumerate(later, 2):
-            first.__dict__.setdefault("__notes__", []).append(f"rdzv: attempt {number}: {describe_exception(cause)}")
+            add_note(first, f"attempt {number}: {describe_exception(cause)}")
         raise first
 
     def close(self) -> None:
-        self._stragglers.close()
+        self._lingering.close()
         for partitions in self._held:
             partitions.release()
 
     def _attempt(self, number: int) -> list[Any] | Exception:
         workers = self._chooser.choose()
-        attempt = Attempt(self._client, f"{self._name}.attempt{number}", workers, self._rules)
+        attempt = Attempt(self._client, f"{self._name}.attempt{number}", workers, self._options)
         try:
             attempt.start(self._function, self._arguments)
             return attempt.outcome()
         finally:
-            for worker in attempt.stop(self._stragglers):
+            for worker in attempt.stop(self._lingering):
                 log.warning("the member of %s on %s does not stop, and keeps that worker out", self._name, worker)

@@ -1,4 +1,4 @@
-"""What Dask knows of its workers' health, and the cure for one that is frozen or stuck."""
+"""What Dask knows of its workers' health, and the restart of one that is frozen or stuck."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def health_by_worker(client: Any, ttl: float) -> dict[str, Health]:
 
 
 def restart_if_replaceable(client: Any, worker: str) -> bool:
-    """As Dask does after its `worker-ttl`, which is minutes. Returns whether the worker is gone."""
+    """Restart it now, not minutes later at Dask's `worker-ttl`. Returns whether the worker is gone."""
     client.run_on_scheduler(_restart_if_replaceable, worker)
     return worker not in client.nthreads()
 
@@ -54,7 +54,7 @@ async def _restart_if_replaceable(address: str, dask_scheduler: Any) -> None:
 
 
 def _can_be_computed_again(task: Any, without: Any) -> bool:
-    """Not if it, or something that it needs and no other worker holds, was scattered."""
+    """False if the task's data, or an input that no other worker holds, was scattered and so has no recipe."""
     needed, seen = [task], {task}
     while needed:
         task = needed.pop()

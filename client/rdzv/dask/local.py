@@ -1,4 +1,4 @@
-"""Local partitions: data that the cluster holds, read by each member where it lies."""
+"""Local partitions: data that the cluster holds, read by each member from its own worker where possible."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from distributed.utils_comm import gather_from_workers
 
 import rdzv
 from rdzv.dask.partitions import Key, as_item, partitions_of
-from rdzv.dask.shares import CHECK_SECONDS, Divisible, Share, deal
+from rdzv.dask.shares import CHECK_SECONDS, Divisible, Share, assign_partitions
 
 
 def local_partitions(*collections: Any) -> LocalPartitions:
@@ -40,7 +40,7 @@ class LocalPartitions:
 
 
 class HeldPartitions(Divisible):
-    """Members get keys: futures, as arguments, would all be loaded at once. So the driver keeps the data alive."""
+    """The driver holds the futures, and members get only keys. Dask would load futures in arguments all at once."""
 
     def __init__(self, client: Any, rows: list[list[Any]]) -> None:
         self._client = client
@@ -74,7 +74,7 @@ class HeldPartitions(Divisible):
     def count_by_worker(self) -> Counter[str]:
         return Counter(worker for workers in self._holders().values() for worker in workers)
 
-    def indispensable(self, workers: set[str]) -> set[str]:
+    def sole_holders(self, workers: set[str]) -> set[str]:
         """Those of `workers` with a partition that nobody else holds."""
         if not workers:
             return set()
@@ -82,8 +82,8 @@ class HeldPartitions(Divisible):
 
     def divide(self, workers: Sequence[str]) -> list[LocalShare]:
         holders = self._holders()
-        hands = deal([holders[keys[0]] for keys in self._keys], workers)
-        return [LocalShare([self._keys[index] for index in hand]) for hand in hands]
+        shares = assign_partitions([holders[keys[0]] for keys in self._keys], workers)
+        return [LocalShare([self._keys[index] for index in share]) for share in shares]
 
     def _holders(self) -> dict[Key, list[str]]:
         return dict(self._client.who_has(self._futures)) if self._futures else {}
@@ -115,7 +115,7 @@ class LocalShare(Share):
 
 
 async def _read(worker: Any, key: Key) -> list[Any]:
-    """The value in a list, or nothing. On the worker's loop, which is where spilling happens."""
+    """The value in a list, or nothing. It runs on the worker's loop, so that it cannot race with spilling."""
     if key in worker.data:
         return [worker.data[key]]
     holders = await worker.scheduler.who_has(keys=[key])

@@ -23,12 +23,12 @@ from rdzv.session.causes import CAUSE_SECONDS, describe_exception, format_traceb
 from rdzv.session.close_reason import CLOSED
 from rdzv.session.join_config import JoinConfig
 
-_CALLED_OFF = "the gang's driver called the attempt off"
+_CANCELLED = "the gang's driver called the attempt off"
 
 
 @dataclass(frozen=True)
-class Rules:
-    """What holds for every attempt of a gang."""
+class GangOptions:
+    """The settings that all attempts of a gang share."""
 
     server: Server
     timeout: float
@@ -37,11 +37,13 @@ class Rules:
 
 
 @dataclass(frozen=True)
-class Ticket:
+class MemberTask:
+    """Which member of which attempt a Dask task is."""
+
     job: str
     rank: int
     size: int
-    rules: Rules
+    options: GangOptions
 
     @property
     def key(self) -> tuple[str, int]:
@@ -52,40 +54,40 @@ class Interrupted(BaseException):
     """Raised inside a member that runs on after its attempt has failed."""
 
 
-class Echo(Exception):
-    """Passes on the attempt's first cause. A bare `GroupFailed` could be the function's own, about another job."""
+class SecondaryFailure(Exception):
+    """Wraps a first cause that lies elsewhere. A bare `GroupFailed` could be the function's own, for another job."""
 
     def __init__(self, cause: rdzv.GroupFailed) -> None:
         super().__init__(cause)
         self.cause = cause
 
 
-def run_member(ticket: Ticket, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Raises the member's own exception if that is the first cause, and otherwise an `Echo`."""
+def run_member(task: MemberTask, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Raises the member's own exception if that is the first cause, and otherwise a `SecondaryFailure`."""
     secede()  # or two gangs could each take some of the workers' threads, and wait for the rest
-    return _Member(ticket, get_worker()).run(function, arguments)
+    return _Member(task, get_worker()).run(function, arguments)
 
 
 class _Member:
-    def __init__(self, ticket: Ticket, worker: Any) -> None:
-        rules = ticket.rules
-        self._ticket = ticket
+    def __init__(self, task: MemberTask, worker: Any) -> None:
+        options = task.options
+        self._task = task
         self._worker = worker
         self._config = JoinConfig(
-            ticket.job,
-            size=ticket.size,
-            rank=ticket.rank,
+            task.job,
+            size=task.size,
+            rank=task.rank,
             name=worker.address,
             address=network_host(worker.address),
-            endpoint=rules.server.endpoint_from(worker),
-            token=rules.server.token,
-            tls=rules.server.tls,
-            timeout=rules.timeout,
-            exit_timeout=math.inf,  # a peer may have far more to do; it is awaited for as long as it lives
-            ttl=rules.ttl,
-            max_restarts=0,  # each attempt is a job, so a straggler cannot enter the next
+            endpoint=options.server.endpoint_from(worker),
+            token=options.server.token,
+            tls=options.server.tls,
+            timeout=options.timeout,
+            exit_timeout=math.inf,  # a peer may have far more to do, so wait for as long as it lives
+            ttl=options.ttl,
+            max_restarts=0,  # each attempt is a job, so a lingering member cannot enter the next
         )
-        self._link = Link(self._config.options)  # not `rdzv.join`, which another thread could not call off
+        self._link = Link(self._config.options)  # not `rdzv.join`, which another thread could not cancel
         self._group: rdzv.Group | None = None
         self._failure: rdzv.Error | None = None
         self._finished = threading.Event()
@@ -130,16 +132,16 @@ class _Member:
         if is_own and isinstance(error, Exception):
             return error
         if cause is not None:
-            return Echo(cause)
+            return SecondaryFailure(cause)
         return self._failure or rdzv.Error(f"rank {group.rank} raised {describe_exception(error)}")
 
     def _fail(self, group: rdzv.Group, kind: FailureKind, reason: str, detail: str = "") -> rdzv.GroupFailed | None:
-        """End the generation, and return its first cause, unless there is no server to judge."""
-        patience = self._config.options.reconnect_grace + CAUSE_SECONDS
+        """End the generation, and return its first cause, or None if the server does not answer."""
+        timeout = self._config.options.reconnect_grace + CAUSE_SECONDS
         with suppress(rdzv.Error):
-            group.abort(reason, kind=kind, detail=detail, timeout=patience)
+            group.abort(reason, kind=kind, detail=detail, timeout=timeout)
             try:
-                group.store.check([], timeout=patience)
+                group.store.check([], timeout=timeout)
             except rdzv.GroupFailed as cause:
                 return cause
         return None
@@ -147,7 +149,7 @@ class _Member:
     def _note_failure(self, failure: rdzv.Error) -> None:
         self._failure = failure
         if isinstance(failure, rdzv.GroupFailed):
-            report_failure(self._worker, self._ticket.job, failure)
+            report_failure(self._worker, self._task.job, failure)
 
     def _check(self) -> None:
         if self._failure is not None:
@@ -160,20 +162,20 @@ class _Member:
             if self._finished.wait(CHECK_SECONDS):
                 return
             if self._is_cancelled():
-                self._call_off()
-        while not self._finished.wait(max(self._ticket.rules.stop_grace, CHECK_SECONDS)):
+                self._cancel()
+        while not self._finished.wait(max(self._task.options.stop_grace, CHECK_SECONDS)):
             self._interrupt()
 
     def _is_cancelled(self) -> bool:
-        """Dask only marks a running task, when the driver cancels it or is gone."""
-        task = self._worker.state.tasks.get(self._ticket.key)
+        """Dask cannot stop a running task. It only marks it, when the driver cancels it or is gone."""
+        task = self._worker.state.tasks.get(self._task.key)
         return task is None or task.state == "cancelled" or self._worker.status.name in ("closing", "closed")
 
-    def _call_off(self) -> None:
-        if self._group is not None and (cause := self._fail(self._group, "aborted", _CALLED_OFF)):
+    def _cancel(self) -> None:
+        if self._group is not None and (cause := self._fail(self._group, "aborted", _CANCELLED)):
             self._failure = cause
         else:
-            self._failure = rdzv.GroupFailed(_CALLED_OFF, kind="aborted", reason=_CALLED_OFF)
+            self._failure = rdzv.GroupFailed(_CANCELLED, kind="aborted", reason=_CANCELLED)
             self._link.close(CLOSED._replace(error=self._failure))
 
     def _interrupt(self) -> None:

@@ -1,4 +1,4 @@
-"""How a driver hears that its group has failed, while every member may be held in native code."""
+"""Reports a group's failure to the driver through Dask's events, since every member may be stuck in native code."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import rdzv
 _TOPIC = "rdzv-gang-failures"  # one for all gangs, since Dask never forgets a topic
 _ATTRIBUTES = ("rank", "member", "host", "kind", "reason", "detail", "generation")
 
-_inboxes: WeakValueDictionary[str, SimpleQueue[rdzv.GroupFailed]] = WeakValueDictionary()
+_queues: WeakValueDictionary[str, SimpleQueue[rdzv.GroupFailed]] = WeakValueDictionary()
 
 
 def report_failure(worker: Any, job: str, cause: rdzv.GroupFailed) -> None:
@@ -19,14 +19,14 @@ def report_failure(worker: Any, job: str, cause: rdzv.GroupFailed) -> None:
     worker.log_event(_TOPIC, {"job": job, "message": str(cause), "attributes": attributes})
 
 
-def open_inbox(client: Any, job: str) -> SimpleQueue[rdzv.GroupFailed]:
-    """It gets what the members of `job` report, for as long as the caller keeps it."""
-    inbox = _inboxes[job] = SimpleQueue()
+def subscribe_to_failures(client: Any, job: str) -> SimpleQueue[rdzv.GroupFailed]:
+    """The queue receives what the members of `job` report, for as long as the caller holds it."""
+    queue = _queues[job] = SimpleQueue()
     client.subscribe_topic(_TOPIC, _deliver)  # a client has one handler for a topic, so its gangs share this one
-    return inbox
+    return queue
 
 
 def _deliver(event: tuple[float, dict[str, Any]]) -> None:
     _, report = event
-    if (inbox := _inboxes.get(report["job"])) is not None:
-        inbox.put(rdzv.GroupFailed(report["message"], **report["attributes"]))
+    if (queue := _queues.get(report["job"])) is not None:
+        queue.put(rdzv.GroupFailed(report["message"], **report["attributes"]))

@@ -39,7 +39,7 @@ class PrivateServer(Server):
     port: int
 
     def endpoint_from(self, worker: Any) -> str:
-        """First the name by which this worker knows the scheduler. That may be a proxy for Dask's port alone."""
+        """Try this worker's name for the scheduler first. It may be a proxy for Dask's port only, so list both."""
         known_as = network_host(worker.scheduler.address)
         return self.endpoint if known_as is None else f"{Endpoint(known_as, self.port)},{self.endpoint}"
 
@@ -78,7 +78,7 @@ async def _stop_server(name: str, dask_scheduler: Any) -> None:
 
 
 class _ServerOwner(SchedulerPlugin):  # type: ignore[misc]
-    """Ends the server with the scheduler, or with a driver that goes without a word."""
+    """Ends the server with the scheduler, or when the driver disconnects without stopping it."""
 
     def __init__(self, name: str, client_id: str, server: EmbeddedServer) -> None:
         self.name = name

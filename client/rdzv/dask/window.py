@@ -56,7 +56,7 @@ class ReadAhead(Share, Divisible):
     def __iter__(self) -> Iterator[Any]:
         worker = self._worker or _worker_of_this_task()
         client = get_client() if worker is None else worker.client
-        # Softly, so that no load is left waiting for a worker that has died.
+        # Only a preference, so that no load is left waiting for a worker that has died.
         nearby = {} if worker is None else {"workers": [worker.address], "allow_other_workers": True}
         loads = (client.get(each.graph, each.keys, sync=False, **nearby) for each in self._partitions)
         window: deque[list[Any]] = deque()
@@ -98,7 +98,7 @@ def _worker_of_this_task() -> Any:
         worker = get_worker()
     except ValueError:
         return None
-    with suppress(KeyError):  # it has done so before
+    with suppress(KeyError):  # it has already seceded
         secede()
     return worker
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import rdzv
 from rdzv.dask.health import Health, health_by_worker, restart_if_replaceable
+from rdzv.dask.lingering import LingeringMembers
 from rdzv.dask.local import HeldPartitions
 from rdzv.dask.shares import CHECK_SECONDS
-from rdzv.dask.stragglers import Stragglers
 from rdzv.session.arguments import integer
 
 _PAUSE_SECONDS = 5  # a worker that has just computed its partitions may pause while it spills them
@@ -22,12 +22,12 @@ _STUCK_SECONDS = 20  # for a member that has been interrupted, and is still in n
 log = logging.getLogger("rdzv.dask")
 
 
-class Size(NamedTuple):
+class SizeRange(NamedTuple):
     least: int
     most: int | None
 
     @classmethod
-    def parse(cls, size: int | tuple[int, int] | None) -> Size:
+    def parse(cls, size: int | tuple[int, int] | None) -> SizeRange:
         if size is None:
             return cls(1, None)
         bounds = size if isinstance(size, (tuple, list)) else (size, size)
@@ -45,9 +45,9 @@ class WorkerChooser:
     def __init__(
         self,
         client: Any,
-        size: Size,
+        size: SizeRange,
         held: Sequence[HeldPartitions],
-        stragglers: Stragglers,
+        lingering: LingeringMembers,
         timeout: float,
         ttl: float,
         stop_grace: float,
@@ -55,14 +55,14 @@ class WorkerChooser:
         self._client = client
         self._size = size
         self._held = held
-        self._stragglers = stragglers
+        self._lingering = lingering
         self._timeout = timeout
         self._ttl = ttl
         self._stuck_after = stop_grace + _STUCK_SECONDS
         self._restart_tried: set[str] = set()
 
     def choose(self) -> list[str]:
-        """By rank. Those that hold the most partitions are preferred, and then those with the fewest tasks."""
+        """The workers by rank. It prefers those that hold the most partitions, then those with the fewest tasks."""
         ready = self._wait_until_ready()
         holdings = sum((partitions.count_by_worker() for partitions in self._held), Counter[str]())
         tasks = self._client.processing()
@@ -74,20 +74,20 @@ class WorkerChooser:
         while True:
             computed = all(partitions.wait(_COMPUTING_SLICE_SECONDS) for partitions in self._held)
             health = health_by_worker(self._client, self._ttl)
-            straggling = self._stragglers.ages(health)
-            ready = [worker for worker in health if health[worker] is Health.RUNNING and worker not in straggling]
+            lingering = self._lingering.ages(health)
+            ready = [worker for worker in health if health[worker] is Health.RUNNING and worker not in lingering]
             silent = {worker for worker in health if health[worker] is Health.SILENT}
             waited = time.monotonic() - waiting_since
 
-            if obstacle := self._too_few(ready, health) or self._out_of_reach(silent):
+            if problem := self._too_few(ready, health) or self._unreachable_data(silent):
                 if waited >= self._timeout:
-                    raise rdzv.Timeout(f"timed out after {self._timeout:g} s waiting for Dask workers: {obstacle}")
+                    raise rdzv.Timeout(f"timed out after {self._timeout:g} s waiting for Dask workers: {problem}")
             elif not computed:
                 waiting_since = time.monotonic()  # computing may take any time
-            elif not self._may_grow(len(ready), health, straggling, waited):
+            elif not self._may_grow(len(ready), health, lingering, waited):
                 return ready
-            stuck = {worker: "stuck" for worker, age in straggling.items() if age > self._stuck_after}
-            if self._restart(stuck | dict.fromkeys(silent & straggling.keys(), "frozen")):
+            stuck = {worker: "stuck" for worker, age in lingering.items() if age > self._stuck_after}
+            if self._restart(stuck | dict.fromkeys(silent & lingering.keys(), "frozen")):
                 waiting_since = time.monotonic()
             time.sleep(CHECK_SECONDS)
 
@@ -102,30 +102,30 @@ class WorkerChooser:
         aside = f", not counting {', '.join(unfit)}" if unfit else ""
         return f"the gang needs {self._size.least}, and the cluster has {len(ready)}{aside}"
 
-    def _out_of_reach(self, silent: set[str]) -> str | None:
-        holders = {worker for partitions in self._held for worker in partitions.indispensable(silent)}
+    def _unreachable_data(self, silent: set[str]) -> str | None:
+        holders = {worker for partitions in self._held for worker in partitions.sole_holders(silent)}
         return f"partitions are held only by silent ones: {', '.join(sorted(holders))}" if holders else None
 
     def _may_grow(
-        self, ready: int, health: Mapping[str, Health], straggling: Mapping[str, float], waited: float
+        self, ready: int, health: Mapping[str, Health], lingering: Mapping[str, float], waited: float
     ) -> bool:
         """Whether a worker that the gang has room for is likely to be back soon."""
         if self._size.most is not None and ready >= self._size.most:
             return False
         if Health.PAUSED in health.values() and waited < min(_PAUSE_SECONDS, self._timeout):
             return True
-        return any(health[worker] is Health.RUNNING and age < self._timeout for worker, age in straggling.items())
+        return any(health[worker] is Health.RUNNING and age < self._timeout for worker, age in lingering.items())
 
-    def _restart(self, troubles: Mapping[str, str]) -> bool:
-        """Dask then computes their partitions again."""
+    def _restart(self, problems: Mapping[str, str]) -> bool:
+        """Try once to restart each of these workers, and return whether any was. Dask recomputes their partitions."""
         restarted = False
-        for worker in troubles.keys() - self._restart_tried:
+        for worker in problems.keys() - self._restart_tried:
             self._restart_tried.add(worker)
             if restart_if_replaceable(self._client, worker):
-                log.warning("%s was %s and held up a gang, so it has been restarted", worker, troubles[worker])
+                log.warning("%s was %s and held up a gang, so it has been restarted", worker, problems[worker])
                 restarted = True
             else:
                 log.warning(
-                    "%s is %s and is not safe to restart, so a gang waits for it or for Dask", worker, troubles[worker]
+                    "%s is %s and is not safe to restart, so a gang waits for it or for Dask", worker, problems[worker]
                 )
         return restarted

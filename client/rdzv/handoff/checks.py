@@ -1,4 +1,4 @@
-"""What every hand-off makes sure of: that its library is there, that the group suits it, and that they agree."""
+"""What every hand-off makes sure of: that its library is there, that the group suits it, and that ranks agree."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from rdzv.session.arguments import integer
 
 @contextmanager
 def needs(library: str, extra: str) -> Iterator[None]:
-    """Around the imports of a library that rdzv does not depend on."""
+    """Wrap the imports of an optional library in this, so that its absence says which extra to install."""
     try:
         yield
     except ModuleNotFoundError as missing:

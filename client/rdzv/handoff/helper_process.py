@@ -10,10 +10,10 @@ from pathlib import Path
 
 import rdzv
 
-# With this process's own path. `-m` would put the current folder first, where any file could hide a module.
+# The helper gets this process's `sys.path`. `-m` would put the current folder first, where a file could hide a module.
 _RUN_MODULE = "import sys; sys.path[:] = sys.argv[2:]; import runpy; runpy.run_module(sys.argv[1], run_name='__main__')"
 
-_running: list[subprocess.Popen[bytes]] = []  # each may outlive the interpreter
+_running: list[subprocess.Popen[bytes]] = []  # kept so that they are reaped; one may outlive the interpreter
 
 
 def start_helper(module: str, group: rdzv.Group, *arguments: object) -> tuple[subprocess.Popen[bytes], socket.socket]:

@@ -63,7 +63,7 @@ def _load() -> Any:
 
 
 def _has_launcher(mpi: Any, group: rdzv.Group) -> bool:
-    """Raises if the process would end up alone, as rank 0 of 1."""
+    """Whether a launcher already serves this MPI. Raises if the process would run alone, as rank 0 of 1."""
     if mpi.get_vendor()[0] == "Open MPI":
         if group.size > 1 and not os.environ.keys() & {"OMPI_COMM_WORLD_RANK", "PMIX_RANK"}:
             raise RuntimeError(NEEDS_MPIRUN)
@@ -78,7 +78,7 @@ def _has_launcher(mpi: Any, group: rdzv.Group) -> bool:
 
 @contextmanager
 def _bridge_for(group: rdzv.Group) -> Iterator[None]:
-    """The variables are for MPI's start alone: a child process must not find them."""
+    """Start a PMI bridge. Its variables are set only while MPI starts, so that no child process inherits them."""
     _, mpi_end = start_helper("rdzv.handoff.pmi_bridge", group, group.rank, os.getpid())
     variables = {"PMI_FD": str(mpi_end.detach()), "PMI_RANK": str(group.rank), "PMI_SIZE": str(group.size)}
     os.environ.update(variables)
@@ -90,7 +90,7 @@ def _bridge_for(group: rdzv.Group) -> Iterator[None]:
 
 
 def _initialize(mpi: Any) -> None:
-    """Through ctypes, since mpi4py would hold the GIL until the last rank is there, and stop the heartbeats."""
+    """Uses ctypes, since mpi4py would hold the GIL until the last rank arrives, which would stop the heartbeats."""
     level = getattr(mpi, f"THREAD_{mpi4py.rc.thread_level.upper()}") if mpi4py.rc.threads else mpi.THREAD_SINGLE
     if code := ctypes.CDLL(mpi.__file__).MPI_Init_thread(None, None, level, ctypes.byref(ctypes.c_int())):
         raise RuntimeError(f"MPI_Init_thread failed with code {code}")

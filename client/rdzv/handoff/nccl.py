@@ -10,8 +10,9 @@ from typing import Any
 
 import rdzv
 from rdzv.handoff.checks import check_group, check_rank, device_index, needs
-from rdzv.handoff.lifetime import GPU_FAILURE_GRACE, LibraryThread, end_process, on_group_failed, say, time_limit
-from rdzv.handoff.stuck import LOOK_SECONDS, StuckThreads, module_of
+from rdzv.handoff.library_thread import LibraryThread
+from rdzv.handoff.lifetime import GPU_FAILURE_GRACE, end_process, on_group_failed, say, time_limit
+from rdzv.handoff.stuck import STUCK_POLL_SECONDS, StuckThreads, module_of
 from rdzv.session.arguments import Duration, integer, seconds
 
 with needs("NCCL's Python bindings", "nccl"):
@@ -89,9 +90,9 @@ def communicator(
 
 
 class _Revoker:
-    """Frees the thread that owns a communicator when the group fails, which then aborts it on its way out.
+    """Revokes the communicator when the group fails, which wakes its owner. The owner aborts it on leaving `with`.
 
-    An abort frees the communicator, so it is safe only where no other thread can be in a call. A revoke frees nothing.
+    An abort frees the communicator, so it is safe only when no thread is using it. A revoke is safe from any thread.
     """
 
     def __init__(self, group: rdzv.Group, gpu: Any, communicator: Any, grace: float) -> None:
@@ -100,7 +101,7 @@ class _Revoker:
         self._revoking = threading.Lock()
         self._is_armed = True
         self._failure: rdzv.GroupFailed | None = None
-        self._left = threading.Event()
+        self._exited = threading.Event()
 
     def __enter__(self) -> _Revoker:
         on_group_failed(self._group, self._revoke)
@@ -114,8 +115,8 @@ class _Revoker:
             if error is not None or self._failure is not None:
                 self._communicator.abort()
         finally:
-            self._left.set()
-        # A revoked communicator says only that its use is invalid.
+            self._exited.set()
+        # A revoked communicator raises only "invalid usage", so raise the real cause.
         if self._failure and isinstance(error, Exception | None) and not isinstance(error, rdzv.GroupFailed):
             raise self._failure from error
 
@@ -128,13 +129,13 @@ class _Revoker:
                 try:
                     self._gpu.set_current()
                     self._communicator.revoke()
-                except Exception as error:  # as before NCCL 2.28. A wait for the GPU would then never end.
+                except Exception as error:  # NCCL before 2.28 has no revoke, and a wait for the GPU would never end
                     end_process(f"NCCL cannot be revoked ({error})", failure)
                 self._threads.remove(threading.get_ident())
 
     def _end_process_if_stuck(self, failure: rdzv.GroupFailed) -> None:
         stuck = StuckThreads(lambda thread, frame: thread in self._threads and module_of(frame).startswith("nccl."))
-        while not self._left.wait(LOOK_SECONDS):
+        while not self._exited.wait(STUCK_POLL_SECONDS):
             waited, function = stuck.longest()
             if function and waited >= self._grace:
                 end_process(f"it is stuck in {function}() and NCCL cannot be interrupted there", failure)

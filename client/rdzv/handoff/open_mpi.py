@@ -17,5 +17,5 @@ REFUSE_TO_START = {
 
 
 def has_refused(stderr: str) -> bool:
-    """Lone processes that start at once may also trip over each other, before they look for the component."""
+    """Processes that start together may also collide in `ompi_mpi_init`, before they look for the component."""
     return _NO_COMPONENT in stderr or "ompi_mpi_init:" in stderr

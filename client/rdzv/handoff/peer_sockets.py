@@ -1,7 +1,7 @@
 """Finds the connections that a library has made between the members, so that they can be reset when the group fails.
 
-That ends every wait on them. The library does not say which they are. So each member notes the sockets that were opened
-meanwhile, by any thread, and keeps those whose other end is among some member's too.
+A reset ends every wait on them. The library does not expose its sockets. So each member lists the sockets that were
+opened while the library connected, and keeps those whose other end is in some member's list too.
 
 These connections only ever end in a reset, never in an orderly close. XGBoost 3.2 learns of a reset from `poll`, and
 handles that well. It learns of a close from `recv`, and then wakes its caller before it has stored the error. So that
@@ -41,7 +41,7 @@ class PeerSockets:
         self._group = group
         self._tracker = tracker
         self._older = set(_sockets_by_inode())
-        self._theirs: list[tuple[int, int]] = []  # inodes and descriptors
+        self._sockets: list[tuple[int, int]] = []  # inodes and descriptors
         self._closed = threading.Event()
         on_group_failed(group, self._release_library)
 
@@ -52,9 +52,9 @@ class PeerSockets:
                 opened[each] = copy.getsockname()[1], copy.getpeername()[1]
         gathered = self._group.all_gather(list(opened.values()), timeout=timeout)
         other_ends = {(peer, own) for of_member in gathered for own, peer in of_member}
-        self._theirs = [each for each, ports in opened.items() if ports in other_ends]
-        # The kernel then resets them for a process that is killed. Nobody uses them until all have seen to that.
-        _apply(lambda copy: copy.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE), self._theirs)
+        self._sockets = [each for each, ports in opened.items() if ports in other_ends]
+        # With this option the kernel resets them if the process is killed. The barrier waits until all have set it.
+        _apply(lambda copy: copy.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE), self._sockets)
         self._group.barrier("rdzv.handoff.peer_sockets", timeout=timeout)
 
     @contextmanager
@@ -64,7 +64,7 @@ class PeerSockets:
 
         def watch() -> None:
             while not left.wait(_CHECK_SECONDS):
-                if any(_apply(lambda copy: copy.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT), self._theirs)):
+                if any(_apply(lambda copy: copy.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT), self._sockets)):
                     callback()
                     return
 
@@ -75,14 +75,14 @@ class PeerSockets:
             left.set()
 
     def close(self) -> None:
-        self._theirs = []
+        self._sockets = []
         self._closed.set()
 
     def _opened(self) -> list[tuple[int, int]]:
         return [(inode, descriptor) for inode, descriptor in _sockets_by_inode().items() if inode not in self._older]
 
     def _release_library(self, failure: rdzv.GroupFailed) -> None:
-        _apply(_reset, self._theirs)
+        _apply(_reset, self._sockets)
         while not self._closed.wait(_CHECK_SECONDS):  # the tracker may be frozen, or its host cut off
             _apply(self._shut_if_to_tracker, self._opened())
 
@@ -101,7 +101,7 @@ def _reset(connection: socket.socket) -> None:
 
 
 def _apply(action: Callable[[socket.socket], object], sockets: Iterable[tuple[int, int]]) -> list[object]:
-    """Returns the results of those that are still open and raise nothing."""
+    """Run `action` on each socket. Returns the results, skipping sockets that are closed or that raise."""
     results = []
     for each in sockets:
         with suppress(OSError), _copy_of(*each) as copy:
@@ -119,14 +119,14 @@ def _sockets_by_inode() -> dict[int, int]:
 
 
 def _copy_of(inode: int, descriptor: int) -> socket.socket:
-    """With a descriptor of its own, so that no other socket can take its place meanwhile."""
+    """A duplicate of the socket, so that its descriptor cannot be closed and reused while we work on it."""
     duplicate = os.dup(descriptor)
     if os.fstat(duplicate).st_ino != inode:
         os.close(duplicate)
         raise OSError("it has been closed")
     blocks = os.get_blocking(duplicate)
     copy = socket.socket(fileno=duplicate)
-    if socket.getdefaulttimeout() is not None:  # that has changed the mode, which all descriptors of a socket share
+    if socket.getdefaulttimeout() is not None:  # a default timeout has just made the shared socket non-blocking
         os.set_blocking(duplicate, blocks)
     if copy.family not in (socket.AF_INET, socket.AF_INET6) or copy.type != socket.SOCK_STREAM:
         copy.close()

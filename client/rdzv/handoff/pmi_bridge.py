@@ -50,7 +50,7 @@ class Bridge:
         self._on_error = on_error
         self._reports_waits = reports_waits
         self._reader = pmi.LineReader()
-        self._turns = count()
+        self._sequence = count()
         self._unanswered: set[asyncio.Task[None]] = set()
         self._loop = asyncio.get_running_loop()
         self.closed = asyncio.Event()
@@ -59,10 +59,10 @@ class Bridge:
         self._loop.add_reader(connection, self._read)
 
     def process_succeeded(self) -> None:
-        """The server decides whether that was too early."""
+        """Report that the process exited with 0. The server decides whether it should have finalized first."""
         while self._read():
             pass
-        self._carry(pmi.EXITED)
+        self._forward(pmi.EXITED)
 
     def close(self) -> None:
         if not self.closed.is_set():
@@ -76,7 +76,7 @@ class Bridge:
             for line in self._reader.feed(data):
                 if len(self._unanswered) == _UNANSWERED_MAX:
                     raise InvalidRequest(f"{_UNANSWERED_MAX} PMI requests were sent with no wait for a reply")
-                self._carry(line)
+                self._forward(line)
         except BlockingIOError:
             return False
         except InvalidRequest as error:
@@ -88,20 +88,20 @@ class Bridge:
             self.close()
         return bool(data)
 
-    def _carry(self, line: bytes) -> None:
+    def _forward(self, line: bytes) -> None:
         command = pmi.decode_line(line).get("cmd")
         self.aborted |= command == "abort"
         # MPI may finalize as late as the exit of its process, when the job and even the server are gone.
         is_last = line == pmi.EXITED or command == "finalize"
         if command == "finalize":
             self._write(pmi.FINALIZE_ACK)
-        arguments = (self._generation, self._rank, next(self._turns), line)
+        arguments = (self._generation, self._rank, next(self._sequence), line)
         operation = Operation("pmi", arguments, bytes, generation=self._generation, quiet=not self._reports_waits)
-        task = self._loop.create_task(self._ask(operation, wants_reply=not is_last))
+        task = self._loop.create_task(self._call_server(operation, wants_reply=not is_last))
         self._unanswered.add(task)
         task.add_done_callback(self._unanswered.discard)
 
-    async def _ask(self, operation: Operation[bytes], wants_reply: bool) -> None:
+    async def _call_server(self, operation: Operation[bytes], wants_reply: bool) -> None:
         try:
             reply = await self._link.call(operation, math.inf)
         except Error as error:
@@ -112,7 +112,7 @@ class Bridge:
                 self._write(reply)
 
     def _write(self, reply: bytes) -> None:
-        with suppress(OSError):  # the process has gone, and reading finds that
+        with suppress(OSError):  # the process has gone, which `_read` will notice
             self._connection.sendall(reply)
 
 

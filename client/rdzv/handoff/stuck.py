@@ -1,4 +1,4 @@
-"""Finds a thread that stays in one call of a library, for the calls that no abort reaches."""
+"""Finds a thread that stays in one call of a library, for the calls that cannot be aborted."""
 
 from __future__ import annotations
 
@@ -7,26 +7,26 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
-LOOK_SECONDS = 0.25
+STUCK_POLL_SECONDS = 0.25
 
 
 class StuckThreads:
-    """`is_suspect` is given a thread's id and its innermost Python frame."""
+    """`may_be_stuck` selects the threads to watch, by their id and innermost Python frame."""
 
-    def __init__(self, is_suspect: Callable[[int, FrameType], bool]) -> None:
-        self._is_suspect = is_suspect
-        # By thread, function and instruction. To keep a frame would keep its variables from being freed.
+    def __init__(self, may_be_stuck: Callable[[int, FrameType], bool]) -> None:
+        self._may_be_stuck = may_be_stuck
+        # By thread, function and instruction. Holding the frame itself would keep its variables alive.
         self._since: dict[tuple[int, str, int], float] = {}
 
     def longest(self) -> tuple[float, str]:
-        """How many seconds a suspect has been seen in one place, and the name of its function. Call it regularly."""
+        """The longest that a watched thread has stayed at one instruction, and its function. Call it regularly."""
         now = time.monotonic()
-        places = [
+        positions = [
             (thread, frame.f_code.co_name, frame.f_lasti)
             for thread, frame in sys._current_frames().items()
-            if self._is_suspect(thread, frame)
+            if self._may_be_stuck(thread, frame)
         ]
-        self._since = {place: self._since.get(place, now) for place in places}
+        self._since = {each: self._since.get(each, now) for each in positions}
         return max(((now - since, function) for (_, function, _), since in self._since.items()), default=(0, ""))
 
 

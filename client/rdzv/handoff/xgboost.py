@@ -27,7 +27,7 @@ __all__ = ["Batches", "communicator"]
 
 Batch = dict[str, Any]
 
-_STRAGGLER_SECONDS = 1
+_FINALIZE_SECONDS = 1
 _FREE_SECONDS = 3
 _FIELDS_BY_ROW = {"data", "label", "weight", "base_margin", "qid", "label_lower_bound", "label_upper_bound"}
 
@@ -63,7 +63,9 @@ def communicator(group: rdzv.Group, *, timeout: Duration | None = None) -> Itera
             check_rank("XGBoost", collective.get_rank(), collective.get_world_size(), group)
             yield
         except Exception as error:
-            _report(group, error)  # while the connections stand, or a peer's echo would become the first cause
+            _report(
+                group, error
+            )  # before the connections close, or a peer's resulting error could become the first cause
             raise
         # Finalizing resets the connections, which would lose what a slower member has still to read.
         with sockets.on_unread_data(partial(_report_early_exit, group)):
@@ -89,7 +91,7 @@ def _report_early_exit(group: rdzv.Group) -> None:
 
 
 class _Tracker:
-    """XGBoost's own meeting point, in rank 0."""
+    """XGBoost's own rendezvous server, which runs in rank 0."""
 
     def __init__(self, group: rdzv.Group, timeout: int) -> None:
         host = socket.getaddrinfo(group.master_addr, None, type=socket.SOCK_STREAM)[0][4][0]
@@ -118,7 +120,7 @@ class _Tracker:
             return
         if wait:
             with suppress(XGBoostError):  # both calls raise unless every member has finalized
-                rabit.wait_for(_STRAGGLER_SECONDS)
+                rabit.wait_for(_FINALIZE_SECONDS)
         # This closes the port at once. It then waits for the tracker's thread, which may have missed that, or may be
         # held by a frozen member.
         freed = threading.Event()
@@ -156,16 +158,16 @@ class Batches(DataIter):  # type: ignore[misc]
         self._partitions = partitions
         self._to_batch = None if to_batch is None else function("to_batch", to_batch)
         self._pass: Iterator[Batch] | None = None
-        self._stand_in: Batch | None = None
+        self._placeholder: Batch | None = None
         self._weigh_rows = False
-        self._provide_for_empty_members(group)
+        self._share_placeholder(group)
 
     def reset(self) -> None:
         self._pass = None
 
     def next(self, input_data: Callable[..., None]) -> bool:
         if self._pass is None:
-            self._pass = self._own_batches() if self._stand_in is None else iter([self._stand_in])
+            self._pass = self._own_batches() if self._placeholder is None else iter([self._placeholder])
         batch = next(self._pass, None)
         if batch is None:
             return False
@@ -179,20 +181,20 @@ class Batches(DataIter):  # type: ignore[misc]
         parts = iter(self._partitions) if self._to_batch is None else map(self._to_batch, self._partitions)
         return filter(_row_count, map(_as_batch, parts))
 
-    def _provide_for_empty_members(self, group: rdzv.Group) -> None:
-        """A member with no batch fails all, so it borrows the shape of a peer's."""
+    def _share_placeholder(self, group: rdzv.Group) -> None:
+        """XGBoost fails if a member has no batch, so such a member gets a placeholder shaped like a peer's batch."""
         first = next(self._own_batches(), None)
         has_rows = group.all_gather(first is not None)
         if all(has_rows):
             return
         if not any(has_rows):
             raise ValueError(f"none of the {group.size} members has a partition with a row in it")
-        lender = has_rows.index(True)
-        lent = _stand_in_for(first) if first is not None and group.rank == lender else None
-        stand_in = group.broadcast(lent, lender, pickle=True)
-        self._weigh_rows = _row_count(stand_in) > 0  # members with and without weights call different collectives
+        source = has_rows.index(True)
+        offered = _placeholder_for(first) if first is not None and group.rank == source else None
+        placeholder = group.broadcast(offered, source, pickle=True)
+        self._weigh_rows = _row_count(placeholder) > 0  # members with and without weights call different collectives
         if first is None:
-            self._stand_in = stand_in
+            self._placeholder = placeholder
 
 
 def _as_batch(partition: object) -> Batch:
@@ -210,10 +212,10 @@ def _row_count(batch: Batch) -> int:
     return int(batch["data"].shape[0])
 
 
-def _stand_in_for(batch: Batch) -> Batch:
+def _placeholder_for(batch: Batch) -> Batch:
     """A batch with the same fields and columns that has no effect on the model."""
     # XGBoost takes names, types and categories only from a batch with rows. In ranking, a row has no weight to zero.
     describes_columns = hasattr(batch["data"], "columns") or "feature_names" in batch or "feature_types" in batch
     rows = 1 if describes_columns and "qid" not in batch else 0
-    stand_in = {field: value[:rows] if field in _FIELDS_BY_ROW else value for field, value in batch.items()}
-    return stand_in | {"weight": np.zeros(rows)} if rows else stand_in
+    placeholder = {field: value[:rows] if field in _FIELDS_BY_ROW else value for field, value in batch.items()}
+    return placeholder | {"weight": np.zeros(rows)} if rows else placeholder

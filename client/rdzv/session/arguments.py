@@ -20,7 +20,7 @@ DEFAULT_ENDPOINT = f"127.0.0.1:{DEFAULT_PORT}"
 
 
 class Default(int):
-    """A default that a variable may replace, unlike the same number when a caller passes it."""
+    """Marks a default that an environment variable may replace. The same number from a caller is kept."""
 
 
 def unless_default(duration: Duration, variable: str) -> Duration:
@@ -57,7 +57,7 @@ def token_in_file(path: str | os.PathLike[str]) -> str:
 
 
 def secret_in_file(path: str | os.PathLike[str], what: str, strip: str | None = None) -> str:
-    """Without the characters of `strip` around it, which by default are all white space."""
+    """The file's text, stripped of the characters in `strip`, or by default of white space."""
     try:
         with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
             secret = file.read().strip(strip)
@@ -113,13 +113,13 @@ def given_or_environment(given: str | None, variable: str) -> str | None:
 
 
 def clipped(text: str, length_max: int) -> str:
-    """Text that is sure to travel: short enough, and free of lone surrogates."""
+    """Text that the server will accept: short enough, and free of lone surrogates."""
     text = text.encode(errors="backslashreplace").decode()
     return text if len(text) <= length_max else text[: length_max - 3] + "..."
 
 
 def without_middle(text: str, length_max: int) -> str:
-    """As `clipped`, for a traceback: its start says where the program was, and its end what went wrong."""
+    """Like `clipped`, but cuts the middle, since both ends of a traceback matter."""
     text = text.encode(errors="backslashreplace").decode()
     if len(text) <= length_max:
         return text

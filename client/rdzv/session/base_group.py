@@ -1,4 +1,4 @@
-"""The part of a group that needs no round trip."""
+"""What the blocking and the asyncio `Group` share: everything that needs no round trip."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from rdzv.session.group_operations import GroupOperations
 from rdzv.session.join_config import JoinConfig
 from rdzv.session.session import Session, Traffic
 
-_P = TypeVar("_P", bound="BaseGroup")
+_G = TypeVar("_G", bound="BaseGroup")
 
 
 class AnyLink(Protocol):
@@ -28,7 +28,7 @@ class AnyLink(Protocol):
 
 
 class BaseGroup:
-    """A member's place in one generation."""
+    """A member's ranks in one generation, and the callbacks for that generation's events."""
 
     _link: AnyLink
 
@@ -133,11 +133,9 @@ class BaseGroup:
 
     def env(self, slot: int = 0) -> dict[str, str]:
         """torchrun's variables for the worker in one of this member's slots."""
-        assignment, member_spec, slot = self._assignment, self._config.member_spec, integer("slot", slot)
-        if not 0 <= slot < member_spec.slots:
-            raise ValueError(
-                f"slot must be from 0 to {member_spec.slots - 1} with slots={member_spec.slots}, not {slot}"
-            )
+        assignment, spec, slot = self._assignment, self._config.member_spec, integer("slot", slot)
+        if not 0 <= slot < spec.slots:
+            raise ValueError(f"slot must be from 0 to {spec.slots - 1} with slots={spec.slots}, not {slot}")
         variables = {
             "RANK": assignment.first_worker + slot,
             "WORLD_SIZE": assignment.world_size,
@@ -145,7 +143,7 @@ class BaseGroup:
             "LOCAL_WORLD_SIZE": assignment.local_world_size,
             "GROUP_RANK": assignment.node_rank,
             "GROUP_WORLD_SIZE": assignment.node_count,
-            "ROLE_NAME": member_spec.role,
+            "ROLE_NAME": spec.role,
             "ROLE_RANK": assignment.first_role_worker + slot,
             "ROLE_WORLD_SIZE": assignment.role_world_size,
             "MASTER_ADDR": assignment.master_addr,
@@ -168,18 +166,18 @@ class BaseGroup:
         """Call `callback(waiting)` whenever that count changes during this generation."""
         self._state.on_waiting(function("callback", callback))
 
-    def _latest(self: _P) -> _P:
-        return cast(_P, self._config.latest_group)
+    def _latest(self: _G) -> _G:
+        return cast(_G, self._config.latest_group)
 
     def _slots_from(self, first: int) -> range:
         return range(first, first + self._config.member_spec.slots)
 
-    def _finished(self) -> CloseReason:
+    def _finished_reason(self) -> CloseReason:
         return CloseReason(JobClosed(f"job {self.job!r} has finished"))
 
-    def _left(self) -> CloseReason:
+    def _left_reason(self) -> CloseReason:
         message = f"this member has left job {self.job!r}"
-        ending = GroupFailed(
+        error = GroupFailed(
             message, self.rank, self.name, self._config.member_spec.host, "left", generation=self.generation
         )
-        return CloseReason(ending, "left")
+        return CloseReason(error, "left")

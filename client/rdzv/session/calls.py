@@ -1,4 +1,8 @@
-"""The calls of one session, and the lanes that they travel on."""
+"""The calls of one session, and their lanes.
+
+The server remembers the last request of each lane, so that a request that is sent again takes effect once. A lane is
+therefore reused only when nobody can want its last request any more.
+"""
 
 from __future__ import annotations
 
@@ -56,64 +60,64 @@ class Call:
 
 
 class Calls:
-    """A call is in flight, or set aside: its caller has gone, but it keeps its lane for one that resumes it."""
+    """A call is in flight or suspended. A suspended call has no caller, and keeps its lane until it is resumed."""
 
     def __init__(self) -> None:
         self.in_flight: dict[int, Call] = {}
-        self._set_aside: dict[int, Call] = {}
+        self._suspended: dict[int, Call] = {}
         self._ids = count(1)
         self._lanes_opened = 0
         self._free_lanes: list[int] = []
 
     def start(self, call: Call) -> None:
-        """Give the call an id and a lane, or finish it with a result that its forerunner left uncollected."""
-        forerunner = self._take_forerunner(call.operation) if self._set_aside else None
-        if forerunner is None:
+        """Give the call an id and a lane, which are those of the suspended call if it resumes one."""
+        earlier = self._take_suspended(call.operation) if self._suspended else None
+        if earlier is None:
             call.lane = self._take_lane()
             call.id = next(self._ids)
-        elif forerunner.done and forerunner.error is None:
-            call.id = forerunner.id
-            call.finish(forerunner.payload, None)
+        elif earlier.done and earlier.error is None:
+            call.id = earlier.id
+            call.finish(earlier.payload, None)
             return
         else:
-            call.id, call.lane, call.resumed = forerunner.id, forerunner.lane, True
+            call.id, call.lane, call.resumed = earlier.id, earlier.lane, True
         self.in_flight[call.id] = call
 
-    def retire(self, call: Call, *, resumable: bool = False) -> None:
+    def remove(self, call: Call, *, resumable: bool = False) -> None:
         del self.in_flight[call.id]
-        if resumable and call.operation.resumes is not None:
-            self._set_aside[call.id] = call
+        if resumable and call.operation.resume_key is not None:
+            self._suspended[call.id] = call
         else:
             self._free_lanes.append(call.lane)
 
     def keep_result(self, call: Call) -> None:
-        """The reply came, but its caller was cancelled before it could look."""
-        if call.operation.resumes is not None and call.error is None:
-            self._set_aside[call.id] = call
+        """Keep a reply whose caller was cancelled before reading it, for the call that resumes it."""
+        if call.operation.resume_key is not None and call.error is None:
+            self._suspended[call.id] = call
 
-    def withdrawn(self, request_id: int) -> None:
+    def cancel_confirmed(self, request_id: int) -> None:
         """The server confirms that a cancelled request has had no effect so far."""
-        call = self._set_aside.get(request_id)
-        # After a resumption, this may be the answer to an earlier cancellation.
-        if call is not None and not call.operation.stands and not call.resumed:
+        call = self._suspended.get(request_id)
+        # Keep a call that was resumed: this may answer an earlier cancel, and the resumed request may have succeeded.
+        if call is not None and not call.operation.survives_timeout and not call.resumed:
             self._discard(call)
 
     def forget_generation(self, number: int) -> None:
-        for call in list(self._set_aside.values()):
+        for call in list(self._suspended.values()):
             if call.operation.generation == number:
                 self._discard(call)
 
-    def _take_forerunner(self, operation: Operation[Any]) -> Call | None:
-        if operation.resumes is None:
+    def _take_suspended(self, operation: Operation[Any]) -> Call | None:
+        if operation.resume_key is None:
             return None
-        for call in [call for call in self._set_aside.values() if call.operation.resumes == operation.resumes]:
+        for call in [call for call in self._suspended.values() if call.operation.resume_key == operation.resume_key]:
             if call.operation.variant == operation.variant:
-                return self._set_aside.pop(call.id)
+                return self._suspended.pop(call.id)
             self._discard(call)
         return None
 
     def _discard(self, call: Call) -> None:
-        del self._set_aside[call.id]
+        del self._suspended[call.id]
         if not call.done or call.error is not None:
             self._free_lanes.append(call.lane)
 

@@ -37,6 +37,10 @@ def reason_for_rejoining() -> str | None:
 
 
 def note_first_cause(exception: BaseException, cause: Error, own_rank: int) -> None:
-    """An error in a backend is often the echo of a peer's failure. Say so under its traceback."""
+    """A backend's error is often only a result of a peer's failure, so name that failure under the traceback."""
     if isinstance(cause, GroupFailed) and cause.rank != own_rank and not isinstance(exception, GroupFailed):
-        exception.__dict__.setdefault("__notes__", []).append(f"rdzv: the first cause is elsewhere: {cause}")
+        add_note(exception, f"the first cause is elsewhere: {cause}")
+
+
+def add_note(exception: BaseException, text: str) -> None:
+    exception.__dict__.setdefault("__notes__", []).append(f"rdzv: {text}")  # Python 3.10 has no `add_note`

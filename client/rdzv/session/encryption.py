@@ -1,4 +1,4 @@
-"""A session's TLS: a channel for each connection, and what to say when one fails."""
+"""A session's TLS: a channel for each connection, and the error messages for its failures."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Encryption:
         self._context = client_context(settings)
 
     def connection_made(self, endpoint: Endpoint) -> None:
-        with suppress(ValueError):  # the files are being replaced, and the last ones may still do
+        with suppress(ValueError):  # the files may be in mid-renewal, so keep the last context
             self._context = client_context(self._settings)
         self._channel = TlsChannel(self._context, self._settings.server_name or endpoint.host.partition("%")[0])
 
@@ -35,7 +35,7 @@ class Encryption:
 
 
 def _explain(error: ssl.SSLError) -> str:
-    """Completes a sentence about the server."""
+    """The rest of a sentence that starts with the server's endpoint."""
     text = describe_error(error)
     if isinstance(error, ssl.SSLCertVerificationError):
         setting = "server_name (RDZV_TLS_SERVER_NAME)" if "mismatch" in text else "the CA file (RDZV_TLS_CA)"

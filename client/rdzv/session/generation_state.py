@@ -1,4 +1,4 @@
-"""What the server has pushed about a generation."""
+"""What the client knows of a generation from the server's events: how many wait to join, and whether it has ended."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ from typing import Any
 from rdzv.protocol.errors import Error
 
 FailureCallback = Callable[[Error], object]
-RunCallback = Callable[[Callable[[Any], object], Any], None]  # calls a user's function away from the session
+RunCallback = Callable[[Callable[[Any], object], Any], None]  # runs a user's callback in its own thread or task
 
 
 class GenerationState:
-    """Read from any thread. Each callback fires once, whichever of `end` and `on_failure` comes first."""
+    """Any thread may use it. Each failure callback runs once, whether it is added before or after the failure."""
 
     __slots__ = ("_callbacks", "_failure", "_run", "_watchers", "ended", "waiting")
 
     def __init__(self, run: RunCallback) -> None:
         self.waiting = 0
-        self.ended: Error | None = None
+        self.ended: Error | None = None  # what calls on this generation raise
         self._failure: Error | None = None
         self._run = run
         self._watchers: tuple[Callable[[int], object], ...] = ()
@@ -33,10 +33,10 @@ class GenerationState:
     def on_waiting(self, callback: Callable[[int], object]) -> None:
         self._watchers += (callback,)
 
-    def end(self, ending: Error, *, failed: bool) -> None:
+    def end(self, error: Error, *, failed: bool) -> None:
         if self.ended is None:
-            self.ended, self.waiting = ending, 0
-            self._failure = ending if failed else None
+            self.ended, self.waiting = error, 0
+            self._failure = error if failed else None
             self._fire()
 
     def on_failure(self, callback: FailureCallback) -> None:
@@ -45,7 +45,7 @@ class GenerationState:
 
     def _fire(self) -> None:
         while self._failure is not None:
-            try:
+            try:  # two threads may be here, and `pop` gives each callback to one of them
                 callback = self._callbacks.pop(0)
             except IndexError:
                 return

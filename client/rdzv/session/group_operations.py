@@ -47,10 +47,10 @@ class GroupOperations:
         parts = [encode_value(list(objects), pickle)] if src == self._assignment.rank else []
 
         def fill(sent: bytes) -> None:
-            if pickle and parts == [sent]:  # a pickle is faithful, so the source can keep its own objects
+            if pickle and parts == [sent]:  # pickle changes no value, so the source keeps its own objects
                 return
             received = decode_value(sent, pickle)
-            if parts == [sent]:  # it keeps those that msgpack has not changed, as it does a tuple into a list
+            if parts == [sent]:  # the source keeps its objects, except those that msgpack changes, such as tuples
                 received = [own if own == each else each for own, each in zip(objects, received, strict=True)]
             objects.clear()
             objects.extend(received)
@@ -79,13 +79,13 @@ class GroupOperations:
         return self._build("close", (), nothing, round_key=())
 
     def abort(self, kind: FailureKind, reason: str, detail: str = "", final: bool = False) -> Operation[None]:
-        """Ends in `GroupFailed` once the first cause is settled. It is sent even after that, for `final`."""
+        """Raises `GroupFailed` once the first cause is known. It is sent even after a failure, for `final`'s sake."""
         reason, detail = clipped(reason, REASON_LENGTH_MAX), without_middle(detail, self._detail_length_max)
         return Operation("abort", (self._assignment.generation, kind, reason, detail, bool(final)), nothing)
 
     def report(self, exception: BaseException) -> Operation[None]:
         operation = self.abort("raised", describe_exception(exception), format_traceback(exception))
-        operation.generation = self._assignment.generation  # there is nothing to tell once the cause is known
+        operation.generation = self._assignment.generation  # unlike an abort, it is not sent after a failure
         return operation
 
     def _collective(
@@ -108,7 +108,7 @@ class GroupOperations:
         generation = self._assignment.generation
         operation = Operation(name, (generation, *arguments), decode, generation=generation)
         if round_key is not None:
-            operation.resumes, operation.stands = (name, generation, round_key), True
+            operation.resume_key, operation.survives_timeout = (name, generation, round_key), True
         return operation
 
     def _rank(self, name: str, rank: int) -> int:

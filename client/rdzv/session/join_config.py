@@ -1,4 +1,7 @@
-"""The arguments of `join`, stated once for both front ends."""
+"""The arguments of `join`, checked and turned into requests.
+
+The signature and the docstring of `JoinConfig` become those of `rdzv.join` and `rdzv.aio.join`.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,9 @@ import zlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, ParamSpec
 
-from rdzv import launchers
 from rdzv.host import free_port
+from rdzv.launchers import agent_generation, rank_and_size, slurm_job_name
+from rdzv.launchers import topology as launcher_topology
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.framing import encode_request
 from rdzv.protocol.messages import JobSpec, Launch, MemberSpec, RankAssignment
@@ -62,10 +66,10 @@ class JoinConfig:
     ) -> None:
         options = session_options(job, endpoint, token, tls, timeout, ttl, reconnect_grace, server_timeout)
         self.options = options._replace(
-            workers_of=launchers.agent_generation(options.job),
+            workers_of=agent_generation(options.job),
             on_wait=None if on_wait is None else function("on_wait", on_wait),
         )
-        if size is None and (launched := launchers.rank_and_size()):
+        if size is None and (launched := rank_and_size()):
             rank, size = launched[0] if rank is None else rank, launched[1]
         if host is None and not self.options.workers_of:
             _warn_if_host_is_the_server(options.endpoints)
@@ -87,10 +91,10 @@ class JoinConfig:
             rank=None if rank is None else integer("rank", rank),
             slots=integer("slots", slots),
             role=trimmed(role),
-            topology=_topology_path(topology) or launchers.topology(),
+            topology=_topology_path(topology) or launcher_topology(),
         )
         self._launch: Launch | None = None
-        if command is not None and self.job_spec.max_size > 1:  # a job of one host has nobody to be late for
+        if command is not None and self.job_spec.max_size > 1:  # the only host of a job cannot be late for it
             spec = self.member_spec
             agent = f"{spec.host}/{'' if name is None else spec.name}/{'' if rank is None else rank}"
             checksum = zlib.crc32(ascii((list(command), self.job_spec.sizes)).encode())
@@ -100,22 +104,22 @@ class JoinConfig:
         check_join(self.job_spec, self.member_spec)
 
     def join(self, reason: str | None = None) -> Operation[RankAssignment]:
-        """Any member may become rank 0, so each offers a port, and never the same one twice running."""
+        """Any member may become rank 0, so each offers a master port. It differs from the last, which may be in use."""
         self.member_spec = self.member_spec._replace(port=free_port(other_than=self.member_spec.port))
-        return Operation("join", (*self.job_spec, *self.member_spec, reason), _decode_assignment, resumes="join")
+        return Operation("join", (*self.job_spec, *self.member_spec, reason), _decode_assignment, resume_key="join")
 
     def first_join(self) -> Operation[RankAssignment]:
-        """An agent says which launch it is part of, so that it does not start a job afresh that it is late for."""
+        """An agent also names its launch, so that a late agent does not start a finished job again."""
         plain, launch = self.join(), self._launch
         if launch is None:
             return plain
         arguments = (*self.job_spec, *self.member_spec, None)
-        operation = Operation("join_launch", (*arguments, *launch), _decode_assignment, resumes="join")
+        operation = Operation("join_launch", (*arguments, *launch), _decode_assignment, resume_key="join")
         operation.with_age = lambda age: encode_request("join_launch", (*arguments, *launch._replace(age=age)))
         return operation
 
-    def is_too_new_for(self, features: Collection[str]) -> bool:
-        """Whether a server with these features refuses the first join, and takes a plain one."""
+    def needs_plain_join(self, features: Collection[str]) -> bool:
+        """Whether a server with these features is too old for `first_join`."""
         return self._launch is not None and "join_launch" not in features
 
 
@@ -134,7 +138,7 @@ def _with_arguments_of(
 
 
 takes_join_arguments = _with_arguments_of(JoinConfig)
-JoinConfig.__init__.__qualname__ = "join"  # the name in Python's own complaint about a misspelt keyword
+JoinConfig.__init__.__qualname__ = "join"  # Python uses this name in its error about a misspelt keyword
 
 
 def _warn_if_host_is_the_server(endpoints: list[Endpoint]) -> None:
@@ -150,13 +154,13 @@ def _warn_if_host_is_the_server(endpoints: list[Endpoint]) -> None:
 
 
 def _launch_id() -> str | None:
-    """A batch script has no step, and may start one launch after another."""
+    """Under Slurm, only a step identifies a launch, since one batch script may start several."""
     if given := given_or_environment(None, "RDZV_LAUNCH_ID"):
         if not OPERATIONS["join_launch"]["launch_id"].accepts(given):
             raise ValueError(f"RDZV_LAUNCH_ID must be {OPERATIONS['join_launch']['launch_id'].expected}")
         return given
     if given_or_environment(None, "SLURM_STEP_ID"):
-        return f"{launchers.slurm_job_name()}/{given_or_environment(None, 'SLURM_RESTART_COUNT') or 0}"
+        return f"{slurm_job_name()}/{given_or_environment(None, 'SLURM_RESTART_COUNT') or 0}"
     return None
 
 

@@ -1,4 +1,4 @@
-"""A request, checked and encoded in the caller's own thread, and the way to read its reply."""
+"""A request, checked and encoded in the caller's own thread, with the function that decodes its reply."""
 
 from __future__ import annotations
 
@@ -16,22 +16,8 @@ def nothing(payload: Any) -> None:
 
 
 class Operation(Generic[T]):
-    """`resumes` names a call that may take effect after its caller has stopped waiting. The next call of that
-    name and `variant` then takes over the same request. `stands` says that this holds even after the server
-    has answered with a timeout. A `quiet` call is made for someone else, so `on_wait` does not hear of it."""
-
-    __slots__ = (
-        "decode",
-        "encoded",
-        "generation",
-        "if_too_large",
-        "name",
-        "quiet",
-        "resumes",
-        "stands",
-        "variant",
-        "with_age",
-    )
+    """Some requests can take effect after their caller has stopped waiting. Those have a `resume_key`: the next call
+    with the same key and `variant` takes over the request, and does not make a second one."""
 
     def __init__(
         self,
@@ -40,19 +26,17 @@ class Operation(Generic[T]):
         decode: Callable[[Any], T],
         *,
         generation: int = 0,
-        resumes: Hashable = None,
-        variant: Hashable = None,
-        stands: bool = False,
+        resume_key: Hashable = None,
         quiet: bool = False,
     ) -> None:
         check_arguments(name, arguments)
         self.name = name
         self.encoded = encode_request(name, arguments)
         self.decode = decode
-        self.generation = generation
-        self.resumes = resumes
-        self.variant = variant
-        self.stands = stands
-        self.quiet = quiet
-        self.if_too_large: Callable[[int], bytes] | None = None  # what to send in its place, given its length
-        self.with_age: Callable[[float], bytes] | None = None  # the same, given how long the call has waited
+        self.generation = generation  # the call fails at once if this generation has ended
+        self.resume_key = resume_key
+        self.quiet = quiet  # it is made for another program, so `on_wait` is not told of it
+        self.variant: Hashable = None
+        self.survives_timeout = False  # it can be resumed even after the server has answered with a timeout
+        self.if_too_large: Callable[[int], bytes] | None = None  # encodes a substitute, given the request's length
+        self.with_age: Callable[[float], bytes] | None = None  # encodes it anew, given how long the call has waited

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rdzv import launchers
+from rdzv.launchers import job_name
 from rdzv.protocol.endpoints import Endpoint, parse_endpoints
 from rdzv.protocol.messages import OPERATOR, VERSION, Hello
 from rdzv.protocol.operations import check_arguments
@@ -32,10 +32,10 @@ class SessionOptions(NamedTuple):
     ttl: float = 15.0
     reconnect_grace: float = 1.0
     server_timeout: float = math.inf
-    workers_of: int = 0
+    workers_of: int = 0  # for a worker of `rdzv run`, the generation of its agent
     on_wait: Callable[[str], object] | None = None
     tls: Tls | None = None
-    is_operator: bool = False  # then a server that is full still lets it in
+    is_operator: bool = False  # a server at its limit of sessions still admits an operator
 
     def hello(self, session: bytes, attempt: int, resume: bool, address: str) -> Hello:
         lease, address = (self.ttl, self.reconnect_grace), OPERATOR if self.is_operator else address
@@ -55,7 +55,7 @@ def session_options(
     reconnect_grace: Duration = RECONNECT_GRACE,
     server_timeout: Duration | None = None,
 ) -> SessionOptions:
-    job = given_or_environment(job, "RDZV_JOB") or launchers.job_name()
+    job = given_or_environment(job, "RDZV_JOB") or job_name()
     if job is None:
         raise ValueError("the job has no name: pass one as the first argument, or set RDZV_JOB")
     endpoint = given_or_environment(endpoint, "RDZV_ENDPOINT")

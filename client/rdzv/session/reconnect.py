@@ -1,4 +1,4 @@
-"""Which server to try next, when, and what to say if none answers."""
+"""Which endpoint to try next, how long to back off, and the error to raise if none answers."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from rdzv.protocol.errors import Outage, Unavailable
 _BACKOFF_SECONDS_MIN = 0.05
 _BACKOFF_SECONDS_MAX = 1.0
 _ATTEMPT_SECONDS = 5.0
-_LAP_SECONDS = 10.0
-_STUCK_SECONDS = 0.2
+_CYCLE_SECONDS = 10.0  # for trying every endpoint once
+_STUCK_SECONDS = 0.2  # a step that has taken this long is reported in place of the endpoint's last failure
 
 
 class ServerUnusable(ConnectionRefusedError):
-    """A server answered, and is of no use for now. The text completes a sentence about it."""
+    """A server answered but cannot be used now. The text continues a sentence that starts with its endpoint."""
 
 
 def _random_fraction() -> float:
-    # Not `random`: workers often seed it alike, and expect nobody else to draw from it.
+    # Not from `random`: workers often give it the same seed, and drawing from it would change their results.
     return int.from_bytes(os.urandom(2), "big") / 2**16
 
 
@@ -32,7 +32,7 @@ class ReconnectPolicy:
         self._position = 0
         self._failures_in_a_row = 0
         self._failures: dict[Endpoint, tuple[Outage, str]] = {}
-        self._step: tuple[Outage, str] | None = None  # what to blame if the attempt under way goes no further
+        self._step: tuple[Outage, str] | None = None  # what to report if the current attempt gets no further
         self._step_began_at = 0.0
         self._reached_at: float | None = None
         self._was_reached = False
@@ -47,13 +47,15 @@ class ReconnectPolicy:
 
     @property
     def look_up_timeout(self) -> float:
-        """Seconds for a look-up or a connect. It grows, so that a slow one is not abandoned for ever."""
+        """It grows with each cycle of failures, so that a slow resolver or network eventually gets enough time."""
         return _ATTEMPT_SECONDS * min(1 + self._failures_in_a_row // len(self._endpoints), 6)
 
     @property
     def connect_timeout(self) -> float:
-        """Once there is a session, a lap of silent hosts must fit in the fresh lease of a server that is back."""
-        return min(_ATTEMPT_SECONDS, _LAP_SECONDS / len(self._endpoints)) if self._was_reached else self.look_up_timeout
+        """Short once there is a session: all endpoints must be tried within the lease that a restarted server gives."""
+        return (
+            min(_ATTEMPT_SECONDS, _CYCLE_SECONDS / len(self._endpoints)) if self._was_reached else self.look_up_timeout
+        )
 
     def looking_up(self, now: float) -> None:
         self._step, self._step_began_at = ("dns", "got no answer to its DNS look-up"), now
@@ -79,24 +81,24 @@ class ReconnectPolicy:
         self._failures[self.endpoint] = step if step and isinstance(error, TimeoutError) else _classify(error)
         self._position = (self._position + 1) % len(self._endpoints)
         self._failures_in_a_row += 1
-        laps, within_lap = divmod(self._failures_in_a_row, len(self._endpoints))
-        if within_lap or reached_at is not None:
+        cycles, within_cycle = divmod(self._failures_in_a_row, len(self._endpoints))
+        if within_cycle or reached_at is not None:
             return 0.0
-        ceiling = min(_BACKOFF_SECONDS_MIN * 2.0 ** min(laps - 1, 10), _BACKOFF_SECONDS_MAX)
+        ceiling = min(_BACKOFF_SECONDS_MIN * 2.0 ** min(cycles - 1, 10), _BACKOFF_SECONDS_MAX)
         return ceiling * (0.5 + 0.5 * self._jitter())
 
     def unavailable(self, waited: float, now: float) -> Unavailable:
-        outage, told = self.describe_outage(now)
-        return Unavailable(f"no rdzv server answered within {waited:g} s: {told}", outage)
+        outage, description = self.describe_outage(now)
+        return Unavailable(f"no rdzv server answered within {waited:g} s: {description}", outage)
 
     def describe_outage(self, now: float) -> tuple[Outage, str]:
         failures, endpoint = dict(self._failures), self.endpoint
         if self._step is not None and (endpoint not in failures or now - self._step_began_at > _STUCK_SECONDS):
             failures[endpoint] = self._step
         failures = failures or {endpoint: ("silence", "closed the connection, and was silent since")}
-        told = "; ".join(f"{endpoint} {text}" for endpoint, (_, text) in failures.items())
+        description = "; ".join(f"{endpoint} {text}" for endpoint, (_, text) in failures.items())
         outage, _ = next(reversed(failures.values()))
-        return outage, told
+        return outage, description
 
 
 def _classify(error: OSError | None) -> tuple[Outage, str]:

@@ -3,8 +3,8 @@
 A front end reports what happens to its connection, calls `tick` at `wake_at`, and after each of those writes
 `take_output()`. It must use a session from one thread at a time.
 
-The client alone keeps a call's deadline. When that passes it sends a cancel, which the server answers with who
-or what is missing; if even that does not come within a short slack, the server is unavailable.
+Only the client knows a call's deadline. When that passes it sends a cancel, and the server answers with who or what is
+missing. If that answer does not come within a short extra time, the slack, the call raises `Unavailable`.
 """
 
 from __future__ import annotations
@@ -70,8 +70,8 @@ class Session:
     def __init__(self, options: SessionOptions, run_callback: RunCallback, wall_clock_lead: float) -> None:
         self.options = options
         self.reconnect = ReconnectPolicy(options.endpoints)
-        self.ended: Error | None = None
-        self.closed = False  # it ended by this side's choice, so leaving `with` has nothing left to do
+        self.ended: Error | None = None  # what calls raise once the session is over
+        self.closed = False  # this side ended it, so leaving `with` has nothing left to do
         self.wake_at = math.inf
         self.features: Collection[str] = ()  # of the server that last welcomed it
         self._id = b""
@@ -85,7 +85,8 @@ class Session:
 
         self._messages_sent = self._messages_received = self._bytes_sent = self._bytes_received = 0
         self._attempts = 0
-        self._connected = self._established = False
+        self._connected = False
+        self._established = False  # a server has welcomed this session at least once
         self._frame_bytes_max = GREETING_FRAME_BYTES
         self._held_back: list[Call] = []  # until the welcome says how large a frame may be
 
@@ -102,8 +103,8 @@ class Session:
 
     def submit(self, call: Call, now: float) -> None:
         state = self._generations.get(call.operation.generation)
-        if ending := (state and state.ended) or self.ended:
-            call.finish(None, ending.copy())
+        if ended := (state and state.ended) or self.ended:
+            call.finish(None, ended.copy())
             return
         try:
             self._calls.start(call)
@@ -122,23 +123,23 @@ class Session:
             self._calls.keep_result(call)
         elif self._calls.in_flight.get(call.id) is call:
             self._cancel(call)
-            self._calls.retire(call, resumable=True)
+            self._calls.remove(call, resumable=True)
 
-    def end(self, ending: Error, kind: FailureKind | None = None, reason: str = "", *, failed: bool = False) -> None:
-        """Say goodbye if there is a connection. Every call, waiting or later, raises `ending`."""
+    def end(self, error: Error, kind: FailureKind | None = None, reason: str = "", *, failed: bool = False) -> None:
+        """Send `bye` if there is a connection. Every call, waiting or later, raises `error`."""
         if self.ended is not None:
             return
         if self._connected:
             self._output.append(request_frame(0, 0, encode_request("bye", (kind, reason))))
         for state in list(self._generations.values()):
-            state.end(ending, failed=failed)
+            state.end(error, failed=failed)
         self.closed = not failed
-        self.ended, self.wake_at = ending, math.inf
+        self.ended, self.wake_at = error, math.inf
         for call in list(self._calls.in_flight.values()):
-            self._finish(call, None, ending.copy())
+            self._finish(call, None, error.copy())
 
     def detach(self) -> None:
-        """In a forked child: end without a word to the server or to anyone who waits."""
+        """In a forked child: end the session without telling the server or waking any caller."""
         self.ended = Error("this client belongs to the parent process: a forked child must make its own")
         self.closed = True
 
@@ -165,7 +166,7 @@ class Session:
         calls = list(self._calls.in_flight.values())
         # A request sent so long ago may have taken effect in a session that the server has since forgotten.
         resume = self._established or any(
-            now - call.sent_at > SESSION_LINGER_SECONDS and call.operation.resumes != "join" for call in calls
+            now - call.sent_at > SESSION_LINGER_SECONDS and call.operation.resume_key != "join" for call in calls
         )
         hello = self.options.hello(self._id, self._attempts, resume, address)
         self._output.append(request_frame(0, 0, encode_request("hello", hello)))
@@ -181,7 +182,7 @@ class Session:
         self._held_back.clear()
         self._set_standby(False, now)
         if self._established:
-            self._liveness.lost_touch(now)
+            self._liveness.mark_unreachable(now)
             self.wake_at = min(self.wake_at, self._liveness.next_check_at)
         return self.reconnect.failed(error, now)
 
@@ -217,7 +218,7 @@ class Session:
             if call.deadline <= now:
                 self._on_deadline(call, now)
             elif call.explain_at <= now:
-                self._ask_why(call, now)
+                self._request_explanation(call, now)
         if now >= self._liveness.give_up_at:
             error = self.reconnect.unavailable(self.options.server_timeout, now)
             self.end(error, "left", "it could not reach the server", failed=True)
@@ -239,7 +240,7 @@ class Session:
             return encryption.decrypt(data)
         except AuthError as error:
             self._connected = False
-            if self._established:  # it has worked, and a running job should outlast a mistake in a renewal
+            if self._established:  # keep trying: a running job should survive a bad certificate renewal
                 raise ServerUnusable(str(error)) from None
             self.end(AuthError(f"{self.reconnect.endpoint} {error}"), failed=True)
             return b""
@@ -254,7 +255,7 @@ class Session:
             encoded = call.operation.with_age(max(now - call.started_at, 0))
         length = request_length(encoded)
         if self._liveness.welcomed and length > self._frame_bytes_max and if_too_large and "too_large" in self.features:
-            encoded = if_too_large(length)  # so that the other members do not wait in vain
+            encoded = if_too_large(length)  # the server then fails the collective for every member
             length = request_length(encoded)
         if not self._liveness.welcomed and (self._held_back or length > GREETING_FRAME_BYTES):
             self._held_back.append(call)
@@ -272,19 +273,19 @@ class Session:
         if self._connected:
             self._output.append(request_frame(call.id, call.lane, _CANCEL))
 
-    def _ask_why(self, call: Call, now: float) -> None:
+    def _request_explanation(self, call: Call, now: float) -> None:
         call.explain_at = now + min(now - call.started_at, _EXPLAIN_SECONDS_MAX)
         if self._liveness.welcomed:
             self._output.append(request_frame(call.id, call.lane, _EXPLAIN))
         else:
-            self._tell_holdup(f"waiting for a server: {self.reconnect.describe_outage(now)[1]}")
+            self._report_wait(f"waiting for a server: {self.reconnect.describe_outage(now)[1]}")
 
-    def _tell_holdup(self, text: str) -> None:
+    def _report_wait(self, text: str) -> None:
         if self.options.on_wait is not None:
             self._run_callback(self.options.on_wait, text)
 
     def _on_deadline(self, call: Call, now: float) -> None:
-        """The slack passes in steps. A pause of this process then uses up only one, and is not blamed on the server."""
+        """The slack passes in steps, so that a pause of this process uses only one and is not blamed on the server."""
         if call.slack_steps == _SLACK_STEPS or (self.reconnect.is_down and not self._connected):
             self._finish(call, None, self.reconnect.unavailable(call.timeout, now), resumable=True)
             return
@@ -301,13 +302,13 @@ class Session:
             if call is not None:
                 self._finish(call, payload, error)
         elif call is None:
-            self._calls.withdrawn(request_id)
-        elif call.expired:  # else it answers the cancel of a call that this one resumes
+            self._calls.cancel_confirmed(request_id)
+        elif call.expired:  # otherwise this answers the cancel of the earlier call that was resumed
             error.args = (str(error).replace("timed out", f"timed out after {call.timeout:g} s", 1),)
-            self._finish(call, None, error, resumable=call.operation.stands or call.resumed)
+            self._finish(call, None, error, resumable=call.operation.survives_timeout or call.resumed)
 
     def _finish(self, call: Call, payload: Any, error: Error | None, *, resumable: bool = False) -> None:
-        self._calls.retire(call, resumable=resumable)
+        self._calls.remove(call, resumable=resumable)
         call.finish(payload, error)
 
     # Events
@@ -328,7 +329,7 @@ class Session:
         elif kind == "waiting":
             self.generation_state(payload[0]).set_waiting(payload[1])
         elif kind == "holdup" and payload[0] in self._calls.in_flight:
-            self._tell_holdup(payload[1])
+            self._report_wait(payload[1])
         elif kind == "ended":
             self._on_ended(payload[0], error_from_wire(payload[1]))
 
@@ -344,14 +345,14 @@ class Session:
                 self._transmit(call, now)
 
     def _set_standby(self, standby: bool, now: float) -> None:
-        """A spare's join has no deadline while a generation is live, and a fresh one when that is over or unknown."""
+        """A spare's join has no deadline while a generation is live. It gets a new one when that is no longer known."""
         for call in self._calls.in_flight.values():
-            if call.operation.resumes == "join" and not call.expired:
+            if call.operation.resume_key == "join" and not call.expired:
                 call.deadline = math.inf if standby else min(call.deadline, now + call.timeout)
                 self.wake_at = min(self.wake_at, call.deadline)
 
-    def _on_ended(self, generation: int, ending: Error) -> None:
-        self.generation_state(generation).end(ending, failed=isinstance(ending, GroupFailed))
+    def _on_ended(self, generation: int, error: Error) -> None:
+        self.generation_state(generation).end(error, failed=isinstance(error, GroupFailed))
         self._calls.forget_generation(generation)
         for number in sorted(self._generations)[: -_GENERATIONS_REMEMBERED - 1]:
             del self._generations[number]

@@ -1,4 +1,4 @@
-"""The operations of the `rdzv` command, for a session that is no member."""
+"""The operations of the `rdzv` command, whose session does not join the job."""
 
 from __future__ import annotations
 

@@ -60,7 +60,7 @@ class StoreOperations:
 
     def queue_pop(self, key: str) -> Operation[bytes]:
         operation = self._build("queue_pop", bytes, as_text(key))
-        operation.resumes = ("queue_pop", self._generation, key)  # so a cancelled pop loses no item
+        operation.resume_key = ("queue_pop", self._generation, key)  # so a cancelled pop loses no item
         return operation
 
     def queue_len(self, key: str) -> Operation[int]:

@@ -8,8 +8,6 @@ from random import Random
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from rdzv import host
-
 
 class Machine(asyncio.BaseEventLoop):
     def __init__(self, world, name):
@@ -84,7 +82,7 @@ class World:
             stack.enter_context(patch.object(time, "time", lambda: 1.8e9 + self.now))
             stack.enter_context(patch("os.urandom", self.random.randbytes))
             stack.enter_context(patch("rdzv.session.join_config.free_port", lambda other_than: other_than + 1))
-            stack.enter_context(patch.object(host, "open_links", set()))
+            stack.enter_context(patch("rdzv.aio.link.open_links", set()))
             stack.callback(self._end)
             yield
 

@@ -13,8 +13,9 @@ from numpy.typing import ArrayLike, NDArray
 
 import rdzv
 from rdzv.handoff.checks import check_group, check_rank
-from rdzv.handoff.lifetime import LibraryThread, time_limit
-from rdzv.handoff.oneccl import library
+from rdzv.handoff.library_thread import LibraryThread
+from rdzv.handoff.lifetime import time_limit
+from rdzv.handoff.oneccl.library import UniqueId, call_library, load_library
 from rdzv.session.arguments import Duration, integer
 
 # NumPy's names, and oneCCL's numbers. NumPy gets bfloat16 from the package ml_dtypes.
@@ -43,12 +44,12 @@ def communicator(group: rdzv.Group, *, timeout: Duration | None = None) -> Itera
     if _started and _started[0] is not group:
         raise RuntimeError("oneCCL serves only one generation in a process: to go on after a failure, use rdzv run")
     _configure(group)
-    library.load()
+    load_library()
     with closing(LibraryThread(group, "oneCCL")) as thread:
-        made = library.UniqueId()
+        made = UniqueId()
         if group.rank == 0:
-            thread.call("start", lambda: library.call("GetUniqueId", byref(made)), limit)
-        shared = library.UniqueId.from_buffer_copy(group.broadcast(bytes(made), timeout=limit))
+            thread.call("start", lambda: call_library("GetUniqueId", byref(made)), limit)
+        shared = UniqueId.from_buffer_copy(group.broadcast(bytes(made), timeout=limit))
         _started.append(group)
         started = Communicator(thread, limit, shared, group)
         try:
@@ -78,7 +79,7 @@ class Communicator:
     A call raises `GroupFailed` when the group fails, or `Timeout`. After either, the communicator is of no more use.
     """
 
-    def __init__(self, thread: LibraryThread, timeout: float, shared: library.UniqueId, group: rdzv.Group) -> None:
+    def __init__(self, thread: LibraryThread, timeout: float, shared: UniqueId, group: rdzv.Group) -> None:
         self._thread = thread
         self._timeout = timeout
         self._group = group
@@ -120,4 +121,4 @@ class Communicator:
 
     def _call(self, name: str, timeout: Duration | None, *arguments: object) -> None:
         limit = self._timeout if timeout is None else time_limit(self._group, timeout)
-        self._thread.call(name, lambda: library.call(name, *arguments), limit)
+        self._thread.call(name, lambda: call_library(name, *arguments), limit)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rdzv.handoff.checks import not_installed
 
-# Each needs some of those before it.
+# In load order: each depends on some of the earlier ones.
 _FILES = ("libfabric.so.1", "libccl.so.2", "libccl.so.1", "libccl_legacy_cpu.so")
 _API = "libccl.so.2"
 
@@ -33,7 +33,7 @@ _ARGUMENTS = {
 
 
 @cache
-def load() -> ctypes.CDLL:
+def load_library() -> ctypes.CDLL:
     folder = Path(sys.prefix, "lib")
     try:
         if (folder / _API).exists():
@@ -49,7 +49,7 @@ def load() -> ctypes.CDLL:
     return library
 
 
-def call(name: str, *arguments: object) -> None:
-    library = load()
+def call_library(name: str, *arguments: object) -> None:
+    library = load_library()
     if code := getattr(library, f"oneccl{name}")(*arguments):
         raise RuntimeError(f"oneccl{name} failed: {library.onecclGetErrorString(code).decode(errors='replace')}")

@@ -1,8 +1,8 @@
 """One connection of a stock TCPStore client, to a relay.
 
 It turns the client's requests into commands for the core, and writes what comes back. The protocol has no error
-reply, so any error closes the connection. Replies have no ids either, so one is awaited at a time; only waits, whose
-replies may be overtaken, and writes, which have none, run ahead.
+reply, so any error closes the connection. Replies have no ids either, so commands run one at a time. The exceptions
+are writes, which have no reply, and waits, whose replies may come out of order.
 """
 
 from __future__ import annotations
@@ -87,7 +87,7 @@ class RelayConnection(asyncio.Protocol):
         self._writable = True
         asyncio.get_running_loop().call_soon(self._serve)
 
-    def _answered(self, call: Call) -> None:
+    def _on_reply(self, call: Call) -> None:
         if call is self._awaited:
             self._awaited = None
         elif call in self._waits:
@@ -95,7 +95,7 @@ class RelayConnection(asyncio.Protocol):
         elif self._writes.pop(call, None) is None:
             return  # a wait that was cancelled
         if call.error is not None:
-            self._refuse(call.error)
+            self._fail(call.error)
         else:
             self._write(call.payload)
             self._serve()
@@ -121,15 +121,15 @@ class RelayConnection(asyncio.Protocol):
             while self._may_serve():
                 command = self._reader.next_command()
                 if command is None:
-                    self._on_input_used_up()
+                    self._on_input_consumed()
                     return
                 self._handle(self._rewrite(command))
         except Error as error:
-            self._refuse(error)
+            self._fail(error)
         if self._unread_bytes > _UNREAD_BYTES_MAX and not self.transport.is_closing():
             self.transport.pause_reading()
 
-    def _on_input_used_up(self) -> None:
+    def _on_input_consumed(self) -> None:
         if self._unread_bytes > _UNREAD_BYTES_MAX and not self.transport.is_closing():
             self.transport.resume_reading()
         self._unread_bytes = 0
@@ -146,17 +146,16 @@ class RelayConnection(asyncio.Protocol):
             self._handle(command._replace(name="count"))
             self._handle(command._replace(name="await_count"))
         elif command.name in _WRITES:
-            self._writes[self._relay.forward(command, self._answered)] = sum(map(len, command.keys)) + sum(
-                map(len, command.values)
-            )
+            size = sum(map(len, command.keys)) + sum(map(len, command.values))
+            self._writes[self._relay.forward(command, self._on_reply)] = size
         elif command.name in WAITS:
             if len(self._waits) == WAITS_MAX:
                 raise LimitError(f"a TCPStore connection may have at most {WAITS_MAX} waits at once")
-            self._waits.add(self._relay.forward(command, self._answered))
+            self._waits.add(self._relay.forward(command, self._on_reply))
         elif not self._waits and (reply := self._relay.local_reply(command)) is not None:
             self._write(reply)
         else:
-            self._awaited = self._relay.forward(command, self._answered)
+            self._awaited = self._relay.forward(command, self._on_reply)
 
     def _cancel_waits(self) -> None:
         waits, self._waits = self._waits, set()
@@ -167,6 +166,6 @@ class RelayConnection(asyncio.Protocol):
         if data and not self.transport.is_closing():
             self.transport.write(data)
 
-    def _refuse(self, error: Error) -> None:
+    def _fail(self, error: Error) -> None:
         self._relay.report(error)
         self.close()

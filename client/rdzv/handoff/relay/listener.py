@@ -29,7 +29,7 @@ class RelayListener:
         self._warn = warn
         self._tunnel = tunnel
         self._loop = asyncio.get_running_loop()
-        self._watch: Call | None = None  # waits at the server for the polled key, which is absent until then
+        self._watch: Call | None = None  # waits at the server for the polled key; while it waits, the key is absent
         self._polled_key_touched = 0
         self._generation_ended = False
 
@@ -38,7 +38,7 @@ class RelayListener:
         self._server = await self._loop.create_server(partial(RelayConnection, self), sock=listener, backlog=backlog)
 
     def new_rewriter(self) -> Callable[[Command], Command]:
-        """For the commands of one connection."""
+        """Returns the function through which one connection's commands pass. A subclass may rewrite their keys."""
         return lambda command: command
 
     def add_connection(self, connection: RelayConnection) -> None:
@@ -51,10 +51,11 @@ class RelayListener:
             self.idle.set()
 
     def report(self, error: Error) -> None:
-        """Why a connection is closed, which the protocol cannot tell its client."""
+        """Log why a connection is being closed, since the protocol cannot tell the client."""
         self._warn(f"the relay closed a worker's connection: {error}")
 
     def local_reply(self, command: Command) -> bytes | None:
+        """The reply, if it can be given without asking the server."""
         return NOT_READY if _is_poll(command) and (self._watch is not None or self._generation_ended) else None
 
     def forward(self, command: Command, done: Callable[[Call], object]) -> Call:
@@ -63,12 +64,12 @@ class RelayListener:
         elif _POLLED_KEY in command.keys:  # a worker here must see its own write at once
             self._polled_key_touched += 1
             self._stop_watching()
-        return self._tunnel.start(command, partial(self._soon, done))
+        return self._tunnel.start(command, partial(self._call_in_loop, done))
 
     def abandon(self, call: Call) -> None:
         self._tunnel.abandon(call)
 
-    def _soon(self, done: Callable[[Call], object], call: Call) -> None:
+    def _call_in_loop(self, done: Callable[[Call], object], call: Call) -> None:
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(done, call)
 
@@ -78,7 +79,7 @@ class RelayListener:
             call.payload, call.error = NOT_READY, None
         elif call.payload == NOT_READY and self._watch is None and touched_before == self._polled_key_touched:
             watch = Command("watch", [_POLLED_KEY], [])
-            self._watch = self._tunnel.start(watch, partial(self._soon, self._after_watch))
+            self._watch = self._tunnel.start(watch, partial(self._call_in_loop, self._after_watch))
         done(call)
 
     def _after_watch(self, call: Call) -> None:

@@ -7,7 +7,7 @@ The two exchange lines. The relay first writes its address, and then:
 
     flush           the worker is about to exit, and gets `flushed` once its writes have reached the server
     guard SECONDS   after a failure, ask `running?` again and again, and kill a worker that takes so long to answer
-    running         the answer, which takes the GIL
+    running         the worker's answer, which it can give only if the GIL is free
     unguard         the answer of a worker that has left PyTorch
 """
 
@@ -34,7 +34,7 @@ _NO_BOUNDS = Bounds(*[sys.maxsize] * 4)  # the server applies its own, and names
 _UNWRITTEN_KEY = b"/rdzv-guard"
 _FLUSH_POLL_SECONDS = 0.002
 _ASK_SECONDS = 1.0
-_DRAIN_SECONDS = 2.0  # it holds the worker's stderr open meanwhile
+_DRAIN_SECONDS = 2.0  # short, since the relay holds the worker's stderr open meanwhile
 # Launchers send these to all of a job's processes, and a worker that catches one may still need its store.
 _IGNORED_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -52,8 +52,8 @@ class WorkerRelay(RelayListener):
         while any(connection.is_writing for connection in self.connections):
             await asyncio.sleep(_FLUSH_POLL_SECONDS)
 
-    async def outlast_clients(self) -> None:
-        """The last writes of those that have gone get one more period."""
+    async def wait_for_clients(self) -> None:
+        """Wait until all clients have gone, then up to `_DRAIN_SECONDS` more for their last writes."""
         has_clients = True
         while has_clients and self.connections:
             has_clients = not all(connection.is_draining for connection in self.connections)
@@ -64,8 +64,8 @@ class WorkerRelay(RelayListener):
 async def _guard(
     relay: WorkerRelay, worker: int, grace: float, lines: asyncio.StreamWriter, ran: asyncio.Event
 ) -> None:
-    """Some of NCCL's waits hold the GIL, and then no thread of the worker can end it."""
-    ended: asyncio.Queue[Call] = asyncio.Queue()
+    """After a failure, kill a worker that stops answering. Some of NCCL's waits hold the GIL, so it cannot exit."""
+    ended: asyncio.Queue[Call] = asyncio.Queue()  # nobody writes the key, so the watch ends with the generation
     relay.forward(Command("watch", [_UNWRITTEN_KEY], []), ended.put_nowait)
     cause = (await ended.get()).error
     while isinstance(cause, GroupFailed) and os.getppid() == worker:
@@ -82,7 +82,7 @@ async def _guard(
 
 
 def _open_port() -> tuple[socket.socket, str]:
-    """With the host that a client should name.
+    """Returns the listener, and the host name that a client should use.
 
     PyTorch looks up the name of the address that it connects to, which can take seconds. `::` leads to loopback, and
     is the one address whose name the C library does not ask DNS for.
@@ -119,7 +119,7 @@ async def _serve(
                 case [b"unguard"]:
                     guard.cancel()
     guard.cancel()
-    await relay.outlast_clients()
+    await relay.wait_for_clients()
 
 
 if __name__ == "__main__":

@@ -14,9 +14,9 @@ from rdzv.session.operation import Operation
 
 
 class Tunnel:
-    """Into the store of one generation, over a link of either front end. Commands take effect in order.
+    """Sends commands to one generation's store, over a link of either front end.
 
-    `timeout` does not bound a wait, since the TCPStore client cancels that itself.
+    Commands take effect in order. `timeout` does not bound a wait, since the TCPStore client cancels that itself.
     """
 
     def __init__(self, link: AnyLink, generation: int, timeout: float = math.inf) -> None:

@@ -36,7 +36,7 @@ class Backend:
 
     @property
     def can_abort(self) -> bool:
-        """All have a method `abort`, which by default does nothing. Those with a real one also report their errors."""
+        """Every backend has `abort`, but by default it does nothing. Those that implement it also have `get_error`."""
         return self._state() is not None
 
     @property
@@ -67,7 +67,7 @@ class Backend:
 
 
 def backends_over(is_own_store: Callable[[Any], bool]) -> list[Backend]:
-    """Those of the default process group and of every subgroup, however it was made."""
+    """The backends of every process group on a matching store: the default group and all its subgroups."""
     stores = list(dist.distributed_c10d._world.pg_map.items())
     return [backend for each, (_, store) in stores if is_own_store(store) for backend in _backends_of(each)]
 
@@ -79,8 +79,8 @@ def _backends_of(process_group: Any) -> list[Backend]:
     return list({backend.key: backend for backend in found}.values())
 
 
-def list_default_groups_ranks() -> None:
-    """Some releases work these out only for a process's first backend, and crash when a later one is split."""
+def set_default_group_ranks() -> None:
+    """Some releases set the ranks only for a process's first backend, and crash when a later one is split."""
     if world := dist.group.WORLD:
         for backend in _backends_of(world):
             backend.set_global_ranks(list(range(world.size())))
@@ -93,12 +93,12 @@ def destroy_process_groups() -> None:
 
 
 def reset_group_count() -> None:
-    """Keys hold a count of the process groups. A start that failed leaves it raised, unlike a newcomer's."""
+    """Store keys contain the count of process groups. A failed start raises it, and it must match a newcomer's."""
     if not dist.is_initialized():
         dist.distributed_c10d._world.group_count = 0
 
 
-def count_default_group() -> None:
-    """After a start in the middle of which the count was reset."""
+def restore_group_count() -> None:
+    """Count the default group again, since `rdzv://` resets the count in the middle of a start."""
     if dist.is_initialized() and not dist.distributed_c10d._world.group_count:
         dist.distributed_c10d._world.group_count = 1

@@ -13,7 +13,7 @@ from rdzv.handoff.checks import device_index, was_given_one_gpu
 _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _PROCESS_IS_KEPT = ("0", "2")  # with 1, and with the default of 3, PyTorch ends the process at NCCL's first error
 
-_own_variables: dict[str, str] = {}  # those that were set here, and not by the user or a launcher
+_own_variables: dict[str, str] = {}  # the environment variables that were set here, not by the user or a launcher
 
 
 def uses_nccl(backend: str | None, device: torch.device | int | None = None) -> bool:
@@ -26,7 +26,7 @@ def uses_nccl(backend: str | None, device: torch.device | int | None = None) -> 
 
 
 def ignores_current_device(backend: str | None) -> bool:
-    """The newer backends do, and must get a `device_id`. The older one would then connect its subgroups differently."""
+    """Newer NCCL backends need a `device_id`. The older one must not get it: it changes how subgroups connect."""
     name = (backend or "nccl").lower()
     if "nccl2" in name or "nccl-lazy" in name:
         return True
@@ -35,8 +35,8 @@ def ignores_current_device(backend: str | None) -> bool:
     return "nccl-legacy" not in name and (is_chosen or torch.__version__ >= "2.16")
 
 
-def take_gpu(group: rdzv.Group, chosen: torch.device | int | None) -> torch.device:
-    """Make it the current device. Otherwise every rank would use GPU 0."""
+def select_gpu(group: rdzv.Group, chosen: torch.device | int | None) -> torch.device:
+    """Make this member's GPU the current device. Otherwise every rank would use GPU 0."""
     if not dist.is_nccl_available():
         raise RuntimeError(f"PyTorch {torch.__version__} was built without NCCL: install a CUDA build, or use gloo")
     if isinstance(chosen, torch.device) and chosen.type != "cuda":
@@ -62,14 +62,14 @@ def prepare_to_outlive_nccl() -> None:
     """PyTorch's watchdog can see a death before the server announces it, and must then leave the process alone."""
     if pytorch_keeps_process() is None:
         _set_default(_ERROR_HANDLING, "0")
-    # Up to 2.14, an error makes the watchdog hold up its process group for four times the second of these. After a
-    # dump the monitor sleeps for eight minutes, which the end of the process group waits for.
+    # Up to 2.14, the watchdog blocks its process group after an error for four times the wait that is set below. After
+    # a dump, the monitor sleeps for eight minutes, and destroying the process group waits for that.
     _set_default("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
     _set_default("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "250")
 
 
 def unset_own_variables() -> None:
-    """So that they are not taken for the user's choice."""
+    """Unset the variables that were set here, so that the next hand-off does not take them for the user's."""
     while _own_variables:
         name, value = _own_variables.popitem()
         if os.environ.get(name) == value:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
 import rdzv
-from rdzv.handoff.torch.backends import count_default_group, reset_group_count
+from rdzv.handoff.torch.backends import reset_group_count, restore_group_count
 from rdzv.handoff.torch.gpu import publish_local_rank, uses_nccl
 from rdzv.handoff.torch.hand_off import HandOff, end_last_start
 from rdzv.session.arguments import parse_seconds
@@ -32,19 +32,21 @@ _OPTIONS: dict[str, Callable[[str], object]] = {
 }
 
 
-class _Joined(NamedTuple):
+class _Membership(NamedTuple):
     group: rdzv.Group
     options: dict[str, Any]
     failures: list[rdzv.Error]
 
 
-_joined: dict[tuple[int, str | None, str | None], _Joined] = {}  # by pid, endpoint and job
+_memberships: dict[tuple[int, str | None, str | None], _Membership] = {}  # by pid, endpoint and job
 
 
-def meet(url: str, timeout: timedelta = timedelta(minutes=30), **_: object) -> Iterator[tuple[Any, int, int]]:
+def rendezvous_handler(
+    url: str, timeout: timedelta = timedelta(minutes=30), **_: object
+) -> Iterator[tuple[Any, int, int]]:
     """PyTorch takes one item, and drops this generator when its `init_process_group` returns.
 
-    If that raises, the traceback keeps the generator, so nothing that the next start needs may wait for its end.
+    If that raises, the traceback keeps the generator alive. So the next start must not depend on its `finally` block.
     """
     reset_group_count()  # PyTorch has already named this group
     end_last_start()
@@ -58,13 +60,13 @@ def meet(url: str, timeout: timedelta = timedelta(minutes=30), **_: object) -> I
     try:
         yield hand_off.source.store, group.rank, group.size
     finally:
-        count_default_group()
+        restore_group_count()
         hand_off.after_start()
 
 
 def _current_group(endpoint: str | None, job: str | None, options: dict[str, Any], timeout: timedelta) -> rdzv.Group:
     key = (os.getpid(), endpoint, job)
-    last = _joined.get(key)
+    last = _memberships.get(key)
     if last is not None and last.options == options and not last.failures:
         group = last.group
     else:
@@ -76,10 +78,10 @@ def _current_group(endpoint: str | None, job: str | None, options: dict[str, Any
                     last.group.close(timeout=timeout)
                 last.group.leave()
             group = _join(job, endpoint=endpoint, timeout=timeout, **options)
-        _joined[key] = _Joined(group, options, [])
-        group.on_failure(_joined[key].failures.append)
+        _memberships[key] = _Membership(group, options, [])
+        group.on_failure(_memberships[key].failures.append)
         # A forked child of multiprocessing runs no atexit function, but it runs these.
-        multiprocessing.util.Finalize(None, _finish, exitpriority=0)
+        multiprocessing.util.Finalize(None, _close_groups, exitpriority=0)
     return group
 
 
@@ -94,14 +96,14 @@ def _join(job: str | None, **options: Any) -> rdzv.Group:
 
 
 @atexit.register
-def _finish() -> None:
-    """A normal end is an arrival in the exit barrier, which stands though this process does not wait there."""
-    # multiprocessing calls this while a child's exception is still on its way out.
+def _close_groups() -> None:
+    """On a normal exit, arrive in the exit barrier without waiting there. Otherwise report the exception."""
+    # multiprocessing calls this while a child's exception is still propagating.
     exception = sys.exc_info()[1] or getattr(sys, "last_value", None)
     if isinstance(exception, SystemExit) and not is_normal_exit(exception):
         exception = exception.__context__ or exception  # PyTorch's spawn catches the real one, and exits
-    for key in [key for key in _joined if key[0] == os.getpid()]:
-        group = _joined.pop(key).group
+    for key in [key for key in _memberships if key[0] == os.getpid()]:
+        group = _memberships.pop(key).group
         if exception is None or is_normal_exit(exception):
             with suppress(rdzv.Error):
                 group.close(wait=False)

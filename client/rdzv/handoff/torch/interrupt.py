@@ -17,14 +17,13 @@ import torch.distributed as dist
 
 import rdzv
 from rdzv.handoff.lifetime import GPU_FAILURE_GRACE, end_process, on_group_failed, say
-from rdzv.handoff.stuck import LOOK_SECONDS, StuckThreads, module_of
-from rdzv.handoff.torch import backends
+from rdzv.handoff.stuck import STUCK_POLL_SECONDS, StuckThreads, module_of
 from rdzv.handoff.torch.backends import Backend, backends_over
 from rdzv.session.causes import CAUSE_SECONDS
 from rdzv.threads import run_in_thread
 
 _ERROR_POLL_SECONDS = 1.0
-_GLOO_TURN_SECONDS = 0.1
+_GLOO_YIELD_SECONDS = 0.1
 # Where Python code enters a call that may connect to its peers, or wait for them.
 _COMMUNICATING_MODULES = {
     "torch._ops",
@@ -32,26 +31,26 @@ _COMMUNICATING_MODULES = {
     "torch.distributed.distributed_c10d",
     "torch.distributed.utils",
     "torch.nn.parallel.distributed",
-    backends.__name__,
+    Backend.__module__,
 }
 
 _inside_pytorch = threading.Lock()
 
 
 def keep_threads_out_of_pytorch() -> None:
-    """For the exit. A thread that is in PyTorch's C++ and wants the GIL once Python is finalizing aborts the process.
+    """Call at exit. The process aborts if a thread in PyTorch's C++ asks for the GIL while Python is finalizing.
 
-    Ours can be waited for. gloo's own, which free a collective's tensors just after it ends, can only be given a turn.
+    A lock keeps our threads out. gloo's threads free a collective's tensors just after it ends, so they get a moment.
     """
     _inside_pytorch.acquire(timeout=1)
-    time.sleep(_GLOO_TURN_SECONDS)
+    time.sleep(_GLOO_YIELD_SECONDS)
 
 
 class Interrupter:
-    """For the process groups over one store. Make it first, since a peer can be lost while they connect.
+    """Interrupts the process groups of one store. Create it before them, since a peer can die while they connect.
 
-    An aborted collective leaves undefined data and raises nothing. So it `aborts` only for a program that expects
-    that. A `grace` of None ends no process that has only gloo, whose own timeout frees it.
+    An aborted collective leaves undefined data and raises nothing, so `aborts` is only for a program that expects that.
+    With a `grace` of None, a process that uses only gloo is never ended, because gloo's own timeout frees it.
     """
 
     def __init__(
@@ -70,7 +69,7 @@ class Interrupter:
         self._aborts = aborts
         self._grace = grace
         self._owner = threading.get_ident()
-        self.is_starting = True  # no backend can be found before PyTorch's `init_process_group` returns
+        self._is_starting = True
         self._gpus = {gpu} if gpu else set()
         self._first_cause = threading.Lock()
         self._cause: str | None = None
@@ -86,11 +85,15 @@ class Interrupter:
             return None if self.has_only_gloo else GPU_FAILURE_GRACE
         return None if self._grace == math.inf else self._grace
 
+    def start_ended(self) -> None:
+        """PyTorch's `init_process_group` has returned or raised. Until then, its backends cannot be found."""
+        self._is_starting = False
+
     def may_end_process(self) -> bool:
-        return self.limit is not None and (self.is_starting or dist.is_initialized())
+        return self.limit is not None and (self._is_starting or dist.is_initialized())
 
     def inspect_backends(self) -> bool:
-        """Warns of what cannot be interrupted. Returns whether there are any."""
+        """Warn of each backend that cannot be interrupted. Returns whether there is any backend at all."""
         if found := self._backends():
             self.has_only_gloo = all(backend.is_gloo for backend in found)
         for backend in found:
@@ -106,19 +109,19 @@ class Interrupter:
         return bool(found)
 
     def watch_for_errors(self) -> None:
-        """Makes a timeout fail the group, where PyTorch was told not to act on one."""
+        """Fail the group when a collective times out, for when PyTorch is configured to do nothing then."""
         run_in_thread("rdzv-torch-errors", self._watch_for_errors)
 
     def fail(self, cause: str) -> None:
-        """Returns when the process groups are gone."""
+        """Interrupt the backends, and watch for stuck threads until the process groups are destroyed."""
         if not self._first_cause.acquire(blocking=False):
             return
         self._cause = cause
-        stuck = StuckThreads(self._is_suspect)
+        stuck = StuckThreads(self._may_be_stuck)
         has_reported = False
         while True:
             with _inside_pytorch:
-                is_starting = self.is_starting
+                is_starting = self._is_starting
                 if not (self._interrupt(cause, self._aborts) or is_starting or self._is_aborting()):
                     return
                 seconds, function = stuck.longest()
@@ -128,12 +131,12 @@ class Interrupter:
             elif limit is None and seconds >= GPU_FAILURE_GRACE and not has_reported:
                 has_reported = True
                 say(f"this process is stuck in {function}(), perhaps until PyTorch's timeout: {cause}")
-            time.sleep(LOOK_SECONDS)
+            time.sleep(STUCK_POLL_SECONDS)
 
     def finish(self) -> None:
-        """Before the process groups are destroyed, which would wait for a lost peer's collectives."""
-        ending = self._group._state.ended
-        if cause := self._cause or (isinstance(ending, rdzv.GroupFailed) and str(ending)):
+        """Call before destroying the process groups, which would otherwise wait for a lost peer's collectives."""
+        ended = self._group._state.ended
+        if cause := self._cause or (isinstance(ended, rdzv.GroupFailed) and str(ended)):
             with _inside_pytorch:
                 self._interrupt(cause, True)
         self.wait_for_aborts(math.inf)
@@ -147,7 +150,7 @@ class Interrupter:
         return not all(done.is_set() for done in self._aborts_done)
 
     def _interrupt(self, cause: str, aborts: bool) -> bool:
-        """Whether there are backends. Each is interrupted once."""
+        """Interrupt each backend once. Returns whether there is any."""
         found = self._backends()
         for backend in found:
             if backend.key in self._interrupted:
@@ -162,7 +165,7 @@ class Interrupter:
                 if not (aborts and backend.can_abort):
                     continue
                 self._aborts_done.append(done := threading.Event())
-                run_in_thread("rdzv-torch-abort", partial(_abort, [backend], done))  # each may wait for the others
+                run_in_thread("rdzv-torch-abort", partial(_abort, [backend], done))  # one abort may wait for another
             self._interrupted.add(backend.key)
         return bool(found)
 
@@ -174,8 +177,8 @@ class Interrupter:
             else:
                 say(f"collectives of {backend.name} may never finish: {cause}")
 
-    def _is_suspect(self, thread: int, frame: FrameType) -> bool:
-        """A collective on a GPU returns at once, and the wait for it can come at any later line."""
+    def _may_be_stuck(self, thread: int, frame: FrameType) -> bool:
+        """A GPU collective returns at once, so while the GPU is busy the program may be waiting at any line."""
         return module_of(frame) in _COMMUNICATING_MODULES or (thread == self._owner and any(map(_is_busy, self._gpus)))
 
     def _watch_for_errors(self) -> None:
@@ -193,14 +196,14 @@ class Interrupter:
         group = self._group
         with suppress(rdzv.Error):
             group.abort(reason, timeout=CAUSE_SECONDS)
-        # Should the server be away, no later barrier of this generation may vouch for what the abort leaves.
+        # Also fail it locally, in case the server is away. A later barrier must not pass on undefined results.
         failure = rdzv.GroupFailed(reason, group.rank, group.name, kind="aborted", generation=group.generation)
         group._state.end(failure, failed=True)
-        self.fail(str(ending) if isinstance(ending := group._state.ended, rdzv.GroupFailed) else reason)
+        self.fail(str(ended) if isinstance(ended := group._state.ended, rdzv.GroupFailed) else reason)
 
 
 def _abort(backend: list[Backend], done: threading.Event) -> None:
-    """The list lets go of the backend before `done`, since its end is a call into PyTorch too."""
+    """The backend comes in a list so that it is released before `done`: its destructor calls PyTorch too."""
     try:
         backend.pop().abort()
     finally:

@@ -3,10 +3,6 @@
 from __future__ import annotations
 
 import sys
-import time
-from collections.abc import Callable
-from concurrent.futures import Future, wait
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,18 +10,14 @@ import torch.distributed as dist
 
 import rdzv
 from rdzv.handoff.checks import check_group, check_rank
-from rdzv.handoff.lifetime import WAIT_SLICE_SECONDS, settle
 from rdzv.handoff.torch.backends import destroy_process_groups
-from rdzv.handoff.torch.gpu import ignores_current_device, take_gpu, uses_nccl
+from rdzv.handoff.torch.gpu import ignores_current_device, select_gpu, uses_nccl
 from rdzv.handoff.torch.hand_off import HandOff, finish_last_hand_off
 from rdzv.handoff.torch.store import as_timedelta
 from rdzv.session.arguments import Duration, seconds
 from rdzv.session.causes import CAUSE_SECONDS
-from rdzv.threads import run_in_thread
 
-_TIMEOUT_SLACK_SECONDS = 1.0  # PyTorch's own timeout should come first, as it names the missing key
-
-_excepthooks: dict[object, Any] = {}  # PyTorch's hook, and the one it wraps
+_excepthooks: dict[object, Any] = {}  # from each hook that PyTorch installed to the one that it wraps
 
 
 def init_process_group(
@@ -47,25 +39,22 @@ def init_process_group(
     grace = None if failure_grace is None else seconds("failure_grace", failure_grace)
     limit = as_timedelta(group.timeout if timeout is None else timeout)
     nccl = uses_nccl(backend, options.get("device_id"))
-    gpu = take_gpu(group, options.get("device_id")) if nccl else None
+    gpu = select_gpu(group, options.get("device_id")) if nccl else None
     if nccl and (options.get("device_id") is not None or ignores_current_device(backend)):
         options["device_id"] = gpu
     _forget_last_process_group()
     hand_off = HandOff(group, limit, nccl=nccl, may_rejoin=True, grace=grace, gpu=gpu)
-    place: dict[str, Any] = {"store": hand_off.source.store, "rank": group.rank, "world_size": group.size}
+    identity: dict[str, Any] = {"store": hand_off.source.store, "rank": group.rank, "world_size": group.size}
 
     def start() -> None:
-        try:
-            if gpu is not None:
-                torch.cuda.set_device(gpu)  # each thread has its own
-                group.barrier("nccl-init", timeout=limit)  # a wait inside NCCL could not be ended
-            dist.init_process_group(backend, timeout=None if timeout is None else limit, **place, **options)
-        finally:
-            hand_off.interrupter.is_starting = False
+        if gpu is not None:
+            torch.cuda.set_device(gpu)  # the current device is set per thread
+            group.barrier("nccl-init", timeout=limit)  # wait for the peers here, since a wait in NCCL cannot be ended
+        dist.init_process_group(backend, timeout=None if timeout is None else limit, **identity, **options)
 
     excepthook = sys.excepthook
     try:
-        _start_within(limit.total_seconds(), start, hand_off)
+        hand_off.run_start(start, limit.total_seconds())
     except RuntimeError as error:  # the store's protocol cannot carry a cause
         _raise_cause(group, error)
         raise
@@ -74,30 +63,8 @@ def init_process_group(
     hand_off.after_start()
 
 
-def _start_within(limit: float, start: Callable[[], None], hand_off: HandOff) -> None:
-    """On another thread, since PyTorch heeds no Ctrl-C while it waits, and NCCL no timeout while it connects."""
-    outcome: Future[None] = Future()
-    run_in_thread("rdzv-torch-start", partial(settle, outcome, start))
-    give_up_at = time.monotonic() + limit + _TIMEOUT_SLACK_SECONDS
-    try:
-        while not outcome.done() and time.monotonic() < give_up_at:
-            wait([outcome], WAIT_SLICE_SECONDS)
-    except BaseException:
-        hand_off.source.cut_off()
-        wait([outcome], WAIT_SLICE_SECONDS)
-        raise
-    if outcome.done():
-        return outcome.result()
-    cause = f"timed out after {limit:g} s in PyTorch's init_process_group"
-    hand_off.source.cut_off()
-    run_in_thread("rdzv-torch-timeout", partial(hand_off.interrupter.fail, cause))
-    while not outcome.done():  # left behind, it could yet replace a later process group
-        wait([outcome], WAIT_SLICE_SECONDS)
-    raise dist.DistStoreError(cause) from outcome.exception()
-
-
 def _raise_cause(group: rdzv.Group, error: RuntimeError) -> None:
-    """The relay may have heard of a failure a moment before this member's own session."""
+    """Raise the group's failure, if any. It asks the server, since the relay may have heard before this session."""
     try:
         group.store.check([], timeout=CAUSE_SECONDS)
     except rdzv.Timeout:
@@ -109,5 +76,5 @@ def _raise_cause(group: rdzv.Group, error: RuntimeError) -> None:
 def _forget_last_process_group() -> None:
     finish_last_hand_off()
     destroy_process_groups()
-    # Each start wraps the hook in another "[rank0]:" prefix.
+    # Each start wraps the hook to add a "[rank0]:" prefix. Unwrap it, or the prefixes would pile up.
     sys.excepthook = _excepthooks.pop(sys.excepthook, sys.excepthook)

@@ -19,14 +19,14 @@ from torch._C._distributed_c10d import PrefixStore, TCPStore
 import rdzv
 from rdzv.handoff.helper_process import start_helper
 from rdzv.handoff.torch.store import TorchStore
-from rdzv.host import CLOSE_WAIT_SECONDS
+from rdzv.process_hooks import CLOSE_WAIT_SECONDS
 from rdzv.threads import run_in_thread
 
-_hand_offs: WeakKeyDictionary[rdzv.Group, Iterator[int]] = WeakKeyDictionary()
+_hand_off_counters: WeakKeyDictionary[rdzv.Group, Iterator[int]] = WeakKeyDictionary()
 
 
 def open_source(group: rdzv.Group, timeout: timedelta, *, warn: bool) -> RelaySource | PythonSource:
-    prefix = f"torch/{next(_hand_offs.setdefault(group, count()))}/"
+    prefix = f"torch/{next(_hand_off_counters.setdefault(group, count()))}/"
     if "relay_session" not in group._session.features:
         problem = "the server lacks the feature relay_session"
     elif getattr(sys, "frozen", False) or not sys.executable:
@@ -57,7 +57,7 @@ class RelaySource:
     def guard(self, grace: float, is_wanted: Callable[[], bool]) -> None:
         """Has the relay end this process if, after a failure, no Python runs here for `grace` seconds."""
         self._is_guarded = is_wanted
-        self._tell(f"guard {grace}")
+        self._send(f"guard {grace}")
 
     def owns(self, store: Any) -> bool:
         """By address, since a group that is split from another gets a clone of its store."""
@@ -65,8 +65,8 @@ class RelaySource:
         return isinstance(root, TCPStore) and (root.host, root.port) == (self._host, self._port)
 
     def flush(self) -> None:
-        """Waits a moment for writes, which the client does not. The relay may die with this process's container."""
-        self._tell("flush")
+        """Wait briefly for pending writes. PyTorch's client does not, and the relay may die with this container."""
+        self._send("flush")
         self._flushed.wait(CLOSE_WAIT_SECONDS)
 
     def release(self) -> None:
@@ -80,7 +80,7 @@ class RelaySource:
         self._process.kill()
         self._process.wait()
 
-    def _tell(self, line: str) -> None:
+    def _send(self, line: str) -> None:
         with suppress(OSError):  # it has been cut off or released
             self._control.sendall(f"{line}\n".encode())
 
@@ -90,12 +90,12 @@ class RelaySource:
                 if line == "flushed\n":
                     self._flushed.set()
                 else:
-                    self._tell("running" if self._is_guarded() else "unguard")
+                    self._send("running" if self._is_guarded() else "unguard")
         self._flushed.set()
 
 
 class PythonSource:
-    """Where no relay can be had. On an older server, only a member's own session may use the generation's store."""
+    """The fallback without a relay, as on an older server, which lets only members use a generation's store."""
 
     def __init__(self, group: rdzv.Group, prefix: str, timeout: timedelta) -> None:
         self.store = TorchStore(group.store, prefix)
@@ -106,16 +106,16 @@ class PythonSource:
         return isinstance(root, TorchStore) and (root._store, root._prefix) == (self.store._store, self.store._prefix)
 
     def guard(self, grace: float, is_wanted: Callable[[], bool]) -> None:
-        """Only another process could."""
+        """Does nothing: it would take another process to end one that holds the GIL."""
 
     def flush(self) -> None:
-        """Each write has waited for its reply."""
+        """Does nothing: each write has waited for its reply."""
 
     def release(self) -> None:
-        """It holds nothing but the member's session."""
+        """Does nothing: the store uses the member's own session."""
 
     def cut_off(self) -> None:
-        """A wait ends with its timeout, or with the session."""
+        """Does nothing: a wait ends with its timeout, or with the session."""
 
 
 def _root_of(store: Any) -> Any:

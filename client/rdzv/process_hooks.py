@@ -1,0 +1,51 @@
+"""What happens to open links when the process forks or exits."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import time
+from contextlib import suppress
+from typing import Protocol
+
+CLOSE_WAIT_SECONDS = 0.5  # the longest that closing a session may hold up a caller, or the exit of the process
+
+
+class OpenLink(Protocol):
+    def detach(self) -> list[int]:
+        """In a forked child: refuse all use from now on, and return the descriptors shared with the parent."""
+
+    def close_at_exit(self, uncaught: BaseException | None) -> None:
+        """Start to close the session, without waiting."""
+
+    def wait_closed(self, seconds: float) -> None: ...
+
+
+open_links: set[OpenLink] = set()
+
+
+def _after_fork_in_child() -> None:
+    if not open_links:
+        return
+    # Each descriptor is replaced, not closed. Its socket object will close that number later, when it may be reused.
+    null = os.open(os.devnull, os.O_RDWR)
+    for link in open_links:
+        for descriptor in link.detach():
+            with suppress(OSError):
+                os.dup2(null, descriptor, inheritable=False)
+    os.close(null)
+    open_links.clear()
+
+
+def _at_exit() -> None:
+    links = list(open_links)
+    for link in links:
+        link.close_at_exit(getattr(sys, "last_value", None))
+    give_up_at = time.monotonic() + CLOSE_WAIT_SECONDS
+    for link in links:
+        link.wait_closed(max(give_up_at - time.monotonic(), 0))
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)
+atexit.register(_at_exit)
