@@ -71,6 +71,7 @@ async def client(request, server):
 def pytest_runtest_makereport(item):
     """CI installs every outside program, so there a skip would hide a test that never runs."""
     report = yield
-    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+    may_skip = item.get_closest_marker("gpu") or item.get_closest_marker("needs_history")
+    if report.skipped and os.environ.get("CI") and not may_skip:
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
     return report

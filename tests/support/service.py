@@ -16,7 +16,7 @@ def is_active(server):
 class Service:
     def __init__(self, processes, *flags, servers=1, **options):
         self._processes, self._flags, self._options = processes, flags, options
-        self.servers = [processes.server(*flags, port=_unassignable_port(), **options) for _ in range(servers)]
+        self.servers = [processes.server(*flags, port=unassignable_port(), **options) for _ in range(servers)]
         self.endpoint = ",".join(server.endpoint for server in self.servers)
         self.active()
 
@@ -42,7 +42,7 @@ class Service:
         wait_until(lambda: not is_active(old))
 
 
-def _unassignable_port():
+def unassignable_port():
     """Below the range from which connections get theirs, so that none takes it while its server is down."""
     while True:
         port = 10_000 + int.from_bytes(os.urandom(2), "big") % 19_000
