@@ -19,7 +19,7 @@ _ANCESTORS_SEARCHED = 8
 
 def rank_and_size() -> tuple[int, int] | None:
     pairs = list(_RANK_AND_SIZE)
-    if _read("SLURM_STEP_ID"):  # a batch script has a rank and a count too, but it is one process
+    if _read("SLURM_STEP_ID"):  # A batch script has a rank and a count too, but it is one process.
         pairs += [("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), ("SLURM_PROCID", "SLURM_NTASKS")]
     for rank, size in pairs:
         if _read(rank) and _read(size):
@@ -57,7 +57,7 @@ def topology() -> list[str]:
     """Slurm's path from the top switch down to this node, without the node."""
     parts = _read("SLURM_TOPOLOGY_ADDR").split(".")
     levels = _read("SLURM_TOPOLOGY_ADDR_PATTERN").lower().split(".")
-    depth = levels.index("node") if "node" in levels else len(parts) - 1  # a node's own name may hold dots
+    depth = levels.index("node") if "node" in levels else len(parts) - 1  # A node's own name may hold dots.
     return [part for part in parts[:depth] if part]
 
 

@@ -1,1 +1,1 @@
-"""What runs on a worker's host: one member that stands for the workers there."""
+"""The agent: one member of a job that stands for the workers of a host or a pod. Start reading at lifecycle.py."""

@@ -1,4 +1,4 @@
-"""How many workers a host has room for."""
+"""Counts a host's devices, for `--nproc-per-node cpu` and `gpu`."""
 
 from __future__ import annotations
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import rdzv.aio
 from rdzv.handoff import open_mpi
 from rendezvous.agent.bridges import relay
 from rendezvous.agent.process import probe
 
-# These describe the agent's own place under an outer agent or MPI launcher. The descriptors that they name are not
-# passed on, and an outer agent's probe file is not for these workers.
+_PASSED_TO_WORKERS = ("endpoint", "token", "host", "address", "ttl", "reconnect_grace")
+# An outer agent or MPI launcher set these for the agent. They name descriptors and files that the workers do not get.
 _OUTER_LAUNCH = re.compile(r"RDZV_PROBE_.*|TORCHELASTIC_SIGNALS_TO_HANDLE|PMI_FD|HYDI_CONTROL_FD")
 # Libraries take a process's rank from these, and several workers must not all claim their agent's.
 _OUTER_RANK = re.compile(
@@ -21,13 +23,15 @@ _OUTER_RANK = re.compile(
 )
 
 
-def shared_variables(slots: int, mpi: bool, joining: dict[str, object]) -> dict[str, str]:
-    """The agent's own, with torchrun's defaults beneath and what a bare `rdzv.join()` needs on top."""
-    return default_variables(slots) | _inherited_variables(slots == 1 and not mpi) | client_variables(joining)
+def shared_variables(join_arguments: dict[str, Any], mpi: bool) -> dict[str, str]:
+    """torchrun's defaults, overridden by the agent's own variables, and then by what a bare `rdzv.join()` needs."""
+    slots = join_arguments["slots"]
+    inherited = _inherited_variables(keeps_rank=slots == 1 and not mpi)
+    return default_variables(slots) | inherited | client_variables(join_arguments, _PASSED_TO_WORKERS)
 
 
 def _inherited_variables(keeps_rank: bool) -> dict[str, str]:
-    """A lone worker may take its agent's place in an outer MPI job."""
+    """A lone worker may take its agent's rank in an outer MPI job."""
     inherited = dict(os.environ)
     if open_mpi.REFUSE_TO_START.items() <= inherited.items():  # They are from an outer `rdzv run --mpi`.
         inherited = {name: value for name, value in inherited.items() if name not in open_mpi.REFUSE_TO_START}
@@ -46,19 +50,19 @@ def probe_variables(file: Path) -> dict[str, str]:
 
 def default_variables(slots: int) -> dict[str, str]:
     defaults = {
-        "GLOO_ENABLE_STORE_V2_API": "1",  # gloo then reads its peers' addresses in batches
+        "GLOO_ENABLE_STORE_V2_API": "1",  # gloo then reads its peers' addresses in batches.
         "PYTHONFAULTHANDLER": "1",  # A crash in native code then prints the Python stack.
         "PYTHONUNBUFFERED": "1",
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
     }
-    if slots > 1:  # else each worker would start a thread for every core
+    if slots > 1:  # Each worker would otherwise start a thread for every core.
         defaults["OMP_NUM_THREADS"] = "1"
     return defaults
 
 
-def client_variables(joining: dict[str, object]) -> dict[str, str]:
-    return {f"RDZV_{name.upper()}": str(value) for name, value in joining.items() if value is not None}
+def client_variables(join_arguments: dict[str, Any], names: Iterable[str]) -> dict[str, str]:
+    return {f"RDZV_{name.upper()}": str(join_arguments[name]) for name in names if name in join_arguments}
 
 
 def worker_variables(group: rdzv.aio.Group, slot: int, relay_port: int | None = None) -> dict[str, str]:

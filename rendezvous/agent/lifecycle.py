@@ -1,154 +1,192 @@
-"""One host's part in a gang: start together, fail together, restart together.
+"""The life cycle of an agent. For each generation: check, join, start, run, diagnose, stop.
 
-The agent never ends its workers before the server has settled why the generation is over. Otherwise their deaths
-would show as failures on the other hosts, and compete with the first cause.
+`rdzv run` (launcher.py) and the sidecar (sidecar/pod.py) differ in what they check and in where their workers run.
 """
 
 from __future__ import annotations
 
 import asyncio
 import signal
-from collections.abc import Awaitable, Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
 
 import rdzv
 import rdzv.aio
-from rdzv.protocol.messages import JobSpec
+from rdzv.agents.join_options import JoinOptions, read_token
 from rendezvous.agent.diagnosis.failures import Failure
-from rendezvous.agent.exit_barrier import wait_for_peers
+from rendezvous.agent.diagnosis.reporting import report_failure
+from rendezvous.agent.exit_barrier import pass_exit_barrier
+from rendezvous.agent.growth import grow_when_due
+from rendezvous.agent.options import AgentOptions
 from rendezvous.agent.process.console import Console
-from rendezvous.agent.watch import Watch
 from rendezvous.core.wording import counted
+from rendezvous.exit_codes import exit_code
 
 _LEAVE_SECONDS = 1.0
 
+# What happens in a generation: a worker here succeeds (None) or fails, or the generation ends with an error.
+Event = Failure | rdzv.Error | None
+OnExit = Callable[[Failure | None], None]
+
 
 class Interrupted(Exception):
-    """The agent was told to stop, and has."""
+    """The agent has stopped because of a signal."""
 
     def __init__(self, number: signal.Signals) -> None:
         super().__init__(f"stopped by {number.name}")
         self.number = number
 
 
-class AnyWorkers(Protocol):
-    """What runs on this host in one generation: the launcher's processes, or the command in a pod."""
+class Workers(Protocol):
+    """An agent's workers in one generation."""
 
     async def start(self) -> None: ...
     async def stop(self, number: signal.Signals) -> None: ...
     def kill(self) -> None: ...
-    def forward(self, number: signal.Signals) -> None: ...
 
 
-class Agent:
-    """`make_workers` gets the group, and what to call as each slot ends: with its failure, or with None."""
+class Agent(ABC):
+    """The constructor checks the options, and raises `ValueError` for a mistake in them."""
 
-    def __init__(
-        self,
-        join: Callable[[], Awaitable[rdzv.aio.Group]],
-        make_workers: Callable[[rdzv.aio.Group, Callable[[Failure | None], None]], AnyWorkers],
-        console: Console,
-        terms: JobSpec,
-        finish_timeout: float,
-        before_rejoining: Callable[[], Awaitable[None]] | None = None,
-    ) -> None:
-        self._join = join
-        self._make_workers = make_workers
-        self._before_rejoining = before_rejoining
-        self._console = console
-        self._terms = terms
-        self._finish_timeout = finish_timeout
-        self._watch: Watch | None = None
+    def __init__(self, options: AgentOptions, join_arguments: dict[str, Any], console: Console) -> None:
+        self.console = console
+        arguments = join_arguments | {"token": read_token(options.token_file), "on_wait": console.say}
+        self.join_options = JoinOptions(arguments, options.store, options.mpi)
+        self._finish_timeout = options.finish_timeout
         self._group: rdzv.aio.Group | None = None
-        self._workers: AnyWorkers | None = None
-        self._interruption: asyncio.Future[signal.Signals] = asyncio.get_running_loop().create_future()
+        self._workers: Workers | None = None
+        self._generations: asyncio.Task[None] | None = None
+        self._stop_signal: signal.Signals | None = None
+
+    async def _run_generations(self) -> None:
+        while True:
+            await self.check()
+            group = self._group = await self.join()
+            events = await self.start(group)
+            trouble = await self.run(group, events)
+            if trouble is None:
+                return
+            await self.diagnose(group, trouble, events)
+            await self.stop()
+
+    @abstractmethod
+    async def check(self) -> None:
+        """Returns when this host is ready to run workers. Until then it must not join."""
+
+    async def join(self) -> rdzv.aio.Group:
+        """Waits until this host is in a generation."""
+        return await (rdzv.aio.join(**self.join_options.arguments) if self._group is None else self._group.rejoin())
+
+    async def start(self, group: rdzv.aio.Group) -> asyncio.Queue[Event]:
+        """Starts the workers. Each generation has its own queue, so a late event cannot reach the next one."""
+        self.console.say(_describe_start(group))
+        events: asyncio.Queue[Event] = asyncio.Queue()
+        group.on_failure(events.put_nowait)
+        self._workers = self.make_workers(group, events.put_nowait)
+        await self._workers.start()
+        return events
+
+    async def run(self, group: rdzv.aio.Group, events: asyncio.Queue[Event]) -> Event:
+        """Returns the first thing that goes wrong, or None once every worker on every host has succeeded."""
+        growth = asyncio.create_task(grow_when_due(group, self.join_options.job_spec))
+        for _ in group.worker_ranks:
+            try:
+                event = await events.get()
+            finally:
+                growth.cancel()  # Once a worker has exited, the job is finishing or will restart anyway.
+            if event is not None:
+                return event
+        await self.stop()  # The workers may have left processes behind.
+        try:
+            await pass_exit_barrier(group, self._finish_timeout, self.console)
+        except rdzv.GroupFailed as failure:
+            return failure
+        return None
+
+    async def diagnose(self, group: rdzv.aio.Group, event: Event, events: asyncio.Queue[Event]) -> None:
+        """Reports this host's failures until the server announces the generation's first cause, and prints that.
+
+        The workers run on meanwhile. If they were stopped first, other hosts would report that as a competing cause.
+        """
+        reports = []
+        try:
+            while not isinstance(event, rdzv.Error):
+                if event is not None:
+                    reports.append(asyncio.create_task(report_failure(group, event)))
+                event = await events.get()
+        finally:
+            for report in reports:
+                report.cancel()
+        if not isinstance(event, rdzv.GroupFailed):
+            raise event
+        is_last = group.restarts == self.join_options.job_spec.max_restarts  # The job's outcome then has the detail.
+        self.console.say(_with_detail(str(event), "" if is_last else event.detail))
+
+    async def stop(self, number: signal.Signals = signal.SIGTERM) -> None:
+        """Returns when all of the workers' processes are gone, so that generations never overlap on a host."""
+        if self._workers is not None:
+            await self._workers.stop(number)
+            self._workers = None
+
+    @abstractmethod
+    def make_workers(self, group: rdzv.aio.Group, on_exit: OnExit) -> Workers:
+        """They call `on_exit` as each one ends: with its failure, or with None."""
+
+    async def serve(self) -> int:
+        """Takes part in the job until it ends, and returns the exit code. Raises `Interrupted` after `interrupt`."""
+        try:
+            await self._run_until_interrupted()
+        except rdzv.Error as error:
+            if isinstance(error, rdzv.JobClosed) and not error.failed:
+                self.console.say("; ".join(filter(None, ["the job has finished without this host", error.reason])))
+                return 0
+            self.console.say(_with_detail(str(error), getattr(error, "detail", "")))
+            return exit_code(error)
+        return 0
 
     def interrupt(self, number: signal.Signals) -> None:
-        """Pass the signal to the workers and leave the job."""
-        if self._watch is not None:
-            self._watch.end()  # whatever now befalls the workers is part of leaving
-        if not self._interruption.done():
-            self._interruption.set_result(number)
+        """Passes the signal to the workers and leaves the job. From now on, their exits are no failures."""
+        if self._generations is not None and self._stop_signal is None:
+            self._stop_signal = number
+            self._generations.cancel()
 
     def kill_workers(self) -> None:
         if self._workers is not None:
             self._workers.kill()
 
-    def forward(self, number: signal.Signals) -> None:
-        if self._workers is not None:
-            self._workers.forward(number)
-
-    async def run(self) -> None:
-        """Returns when the job has succeeded. Else raises `Interrupted`, or an `rdzv.Error` such as `JobClosed`."""
-        serving = asyncio.create_task(self._serve())
-        racing: list[asyncio.Future[Any]] = [serving, self._interruption]
+    async def _run_until_interrupted(self) -> None:
+        self._group = self._stop_signal = None
+        self._generations = asyncio.create_task(self._run_generations())
         try:
-            await asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED)
-            if not self._interruption.done():
-                return serving.result()
-            serving.cancel()
-            await asyncio.gather(serving, return_exceptions=True)
-            await self._give_notice(self._interruption.result())
-            raise Interrupted(self._interruption.result())
+            await asyncio.gather(self._generations, return_exceptions=True)
+            if self._stop_signal is not None:
+                await self._stop_on_signal(self._stop_signal)
+                raise Interrupted(self._stop_signal)
+            self._generations.result()
         finally:
-            await self._stop_workers()
+            await self.stop()
             if self._group is not None:
                 await self._group.leave()
 
-    async def _serve(self) -> None:
-        try:
-            self._group = await self._join()
-            while not await self._run_generation(self._group):
-                if self._before_rejoining is not None:
-                    await self._before_rejoining()
-                self._group = await self._group.rejoin()
-        except rdzv.JobClosed as closed:
-            if closed.failed:
-                raise
-            self._console.say("; ".join(filter(None, ["the job has finished without this host", closed.reason])))
-
-    async def _run_generation(self, group: rdzv.aio.Group) -> bool:
-        """Returns whether every worker on every host succeeded."""
-        self._console.say(_describe_start(group))
-        watch = self._watch = Watch(group, self._terms)
-        self._workers = self._make_workers(group, watch.worker_exited)
-        try:
-            await self._workers.start()
-            await watch.outcome
-            await self._stop_workers()  # whatever they have left running
-            await wait_for_peers(group, self._finish_timeout, self._console)
-        except rdzv.GroupFailed as failure:
-            is_last = group.restarts == self._terms.max_restarts  # then the job's outcome will bring the detail
-            self._console.say(with_detail(str(failure), "" if is_last else failure.detail))
-            await self._stop_workers()
-            return False
-        finally:
-            watch.end()
-        return True
-
-    async def _give_notice(self, number: signal.Signals) -> None:
-        """The seat is kept until the workers have gone, so the next generation does not overlap them."""
+    async def _stop_on_signal(self, number: signal.Signals) -> None:
+        """The host stays a member until its workers are gone, so that the next generation does not overlap them."""
         if self._group is not None and self._workers is not None:
-            self._console.say(f"got {number.name}: passing it to the workers, and leaving the job")
+            self.console.say(f"got {number.name}: passing it to the workers, and leaving the job")
             with suppress(rdzv.Error):
                 await self._group.abort(f"its agent got {number.name}", kind="left", timeout=_LEAVE_SECONDS)
-            await self._stop_workers(number)
-
-    async def _stop_workers(self, number: signal.Signals = signal.SIGTERM) -> None:
-        if self._workers is not None:
-            await self._workers.stop(number)
-            self._workers = None
+            await self.stop(number)
 
 
-def with_detail(text: str, detail: str) -> str:
+def _with_detail(text: str, detail: str) -> str:
     return "\n  | ".join([text, *detail.splitlines()])
 
 
 def _describe_start(group: rdzv.aio.Group) -> str:
     first, last = group.worker_ranks[0], group.worker_ranks[-1]
     workers = f"worker {first}" if first == last else f"workers {first}-{last}"
-    restarts = f", after {group.restarts} restart{'s' * (group.restarts > 1)}" if group.restarts else ""
+    restarts = f", after {counted(group.restarts, 'restart')}" if group.restarts else ""
     return (
         f"generation {group.generation} of job {group.job!r}: rank {group.rank} of {counted(group.size, 'host')}, "
         f"starting {workers} of {group.world_size}{restarts}"

@@ -1,44 +1,50 @@
-"""The options that `rdzv run` and `rdzv sidecar` share."""
+"""The options that `rdzv run` and `rdzv sidecar` share. agent/options.py says where each one goes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import reduce
+from functools import partial
 from typing import Any
 
 import click
 
-from rdzv.session.arguments import parse_seconds
-from rendezvous.cli.common import EXISTING_FILE, tls_options
-from rendezvous.cli.run_options import node_range
-
-Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+from rendezvous.agent.devices import count_cpus, count_gpus
+from rendezvous.cli.common import EXISTING_FILE, Decorator, tls_options, together
+from rendezvous.cli.common import seconds_option as _seconds
 
 UNDERSCORES_TOO: dict[str, Any] = {"token_normalize_func": lambda flag: flag.replace("_", "-")}
 
-
-def linger_seconds(given: float | None, mpi: bool = False) -> float:
-    """A thread may still be writing a checkpoint. But an MPI rank waits for the others, and so would never exit."""
-    return given if given is not None else 4 if mpi else 300
+option = partial(click.option, show_default=True)
 
 
-def option(flag: str, *names: str, **settings: Any) -> Decorator:
-    return click.option(flag, *names, show_default=True, **settings)
+def node_range(text: str) -> tuple[int, int]:
+    bounds = [bound.strip() for bound in text.split(":")]
+    if len(bounds) > 2 or not all(bound.isdecimal() for bound in bounds):
+        raise ValueError(f"{text!r} is not a number of hosts, or MIN:MAX")
+    least, most = int(bounds[0]), int(bounds[-1])
+    if not 1 <= least <= most:
+        raise ValueError(f"{text!r} must have 1 <= MIN <= MAX")
+    return least, most
+
+
+def worker_count(text: str) -> int:
+    word = text.strip().lower()
+    if word == "cpu":
+        return count_cpus()
+    if word == "gpu":
+        try:
+            return count_gpus()
+        except LookupError as none:
+            raise ValueError(f"{none}: give a number") from None
+    if not word.isdecimal() or int(word) < 1:
+        raise ValueError(f"{text!r} is not a number above 0, 'gpu' or 'cpu'")
+    return int(word)
 
 
 def _count(flag: str, least: int, text: str, *names: str, **settings: Any) -> Decorator:
     return option(flag, *names, type=click.IntRange(min=least), metavar="N", help=text, **settings)
 
 
-def _seconds(flag: str, default: str | None, text: str, *names: str) -> Decorator:
-    return option(flag, *names, type=parse_seconds, default=default, metavar="SECONDS", help=text)
-
-
-def _together(*options: Decorator) -> Decorator:
-    return lambda command: reduce(lambda decorated, each: each(decorated), reversed(options), command)
-
-
-gang_options = _together(
+gang_options = together(
     option("--token-file", type=EXISTING_FILE, help="File with the server's secret.  [default: RDZV_TOKEN]"),
     tls_options,
     option("--nnodes", "size", type=node_range, default="1", metavar="N|MIN:MAX", help="Hosts in the job."),
@@ -50,7 +56,7 @@ gang_options = _together(
     option("--no-probe", is_flag=True, help="Put nothing into Python workers, so their exceptions are not known."),
 )
 
-timing_options = _together(
+timing_options = together(
     _seconds("--last-call", "5", "Wait this long for more hosts before starting or growing."),
     _seconds("--join-timeout", "600", "Wait this long for enough hosts.", "timeout"),
     _seconds("--rejoin-timeout", "60", "Keep a live host's seat this long after a failure."),

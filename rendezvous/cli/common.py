@@ -1,104 +1,98 @@
-"""What the commands share: the token, the way to a server, and exit codes."""
+"""What the commands share: options, a session with the server, and the printing of errors."""
 
 from __future__ import annotations
 
 import os
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial, reduce
 from pathlib import Path
 
 import click
 
 import rdzv
 from rdzv import launchers
+from rdzv.agents.join_options import read_token
 from rdzv.blocking.link import Link
-from rdzv.session.arguments import given_or_environment, parse_seconds, token_in_file
+from rdzv.session.arguments import given_or_environment, parse_seconds
 from rdzv.session.options import session_options
 from rendezvous.exit_codes import exit_code
-from rendezvous.terminal import harmless
+from rendezvous.terminal import escape_controls
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 HELP_OPTIONS = {"help_option_names": ["-h", "--help"]}
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 JOB_OPTION = click.option("--job", help="The job's name.  [default: RDZV_JOB, else the launcher's]")
 
 
-def read_token(token_file: Path | None) -> str | None:
-    """From the file, or else RDZV_TOKEN. Never from a flag, which would show in the process list."""
-    try:
-        return given_or_environment(None, "RDZV_TOKEN") if token_file is None else token_in_file(token_file)
-    except ValueError as problem:
-        raise click.UsageError(str(problem)) from None
+def together(*options: Decorator) -> Decorator:
+    """Several options as one decorator. `--help` shows them in this order."""
+    return lambda command: reduce(lambda decorated, each: each(decorated), reversed(options), command)
 
 
-def tls_options(command: Callable[..., None]) -> Callable[..., None]:
-    """They set the client's variables, which any worker then inherits."""
-
-    def export(context: click.Context, option: click.Parameter, value: Path | bool | None) -> None:
-        if value:
-            os.environ["RDZV_TLS"] = "1"
-        if isinstance(value, Path):
-            os.environ[f"RDZV_{option.name}".upper()] = str(value.absolute())
-
-    files = {
-        "--tls-key": "Its private key.",
-        "--tls-cert": "A client certificate.",
-        "--tls-ca": "Use TLS, and trust these CAs.",
-    }
-    for flag, text in files.items():
-        command = click.option(flag, type=EXISTING_FILE, expose_value=False, callback=export, help=text)(command)
-    text = "Use TLS, and trust the system's CAs."
-    return click.option("--tls", is_flag=True, expose_value=False, callback=export, help=text)(command)
+def seconds_option(flag: str, default: str | None, text: str, *names: str) -> Decorator:
+    return click.option(
+        flag, *names, type=parse_seconds, default=default, show_default=True, metavar="SECONDS", help=text
+    )
 
 
-def client_options(timeout: float) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def _export_tls(context: click.Context, option: click.Parameter, value: Path | bool | None) -> None:
+    """The TLS options set the client's variables, so that workers inherit them."""
+    if value:
+        os.environ["RDZV_TLS"] = "1"
+    if isinstance(value, Path):
+        os.environ[f"RDZV_{option.name}".upper()] = str(value.absolute())
+
+
+_tls_option = partial(click.option, expose_value=False, callback=_export_tls)
+tls_options = together(
+    _tls_option("--tls", is_flag=True, help="Use TLS, and trust the system's CAs."),
+    _tls_option("--tls-ca", type=EXISTING_FILE, help="Use TLS, and trust these CAs."),
+    _tls_option("--tls-cert", type=EXISTING_FILE, help="A client certificate."),
+    _tls_option("--tls-key", type=EXISTING_FILE, help="Its private key."),
+)
+
+
+def client_options(timeout: float) -> Decorator:
     """The options that `session_on` takes."""
-    options: list[Callable[[Callable[..., None]], Callable[..., None]]] = [
+    return together(
         click.option("--endpoint", help="The server.  [default: RDZV_ENDPOINT, else 127.0.0.1:29400]"),
         click.option("--token-file", type=EXISTING_FILE, help="File with the token.  [default: RDZV_TOKEN]"),
         tls_options,
-        click.option(
-            "--timeout",
-            type=parse_seconds,
-            default=str(timeout),
-            show_default=True,
-            metavar="SECONDS",
-            help="Longest wait.",
-        ),
-    ]
+        seconds_option("--timeout", str(timeout), "Longest wait."),
+    )
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        for option in reversed(options):
-            command = option(command)
-        return command
 
-    return decorate
+@contextmanager
+def usage_errors() -> Iterator[None]:
+    """Other packages raise `ValueError` for a bad argument. This prints it, and exits with 2."""
+    try:
+        yield
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
 
 
 @contextmanager
 def session_on(
     job: str | None, endpoint: str | None, token_file: Path | None, timeout: float, *, is_operator: bool = False
 ) -> Iterator[Link]:
-    """A session of a short command, which says why it waits. Whatever ends it early is a message and an exit code."""
+    """A session for a short command. It says what it waits for, and turns an error into a message and an exit code."""
     if not (given_or_environment(job, "RDZV_JOB") or launchers.job_name()):
         is_flag = any("--job" in each.opts for each in click.get_current_context().command.params)
         raise click.UsageError(f"the job has no name: {'pass --job' if is_flag else 'give one'}, or set RDZV_JOB")
-    link = None
-    try:
-        options = session_options(job, endpoint, read_token(token_file), None, timeout)
-        link = Link(options._replace(on_wait=say, is_operator=is_operator))
-        yield link
-    except rdzv.Error as error:
-        say(str(error))
-        raise click.exceptions.Exit(exit_code(error)) from None
-    except ValueError as error:
-        raise click.UsageError(str(error)) from None
-    except KeyboardInterrupt:
-        raise click.exceptions.Exit(128 + signal.SIGINT) from None
-    finally:
-        if link is not None:
-            link.close()
+    with usage_errors():
+        try:
+            options = session_options(job, endpoint, read_token(token_file), None, timeout)
+            with closing(Link(options._replace(on_wait=say, is_operator=is_operator))) as link:
+                yield link
+        except rdzv.Error as error:
+            say(str(error))
+            raise click.exceptions.Exit(exit_code(error)) from None
+        except KeyboardInterrupt:
+            raise click.exceptions.Exit(128 + signal.SIGINT) from None
 
 
 def say(text: str) -> None:
-    click.echo(f"rdzv: {harmless(text)}", err=True)
+    click.echo(f"rdzv: {escape_controls(text)}", err=True)

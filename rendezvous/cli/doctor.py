@@ -1,4 +1,4 @@
-"""`rdzv doctor`: what stands between this host and a job of a given size."""
+"""`rdzv doctor`: checks the way from this host to the server, and the server's limits."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from pathlib import Path
 
 import click
 
+from rdzv.agents.join_options import read_token
 from rdzv.protocol.messages import NO_JOB
 from rdzv.session.arguments import DEFAULT_ENDPOINT, given_or_environment
-from rendezvous.cli.common import client_options, read_token
-from rendezvous.doctor import Checkup
+from rendezvous.cli.common import client_options, usage_errors
+from rendezvous.doctor import Doctor
 from rendezvous.terminal import one_line
 
 
@@ -36,18 +37,16 @@ def doctor(
     """
     if not timeout:
         raise click.UsageError("--timeout must be above 0")
-    checkup = Checkup(given_or_environment(job, "RDZV_JOB") or NO_JOB, read_token(token_file), timeout)
+    with usage_errors():
+        checks = Doctor(given_or_environment(job, "RDZV_JOB") or NO_JOB, read_token(token_file), timeout)
     endpoint, address = given_or_environment(endpoint, "RDZV_ENDPOINT"), given_or_environment(address, "RDZV_ADDRESS")
-    findings = list(checkup.run(DEFAULT_ENDPOINT if endpoint is None else endpoint, address, size))
+    findings = list(checks.run(DEFAULT_ENDPOINT if endpoint is None else endpoint, address, size))
     if as_json:
-        click.echo(
-            json.dumps(
-                [{name: getattr(each, name) for name in ("check", "verdict", "text", "mend")} for each in findings]
-            )
-        )
+        rows = [{"check": f.check, "verdict": f.verdict, "text": f.text, "mend": f.remedy} for f in findings]
+        click.echo(json.dumps(rows))
     else:
         for finding in findings:
             click.echo(one_line(f"{finding.verdict:8} {finding.check:12} {finding.text}"))
-            if finding.mend:
-                click.echo(one_line(f"{'':21} to mend: {finding.mend}"))
+            if finding.remedy:
+                click.echo(one_line(f"{'':21} to mend: {finding.remedy}"))
     sys.exit(next((finding.exit_code for finding in findings if finding.exit_code), 0))

@@ -14,7 +14,7 @@ from rdzv.session.status_operations import live_members
 from rendezvous.cli.common import client_options, session_on
 
 _LINES = {"openmpi": "{host} slots={slots}", "mpich": "{host}:{slots}"}
-_HOST = re.compile(r"\w[\w.%:-]*|::[\w.:]+", re.ASCII)  # anything else could pass for an option of mpirun or ssh
+_HOST = re.compile(r"\w[\w.%:-]*|::[\w.:]+", re.ASCII)  # Anything else could pass for an option of mpirun or ssh.
 
 
 @click.command()

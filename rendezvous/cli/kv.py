@@ -14,11 +14,11 @@ import click
 
 from rdzv.session.operation import Operation
 from rdzv.session.store_operations import StoreOperations
-from rendezvous.cli.common import JOB_OPTION, client_options, session_on
-from rendezvous.terminal import harmless, one_line
+from rendezvous.cli.common import JOB_OPTION, client_options, session_on, together
+from rendezvous.terminal import escape_controls, one_line
 
 _STORE = StoreOperations()
-_NO = 1
+_FALSE_EXIT_CODE = 1
 
 
 @click.group()
@@ -38,12 +38,11 @@ def _command(*arguments: Any, prints: bool = True) -> Callable[[Callable[..., Op
             if prints:
                 _print(result, as_json)
             if result is False:
-                sys.exit(_NO)
+                sys.exit(_FALSE_EXIT_CODE)
 
         json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-        for option in reversed([*arguments, JOB_OPTION, client_options(timeout=600), *[json_option] * prints]):
-            run = option(run)
-        return kv.command(operation_for.__name__.strip("_"))(run)
+        options = together(*arguments, JOB_OPTION, client_options(timeout=600), *[json_option] * prints)
+        return kv.command(operation_for.__name__.strip("_"))(options(run))
 
     return decorate
 
@@ -108,12 +107,12 @@ def _given_or_stdin(value: str | None) -> bytes:
 
 
 def _print(result: bytes | int | list[str], as_json: bool) -> None:
-    """A pipe gets the very bytes. A terminal gets nothing that could steer it."""
+    """A pipe gets the exact bytes. For a terminal, control characters are escaped."""
     is_terminal = sys.stdout.isatty()
     if as_json:
         click.echo(json.dumps(_as_json(result) if isinstance(result, bytes) else result))
     elif isinstance(result, bytes):
-        click.echo(harmless(result.decode(errors="backslashreplace")) if is_terminal else result, nl=is_terminal)
+        click.echo(escape_controls(result.decode(errors="backslashreplace")) if is_terminal else result, nl=is_terminal)
     elif isinstance(result, list):
         for key in result:
             click.echo(one_line(key))

@@ -12,7 +12,8 @@ import click
 from pydantic import ByteSize, SecretStr, ValidationError
 
 import rdzv
-from rendezvous.cli.common import EXISTING_FILE, HELP_OPTIONS, read_token
+from rdzv.agents.join_options import read_token
+from rendezvous.cli.common import EXISTING_FILE, HELP_OPTIONS, usage_errors
 from rendezvous.cli.config_file import read_config
 from rendezvous.cli.logs import LOG_FORMATS, log_to_stderr
 from rendezvous.core import BrokenInvariant
@@ -91,8 +92,9 @@ def _given_options(flags: dict[str, str | bool | None], config: Path | None) -> 
 
 def _settings_from(given: dict[str, tuple[Any, str]]) -> Settings:
     token_file = Path(os.path.expanduser(str(given.pop("token_file")[0]).strip())) if "token_file" in given else None
-    if token := read_token(token_file):
-        given["token"] = token, str(token_file or "RDZV_TOKEN")
+    with usage_errors():
+        if token := read_token(token_file):
+            given["token"] = token, str(token_file or "RDZV_TOKEN")
     if password := os.environ.get(_ETCD_PASSWORD):
         given["etcd_password"] = password, _ETCD_PASSWORD
     try:

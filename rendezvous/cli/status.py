@@ -36,27 +36,27 @@ def status(
             if job is None and is_job_token(link.session.options.token or ""):
                 raise click.UsageError("a job's token cannot list the jobs: name the job")
             if not watch:
-                click.echo(_look(link, job, as_json, must_exist=True))
+                click.echo(_status_text(link, job, as_json, must_exist=True))
                 return
             _watch(link, job, as_json)
 
 
 def _watch(link: Link, job: str | None, as_json: bool) -> None:
-    """Returns when it needs a new session."""
+    """Returns when the server is lost, so that the caller can open a new session."""
     try:
         while True:
-            text = _look(link, job, as_json, must_exist=False)
+            text = _status_text(link, job, as_json, must_exist=False)
             if not as_json and sys.stdout.isatty():
                 click.clear()
                 text = "\n".join(text.splitlines()[: shutil.get_terminal_size().lines - 1])
             click.echo(text)
             time.sleep(_WATCH_SECONDS)
-    except (rdzv.StateLost, rdzv.Unavailable) as trouble:
-        say(str(trouble))
+    except (rdzv.StateLost, rdzv.Unavailable) as error:
+        say(str(error))
         time.sleep(_WATCH_SECONDS)
 
 
-def _look(link: Link, job: str | None, as_json: bool, must_exist: bool) -> str:
+def _status_text(link: Link, job: str | None, as_json: bool, must_exist: bool) -> str:
     if job is None:
         found = _all_jobs(link)
         return json.dumps(found) if as_json else describe_jobs(found["items"])

@@ -8,7 +8,7 @@ from typing import Any
 
 from rdzv.protocol.ranges import format_ranges, to_ranges
 from rendezvous.core.status import RANK_STATES
-from rendezvous.terminal import harmless, one_line
+from rendezvous.terminal import escape_controls, one_line
 
 View = dict[str, Any]
 
@@ -47,7 +47,7 @@ def _job_lines(job: View, title: str) -> Iterator[str]:
         yield from _wait_lines(barrier)
     if (unshown := job["open_barriers"] - len(job["barriers"]) - (job["workers"] or {}).get("open_barriers", 0)) > 0:
         yield f"\nand {unshown} newer barriers"
-    yield from _out_of_touch_lines(job)
+    yield from _unreachable_lines(job)
     if job["late"]:
         yield "\nlate most often:"
         rows = [(m["rank"], m["name"], m["host"], m["times"], _duration(m["seconds"])) for m in job["late"]]
@@ -75,21 +75,21 @@ def _wait_lines(wait: View) -> Iterator[str]:
         yield "  " + one_line(wait["text"])
 
 
-def _out_of_touch_lines(job: View) -> Iterator[str]:
+def _unreachable_lines(job: View) -> Iterator[str]:
     for mark in "sx":
         if ranks := [rank for rank, each in enumerate(job["ranks"]) if each == mark]:
             yield f"\n{RANK_STATES[mark]}: ranks {format_ranges(to_ranges(ranks))}"
 
 
 def _generation_lines(generations: Sequence[View]) -> Iterator[str]:
-    """The latest cause comes with its detail."""
+    """Only the latest cause is shown with its detail."""
     if any(each["cause"] for each in generations):
         yield "\ngenerations:"
         latest = next(each for each in generations if each["cause"])
         for each in generations:
             yield one_line(f"  {each['generation']}: {each['cause']['text'] if each['cause'] else each['state']}")
             if each is latest:
-                yield from (f"     | {line}" for line in harmless(each["cause"]["detail"]).splitlines())
+                yield from (f"     | {line}" for line in escape_controls(each["cause"]["detail"]).splitlines())
 
 
 def _table(titles: Sequence[str], rows: Sequence[Sequence[object]], indent: str = "") -> Iterator[str]:

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import click
 
+from rdzv.agents.join_options import read_token
 from rdzv.protocol.operations import OPERATIONS
-from rendezvous.cli.common import EXISTING_FILE, read_token
+from rendezvous.cli.common import EXISTING_FILE, usage_errors
 from rendezvous.core.access import is_job_token, job_token
 
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -31,7 +32,9 @@ def _lifetime(text: str) -> float:
 @click.option("--json", "as_json", is_flag=True, help="Print the job, the token and its expiry in Unix seconds.")
 def token(job: str, token_file: Path | None, expires: float | None, as_json: bool) -> None:
     """Print a token that opens JOB and no other. It is derived from the server's token, with no call to the server."""
-    job, rule, server_token = job.strip(), OPERATIONS["hello"]["job"], read_token(token_file)
+    with usage_errors():
+        server_token = read_token(token_file)
+    job, rule = job.strip(), OPERATIONS["hello"]["job"]
     if not rule.accepts(job):
         raise click.UsageError(f"JOB must be {rule.expected}")
     if server_token is None:

@@ -88,7 +88,7 @@ def test_c10ds_keys_are_understood(caplog, tmp_path):
     conf = {"Join-Timeout": " 30 ", "last_call_timeout": "2", "keep_alive_interval": "2", "read_timeout": "9"}
     quiet = {"is_host": "0", "store_type": "tcp", "heartbeat_timeout": "5", "close_timeout": "7", "store": "Relay"}
     config = read_config(parameters(**conf, **quiet, token_file=str(tmp_path / "token")))
-    assert [config.joining[name] for name in ("timeout", "last_call", "ttl")] == [30, 2, 6]
+    assert [config.join.arguments[name] for name in ("timeout", "last_call", "ttl")] == [30, 2, 6]
     assert (config.read_timeout, config.close_timeout, config.relay, caplog.text) == (9, 7, True, "")
     with rendezvous.serve(token="s3cret") as server:
         own = handler(endpoint=f"tcp://{server.endpoint}/", token_file=str(tmp_path / "token"))

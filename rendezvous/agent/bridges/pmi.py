@@ -10,11 +10,10 @@ import rdzv
 import rdzv.aio
 from rdzv.handoff import open_mpi
 from rdzv.handoff.pmi_bridge import Bridge
-from rendezvous.agent.diagnosis.failures import Failure
 
 
 class PmiConnections:
-    def __init__(self, group: rdzv.aio.Group, on_failure: Callable[[Failure], None]) -> None:
+    def __init__(self, group: rdzv.aio.Group, on_failure: Callable[[str], None]) -> None:
         self._group = group
         self._on_failure = on_failure
         self._bridges: dict[int, Bridge] = {}
@@ -28,10 +27,9 @@ class PmiConnections:
         )
         return theirs.detach()
 
-    def variables(self, rank: int, descriptor: int) -> dict[str, str]:
+    def variables(self, rank: int) -> dict[str, str]:
         ranks = self._group.worker_ranks
         numbers = {
-            "PMI_FD": descriptor,
             "PMI_RANK": rank,
             "PMI_SIZE": self._group.world_size,
             "MPI_LOCALRANKID": ranks.index(rank),
@@ -47,5 +45,5 @@ class PmiConnections:
             bridge.close()
 
     def _on_error(self, rank: int, error: rdzv.Error) -> None:
-        if not isinstance(error, rdzv.GroupFailed):  # the agent hears of that itself
-            self._on_failure(Failure("raised", f"the PMI connection of worker {rank} failed: {error}"))
+        if not isinstance(error, rdzv.GroupFailed):  # The agent learns of that from its group.
+            self._on_failure(f"the PMI connection of worker {rank} failed: {error}")

@@ -24,17 +24,17 @@ _DRAIN_SECONDS = 5.0
 
 
 class Relay(RelayListener):
-    def __init__(self, group: BaseGroup, complain: Callable[[str], object]) -> None:
-        super().__init__(Tunnel(group._link, group.generation), Limits().tcpstore_bounds, complain)
+    def __init__(self, group: BaseGroup, on_error: Callable[[str], object]) -> None:
+        super().__init__(Tunnel(group._link, group.generation), Limits().tcpstore_bounds, on_error)
         self._histories: dict[psutil.Process, History] = {}
 
     async def start(self) -> None:
         await self.listen(socket.create_server((HOST, 0)), largest_backlog())
 
     async def stop(self, *, drain: bool = False) -> None:
-        """With `drain`, the last writes of workers that have exited still reach the server, however late."""
+        """With `drain`, the last writes of workers that have exited still reach the server."""
         self._server.close()
-        if drain:  # each connection closes by itself after its last write
+        if drain:  # Each connection closes by itself after its last write.
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self.idle.wait(), _DRAIN_SECONDS)
         else:
@@ -46,5 +46,5 @@ class Relay(RelayListener):
         return RoundKeys(self._histories).rewrite
 
     def report(self, error: Error) -> None:
-        if not isinstance(error, (GroupFailed, JobClosed)):  # the agent tells of those itself
+        if not isinstance(error, (GroupFailed, JobClosed)):  # The agent prints those itself.
             super().report(error)

@@ -92,11 +92,11 @@ class RoundKeys:
         return key if number == 1 else b"/round%d%b" % (number, key)
 
     def _find_init(self) -> tuple[History, _Init]:
-        """Only once an address is asked for, since a program's own `TCPStore` adds to `init/` too."""
+        """It is called at the first address key, not at `init/`, since a program's own `TCPStore` adds to that too."""
         history = History()
         with suppress(psutil.Error, OverflowError):
             process = psutil.Process(self._pid)
-            # Workers in containers of their own may all have one id, which here is some other process's.
+            # Workers in containers of their own may all have the same pid, which names another process out here.
             if any(parent.pid == os.getpid() for parent in process.parents()):
                 history = self._histories.setdefault(process, history)
         if not self._is_clone:

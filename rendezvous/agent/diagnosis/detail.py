@@ -49,7 +49,7 @@ def _without(lines: list[str], block: list[str]) -> list[str]:
 
 
 def _start_of_last_stack(lines: list[str]) -> int:
-    """That is a traceback with those that it is chained to, or what faulthandler printed."""
+    """A stack is a traceback with those that it is chained to, or what faulthandler printed."""
     start = len(lines)
     for index in reversed(range(len(lines))):
         if _STACK_START.search(lines[index]):

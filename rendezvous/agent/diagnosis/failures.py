@@ -1,7 +1,7 @@
-"""A worker's bad end, as the report that its agent makes.
+"""Turns a worker's failed exit into the report that its agent sends.
 
-The reason states as the cause only what the worker's own process told the probe. Anything else that it quotes is
-worded as what it is.
+Only what the worker's own process told the probe is given as the cause. Anything else, such as the last line of stderr,
+is quoted with its source.
 """
 
 from __future__ import annotations
@@ -14,17 +14,17 @@ from pathlib import Path
 
 from rdzv.protocol.errors import FailureKind
 from rendezvous.agent.diagnosis import detail
-from rendezvous.agent.process.probe.reader import Ending, ProbeReader
+from rendezvous.agent.process.probe.reader import MainThreadError, ProbeReader
 
-_ECHO_SECONDS = 5.0  # a worker that raised may be slower to exit than the peers that it brought down
-_STOP_SECONDS = 0.25  # a scheduler that stops a host signals the workers and their agent one by one
-_STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_DEATHS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGTERM)
+_PEER_LOSS_DELAY_SECONDS = 5.0  # A worker that raised may be slower to exit than the peers that it brought down.
+_STOP_DELAY_SECONDS = 0.25  # A scheduler that stops a host signals the workers and their agent one by one.
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_FATAL_SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGTERM)
 _SHELL_SIGNAL_BASE = 128
 _LINES_SEARCHED = 8
 _QUOTED_LENGTH_MAX = 300
 # What the backends and rdzv say when the trouble is with a peer. A bare "reset by peer" may be about anything.
-_ECHO = re.compile(
+_PEER_LOSS = re.compile(
     r"gloo/transport|Connection closed by peer|pair closure|ncclRemoteError|DistNetworkError"
     r"|rdzv\.GroupFailed|first cause is elsewhere"
 )
@@ -38,7 +38,7 @@ class Failure:
     kind: FailureKind
     reason: str
     detail: str = ""
-    hold_seconds: float = 0  # before it is reported, in case a better cause is on its way
+    delay_seconds: float = 0  # before it is reported, in case a better cause is on its way
     final: bool = False  # whether a restart could only end the same way
     lost_store: bool = False  # whether the worker could not reach a store of PyTorch's
 
@@ -46,70 +46,72 @@ class Failure:
     def of_exit(cls, worker: str, code: int, stderr_tail: bytes, probe: ProbeReader, error_file: Path) -> Failure:
         """A negative `code` is a signal."""
         number = -code if code < 0 else code - _SHELL_SIGNAL_BASE
-        ending, lines = probe.ending(), detail.lines_of(stderr_tail)
-        if ending is not None and not _explains(ending, code, number):
-            ending = None
-        is_death = ending is None and (code < 0 or number in _DEATHS)
-        evidence = _messages(ending) or "\n".join(lines[-_LINES_SEARCHED:])
-        # A program that loses a peer exits, or aborts itself. Any other signal is news, whatever it had printed.
-        is_echo = (not is_death or number == signal.SIGABRT) and _ECHO.search(evidence) is not None
+        error, lines = probe.error(), detail.lines_of(stderr_tail)
+        if error is not None and not _explains(error, code, number):
+            error = None
+        is_death = error is None and (code < 0 or number in _FATAL_SIGNALS)
+        evidence = _messages(error) or "\n".join(lines[-_LINES_SEARCHED:])
+        # A program that loses a peer exits, or aborts itself. Any other signal is a cause in its own right.
+        lost_peer = (not is_death or number == signal.SIGABRT) and _PEER_LOSS.search(evidence) is not None
 
-        # A Python that chose to exit may have handled what it printed. Its report still waits for a better one.
-        is_guess = not _messages(ending) and probe.python_has_run() and not is_death
-        reason = worker + _LOST_A_PEER * (is_echo and not is_guess)
+        # A Python that chose to exit may have handled what it printed, so the lost peer only delays its report.
+        is_guess = not _messages(error) and probe.python_has_run() and not is_death
+        reason = worker + _LOST_A_PEER * (lost_peer and not is_guess)
         reason += f" was killed by {_signal_name(number)}" if code < 0 else f" exited with code {code}"
         if is_death:
             reason += f", a shell's word for {_signal_name(number)}" if code > 0 else ""
-        elif ending is not None and ending.message:
-            reason += _describe_ending(ending, code, _recorded_exception(error_file))
+        elif error is not None and error.message:
+            reason += _describe_error(error, code, _recorded_exception(error_file))
         elif recorded := _recorded_exception(error_file):
             reason += f" after @record noted {_quote(recorded)}"
         elif lines and not probe.python_has_run():
             reason += f"; the last line on its stderr: {_quote(lines[-1])}"
-        hold = _ECHO_SECONDS if is_echo else _STOP_SECONDS if number in _STOPS else 0
-        traceback = ending.traceback if ending is not None else ""
+        delay = _PEER_LOSS_DELAY_SECONDS if lost_peer else _STOP_DELAY_SECONDS if number in _STOP_SIGNALS else 0
+        traceback = error.traceback if error is not None else ""
         kind: FailureKind = "died" if is_death else "raised"
-        lost_store = _STORE_ERROR in _messages(ending)
-        return cls(kind, reason, detail.describe(stderr_tail, traceback), hold, lost_store=lost_store)
+        lost_store = _STORE_ERROR in _messages(error)
+        return cls(kind, reason, detail.describe(stderr_tail, traceback), delay, lost_store=lost_store)
 
     @classmethod
-    def of_stalled_exit(cls, worker: str, ending: Ending, seconds: float, stderr_tail: bytes) -> Failure:
-        """The process waits for a thread or in an exit handler, as mpi4py's does for the other ranks."""
-        is_echo = _ECHO.search(_messages(ending)) is not None
-        subject = "its main thread" if ending.is_worker else _program(ending)
-        outcome = _quote(ending.message) or f"sys.exit({ending.code})"
-        reason = f"{worker}{_LOST_A_PEER * is_echo} had not exited {seconds:g} s after {subject} ended with {outcome}"
-        return cls("raised", reason, detail.describe(stderr_tail, ending.traceback), _ECHO_SECONDS * is_echo)
+    def of_stalled_exit(cls, worker: str, error: MainThreadError, seconds: float, stderr_tail: bytes) -> Failure:
+        """For a failed process that waits for a thread, or in an exit handler, as mpi4py does for the other ranks."""
+        lost_peer = _PEER_LOSS.search(_messages(error)) is not None
+        subject = "its main thread" if error.is_worker else _program(error)
+        outcome = _quote(error.message) or f"sys.exit({error.code})"
+        reason = f"{worker}{_LOST_A_PEER * lost_peer} had not exited {seconds:g} s after {subject} ended with {outcome}"
+        return cls(
+            "raised", reason, detail.describe(stderr_tail, error.traceback), _PEER_LOSS_DELAY_SECONDS * lost_peer
+        )
 
 
-def _explains(ending: Ending, code: int, signal_number: int) -> bool:
-    """A process may crash on its way out. But a script that exits with another code has its own reasons."""
-    if signal_number in _STOPS:
+def _explains(error: MainThreadError, code: int, signal_number: int) -> bool:
+    """Whether the error led to this exit. A worker may crash after it, but a script with another code failed anew."""
+    if signal_number in _STOP_SIGNALS:
         return False
-    return ending.code == code or (ending.is_worker and bool(ending.traceback))
+    return error.code == code or (error.is_worker and bool(error.traceback))
 
 
-def _messages(ending: Ending | None) -> str:
-    """Those of the whole chain of exceptions. The lines of source code between them are indented."""
-    if ending is None:
+def _messages(error: MainThreadError | None) -> str:
+    """The messages of the whole chain of exceptions, without the indented lines of source code."""
+    if error is None:
         return ""
-    return "\n".join(line for line in ending.traceback.splitlines() if not line.startswith(" ")) + ending.message
+    return "\n".join(line for line in error.traceback.splitlines() if not line.startswith(" ")) + error.message
 
 
-def _describe_ending(ending: Ending, code: int, recorded: str) -> str:
+def _describe_error(error: MainThreadError, code: int, recorded: str) -> str:
     # torchrun copies the error file of its worker that failed first.
-    message = _quote(recorded if recorded and ending.message.startswith(_TORCHRUN_FAILED) else ending.message)
-    if not ending.is_worker:
-        return f" just after {_program(ending)} ended with {message}"
-    return f": {message}" if code == ending.code else f" on its way out after {message}"
+    message = _quote(recorded if recorded and error.message.startswith(_TORCHRUN_FAILED) else error.message)
+    if not error.is_worker:
+        return f" just after {_program(error)} ended with {message}"
+    return f": {message}" if code == error.code else f" on its way out after {message}"
 
 
-def _program(ending: Ending) -> str:
-    return "a Python command" if ending.program in ("", "-", "-c") else ending.program
+def _program(error: MainThreadError) -> str:
+    return "a Python command" if error.program in ("", "-", "-c") else error.program
 
 
 def _quote(text: str) -> str:
-    """One line, of bounded length. Rules and blank lines say nothing, so they are left out."""
+    """Makes one line of bounded length. Lines with no word in them, such as rows of dashes, are left out."""
     line = " ".join(line.strip() for line in text.splitlines() if re.search(r"\w", line))
     return line if len(line) <= _QUOTED_LENGTH_MAX else f"{line[:_QUOTED_LENGTH_MAX]}..."
 

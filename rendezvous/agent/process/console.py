@@ -9,45 +9,49 @@ from __future__ import annotations
 import os
 import select
 import threading
+import warnings
 from contextlib import suppress
 from queue import SimpleQueue
 
-from rendezvous.terminal import harmless
+from rendezvous.terminal import escape_controls
 
 STDOUT, STDERR = 1, 2
+
+_FLUSH_SECONDS = 1.0
 
 
 class Console:
     def __init__(self) -> None:
-        # Two files take no turns with each other, so a stalled stdout cannot silence the agent.
+        # Separate files get separate locks, so that a stalled stdout cannot block the agent's messages.
         stderr = _SharedFile()
         self._files = {STDOUT: stderr if _is_one_file() else _SharedFile(), STDERR: stderr}
         self._messages: SimpleQueue[bytes] = SimpleQueue()
         self.copiers: set[threading.Thread] = set()
-        self._speaker = threading.Thread(target=self._speak, name="rdzv-console", daemon=True)
-        self._speaker.start()
+        self._printer = threading.Thread(target=self._print_messages, name="rdzv-console", daemon=True)
+        self._printer.start()
+        warnings.showwarning = lambda message, *_: self.say(f"warning: {message}")
 
     def say(self, text: str) -> None:
-        """Returns at once. The text may come from another host, so it gets no control over the terminal."""
-        self._messages.put(f"rdzv: {harmless(text)}\n".encode(errors="backslashreplace"))
+        """Returns at once. The text may come from another host, so its control characters are escaped."""
+        self._messages.put(f"rdzv: {escape_controls(text)}\n".encode(errors="backslashreplace"))
 
     def write(self, descriptor: int, text: bytes, prefix: bytes, writer: object, continues: bool = False) -> None:
         """Put `prefix` before each line. With `continues`, `writer` has shown the start of the first one already."""
         self._files[descriptor].write(descriptor, text, prefix, writer, continues)
 
-    def close(self, patience: float | None) -> None:
-        """Wait until all output is out, or each part of it for `patience` seconds."""
+    def close(self, wait_for_reader: bool) -> None:
+        """Flushes all output. An agent that was told to stop must not wait long for a reader that has stalled."""
         self._messages.put(b"")
-        for thread in (*self.copiers, self._speaker):
-            thread.join(patience)
+        for thread in (*self.copiers, self._printer):
+            thread.join(None if wait_for_reader else _FLUSH_SECONDS)
 
-    def _speak(self) -> None:
+    def _print_messages(self) -> None:
         while message := self._messages.get():
             self.write(STDERR, message, b"", self)
 
 
 class _SharedFile:
-    """A file on which no line holds the text of two writers."""
+    """A file with several writers. It breaks lines so that none holds the text of two."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -56,7 +60,7 @@ class _SharedFile:
 
     def write(self, descriptor: int, text: bytes, prefix: bytes, writer: object, continues: bool) -> None:
         first, *others = text.splitlines(keepends=True)
-        with self._lock, suppress(OSError):  # The reader of our output may go, but the job need not.
+        with self._lock, suppress(OSError):  # The job goes on even if the reader of its output has gone.
             if not (continues and writer is self._last_writer):
                 is_ended_already = continues and first in (b"\n", b"\r\n")
                 first = b"\n" * self._is_mid_line + (b"" if is_ended_already else prefix + first)

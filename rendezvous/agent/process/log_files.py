@@ -28,7 +28,7 @@ class LogFolders:
     """The folders of one agent's generations."""
 
     def __init__(self, log_dir: Path, job: str, console: Console) -> None:
-        # A job's name is text, never a path.
+        # The name is escaped, so that it cannot lead out of the folder.
         self._job_folder = log_dir / re.sub(r"^\.", "%2E", quote(job, safe=" "))[:_FOLDER_NAME_LENGTH_MAX]
         self._console = console
         self._run: int | None = None
@@ -60,7 +60,7 @@ class LogFolders:
 
 
 def _claim(folder: Path, group: rdzv.aio.Group) -> bool:
-    """The mark is rank 0's address and port, which all hosts know and which is fresh in each generation."""
+    """Returns whether the folder is this generation's. The mark is rank 0's endpoint, which is new in each."""
     folder.mkdir(parents=True, exist_ok=True)
     written = {path.stem for path in folder.glob("rank-*") if path.stat().st_size}
     if not written:

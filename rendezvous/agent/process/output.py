@@ -17,10 +17,10 @@ from rendezvous.agent.process.console import Console
 TAIL_BYTES = 32 * 1024
 
 _READ_BYTES = 64 * 1024
-_UNSHOWN_BYTES_MAX = 16 * 1024 * 1024
+_BUFFER_BYTES_MAX = 16 * 1024 * 1024
 _BACKLOG_READS_MAX = 16
 _PAUSE_SECONDS = 0.25  # A worker that stops this long within a line has shown a prompt or a progress bar.
-_UNSHOWN_SECONDS_MAX = 2.0  # This bounds the wait for a line that grows with no pause.
+_BUFFER_SECONDS_MAX = 2.0  # This bounds the wait for a line that grows with no pause.
 
 
 class Sink(Protocol):
@@ -48,14 +48,14 @@ class Stream:
         copier.start()
 
     def tail(self) -> bytes:
-        """Up to the last byte written, however far behind the sink is."""
+        """The end of what the worker has written, including what the sink has not had yet."""
         for _ in range(_BACKLOG_READS_MAX):
             if not self._read():
                 break
         return self._tail
 
     def finish(self) -> None:
-        """The workers are gone. Stop once the pipe is empty, even if one has handed its end to a stranger."""
+        """Stops copying once the pipe is empty. A worker may have passed its end to a process that outlives it."""
         self._finishing = True
 
     def _read(self) -> bool:
@@ -95,28 +95,28 @@ class PrefixedLines:
         self._console = console
         self._descriptor = descriptor
         self._prefix = b"[%d] " % rank
-        self._unshown = bytearray()
-        self._show_at = math.inf
-        self._last_shown = b"\n"
+        self._buffer = bytearray()
+        self._flush_at = math.inf
+        self._last_byte = b"\n"
 
     def write(self, data: bytes) -> None:
         # A last \r is kept back, since it may be half of \r\n.
         if end := max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1:
-            self._unshown += data[:end]
+            self._buffer += data[:end]
             self.flush()
-        self._unshown += data[end:]
-        if self._unshown:
-            self._show_at = min(self._show_at, time.monotonic() + _UNSHOWN_SECONDS_MAX)
-        if time.monotonic() >= self._show_at or len(self._unshown) > _UNSHOWN_BYTES_MAX:
+        self._buffer += data[end:]
+        if self._buffer:
+            self._flush_at = min(self._flush_at, time.monotonic() + _BUFFER_SECONDS_MAX)
+        if time.monotonic() >= self._flush_at or len(self._buffer) > _BUFFER_BYTES_MAX:
             self.flush()
 
     def flush(self) -> None:
-        if text := bytes(self._unshown):
-            continues = text.startswith(b"\n") if self._last_shown == b"\r" else self._last_shown != b"\n"
+        if text := bytes(self._buffer):
+            continues = text.startswith(b"\n") if self._last_byte == b"\r" else self._last_byte != b"\n"
             self._console.write(self._descriptor, text, self._prefix, self, continues)
-            self._unshown.clear()
-            self._show_at, self._last_shown = math.inf, text[-1:]
+            self._buffer.clear()
+            self._flush_at, self._last_byte = math.inf, text[-1:]
 
     def close(self) -> None:
-        if self._unshown or self._last_shown != b"\n":
+        if self._buffer or self._last_byte != b"\n":
             self.write(b"\n")

@@ -20,15 +20,15 @@ def handle_stop_signals(
     console: Console,
 ) -> None:
     """Calls `stop` for the first of them, and `kill` when one is repeated on purpose."""
-    first_came_at: dict[signal.Signals, float] = {}
+    first_received_at: dict[signal.Signals, float] = {}
 
     def on_signal(number: signal.Signals) -> None:
-        if not first_came_at:
+        if not first_received_at:
             stop(number)
         now = time.monotonic()
-        if number not in first_came_at:
-            first_came_at[number] = now
-        elif now - first_came_at[number] >= _DUPLICATE_SECONDS:
+        if number not in first_received_at:
+            first_received_at[number] = now
+        elif now - first_received_at[number] >= _DUPLICATE_SECONDS:
             kill()
         else:
             console.say(

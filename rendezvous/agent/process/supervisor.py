@@ -1,13 +1,19 @@
-"""The parent of one generation's workers, which sees to it that none of their processes outlives the agent.
+"""The supervisor: the parent of all workers, which makes sure that none of their processes outlives its generation.
 
-It is a small program of its own, in its own session, so it survives a SIGKILL of the agent and finds their
-socket closed. On Linux it adopts orphans, so that whatever a worker has started stays among its descendants. It exits
-when it has none left.
+It is a small program that lives as long as its agent. It has its own session, so it survives a SIGKILL of the agent,
+finds their socket closed, and kills the workers. On Linux it adopts orphans, so whatever a worker starts stays among
+its descendants.
 
-That socket is its stdin, since anything in a Python process may print. Each line on it is a JSON array.
- In: `["start", ...]`, then `["forward", SIGNAL]` or `["stop", SIGNAL, SECONDS, SPARED_PIDS]`.
-Out: `["started", SLOT, PID]`, `["unstartable", SLOT, REASON]`, `["exited", SLOT, CODE]`, where a negative code is a
-signal, `["unreached", SLOT, SIGNAL]`, and `["killing", PIDS]`.
+The socket is its stdin, since anything in a Python process may print to stdout. Each line on it is a JSON array.
+
+    From the agent                              To the agent
+    start COMMAND ENVIRONMENT WORKERS FILES     started SLOT PID, or unstartable SLOT REASON
+                                                exited SLOT CODE, where a negative code is a signal
+    forward SIGNAL                              unhandled SLOT SIGNAL
+    stop SIGNAL SECONDS SPARED_PIDS             killing PIDS, if the time runs out
+                                                stopped, when no process is left: a generation's last message
+
+The workers' descriptors come just before `start`, attached to spaces, which JSON ignores.
 """
 
 from __future__ import annotations
@@ -18,19 +24,21 @@ import math
 import os
 import select
 import signal
+import socket
 import subprocess
 import sys
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from itertools import islice
+from typing import Any
 
-if TYPE_CHECKING:
-    from rendezvous.agent.process.termination import Termination
+DESCRIPTORS_PER_MESSAGE = 200  # Linux allows 253.
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_LOOK_AGAIN_SECONDS = 0.05  # Only a child's exit wakes us, and a process may fork between being listed and signalled.
-_PIDS_TOLD = 16
-_STDIN = 0
+_POLL_SECONDS = 0.05  # during a stop, since only the exit of a direct child sends a signal
+_REPORTED_PIDS_MAX = 16
+_READ_BYTES = 65536
+_AGENT_SOCKET = 0
 
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
@@ -40,111 +48,129 @@ def adopt_orphans() -> None:
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def _new_termination() -> Termination:
-    from rendezvous.agent.process.termination import (
-        Termination,
-    )  # It is slow to import, so the workers are started first.
-
-    return Termination()
-
-
 def _die_with_parent() -> None:
     if _libc is not None:
         _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
-class Keeper:
+class Supervisor:
     def __init__(self) -> None:
-        self._workers: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}  # by pid, with their slots
-        self._termination: Termination | None = None
-        self._kill_at = math.inf
-        self._files: list[str] = []  # The agent removes these, if it lives.
+        self._agent = socket.socket(fileno=_AGENT_SOCKET)
+        self._agent_is_alive = True
         self._unread = b""
-        self._started = self._killing = False
+        self._descriptors: list[int] = []  # for the next generation
+        self._generation: _Generation | None = None
 
     def run(self) -> None:
         adopt_orphans()
-        child_exited, wake = os.pipe()
-        os.set_blocking(wake, False)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        # Slurm and systemd signal every process of a job. The agent decides what follows.
+        signals, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        # Slurm and systemd signal every process of a job, but only the agent is to act on that.
         for name in ("SIGCHLD", "SIGTERM", "SIGINT", "SIGQUIT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
             if name == "SIGCHLD" or signal.getsignal(signal.Signals[name]) != signal.SIG_IGN:
                 signal.signal(signal.Signals[name], lambda *_: None)
 
-        sources = [_STDIN, child_exited]
-        while self._reap() or not self._started:
-            self._advance()
-            timeout = None if self._termination is None else _LOOK_AGAIN_SECONDS
-            for source in select.select(sources, [], [], timeout)[0]:
-                data = b""
-                with suppress(ConnectionError):
-                    data = os.read(source, 65536)
-                if source == _STDIN and data:
-                    self._handle(data)
-                elif source == _STDIN:
-                    sources.remove(_STDIN)
-                    self._stop(signal.SIGKILL, 0, [])
-        for file in self._files if _STDIN not in sources else ():
-            with suppress(OSError):
-                os.unlink(file)
+        while self._agent_is_alive or self._generation is not None:
+            timeout = _POLL_SECONDS if self._generation is not None and self._generation.is_stopping else None
+            ready = select.select([signals, *[_AGENT_SOCKET] * self._agent_is_alive], [], [], timeout)[0]
+            if signals in ready:
+                os.read(signals, _READ_BYTES)
+            if _AGENT_SOCKET in ready:
+                self._receive()
+            if self._generation is not None and self._generation.advance():
+                self._generation = None
+                _send("stopped")
 
-    def _handle(self, data: bytes) -> None:
+    def _receive(self) -> None:
+        data = b""
+        with suppress(ConnectionError):
+            data, descriptors, _, _ = socket.recv_fds(self._agent, _READ_BYTES, DESCRIPTORS_PER_MESSAGE)
+            self._descriptors += descriptors
+        if not data:
+            self._agent_is_alive = False
+            self._handle(["stop", signal.SIGKILL, 0, []])
         *lines, self._unread = (self._unread + data).split(b"\n")
         for line in lines:
-            match json.loads(line):
-                case ["start", command, environment, workers, files]:
-                    self._started, self._files = True, files
-                    for slot, worker in enumerate(workers):
-                        self._start(slot, command, environment, *worker)
-                    _new_termination()  # The import is done now, so that a stop does not wait for it.
-                case ["forward", number]:
-                    from rendezvous.agent.process.termination import forward
+            self._handle(json.loads(line))
 
-                    for pid in forward(number, self._workers):
-                        _tell("unreached", self._workers[pid][0], number)
-                case ["stop", number, seconds, spared_pids]:
-                    self._stop(number, seconds, spared_pids)
+    def _handle(self, message: list[Any]) -> None:
+        """A `forward` or `stop` that was sent just as its generation ended is dropped."""
+        match message:
+            case ["start", command, environment, workers, files]:
+                self._generation = _Generation(command, environment, workers, files, self._descriptors)
+                while self._descriptors:
+                    os.close(self._descriptors.pop())
+            case ["forward", number] if self._generation is not None:
+                self._generation.forward(number)
+            case ["stop", number, seconds, spared_pids] if self._generation is not None:
+                self._generation.stop(number, seconds, spared_pids)
 
-    def _stop(self, number: int, seconds: float, spared_pids: list[int]) -> None:
-        self._started = True  # No start will follow a stop, so the loop may exit.
-        self._kill_at = min(self._kill_at, time.monotonic() + seconds)
-        if self._termination is None:
-            self._termination = _new_termination()
-            if number != signal.SIGKILL:
-                self._termination.begin(number, self._workers, spared_pids)
 
-    def _advance(self) -> None:
-        if self._termination is None:
-            return
-        if time.monotonic() < self._kill_at:
-            self._termination.advance()
-        elif (pids := self._termination.kill()) and not self._killing:
-            self._killing = True
-            _tell("killing", pids[:_PIDS_TOLD])
+class _Generation:
+    """The processes of one generation. `SupervisorClient.start` describes the arguments."""
 
-    def _start(
-        self, slot: int, command: list[str], shared: dict[str, str], own: dict[str, str], *descriptors: int
+    def __init__(
+        self, command: list[str], shared: dict[str, str], workers: list[Any], files: list[str], descriptors: list[int]
     ) -> None:
-        stdin, stdout, stderr, *inherited = descriptors
+        self._files = files
+        self._workers: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}  # by pid, with their slots
+        self._kill_at = math.inf
+        self._has_killed = self.is_stopping = False
+        unclaimed = iter(descriptors)
+        for slot, (variables, inherited_names) in enumerate(workers):
+            streams = list(islice(unclaimed, 3))
+            inherited = {name: next(unclaimed) for name in inherited_names}
+            self._spawn(slot, command, shared | variables, streams, inherited)
+        # psutil is slow to import, so the first workers do not wait for it.
+        from rendezvous.agent.process.termination import Signaller
+
+        self._signaller = Signaller()
+
+    def forward(self, number: int) -> None:
+        for pid in self._signaller.forward(number, self._workers):
+            _send("unhandled", self._workers[pid][0], number)
+
+    def stop(self, number: int, seconds: float, spared_pids: list[int]) -> None:
+        """A later call can only bring the KILL forward."""
+        self._kill_at = min(self._kill_at, time.monotonic() + seconds)
+        if not self.is_stopping and self._reap():
+            self._signaller.begin_stop(number, self._workers, spared_pids)
+        self.is_stopping = True
+
+    def advance(self) -> bool:
+        """Reports exits and continues a stop. Returns whether the stop is complete."""
+        has_processes = self._reap()
+        if not self.is_stopping:
+            return False
+        if not has_processes:
+            remove_files(self._files)
+        elif time.monotonic() < self._kill_at:
+            self._signaller.continue_stop()
+        elif (pids := self._signaller.kill()) and not self._has_killed:
+            self._has_killed = True
+            _send("killing", pids[:_REPORTED_PIDS_MAX])
+        return not has_processes
+
+    def _spawn(
+        self, slot: int, command: list[str], environment: dict[str, str], streams: list[int], inherited: dict[str, int]
+    ) -> None:
         try:
             process = subprocess.Popen(
                 command,
-                env=shared | own,
-                stdin=stdin,
-                stdout=stdout,
-                stderr=stderr,
-                pass_fds=inherited,
+                env=environment | {name: str(descriptor) for name, descriptor in inherited.items()},
+                stdin=streams[0],
+                stdout=streams[1],
+                stderr=streams[2],
+                pass_fds=list(inherited.values()),
                 start_new_session=True,
                 preexec_fn=_die_with_parent,
             )
         except OSError as error:
-            _tell("unstartable", slot, f"{command[0]}: {error.strerror}")
+            _send("unstartable", slot, f"{command[0]}: {error.strerror}")
         else:
             self._workers[process.pid] = slot, process
-            _tell("started", slot, process.pid)
-        for descriptor in descriptors:
-            os.close(descriptor)
+            _send("started", slot, process.pid)
 
     def _reap(self) -> bool:
         """Returns whether any child is left."""
@@ -158,16 +184,20 @@ class Keeper:
             if pid in self._workers:
                 slot, process = self._workers.pop(pid)
                 process.returncode = os.waitstatus_to_exitcode(status)
-                _tell("exited", slot, process.returncode)
+                _send("exited", slot, process.returncode)
 
 
-def _tell(*message: Any) -> None:
+def remove_files(files: list[str]) -> None:
+    for file in files:
+        with suppress(OSError):
+            os.unlink(file)
+
+
+def _send(*message: Any) -> None:
     with suppress(ConnectionError):
-        os.write(_STDIN, json.dumps(message).encode() + b"\n")
+        os.write(_AGENT_SOCKET, json.dumps(message).encode() + b"\n")
 
 
 if __name__ == "__main__":
-    sys.path.append(
-        os.path.abspath(f"{__file__}/../../../..")
-    )  # The agent may run from a checkout, with no installation.
-    Keeper().run()
+    sys.path.append(os.path.abspath(f"{__file__}/../../../.."))  # The agent may run from a checkout, not installed.
+    Supervisor().run()

@@ -1,4 +1,4 @@
-"""Questions about the workers' processes, any of which may have gone by the time that it is asked."""
+"""Inspects and signals the workers' processes. Each function allows for a process that has just exited."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _FORKED_WITHOUT_EXEC = 0x40  # among the flags in /proc/PID/stat
 
 
 def through_shells(roots: Iterable[psutil.Process]) -> list[psutil.Process]:
-    """Parents come before their children."""
+    """The roots, and the commands that the shells among them are running, at any depth. Parents come first."""
     return _walk(list(roots), lambda parent, child, tree: is_shell(parent))
 
 
@@ -29,7 +29,7 @@ def through_wrappers(roots: Iterable[psutil.Process]) -> list[psutil.Process]:
 
 
 def _walk(
-    roots: list[psutil.Process], goes_on: Callable[[psutil.Process, psutil.Process, Tree], bool]
+    roots: list[psutil.Process], follows: Callable[[psutil.Process, psutil.Process, Tree], bool]
 ) -> list[psutil.Process]:
     """It lists the processes once, since each listing reads every process of the host."""
     tree: Tree = defaultdict(list)
@@ -37,23 +37,23 @@ def _walk(
         with suppress(psutil.Error):
             tree[process.ppid()].append(process)
     for parent in roots:
-        roots += (child for child in tree[parent.pid] if goes_on(parent, child, tree))
+        roots += (child for child in tree[parent.pid] if follows(parent, child, tree))
     return roots
 
 
 def _is_program(parent: psutil.Process, child: psutil.Process, tree: Tree) -> bool:
     """A child is a program of its own if its parent does nothing but wait, or if it has a handler for TERM."""
-    return not _is_part_of_parent(child) and (_proc_file(parent, "wchan") == "do_wait" or _handles_term(child, tree))
+    return not _is_helper(child) and (_proc_file(parent, "wchan") == "do_wait" or _handles_term(child, tree))
 
 
 def _handles_term(process: psutil.Process, tree: Tree) -> bool:
     if is_shell(process):
         return any(_handles_term(command, tree) for command in tree[process.pid])
-    return catches(process, signal.SIGTERM)
+    return has_handler(process, signal.SIGTERM)
 
 
-def _is_part_of_parent(process: psutil.Process) -> bool:
-    """A fork, or a child of multiprocessing, as data loaders are."""
+def _is_helper(process: psutil.Process) -> bool:
+    """Whether it is a fork or a child of multiprocessing, as data loaders are."""
     fields = _proc_file(process, "stat").rpartition(")")[2].split()
     is_fork = bool(fields) and int(fields[6]) & _FORKED_WITHOUT_EXEC
     return bool(is_fork) or any(word.startswith("from multiprocessing.") for word in _command_line(process))
@@ -90,7 +90,7 @@ def is_shell(process: psutil.Process) -> bool:
     return next((name for name in names if name != "busybox"), "") in _SHELLS
 
 
-def is_cleaner(process: psutil.Process) -> bool:
+def is_shm_cleaner(process: psutil.Process) -> bool:
     """Whether it frees the shared memory of its clients once they have gone, and then exits."""
     match _command_line(process):
         case [program] if os.path.basename(program) == "torch_shm_manager":
@@ -112,12 +112,12 @@ def open_file(process: psutil.Process, descriptor: int) -> str:
     return ""
 
 
-def catches(process: psutil.Process, number: int, unknown: bool = False) -> bool:
+def has_handler(process: psutil.Process, number: int, unknown: bool = False) -> bool:
     return has_in_mask(process, "SigCgt", number, unknown)
 
 
 def has_in_mask(process: psutil.Process, mask: str, number: int, unknown: bool = False) -> bool:
-    """Only Linux tells. Elsewhere the answer is `unknown`."""
+    """Whether the signal is in that mask of /proc/PID/status. Without /proc, it returns `unknown`."""
     for line in _proc_file(process, "status").splitlines():
         if line.startswith(f"{mask}:"):
             return bool(int(line.split()[1], 16) >> (number - 1) & 1)

@@ -1,1 +1,1 @@
-"""The agent of a Kubernetes pod, whose workers run in another container, under a shell wrapper."""
+"""The agent of a Kubernetes pod, whose workers run in another container under wrapper.sh."""

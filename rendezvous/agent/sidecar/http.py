@@ -1,4 +1,4 @@
-"""The sidecar's HTTP port: probes for the kubelet, and on loopback alone, ranks and barriers for the command."""
+"""The sidecar's HTTP port. It serves the kubelet's probes and, only on loopback, the command's ranks and barriers."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class _Api:
 
 @asynccontextmanager
 async def serve_http(
-    port: int, probe_address: str | None, current_group: Callable[[], rdzv.aio.Group | None]
+    port: int, probe_address: str, current_group: Callable[[], rdzv.aio.Group | None]
 ) -> AsyncIterator[str]:
     """Yields the local URL."""
     probes = [web.get("/healthz", _alive), web.get("/readyz", _alive)]
@@ -95,7 +95,7 @@ async def _listen(sites: AsyncExitStack, host: str, port: int, routes: list[web.
 
 
 async def _alive(request: web.Request) -> web.Response:
-    """A pod that waits for the server or for its peers is healthy: restarting it would bring neither."""
+    """A pod that waits for the server or for its peers is healthy: a restart would not help it."""
     return web.Response(text="ok\n")
 
 

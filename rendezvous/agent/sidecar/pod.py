@@ -1,106 +1,94 @@
-"""A pod's part in a gang, through the comings and goings of its containers."""
+"""The agent of a pod. It is in the job only while the pod's main container is running the wrapper."""
 
 from __future__ import annotations
 
 import asyncio
+import os
 import signal
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from functools import partial
+import socket
+from typing import Any
 
 import rdzv.aio
-from rdzv.protocol.messages import JobSpec
-from rendezvous.agent.diagnosis.failures import Failure
-from rendezvous.agent.lifecycle import Agent, Interrupted
+from rendezvous.agent.environment import client_variables
+from rendezvous.agent.lifecycle import Agent, OnExit
+from rendezvous.agent.options import SidecarOptions
 from rendezvous.agent.process.console import Console
+from rendezvous.agent.sidecar.outcome import join_unless_closed
 from rendezvous.agent.sidecar.volume import Volume, until
-from rendezvous.agent.sidecar.workers import Launch, end_command
+from rendezvous.agent.sidecar.workers import ContainerWorkers, stop_command
+
+# The token is left out because the volume is no secret, and the host because pods of one node share no loopback.
+_PASSED_TO_COMMAND = ("endpoint", "address", "ttl", "reconnect_grace")
 
 
-class Pod:
-    def __init__(
-        self,
-        join: Callable[[], Awaitable[rdzv.aio.Group]],
-        volume: Volume,
-        console: Console,
-        terms: JobSpec,
-        stop_timeout: float,
-        linger_timeout: float,
-        finish_timeout: float,
-        joins_at_once: bool,
-    ) -> None:
-        self._join = join
-        self._volume = volume
-        self._console = console
-        self._terms = terms
-        self._stop_timeout = stop_timeout
-        self._linger_timeout = linger_timeout
-        self._finish_timeout = finish_timeout
-        self._joins_at_once = joins_at_once
+class PodAgent(Agent):
+    def __init__(self, options: SidecarOptions) -> None:
+        super().__init__(options, _join_arguments(options.join_arguments), Console())
+        self.options = options
+        self.volume = Volume(options.folder.absolute(), with_probe=not options.no_probe)
+        self.variables = client_variables(self.join_options.arguments, _PASSED_TO_COMMAND)  # for the command
+        self.running_group: rdzv.aio.Group | None = None
         self._is_joining = False
-        self._agent: Agent | None = None
-        self._leaving: asyncio.Task[None] | None = None
-        self.group: rdzv.aio.Group | None = None
-        self.stopped = asyncio.Event()
+        self._wrapper_watch: asyncio.Task[None] | None = None
 
-    def stop(self, number: signal.Signals) -> None:
-        self.stopped.set()
-        if self._agent is not None:
-            self._agent.interrupt(number)
-
-    def kill_command(self) -> None:
-        if self._agent is not None:
-            self._agent.kill_workers()
-
-    async def run(self, variables: dict[str, str]) -> None:
-        """Ends like `Agent.run`. The command gets `variables` besides those of its generation."""
-        launch = partial(self._launch, variables)
-        while not self.stopped.is_set():
-            self._agent = Agent(
-                self._join_when_ready, launch, self._console, self._terms, self._finish_timeout, self._get_ready
-            )
-            try:
-                with suppress(Interrupted):
-                    return await self._agent.run()
-            finally:
-                self._agent = self.group = None
-                if self._leaving is not None:
-                    self._leaving.cancel()
-        raise Interrupted(signal.SIGTERM)
-
-    def _launch(
-        self, variables: dict[str, str], group: rdzv.aio.Group, on_exit: Callable[[Failure | None], None]
-    ) -> Launch:
-        self.group, self._is_joining = group, False
-        return Launch(self._volume, variables, self._stop_timeout, self._linger_timeout, self._console, group, on_exit)
-
-    async def _join_when_ready(self) -> rdzv.aio.Group:
-        await self._get_ready()
-        self._leaving = asyncio.create_task(self._leave_with_wrapper())
-        return await self._join()
-
-    async def _get_ready(self) -> None:
-        """A pod with no main container must not take a seat: its image may never come, or it may be on its way out."""
-        volume, self.group, self._is_joining = self._volume, None, False
-        await end_command(volume, self._stop_timeout, self._console)
-        volume.withdraw()
-        if volume.report() is None and not self._joins_at_once:
-            self._console.say(f"this pod joins once its main container has started {volume.wrapper}")
-            await until(self._has_wrapper)
+    async def check(self) -> None:
+        """A pod with no main container must not join: its image may never arrive, or it may be terminating."""
+        volume, self.running_group = self.volume, None
+        await stop_command(volume, self.options.stop_timeout, self.console)  # An earlier sidecar may have started one.
+        volume.unpublish()
+        if volume.report() is None and not self.options.join_at_once:
+            self.console.say(f"this pod joins once its main container has started {volume.wrapper}")
+            await until(volume.wrapper_is_ready)
         elif volume.wrapper_is_gone() or volume.wrapper_is_leaving():
-            self._console.say("the main container has ended: this pod stays out of the job until it is back")
-            await until(self._has_wrapper)
-        self._is_joining = True
+            self.console.say("the main container has ended: this pod stays out of the job until it is back")
+            await until(volume.wrapper_is_ready)
+        self._wrapper_watch = self._wrapper_watch or asyncio.create_task(self._leave_with_wrapper())
 
-    def _has_wrapper(self) -> bool:
-        return self._volume.wrapper_is_alive() and not self._volume.wrapper_is_leaving()
+    async def join(self) -> rdzv.aio.Group:
+        self._is_joining = True
+        try:
+            if self.options.once and self._group is None:
+                return await join_unless_closed(super().join, self.join_options.session)
+            return await super().join()
+        finally:
+            self._is_joining = False
+
+    def make_workers(self, group: rdzv.aio.Group, on_exit: OnExit) -> ContainerWorkers:
+        self.running_group = group
+        return ContainerWorkers(self.options, self.variables, self.volume, self.console, group, on_exit)
+
+    async def serve(self) -> int:
+        try:
+            return await super().serve()
+        finally:
+            if self._wrapper_watch is not None:
+                self._wrapper_watch.cancel()
+            self.running_group = self._wrapper_watch = None
 
     async def _leave_with_wrapper(self) -> None:
-        """The kubelet stops a sidecar only after the main container, so the wrapper is the first to know.
+        """The kubelet stops a sidecar only after the main container, so the wrapper learns of a stop first.
 
-        While there is a launch, it reports a wrapper that is killed.
+        A wrapper that is killed during a generation is left to `ContainerWorkers`, which reports it as a death.
         """
-        volume = self._volume
+        volume = self.volume
         await until(lambda: volume.wrapper_is_leaving() or (self._is_joining and volume.wrapper_is_gone()))
-        if self._agent is not None and not self.stopped.is_set():
-            self._agent.interrupt(signal.SIGTERM)
+        self.interrupt(signal.SIGTERM)
+
+
+def _join_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    """Adds what the pod's environment says."""
+    has_topology = bool((given["topology"] or "").strip("/ "))
+    return given | {
+        "name": given["name"] or socket.gethostname(),
+        "rank": _rank_from_index(*given["size"]) if given["rank"] is None and not has_topology else given["rank"],
+        # A sidecar does not know the command, and pods get new names each time, so only an id tells launches apart.
+        "command": () if os.environ.get("RDZV_LAUNCH_ID", "").strip() else None,
+    }
+
+
+def _rank_from_index(least: int, most: int) -> int | None:
+    """Pods whose index is past the size are spares, and take whichever rank becomes free."""
+    index = os.environ.get("JOB_COMPLETION_INDEX", "").strip()
+    if index and not index.isdecimal():
+        raise ValueError(f"JOB_COMPLETION_INDEX must hold a number, not {index!r}")
+    return int(index) if index and least == most and int(index) < most else None

@@ -1,4 +1,4 @@
-"""A pod's place in a generation, as its command is told."""
+"""What a pod's command is told about its ranks."""
 
 from __future__ import annotations
 

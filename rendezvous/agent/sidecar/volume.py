@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 from rendezvous.agent.process import probe
 
 NO_LAUNCH = "-"
-_LOOK_AGAIN_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 # Only the wrapper knows where the main container has mounted the volume.
 _PROBE_VARIABLES = """\
 if [ -n "${RDZV_DIR-}" ]; then
@@ -26,7 +26,9 @@ fi
 
 
 class Report(NamedTuple):
-    launch: str  # the last one that the wrapper has heard of
+    """The wrapper's state."""
+
+    launch: str  # the last one that the wrapper has had an order for
     busy: bool  # whether any process of that launch is left
     pid: int | None  # the command's, in the main container
     code: int | None
@@ -38,16 +40,17 @@ class Volume:
         self.wrapper = folder / "run"
         self._variables, self._ranks = folder / "env", folder / "ranks.json"
         self._control = folder / "control"
+        self._fifo = self._control / "bell"
         self._site_folder = folder / "probe" if with_probe else None
         self.probe_file, self.error_file = self._control / "probe.json", self._control / "error.json"
 
     def prepare(self) -> None:
         """Whatever an earlier sidecar of this pod has left stays, since its wrapper may still be running."""
         self._control.mkdir(parents=True, exist_ok=True)
-        self._control.chmod(0o777)  # the main container may be any user
+        self._control.chmod(0o777)  # The main container may run as any user.
         with suppress(FileExistsError):
-            os.mkfifo(self._control / "bell")
-        (self._control / "bell").chmod(0o666)
+            os.mkfifo(self._fifo)
+        self._fifo.chmod(0o666)
         if not (self._control / "order").exists():
             self.order(NO_LAUNCH, "stop")
         if self._site_folder is not None:
@@ -65,13 +68,13 @@ class Volume:
         _replace(self._variables, "".join(lines))
         _replace(self._ranks, json.dumps(ranks) + "\n")
 
-    def withdraw(self) -> None:
+    def unpublish(self) -> None:
         self._ranks.unlink(missing_ok=True)
         self._variables.unlink(missing_ok=True)
 
     def order(self, subject: str | int, verb: Literal["start", "stop", "kill", "exit"]) -> None:
         _replace(self._control / "order", f"{subject} {verb}\n")
-        self._ring(b"\n")
+        self._write_to_fifo(b"\n")  # This wakes the wrapper.
 
     def last_order(self) -> tuple[str, str]:
         subject, _, verb = _read(self._control / "order").strip().partition(" ")
@@ -85,7 +88,10 @@ class Volume:
         return None
 
     def wrapper_is_alive(self) -> bool:
-        return self._ring(b"")
+        return self._write_to_fifo(b"")
+
+    def wrapper_is_ready(self) -> bool:
+        return self.wrapper_is_alive() and not self.wrapper_is_leaving()
 
     def wrapper_is_gone(self) -> bool:
         return self.report() is not None and not self.wrapper_is_alive()
@@ -99,25 +105,26 @@ class Volume:
             return (self._control / "stderr").read_bytes()
         return b""
 
-    def _ring(self, sound: bytes) -> bool:
+    def _write_to_fifo(self, data: bytes) -> bool:
+        """Returns whether the wrapper has it open."""
         try:
-            bell = os.open(self._control / "bell", os.O_WRONLY | os.O_NONBLOCK)
-        except OSError:  # a FIFO with no reader does not open
+            fifo = os.open(self._fifo, os.O_WRONLY | os.O_NONBLOCK)
+        except OSError:  # A FIFO with no reader does not open.
             return False
-        with suppress(OSError):  # it is full of rings, or the reader has just gone
-            os.write(bell, sound)
-        os.close(bell)
+        with suppress(OSError):  # It is full, so the wrapper will wake anyway, or the wrapper has just gone.
+            os.write(fifo, data)
+        os.close(fifo)
         return True
 
 
-async def until(condition: Callable[[], object], patience: float = float("inf")) -> bool:
+async def until(condition: Callable[[], object], timeout: float = float("inf")) -> bool:
     """Returns whether it came true in time."""
     clock = asyncio.get_running_loop().time
-    give_up_at = clock() + patience
+    give_up_at = clock() + timeout
     while not condition():
         if clock() >= give_up_at:
             return False
-        await asyncio.sleep(_LOOK_AGAIN_SECONDS)
+        await asyncio.sleep(_POLL_SECONDS)
     return True
 
 
@@ -133,7 +140,7 @@ def _read(path: Path) -> str:
 
 
 def _replace(path: Path, text: str, mode: int = 0o644) -> None:
-    """A reader finds the old file or the new one, never a part."""
+    """Atomic: a reader finds the old file or the new one, never a part."""
     draft = path.with_name(f".{path.name}.new")
     draft.write_text(text, "utf-8")
     draft.chmod(mode)

@@ -6,14 +6,14 @@
 #
 #   control/order    from the sidecar:  LAUNCH start | LAUNCH stop | LAUNCH kill | CODE exit
 #   control/report   to the sidecar:    LAUNCH busy|idle CODE|- staying|leaving PID|-
-#   control/bell     a FIFO on which this script sleeps. The sidecar takes its reader for a sign of life.
+#   control/bell     a FIFO of events for the main loop. If it has a reader, the sidecar knows that this script lives.
 
 # Every variable here starts with rdzv_, so that none overwrites one of the command's.
 
 say() { printf 'rdzv: %s\n' "$*" >&2; }
-refuse() { say "$*"; exit 2; }
-ring() { echo "$*" 1<>"$rdzv_control/bell"; }
-# An init such as dumb-init signals this script's whole process group. The main loop alone acts on that.
+die() { say "$*"; exit 2; }
+post_event() { echo "$*" 1<>"$rdzv_control/bell"; }
+# An init such as dumb-init signals this script's whole process group. Only the main loop acts on that.
 ignore_group_signals() { trap '' INT TERM USR1 USR2; }
 in_background() { (ignore_group_signals && exec 9>&- && "$@") >/dev/null 2>&1 & }
 
@@ -32,12 +32,12 @@ write_report() {
 
 report() {
     in_foreground write_report ||
-        refuse "cannot write in $rdzv_control: the volume must be writable, with room to spare"
+        die "cannot write in $rdzv_control: the volume must be writable, with room to spare"
 }
 
-# The end of the command's stderr is kept, since it tells a first cause from an echo. The pipe is also how we learn
-# that the last of the command's processes has gone.
-supervise() {
+# The end of the command's stderr is kept, since it shows whether the command only lost a peer. The pipe closes when
+# the last of the command's processes has gone.
+run_command() {
     ignore_group_signals
     {
         (
@@ -46,18 +46,18 @@ supervise() {
             . "$RDZV_DIR/env"
             exec ${rdzv_setsid:+"$rdzv_setsid"} "$@"
         ) 2>&1 >&3 3>&- &
-        ring "$rdzv_launch started $!"
+        post_event "$rdzv_launch started $!"
         wait "$!" 2>/dev/null
-        ring "$rdzv_launch exited $?"
+        post_event "$rdzv_launch exited $?"
     } | tee /dev/fd/4 4>&1 >&2 | (umask 022 && tail -c 32768 >"$rdzv_control/stderr")
-    ring "$rdzv_launch drained"
+    post_event "$rdzv_launch drained"
 }
 
 start() {
     rdzv_state=busy rdzv_pid='' rdzv_sent=''
     in_foreground rm -f "$rdzv_control/stderr" "$TORCHELASTIC_ERROR_FILE"
     report
-    (exec 3>&1 9>&- && supervise "$@") &
+    (exec 3>&1 9>&- && run_command "$@") &
 }
 
 # The next five functions read /proc. Without it, the command counts as a program that has started no other.
@@ -75,8 +75,8 @@ is_shell() {
     return 1
 }
 
-# Usage: catches PID SIGNAL_NUMBER
-catches() {
+# Usage: has_handler PID SIGNAL_NUMBER
+has_handler() {
     while read -r rdzv_field rdzv_mask; do
         [ "$rdzv_field" != SigCgt: ] || return $((!(0x${rdzv_mask#"${rdzv_mask%????}"} >> ($2 - 1) & 1)))
     done <"/proc/$1/status"
@@ -84,8 +84,8 @@ catches() {
 }
 
 # Usage: is_program PID PARENT
-# Whether a child is no mere helper: its parent only waits for it, or it has a handler for TERM. A fork, or a child of
-# multiprocessing, is always a helper.
+# Whether a child is a program of its own: its parent only waits for it, or it has a handler for TERM. A fork, or
+# a child of multiprocessing, is always a helper.
 is_program() (
     read -r rdzv_stat <"/proc/$1/stat"
     read -r rdzv_line <"/proc/$1/cmdline"
@@ -93,7 +93,7 @@ is_program() (
     case $rdzv_line in *"from multiprocessing."*) exit 1 ;; esac
     # shellcheck disable=SC2086 # It is a list.
     set -- "$1" ${rdzv_stat##*) }
-    [ $((${8-64} & 64)) = 0 ] && { [ "$rdzv_wait" = do_wait ] || catches "$1" 15; }
+    [ $((${8-64} & 64)) = 0 ] && { [ "$rdzv_wait" = do_wait ] || has_handler "$1" 15; }
 )
 
 # Usage: through_shells PID [wrappers]
@@ -120,7 +120,7 @@ deliver() {
     rdzv_signal=$1 rdzv_has_trap='' rdzv_paused=''
     shift
     for rdzv_each; do
-        catches "$rdzv_each" "$rdzv_signal" || continue
+        has_handler "$rdzv_each" "$rdzv_signal" || continue
         if is_shell "$rdzv_each"; then
             rdzv_has_trap=yes
         elif [ -n "$rdzv_has_trap" ]; then
@@ -139,7 +139,7 @@ terminate() {
     rdzv_has_filter=''
     set --
     for rdzv_each in $(through_shells "$rdzv_pid" wrappers); do
-        if [ -p "/proc/$rdzv_each/fd/0" ] && ! catches "$rdzv_each" 15; then
+        if [ -p "/proc/$rdzv_each/fd/0" ] && ! has_handler "$rdzv_each" 15; then
             rdzv_has_filter=yes
         else
             set -- "$@" "$rdzv_each"
@@ -150,7 +150,7 @@ terminate() {
         while is_alive "$rdzv_each"; do sleep 0.1; done
     done
     [ -z "$rdzv_has_filter" ] || sleep 1
-    ring "$rdzv_launch terminated"
+    post_event "$rdzv_launch terminated"
 }
 
 # USR1 and USR2 would kill a script, or a command of its, that does not expect them.
@@ -158,7 +158,7 @@ forward() {
     rdzv_signal=$1
     set --
     for rdzv_each in $(through_shells "$rdzv_pid"); do
-        if catches "$rdzv_each" "$rdzv_signal" || ! is_shell "$rdzv_pid"; then set -- "$@" "$rdzv_each"; fi
+        if has_handler "$rdzv_each" "$rdzv_signal" || ! is_shell "$rdzv_pid"; then set -- "$@" "$rdzv_each"; fi
     done
     [ $# = 0 ] || deliver "$rdzv_signal" "$@"
 }
@@ -173,7 +173,7 @@ stop() {
 }
 
 # Each signal goes once to the command's process group, or without setsid to the command alone.
-send() {
+signal_group() {
     if [ "$rdzv_state" = busy ] && [ -n "$rdzv_pid" ] && [ "$rdzv_sent" != "$1" ] && [ "$rdzv_sent" != KILL ]; then
         rdzv_sent=$1
         kill "-$1" "-$rdzv_pid" 2>/dev/null || { [ "$rdzv_code" = - ] && kill "-$1" "$rdzv_pid" 2>/dev/null; }
@@ -181,15 +181,15 @@ send() {
 }
 
 finish() {
-    send KILL
+    signal_group KILL
     rdzv_state=idle
     report
 }
 
-obey() {
+apply_order() {
     read -r rdzv_subject rdzv_order <"$rdzv_control/order" || return
     if [ "$rdzv_order" = exit ]; then
-        send KILL
+        signal_group KILL
         [ "$rdzv_subject" = 0 ] || say "exiting with code $rdzv_subject: the sidecar's log says why"
         exit "$rdzv_subject"
     elif [ "$rdzv_subject" != "$rdzv_launch" ] && [ "$rdzv_state" = idle ]; then
@@ -198,37 +198,37 @@ obey() {
     elif [ "$rdzv_order" = stop ]; then
         stop
     elif [ "$rdzv_order" = kill ]; then
-        send KILL
+        signal_group KILL
         # A daemon that left the process group may hold the pipe for ever.
         if [ "$rdzv_state" = busy ] && [ "$rdzv_code" != - ]; then finish; fi
     fi
 }
 
-# The command gets its TERM from the sidecar, once the server knows that this pod leaves: else its peers would
-# report it as a failure. The timer is for a sidecar that is not there.
-leave() {
+# The sidecar orders the command's TERM once the server knows that this pod is leaving. Otherwise its peers would
+# report a failure. If the sidecar is gone, the timer sends it.
+begin_leaving() {
     rdzv_intent=leaving
     report
-    in_background ring_when_overdue
+    in_background post_stop_timeout
 }
 
-ring_when_overdue() { sleep 3 && ring "$rdzv_launch overdue"; }
+post_stop_timeout() { sleep 3 && post_event "$rdzv_launch stop_timeout"; }
 
-hear() {
-    read -r rdzv_subject rdzv_news rdzv_number <&9 && [ "$rdzv_subject $rdzv_state" = "$rdzv_launch busy" ] || return
-    case $rdzv_news in
+handle_event() {
+    read -r rdzv_subject rdzv_event rdzv_number <&9 && [ "$rdzv_subject $rdzv_state" = "$rdzv_launch busy" ] || return
+    case $rdzv_event in
     started) rdzv_pid=$rdzv_number && report ;;
-    exited) rdzv_code=$rdzv_number && report && [ "$rdzv_sent" != programs ] && send TERM ;;
-    terminated) send TERM ;;
+    exited) rdzv_code=$rdzv_number && report && [ "$rdzv_sent" != programs ] && signal_group TERM ;;
+    terminated) signal_group TERM ;;
     drained) finish ;;
-    overdue) stop ;;
+    stop_timeout) stop ;;
     esac
 }
 
 [ "${1-}" != -- ] || shift
-[ $# -gt 0 ] || refuse "give the command to run: $0 COMMAND [ARGUMENT...]"
+[ $# -gt 0 ] || die "give the command to run: $0 COMMAND [ARGUMENT...]"
 for rdzv_program in mv rm sleep tail tee; do
-    command -v "$rdzv_program" >/dev/null || refuse "this image needs the program $rdzv_program"
+    command -v "$rdzv_program" >/dev/null || die "this image needs the program $rdzv_program"
 done
 rdzv_setsid=$(command -v setsid)
 case $0 in
@@ -237,14 +237,14 @@ case $0 in
 *) RDZV_DIR=$PWD ;;
 esac
 rdzv_control=$RDZV_DIR/control
-[ -p "$rdzv_control/bell" ] || refuse "$RDZV_DIR is not the volume of an rdzv sidecar"
+[ -p "$rdzv_control/bell" ] || die "$RDZV_DIR is not the volume of an rdzv sidecar"
 export RDZV_DIR TORCHELASTIC_ERROR_FILE="$rdzv_control/error.json"
 
 # In a container that was restarted, the last launch is lost. It must not run again, with ranks that are out of date.
 rdzv_launch=- rdzv_state=idle rdzv_code=- rdzv_intent=staying rdzv_stopped=''
-[ ! -f "$rdzv_control/report" ] || read -r rdzv_launch rdzv_news <"$rdzv_control/report"
-trap 'rdzv_stopped=143; ring' TERM
-trap 'rdzv_stopped=130; ring' INT
+[ ! -f "$rdzv_control/report" ] || read -r rdzv_launch rdzv_event <"$rdzv_control/report"
+trap 'rdzv_stopped=143; post_event' TERM
+trap 'rdzv_stopped=130; post_event' INT
 trap '! is_running || in_background forward 10' USR1
 trap '! is_running || in_background forward 12' USR2
 report
@@ -252,9 +252,9 @@ exec 9<>"$rdzv_control/bell"
 
 while :; do
     if [ -n "$rdzv_stopped" ]; then
-        [ "$rdzv_intent" = leaving ] || leave
+        [ "$rdzv_intent" = leaving ] || begin_leaving
         [ "$rdzv_state" = busy ] || exit "$rdzv_stopped"
     fi
-    obey "$@"
-    [ "$rdzv_intent $rdzv_state" = "leaving idle" ] || hear
+    apply_order "$@"
+    [ "$rdzv_intent $rdzv_state" = "leaving idle" ] || handle_event
 done

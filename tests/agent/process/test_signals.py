@@ -28,23 +28,23 @@ def unruly_processes(agent):
     return agent.tree()[1:]
 
 
-@pytest.mark.parametrize("fault", ["worker fails", "agent killed", "keeper killed"])
+@pytest.mark.parametrize("fault", ["worker fails", "agent killed", "supervisor killed"])
 def test_no_process_of_a_worker_is_left(processes, fault):
     agent = processes.agent("--max-restarts", 0, "--stop-timeout", 0.5, worker=UNRULY)
-    keeper, *_ = tree = unruly_processes(agent)
+    supervisor, *_ = tree = unruly_processes(agent)
     worker = psutil.Process(int(agent.expect(r"ready (\d+)")[1]))
-    {"worker fails": worker, "agent killed": agent.process, "keeper killed": keeper}[fault].kill()
+    {"worker fails": worker, "agent killed": agent.process, "supervisor killed": supervisor}[fault].kill()
     assert agent.wait() == (-signal.SIGKILL if fault == "agent killed" else 1)
     assert wait_until(lambda: all(map(is_gone, tree)), patience=60 if fault == "agent killed" else 0)
 
 
-def test_a_worker_dies_even_with_both_its_agent_and_its_keeper(processes):
+def test_a_worker_dies_even_with_both_its_agent_and_its_supervisor(processes):
     agent = processes.agent(worker="echo $$; exec sleep 600")
     worker = psutil.Process(int(agent.expect(r"\] (\d+)\n")[1]))
-    keeper = worker.parent()
-    keeper.suspend()
+    supervisor = worker.parent()
+    supervisor.suspend()
     agent.signal(signal.SIGKILL)
-    keeper.kill()
+    supervisor.kill()
     assert wait_until(lambda: is_gone(worker))
 
 
@@ -55,7 +55,7 @@ def test_a_host_that_is_stopped_has_left_and_spends_no_restart(server, processes
     leaver.expect(r"\] ")
     tree = leaver.tree()
     for process in {"the whole host": tree, "workers first": tree[::-1], "twice": tree[:1]}[manner]:
-        with suppress(psutil.NoSuchProcess):  # the keeper goes by itself once its worker has
+        with suppress(psutil.NoSuchProcess):  # A shell ends by itself once its command has.
             process.terminate()
     if manner == "twice":
         leaver.expect("passing it to the workers", "stderr")

@@ -22,8 +22,10 @@ _EXIT_FLAG = "torchelastic/agent/terminal_state/last_member"
 
 
 class AgentStore(TorchStore):
-    """If the generation fails during rank assignment, that finishes on the guess that all hosts are alike. The
-    workers can meet nobody, and are restarted at the agent's first look, as after any other failure."""
+    """If the generation fails during rank assignment, the assignment finishes as if all hosts had this one's workers.
+
+    Those workers cannot connect to their peers. The agent restarts them at its next poll, as after any other failure.
+    """
 
     def __init__(self, group: rdzv.Group, pass_exit_barrier: Callable[[], None]) -> None:
         super().__init__(group.store)
@@ -64,7 +66,8 @@ class AgentStore(TorchStore):
             return json.dumps([self._group.rank * workers, self._group.size * workers] * 2).encode()
 
     def add(self, key: str, value: int) -> int:
-        return 0 if key == _EXIT_COUNTER else super().add(key, value)  # never the last: the server counts
+        # The server counts the arrivals at the exit barrier, so no agent is told that it came last.
+        return 0 if key == _EXIT_COUNTER else super().add(key, value)
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
         if list(keys) == [_EXIT_FLAG]:

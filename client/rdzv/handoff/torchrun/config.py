@@ -13,7 +13,8 @@ from typing import Any
 from torch.distributed.elastic.rendezvous.api import RendezvousParameters
 
 from rdzv import launchers
-from rdzv.session.arguments import parse_seconds, token_in_file
+from rdzv.agents.join_options import JoinOptions, read_token
+from rdzv.session.arguments import parse_seconds
 from rdzv.tls import Tls
 
 log = logging.getLogger("rdzv")
@@ -52,7 +53,7 @@ KEYS: dict[str, tuple[Callable[[str], object], str | None]] = {
     "is_host": (str, None),
     "store_type": (str, None),
     "store": (_store_mode, None),
-    "token_file": (token_in_file, "token"),
+    "token_file": (read_token, "token"),
     "tls_ca": (str, None),
     "tls_cert": (str, None),
     "tls_key": (str, None),
@@ -70,9 +71,9 @@ KEYS: dict[str, tuple[Callable[[str], object], str | None]] = {
 }
 
 
-@dataclass(frozen=True, repr=False)  # it may hold the token
+@dataclass(frozen=True)
 class Config:
-    joining: dict[str, Any]
+    join: JoinOptions
     relay: bool
     read_timeout: float
     close_timeout: float
@@ -84,21 +85,19 @@ def read_config(parameters: RendezvousParameters) -> Config:
     if given.get("is_host", "").lower() in ("1", "true", "t", "yes", "y"):
         log.warning("rdzv: is_host has no effect: no agent hosts the rendezvous, so start rdzv-server at the endpoint")
     store = given.get("store", "rank0")
-    joining = {
+    arguments = {
         "job": _job(parameters.run_id, parameters.max_nodes),
         "size": (parameters.min_nodes, parameters.max_nodes),
         "endpoint": (parameters.endpoint or "").strip() or None,
         "address": parameters.local_addr or None,
-        "agree_on": f"store={store}",
-        "exit_timeout": math.inf,
         "ttl": given.get("keep_alive_interval", _KEEP_ALIVE_INTERVAL)
         * given.get("keep_alive_max_attempt", _KEEP_ALIVE_MAX_ATTEMPT),
     }
-    joining |= {argument: value for key, value in given.items() if (argument := KEYS[key][1])}
+    arguments |= {argument: value for key, value in given.items() if (argument := KEYS[key][1])}
     if any(files := Tls(*map(given.get, ("tls_ca", "tls_cert", "tls_key")))):
-        joining["tls"] = files
+        arguments["tls"] = files
     return Config(
-        joining,
+        JoinOptions(arguments, store),
         relay=store == "relay",
         read_timeout=given.get("read_timeout", math.inf),
         close_timeout=given.get("close_timeout", 30),
@@ -107,7 +106,7 @@ def read_config(parameters: RendezvousParameters) -> Config:
 
 
 def workers_command() -> list[str]:
-    """torchrun does not tell a backend. Its own flags are left out, since they may differ between hosts."""
+    """torchrun does not pass the command to a backend. Its own flags are left out, since hosts may differ in them."""
     main = getattr(sys.modules["__main__"].__spec__, "name", os.path.basename(sys.argv[0]))
     if main not in ("torchrun", "torch.distributed.run"):
         return sys.argv
@@ -139,10 +138,10 @@ def _job(run_id: str, max_nodes: int) -> str:
     if run_id.strip() not in ("", "none"):
         return run_id.strip()
     job = launchers.slurm_job_name()
-    if max_nodes == 1:  # it has nobody to meet, and other launches may have the same Slurm job and step
+    if max_nodes == 1:  # No other host needs the name, and other launches may share the Slurm job and step.
         return f"{job or 'torchrun'}-{os.urandom(6).hex()}"
     if job is None:
         raise ValueError("the job has no name: give every agent the same --rdzv-id, and no other job that one")
-    if os.environ.get("SLURM_TASK_PID") != str(os.getpid()):  # a script has started us, and may start others too
+    if os.environ.get("SLURM_TASK_PID") != str(os.getpid()):  # A script has started this agent, and may start others.
         log.warning("rdzv: with no --rdzv-id the job is %r, so another launch beside this one must have an id", job)
     return job

@@ -5,19 +5,18 @@ from __future__ import annotations
 import os
 import sys
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from torch.distributed.elastic.rendezvous import api
 
 import rdzv
+from rdzv.agents.growth import GrowthRule, growth_reason
 from rdzv.handoff.torch.store import as_timedelta, prefer_batched_reads
 from rdzv.handoff.torchrun.agent_store import AgentStore
 from rdzv.handoff.torchrun.config import log, read_config, workers_command
 from rdzv.handoff.torchrun.exit_barrier import pass_exit_barrier
 from rdzv.handoff.torchrun.relay_thread import RelayThread
-from rdzv.session.join_config import JoinConfig
 
 _TORCH_ERRORS: dict[type[rdzv.Error], type[Exception]] = {
     rdzv.Timeout: api.RendezvousTimeoutError,
@@ -28,18 +27,17 @@ _TORCH_ERRORS: dict[type[rdzv.Error], type[Exception]] = {
 
 
 class Handler(api.RendezvousHandler):
+    _growth: GrowthRule  # of the current generation
+
     def __init__(self, parameters: api.RendezvousParameters) -> None:
         self._config = read_config(parameters)
-        with warnings.catch_warnings(record=True):  # The join will give them.
-            join_config = JoinConfig(**self._config.joining)  # a mistake shows now, before anything has started
-        self._terms, self._job = join_config.job_spec, join_config.options.job
+        self._job = self._config.join.session.job
         self._group: rdzv.Group | None = None
         self._relay: RelayThread | None = None
-        self._ending: rdzv.Error | None = None  # of the current generation
-        self._newcomers_since: float | None = None
+        self._failure: rdzv.Error | None = None  # why the current generation has ended
         self._workers_running = False
         self._closed = False
-        self._broken_exit: rdzv.Error | None = None
+        self._exit_barrier_error: rdzv.Error | None = None
 
     def get_backend(self) -> str:
         return "rdzv"
@@ -56,7 +54,7 @@ class Handler(api.RendezvousHandler):
         self._stop_relay()
         with self._as_torch_errors():
             group = self._group = self._next_group()
-        self._ending = self._newcomers_since = None
+        self._failure, self._growth = None, GrowthRule(self._config.join.job_spec, group.size)
         group.on_failure(lambda error: self._on_failure(group, error))
 
         store = AgentStore(group, self._pass_exit_barrier)
@@ -72,21 +70,21 @@ class Handler(api.RendezvousHandler):
     def num_nodes_waiting(self) -> int:
         """Above 0 makes the agent restart its workers without spending a restart. It costs no round trip.
 
-        It is above 0 only once the generation has ended, so that the end of our workers is nobody's first cause.
+        It is above 0 only once the generation has ended. Otherwise peers would report our workers' end as a failure.
         """
         group = self._group
         if group is None:
             return 0
         with self._as_torch_errors():
-            if isinstance(self._ending, rdzv.GroupFailed):
+            if isinstance(self._failure, rdzv.GroupFailed):
                 return 1
-            if self._ending is not None:
-                raise self._ending
-            if not self._is_time_to_grow(group):
-                return 0
+            if self._failure is not None:
+                raise self._failure
             newcomers = group.waiting
-            group.abort(f"{newcomers} more can join", kind="resize")
-        return max(newcomers, 1)
+            if self._growth.seconds_left(newcomers, time.monotonic()):
+                return 0
+            group.abort(growth_reason(newcomers), kind="resize")
+        return newcomers
 
     def is_closed(self) -> bool:
         return self._closed
@@ -95,52 +93,44 @@ class Handler(api.RendezvousHandler):
         self._close_as_failed("its agent closed the rendezvous")
 
     def shutdown(self) -> bool:
-        """torchrun does not say how it went. If the workers have not reached the exit barrier, it has given up."""
+        """torchrun passes no outcome. If the workers have not reached the exit barrier, it has given up on them."""
         if self._workers_running:
             self._close_as_failed(_describe_giving_up(sys.exc_info()[1]))
         self._stop_relay()
         if self._group is not None:
             self._group.leave()
-        broken_exit, self._broken_exit = self._broken_exit, None
-        if broken_exit is not None and sys.exc_info()[1] is None:  # torchrun logged it, and would now exit with 0
-            is_unknown = isinstance(broken_exit, (rdzv.Unavailable, rdzv.StateLost))
+        error, self._exit_barrier_error = self._exit_barrier_error, None
+        if error is not None and sys.exc_info()[1] is None:  # torchrun logged it, and would now exit with 0
+            is_unknown = isinstance(error, (rdzv.Unavailable, rdzv.StateLost))
             outcome = "the job's outcome is unknown" if is_unknown else "the job did not"
-            raise api.RendezvousError(f"the workers here succeeded, but {outcome}: {broken_exit}")
+            raise api.RendezvousError(f"the workers here succeeded, but {outcome}: {error}")
         return True
 
     def _next_group(self) -> rdzv.Group:
         if self._group is None:
             self._forget_outer_launch()
-            return rdzv.join(**self._config.joining, on_wait=_say, command=workers_command())
-        if self._ending is None:
+            return rdzv.join(**self._config.join.arguments, on_wait=_say, command=workers_command())
+        if self._failure is None:
             self._group.abort("a worker failed, as torchrun's log on that host tells", kind="raised")
         return self._group.rejoin()
 
     def _forget_outer_launch(self) -> None:
-        """An agent is nobody's worker. Nor may a bare join of its workers land in the job of the agent above it."""
+        """Under an outer agent, neither this agent nor a bare join in its workers must enter the outer job."""
         if os.environ.pop("RDZV_GENERATION", "").strip() and os.environ.get("RDZV_JOB", "").strip() != self._job:
             os.environ.pop("RDZV_JOB", None)
 
     def _on_failure(self, group: rdzv.Group, error: rdzv.Error) -> None:
         if self._group is group:
-            self._ending = error
+            self._failure = error
         _say(str(error))
-
-    def _is_time_to_grow(self, group: rdzv.Group) -> bool:
-        """The workers carry on through the last call, in which more newcomers may come."""
-        if not group.waiting:
-            self._newcomers_since = None
-            return False
-        self._newcomers_since = self._newcomers_since or time.monotonic()
-        return time.monotonic() - self._newcomers_since >= self._terms.last_call_to_grow(group.size, group.waiting)
 
     def _pass_exit_barrier(self) -> None:
         assert self._group is not None
         self._workers_running = False
-        try:  # the relay stays until shutdown, since the workers' last writes may still be on their way
+        try:  # The relay stays until shutdown, since the workers' last writes may still be on their way.
             pass_exit_barrier(self._group, self._config.finish_timeout, _say)
         except rdzv.Error as error:
-            self._broken_exit = error
+            self._exit_barrier_error = error
             raise
         self._closed = True
 
@@ -158,7 +148,7 @@ class Handler(api.RendezvousHandler):
     def _set_workers_variables(self, group: rdzv.Group) -> None:
         """torchrun has no other way for a handler to reach the workers."""
         prefer_batched_reads()
-        if os.environ.get("RDZV_JOB", "").strip() == group.job:  # else a bare join would land among the agents
+        if os.environ.get("RDZV_JOB", "").strip() == group.job:  # A bare join would otherwise enter the agents' group.
             os.environ["RDZV_GENERATION"] = str(group.generation)
 
     @contextmanager
@@ -169,7 +159,7 @@ class Handler(api.RendezvousHandler):
             self._workers_running = False
             if isinstance(error, rdzv.JobClosed):
                 self._closed = True
-                if not error.failed:  # torchrun's own exception for spares ends in a crash and exit code 1
+                if not error.failed:  # torchrun's own exception for spares would end in a crash and exit code 1.
                     _say("; ".join(filter(None, ["the job has finished without this host", error.reason])))
                     raise SystemExit(0) from None
             raise _TORCH_ERRORS.get(type(error), api.RendezvousError)(str(error)) from None

@@ -11,10 +11,10 @@ import rdzv
 
 
 class RelayThread:
-    def __init__(self, group: rdzv.Group, complain: Callable[[str], object]) -> None:
+    def __init__(self, group: rdzv.Group, on_error: Callable[[str], object]) -> None:
         self._started: Future[tuple[str, int]] = Future()
         self._stopping: Future[None] = Future()
-        self._thread = threading.Thread(target=lambda: asyncio.run(self._serve(group, complain)), daemon=True)
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._serve(group, on_error)), daemon=True)
         self._thread.start()
         self.address = self._started.result()
 
@@ -22,11 +22,11 @@ class RelayThread:
         self._stopping.set_result(None)
         self._thread.join()
 
-    async def _serve(self, group: rdzv.Group, complain: Callable[[str], object]) -> None:
+    async def _serve(self, group: rdzv.Group, on_error: Callable[[str], object]) -> None:
         try:
             from rendezvous.agent.bridges.relay import HOST, Relay
 
-            relay = Relay(group, complain)
+            relay = Relay(group, on_error)
             await relay.start()
         except Exception as error:
             self._started.set_exception(error)

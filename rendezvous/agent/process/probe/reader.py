@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 _RUNNING_BYTE, _EXITING_BYTE = 0, 1
 _POLL_SECONDS = 0.25
-_SCRIPT_EXIT_SECONDS = 1.0  # A script that goes on for longer after its Python has failed has dealt with that.
+_SCRIPT_EXIT_SECONDS = 1.0  # A script that goes on for longer after its Python has failed has handled the failure.
 
 
-class Ending(NamedTuple):
+class MainThreadError(NamedTuple):
     """How the main thread of a Python process failed."""
 
     pid: int
@@ -31,40 +31,40 @@ class ProbeReader:
     def __init__(self, path: Path, worker_pid: Callable[[], int | None]) -> None:
         self.path = path
         self._worker_pid = worker_pid
-        self._handled: Ending | None = None
+        self._handled: MainThreadError | None = None
 
     def python_has_run(self) -> bool:
         return bool(self._read())
 
-    def ending(self) -> Ending | None:
+    def error(self) -> MainThreadError | None:
         try:
-            ending = Ending(**json.loads(self._read()))
+            error = MainThreadError(**json.loads(self._read()))
         except (ValueError, TypeError):  # No main thread has failed, or the file is being written.
             return None
-        ending = ending._replace(is_worker=ending.pid == self._worker_pid())
-        return None if ending == self._handled else ending
+        error = error._replace(is_worker=error.pid == self._worker_pid())
+        return None if error == self._handled else error
 
-    async def watch(self, linger_timeout: float) -> Ending:
+    async def wait_for_stalled_exit(self, linger_timeout: float) -> MainThreadError:
         """Returns once a failed process has taken that long to exit."""
-        last: tuple[Ending | None, str] = (None, "")
+        last: tuple[MainThreadError | None, str] = (None, "")
         seconds = 0.0
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            ending, state = now = await asyncio.to_thread(self._look)
+            error, state = now = await asyncio.to_thread(self._read_state)
             seconds, last = seconds + _POLL_SECONDS if now == last else 0, now
-            if ending is None:
+            if error is None:
                 continue
             if state == "exiting" and seconds >= linger_timeout:
-                return ending
-            if state == "gone" and seconds >= _SCRIPT_EXIT_SECONDS and not ending.is_worker:
-                self._handled = ending
+                return error
+            if state == "gone" and seconds >= _SCRIPT_EXIT_SECONDS and not error.is_worker:
+                self._handled = error
 
-    def _look(self) -> tuple[Ending | None, str]:
-        if (ending := self.ending()) is None:
+    def _read_state(self) -> tuple[MainThreadError | None, str]:
+        if (error := self.error()) is None:
             return None, ""
         if not self._is_locked(_EXITING_BYTE):
-            return ending, "gone"
-        return ending, "beside another Python" if self._is_locked(_RUNNING_BYTE) else "exiting"
+            return error, "gone"
+        return error, "beside another Python" if self._is_locked(_RUNNING_BYTE) else "exiting"
 
     def _is_locked(self, byte: int) -> bool:
         try:

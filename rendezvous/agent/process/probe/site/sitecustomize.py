@@ -26,7 +26,7 @@ class _ExitCall:
 
 
 class _CatchDetector:
-    """It lives as long as a SystemExit's traceback. Only the interpreter lets go of that with no frame running."""
+    """It is freed with a SystemExit's traceback. If no frame is running then, nothing caught the exception."""
 
     def __init__(self, call: _ExitCall) -> None:
         self._call = call
@@ -93,9 +93,9 @@ class _Probe:
             self._release()
             import json
 
-            ending = _describe_exit(call.status) if exception is None else _describe_exception(exception)
-            ending.update(pid=self._pid, program=os.path.basename(sys.argv[0]))
-            _replace_text(self._lock(_EXITING_BYTE), json.dumps(ending))
+            error = _describe_exit(call.status) if exception is None else _describe_exception(exception)
+            error.update(pid=self._pid, program=os.path.basename(sys.argv[0]))
+            _replace_text(self._lock(_EXITING_BYTE), json.dumps(error))
         except Exception:  # The program's own failure matters more, and the agent still has its stderr.
             pass
 
@@ -144,7 +144,7 @@ def _replace_text(descriptor: int, text: str) -> None:
 
 
 def _start() -> None:
-    """A Python that descends from another is that one's helper. The pid stays the same through an exec."""
+    """A Python that another one started gets no probe. One that replaced it through exec has its pid, and does."""
     path, pid = os.environ.get("RDZV_PROBE_FILE"), str(os.getpid())
     if path and os.environ.setdefault("RDZV_PROBE_PID", pid) == pid:
         try:
