@@ -1,10 +1,11 @@
-"""The checks of `rdzv doctor`, in the order in which a client would meet each trouble."""
+"""The checks of `rdzv doctor`, in the order in which a client would meet each problem."""
 
 from __future__ import annotations
 
 import socket
 from collections.abc import Iterator
 from concurrent.futures import wait
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import rdzv
@@ -12,6 +13,7 @@ from rdzv import host
 from rdzv.blocking.link import Link
 from rdzv.protocol.endpoints import Endpoint, is_loopback, parse_endpoints
 from rdzv.protocol.messages import NO_JOB
+from rdzv.session.arguments import DEFAULT_ENDPOINT, given_or_environment
 from rdzv.session.options import session_options
 from rdzv.session.status_operations import get_status
 from rdzv.tls import read_tls
@@ -38,55 +40,63 @@ class _Reached(NamedTuple):
 
 
 class Doctor:
-    def __init__(self, job: str, token: str | None, timeout: float) -> None:
-        self._job = job
+    def __init__(self, job: str | None, token: str | None, timeout: float) -> None:
+        self._job = given_or_environment(job, "RDZV_JOB") or NO_JOB
         self._token = token
         self._timeout = timeout
+        self._findings: list[Finding] = []
 
-    def run(self, endpoint_text: str, address: str | None, size: int) -> Iterator[Finding]:
+    def run(self, endpoint: str | None, address: str | None, size: int) -> list[Finding]:
+        given = given_or_environment(endpoint, "RDZV_ENDPOINT")
+        endpoints = self._check_settings(DEFAULT_ENDPOINT if given is None else given)
+        reached = [server for each in endpoints if (server := self._reach(each))]
+        if not reached:
+            return self._findings
+        return [
+            # While one server is active, another that is down is only a warning.
+            *(each._replace(exit_code=0) if each.exit_code == UNAVAILABLE else each for each in self._findings),
+            _check_version(reached[0].facts["version"]),
+            _check_address(given_or_environment(address, "RDZV_ADDRESS"), reached[0]),
+            *_check_limits(reached[0].facts, size),
+        ]
+
+    def _note(self, check: str, text: str, remedy: str = "", code: int = 0) -> None:
+        self._findings.append(Finding(check, text, remedy, code))
+
+    def _check_settings(self, endpoint_text: str) -> list[Endpoint]:
+        """Returns the endpoints to try, which are none after a mistake."""
+        check, remedy = "endpoint", "correct --endpoint, or RDZV_ENDPOINT"
         try:
             endpoints = parse_endpoints(endpoint_text)
-        except ValueError as problem:
-            yield Finding("endpoint", str(problem), "correct --endpoint, or RDZV_ENDPOINT", USAGE)
-            return
-        yield Finding("endpoint", ", ".join(map(str, endpoints)))
-        try:
-            uses_tls = read_tls(None) is not None
-        except ValueError as problem:
-            yield Finding("TLS", str(problem), "correct the --tls options, or the RDZV_TLS variables", USAGE)
-            return
-        try:
+            self._note("endpoint", ", ".join(map(str, endpoints)))
+            check, remedy = "TLS", "correct the --tls options, or the RDZV_TLS variables"
+            read_tls(None)
+            check, remedy = "settings", "correct that option, or its RDZV_ variable"
             session_options(self._job, endpoint_text, self._token, None, self._timeout)
         except ValueError as problem:
-            yield Finding("settings", str(problem), "correct that option, or its RDZV_ variable", USAGE)
-            return
+            self._note(check, str(problem), remedy, USAGE)
+            return []
+        return endpoints
 
-        findings: list[Finding] = []
-        reached = [self._reach(endpoint, uses_tls, findings) for endpoint in endpoints]
-        active = next(filter(None, reached), None)
-        for finding in findings:  # While one server is active, another that is down is only a warning.
-            yield finding._replace(exit_code=0) if active and finding.exit_code == UNAVAILABLE else finding
-        if active is not None:
-            yield _check_version(active.facts["version"])
-            yield _check_address(address, active)
-            yield from _check_limits(active.facts, size)
-
-    def _reach(self, endpoint: Endpoint, uses_tls: bool, findings: list[Finding]) -> _Reached | None:
-        if not (addresses := self._resolve(endpoint, findings)):
+    def _reach(self, endpoint: Endpoint) -> _Reached | None:
+        if not (addresses := self._resolve(endpoint)) or not (ends := self._connect(endpoint, addresses)):
             return None
-        if (ends := self._connect(endpoint, addresses, findings)) is None:
+        options = session_options(self._job, str(endpoint), self._token, None, self._timeout)
+        try:
+            with closing(Link(options)) as link:
+                facts = link.call(get_status("server"), None)
+        except rdzv.Error as error:
+            self._findings.append(self._explain(error))
             return None
-        if (facts := self._ask_server(endpoint, findings)) is None:
-            return None
-        is_exposed = not uses_tls and not is_loopback(ends[1])
+        is_exposed = options.tls is None and not is_loopback(ends[1])
         remedy = "on a network that you do not trust, start the server with --tls-cert and pass --tls-ca" * is_exposed
-        findings.append(Finding("TLS", "the server's certificate is trusted" if uses_tls else "not in use", remedy))
-        findings.append(Finding("token", "accepted" if facts["needs_token"] else "the server asks for none"))
+        self._note("TLS", "not in use" if options.tls is None else "the server's certificate is trusted", remedy)
+        self._note("token", "accepted" if facts["needs_token"] else "the server asks for none")
         return _Reached(ends[0], facts)
 
-    def _resolve(self, endpoint: Endpoint, findings: list[Finding]) -> list[host.Address]:
+    def _resolve(self, endpoint: Endpoint) -> list[host.Address]:
         if addresses := host.literal_address(endpoint):
-            findings.append(Finding("DNS", f"{endpoint.host} needs no look-up"))
+            self._note("DNS", f"{endpoint.host} needs no look-up")
             return addresses
         found = host.look_up(endpoint)
         if not wait([found], min(self._timeout, 3600)).done:
@@ -94,15 +104,13 @@ class Doctor:
         elif error := found.exception():
             trouble = f"failed: {error}"
         else:
-            findings.append(Finding("DNS", f"{endpoint.host} is {', '.join(a[0] for _, a in found.result())}"))
+            self._note("DNS", f"{endpoint.host} is {', '.join(a[0] for _, a in found.result())}")
             return found.result()
         remedy = "check the name and this host's resolver, or use the server's address"
-        findings.append(Finding("DNS", f"the look-up of {endpoint.host} {trouble}", remedy, UNAVAILABLE))
+        self._note("DNS", f"the look-up of {endpoint.host} {trouble}", remedy, UNAVAILABLE)
         return []
 
-    def _connect(
-        self, endpoint: Endpoint, addresses: list[host.Address], findings: list[Finding]
-    ) -> tuple[str, str] | None:
+    def _connect(self, endpoint: Endpoint, addresses: list[host.Address]) -> tuple[str, str] | None:
         """Returns the addresses of both ends."""
         for family, address in addresses:
             try:
@@ -113,23 +121,13 @@ class Doctor:
             except OSError as error:
                 failure = error
             else:
-                findings.append(Finding("connection", f"{endpoint} accepts it"))
+                self._note("connection", f"{endpoint} accepts it")
                 return ends
         remedy = "open the port in the firewalls and network policies on the way, and check that the machine is up"
         if isinstance(failure, ConnectionRefusedError):
             remedy = "start rdzv-server there, on that port, and with --host :: if it is on another machine"
-        findings.append(Finding("connection", f"{endpoint}: {failure.strerror or failure}", remedy, UNAVAILABLE))
+        self._note("connection", f"{endpoint}: {failure.strerror or failure}", remedy, UNAVAILABLE)
         return None
-
-    def _ask_server(self, endpoint: Endpoint, findings: list[Finding]) -> dict[str, Any] | None:
-        link = Link(session_options(self._job, str(endpoint), self._token, None, self._timeout))
-        try:
-            return link.call(get_status("server"), None)
-        except rdzv.Error as error:
-            findings.append(self._explain(error))
-            return None
-        finally:
-            link.close()
 
     def _explain(self, error: rdzv.Error) -> Finding:
         text = str(error)

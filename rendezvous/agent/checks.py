@@ -1,11 +1,37 @@
-"""What `rdzv run` checks once, so that a typo is caught before the gang forms. Each check raises `ValueError`."""
+"""What is checked on the host once, so that a mistake shows before the gang forms. Each raises `ValueError`."""
 
 from __future__ import annotations
 
 import os
 import shutil
+import subprocess
 import sys
+from itertools import takewhile
 from pathlib import Path
+
+_VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_QUERY_SECONDS = 60
+
+
+def count_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def count_gpus() -> int:
+    for variable in _VISIBLE_DEVICES:
+        if variable in os.environ:
+            entries = (entry.strip() for entry in os.environ[variable].split(","))
+            # The drivers read up to the first entry that is no device, such as -1.
+            if count := len(list(takewhile(lambda entry: entry.isdigit() or entry[:4] in ("GPU-", "MIG-"), entries))):
+                return count
+            raise ValueError(f"{variable} is {os.environ[variable]!r}, which names no GPU: give a number")
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=_QUERY_SECONDS).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        listing = ""
+    if count := sum(line.startswith("GPU ") for line in listing.splitlines()):
+        return count
+    raise ValueError(f"no GPU was found through nvidia-smi or {_VISIBLE_DEVICES[0]}: give a number")
 
 
 def resolve_command(command: tuple[str, ...]) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""The variables that a worker is started with."""
+"""The variables that a worker, or a pod's command, is started with."""
 
 from __future__ import annotations
 
@@ -78,3 +78,16 @@ def worker_variables(group: rdzv.aio.Group, slot: int, relay_port: int | None = 
     if relay_port is not None:
         own |= {"MASTER_ADDR": relay.HOST, "MASTER_PORT": relay_port, "TORCHELASTIC_USE_AGENT_STORE": True}
     return group.env(slot) | {name: str(value) for name, value in own.items()}
+
+
+def command_variables(group: rdzv.aio.Group) -> dict[str, str]:
+    """For a pod's command: those of its first worker, and the flags with which a bare `torchrun` starts all of them."""
+    flags = {
+        "PET_NNODES": group.size,
+        "PET_NODE_RANK": group.rank,
+        "PET_NPROC_PER_NODE": len(group.worker_ranks),
+        "PET_MASTER_ADDR": group.master_addr,
+        "PET_MASTER_PORT": group.master_port,
+        "PET_RDZV_ID": group.job,
+    }
+    return worker_variables(group, 0) | {name: str(value) for name, value in flags.items()}

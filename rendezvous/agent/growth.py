@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import math
 import time
-from contextlib import suppress
 
-import rdzv
 import rdzv.aio
 from rdzv.agents.growth import GrowthRule, growth_reason
 from rdzv.protocol.messages import JobSpec
+from rendezvous.agent.diagnosis.failures import Failure
+from rendezvous.agent.diagnosis.reporting import report_failure
 
 
 async def grow_when_due(group: rdzv.aio.Group, job_spec: JobSpec) -> None:
@@ -23,5 +22,4 @@ async def grow_when_due(group: rdzv.aio.Group, job_spec: JobSpec) -> None:
             await wakeup.wait()
         finally:
             timer.cancel()
-    with suppress(rdzv.Error):  # The agent learns of a lost session through `on_failure`.
-        await group.abort(growth_reason(group.waiting), kind="resize", timeout=math.inf)
+    await report_failure(group, Failure("resize", growth_reason(group.waiting)))

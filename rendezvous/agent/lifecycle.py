@@ -48,7 +48,7 @@ class Workers(Protocol):
 
 
 class Agent(ABC):
-    """The constructor checks the options, and raises `ValueError` for a mistake in them."""
+    """The constructor checks the options once, and raises `ValueError` for a mistake. `serve` runs the phases."""
 
     def __init__(self, options: AgentOptions, join_arguments: dict[str, Any], console: Console) -> None:
         self.console = console

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import gettempdir
 from typing import Any
@@ -49,28 +50,21 @@ class _Worker:
             self.probing.cancel()
 
 
+@dataclass
 class LocalWorkers:
-    def __init__(
-        self,
-        options: RunOptions,
-        environment: dict[str, str],
-        supervisor: SupervisorClient,
-        logs: LogFolders | None,
-        console: Console,
-        group: rdzv.aio.Group,
-        on_exit: OnExit,
-    ) -> None:
-        self._options = options
-        self._environment = environment
-        self._supervisor = supervisor
-        self._logs = logs
-        self._console = console
-        self._group = group
-        self._on_exit = on_exit
-        self._workers = [_Worker(rank) for rank in group.worker_ranks]
+    options: RunOptions
+    environment: dict[str, str]
+    supervisor: SupervisorClient
+    logs: LogFolders | None
+    console: Console
+    group: rdzv.aio.Group
+    on_exit: OnExit
+
+    def __post_init__(self) -> None:
+        self._workers = [_Worker(rank) for rank in self.group.worker_ranks]
         self._streams: list[Stream] = []
         self._relay: Relay | None = None
-        self._pmi = PmiConnections(group, lambda reason: on_exit(Failure("raised", reason))) if options.mpi else None
+        self._pmi = PmiConnections(self.group, self._fail) if self.options.mpi else None
         self._worker_ends = ExitStack()  # closes this process's copies of the workers' descriptors
         self._announcement: asyncio.Task[None] | None = None  # `stop` lets it run on, since other hosts may need it.
         self._successes = 0
@@ -78,23 +72,23 @@ class LocalWorkers:
 
     async def start(self) -> None:
         try:
-            log_folder = await asyncio.to_thread(self._logs.choose, self._group) if self._logs else None
-            if self._options.store == "relay":
-                relay = Relay(self._group, self._console.say)
+            log_folder = await asyncio.to_thread(self.logs.choose, self.group) if self.logs else None
+            if self.options.store == "relay":
+                relay = Relay(self.group, self.console.say)
                 await relay.start()
                 self._relay = relay
             files = [str(file) for worker in self._workers for file in (worker.error_file, worker.probe.path)]
             with self._worker_ends:
                 specs = [self._prepare(slot, log_folder) for slot in range(len(self._workers))]
-                await self._supervisor.start(self._options.command, self._environment, specs, files, self._on_message)
+                await self.supervisor.start(self.options.command, self.environment, specs, files, self._on_message)
         except OSError as error:
-            self._on_exit(Failure("raised", f"the workers could not be started: {error}"))
+            self._fail(f"the workers could not be started: {error}")
 
     async def stop(self, number: signal.Signals) -> None:
         self._stopping = True
         spared = [worker.pid for worker in self._workers if worker.is_stalled]
-        self._supervisor.stop(number, self._options.stop_timeout, spared)
-        await self._supervisor.wait_stopped()
+        self.supervisor.stop(number, self.options.stop_timeout, spared)
+        await self.supervisor.wait_stopped()
         if self._relay is not None:
             await self._relay.stop(drain=self._successes == len(self._workers))
         if self._pmi is not None:
@@ -107,13 +101,13 @@ class LocalWorkers:
             await asyncio.wait([asyncio.wrap_future(each.drained) for each in self._streams], timeout=_DRAIN_SECONDS)
 
     def kill(self) -> None:
-        self._supervisor.stop(signal.SIGKILL, 0)
+        self.supervisor.stop(signal.SIGKILL, 0)
 
     def _prepare(self, slot: int, log_folder: Path | None) -> WorkerSpec:
         worker = self._workers[slot]
-        variables = worker_variables(self._group, slot, self._relay.port if self._relay else None)
+        variables = worker_variables(self.group, slot, self._relay.port if self._relay else None)
         variables["TORCHELASTIC_ERROR_FILE"] = str(worker.error_file)
-        if not self._options.no_probe:
+        if not self.options.no_probe:
             variables |= probe_variables(worker.probe.path)
         stdout, worker.stderr = (self._open_stream(worker.rank, each, log_folder) for each in (STDOUT, STDERR))
         inherited = {}
@@ -124,15 +118,15 @@ class LocalWorkers:
 
     def _open_stdin(self) -> int:
         """Several workers share stdin only if it is a terminal. Of a pipe or a file, each would get a random part."""
-        is_shared = sys.stdin is not None and (self._group.world_size == 1 or sys.stdin.isatty())
+        is_shared = sys.stdin is not None and (self.group.world_size == 1 or sys.stdin.isatty())
         return sys.stdin.fileno() if is_shared else self._close_after_start(os.open(os.devnull, os.O_RDONLY))
 
     def _open_stream(self, rank: int, descriptor: int, log_folder: Path | None) -> Stream:
-        sink: Sink = PrefixedLines(self._console, descriptor, rank)
+        sink: Sink = PrefixedLines(self.console, descriptor, rank)
         if log_folder is not None:
             name = f"rank-{rank}.{'stdout' if descriptor == STDOUT else 'stderr'}"
-            sink = LogFile(log_folder / name, self._console, sink)
-        self._streams.append(stream := Stream(self._console, sink))
+            sink = LogFile(log_folder / name, self.console, sink)
+        self._streams.append(stream := Stream(self.console, sink))
         self._close_after_start(stream.writer)
         return stream
 
@@ -145,24 +139,27 @@ class LocalWorkers:
             case ["started", slot, pid]:
                 worker = self._workers[slot]
                 worker.pid = pid
-                if not self._options.no_probe:
+                if not self.options.no_probe:
                     worker.probing = asyncio.create_task(self._report_stalled_exit(worker))
             case ["exited", slot, code]:
                 self._worker_exited(self._workers[slot], code)
             case ["unstartable", slot, reason]:
-                self._on_exit(Failure("raised", f"worker {self._workers[slot].rank} could not be started: {reason}"))
+                self._fail(f"worker {self._workers[slot].rank} could not be started: {reason}")
             case ["unhandled", slot, number]:
                 name = signal.Signals(number).name
-                self._console.say(f"{self._workers[slot]} is a script in which nothing handles {name}, so it got none")
+                self.console.say(f"{self._workers[slot]} is a script in which nothing handles {name}, so it got none")
             case ["killing", pids]:
-                self._console.say(f"killing what is still running, and waiting for it: pid {', '.join(map(str, pids))}")
+                self.console.say(f"killing what is still running, and waiting for it: pid {', '.join(map(str, pids))}")
             case ["died", pid, code]:
-                self._on_exit(Failure("died", f"the workers' keeper (pid {pid}) ended with code {code}"))
+                self.on_exit(Failure("died", f"the workers' keeper (pid {pid}) ended with code {code}"))
+
+    def _fail(self, reason: str) -> None:
+        self.on_exit(Failure("raised", reason))
 
     async def _report_stalled_exit(self, worker: _Worker) -> None:
-        error = await worker.probe.wait_for_stalled_exit(seconds := self._options.linger_seconds)
+        error = await worker.probe.wait_for_stalled_exit(seconds := self.options.linger_seconds)
         worker.is_stalled = True
-        self._on_exit(Failure.of_stalled_exit(str(worker), error, seconds, worker.stderr.tail()))
+        self.on_exit(Failure.of_stalled_exit(str(worker), error, seconds, worker.stderr.tail()))
 
     def _worker_exited(self, worker: _Worker, code: int) -> None:
         worker.stop_probing()
@@ -172,10 +169,10 @@ class LocalWorkers:
         if code == 0:
             if self._pmi is not None:
                 self._pmi.worker_succeeded(worker.rank)
-            if worker.rank == 0 and self._group.world_size > 1 and self._relay is None:
-                self._announcement = asyncio.create_task(announce_store_host_exit(self._group))
-            self._on_exit(None)
+            if worker.rank == 0 and self.group.world_size > 1 and self._relay is None:
+                self._announcement = asyncio.create_task(announce_store_host_exit(self.group))
+            self.on_exit(None)
         elif self._pmi is not None and open_mpi.has_refused(worker.stderr.tail().decode(errors="replace")):
-            self._on_exit(Failure("raised", open_mpi.NEEDS_MPIRUN, final=True))
+            self.on_exit(Failure("raised", open_mpi.NEEDS_MPIRUN, final=True))
         else:
-            self._on_exit(Failure.of_exit(str(worker), code, worker.stderr.tail(), worker.probe, worker.error_file))
+            self.on_exit(Failure.of_exit(str(worker), code, worker.stderr.tail(), worker.probe, worker.error_file))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+from typing import Any
 
 import click
 
@@ -15,7 +15,7 @@ from rendezvous.cli.common import client_options, session_on
 @click.option("--reason", default="", metavar="TEXT", help="What its members are told.")
 @click.option("--drop", is_flag=True, help="End its sessions too, to free all that it holds on the server.")
 @client_options(timeout=10)
-def abort(job: str, reason: str, drop: bool, endpoint: str | None, token_file: Path | None, timeout: float) -> None:
+def abort(job: str, reason: str, drop: bool, **connection: Any) -> None:
     """Close JOB as failed, and free its keys. Its members are told, its agents end their workers, nothing restarts."""
-    with session_on(job, endpoint, token_file, timeout, is_operator=True) as link:
+    with session_on(job, **connection, is_operator=True) as link:
         link.call(abort_job(reason, drop=drop), None)

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from rendezvous.agent.devices import count_cpus, count_gpus
+from rendezvous.agent.checks import count_cpus, count_gpus
 from rendezvous.cli.common import EXISTING_FILE, Decorator, tls_options, together
 from rendezvous.cli.common import seconds_option as _seconds
 
@@ -31,10 +31,7 @@ def worker_count(text: str) -> int:
     if word == "cpu":
         return count_cpus()
     if word == "gpu":
-        try:
-            return count_gpus()
-        except LookupError as none:
-            raise ValueError(f"{none}: give a number") from None
+        return count_gpus()
     if not word.isdecimal() or int(word) < 1:
         raise ValueError(f"{text!r} is not a number above 0, 'gpu' or 'cpu'")
     return int(word)

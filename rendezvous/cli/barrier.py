@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import socket
-from pathlib import Path
+from typing import Any
 
 import click
 
@@ -18,20 +18,12 @@ from rendezvous.cli.common import JOB_OPTION, client_options, session_on
 @click.option("--size", type=click.IntRange(min=1), metavar="N", help="How many must come.  [default: the launcher's]")
 @click.option("--rank", type=click.IntRange(min=0), metavar="N", help="So that a timeout can name who is missing.")
 @client_options(timeout=600)
-def barrier(
-    name: str,
-    job: str | None,
-    size: int | None,
-    rank: int | None,
-    endpoint: str | None,
-    token_file: Path | None,
-    timeout: float,
-) -> None:
+def barrier(name: str, job: str | None, size: int | None, rank: int | None, **connection: Any) -> None:
     """Wait until N commands of the job wait in the barrier NAME. A name can be used again and again.
 
     Under srun, mpirun, torchrun or rdzv run, the job, the size and the rank are the launcher's.
     """
-    with session_on(job, endpoint, token_file, timeout) as link:
+    with session_on(job, **connection) as link:
         if (launched := launchers.rank_and_size()) and size in (None, launched[1]):
             rank, size = launched[0] if rank is None else rank, launched[1]
         if size is None:

@@ -56,7 +56,7 @@ tls_options = together(
 
 
 def client_options(timeout: float) -> Decorator:
-    """The options that `session_on` takes."""
+    """A command takes these as `**connection`, and passes them to `session_on`."""
     return together(
         click.option("--endpoint", help="The server.  [default: RDZV_ENDPOINT, else 127.0.0.1:29400]"),
         click.option("--token-file", type=EXISTING_FILE, help="File with the token.  [default: RDZV_TOKEN]"),

@@ -5,12 +5,11 @@ from __future__ import annotations
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
 from rdzv.agents.join_options import read_token
-from rdzv.protocol.messages import NO_JOB
-from rdzv.session.arguments import DEFAULT_ENDPOINT, given_or_environment
 from rendezvous.cli.common import client_options, usage_errors
 from rendezvous.doctor import Doctor
 from rendezvous.terminal import one_line
@@ -22,15 +21,7 @@ from rendezvous.terminal import one_line
 @click.option("--address", help="The address that this host would advertise.  [default: RDZV_ADDRESS, else found]")
 @client_options(timeout=5)
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
-def doctor(
-    job: str | None,
-    size: int,
-    address: str | None,
-    endpoint: str | None,
-    token_file: Path | None,
-    timeout: float,
-    as_json: bool,
-) -> None:
+def doctor(job: str | None, token_file: Path | None, timeout: float, as_json: bool, **checked: Any) -> None:
     """Check the way from this host to the server, and the server's limits, and say how to mend what is wrong.
 
     It exits with the code that a job would meet first. A warning alone exits with 0.
@@ -38,9 +29,8 @@ def doctor(
     if not timeout:
         raise click.UsageError("--timeout must be above 0")
     with usage_errors():
-        checks = Doctor(given_or_environment(job, "RDZV_JOB") or NO_JOB, read_token(token_file), timeout)
-    endpoint, address = given_or_environment(endpoint, "RDZV_ENDPOINT"), given_or_environment(address, "RDZV_ADDRESS")
-    findings = list(checks.run(DEFAULT_ENDPOINT if endpoint is None else endpoint, address, size))
+        token = read_token(token_file)
+    findings = Doctor(job, token, timeout).run(**checked)
     if as_json:
         rows = [{"check": f.check, "verdict": f.verdict, "text": f.text, "mend": f.remedy} for f in findings]
         click.echo(json.dumps(rows))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from pathlib import Path
+from typing import Any
 
 import click
 
@@ -34,20 +34,13 @@ _HOST = re.compile(r"\w[\w.%:-]*|::[\w.:]+", re.ASCII)  # Anything else could pa
 @click.option("--addresses", is_flag=True, help="List the hosts by address, not by name.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
 def hostfile(
-    job: str | None,
-    endpoint: str | None,
-    token_file: Path | None,
-    timeout: float,
-    dialect: str,
-    slots: int | None,
-    addresses: bool,
-    as_json: bool,
+    job: str | None, dialect: str, slots: int | None, addresses: bool, as_json: bool, **connection: Any
 ) -> None:
     """Print the hosts of JOB in the order of their ranks, as a hostfile for mpirun.
 
     It waits until the job has a live generation, and does not join it. JOB defaults to RDZV_JOB.
     """
-    with session_on(job, endpoint, token_file, timeout) as link:
+    with session_on(job, **connection) as link:
         members = link.call(live_members(), None)
     workers: Counter[str] = Counter()
     for member in members:

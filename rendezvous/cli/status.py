@@ -6,7 +6,7 @@ import json
 import shutil
 import sys
 import time
-from pathlib import Path
+from typing import Any
 
 import click
 
@@ -27,12 +27,10 @@ _WATCH_SECONDS = 1.0
 @client_options(timeout=10)
 @click.option("--watch", is_flag=True, help="Look again every second, until Ctrl-C.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON: with --watch, one line for each look.")
-def status(
-    job: str | None, endpoint: str | None, token_file: Path | None, timeout: float, watch: bool, as_json: bool
-) -> None:
+def status(job: str | None, watch: bool, as_json: bool, **connection: Any) -> None:
     """List the jobs, or say whom JOB is waiting for, who is often late, and why its generations ended."""
     while True:
-        with session_on(NO_JOB if job is None else job, endpoint, token_file, timeout, is_operator=True) as link:
+        with session_on(NO_JOB if job is None else job, **connection, is_operator=True) as link:
             if job is None and is_job_token(link.session.options.token or ""):
                 raise click.UsageError("a job's token cannot list the jobs: name the job")
             if not watch:

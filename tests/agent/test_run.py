@@ -126,3 +126,8 @@ def test_arguments_reach_the_program_as_they_are(processes):
         BIN / "rdzv", "run", sys.executable, "-c", "import sys; print(ascii(sys.argv[1:]))", *arguments
     )
     assert run.succeeds() == f"[0] {arguments!a}\n"
+
+
+def test_the_command_starts_without_the_slow_libraries(processes):
+    source = "import sys, rendezvous.cli.main; print(*{'aiohttp', 'pydantic', 'torch'} & sys.modules.keys())"
+    assert processes.python(source).succeeds() == "\n"

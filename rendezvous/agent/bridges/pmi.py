@@ -20,11 +20,9 @@ class PmiConnections:
 
     def open(self, rank: int) -> int:
         """Returns the descriptor of the worker's end."""
-        group, (ours, theirs) = self._group, socket.socketpair()
-        on_error = partial(self._on_error, rank)
-        self._bridges[rank] = Bridge(
-            group._link, group.generation, rank, ours, on_error, reports_waits=not self._bridges
-        )
+        ours, theirs = socket.socketpair()
+        link, on_error, is_first = self._group._link, partial(self._on_error, rank), not self._bridges
+        self._bridges[rank] = Bridge(link, self._group.generation, rank, ours, on_error, reports_waits=is_first)
         return theirs.detach()
 
     def variables(self, rank: int) -> dict[str, str]:

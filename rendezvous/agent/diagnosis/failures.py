@@ -79,9 +79,8 @@ class Failure:
         subject = "its main thread" if error.is_worker else _program(error)
         outcome = _quote(error.message) or f"sys.exit({error.code})"
         reason = f"{worker}{_LOST_A_PEER * lost_peer} had not exited {seconds:g} s after {subject} ended with {outcome}"
-        return cls(
-            "raised", reason, detail.describe(stderr_tail, error.traceback), _PEER_LOSS_DELAY_SECONDS * lost_peer
-        )
+        delay = _PEER_LOSS_DELAY_SECONDS * lost_peer
+        return cls("raised", reason, detail.describe(stderr_tail, error.traceback), delay)
 
 
 def _explains(error: MainThreadError, code: int, signal_number: int) -> bool:

@@ -37,9 +37,8 @@ class Signaller:
         """
         targets, unhandled = [], []
         for worker in tree.children(worker_pids):
-            takers = [
-                each for each in tree.through_shells([worker]) if tree.has_handler(each, number, unknown=each == worker)
-            ]
+            family = tree.through_shells([worker])
+            takers = [each for each in family if tree.has_handler(each, number, unknown=each == worker)]
             targets += takers if tree.is_shell(worker) else [worker]
             if tree.is_shell(worker) and not takers:
                 unhandled.append(worker.pid)

@@ -12,7 +12,7 @@ import rdzv
 import rdzv.aio
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.session.arguments import parse_seconds
-from rendezvous.agent.sidecar.ranks import describe_ranks
+from rendezvous.agent.sidecar.volume import describe_ranks
 from rendezvous.server.listeners import CannotListen
 
 _LOOPBACK = "127.0.0.1"

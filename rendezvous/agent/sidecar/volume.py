@@ -12,6 +12,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import rdzv.aio
 from rendezvous.agent.process import probe
 
 NO_LAUNCH = "-"
@@ -115,6 +116,12 @@ class Volume:
             os.write(fifo, data)
         os.close(fifo)
         return True
+
+
+def describe_ranks(group: rdzv.aio.Group) -> dict[str, object]:
+    """What ranks.json holds. The HTTP port serves it too."""
+    names = "job name generation restarts rank size worker_ranks world_size master_addr master_port"
+    return {name: getattr(group, name) for name in names.split()} | {"worker_ranks": list(group.worker_ranks)}
 
 
 async def until(condition: Callable[[], object], timeout: float = float("inf")) -> bool:

@@ -5,64 +5,58 @@ from __future__ import annotations
 import asyncio
 import os
 import signal
+from dataclasses import dataclass
 
 import rdzv.aio
 from rendezvous.agent.diagnosis.failures import Failure
-from rendezvous.agent.environment import default_variables
+from rendezvous.agent.environment import command_variables, default_variables
 from rendezvous.agent.lifecycle import OnExit
 from rendezvous.agent.options import SidecarOptions
 from rendezvous.agent.process.console import Console
 from rendezvous.agent.process.probe.reader import ProbeReader
-from rendezvous.agent.sidecar.ranks import command_variables, describe_ranks
-from rendezvous.agent.sidecar.volume import Report, Volume, until
+from rendezvous.agent.sidecar.volume import Report, Volume, describe_ranks, until
 
 _STDERR_SECONDS = 1.0  # The wrapper saves the end of stderr only when the command's children have gone too.
 
 
+@dataclass
 class ContainerWorkers:
     """The command stands for all of the pod's slots."""
 
-    def __init__(
-        self,
-        options: SidecarOptions,
-        variables: dict[str, str],
-        volume: Volume,
-        console: Console,
-        group: rdzv.aio.Group,
-        on_exit: OnExit,
-    ) -> None:
-        self._options = options
-        self._variables = variables
-        self._volume = volume
-        self._console = console
-        self._group = group
-        self._on_exit = on_exit
-        self._launch = f"{group.generation}-{os.urandom(4).hex()}"  # Generation numbers may repeat.
-        self._had_wrapper = volume.report() is not None
-        self._probe = ProbeReader(volume.probe_file, self._pid)
+    options: SidecarOptions
+    variables: dict[str, str]
+    volume: Volume
+    console: Console
+    group: rdzv.aio.Group
+    on_exit: OnExit
+
+    def __post_init__(self) -> None:
+        self._launch = f"{self.group.generation}-{os.urandom(4).hex()}"  # Generation numbers may repeat.
+        self._had_wrapper = self.volume.report() is not None
+        self._probe = ProbeReader(self.volume.probe_file, self._pid)
         self._is_stalled = False  # whether the command has failed, and is taking too long to exit
         self._watching: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        group, volume = self._group, self._volume
-        variables = command_variables(group) | self._variables
+        group, volume = self.group, self.volume
+        variables = command_variables(group) | self.variables
         volume.publish(describe_ranks(group), variables, default_variables(len(group.worker_ranks)))
         volume.order(self._launch, "start")
         if not volume.wrapper_is_alive():
-            self._console.say(f"waiting for the main container to start its command with {volume.wrapper}")
+            self.console.say(f"waiting for the main container to start its command with {volume.wrapper}")
         self._watching = asyncio.create_task(self._watch())
 
     async def stop(self, number: signal.Signals) -> None:
         """The wrapper always sends TERM."""
         if self._watching is not None:
             self._watching.cancel()
-        await stop_command(self._volume, self._options.stop_timeout, self._console, is_exiting=self._is_stalled)
+        await stop_command(self.volume, self.options.stop_timeout, self.console, is_exiting=self._is_stalled)
 
     def kill(self) -> None:
-        self._volume.order(self._launch, "kill")
+        self.volume.order(self._launch, "kill")
 
     def _report(self) -> Report | None:
-        report = self._volume.report()
+        report = self.volume.report()
         return report if report is not None and report.launch == self._launch else None
 
     def _pid(self) -> int | None:
@@ -72,13 +66,13 @@ class ContainerWorkers:
     def _has_exited(self) -> bool:
         report = self._report()
         if report is None:
-            return self._had_wrapper and self._volume.wrapper_is_gone()
-        return report.code is not None or _is_over(self._volume, self._launch)
+            return self._had_wrapper and self.volume.wrapper_is_gone()
+        return report.code is not None or _is_over(self.volume, self._launch)
 
     async def _report_stalled_exit(self) -> None:
-        error = await self._probe.wait_for_stalled_exit(seconds := self._options.linger_seconds)
+        error = await self._probe.wait_for_stalled_exit(seconds := self.options.linger_seconds)
         self._is_stalled = True
-        self._on_exit(Failure.of_stalled_exit("its command", error, seconds, b""))
+        self.on_exit(Failure.of_stalled_exit("its command", error, seconds, b""))
 
     async def _watch(self) -> None:
         probing = asyncio.create_task(self._report_stalled_exit())
@@ -87,17 +81,17 @@ class ContainerWorkers:
         finally:
             probing.cancel()
         report = self._report()
-        if self._volume.wrapper_is_leaving():  # The pod is being stopped, so the command's exit is no failure.
+        if self.volume.wrapper_is_leaving():  # The pod is being stopped, so the command's exit is no failure.
             return
         if report is None or report.code is None:
-            self._on_exit(Failure("died", "its main container was killed, perhaps for lack of memory"))
+            self.on_exit(Failure("died", "its main container was killed, perhaps for lack of memory"))
         elif report.code:
-            await until(lambda: _is_over(self._volume, self._launch), _STDERR_SECONDS)
-            stderr, error_file = self._volume.stderr_tail(), self._volume.error_file
-            self._on_exit(Failure.of_exit("its command", report.code, stderr, self._probe, error_file))
+            await until(lambda: _is_over(self.volume, self._launch), _STDERR_SECONDS)
+            stderr, error_file = self.volume.stderr_tail(), self.volume.error_file
+            self.on_exit(Failure.of_exit("its command", report.code, stderr, self._probe, error_file))
         else:
-            for _ in self._group.worker_ranks:
-                self._on_exit(None)
+            for _ in self.group.worker_ranks:
+                self.on_exit(None)
 
 
 async def stop_command(volume: Volume, stop_timeout: float, console: Console, is_exiting: bool = False) -> None:
