@@ -12,8 +12,8 @@ from loadtest.hosts import Hosts, Plan
 from loadtest.report import PerHost, Report
 from loadtest.server_process import ServerProcess, server_process
 from rdzv.protocol.errors import LimitError
-from rendezvous.core.limits import RESERVED_DESCRIPTORS
-from rendezvous.server.garbage import calm_garbage_collector
+from rendezvous.core.base.limits import RESERVED_DESCRIPTORS
+from rendezvous.server.garbage import defer_garbage_collection
 from rendezvous.server.system import new_event_loop, raise_descriptor_limit
 
 T = TypeVar("T")
@@ -52,7 +52,7 @@ def prepare_for(hosts: int) -> None:
             f"{hosts} hosts need {needed} file descriptors, and the limit here is {limit}: "
             "raise it with ulimit -Hn, or use fewer --hosts"
         )
-    calm_garbage_collector()
+    defer_garbage_collection()
 
 
 def run_on_new_loop(work: Awaitable[T]) -> T:

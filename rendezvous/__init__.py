@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rendezvous.journal import BadState
     from rendezvous.server.embedded import EmbeddedServer, serve
-    from rendezvous.server.listeners import CannotListen
+    from rendezvous.server.net.listeners import CannotListen
     from rendezvous.server.server import Server
     from rendezvous.server.settings import Settings
 
@@ -15,7 +15,7 @@ __all__ = ["BadState", "CannotListen", "EmbeddedServer", "Server", "Settings", "
 
 _MODULES = {
     "BadState": "journal",
-    "CannotListen": "server.listeners",
+    "CannotListen": "server.net.listeners",
     "EmbeddedServer": "server.embedded",
     "Server": "server.server",
     "Settings": "server.settings",

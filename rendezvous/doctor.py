@@ -17,9 +17,9 @@ from rdzv.session.arguments import DEFAULT_ENDPOINT, given_or_environment
 from rdzv.session.options import session_options
 from rdzv.session.status_operations import get_status
 from rdzv.tls import read_tls
-from rendezvous.core.access import is_job_token
-from rendezvous.core.limits import RESERVED_DESCRIPTORS
-from rendezvous.core.wording import counted
+from rendezvous.core.base.limits import RESERVED_DESCRIPTORS
+from rendezvous.core.base.wording import counted
+from rendezvous.core.sessions.access import is_job_token
 from rendezvous.exit_codes import NOT_ALLOWED, REFUSED, UNAVAILABLE, USAGE, exit_code
 
 

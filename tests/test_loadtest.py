@@ -11,9 +11,9 @@ from loadtest.side_by_side import contenders, latency, native_scripts, running, 
 from loadtest.side_by_side.driver import Driver
 from loadtest.side_by_side.plot import plot
 from loadtest.soak import Sample, figures_of
-from rendezvous.core import seating
-from rendezvous.core.rounds import Round
-from rendezvous.core.sessions import OK
+from rendezvous.core.base.requests import OK
+from rendezvous.core.membership import membership
+from rendezvous.core.sync.round import Round
 from tests.support.processes import ROOT
 from tests.support.world import World
 
@@ -68,7 +68,7 @@ def test_a_failure_is_one_line(processes):
 
 
 async def test_it_notices_wrong_ranks(server, monkeypatch):
-    monkeypatch.setattr(seating, "order_members", lambda profiles, *rest: profiles)
+    monkeypatch.setattr(membership, "order_members", lambda profiles, *rest: profiles)
     with pytest.raises(CheckFailed, match=r"node\d+ got rank"):
         await Hosts(Plan(20, quiet=True), server.endpoint).run()
 
@@ -80,7 +80,7 @@ async def test_it_notices_a_barrier_that_opens_one_arrival_early(server, monkeyp
     def arrive_and_open_early(self, *arguments):
         arrive(self, *arguments)
         if len(self.absent) == 1:
-            self.answer_all(OK)
+            self.commit_all(OK)
 
     monkeypatch.setattr(Round, "arrive", arrive_and_open_early)
     with pytest.raises(CheckFailed, match=f"left {name} when 19 of 20 had arrived"):
@@ -98,7 +98,7 @@ def test_the_light_drivers_scripts_are_understood_by_both_servers():
 
 
 def test_the_light_driver_notices_wrong_ranks_and_wrong_replies(monkeypatch):
-    monkeypatch.setattr(seating, "order_members", lambda profiles, *rest: profiles)
+    monkeypatch.setattr(membership, "order_members", lambda profiles, *rest: profiles)
     with rendezvous.serve(token=native_scripts.TOKEN) as server, Driver(server.port, 20) as driver:
         driver.run(native_scripts.joins(20))
         with pytest.raises(CheckFailed, match=r"node\d+ was answered"):

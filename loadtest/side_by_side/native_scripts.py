@@ -10,15 +10,15 @@ from typing import Any
 from loadtest.hosts import CheckFailed
 from loadtest.side_by_side.driver import Script, Step
 from loadtest.side_by_side.stock_scripts import SLOTS
-from rdzv.protocol.framing import Reply, decode_reply, encode_request, request_frame
+from rdzv.protocol.framing import decode_reply, encode_request, reply_frame, request_frame
 from rdzv.protocol.messages import FEATURES, VERSION, Hello, JobSpec, MemberSpec, RankAssignment
 from rendezvous.core import Limits
 
 TOKEN = os.urandom(16).hex()
 TTL_SECONDS = 15.0
-PING: Step = request_frame(0, 0, encode_request("ping")), b"".join(Reply("pong").frame(0))
+PING: Step = request_frame(0, 0, encode_request("ping")), reply_frame(0, "pong")
 
-_WELCOME_BYTES = len(b"".join(Reply("welcome", (VERSION, Limits().max_frame_bytes, FEATURES)).frame(0)))
+_WELCOME_BYTES = len(reply_frame(0, "welcome", (VERSION, Limits().max_frame_bytes, FEATURES)))
 _HOSTS_PER_RACK = 32
 
 
@@ -37,7 +37,7 @@ def start_up(hosts: int) -> list[Script]:
 
 
 def call(request_id: int, operation: str, *arguments: Any, result: Any = None) -> Step:
-    return request(request_id, operation, *arguments), b"".join(Reply("ok", result).frame(request_id))
+    return request(request_id, operation, *arguments), reply_frame(request_id, "ok", result)
 
 
 def request(request_id: int, operation: str, *arguments: Any) -> bytes:

@@ -21,7 +21,7 @@ from rendezvous.agent.exit_barrier import pass_exit_barrier
 from rendezvous.agent.growth import grow_when_due
 from rendezvous.agent.options import AgentOptions
 from rendezvous.agent.process.console import Console
-from rendezvous.core.wording import counted
+from rendezvous.core.base.wording import counted
 from rendezvous.exit_codes import exit_code
 
 _LEAVE_SECONDS = 1.0

@@ -19,8 +19,8 @@ from rendezvous.cli.logs import LOG_FORMATS, log_to_stderr
 from rendezvous.core import BrokenInvariant
 from rendezvous.journal import BadState
 from rendezvous.server.driver import log
-from rendezvous.server.garbage import calm_garbage_collector, collect_when_quiet
-from rendezvous.server.listeners import CannotListen
+from rendezvous.server.garbage import collect_when_quiet, defer_garbage_collection
+from rendezvous.server.net.listeners import CannotListen
 from rendezvous.server.server import Server
 from rendezvous.server.settings import Settings, flag_of
 from rendezvous.server.system import new_event_loop
@@ -65,7 +65,7 @@ def main(config: Path | None, **flags: str | bool | None) -> None:
         raise click.UsageError(f"{source}: {log_format!r} is not {' or '.join(LOG_FORMATS)}")
     settings = _settings_from(given)
     log_to_stderr(log_format)
-    calm_garbage_collector()
+    defer_garbage_collection()
     loop = new_event_loop()
     try:
         loop.run_until_complete(_serve_until_signal(Server(settings)))

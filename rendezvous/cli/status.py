@@ -16,7 +16,7 @@ from rdzv.protocol.messages import NO_JOB
 from rdzv.session.status_operations import get_status
 from rendezvous.cli.common import client_options, say, session_on
 from rendezvous.cli.status_text import View, describe_job, describe_jobs
-from rendezvous.core.access import is_job_token
+from rendezvous.core.sessions.access import is_job_token
 from rendezvous.exit_codes import UnknownJob
 
 _WATCH_SECONDS = 1.0

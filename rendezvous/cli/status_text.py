@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rdzv.protocol.ranges import format_ranges, to_ranges
-from rendezvous.core.status import RANK_STATES
+from rendezvous.core.views.status import RANK_STATES
 from rendezvous.terminal import escape_controls, one_line
 
 View = dict[str, Any]

@@ -13,7 +13,7 @@ import click
 from rdzv.agents.join_options import read_token
 from rdzv.protocol.operations import OPERATIONS
 from rendezvous.cli.common import EXISTING_FILE, usage_errors
-from rendezvous.core.access import is_job_token, job_token
+from rendezvous.core.sessions.access import is_job_token, job_token
 
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 

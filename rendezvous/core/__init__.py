@@ -1,10 +1,10 @@
 """The rules of the service. Nothing here touches a socket, a disk or a clock."""
 
-from rendezvous.core.access import Access
-from rendezvous.core.batch import Batch, Change, Path, Row
+from rendezvous.core.base.batch import Batch, Change
+from rendezvous.core.base.limits import Limits
 from rendezvous.core.core import Core
 from rendezvous.core.invariants import BrokenInvariant
-from rendezvous.core.limits import Limits
-from rendezvous.core.rows import Rows
+from rendezvous.core.persistence.tree import RowTree
+from rendezvous.core.sessions.access import Access
 
-__all__ = ["Access", "Batch", "BrokenInvariant", "Change", "Core", "Limits", "Path", "Row", "Rows"]
+__all__ = ["Access", "Batch", "BrokenInvariant", "Change", "Core", "Limits", "RowTree"]

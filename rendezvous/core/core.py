@@ -1,4 +1,4 @@
-"""The core's face: feed it what happened and the time, then take the batch of what to persist and to send.
+"""The core's interface: tell it what happened and the time, then take the batch of what to persist and to send.
 
 Connections are numbers chosen by the caller. Time is any clock in seconds that never runs backwards.
 
@@ -12,27 +12,27 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from rdzv.protocol.errors import Error, InvalidRequest
-from rdzv.protocol.framing import Reply
-from rdzv.protocol.messages import LANES
-from rdzv.protocol.operations import ACCEPTORS
-from rendezvous.core.access import Access
-from rendezvous.core.batch import Batch
-from rendezvous.core.context import Context
-from rendezvous.core.dispatch import RULES, refusal_of
-from rendezvous.core.jobs import Jobs
-from rendezvous.core.limits import ENTRY_BYTES, Limits
-from rendezvous.core.operator_requests import drop_job, look
-from rendezvous.core.reception import Reception
-from rendezvous.core.restore import restore
-from rendezvous.core.rows import Rows
-from rendezvous.core.sessions import PONG, Session
-from rendezvous.core.stock_clients import StockClient
+from rdzv.protocol.errors import Error
+from rdzv.protocol.tcpstore import Command
+from rendezvous.core import invariants
+from rendezvous.core.base.accounts import ENTRY_BYTES
+from rendezvous.core.base.batch import Batch
+from rendezvous.core.base.context import Context
+from rendezvous.core.base.limits import Limits
+from rendezvous.core.base.requests import PONG
+from rendezvous.core.compat.tcpstore_client import TcpStoreClient
+from rendezvous.core.dispatch import Dispatcher
+from rendezvous.core.handlers import Handlers
+from rendezvous.core.jobs.registry import JobRegistry, Recorder
+from rendezvous.core.persistence.changes import ChangeLog
+from rendezvous.core.persistence.server import ServerWriter
+from rendezvous.core.persistence.tree import RowTree
+from rendezvous.core.session_manager import SessionManager
+from rendezvous.core.sessions.access import Access
+from rendezvous.core.sessions.tombstones import Tombstones
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-_SESSION_OPERATIONS = frozenset({"ping", "cancel", "explain", "bye", "hello"})
 
 
 def _step(method: Callable[Concatenate[Core, P], T]) -> Callable[Concatenate[Core, P], T]:
@@ -41,7 +41,7 @@ def _step(method: Callable[Concatenate[Core, P], T]) -> Callable[Concatenate[Cor
         try:
             return method(core, *args, **kwargs)
         except Exception as error:
-            core._context.fault = core._context.fault or error
+            core._fault = core._fault or error
             raise
 
     return guarded
@@ -52,17 +52,19 @@ class Core:
         self, limits: Limits | None = None, access: Access | None = None, *, keeps_rows: bool = True, **facts: object
     ) -> None:
         """Unless it `keeps_rows`, its batches hold no changes. `facts` are what `rdzv doctor` is told of the server."""
-        self._facts = facts
         self.limits = limits or Limits()
         self.access = access or Access()
-        self._context = Context(self.limits, keeps_rows)
-        self.tally = self._context.tally
-        self.batch = self._context.batch  # the one that is being filled
-        self.jobs = Jobs(self._context)
-        self._reception = Reception(self._context, self.access, self.jobs)
-        self.sessions = self._reception.sessions
-        self._by_connection = self._reception.by_connection
-        self._last_accepted: object = None  # one message may be handed in for many connections, and is checked once
+        context = self._context = Context(self.limits)
+        self.counters = context.counters
+        self.batch = context.batch  # the one that is being filled
+        self._changes = ChangeLog()
+        self._writer = ServerWriter(self._changes)
+        recorder = self._writer if keeps_rows else Recorder()
+        self.jobs = JobRegistry(context, recorder)
+        self._manager = SessionManager(self.jobs, self.access, Tombstones(context, recorder.tombstones))
+        self.sessions = self._manager.sessions
+        self._dispatcher = Dispatcher(context, self._manager, Handlers(self.jobs, self._manager, facts))
+        self._fault: Exception | None = None
 
     @property
     def now(self) -> float:
@@ -70,7 +72,7 @@ class Core:
 
     @property
     def next_deadline(self) -> float:
-        return self._context.alarms.next_due
+        return self._context.timers.next_due
 
     @property
     def used_bytes(self) -> int:
@@ -79,146 +81,101 @@ class Core:
     @property
     def live_bytes(self) -> int:
         """Roughly what all rows take."""
-        entries = 2 * len(self.sessions) + len(self.jobs.retired) + len(self._reception.farewells.kept_until)
+        entries = 2 * len(self.sessions) + len(self.jobs.retired) + len(self._manager.tombstones.kept_until)
         return self.used_bytes + ENTRY_BYTES * entries
 
+    def greeted(self, connection: int) -> bool:
+        return connection in self._manager.connections
+
+    def job_of(self, connection: int) -> str:
+        known = self._manager.connections.get(connection)
+        return "" if known is None else known.job.name
+
+    def check_invariants(self) -> None:
+        invariants.check_server(self.jobs, self._manager)
+
     def take_batch(self) -> Batch:
-        if self._context.fault is not None:
-            raise self._context.fault
-        batch, self._last_accepted = self.batch, None
+        if self._fault is not None:
+            raise self._fault
+        batch, batch.changes = self.batch, self._changes.take()
         self.batch = self._context.batch = Batch()
         return batch
 
-    def restore(self, rows: Rows, now: float) -> None:
+    def restore(self, rows: RowTree, now: float) -> None:
         """Take over from the core whose changes left these rows. Its members get a fresh lease.
 
-        The first batch mends what was found amiss in the rows.
+        The first batch repairs any faults that were found in the rows.
         """
         self._context.now = now
-        self._reception.restore(restore(rows, self._context, self.jobs), rows["farewell"].children)
+        self._writer.restore(rows, self.jobs, self._manager)
+
+    def receive(self, connection: int, message: Any, now: float) -> bool:
+        """Returns whether the connection is still served: not if it was refused, or has said goodbye."""
+        self._context.now = now
+        try:  # what `_step` does, without its cost for every request
+            return self._dispatcher.receive(connection, message)
+        except Exception as error:
+            self._fault = self._fault or error
+            raise
+
+    def receive_command(self, client: TcpStoreClient, command: Command, now: float) -> None:
+        """After an `Error`, the connection must be closed: TCPStore's protocol has no other way to report one."""
+        self._context.now = now
+        try:
+            client.serve(command)
+        except Exception as error:
+            if not isinstance(error, Error):
+                self._fault = self._fault or error
+            raise
 
     @_step
     def tick(self, now: float) -> None:
         self._context.now = now
-        self._context.alarms.ring_due(now)
+        self._context.timers.run_due(now)
 
     @_step
     def stalled(self, seconds: float, now: float) -> None:
         """The server could not listen for this long, and has left that time out of its clock."""
         self._context.now = now
-        self._reception.leases.excuse(seconds)
-        self.tally.stalled_seconds += seconds
+        self._manager.leases.allow_for_stall(seconds)
+        self.counters.stalled_seconds += seconds
 
     @_step
     def newcomers_queued(self, seconds: float, now: float) -> None:
-        """The connections that are made known now have waited this long for that."""
+        """The connections that are reported next have waited this long in the accept queue."""
         self._context.now = now
-        self._reception.leases.allow_for_queue(seconds)
+        self._manager.leases.allow_for_queue(seconds)
 
     @_step
     def connected(self, connection: int, now: float) -> None:
-        self._reception.expect(connection, now)
+        self._manager.connected(connection, now)
 
     @_step
-    def admit(self, connection: int, job: str, unique_id: bytes, now: float) -> StockClient | Error:
+    def open_tcpstore(self, connection: int, job: str, unique_id: bytes, now: float) -> TcpStoreClient | Error:
         """Open a session with no greeting, token or lease, for a TCPStore client, or say why not."""
         self._context.now = now
         try:
-            return StockClient(self._reception.admit(connection, job, unique_id))
+            opened = self._manager.open_without_greeting(connection, job, unique_id)
         except Error as refusal:
             return refusal
-
-    def greeted(self, connection: int) -> bool:
-        return connection in self._by_connection
-
-    def job_of(self, connection: int) -> str:
-        session = self._by_connection.get(connection)
-        return "" if session is None else session.job.name
+        return TcpStoreClient(opened.session, opened.job.kv)
 
     @_step
     def disconnected(self, connection: int, now: float) -> None:
         self._context.now = now
-        self._reception.disconnected(connection)
+        self._manager.disconnected(connection)
 
     @_step
     def progressed(self, connection: int, now: float) -> None:
-        """Part of a large frame moved. That is a sign of life, and the client needs one in return."""
-        if session := self._by_connection.get(connection):
-            session.heard_at = self._context.now = now
-            if now - session.told_at > session.ttl / 6:
-                session.send(PONG)
+        """Part of a large frame has moved. That is a sign of life, and the client needs one in return."""
+        if known := self._manager.connections.get(connection):
+            known.session.heard_at = self._context.now = now
+            if now - known.ponged_at > known.session.ttl / 6:
+                known.ponged_at = now
+                known.session.send(PONG)
 
     @_step
     def refuse(self, connection: int, error: Error, now: float) -> None:
         """Tell a peer what it did wrong, and hang up."""
         self._context.now = now
-        self._reception.refuse(connection, error)
-
-    def receive(self, connection: int, message: Any, now: float) -> bool:
-        """Returns whether the connection is still served: not if it was refused, or has said goodbye."""
-        try:  # as `_step`, without its cost for every request
-            return self._receive(connection, message, now)
-        except Exception as error:
-            self._context.fault = self._context.fault or error
-            raise
-
-    def _receive(self, connection: int, message: Any, now: float) -> bool:
-        self._context.now = now
-        session = self._by_connection.get(connection)
-        try:
-            match message:
-                case [request_id, lane, operation, arguments] if message is self._last_accepted or (
-                    type(request_id) is type(lane) is int
-                    and request_id >= 0
-                    and 0 <= lane < LANES
-                    and type(operation) is str
-                    and type(arguments) is list
-                ):
-                    pass
-                case _:
-                    raise InvalidRequest("a request must be [id, lane, operation, arguments]")
-            if session is None:
-                return self._reception.greet(connection, operation, arguments)
-            session.heard_at = now
-            if operation in _SESSION_OPERATIONS:
-                self._on_session(session, request_id, lane, operation, arguments)
-                return session.connection is not None
-            if not request_id:
-                raise InvalidRequest("a request's id must be above 0")
-        except Error as error:
-            self._reception.refuse(connection, error)
-            return False
-        try:
-            if request := session.begin(request_id, lane):
-                if message is not self._last_accepted and not ACCEPTORS[operation](arguments):
-                    raise refusal_of(operation, arguments, self.limits)
-                self._last_accepted = message
-                only_looks = session.only_looks = operation == "status"
-                if only_looks:
-                    look(request, self.jobs, self._describe_server, *arguments)
-                elif operation == "drop_job":
-                    drop_job(request, self.jobs, self._reception.dismiss, *arguments)
-                else:
-                    RULES[operation](request, arguments)
-        except Error as error:
-            session.send(Reply.of_error(error), request_id)
-        return True
-
-    def _on_session(self, session: Session, request_id: int, lane: int, operation: str, arguments: list[Any]) -> None:
-        if not ACCEPTORS[operation](arguments):
-            raise refusal_of(operation, arguments, self.limits)
-        if operation == "ping":
-            session.send(PONG)
-            session.job.membership.heard_from(session)
-        elif operation == "cancel":
-            session.cancel(request_id, lane)
-        elif operation == "explain":
-            session.explain(request_id, lane)
-        elif operation == "bye":
-            self._reception.say_goodbye(session, *arguments)
-        else:
-            raise InvalidRequest("hello may be sent only once on a connection")
-
-    def _describe_server(self) -> dict[str, object]:
-        limits = {name: getattr(self.limits, name) for name in ("descriptors", "max_job_members")}
-        return {**self._facts, **limits, "connections": len(self._by_connection)}
+        self._manager.refuse(connection, error)

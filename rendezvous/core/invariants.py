@@ -6,74 +6,87 @@ A check is one pass over the state. The server runs it on each job that it resto
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
-from itertools import chain
 
-from rendezvous.core.generation import Generation
-from rendezvous.core.jobs import Job
-from rendezvous.core.limits import ENTRY_BYTES
+from rendezvous.core.base.accounts import ENTRY_BYTES
+from rendezvous.core.jobs.job import Job
+from rendezvous.core.jobs.registry import JOB_BYTES, JobRegistry
+from rendezvous.core.membership.generation import Generation
+from rendezvous.core.session_manager import SessionManager
 
 
 class BrokenInvariant(Exception):
     """A fault in rdzv itself. The state cannot be trusted."""
 
 
-def check_jobs(jobs: Iterable[Job]) -> None:
-    for job in jobs:
-        for each in job.with_children():
-            _check_sessions(each)
-            _check_membership(each)
-            if each.membership.generation is not None:
-                _check_generation(each, each.membership.generation)
-        for number, child in job.children.items():
-            _require(child, child.sessions or not job.ending_of(number), "it outlives its agents and its sessions")
+def check_server(jobs: JobRegistry, manager: SessionManager) -> None:
+    for job in jobs.by_name.values():
+        check_job(job)
+    charged = sum(JOB_BYTES + job.account.used for job in jobs.by_name.values())
+    sessions = {each.id: each for top in jobs.by_name.values() for job in top.with_children() for each in job.sessions}
+    connected = {each.connection: each for each in sessions.values() if each.connection is not None}
+    _require(None, jobs.context.account.used == charged, "its memory is not the sum of its jobs'")
+    _require(None, sessions == manager.sessions, "its sessions are not those of its jobs")
+    by_connection = {number: each.session for number, each in manager.connections.items()}
+    _require(None, connected == by_connection, "its connections and its sessions disagree")
 
 
-def _require(job: Job, condition: object, finding: str) -> None:
+def check_job(job: Job) -> None:
+    for each in job.with_children():
+        _require(each, each.account.used >= 0, "more memory was freed than was held")
+        _require(each, each.sessions or not each.is_orphan, "it outlives its agents and its sessions")
+        _check_sessions(each)
+        _check_membership(each)
+        if each.membership.generation is not None:
+            _check_generation(each, each.membership.generation)
+
+
+def _require(job: Job | None, condition: object, finding: str) -> None:
     if not condition:
-        raise BrokenInvariant(f"{job.title}: {finding}")
+        raise BrokenInvariant(f"{'the server' if job is None else job.title}: {finding}")
 
 
 def _check_sessions(job: Job) -> None:
+    participants = job.participants
     holders = Counter(request.kept for session in job.sessions for request in session.lanes.values())
-    holders.update(session.outcome for session in job.sessions)
-    shared = {reply: count for reply, count in holders.items() if reply and reply.size > ENTRY_BYTES}
-    _require(job, shared == job.replies._holders, "a shared reply is kept for others than those who hold it")
-    for session in job.sessions:
-        member, candidate = session.member, session.candidate
-        is_seated = member is None or job.membership.seated.get(member.profile.name) is member
-        _require(job, is_seated, "a session is a member without a seat")
-        _require(job, candidate is None or candidate.request.wait is candidate, "a candidate has no join waiting")
-        for request in session.parked():
-            assert request.wait is not None
-            _require(job, session.connection is not None or request.wait.stands, "a wait outlives its connection")
+    holders.update(participants.kept_outcomes.values())
+    large = {reply: count for reply, count in holders.items() if reply and reply.size > ENTRY_BYTES}
+    _require(job, large == job.session_scope.holders, "a shared reply is kept for others than those who hold it")
+    is_current = participants.kept_outcomes.keys() <= participants.generations.keys() <= job.sessions.keys()
+    _require(job, is_current and job.viewers <= job.sessions.keys(), "it remembers a session that has ended")
+    waits = (request.wait for each in job.sessions if each.connection is None for request in each.parked())
+    _require(job, all(wait and wait.outlasts_caller for wait in waits), "a wait outlives its connection")
 
 
 def _check_membership(job: Job) -> None:
-    membership = job.membership
-    lobby, seated = membership.lobby.candidates, membership.seated
-    _require(
-        job, (membership.terms is None) == (not seated and not lobby), "it has terms without members, or the reverse"
-    )
-    for name, member in seated.items():
-        is_current = member.generation is membership.generation and member.session.member is member
-        _require(job, is_current and member.session in job.sessions, f"the seat of {name!r} has no session")
-    for name, candidate in lobby.items():
-        _require(job, candidate.session.candidate is candidate, f"{name!r} is in the lobby without a session")
+    membership, queue, seats = job.membership, job.membership.queue, job.membership.seats
+    is_deserted = not seats.by_name and not queue
+    _require(job, (membership.job_spec is None) == is_deserted, "it has a size without members, or the reverse")
+    is_indexed = seats.by_session == {member.session: member for member in seats.by_name.values()}
+    _require(job, is_indexed and seats.awaited.keys() <= seats.by_name.keys(), "its lists of seats disagree")
+    is_current = all(member.generation is membership.generation for member in seats.by_name.values())
+    _require(job, is_current, "a seat is of an older generation")
+    unblocked = {each.spec.name: each for each in queue.by_session.values() if each.blocker is None}
+    _require(job, unblocked == queue.by_name, "its lists of candidates disagree")
+    is_parked = all(each.request.wait is each for each in queue.by_session.values())
+    _require(job, is_parked, "a candidate has no join waiting")
+    has_joined = seats.by_session.keys() | queue.by_session.keys() <= job.participants.generations.keys()
+    _require(job, has_joined, "a member or a candidate has no session that asked to join")
 
 
 def _check_generation(job: Job, generation: Generation) -> None:
-    members, rounds = generation.members, generation.rounds
-    _require(job, job.membership.terms is not None, "it has a generation and no terms")
+    members, rounds, seats = generation.members, generation.rounds, job.membership.seats
+    _require(job, job.membership.job_spec is not None, "it has a generation and no size")
     _require(job, generation.number <= job.last_generation, "a generation number would be used twice")
-    _require(job, members and [m.rank for m in members] == list(range(len(members))), "its ranks have a hole")
+    _require(job, members and [m.rank for m in members] == list(range(generation.size)), "its ranks have a hole")
     _require(job, generation.live == (generation.cause is None and not generation.ended), "it is live with a cause")
-    _require(job, generation.ended == (generation.number in job.history), "its history and its generation disagree")
+    is_in_history = generation.number in job.history.endings
+    _require(job, generation.ended == is_in_history, "its history and its generation disagree")
     _require(job, not (generation.ended and (rounds.open or rounds.exit)), "an ended generation has an open round")
     for member in members:
-        has_left_early = member.session.member is not member and not rounds.is_closing(member)
-        _require(job, not (generation.live and has_left_early), f"it is live without rank {member.rank}")
-        has_gone = member.session not in job.sessions
-        _require(job, not (has_gone and member.session.lanes), f"rank {member.rank} has gone, and keeps a request")
-    for round_ in chain.from_iterable(rounds.open.values()):
-        _require(job, 0 < len(round_.absent) < round_.size, f"a round {round_.describe()} is empty or full")
+        if member not in seats:
+            has_left_early = generation.live and not rounds.is_closing(member.rank)
+            _require(job, not has_left_early, f"it is live without rank {member.rank}")
+            has_gone = member.session not in job.sessions
+            _require(job, not (has_gone and member.session.lanes), f"rank {member.rank} has gone, and keeps a request")
+    is_open = all(0 < len(each.absent) < each.size for each in rounds if each is not rounds.exit)
+    _require(job, is_open, "a round is empty or full")

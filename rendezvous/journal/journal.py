@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import msgpack
 
-from rendezvous.core import Change, Rows
+from rendezvous.core import Change, RowTree
 from rendezvous.journal import records
 from rendezvous.journal.storage import Piece, Storage, StorageFull, StorageLost, damaged
 
@@ -34,7 +34,7 @@ class Journal:
         self._next_number = 0
         self._snapshot_weight = self._garbage_weight = 0
 
-    async def load(self) -> Rows:
+    async def load(self) -> RowTree:
         replay = await self._replay(records.PAST_ALL_KEYS)
         self._next_number = replay.next_number
         self._snapshot_weight = replay.snapshot_weight

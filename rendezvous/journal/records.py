@@ -1,6 +1,6 @@
 """The stored form of the journal, which is the same in formats 1 and 2.
 
-A *record* is a series of msgpack arrays of changes, each change `[path, row]`; core/restore.py lists those. It is cut
+A *record* is a series of msgpack arrays of changes, each change `[path, row]`; core/persistence lists those. It is cut
 into *pieces*, and counts only once its last piece is there. A piece is a CRC-32 of its key and all that follows, one
 byte of flags (1 for a record's first piece, 2 for its last), and the data.
 
@@ -20,7 +20,7 @@ from typing import Any
 
 import msgpack
 
-from rendezvous.core import Rows
+from rendezvous.core import RowTree
 from rendezvous.journal.storage import Piece
 
 PIECE_BYTES = 2**20  # etcd takes 1.5 MiB in a request
@@ -49,7 +49,7 @@ def log_pieces(number: int, record: Iterable[bytes]) -> list[Piece]:
     return [_piece(log_key(number + index), flags, data) for index, (flags, data) in enumerate(_cut(record))]
 
 
-def snapshot_pieces(number: int, rows: Rows) -> Iterator[Piece]:
+def snapshot_pieces(number: int, rows: RowTree) -> Iterator[Piece]:
     record = (msgpack.packb([change]) for change in rows.items())
     return (_piece(f"{number:020}.{index:08}", flags, data) for index, (flags, data) in enumerate(_cut(record)))
 
@@ -84,14 +84,14 @@ class Replay:
     """
 
     def __init__(self) -> None:
-        self.rows = Rows()
+        self.rows = RowTree()
         self.next_number = 0
         self.snapshot_weight = self.total_weight = 0
         self._gap: str | None = None  # no damage if a later snapshot covers it
         self._expected_key = ""
         self._unpacker: msgpack.Unpacker | None = None
         self._changes: list[Any] = []
-        self._snapshot = Rows()
+        self._snapshot = RowTree()
         self._record_weight = 0
 
     def feed(self, piece: Piece) -> None:
@@ -104,7 +104,7 @@ class Replay:
             self.next_number = number + 1
         if flags & _FIRST:
             self._unpacker = msgpack.Unpacker(max_buffer_size=0)
-            self._changes, self._snapshot, self._record_weight = [], Rows(), 0
+            self._changes, self._snapshot, self._record_weight = [], RowTree(), 0
         elif key != self._expected_key or self._unpacker is None:
             self._gap, self._unpacker = f"the piece before {key} is missing", None
             return
@@ -126,7 +126,7 @@ class Replay:
                 self.rows, self.next_number, self._gap = self._snapshot, number, None
                 self.snapshot_weight = self._record_weight
 
-    def finish(self) -> Rows:
+    def finish(self) -> RowTree:
         if self._gap is not None:
             raise Damage(self._gap)
         return self.rows

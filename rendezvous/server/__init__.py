@@ -1,1 +1,1 @@
-"""The listeners that translate between sockets and the core."""
+"""Runs the core on real sockets, a real clock and a journal."""

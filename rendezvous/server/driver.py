@@ -13,14 +13,15 @@ from functools import partial
 from itertools import count
 
 from rendezvous.core import Batch, Core
-from rendezvous.core.sessions import PONG
+from rendezvous.core.base.requests import PONG
 from rendezvous.journal import Journal
 from rendezvous.server.clock import AwakeClock
-from rendezvous.server.complaints import Complaints
-from rendezvous.server.deliveries import Deliveries
-from rendezvous.server.peer import PeerConnection
+from rendezvous.server.drop_log import DropLog
+from rendezvous.server.egress.budget import SendBudgets
+from rendezvous.server.egress.fan_out import FanOut
+from rendezvous.server.egress.welcomes import HeldWelcomes
+from rendezvous.server.peer import Peer
 from rendezvous.server.short_reads import ShortReads
-from rendezvous.server.unsent import Unsent
 
 log = logging.getLogger("rendezvous")
 
@@ -35,20 +36,22 @@ _DRAIN_CHECK_SECONDS = 0.005
 
 class Driver:
     def __init__(
-        self, core: Core, journal: Journal | None, complaints: Complaints, on_fault: Callable[[Exception], None]
+        self, core: Core, journal: Journal | None, drop_log: DropLog, on_fault: Callable[[Exception], None]
     ) -> None:
         """`on_fault` is called if a batch cannot be trusted or carried out. The driver has then stopped for good."""
         self.core = core
         self.clock = AwakeClock()
-        self.complaints = complaints
-        self.unsent: Unsent[PeerConnection] = Unsent(
+        self.drop_log = drop_log
+        self.send_budgets: SendBudgets[Peer] = SendBudgets(
             core.limits.max_job_unsent_bytes, core.limits.stall_seconds, self.clock.now
         )
-        self.connections: dict[int, PeerConnection] = {}
+        self.connections: dict[int, Peer] = {}
         self.max_frame_bytes = core.limits.max_frame_bytes
         self.max_items = max(core.limits.max_request_keys, core.limits.max_job_members + 1)
         self.tcpstore_bounds = core.limits.tcpstore_bounds
-        self.is_congested = False  # then a peer must wait for its last requests to be safe before more are read
+        self.is_congested = (
+            False  # while the journal is behind, a peer's last requests must be stored before more are read
+        )
         self._journal = journal
         self._on_fault = on_fault
         self._loop = asyncio.get_running_loop()
@@ -56,7 +59,8 @@ class Driver:
         self._numbers = count(1)
         self._flush_scheduled = False
         self._short_reads = ShortReads()
-        self._deliveries = Deliveries(self.connections)
+        self._fan_out = FanOut(self.connections)
+        self._welcomes = HeldWelcomes()
         self._after_flush: list[Callable[[], None]] = []
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
@@ -64,7 +68,7 @@ class Driver:
         self.clock.catch_up()
         self._set_timer()
 
-    def register(self, connection: PeerConnection) -> int:
+    def register(self, connection: Peer) -> int:
         number = next(self._numbers)
         self.connections[number] = connection
         if self._stopped:  # it was accepted in the last turn of this driver
@@ -75,8 +79,8 @@ class Driver:
 
     def unregister(self, number: int) -> None:
         connection = self.connections.pop(number)
-        self.unsent.unblocked(connection)
-        self.unsent.release(connection)
+        self.send_budgets.unblocked(connection)
+        self.send_budgets.release(connection)
         if not self._stopped:
             self.core.disconnected(number, self.begin_serving())
 
@@ -88,8 +92,8 @@ class Driver:
             self._short_reads.serve(self.core, self.clock.now())
         return self.clock.now()
 
-    def take_short_read(self, connection: PeerConnection, data: bytes) -> bool:
-        """To be served before anything else happens to the core. Returns False if it must go the long way."""
+    def take_short_read(self, connection: Peer, data: bytes) -> bool:
+        """Queue a read, to be served before anything else reaches the core. Returns False if it is not short."""
         if not self._flush_scheduled:
             self.flush_soon()
         return not self.is_congested and self._short_reads.take(connection, data)
@@ -113,8 +117,8 @@ class Driver:
         finally:
             self._flush()
 
-    def hang_up_after_replies(self, connection: PeerConnection) -> None:
-        self._deliveries.catch_up([connection.number])
+    def hang_up_after_replies(self, connection: Peer) -> None:
+        self._fan_out.flush([connection.number])
         connection.hang_up()
 
     async def stop(self) -> None:
@@ -126,7 +130,7 @@ class Driver:
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(flushed.wait(), _DRAIN_SECONDS)
         while self.connections:
-            self._deliveries.catch_up(self.connections)
+            self._fan_out.flush(self.connections)
             out_of_time = time.monotonic() > give_up_at
             for connection in list(self.connections.values()):
                 if out_of_time or connection.has_delivered_all():
@@ -154,7 +158,7 @@ class Driver:
 
     def _flush(self) -> None:
         try:
-            self._carry_out_batch()
+            self._process_batch()
         except Exception as fault:
             self._fail(fault)
 
@@ -163,7 +167,7 @@ class Driver:
             self.abandon()
             self._on_fault(fault)
 
-    def _carry_out_batch(self) -> None:
+    def _process_batch(self) -> None:
         if self._short_reads.firsts:
             self._short_reads.serve(self.core, self.clock.now())
         self._flush_scheduled = False
@@ -187,13 +191,14 @@ class Driver:
             self._fail(fault)
 
     def _deliver(self, batch: Batch, after: list[Callable[[], None]]) -> None:
-        self._deliveries.send(batch.sends)
-        for number, complaint in batch.hang_ups:
+        self._welcomes.rearrange(batch, self.clock.now())
+        self._fan_out.send(batch.sends)
+        for number, fault in batch.hang_ups:
             if (connection := self.connections.get(number)) is not None:
-                if complaint is not None:
-                    self.complaints.add(f"dropped the connection from {connection.describe_peer()}: {complaint}")
+                if fault is not None:
+                    self.drop_log.add(f"dropped the connection from {connection.describe_peer()}: {fault}")
                 self.hang_up_after_replies(connection)
-        for text, level, event, job in batch.notices:
+        for text, level, event, job in batch.log_lines:
             log.log(level, "%s", text, extra={"event": event, "job": job})
         for callback in after:
             callback()
@@ -201,7 +206,7 @@ class Driver:
     def _set_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        if self._commit_is_slow():  # clients hear nothing meanwhile, so the clock is left to stand
+        if self._commit_is_slow():  # clients hear nothing meanwhile, so that time must count against no lease
             self._timer_due, self._timer = -math.inf, self._loop.call_later(_TICK_SECONDS_MAX, self._set_timer)
             return
         self._account_for_stall()
@@ -214,18 +219,18 @@ class Driver:
     def _tick(self) -> None:
         self._account_for_stall()
         try:
-            self._look_after_readers()
+            self._check_blocked_readers()
             self.core.tick(self.begin_serving())
         finally:
             self._set_timer()
-        self.complaints.summarize_when_due()
+        self.drop_log.summarize_when_due()
 
-    def _look_after_readers(self) -> None:
-        for connection in self.unsent.stalled():
-            self.complaints.add(f"dropped the connection from {connection.describe_peer()}: it takes no replies")
-            self.unsent.unblocked(connection)
+    def _check_blocked_readers(self) -> None:
+        for connection in self.send_budgets.stalled():
+            self.drop_log.add(f"dropped the connection from {connection.describe_peer()}: it takes no replies")
+            self.send_budgets.unblocked(connection)
             connection.hang_up()
-        for connection in self.unsent.waiting():  # their heartbeats lie unread
+        for connection in self.send_budgets.waiting():  # they are not being read, so their heartbeats cannot count
             self.core.progressed(connection.number, self.clock.now())
 
     def _commit_is_slow(self) -> bool:

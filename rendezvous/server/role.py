@@ -12,10 +12,10 @@ from functools import partial
 from typing import Any, NoReturn
 
 from rendezvous.core import BrokenInvariant, Core
-from rendezvous.core.wording import counted
+from rendezvous.core.base.wording import counted
 from rendezvous.journal import Journal, Storage, StorageLost
-from rendezvous.server.complaints import Complaints
 from rendezvous.server.driver import Driver, log
+from rendezvous.server.drop_log import DropLog
 
 _RETRY_SECONDS = 0.5
 
@@ -23,7 +23,7 @@ _RETRY_SECONDS = 0.5
 class Role:
     """`driver` is None while the server is not active. `failure` is set if it never will be again."""
 
-    def __init__(self, new_core: Callable[..., Core], storage: Storage | None, complaints: Complaints) -> None:
+    def __init__(self, new_core: Callable[..., Core], storage: Storage | None, drop_log: DropLog) -> None:
         self.driver: Driver | None = None
         self.why_not = "it is starting"
         self.is_standby = False  # whether only another server is in its way
@@ -31,14 +31,14 @@ class Role:
         self._fault: asyncio.Future[BrokenInvariant] = asyncio.get_running_loop().create_future()
         self._new_core = new_core
         self._storage = storage
-        self._complaints = complaints
+        self._drop_log = drop_log
         self._settled = asyncio.Event()
         self._terms: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         """Returns once the server is active, unless it may have to wait for another one."""
         if self._storage is None:
-            self.driver = Driver(self._new_core(keeps_rows=False), None, self._complaints, self._break_down)
+            self.driver = Driver(self._new_core(keeps_rows=False), None, self._drop_log, self._stop_on_fault)
             return
         self._terms.append(asyncio.create_task(self._serve_terms(self._storage)))
         if not self._storage.shared:
@@ -61,7 +61,7 @@ class Role:
             while True:
                 try:
                     await storage.acquire(partial(self._note_inactive, is_standby=True))
-                    await _together(storage.hold(), self._serve_term(storage), self._raise_fault())
+                    await _run_until_one_raises(storage.hold(), self._serve_term(storage), self._raise_fault())
                 except StorageLost as loss:
                     self._note_inactive(str(loss), is_standby=False)
                 await storage.release()
@@ -69,7 +69,7 @@ class Role:
         except Exception as error:
             self._fail(error)
 
-    def _break_down(self, fault: Exception) -> None:
+    def _stop_on_fault(self, fault: Exception) -> None:
         text = "the server stops after a fault of its own, and nothing that followed it was stored or acknowledged"
         log.critical(text, exc_info=fault, extra={"event": "broken"})
         self.driver, self.why_not = None, "it has failed"
@@ -95,11 +95,11 @@ class Role:
         if core.used_bytes > core.limits.max_total_bytes:
             text = "the state holds %d bytes, past the limit of %d (--max-total-bytes): it is whole, but may not grow"
             log.warning(text, core.used_bytes, core.limits.max_total_bytes, extra={"event": "storage_trouble"})
-        driver = self.driver = Driver(core, journal, self._complaints, self._break_down)
+        driver = self.driver = Driver(core, journal, self._drop_log, self._stop_on_fault)
         self.is_standby = False
         self._settled.set()
         try:
-            await _together(journal.keep_writing(), journal.keep_compacting(lambda: core.live_bytes))
+            await _run_until_one_raises(journal.keep_writing(), journal.keep_compacting(lambda: core.live_bytes))
         finally:
             self.driver, self.why_not = None, "its term has ended"
             driver.abandon()
@@ -111,9 +111,8 @@ class Role:
         self._settled.set()
 
 
-async def _together(*duties: Coroutine[Any, Any, NoReturn]) -> NoReturn:
-    """Until one of them raises."""
-    tasks = [asyncio.create_task(duty) for duty in duties]
+async def _run_until_one_raises(*coroutines: Coroutine[Any, Any, NoReturn]) -> NoReturn:
+    tasks = [asyncio.create_task(each) for each in coroutines]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         next(task for task in tasks if task.done()).result()

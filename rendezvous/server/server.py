@@ -14,26 +14,31 @@ from typing import TYPE_CHECKING, Any
 
 import rdzv
 from rdzv.protocol.endpoints import Endpoint, is_loopback
+from rdzv.protocol.errors import AuthError
+from rdzv.protocol.framing import reply_frame
 from rdzv.tls import Tls, new_context
 from rendezvous.core import Access, Core
-from rendezvous.server.complaints import Complaints
+from rendezvous.server.connections.inactive import InactiveConnection
+from rendezvous.server.connections.native import NativeConnection
+from rendezvous.server.connections.tcpstore import TcpStorePortConnection
 from rendezvous.server.driver import log
-from rendezvous.server.inactive import InactiveConnection
-from rendezvous.server.listeners import CannotListen, LoopSockets, bind
-from rendezvous.server.native import NativeConnection
+from rendezvous.server.drop_log import DropLog
+from rendezvous.server.net.epoll import EpollSockets
+from rendezvous.server.net.listeners import CannotListen, LoopSockets, bind
+from rendezvous.server.net.tls import TlsConnection
 from rendezvous.server.role import Role
 from rendezvous.server.settings import Settings
-from rendezvous.server.sockets import Sockets
 from rendezvous.server.storages import storage_for
 from rendezvous.server.system import largest_backlog, raise_descriptor_limit
-from rendezvous.server.tcpstore_port import TcpStorePortConnection
-from rendezvous.server.tls import TlsConnection
+from rendezvous.web.state import ServerState
 
 if TYPE_CHECKING:
     from rendezvous.web.port import HttpPort
 
 _GIVE_TOKEN = "give a token (--token-file or RDZV_TOKEN), or pass --insecure"
 _NO_TOKENS = "TCPStore clients cannot give a token, so drop --tcpstore-port or pass --insecure"
+_NEEDS_TLS = "the server needs TLS: set RDZV_TLS_CA, or RDZV_TLS=1 for the system's CAs, or pass tls= or --tls-ca"
+_TLS_REFUSAL = reply_frame(0, "refused", AuthError(_NEEDS_TLS).to_wire())
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -44,11 +49,11 @@ class Server:
     tcpstore_address: Endpoint | None = None
     http_address: Endpoint | None = None
     role: Role
-    _sockets: Sockets | LoopSockets
+    _sockets: EpollSockets | LoopSockets
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.complaints = Complaints(log)
+        self.drop_log = DropLog(log)
         self.access = Access(settings.token.get_secret_value() if settings.token else None, time.time)
         self._http: HttpPort | None = None
         self._tls: ssl.SSLContext | None = None
@@ -82,11 +87,13 @@ class Server:
                 sockets = [] if port is None else bind(settings.host, port, backlog, loopback_only=restriction)
                 return [on_failure.enter_context(each) for each in sockets]
 
-            stock = listen(settings.tcpstore_port, _NO_TOKENS)
+            tcpstore = listen(settings.tcpstore_port, _NO_TOKENS)
             native = listen(settings.port, None if settings.token else _GIVE_TOKEN)
             http = listen(settings.http_port, None)
             self.address = _address_of(native)
-            self.tcpstore_address, self.http_address = (_address_of(each) if each else None for each in (stock, http))
+            self.tcpstore_address, self.http_address = (
+                _address_of(each) if each else None for each in (tcpstore, http)
+            )
             try:
                 self._tls = self._tls_context()
                 storage = storage_for(settings, f"{socket.gethostname()}, port {self.address.port}")
@@ -98,18 +105,16 @@ class Server:
                 "needs_token": settings.token is not None,
                 "loopback_only": is_loopback(self.address.host),
             }
-            self.role = Role(
-                partial(Core, settings.limits(descriptors), self.access, **facts), storage, self.complaints
-            )
+            self.role = Role(partial(Core, settings.limits(descriptors), self.access, **facts), storage, self.drop_log)
             await self.role.start()
             on_failure.pop_all()
 
         factories: list[tuple[list[socket.socket], Callable[[], asyncio.Protocol]]] = [
             (native, self._native_connection),
-            (stock, self._tcpstore_connection),
+            (tcpstore, self._tcpstore_connection),
         ]
         if hasattr(select, "epoll"):
-            self._sockets = Sockets(self._in_one_batch, self._note_queue, self.complaints.add)
+            self._sockets = EpollSockets(self._in_one_batch, self._note_queue, self.drop_log.add)
         else:
             self._sockets = LoopSockets(backlog)
         for listeners, factory in factories:
@@ -127,12 +132,12 @@ class Server:
             await self._http.stop()
         await self.role.stop()
         self._sockets.close()
-        self.complaints.summarize()
+        self.drop_log.summarize()
 
     def handle_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """For a loop that the server has to itself. Out of descriptors, asyncio would log every accept."""
         if isinstance(context.get("exception"), OSError):
-            self.complaints.add(f"{context['message']}: {context['exception']}")
+            self.drop_log.add(f"{context['message']}: {context['exception']}")
         else:
             loop.default_exception_handler(context)
 
@@ -146,8 +151,17 @@ class Server:
         tls = self._tls_context()
         if tls is not None and tls.verify_mode == ssl.CERT_REQUIRED:
             tls.verify_mode = ssl.CERT_OPTIONAL  # a kubelet has none, so it is demanded route by route
-        self._http = HttpPort(self)
+        settings = self.settings
+        is_local_only = settings.token is None and not settings.insecure
+        self._http = HttpPort(
+            self._state, self.access, settings.greeting_seconds, settings.tls_client_ca is not None, is_local_only
+        )
         await self._http.start(sockets, tls)
+
+    def _state(self) -> ServerState:
+        role = self.role
+        connections = 0 if role.driver is None else len(role.driver.connections)
+        return ServerState(self.core, role.why_not, role.is_standby, connections, self.drop_log.total)
 
     def _in_one_batch(self, work: Callable[[], None]) -> None:
         if self.role.driver is None:
@@ -165,7 +179,9 @@ class Server:
             connection = InactiveConnection(self.role.why_not, self.settings.greeting_seconds)
         else:
             connection = NativeConnection(self.role.driver, self.tcpstore_address)
-        return connection if self._tls is None else TlsConnection(self._tls, connection, self.complaints.add)
+        return (
+            connection if self._tls is None else TlsConnection(self._tls, connection, _TLS_REFUSAL, self.drop_log.add)
+        )
 
     def _tcpstore_connection(self) -> asyncio.Protocol:
         if self.role.driver is None:

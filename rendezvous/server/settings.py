@@ -13,8 +13,8 @@ from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.framing import GREETING_FRAME_BYTES
 from rdzv.protocol.messages import DEFAULT_PORT, TOKEN_LENGTH_MAX
 from rendezvous.core import Limits
-from rendezvous.core.access import is_job_token
-from rendezvous.core.limits import GIB
+from rendezvous.core.base.limits import GIB
+from rendezvous.core.sessions.access import is_job_token
 
 _DEFAULTS = Limits()
 

@@ -1,7 +1,7 @@
-"""The reads of one turn that held just one request, or two, as a greeting with its join does.
+"""A quick path for the reads of one turn that hold just one request, or two, such as a greeting with its join.
 
-They are served in rounds: each connection's first request, then each one's second. The interpreter runs the same code
-many times over a quarter faster than it does a long path once for each.
+They are served in two passes: each connection's first request, then each one's second. Running one piece of code many
+times over is a quarter faster than running a long path once for each connection.
 """
 
 from __future__ import annotations
@@ -10,17 +10,17 @@ from typing import Any
 
 from rdzv.protocol.framing import decode_short_read
 from rendezvous.core import Core
-from rendezvous.server.peer import REPLY_BYTES_A_TURN, PeerConnection
+from rendezvous.server.peer import REPLY_BYTES_A_TURN, Peer
 
 
 class ShortReads:
     def __init__(self) -> None:
-        self.firsts: dict[PeerConnection, Any] = {}
-        self._seconds: dict[PeerConnection, Any] = {}
+        self.firsts: dict[Peer, Any] = {}
+        self._seconds: dict[Peer, Any] = {}
         self._last_read, self._last_message = b"", None
 
-    def take(self, connection: PeerConnection, data: bytes) -> bool:
-        """Returns False for a read that must go the long way."""
+    def take(self, connection: Peer, data: bytes) -> bool:
+        """Returns False for a read that needs a `FrameReader`."""
         if connection in self.firsts:
             return False
         if data == self._last_read:  # the members in a barrier all send the same bytes
@@ -37,10 +37,10 @@ class ShortReads:
         return True
 
     def serve(self, core: Core, now: float) -> None:
-        rounds, self.firsts, self._seconds = (self.firsts, self._seconds), {}, {}
+        passes, self.firsts, self._seconds = (self.firsts, self._seconds), {}, {}
         batch, receive = core.batch, core.receive
         reply_bytes = batch.reply_bytes
-        for messages in rounds:
+        for messages in passes:
             for connection, message in messages.items():
                 if not connection.serving:
                     continue

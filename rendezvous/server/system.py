@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import fcntl
 import resource
-import termios
 from contextlib import suppress
 from pathlib import Path
-
-from rdzv.protocol.endpoints import Endpoint
 
 _DESCRIPTOR_FALLBACKS = (2**20, 2**16, 10240)  # where the hard limit reads as unlimited and is not (macOS)
 _BACKLOG_FALLBACK = 65535  # the kernel lowers it to what it allows
@@ -41,19 +37,3 @@ def largest_backlog() -> int:
         return int(Path("/proc/sys/net/core/somaxconn").read_text())
     except (OSError, ValueError):
         return _BACKLOG_FALLBACK
-
-
-def has_delivered(transport: asyncio.Transport) -> bool:
-    """Whether the peer has acknowledged all that was written, as far as the system says."""
-    if transport.is_closing():
-        return True
-    try:
-        unacknowledged = fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
-    except OSError:
-        unacknowledged = b""
-    return not transport.get_write_buffer_size() and not any(unacknowledged)
-
-
-def describe_peer(transport: asyncio.Transport) -> str:
-    peer = transport.get_extra_info("peername")
-    return str(Endpoint(*peer[:2])) if peer else "an unknown address"

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from rdzv.protocol.messages import PAGE_LENGTH_MAX
-from rendezvous.core import Core, status
-from rendezvous.core.jobs import Job
-from rendezvous.server.server import Server
+from rendezvous.core import Access, Core
+from rendezvous.core.jobs.job import Job
+from rendezvous.core.views import status
 from rendezvous.web.common import Refusal, check_opens_all, token_of
+from rendezvous.web.state import ServerState
 
 
 class _Query(BaseModel):
@@ -24,8 +26,9 @@ class _Query(BaseModel):
 
 
 class Api:
-    def __init__(self, server: Server) -> None:
-        self._server = server
+    def __init__(self, state: Callable[[], ServerState], access: Access) -> None:
+        self._state = state
+        self._access = access
 
     def add_routes(self, router: web.UrlDispatcher) -> None:
         router.add_get("/api/v1/jobs", self._jobs)
@@ -34,7 +37,7 @@ class Api:
             router.add_get(f"/api/v1/{view}", partial(self._paged, view))
 
     async def _jobs(self, request: web.Request) -> web.Response:
-        check_opens_all(request, self._server.access)
+        check_opens_all(request, self._access)
         query = _query_of(request)
         return web.json_response(status.jobs(self._core().jobs, query.offset, query.limit))
 
@@ -48,7 +51,7 @@ class Api:
     def _job_of(self, request: web.Request, query: _Query) -> Job:
         if query.job is None:
             raise Refusal(400, "job: name one, as in ?job=bert-7")
-        self._server.access.check(token_of(request), query.job)
+        self._access.check(token_of(request), query.job)
         job = self._core().jobs.by_name.get(query.job)
         if job is None or not job.is_known:
             raise Refusal(404, f"this server does not know job {query.job!r}")
@@ -57,9 +60,10 @@ class Api:
         return job
 
     def _core(self) -> Core:
-        if self._server.core is None:
-            raise Refusal(503, f"this server is not active: {self._server.role.why_not}")
-        return self._server.core
+        state = self._state()
+        if state.core is None:
+            raise Refusal(503, f"this server is not active: {state.why_not_active}")
+        return state.core
 
 
 def _query_of(request: web.Request) -> _Query:

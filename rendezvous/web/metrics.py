@@ -1,9 +1,9 @@
-"""Prometheus metrics. No label comes from a client, so there are as many series for one job as for a million."""
+"""Prometheus metrics. No label comes from a client, so the number of series does not grow with the jobs."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import get_args
 
 from aiohttp import web
@@ -12,34 +12,37 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from rdzv.protocol.errors import FailureKind
-from rendezvous.core import Core, status
-from rendezvous.core.rounds import EXIT, Round
-from rendezvous.server.server import Server
+from rendezvous.core import Access, Core
+from rendezvous.core.jobs.job import JOB_STATES
+from rendezvous.core.sync.round import EXIT, Round
+from rendezvous.core.views import status
 from rendezvous.web.common import check_opens_all
+from rendezvous.web.state import ServerState
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Metrics(Collector):
-    def __init__(self, server: Server) -> None:
-        self._server = server
+    def __init__(self, state: Callable[[], ServerState], access: Access) -> None:
+        self._state = state
+        self._access = access
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
     async def serve(self, request: web.Request) -> web.Response:
-        check_opens_all(request, self._server.access)
+        check_opens_all(request, self._access)
         return web.Response(body=generate_latest(self._registry), headers={"Content-Type": _CONTENT_TYPE})
 
     def collect(self) -> Iterator[Metric]:
-        role = self._server.role
-        yield _gauge("active", "Whether this server is the active one.", role.driver is not None)
-        yield _gauge("standby", "Whether it is ready to take over from another.", role.is_standby)
-        yield _counter("dropped_connections", "Connections dropped or refused.", self._server.complaints.total)
-        if role.driver is not None:
-            yield _gauge("connections", "Open connections of clients.", len(role.driver.connections))
-            yield from _of_jobs(role.driver.core)
-            yield from _of_the_term(role.driver.core)
+        state = self._state()
+        yield _gauge("active", "Whether this server is the active one.", state.core is not None)
+        yield _gauge("standby", "Whether it is ready to take over from another.", state.is_standby)
+        yield _counter("dropped_connections", "Connections dropped or refused.", state.dropped_connections)
+        if state.core is not None:
+            yield _gauge("connections", "Open connections of clients.", state.connections)
+            yield from _of_jobs(state.core)
+            yield from _of_the_term(state.core)
 
 
 def _of_jobs(core: Core) -> Iterator[Metric]:
@@ -50,8 +53,8 @@ def _of_jobs(core: Core) -> Iterator[Metric]:
     barrier_ages = (core.now - wait.opened_at for wait in waits if not (isinstance(wait, Round) and wait.key == EXIT))
     join_ages = (core.now - since for since in map(status.joining_since, with_workers) if since is not None)
     states = GaugeMetricFamily("rdzv_jobs", "Jobs, by state.", labels=["state"])
-    yield _labelled(states, status.JOB_STATES, Counter(map(status.state_of, jobs)))
-    yield _gauge("members", "Members with a seat.", sum(len(job.membership.seated) for job in jobs))
+    yield _labelled(states, JOB_STATES, Counter(job.state for job in jobs))
+    yield _gauge("members", "Members with a seat.", sum(len(job.membership.seats.by_name) for job in jobs))
     yield _gauge("spares", "Members that wait beside a live generation.", sum(map(status.spares_of, jobs)))
     yield _gauge("sessions", "Sessions, connected or not.", len(core.sessions))
     yield _gauge("open_barriers", "Barriers and collectives that wait for someone.", len(waits))
@@ -64,13 +67,13 @@ def _of_jobs(core: Core) -> Iterator[Metric]:
 
 
 def _of_the_term(core: Core) -> Iterator[Metric]:
-    tally = core.tally
-    yield _counter("generations_sealed", "Generations that were sealed.", tally.generations_sealed)
+    counters = core.counters
+    yield _counter("generations_sealed", "Generations that were sealed.", counters.generations_sealed)
     failed = CounterMetricFamily("rdzv_generations_failed", "Generations that ended early, by cause.", labels=["kind"])
-    yield _labelled(failed, get_args(FailureKind), tally.generations_failed)
+    yield _labelled(failed, get_args(FailureKind), counters.generations_failed)
     closed = CounterMetricFamily("rdzv_jobs_closed", "Jobs that were closed, by outcome.", labels=["outcome"])
-    yield _labelled(closed, ("finished", "failed"), tally.jobs_closed)
-    yield _counter("stalled_seconds", "Time for which the server was paused or held up.", tally.stalled_seconds)
+    yield _labelled(closed, ("finished", "failed"), counters.jobs_closed)
+    yield _counter("stalled_seconds", "Time for which the server was paused or held up.", counters.stalled_seconds)
 
 
 def _gauge(name: str, meaning: str, value: float) -> Metric:

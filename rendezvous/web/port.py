@@ -13,11 +13,13 @@ from importlib.resources import files
 from aiohttp import web
 
 from rdzv.protocol.errors import AuthError
-from rendezvous.server.driver import log
-from rendezvous.server.server import Server
+from rendezvous.core import Access
 from rendezvous.web.api import Api
 from rendezvous.web.common import Refusal, token_of
 from rendezvous.web.metrics import Metrics
+from rendezvous.web.state import ServerState
+
+log = logging.getLogger("rendezvous")
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -35,31 +37,41 @@ _HEADERS = {
 }
 
 # aiohttp would log each malformed request with a traceback, and quote a header that may hold a token.
-_unheard = logging.Logger("rendezvous.web")
-_unheard.addHandler(logging.NullHandler())
+_silent_log = logging.Logger("rendezvous.web")
+_silent_log.addHandler(logging.NullHandler())
 
 
 class HttpPort:
-    """Each connection carries one request, and has the time of a greeting for it and for the answer."""
+    """Each connection carries one request, and has `timeout` seconds for it and for the answer."""
 
-    def __init__(self, server: Server) -> None:
-        self._server = server
+    def __init__(
+        self,
+        state: Callable[[], ServerState],
+        access: Access,
+        timeout: float,
+        needs_certificate: bool,
+        is_local_only: bool,
+    ) -> None:
+        self._state = state
+        self._timeout = timeout
+        self._needs_certificate = needs_certificate
+        self._is_local_only = is_local_only
         self._listeners: list[asyncio.Server] = []
         application = web.Application(middlewares=[self._guard], client_max_size=1024)
         application.router.add_get("/healthz", self._healthz)
         application.router.add_get("/readyz", self._readyz)
-        application.router.add_get("/metrics", Metrics(server).serve)
+        application.router.add_get("/metrics", Metrics(state, access).serve)
         for path in _PAGE:
             application.router.add_get(path, _page)
-        Api(server).add_routes(application.router)
-        self._runner = web.AppRunner(application, access_log=None, logger=_unheard, shutdown_timeout=1)
+        Api(state, access).add_routes(application.router)
+        self._runner = web.AppRunner(application, access_log=None, logger=_silent_log, shutdown_timeout=1)
 
     async def start(self, sockets: list[socket.socket], tls: ssl.SSLContext | None) -> None:
         await self._runner.setup()
-        loop, patience = asyncio.get_running_loop(), None if tls is None else self._server.settings.greeting_seconds
+        loop, handshake_timeout = asyncio.get_running_loop(), None if tls is None else self._timeout
         for each in sockets:
             self._listeners.append(
-                await loop.create_server(self._connection, sock=each, ssl=tls, ssl_handshake_timeout=patience)
+                await loop.create_server(self._connection, sock=each, ssl=tls, ssl_handshake_timeout=handshake_timeout)
             )
 
     async def stop(self) -> None:
@@ -75,7 +87,7 @@ class HttpPort:
             if handler.transport is not None:
                 handler.transport.abort()
 
-        asyncio.get_running_loop().call_later(self._server.settings.greeting_seconds, cut_off)
+        asyncio.get_running_loop().call_later(self._timeout, cut_off)
         return handler
 
     @web.middleware
@@ -99,22 +111,21 @@ class HttpPort:
         return response
 
     def _check_origin(self, request: web.Request) -> None:
-        settings = self._server.settings
-        if settings.tls_client_ca is not None and not request.get_extra_info("peercert"):
+        if self._needs_certificate and not request.get_extra_info("peercert"):
             raise Refusal(403, "the server needs a client certificate")
         # Else any web page could read a server on loopback, by pointing a name of its own there.
-        if settings.token is None and not settings.insecure and not _is_direct(request.host):
+        if self._is_local_only and not _is_direct(request.host):
             raise Refusal(403, "a server with no token answers only under its address, or as localhost")
 
     async def _healthz(self, request: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
     async def _readyz(self, request: web.Request) -> web.Response:
-        role = self._server.role
-        if role.driver is not None:
+        state = self._state()
+        if state.core is not None:
             return web.Response(text="active\n")
-        accepted = role.is_standby and request.query.get("standby") == "ok"
-        return web.Response(text="standby\n" if role.is_standby else "not active\n", status=200 if accepted else 503)
+        accepted = state.is_standby and request.query.get("standby") == "ok"
+        return web.Response(text="standby\n" if state.is_standby else "not active\n", status=200 if accepted else 503)
 
 
 async def _page(request: web.Request) -> web.Response:

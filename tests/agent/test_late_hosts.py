@@ -13,7 +13,7 @@ STEP = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0}
 
 @pytest.mark.parametrize("variables", [STEP, {"RDZV_LAUNCH_ID": "run-1"}, {}], ids=["Slurm", "given id", "no id"])
 def test_a_late_host_does_not_train_alone_and_the_same_command_runs_again(server, processes, monkeypatch, variables):
-    monkeypatch.setattr("rendezvous.core.launches.DOUBT_SECONDS", 600 if variables else 0.1)
+    monkeypatch.setattr("rendezvous.core.jobs.launches.DOUBT_SECONDS", 600 if variables else 0.1)
 
     def on(host):
         return processes.agent(*OPTIONS, f"--host={host}", worker=WORKER, env=variables)
@@ -33,7 +33,7 @@ def test_a_requeued_job_runs_on_other_hosts(server, processes):
 
 def test_a_host_that_comes_after_an_abort_exits_with_the_reason(server, processes):
     first = processes.agent("--job=job", "--nnodes=2", "--host=a", worker=WORKER, env=STEP)
-    wait_until(lambda: peek(server, lambda core: any(session.candidate for session in core.sessions.values())))
+    wait_until(lambda: peek(server, lambda core: any(job.membership.queue for job in core.jobs.by_name.values())))
     processes.start(BIN / "rdzv", "abort", "job", "--reason=wrong data").succeeds()
     for agent in (first, processes.agent("--job=job", "--nnodes=2", "--host=b", worker=WORKER, env=STEP)):
         assert (agent.wait(), agent.stdout, "an operator aborted it: wrong data" in agent.stderr) == (1, "", True)

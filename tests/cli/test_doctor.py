@@ -7,7 +7,7 @@ import rdzv
 import rendezvous
 from rdzv.host import free_port
 from rendezvous.cli.doctor import doctor
-from rendezvous.core.access import job_token
+from rendezvous.core.sessions.access import job_token
 from tests.support.certificates import Certificates
 from tests.support.processes import BIN
 

@@ -8,7 +8,7 @@ import pytest
 import rdzv
 import rendezvous
 from rendezvous.cli.main import main
-from rendezvous.core.access import job_token
+from rendezvous.core.sessions.access import job_token
 from tests.support.waiting import join_all, on_each, peek, wait_until
 
 STEERING = "\x1b[2J\x07\u202e"

@@ -4,20 +4,21 @@ import pytest
 
 import rdzv
 import rendezvous
-from rdzv.protocol.operations import ACCEPTORS, OPERATIONS
+from rdzv.protocol.operations import fault_in
+
+
+def fault_on_an_older_server(operation, arguments):
+    if operation in ("join_launch", "too_large") or (operation == "abort" and len(arguments[3]) > 4000):
+        return ValueError(f"no {operation!r}")
+    return fault_in(operation, arguments)
 
 
 @pytest.fixture
 def server(monkeypatch):
     """The first servers listed no features, knew no newer operation, and took a detail of 4000 characters."""
 
-    def accepts(arguments):
-        return len(arguments[3]) <= 4000
-
-    older = {"join_launch": lambda _: False, "too_large": lambda _: False, "abort": accepts}
-    monkeypatch.setattr("rendezvous.core.core.ACCEPTORS", {name: ACCEPTORS[name] for name in OPERATIONS} | older)
-    monkeypatch.setattr("rendezvous.core.core.refusal_of", lambda name, *_: rdzv.InvalidRequest(f"no {name!r}"))
-    monkeypatch.setattr("rendezvous.core.welcomes.FEATURES", ())
+    monkeypatch.setattr("rendezvous.core.dispatch.fault_in", fault_on_an_older_server)
+    monkeypatch.setattr("rendezvous.core.session_manager.FEATURES", ())
     with rendezvous.serve(max_frame_bytes=50_000) as running:
         monkeypatch.setenv("RDZV_ENDPOINT", running.endpoint)
         yield running

@@ -23,14 +23,15 @@ class Cost(NamedTuple):
 
 
 class CountingWorld(World):
-    """It keeps no rows, and only adds up their size."""
+    """It keeps no rows, and only adds up their size. The invariants' own steps must not count, so they run between."""
 
     stored = 0
 
-    def settle(self):
-        self.stored += len(msgpack.packb(self.core.batch.changes))
-        self.core.batch.changes.clear()
-        super().settle()
+    def take_batch(self):
+        batch = self.core.take_batch()
+        self.stored += len(msgpack.packb(batch.changes))
+        batch.changes.clear()
+        return batch
 
 
 @contextmanager
@@ -50,7 +51,6 @@ def counting_steps(counter):
 def cost_of(case, size):
     """For each of `size`. A case is a generator: it sets up, yields, does the work, and may yield at its fullest."""
     world, steps, memory = CountingWorld(), [0], 0
-    world.checks_invariants = False
     work = case(world, size)
     next(work)
     world.stored = 0
@@ -59,6 +59,7 @@ def cost_of(case, size):
         while True:
             with counting_steps(steps):
                 is_over = next(work, "over") == "over"
+            world.core.check_invariants()
             gc.collect()
             traces = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, f"{CORE}/*")]).traces
             memory = max(memory, sum(trace.size for trace in traces))

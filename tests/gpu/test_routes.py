@@ -29,7 +29,7 @@ def check_sums(children, fault):
 
 
 def causes(server):
-    return peek(server, lambda core: [ending.payload[1] for ending in core.jobs.by_name["job"].history.values()])
+    return peek(server, lambda core: list(map(str, core.jobs.by_name["job"].history.endings.values())))
 
 
 def run_without_launcher(processes, command, size):

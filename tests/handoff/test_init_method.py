@@ -12,7 +12,7 @@ START = "import os, sys, time, torch, torch.distributed as dist, rdzv.handoff.to
 
 
 def outcome(server, job):
-    return peek(server, lambda core: (known := core.jobs.by_name[job].outcome) and known.payload[1])
+    return peek(server, lambda core: (known := core.jobs.by_name[job].outcome) and str(known))
 
 
 def test_ranks_are_assigned_and_an_early_end_fails_nobody(server, processes, monkeypatch):
@@ -74,7 +74,7 @@ if __name__ == "__main__":
     {start}
 """)
     processes.start(sys.executable, "script.py").wait()
-    endings = peek(server, lambda core: [ending.payload[1] for ending in core.jobs.by_name["job"].history.values()])
+    endings = peek(server, lambda core: list(map(str, core.jobs.by_name["job"].history.endings.values())))
     assert [ending.partition(") ")[2] for ending in endings] == ["failed: KeyError: 'no such shard'"]
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rendezvous.core import Rows
+from rendezvous.core import RowTree
 from rendezvous.journal import records
 
 paths = st.lists(st.sampled_from(["a", "b", 1, b"c"]), min_size=1, max_size=3)
@@ -53,7 +53,7 @@ def test_a_record_that_was_cut_short_counts_for_nothing(before, torn, after, dat
 
 @given(st.lists(changes), st.lists(changes), st.data())
 def test_a_compaction_may_stop_at_any_point(before, after, data):
-    old, rows = logged(before), Rows()
+    old, rows = logged(before), RowTree()
     rows.apply(change for batch in before for change in batch)
     snapshot, new = list(records.snapshot_pieces(len(old), rows)), logged(after, len(old))
     stragglers = data.draw(st.sets(st.sampled_from(old))) if old else set()
@@ -63,7 +63,7 @@ def test_a_compaction_may_stop_at_any_point(before, after, data):
 
 @given(st.lists(changes, min_size=1), st.data())
 def test_an_altered_byte_or_a_missing_piece_is_damage(batches, data):
-    rows = Rows()
+    rows = RowTree()
     rows.apply([(["a"], [bytes(40)])])
     pieces = [*records.snapshot_pieces(7, rows), *logged(batches, 7)]
     index = data.draw(st.integers(0, len(pieces) - 2))

@@ -8,9 +8,10 @@ import sys
 from unittest.mock import patch
 
 from rdzv.session.reconnect import ReconnectPolicy
-from rendezvous.core.membership import Membership
-from rendezvous.core.rounds import Round
-from rendezvous.core.sessions import Request
+from rendezvous.core.membership.membership import Membership
+from rendezvous.core.persistence.generations import RoundWriter
+from rendezvous.core.sessions.session import LaneRequest
+from rendezvous.core.sync.round import Round
 from rendezvous.journal import Journal
 
 
@@ -29,7 +30,7 @@ def reply_before_commit():
 
 
 def no_retry_record():
-    return patch.object(Request, "commit", Request.answer)
+    return patch.object(LaneRequest, "commit", LaneRequest.answer)
 
 
 def no_fence_on_reads():
@@ -62,31 +63,25 @@ def barrier_opens_one_early():
 
 
 def reply_kept_for_a_departed_member():
-    return patch("rendezvous.core.restore._forget_lanes_of_departed", lambda generation: None)
+    return patch("rendezvous.core.persistence.generations._forget_lanes_of_departed", lambda job, generation: None)
 
 
-def terms_outlive_a_restart():
-    start_afresh = Membership.start_afresh_if_deserted
+def size_outlives_a_restart():
+    reset = Membership.reset_if_deserted
 
     def except_in_a_restore(self):
-        if not sys._getframe(1).f_globals["__name__"].endswith("restore"):
-            start_afresh(self)
+        if "persistence" not in sys._getframe(1).f_globals["__name__"]:
+            reset(self)
 
-    return patch.object(Membership, "start_afresh_if_deserted", except_in_a_restore)
+    return patch.object(Membership, "reset_if_deserted", except_in_a_restore)
 
 
 def arrival_is_not_stored():
-    arrive = Round.arrive
-
-    def in_memory_only(self, *arguments):
-        with self.generation.context.without_rows():
-            arrive(self, *arguments)
-
-    return patch.object(Round, "arrive", in_memory_only)
+    return patch.object(RoundWriter, "arrived", lambda *_: None)
 
 
 def no_fresh_lease():
-    return patch("rendezvous.core.leases.Leases._grace", lambda self, session: 0.01)
+    return patch("rendezvous.core.sessions.leases.Leases._grace", lambda self, session: 0.01)
 
 
 def ever_longer_connects():

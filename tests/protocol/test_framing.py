@@ -11,13 +11,12 @@ import rdzv
 from rdzv.protocol.errors import error_from_wire
 from rdzv.protocol.framing import (
     FrameReader,
-    Reply,
     decode_reply,
     decode_request,
     decode_short_read,
     encode_request,
+    reply_frame,
     request_frame,
-    small_frames,
 )
 from rdzv.protocol.ranges import format_ranges, from_ranges, in_ranges, to_ranges
 from tests.support.world import through_msgpack
@@ -41,7 +40,7 @@ def test_requests_and_replies_are_plain_msgpack(size):
     assert struct.unpack(">I", frame[:4]) == (len(frame) - 4,)
     assert msgpack.unpackb(frame[4:]) == decode_request(frame[4:], 10) == [2**40, 9, "multi_set", arguments]
     for payload in (bytes(size), [bytes(size)]):
-        frame = b"".join(Reply("ok", payload).frame(7))
+        frame = reply_frame(7, "ok", payload)
         assert (struct.unpack(">I", frame[:4]), decode_reply(frame[4:])) == ((len(frame) - 4,), (7, "ok", payload))
 
 
@@ -55,19 +54,6 @@ def test_a_short_read_is_decoded_as_the_reader_would_or_left_to_it(bodies, missi
     except rdzv.InvalidRequest:
         expected = ()
     assert decode_short_read(data) == (expected if len(expected) in (1, 2) and not reader.has_more else None)
-
-
-def test_the_quick_way_to_frame_a_reply_agrees_with_the_plain_one():
-    for reply in (Reply("ok"), Reply("ok", [1, "a"]), Reply("ok", (3, "é"))):
-        for request_id in (1, 1, 2, 1):
-            frame = b"".join(Reply("ok", reply.payload).frame(request_id))
-            assert small_frames([(request_id, reply)]) == frame
-    assert small_frames([(1, Reply("ok", [bytes(100_000)]))]) is None
-
-
-def test_a_large_reply_is_encoded_once_for_all_receivers():
-    reply = Reply("ok", [bytes(100_000)])
-    assert reply.frame(1)[1] is reply.frame(2)[1]
 
 
 @given(st.binary(max_size=40), st.sampled_from([0, 5000]))

@@ -13,7 +13,7 @@ import pytest
 
 import rdzv
 from rdzv.protocol.endpoints import Endpoint
-from rdzv.protocol.framing import Reply
+from rdzv.protocol.framing import reply_frame
 from rdzv.session.calls import Call
 from rdzv.session.options import SessionOptions
 from rdzv.session.session import Session
@@ -110,5 +110,5 @@ def test_a_pause_of_the_client_is_not_blamed_on_the_server():
     session.connection_made("10.0.0.1", 0)
     session.tick(1)
     session.tick(3)
-    session.receive(b"".join(Reply.of_error(rdzv.Timeout("timed out")).frame(call.id)), 3)
+    session.receive(reply_frame(call.id, "error", rdzv.Timeout("timed out").to_wire()), 3)
     assert type(call.error) is rdzv.Timeout

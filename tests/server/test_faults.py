@@ -4,6 +4,7 @@ import pytest
 
 import rdzv
 import rendezvous
+from rendezvous.core.persistence.changes import ChangeLog
 from tests.support.processes import python
 from tests.support.tcpstore import ADD, RawClient
 from tests.support.wire import Wire, frame
@@ -11,10 +12,10 @@ from tests.support.wire import Wire, frame
 # Each fault comes after the key `half` has been written, and after a reply has been made.
 FAULTY_SERVER = python("""
     from rendezvous.cli.server import main
-    from rendezvous.core.reception import Reception
-    from rendezvous.core.store_requests import StoreRequests
+    from rendezvous.core.membership.membership import Membership
+    from rendezvous.core.kv.service import KeyValueService
 
-    written, detach = StoreRequests._written, Reception._detach
+    written, detach = KeyValueService.commit_write, Membership.disconnected
 
     def faulty_write(self, request, reply, keys):
         written(self, request, reply, keys)
@@ -23,11 +24,11 @@ FAULTY_SERVER = python("""
 
     def faulty_detach(self, session):
         if session.ttl == 1:
-            session.job.store.store.set("half", b"")
+            session.scope.job.kv.store.set("half", b"")
             1 / 0
         detach(self, session)
 
-    StoreRequests._written, Reception._detach = faulty_write, faulty_detach
+    KeyValueService.commit_write, Membership.disconnected = faulty_write, faulty_detach
     main()
 """)
 
@@ -45,7 +46,7 @@ def at_a_disconnection(server, wire):
         pass
 
 
-def in_an_alarm(server, wire):
+def in_a_timer(server, wire):
     with Wire(server.port).greet(job="tcpstore", ttl=1) as silent:
         assert silent.read() is None
 
@@ -58,7 +59,7 @@ def on_the_tcpstore_port(server, wire):
 
 @pytest.mark.parametrize("stores", [True, False])
 @pytest.mark.parametrize(
-    "fault", [in_a_short_read, in_a_long_read, at_a_disconnection, in_an_alarm, on_the_tcpstore_port]
+    "fault", [in_a_short_read, in_a_long_read, at_a_disconnection, in_a_timer, on_the_tcpstore_port]
 )
 def test_a_fault_in_the_core_stops_the_server(processes, tmp_path, fault, stores):
     server = processes.server("--tcpstore-port=0", *["--state-dir=state"] * stores, command=FAULTY_SERVER)
@@ -75,7 +76,7 @@ def test_a_fault_in_the_core_stops_the_server(processes, tmp_path, fault, stores
 
 def test_a_change_that_cannot_be_stored_stops_the_server(monkeypatch, tmp_path, caplog):
     with rendezvous.serve(state_dir=tmp_path) as server, Wire(server.port).greet() as wire:
-        monkeypatch.setattr("rendezvous.core.context.Context.save", lambda self, *_: self.batch.changes.append(self))
+        monkeypatch.setattr(ChangeLog, "put", lambda self, *_: self._changes.append(self))
         wire.send("queue_push", 0, "queue", b"")
         assert wire.read_to_end() == []
         with pytest.raises(rdzv.Unavailable, match="is not active: it has failed"):

@@ -8,10 +8,10 @@ import msgpack
 from rdzv.protocol.errors import error_from_wire
 from rdzv.protocol.framing import decode_reply
 from rdzv.protocol.messages import RankAssignment
-from rendezvous.core import Access, Core, Limits, Rows
-from rendezvous.core.invariants import check_jobs
+from rendezvous.core import Access, Core, Limits, RowTree
+from rendezvous.server.egress.encoding import frame_parts
 
-SESSIONS_CHECKED_MAX = 40  # with more, a check after every step would take too long
+MANY_SESSIONS = 200  # with more, the invariants are checked only every so many steps, or a test would take minutes
 
 
 def through_msgpack(value):
@@ -19,11 +19,9 @@ def through_msgpack(value):
 
 
 class World:
-    checks_invariants = True
-
     def __init__(self, token=None, keep_rows=True, **limits):
         self.core = Core(Limits(**limits), Access(token, lambda: self.now), keeps_rows=keep_rows)
-        self.now = 0.0
+        self.now, self.steps = 0.0, 0
         self.rows = {} if keep_rows else None
         self.peers = []
         self.log = []
@@ -56,11 +54,15 @@ class World:
             self.settle()
         self.now = end
 
+    def take_batch(self):
+        self.steps += 1
+        if len(self.core.sessions) <= MANY_SESSIONS or self.steps % MANY_SESSIONS == 0:
+            self.core.check_invariants()
+        return self.core.take_batch()
+
     def settle(self):
-        if self.checks_invariants and len(self.core.sessions) <= SESSIONS_CHECKED_MAX:
-            check_jobs(self.core.jobs.by_name.values())
-        batch = self.core.take_batch()
-        self.log += [notice.text for notice in batch.notices]
+        batch = self.take_batch()
+        self.log += [line.text for line in batch.log_lines]
         for path, row in batch.changes:
             if row is None:
                 self.rows = {other: kept for other, kept in self.rows.items() if other[: len(path)] != path}
@@ -69,7 +71,7 @@ class World:
         for connection, replies in batch.sends.items():
             for request_id, reply in replies:
                 if peer := self.by_connection.get(connection):
-                    peer.deliver(b"".join(reply.frame(request_id)))
+                    peer.deliver(b"".join(frame_parts(request_id, reply)))
         for connection, _ in batch.hang_ups:
             if (peer := self.by_connection.pop(connection, None)) and peer.connection == connection:
                 peer.connection = None
@@ -85,7 +87,7 @@ class World:
 
     def restored_core(self):
         core = Core(self.core.limits, self.core.access)
-        (tree := Rows()).apply(self.rows.items())
+        (tree := RowTree()).apply(self.rows.items())
         core.restore(tree, self.now)
         return core
 

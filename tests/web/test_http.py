@@ -6,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import rdzv
 import rendezvous
-from rendezvous.core.access import job_token
+from rendezvous.core.sessions.access import job_token
 from tests.support.certificates import Certificates
 from tests.support.etcd import Etcd
 from tests.support.http import get, http_port_of

@@ -8,7 +8,7 @@ import pytest
 from selenium import webdriver
 
 import rdzv
-from rendezvous.core.access import job_token
+from rendezvous.core.sessions.access import job_token
 from tests.support.http import get, http_port_of
 from tests.support.processes import BIN, ROOT
 from tests.support.programs import need

@@ -13,17 +13,16 @@ from typing import Any
 import msgpack
 
 from rdzv.protocol.bounded import BoundedDecoder
-from rdzv.protocol.errors import Error, InvalidRequest, LimitError
+from rdzv.protocol.errors import InvalidRequest, LimitError
 
 GREETING_FRAME_BYTES = 4096
+COPY_BYTES_MAX = 16 * 1024
 
 _LENGTH_BYTES, _unpack_length = 4, struct.Struct(">I").unpack_from
 _REQUEST_HEAD = struct.Struct(">IBBQBH")
 _REPLY_HEAD = struct.Struct(">IBBQ")
 _BINARY_HEAD = struct.Struct(">BI")
 _ARRAY_OF_3, _ARRAY_OF_4, _UINT16, _UINT64, _BINARY32 = 0x93, 0x94, 0xCD, 0xCF, 0xC6
-_COPY_BYTES_MAX = 16 * 1024
-_SMALL_FRAMES_MAX = 4
 _REPLY_HEAD_LENGTH = _REPLY_HEAD.size - _LENGTH_BYTES
 _pack_reply_head = _REPLY_HEAD.pack
 _KINDS: dict[str, bytes] = {}
@@ -38,7 +37,7 @@ def _pack(value: object) -> bytes:
     except IndexError:
         packer = msgpack.Packer()
     packed: bytes = packer.pack(value)
-    if len(packed) <= _COPY_BYTES_MAX:  # else it would keep its grown buffer
+    if len(packed) <= COPY_BYTES_MAX:  # else it would keep its grown buffer
         _idle_packers.append(packer)
     return packed
 
@@ -120,56 +119,22 @@ def decode_short_read(data: bytes) -> tuple[Any, ...] | None:
     return None
 
 
-class Reply:
-    """What the server says, to one client or to many. It is encoded when first sent, and only once."""
-
-    __slots__ = ("_encoded", "_last_frame", "kind", "payload", "size")
-
-    def __init__(self, kind: str, payload: Any = None, size: int = 0) -> None:
-        self.kind = kind
-        self.payload = payload
-        self.size = size  # roughly the payload's bytes, where they may be many
-        self._encoded: tuple[bytes, bytes] | None = None
-        self._last_frame = -1, b""  # members that keep in step use the same ids
-
-    @classmethod
-    def of_error(cls, error: Error) -> Reply:
-        return cls("error", error.to_wire(), len(str(error)) + len(getattr(error, "detail", "")))
-
-    def frame(self, request_id: int) -> tuple[bytes, bytes]:
-        """The frame in two parts. The second is empty, or large and shared with other receivers."""
-        start, rest = self._encoded or self._encode()
-        length = _REPLY_HEAD_LENGTH + len(start) + len(rest)
-        return _pack_reply_head(length, _ARRAY_OF_3, _UINT64, request_id) + start, rest
-
-    def _encode(self) -> tuple[bytes, bytes]:
-        kind, payload = _KINDS.get(self.kind) or _KINDS.setdefault(self.kind, _pack(self.kind)), self.payload
-        if type(payload) is bytes and len(payload) > _COPY_BYTES_MAX:
-            self._encoded = kind + _BINARY_HEAD.pack(_BINARY32, len(payload)), payload
-        else:
-            packed = _pack(payload)
-            self._encoded = (kind, packed) if len(packed) > _COPY_BYTES_MAX else (kind + packed, b"")
-        return self._encoded
+def encode_reply(kind: str, payload: Any) -> tuple[bytes, bytes]:
+    """All of a reply but its head, in two parts. The second is empty, or too large to copy for each receiver."""
+    packed_kind = _KINDS.get(kind) or _KINDS.setdefault(kind, _pack(kind))
+    if type(payload) is bytes and len(payload) > COPY_BYTES_MAX:
+        return packed_kind + _BINARY_HEAD.pack(_BINARY32, len(payload)), payload
+    packed = _pack(payload)
+    return (packed_kind, packed) if len(packed) > COPY_BYTES_MAX else (packed_kind + packed, b"")
 
 
-def small_frames(replies: Sequence[tuple[int, Reply]]) -> bytes | None:
-    """The frames of a few small replies, each under its id. None if they are more than that."""
-    if len(replies) > _SMALL_FRAMES_MAX:
-        return None
-    frames = b""
-    for request_id, reply in replies:
-        framed_for, frame = reply._last_frame
-        if framed_for != request_id:
-            if reply.size > _COPY_BYTES_MAX:
-                return None
-            start, rest = reply._encoded or reply._encode()
-            if rest:
-                return None
-            frame = _pack_reply_head(_REPLY_HEAD_LENGTH + len(start), _ARRAY_OF_3, _UINT64, request_id) + start
-            if not request_id or reply.payload is None:  # the ones that many share
-                reply._last_frame = request_id, frame
-        frames += frame
-    return frames
+def reply_head(request_id: int, encoded_length: int) -> bytes:
+    return _pack_reply_head(_REPLY_HEAD_LENGTH + encoded_length, _ARRAY_OF_3, _UINT64, request_id)
+
+
+def reply_frame(request_id: int, kind: str, payload: Any = None) -> bytes:
+    encoded = b"".join(encode_reply(kind, payload))
+    return reply_head(request_id, len(encoded)) + encoded
 
 
 def decode_reply(frame: bytes | bytearray) -> tuple[int, str, Any]:

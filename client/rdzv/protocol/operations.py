@@ -29,45 +29,42 @@ _TTL_SECONDS_MIN = 0.1
 class Rule(NamedTuple):
     types: tuple[type, ...]
     expected: str
-    condition: str = "True"  # what must hold of a value of such a type: a Python expression, with $ for the value
+    condition: Callable[[Any], object] | None = None  # what must hold of a value of such a type, unless it is None
 
     def or_none(self) -> Rule:
         return self._replace(types=(*self.types, NoneType))
 
-    def as_expression(self, variable: str) -> str:
-        tests = (f"type($) is {each.__name__}" for each in self.types if each is not NoneType)
-        none_or = "$ is None or " if NoneType in self.types else ""
-        return f"({none_or}({' or '.join(tests)}) and {self.condition})".replace("$", variable)
-
     def accepts(self, value: object) -> bool:
-        return bool(eval(self.as_expression("value"), {"value": value}))
+        return type(value) in self.types and (value is None or self.condition is None or bool(self.condition(value)))
 
 
 def _integer(least: int, most: int = _COUNT_MAX) -> Rule:
-    return Rule((int,), f"an integer from {least} to {most}", f"$ >= {least} and $ <= {most}")
+    return Rule((int,), f"an integer from {least} to {most}", lambda number: least <= number <= most)
 
 
 def _seconds(least: float) -> Rule:
-    return Rule((float, int), f"at least {least:g} seconds", f"$ >= {float(least)}")
+    return Rule((float, int), f"at least {least:g} seconds", lambda seconds: seconds >= least)
 
 
 def _text(length_max: int) -> Rule:
-    return Rule((str,), f"a string of at most {length_max} characters", f"len($) <= {length_max}")
+    return Rule((str,), f"a string of at most {length_max} characters", lambda text: len(text) <= length_max)
 
 
 def _list_of(item_type: type) -> Rule:
-    name = item_type.__name__
-    return Rule((list,), f"a list of {name}", f"(not $ or {{{name}}}.issuperset(map(type, $)))")
+    only = {item_type}
+    return Rule(
+        (list,), f"a list of {item_type.__name__}", lambda items: not items or only.issuperset(map(type, items))
+    )
 
 
 def _one_of(*choices: str) -> Rule:
-    return Rule((str,), f"one of {', '.join(choices)}", f"$ in {choices}")
+    return Rule((str,), f"one of {', '.join(choices)}", choices.__contains__)
 
 
 _NAME = Rule(
     (str,),
     f"a string of 1 to {_NAME_LENGTH_MAX} printable characters",
-    f"$ and len($) <= {_NAME_LENGTH_MAX} and $.isprintable()",
+    lambda name: 0 < len(name) <= _NAME_LENGTH_MAX and name.isprintable(),
 )
 _KEY = Rule((str,), "a string")
 _VALUE = Rule((bytes,), "bytes")
@@ -82,7 +79,7 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
     "hello": {
         "version": _integer(1),
         "job": _NAME,
-        "session": Rule((bytes,), "16 random bytes", "len($) == 16"),
+        "session": Rule((bytes,), "16 random bytes", lambda secret: len(secret) == 16),
         "attempt": _integer(1, INT64_MAX),
         "resume": _FLAG,
         "ttl": _seconds(_TTL_SECONDS_MIN),
@@ -113,7 +110,7 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         "topology": Rule(
             (list,),
             f"at most {_TOPOLOGY_DEPTH_MAX} names, each {_NAME.expected}",
-            f"len($) <= {_TOPOLOGY_DEPTH_MAX} and all([{_NAME.as_expression('level')} for level in $])",
+            lambda levels: len(levels) <= _TOPOLOGY_DEPTH_MAX and all(map(_NAME.accepts, levels)),
         ),
         "reason": _REASON.or_none(),
     },
@@ -176,7 +173,7 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         "generation": _GENERATION,
         "rank": _integer(0),
         "turn": _integer(0, INT64_MAX),
-        "line": Rule((bytes,), f"at most {LINE_BYTES_MAX} bytes", f"len($) <= {LINE_BYTES_MAX}"),
+        "line": Rule((bytes,), f"at most {LINE_BYTES_MAX} bytes", lambda line: len(line) <= LINE_BYTES_MAX),
     },
 }
 OPERATIONS["join_launch"] = OPERATIONS["join"] | {
@@ -187,57 +184,36 @@ OPERATIONS["join_launch"] = OPERATIONS["join"] | {
 }
 
 
-class _Acceptors(dict[str, Callable[[Sequence[Any]], object]]):
-    """For each operation, whether arguments keep its rules.
-
-    At its first use, an operation's rules become the source of one function. That is far quicker than a loop over
-    them. Only the table above goes into that source.
-    """
-
-    def __missing__(self, operation: str) -> Callable[[Sequence[Any]], object]:
-        rules = OPERATIONS.get(operation)
-        if rules is None:
-            return lambda arguments: False
-        namespace: dict[str, Callable[[Sequence[Any]], object]] = {}
-        exec(
-            f"def accepts(arguments):\n"
-            f"    if len(arguments) != {len(rules)}: return False\n"
-            f"    [{', '.join(rules)}] = arguments\n"
-            f"    return {' and '.join(rule.as_expression(name) for name, rule in rules.items()) or True}",
-            namespace,
-        )
-        return self.setdefault(operation, namespace["accepts"])
-
-
-ACCEPTORS = _Acceptors()
-
-
 def check_arguments(operation: str, arguments: Sequence[Any]) -> None:
-    if not ACCEPTORS[operation](arguments):
-        raise fault_in(operation, arguments)
+    if fault := fault_in(operation, arguments):
+        raise fault
 
 
-def fault_in(operation: str, arguments: Sequence[Any]) -> TypeError | ValueError:
-    """For arguments that were not accepted: which one is wrong, and what it should be."""
+def fault_in(operation: str, arguments: Sequence[Any]) -> TypeError | ValueError | None:
+    """Which argument is wrong, if any, and what it should be."""
     rules = OPERATIONS.get(operation)
     if rules is None:
         return ValueError(f"there is no operation {reprlib.repr(operation)}")
     if len(arguments) != len(rules):
         return TypeError(f"{operation} takes {len(rules)} arguments ({', '.join(rules)}), not {len(arguments)}")
-    name, value = next(pair for pair in zip(rules, arguments, strict=True) if not rules[pair[0]].accepts(pair[1]))
-    if type(value) not in rules[name].types:
-        return TypeError(f"{name} must be {rules[name].expected}, not {type(value).__name__}")
-    shown = "a longer one" if name == "token" else reprlib.repr(value)
-    return ValueError(f"{name} must be {rules[name].expected}, not {shown}")
+    for (name, rule), value in zip(rules.items(), arguments):  # noqa: B905 (`strict` triples the cost of making it)
+        if type(value) not in rule.types:
+            return TypeError(f"{name} must be {rule.expected}, not {type(value).__name__}")
+        if value is not None and (condition := rule.condition) and not condition(value):
+            shown = "a longer one" if name == "token" else reprlib.repr(value)
+            return ValueError(f"{name} must be {rule.expected}, not {shown}")
+    return None
 
 
-def check_join(terms: JobSpec, profile: MemberSpec) -> None:
+def check_join(job_spec: JobSpec, spec: MemberSpec) -> None:
     """Raise `ValueError` for arguments that are fine one by one but not together."""
-    if terms.min_size > terms.max_size:
-        raise ValueError(f"size must be (min, max) with min <= max, not ({terms.min_size}, {terms.max_size})")
-    if terms.largest < terms.smallest:
-        raise ValueError(f"{terms.describe_size()} allows no group: change size or multiple_of")
-    if profile.rank is not None and terms.min_size != terms.max_size:
-        raise ValueError(f"rank= needs a fixed size, not {terms.describe_size()}: drop rank or fix the size")
-    if profile.rank is not None and profile.rank >= terms.max_size:
-        raise ValueError(f"rank must be from 0 to {terms.max_size - 1} at {terms.describe_size()}, not {profile.rank}")
+    if job_spec.min_size > job_spec.max_size:
+        raise ValueError(f"size must be (min, max) with min <= max, not ({job_spec.min_size}, {job_spec.max_size})")
+    if job_spec.largest < job_spec.smallest:
+        raise ValueError(f"{job_spec.describe_size()} allows no group: change size or multiple_of")
+    if spec.rank is not None and job_spec.min_size != job_spec.max_size:
+        raise ValueError(f"rank= needs a fixed size, not {job_spec.describe_size()}: drop rank or fix the size")
+    if spec.rank is not None and spec.rank >= job_spec.max_size:
+        raise ValueError(
+            f"rank must be from 0 to {job_spec.max_size - 1} at {job_spec.describe_size()}, not {spec.rank}"
+        )

@@ -15,7 +15,7 @@ from rdzv.protocol.errors import Error, GroupFailed, JobClosed
 from rdzv.protocol.tcpstore import Command
 from rdzv.session.base_group import BaseGroup
 from rendezvous.agent.bridges.relay_rounds import History, RoundKeys
-from rendezvous.core.limits import Limits
+from rendezvous.core.base.limits import Limits
 from rendezvous.server.system import largest_backlog
 
 HOST = "127.0.0.1"

@@ -13,7 +13,7 @@ import rdzv.aio
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.session.arguments import parse_seconds
 from rendezvous.agent.sidecar.volume import describe_ranks
-from rendezvous.server.listeners import CannotListen
+from rendezvous.server.net.listeners import CannotListen
 
 _LOOPBACK = "127.0.0.1"
 _SHUTDOWN_SECONDS = 0.5

@@ -98,7 +98,7 @@ def started(gang, *arguments, **options):
 
 
 def wait_for_spare(server):
-    wait_until(lambda: peek(server, lambda core: len(core.jobs.by_name["job"].membership.lobby)))
+    wait_until(lambda: peek(server, lambda core: len(core.jobs.by_name["job"].membership.queue)))
 
 
 def succeed(processes, gang):

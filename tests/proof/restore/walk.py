@@ -4,7 +4,7 @@ import random
 
 from rdzv.protocol.errors import Error
 from rdzv.protocol.tcpstore import Command
-from rendezvous.core.status import state_of
+from rendezvous.core.compat.pmi import Pmi
 from tests.proof.restore.actions import ACTIONS, LEASES, TCPSTORE_SHAPES, tcpstore_command
 from tests.support.world import World, through_msgpack
 
@@ -79,24 +79,26 @@ class Walk:
         world, slot = self.world, self.chance.randrange(2)
         if slot not in self.stock_clients:
             world.core.connected(connection := next(world.numbers), world.now)
-            client = world.core.admit(connection, "job", self.chance.randbytes(16), world.now)
+            client = world.core.open_tcpstore(connection, "job", self.chance.randbytes(16), world.now)
             if not isinstance(client, Error):
                 self.stock_clients[slot] = connection, client
         elif not world.core.greeted(self.stock_clients[slot][0]):
             del self.stock_clients[slot]
         else:
             try:
-                self.stock_clients[slot][1].obey(Command(*tcpstore_command(self.chance, ON_THE_PORT)), world.now)
+                command = Command(*tcpstore_command(self.chance, ON_THE_PORT))
+                world.core.receive_command(self.stock_clients[slot][1], command, world.now)
             except Error:
                 world.core.receive(self.stock_clients.pop(slot)[0], [0, 0, "bye", [None, ""]], world.now)
         world.settle()
 
     def compare_with_restored(self):
         restored = self.world.restored_core()
-        assert not restored.jobs.set_aside, restored.batch.notices[-1].text
+        assert not restored.jobs.set_aside, restored.batch.log_lines[-1].text
+        restored.check_invariants()
         jobs = [each for job in self.world.core.jobs.by_name.values() for each in job.with_children()]
         # A failure is announced early if the loss of all connections leaves nobody to report a better cause.
-        if not any(state_of(job) == "failing" and not job.membership.seated for job in jobs):
+        if not any(job.state == "failing" and not job.membership.seats.by_name for job in jobs):
             assert promised(restored) == promised(self.world.core), "a restored core differs"
 
     def end(self):
@@ -116,7 +118,11 @@ class Walk:
 
 def promised(core):
     """All that clients may rely on after a restart."""
-    jobs = {str(each.path): _job(each) for job in core.jobs.by_name.values() for each in job.with_children()}
+    jobs = {
+        f"{each.name}/{each.parent_generation}": _job(each)
+        for job in core.jobs.by_name.values()
+        for each in job.with_children()
+    }
     return through_msgpack([jobs, core.jobs.retired])
 
 
@@ -124,42 +130,44 @@ def _job(job):
     membership, launches = job.membership, job.launches
     return {
         "last generation": job.last_generation,
-        "outcome": job.outcome and job.outcome.payload,
-        "history": [(number, ending.payload) for number, ending in job.history.items()],
-        "launch": (membership.seated or launches.outcome) and sorted(launches.agents),
-        "late": launches.outcome and launches.outcome.payload,
-        "store": _store(job.store.store),
-        "sessions": {session.id.hex(): _session(session) for session in job.sessions},
+        "outcome": job.outcome and job.outcome.to_wire(),
+        "history": [(number, ending.to_wire()) for number, ending in job.history.endings.items()],
+        "launch": (membership.seats.by_name or launches.late_reply) and sorted(launches.agents),
+        "late": launches.late_reply and launches.late_reply.payload,
+        "store": _store(job.kv.store),
+        "sessions": {session.id.hex(): _session(job, session) for session in job.sessions},
         # Without a seated member, all that is left of a generation goes with the connections of its spares.
-        "generation": membership.seated and (membership.terms, membership.restarts, _generation(membership.generation)),
+        "generation": membership.seats.by_name and (membership.job_spec, job.restarts, _generation(membership)),
     }
 
 
 def _store(store):
     return {key: bytes(value) for key, value in store.values.items()}, {
-        key: [value for _, value in queue] for key, queue in store.queues.items()
+        key: list(queue) for key, queue in store.queues.items()
     }
 
 
-def _session(session):
+def _session(job, session):
     kept = {str(lane): (r.id, r.kept.kind, r.kept.payload) for lane, r in session.lanes.items() if r.kept}
-    return session.attempt, session.applied, session.generations, session.outcome and session.outcome.payload, kept
+    outcome = job.participants.kept_outcomes.get(session)
+    return session.attempt, job.participants.generations.get(session), outcome and outcome.payload, kept
 
 
-def _generation(generation):
+def _generation(membership):
+    generation = membership.generation
     rounds = {repr(tuple(key)): list(map(_round, queue)) for key, queue in generation.rounds.open.items()}
     return {
         "state": (generation.number, generation.live, generation.ended, generation.closes_job),
         "gone": sorted(generation.gone.items()),
         "cause": not generation.ended and generation.cause and generation.cause._replace(at=0),
-        "members": [(m.session.id, m.profile, m.stayed, m.session.member is m) for m in generation.members],
-        "stores": (_store(generation.store.store), _store(generation.pmi.store)),
+        "members": [(m.session.id, m.spec, m.stayed, m in membership.seats) for m in generation.members],
+        "stores": (_store(generation.kv.store), _store(Pmi.of(generation).store)),
         "rounds": (rounds, generation.rounds.exit and _round(generation.rounds.exit)),
     }
 
 
 def _round(round_):
-    return sorted(round_.absent), sorted(round_.parts.items()), round_.refusal and round_.refusal.payload
+    return sorted(round_.absent), sorted(round_.parts.items()), round_.refusal and round_.refusal.to_wire()
 
 
 def walk(seed):

@@ -2,8 +2,6 @@
 
 from collections import defaultdict
 
-from rendezvous.core.invariants import check_jobs
-
 SIZES = (2, 4)
 
 
@@ -55,10 +53,8 @@ class Witness:
 
 
 def check_core(core):
-    assert core.used_bytes >= 0, "more memory was freed than was held"
-    check_jobs(core.jobs.by_name.values())
+    core.check_invariants()
     for job in core.jobs.by_name.values():
         generation = job.membership.generation
         if generation is not None and generation.live:
             assert generation.number == job.last_generation, "an old generation is live"
-        assert all(core.sessions[session.id] is session for session in job.sessions)

@@ -8,9 +8,9 @@ from unittest.mock import patch
 
 import rdzv.aio
 from rendezvous.core import Core
-from rendezvous.server.complaints import Complaints
-from rendezvous.server.inactive import InactiveConnection
-from rendezvous.server.native import NativeConnection
+from rendezvous.server.connections.inactive import InactiveConnection
+from rendezvous.server.connections.native import NativeConnection
+from rendezvous.server.drop_log import DropLog
 from rendezvous.server.role import Role
 from tests.proof import linearizability
 from tests.proof.simulator import faults, programs
@@ -76,7 +76,7 @@ class Run:
         server.storage = SimulatedStorage(self.medium, machine)
 
         async def serve():
-            role = server.role = Role(Core, server.storage, Complaints(logging.getLogger("rendezvous")))
+            role = server.role = Role(Core, server.storage, DropLog(logging.getLogger("rendezvous")))
             await role.start()
             machine.accept = lambda: (
                 NativeConnection(role.driver, None) if role.driver else InactiveConnection(role.why_not, 10)

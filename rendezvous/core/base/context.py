@@ -1,0 +1,54 @@
+"""What all parts of one core share, and what all parts of one job do."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from dataclasses import dataclass, field
+
+from rendezvous.core.base.accounts import Account
+from rendezvous.core.base.batch import Batch, LogLine
+from rendezvous.core.base.limits import Limits
+from rendezvous.core.base.timers import TimerQueue
+
+
+@dataclass
+class Counters:
+    """What has happened since this core was made, for the metrics."""
+
+    generations_sealed: int = 0
+    generations_failed: Counter[str] = field(default_factory=Counter)
+    jobs_closed: Counter[str] = field(default_factory=Counter)
+    stalled_seconds: float = 0.0
+
+
+class Context:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.now = 0.0
+        self.batch = Batch()
+        self.timers = TimerQueue()
+        self.counters = Counters()
+        self.account = Account(None, "the server", "max_total_bytes", limits.max_total_bytes)
+
+
+class JobScope:
+    """A job as the packages below `jobs` know it: a name and memory accounts."""
+
+    def __init__(self, context: Context, name: str, parent: JobScope | None, parent_generation: int) -> None:
+        self.context = context
+        self.name = name
+        self.parent_generation = parent_generation  # 0, except in a workers' job
+        if parent is None:
+            self.title = f"job {name!r}"
+            self.account = Account(context.account, self.title, "max_job_bytes", context.limits.max_job_bytes)
+        else:
+            self.title, self.account = workers_job_title(name), Account(parent.account)
+        self.waits_account = Account(self.account)
+
+    def log(self, event: str, text: str, level: int = logging.INFO) -> None:
+        self.context.batch.log_lines.append(LogLine(f"{self.title}: {text}", level, event, self.name))
+
+
+def workers_job_title(name: str) -> str:
+    return f"the workers' job of {name!r}"

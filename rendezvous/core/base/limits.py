@@ -1,0 +1,69 @@
+"""The limits of a server, and the errors that name them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from rdzv.protocol.bounded import TooLong
+from rdzv.protocol.errors import Error, InvalidRequest, LimitError
+from rdzv.protocol.tcpstore import Bounds
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+RESERVED_DESCRIPTORS = 64  # for listeners, files, and connections that are about to be refused
+_RESERVE_BYTES_A_MEMBER = 32 * KIB
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    max_key_bytes: int = 8 * KIB
+    max_value_bytes: int = 16 * MIB
+    max_frame_bytes: int = 64 * MIB
+    max_request_keys: int = 131_072
+    max_job_members: int = 131_072
+    max_job_workers: int = 2_097_152
+    max_job_bytes: int = GIB
+    max_total_bytes: int = 4 * GIB
+    max_sessions: int = 524_288
+    max_job_sessions: int = 262_144
+    max_job_unsent_bytes: int = 256 * MIB
+    idle_job_seconds: float = 24 * 3600.0
+    greeting_seconds: float = 10.0
+    stall_seconds: float = 60.0
+    descriptors: int = 2**31
+
+    @property
+    def tcpstore_bounds(self) -> Bounds:
+        return Bounds(self.max_key_bytes, self.max_value_bytes, self.max_request_keys, self.max_frame_bytes)
+
+    def check(self, setting: str, amount: int, what: str) -> None:
+        limit: int = getattr(self, setting)
+        if amount > limit:
+            raise past_limit(setting, limit, f"{what} is {amount}")
+
+    def refusal_of(self, fault: Exception, arguments: list[Any]) -> Error:
+        """The error for arguments with this fault. A list that was too long to decode is past a limit, not wrong."""
+        if arguments and isinstance(last := arguments[-1], TooLong):
+            return past_limit("max_request_keys", self.max_request_keys, f"the number of items is {last.count}")
+        return InvalidRequest(str(fault))
+
+    def reserve_for(self, members: int) -> int:
+        """What a running job may hold in each kind of coordination, even when the server is full."""
+        return min(_RESERVE_BYTES_A_MEMBER * members, self.max_job_bytes // 16)
+
+    def check_size(self, size: int, what: str) -> None:
+        """Refuse at once a job or barrier that could never be complete, since each member needs a session."""
+        if size + RESERVED_DESCRIPTORS > self.descriptors:
+            raise self.too_few_descriptors(size, f"{what} of {size} members")
+        for setting in ("max_job_sessions", "max_sessions"):
+            self.check(setting, size, f"the number of sessions that {what} of {size} members needs")
+
+    def too_few_descriptors(self, connections: int, what: str) -> LimitError:
+        return LimitError(
+            f"{what} needs {connections + RESERVED_DESCRIPTORS} file descriptors on the server, whose limit is "
+            f"{self.descriptors}: raise its hard limit (ulimit -Hn, or LimitNOFILE under systemd)"
+        )
+
+
+def past_limit(setting: str, limit: int, fact: str) -> LimitError:
+    return LimitError(f"{fact}, past the server's limit of {limit} (--{setting.replace('_', '-')})")

@@ -1,0 +1,178 @@
+"""A store as TCPStore clients see it: the same keys and queues, with that protocol's meanings and replies.
+
+Each result is the bytes to write to the client, so the server's port and an agent's relay need not look inside.
+Three commands come only from a relay. It sends a barrier as `count` and `await_count`, so that a retry cannot count
+twice. `watch` is a wait that will not pop a queue, so it leaves each item's wake-up to a client that will.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from rdzv.protocol.errors import InvalidRequest
+from rdzv.protocol.operations import INT64_MAX, INT64_MIN
+from rdzv.protocol.tcpstore import NOT_READY, Command, encode_blob, encode_blobs, encode_number
+from rendezvous.core.base.requests import Reply, Request
+from rendezvous.core.base.wording import quote
+from rendezvous.core.compat.tcpstore_waits import READY_REPLY, TcpStoreWaits
+from rendezvous.core.kv.service import KeyValueService
+from rendezvous.core.kv.store import COUNTER_BYTES_MAX
+
+_LEADING_INTEGER = re.compile(rb"\s*([+-]?)0*([0-9]{1,20})")
+_RAW_KEY = "\0"  # marks a key that is not UTF-8, kept as Latin-1
+_BLOB_HEAD_BYTES = 8
+_SAFE_DIGITS = 18  # so many always fit in 64 bits
+_NOTHING, _NOT_READY = Reply("ok", b""), Reply("ok", NOT_READY)
+
+# How many keys and values each command takes. None is any number.
+_SHAPES: dict[str, tuple[int | None, int | None]] = {
+    **dict.fromkeys(("set", "append", "queue_push"), (1, 1)),
+    **dict.fromkeys(("get", "add", "delete_key", "queue_pop", "queue_len", "count", "await_count", "watch"), (1, 0)),
+    **dict.fromkeys(("check", "wait", "multi_get"), (None, 0)),
+    **dict.fromkeys(("num_keys", "list_keys"), (0, 0)),
+    "compare_set": (1, 2),
+    "multi_set": (None, None),
+    "ping": (0, 1),
+}
+
+
+class TcpStore:
+    def __init__(self, kv: KeyValueService) -> None:
+        self._kv = kv
+        self._store = kv.store
+        self._waits = TcpStoreWaits(kv)
+        self.item_pushed, self.answer_all = self._waits.item_pushed, self._waits.answer_all
+
+    @classmethod
+    def of(cls, kv: KeyValueService) -> TcpStore:
+        """It is made at its first use, and then lives as long as the store."""
+        if not isinstance(kv.observer, cls):
+            kv.observer = cls(kv)
+        return kv.observer
+
+    def keys_written(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            if key in self._waits.by_key:
+                self._waits.on_write(key, self.counter)
+
+    def serve_relayed(self, request: Request, name: str, keys: list[bytes], values: list[bytes], number: int) -> None:
+        """For a command that no `CommandReader` of this server has checked."""
+        _check_shape(name, len(keys), len(values))
+        self._store.check_keys(list(map(_as_text, keys)))
+        self.serve(request, Command(name, keys, values, number))
+
+    def serve(self, request: Request, command: Command) -> None:
+        name, raw_keys, values, number = command
+        keys = [_as_text(raw_keys[0])] if len(raw_keys) == 1 else list(map(_as_text, raw_keys))
+        store = self._store
+        match name:
+            case "wait" | "watch":
+                if absent := [key for key in keys if key not in store.values and key not in store.queues]:
+                    self._waits.wait_for_keys(request, absent, may_pop=name == "wait")
+                else:
+                    request.answer(READY_REPLY)
+            case "get":
+                request.answer(_reply(encode_blob(store.get(keys[0]) or b"")))
+            case "ping":
+                request.answer(Reply("ok", values[0]))
+            case "set":
+                store.set(keys[0], values[0])
+                self._kv.commit_write(request, _NOTHING, keys)
+            case "add":
+                self._kv.commit_write(request, Reply("ok", encode_number(self._add(keys[0], number))), keys)
+            case "multi_set":
+                store.set_many(zip(keys, values, strict=True))
+                self._kv.commit_write(request, _NOTHING, keys)
+            case "append":
+                store.append(keys[0], values[0])
+                self._kv.commit_write(request, _NOTHING, keys)
+            case "count" | "barrier":
+                self._add(keys[0], 1)
+                self._kv.commit_write(request, _NOTHING, keys)
+                if name == "barrier":
+                    self._await_count(request, keys[0], number)
+            case "compare_set":
+                self._compare_set(request, keys[0], *values)
+            case "delete_key":
+                request.commit(_reply(encode_number(self._kv.remove(keys[0]))))
+            case "multi_get":
+                request.answer(_reply(self._blobs([store.get(key) or b"" for key in keys])))
+            case "check":
+                request.answer(READY_REPLY if all(map(self._is_present, keys)) else _NOT_READY)
+            case "await_count":
+                self._await_count(request, keys[0], number)
+            case "num_keys":
+                request.answer(_reply(encode_number(len(store.values))))
+            case "list_keys":
+                listed = self._blobs(list(map(_as_bytes, store.values)))
+                request.answer(_reply(encode_number(len(store.values)) + listed))
+            case "queue_push":
+                store.push(keys[0], values[0])
+                self._kv.commit_push(request, _NOTHING, keys[0])
+            case "queue_pop" if keys[0] in store.queues:
+                length = encode_number(len(store.queues[keys[0]]))
+                request.commit(_reply(length + encode_blob(store.pop(keys[0]))))
+            case "queue_pop" | "queue_len":
+                request.answer(_reply(encode_number(len(store.queues.get(keys[0], ())))))
+
+    def _is_present(self, key: str) -> bool:
+        return key in self._store.values or key in self._store.queues
+
+    def _await_count(self, request: Request, key: str, count: int) -> None:
+        if (self.counter(key) or 0) >= count:
+            request.answer(READY_REPLY)
+        else:
+            self._waits.wait_for_count(request, key, count)
+
+    def counter(self, key: str) -> int | None:
+        """The number that the value starts with, as C's `strtoll` reads it."""
+        text = self._store.values.get(key, b"0")
+        if len(text) <= _SAFE_DIGITS and text.isdigit():
+            return int(text)
+        match = _LEADING_INTEGER.match(text, 0, COUNTER_BYTES_MAX + 1)
+        number = int(match[1] + match[2]) if match and match.end() <= COUNTER_BYTES_MAX else None
+        return number if number is not None and INT64_MIN <= number <= INT64_MAX else None
+
+    def _add(self, key: str, amount: int) -> int:
+        current = self.counter(key)
+        if current is None:
+            raise InvalidRequest(f"cannot add to key {quote(key)}: its value is not a 64-bit integer")
+        total = (current + amount - INT64_MIN) % 2**64 + INT64_MIN
+        self._store.set(key, b"%d" % total)
+        return total
+
+    def _compare_set(self, request: Request, key: str, expected: bytes, desired: bytes) -> None:
+        current = self._store.get(key)
+        if (current or b"") == expected:
+            self._store.set(key, desired)
+            self._kv.commit_write(request, _reply(encode_blob(desired)), (key,))
+        else:
+            request.answer(_reply(encode_blob(expected if current is None else current)))
+
+    def _blobs(self, blobs: list[bytes]) -> bytes:
+        size = sum(map(len, blobs)) + _BLOB_HEAD_BYTES * len(blobs)
+        self._kv.limits.check("max_frame_bytes", size, "the size of the reply")
+        return encode_blobs(blobs)
+
+
+def _check_shape(command: str, keys: int, values: int) -> None:
+    shape = _SHAPES.get(command)
+    if shape is None or (keys, values) != tuple(keys if count is None else count for count in shape):
+        raise InvalidRequest(f"there is no TCPStore command {quote(command)} with {keys} keys and {values} values")
+
+
+def _reply(data: bytes) -> Reply:
+    return Reply("ok", data, len(data))
+
+
+def _as_text(key: bytes) -> str:
+    try:
+        text = key.decode()
+    except UnicodeDecodeError:
+        text = _RAW_KEY
+    return _RAW_KEY + key.decode("latin-1") if text.startswith(_RAW_KEY) else text
+
+
+def _as_bytes(key: str) -> bytes:
+    return key[1:].encode("latin-1", "replace") if key.startswith(_RAW_KEY) else key.encode()

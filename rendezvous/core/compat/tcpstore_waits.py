@@ -1,0 +1,165 @@
+"""The waits of TCPStore clients: for keys, which includes queues, and for a counter to reach a number."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections.abc import Callable, Sequence
+
+from rdzv.protocol.tcpstore import READY
+from rendezvous.core.base.accounts import ENTRY_BYTES
+from rendezvous.core.base.requests import Reply, Request, Wait
+from rendezvous.core.base.wording import listing, quote
+from rendezvous.core.kv.service import KeyValueService
+
+READY_REPLY = Reply("ok", READY)
+_WAIT_BYTES = 2 * ENTRY_BYTES
+
+
+class _Waiters:
+    """The waits that a write to one key may end."""
+
+    __slots__ = ("by_count", "counts", "poppers", "watchers")
+
+    def __init__(self) -> None:
+        self.poppers: dict[_KeyWait, None] = {}
+        self.watchers: dict[_KeyWait, None] = {}  # these never pop, so an item wakes them all
+        self.by_count: dict[int, _CountWait] = {}
+        self.counts: list[int] = []  # sorted
+
+
+class TcpStoreWaits:
+    def __init__(self, kv: KeyValueService) -> None:
+        self.store = kv.store
+        self.account = kv.waits_account
+        self.waited_keys = kv.waited_keys
+        self.by_key: dict[str, _Waiters] = {}
+
+    def wait_for_keys(self, request: Request, absent_keys: Sequence[str], may_pop: bool) -> None:
+        request.wait = _KeyWait(self, request, absent_keys, may_pop)
+
+    def wait_for_count(self, request: Request, key: str, count: int) -> None:
+        self.account.charge(_WAIT_BYTES + len(key))
+        waiters = self.waiters_of(key)
+        if count not in waiters.by_count:
+            waiters.by_count[count] = _CountWait(self, key, count)
+            insort(waiters.counts, count)
+        wait = request.wait = waiters.by_count[count]
+        wait.requests[request] = None
+
+    def on_write(self, key: str, counter: Callable[[str], int | None]) -> None:
+        waiters = self.by_key[key]
+        if waiters.poppers or waiters.watchers:
+            self._wake([*waiters.poppers, *waiters.watchers])
+        while waiters.counts and waiters.counts[0] <= (counter(key) or 0):
+            waiters.by_count[waiters.counts[0]].answer_all(READY_REPLY)
+
+    def item_pushed(self, key: str) -> None:
+        """A client pops after its wait is over, and fails if the queue is empty. So an item ends only one wait."""
+        if waiters := self.by_key.get(key):
+            longest_waiting = [next(iter(waiters.poppers))] if waiters.poppers else []
+            self._wake([*longest_waiting, *waiters.watchers])
+
+    def answer_all(self, reply: Reply) -> None:
+        for waiters in list(self.by_key.values()):
+            for wait in [*waiters.poppers, *waiters.watchers]:
+                wait.withdraw(wait.request)
+                wait.request.answer(reply)
+            for count_wait in list(waiters.by_count.values()):
+                count_wait.answer_all(reply)
+
+    def waiters_of(self, key: str) -> _Waiters:
+        return self.by_key.get(key) or self.by_key.setdefault(key, _Waiters())
+
+    def forget_if_empty(self, key: str) -> None:
+        waiters = self.by_key[key]
+        if not (waiters.poppers or waiters.watchers or waiters.counts):
+            del self.by_key[key]
+
+    def _wake(self, waits: list[_KeyWait]) -> None:
+        for wait in waits:
+            wait.unfile()
+            wait.advance()
+
+
+class _KeyWait(Wait):
+    """Over once each key has been seen, even if one was deleted again. It is filed under the one that it needs next."""
+
+    __slots__ = ("_description", "_keys", "_may_pop", "_next_key", "_since", "_waits", "request")
+
+    def __init__(self, waits: TcpStoreWaits, request: Request, keys: Sequence[str], may_pop: bool) -> None:
+        self._waits = waits
+        self._keys = waits.waited_keys.hold(self, keys, _WAIT_BYTES, waits.store.values)
+        self._since = waits.waited_keys.version
+        self._may_pop = may_pop
+        self._description = -1, ""
+        self.request = request
+        self._file_under(keys[-1])
+
+    def advance(self) -> None:
+        """The key under which it was filed has been seen."""
+        absent = self._waits.waited_keys.absent_among(self) if len(self._keys) > 1 else ()
+        if (missing := next(filter(self._is_unseen, absent), None)) is not None:
+            self._file_under(missing)
+        else:
+            self._waits.waited_keys.release(self, self._keys, _WAIT_BYTES)
+            self.request.answer(READY_REPLY)
+
+    def withdraw(self, request: Request) -> None:
+        self.unfile()
+        self._waits.waited_keys.release(self, self._keys, _WAIT_BYTES)
+
+    def unfile(self) -> None:
+        del self._neighbours()[self]
+        self._waits.forget_if_empty(self._next_key)
+
+    def describe(self) -> str:
+        if self._description[0] != (version := self._waits.waited_keys.version):
+            self._description = version, _describe(list(filter(self._is_unseen, dict.fromkeys(self._keys))))
+        return self._description[1]
+
+    def _is_unseen(self, key: str) -> bool:
+        return len(self._keys) == 1 or self._waits.waited_keys.written_at[key] <= self._since
+
+    def _file_under(self, key: str) -> None:
+        self._next_key = key
+        self._neighbours()[self] = None
+
+    def _neighbours(self) -> dict[_KeyWait, None]:
+        waiters = self._waits.waiters_of(self._next_key)
+        return waiters.poppers if self._may_pop else waiters.watchers
+
+
+class _CountWait(Wait):
+    """All requests that wait for one counter to reach one number."""
+
+    __slots__ = ("_count", "_key", "_waits", "requests")
+
+    def __init__(self, waits: TcpStoreWaits, key: str, count: int) -> None:
+        self._waits = waits
+        self._key = key
+        self._count = count
+        self.requests: dict[Request, None] = {}
+
+    def answer_all(self, reply: Reply) -> None:
+        self._waits.account.adjust(-(_WAIT_BYTES + len(self._key)) * len(self.requests))
+        self._unfile()
+        for request in self.requests:
+            request.answer(reply)
+
+    def withdraw(self, request: Request) -> None:
+        del self.requests[request]
+        self._waits.account.adjust(-_WAIT_BYTES - len(self._key))
+        if not self.requests:
+            self._unfile()
+
+    def describe(self) -> str:
+        return _describe([self._key])
+
+    def _unfile(self) -> None:
+        waiters = self._waits.by_key[self._key]
+        del waiters.by_count[self._count], waiters.counts[bisect_left(waiters.counts, self._count)]
+        self._waits.forget_if_empty(self._key)
+
+
+def _describe(missing: list[str]) -> str:
+    return f"for {listing(map(quote, missing), len(missing), shown=8)} for a TCPStore client"

@@ -1,0 +1,177 @@
+"""One method for each operation of `rdzv.protocol.operations`, which passes it on to the package that has its rules.
+
+A handler gets the request, the sender's job and the checked arguments. It answers the request or parks it, or raises an
+`Error` before it has changed anything.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from rdzv.protocol.errors import AuthError, FailureKind, InvalidRequest
+from rdzv.protocol.messages import JOB_STORE, LIVE_GENERATION, JobSpec, Launch, MemberSpec, make_record
+from rdzv.protocol.operations import check_join
+from rendezvous.core.base.requests import Reply
+from rendezvous.core.compat.pmi import Pmi
+from rendezvous.core.compat.tcpstore import TcpStore
+from rendezvous.core.jobs import operator
+from rendezvous.core.jobs.fence import live_member, unended_generation
+from rendezvous.core.jobs.job import Job
+from rendezvous.core.jobs.launches import AgentJoin
+from rendezvous.core.jobs.registry import JobRegistry
+from rendezvous.core.kv.service import KeyValueService
+from rendezvous.core.session_manager import SessionManager
+from rendezvous.core.sessions.session import LaneRequest
+from rendezvous.core.sync.collectives import Collective
+from rendezvous.core.views import status
+
+_JOB_SPEC_END = len(JobSpec._fields)
+_VIEW_BYTES = 64 * 1024  # a guess, for back-pressure alone
+
+
+def _on_store(method: Callable[..., None]) -> Callable[..., None]:
+    """A store operation's first arguments are a generation, or `JOB_STORE`, and its key or keys."""
+
+    def handler(_: Handlers, request: LaneRequest, job: Job, number: int, keys: str | list[str], *rest: Any) -> None:
+        if number == JOB_STORE:
+            kv = job.kv
+        elif member := live_member(request, job, number):
+            kv = member.generation.kv
+        else:
+            return
+        kv.store.check_keys((keys,) if isinstance(keys, str) else keys)
+        method(kv, request, keys, *rest)
+
+    return handler
+
+
+class Handlers:
+    def __init__(self, jobs: JobRegistry, sessions: SessionManager, server_facts: dict[str, object]) -> None:
+        self._jobs = jobs
+        self._sessions = sessions
+        self._server_facts = server_facts
+
+    # Membership
+
+    def join(self, request: LaneRequest, job: Job, *arguments: Any) -> None:
+        session = request.session
+        assert session.connection is not None
+        name, host, address, port, rank, slots, role, topology, reason = arguments[_JOB_SPEC_END:]
+        address = address or self._sessions.connections[session.connection].address
+        spec = make_record(MemberSpec, (name, host, address, port, rank, slots, role, topology))
+        job_spec = job.membership.job_spec  # members that agree share one object, which is checked only once
+        if job_spec is None or job_spec != arguments[:_JOB_SPEC_END]:
+            job_spec = JobSpec(*arguments[:_JOB_SPEC_END])
+        if job_spec is not job.membership.job_spec or rank is not None:
+            try:
+                check_join(job_spec, spec)
+            except ValueError as problem:
+                raise InvalidRequest(str(problem)) from None
+        job.join(request, job_spec, spec, reason)
+        if session.attempt == 1:
+            job.context.batch.first_joins[session.connection] = session.ttl
+
+    def join_launch(self, request: LaneRequest, job: Job, *arguments: Any) -> None:
+        joining, launch = arguments[: -len(Launch._fields)], Launch(*arguments[-len(Launch._fields) :])
+        if outcome := job.participants.kept_outcomes.get(request.session):  # it was away when the job closed
+            request.answer(outcome)
+        else:
+            min_size = JobSpec(*joining[:_JOB_SPEC_END]).smallest
+            job.launches.arrive(AgentJoin(request, launch, min_size, partial(self.join, request, job, *joining)))
+
+    def members(self, request: LaneRequest, job: Job, number: int) -> None:
+        if number == LIVE_GENERATION:
+            job.list_members(request)
+        elif member := live_member(request, job, number):
+            member.generation.list_members(request)
+
+    def close(self, request: LaneRequest, job: Job, number: int) -> None:
+        if member := live_member(request, job, number, is_close=True):
+            job.membership.close(request, member)
+
+    def abort(
+        self, request: LaneRequest, job: Job, number: int, kind: FailureKind, reason: str, detail: str, final: bool
+    ) -> None:
+        member = job.membership.seats.by_session.get(request.session)
+        if member is not None and member.generation.number == number:
+            job.abort(member, kind, reason, detail, final)
+        live_member(request, job, number)  # it waits for the first cause, like any request on a failing generation
+
+    def history(self, request: LaneRequest, job: Job) -> None:
+        request.answer(job.history.failures())
+
+    # Barriers and collectives
+
+    def barrier(self, request: LaneRequest, job: Job, number: int, name: str, ranges: list[int]) -> None:
+        if member := live_member(request, job, number):
+            member.generation.rounds.barrier(request, member.rank, name, ranges)
+
+    def collective(
+        self, request: LaneRequest, job: Job, number: int, kind: str, root: int, pickle: bool, parts: list[bytes]
+    ) -> None:
+        if member := live_member(request, job, number):
+            member.generation.rounds.collective(request, Collective(kind, root, pickle, member.rank), parts)
+
+    def too_large(
+        self, request: LaneRequest, job: Job, number: int, kind: str, root: int, pickle: bool, size: int
+    ) -> None:
+        if member := live_member(request, job, number):
+            member.generation.rounds.too_large(request, Collective(kind, root, pickle, member.rank), size)
+
+    def meet(self, request: LaneRequest, job: Job, name: str, size: int, rank: int | None, host: str) -> None:
+        job.standalone_barriers.arrive(request, name, size, rank, host)
+
+    # The store
+
+    set = _on_store(KeyValueService.set)
+    multi_set = _on_store(KeyValueService.multi_set)
+    add = _on_store(KeyValueService.add)
+    append = _on_store(KeyValueService.append)
+    compare_set = _on_store(KeyValueService.compare_set)
+    delete = _on_store(KeyValueService.delete)
+    get = _on_store(KeyValueService.get)
+    multi_get = _on_store(KeyValueService.multi_get)
+    wait = _on_store(KeyValueService.wait)
+    check = _on_store(KeyValueService.check)
+    keys = _on_store(KeyValueService.keys)
+    queue_push = _on_store(KeyValueService.queue_push)
+    queue_pop = _on_store(KeyValueService.queue_pop)
+    queue_len = _on_store(KeyValueService.queue_len)
+
+    # Other protocols, carried by a relay or a bridge
+
+    def tcpstore(self, request: LaneRequest, job: Job, number: int, *command: Any) -> None:
+        if number == JOB_STORE:
+            TcpStore.of(job.kv).serve_relayed(request, *command)
+        elif generation := unended_generation(request, job, number):
+            if generation.live:
+                TcpStore.of(generation.kv).serve_relayed(request, *command)
+            else:
+                generation.held.add(request)
+
+    def pmi(self, request: LaneRequest, job: Job, number: int, rank: int, turn: int, line: bytes) -> None:
+        if generation := unended_generation(request, job, number):
+            Pmi.of(generation).serve(request, rank, turn, line)
+
+    # Operators
+
+    def status(self, request: LaneRequest, job: Job, view: str, of_workers: bool, offset: int, limit: int) -> None:
+        assert request.session.connection is not None
+        job.viewers.add(request.session)
+        if view == "server":
+            found = status.server(self._server_facts, job.context.limits, len(self._sessions.connections))
+        elif view != "jobs":
+            found = status.of_job(job, view, of_workers, offset, limit)
+        elif self._sessions.connections[request.session.connection].opens_all:
+            found = status.jobs(self._jobs, offset, limit)
+        else:
+            raise AuthError("a job's token cannot list the jobs: name the job")
+        request.answer(Reply("ok", found, _VIEW_BYTES))
+
+    def abort_job(self, request: LaneRequest, job: Job, reason: str) -> None:
+        operator.abort_job(request, job, reason)
+
+    def drop_job(self, request: LaneRequest, job: Job, reason: str) -> None:
+        operator.drop_job(request, job, reason, self._jobs, self._sessions.evict)

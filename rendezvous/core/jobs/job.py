@@ -1,0 +1,296 @@
+"""A job's life: it numbers its generations, restarts after a failure while it may, and closes with an outcome."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Collection
+
+from rdzv.protocol.errors import FailureKind, GroupFailed, JobClosed, LimitError
+from rdzv.protocol.messages import NO_JOB, JobSpec, MemberSpec
+from rendezvous.core.base.context import Context, JobScope
+from rendezvous.core.base.requests import OK, Reply, Request, WaitList
+from rendezvous.core.base.wording import quote
+from rendezvous.core.jobs.history import History, HistoryRecorder
+from rendezvous.core.jobs.launches import Launches, LaunchRecorder
+from rendezvous.core.jobs.participants import Participants
+from rendezvous.core.kv.service import KeyValueService
+from rendezvous.core.kv.store import StoreRecorder
+from rendezvous.core.membership.causes import Cause
+from rendezvous.core.membership.generation import Ending, Generation, GenerationRecorder, Member, ended_event
+from rendezvous.core.membership.lateness import Lateness
+from rendezvous.core.membership.membership import Membership
+from rendezvous.core.sessions.session import LaneRequest, Session, SessionRecorder, SessionScope
+from rendezvous.core.sync.standalone import StandaloneBarriers
+
+JOB_STATES = ("forming", "running", "failing", "recovering", "finished", "failed", "idle")
+
+
+class JobRecorder:
+    store, sessions, generation = StoreRecorder(), SessionRecorder(), GenerationRecorder()
+    history, launch = HistoryRecorder(), LaunchRecorder()
+
+    def changed(self) -> None: ...
+    def dropped(self) -> None: ...
+
+
+class Job(JobScope):
+    """A job that a client named, or a *workers' job*: a child, for the workers of one generation's agents."""
+
+    def __init__(
+        self,
+        context: Context,
+        recorder_for: Callable[[Job], JobRecorder],
+        name: str,
+        parent: Job | None = None,
+        parent_generation: int = 0,
+    ) -> None:
+        super().__init__(context, name, parent, parent_generation)
+        self.parent = parent
+        self.children: dict[int, Job] = {}  # by the generation of their agents
+        self.last_generation = self.restarts = 0
+        self.outcome: JobClosed | None = None  # from its closing until a new generation is sealed
+        self.used_at = context.now  # when a session last ended that was more than a viewer
+
+        recorder = self.recorder = recorder_for(self)
+        self.sessions: dict[Session, None] = {}
+        self.session_scope = SessionScope(self, recorder.sessions)
+        self.viewers: set[Session] = set()  # the sessions whose last request was for the status
+        self.participants = Participants()
+        self.membership = Membership(self, self)
+        self.kv = KeyValueService(self, recorder.store)
+        self.history = History(self.account, recorder.history)
+        self.launches = Launches(self, recorder.launch)
+        self.standalone_barriers = StandaloneBarriers(context)
+        self.lateness = Lateness()
+        self.member_list_waits = WaitList(f"for {self.title} to have a live generation")
+
+    @property
+    def state(self) -> str:
+        if (generation := self.membership.generation) is not None:
+            return "running" if generation.live else "recovering" if generation.ended else "failing"
+        if self.membership.job_spec is not None:
+            return "forming"
+        if self.outcome is not None:
+            return "failed" if self.outcome.failed else "finished"
+        return "idle"
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.kv.store and not self.history.endings and self.outcome is None
+
+    @property
+    def is_known(self) -> bool:
+        """Every session makes its job, so one that only viewers have named is not shown."""
+        return self.name != NO_JOB and not (self.is_empty and len(self.viewers) == len(self.sessions))
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether closing it would end or free anything."""
+        has_waits = self.member_list_waits.requests or self.standalone_barriers.open
+        return bool(self.membership.job_spec or has_waits or self.kv.is_in_use)
+
+    @property
+    def is_orphan(self) -> bool:
+        """Whether it is a workers' job whose agents' generation has ended."""
+        return self.parent is not None and self.parent.ending_of(self.parent_generation) is not None
+
+    @property
+    def session_count(self) -> int:
+        return sum(len(job.sessions) for job in self.with_children())
+
+    def with_children(self) -> list[Job]:
+        return [self, *self.children.values()]
+
+    def ending_of(self, number: int) -> Ending | None:
+        """How one of this job's generations ended, or None while it has not."""
+        current, endings = self.membership.generation, self.history.endings
+        if number in endings or (current is not None and current.number == number):
+            return endings.get(number)
+        return GroupFailed(f"generation {number} of {self.title} ended too long ago to say why", generation=number)
+
+    # Requests, and what happens to sessions
+
+    def join(self, request: LaneRequest, job_spec: JobSpec, spec: MemberSpec, reason: str | None) -> None:
+        if kept := self.participants.kept_outcomes.get(request.session):
+            request.answer(kept)
+        elif self.outcome is not None and self.is_orphan:  # any other closed job starts afresh
+            request.answer(Reply.of_error(self.outcome))
+        else:
+            self.membership.check_join(request.session, job_spec, spec)
+            self.participants.add(request.session)
+            self.membership.join(request, job_spec, spec, reason)
+            self.launches.job_reopened()
+
+    def list_members(self, request: Request) -> None:
+        """For a client that has not joined. It waits for a live generation."""
+        if (generation := self.membership.generation) is not None and generation.live:
+            generation.list_members(request)
+        else:
+            self.member_list_waits.add(request)
+
+    def abort(self, member: Member, kind: FailureKind, reason: str, detail: str, final: bool) -> None:
+        cause = Cause(member.rank, kind, reason, self.context.now, detail)
+        if not member.generation.ended:
+            member.generation.report(cause, final)
+        elif final:
+            self._tell_parent(cause, member.spec, final)
+            self._fail(cause.describe(member.spec), detail)
+
+    def abort_from_outside(self, reason: str) -> None:
+        text, generation = f"an operator aborted it{': ' * bool(reason)}{reason}", self.membership.generation
+        if generation is not None and generation.live:
+            message = f"generation {generation.number} of {self.title} ended: {text}"
+            self._end(generation, GroupFailed(message, kind="aborted", reason=text, generation=generation.number))
+            self.context.counters.generations_failed["aborted"] += 1
+        elif generation is not None:
+            generation.announce()  # it keeps its first cause, which may close the job by itself
+        if self.is_in_use:
+            self._fail(text, "")
+
+    def reconnected(self, session: Session) -> None:
+        """Repeat the events that the session may have missed."""
+        for number in self.participants.generations.get(session, ()):
+            if ending := self.ending_of(number):
+                session.send(ended_event(number, ending))
+        self.membership.reconnected(session)
+
+    def remove_session(self, session: Session, kind: FailureKind | None, reason: str) -> None:
+        del self.sessions[session]
+        self.participants.remove(session)
+        self.membership.departed(session, kind, reason)
+        if session in self.viewers:
+            self.viewers.remove(session)
+        else:
+            (self.parent or self).used_at = self.context.now
+
+    def newcomer_refused(self, error: LimitError) -> None:
+        """Those who wait for more to come would otherwise time out, with no word of the limit."""
+        self.membership.newcomer_refused(error)
+        refusal = LimitError(f"a newcomer to {self.title} was refused: {error}")
+        self.standalone_barriers.fail_all(Reply.of_error(refusal))
+
+    # A generation begins
+
+    def next_generation(self, size: int) -> Generation:
+        return self.new_generation(self._next_number(), size)
+
+    def new_generation(self, number: int, size: int) -> Generation:
+        generation = Generation(self, self, self.recorder.generation, number, size)
+        self.session_scope.lanes_account.reserve = generation.reserve
+        return generation
+
+    def generation_sealed(self, generation: Generation) -> None:
+        self.participants.sealed(generation)
+        if agents := self._agents():
+            agents.expect_worker_exit(None)
+        for request in self.member_list_waits.take_all():
+            generation.list_members(request)
+        self.lateness.keep_only(self.membership.seats.by_name)
+        self.context.counters.generations_sealed += 1
+
+    def _next_number(self) -> int:
+        """Workers start at their agents' number and share their counter, so that they can fence writes by it."""
+        if self.parent is None:
+            self.last_generation += 1
+        else:
+            self.last_generation = self.parent._next_number() if self.last_generation else self.parent_generation
+        self.outcome = None
+        self.recorder.changed()
+        return self.last_generation
+
+    # A generation ends
+
+    def generation_failed(self, generation: Generation, cause: Cause) -> None:
+        assert self.membership.job_spec is not None
+        culprit, max_restarts = generation.members[cause.rank].spec, self.membership.job_spec.max_restarts
+        told = cause.with_others(generation.gone, self.membership.seats.silent_ranks())
+        self._end(generation, told.as_error(self.title, generation.number, culprit))
+        self.context.counters.generations_failed[cause.kind] += 1
+        quoted = told._replace(reason=told.reason and quote(told.reason)).describe(culprit)
+        level = logging.WARNING if cause.spends_restart else logging.INFO
+        self.log("generation_ended", f"generation {generation.number} ended: {quoted}", level)
+        self._tell_parent(cause, culprit, generation.closes_job)
+        self.restarts += cause.spends_restart
+        self.recorder.changed()
+        if generation.closes_job:
+            self._fail(told.describe(culprit), cause.detail)
+        elif max_restarts is not None and self.restarts > max_restarts:
+            self._fail(told.describe(culprit), cause.detail, f" with no restarts left ({max_restarts} allowed)")
+        else:
+            self.membership.await_rejoins()
+
+    def generation_finished(self, generation: Generation, closers: list[LaneRequest]) -> None:
+        outcome = JobClosed(f"{self.title} has finished")
+        listeners = {request.session for request in closers if request.listening}
+        for request in closers:
+            request.answer(OK)
+        self._end(generation, outcome, already_told=listeners)
+        self.log("job_finished", f"finished in generation {generation.number}")
+        self.close(outcome)
+
+    def _end(self, generation: Generation, ending: Ending, already_told: Collection[Session] = ()) -> None:
+        self.history.add(generation.number, ending)
+        if child := self.children.get(generation.number):  # the workers share their agents' end, and its cause
+            if (workers := child.membership.generation) is not None and not workers.ended:
+                child._end(workers, ending)
+            child.close(closed_with_parent(child.title, ending))
+            child.drop_if_unused_orphan()
+        generation.end(ending, already_told)
+
+    def _agents(self) -> Generation | None:
+        """For a workers' job: the generation of its agents, until that ends."""
+        agents = self.parent.membership.generation if self.parent else None
+        return agents if agents is not None and agents.number == self.parent_generation and not agents.ended else None
+
+    def _tell_parent(self, cause: Cause, culprit: MemberSpec, final: bool) -> None:
+        """A failure among the workers is one of their agents' too."""
+        if (agents := self._agents()) and (cause.spends_restart or final):
+            cause = cause._replace(rank=agents.agent_of(culprit), reason=f"worker {cause.rank}: {cause.reason}")
+            if final or cause.kind == "died":
+                agents.report(cause, final)
+            else:
+                agents.expect_worker_exit(cause)
+
+    # The job ends
+
+    def close(self, outcome: JobClosed) -> None:
+        reply = Reply.of_error(outcome)
+        self.outcome = outcome
+        self.membership.job_closed(reply)
+        self._forget_members()
+        for request in self.member_list_waits.take_all():
+            request.commit(reply)  # kept, or a retry would wait for the next job of this name
+        self.kv.clear(reply)
+        self.standalone_barriers.fail_all(reply)
+        self.launches.job_closed(outcome)
+        self.participants.job_closed(reply)
+        if self.parent is None:
+            self.context.counters.jobs_closed["failed" if outcome.failed else "finished"] += 1
+
+    def deserted(self) -> None:
+        """All members have gone, so the next join starts the job afresh. Its own store stays."""
+        self._forget_members()
+        self.launches.job_deserted()
+
+    def drop_if_unused_orphan(self) -> None:
+        if self.parent is not None and not self.sessions and self.is_orphan:
+            del self.parent.children[self.parent_generation]
+            self.free()
+
+    def free(self) -> None:
+        self.launches.forget()
+        self.account.clear()
+        self.recorder.dropped()
+
+    def _fail(self, reason: str, detail: str, when: str = "") -> None:
+        self.log("job_failed", f"failed{when}: {quote(reason)}", logging.WARNING)
+        self.close(JobClosed(f"{self.title} failed{when}: {reason}", True, reason, detail))
+
+    def _forget_members(self) -> None:
+        self.restarts = self.session_scope.lanes_account.reserve = 0
+        self.lateness.keep_only(())
+        self.recorder.changed()
+
+
+def closed_with_parent(title: str, parent_ending: Ending) -> JobClosed:
+    return JobClosed(f"{title} is over: {parent_ending}", isinstance(parent_ending, GroupFailed), str(parent_ending))

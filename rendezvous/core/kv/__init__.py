@@ -1,0 +1,1 @@
+"""Keys and queues, and the requests that wait for them."""

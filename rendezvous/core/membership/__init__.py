@@ -1,0 +1,1 @@
+"""The join queue, sealing, rank assignment, and the first cause of a generation's end."""

@@ -1,0 +1,235 @@
+"""One sealed membership of a job, from its seal until it has finished or failed.
+
+A generation is live, then perhaps failing, then ended. While it is failing, a failure is known but a better
+cause may still come, and its requests are held so that they change nothing.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Collection
+from functools import cached_property
+from itertools import accumulate
+from typing import Protocol
+
+from rdzv.protocol.errors import Absentee, FailureKind, GroupFailed, JobClosed, LimitError
+from rdzv.protocol.messages import Member as ListedMember
+from rdzv.protocol.messages import MemberSpec
+from rdzv.protocol.ranges import format_ranges, to_ranges
+from rendezvous.core.base.context import JobScope
+from rendezvous.core.base.requests import Reply, Request, WaitList
+from rendezvous.core.base.timers import Timer
+from rendezvous.core.kv.service import KeyValueService
+from rendezvous.core.kv.store import StoreRecorder
+from rendezvous.core.membership.causes import BETTER_CAUSE_SECONDS, Cause
+from rendezvous.core.membership.lateness import Lateness
+from rendezvous.core.sessions.session import LaneRequest, Session
+from rendezvous.core.sync.rounds import RoundRecorder, Rounds
+
+Ending = GroupFailed | JobClosed  # the second if the generation finished
+
+_LISTED_MEMBER_BYTES = 32
+_WORKER_EXIT_SECONDS = 2.0
+
+
+class Member:
+    __slots__ = ("generation", "rank", "session", "spec", "stayed")
+
+    def __init__(self, generation: Generation, rank: int, session: Session, spec: MemberSpec, stayed: bool) -> None:
+        self.generation = generation
+        self.rank = rank
+        self.session = session
+        self.spec = spec
+        self.stayed = stayed  # whether its session was in the generation before
+
+
+class GenerationRecorder:
+    store, process_manager_store, rounds = StoreRecorder(), StoreRecorder(), RoundRecorder()
+
+    def sealed(self, generation: Generation) -> None: ...
+    def changed(self, generation: Generation) -> None: ...
+    def member_gone(self, rank: int, kind: FailureKind) -> None: ...
+    def member_unseated(self, member: Member) -> None: ...
+    def dropped(self) -> None: ...
+
+
+class GenerationOwner(Protocol):
+    """The job. It decides what follows a generation, and calls `end`."""
+
+    lateness: Lateness
+
+    def generation_failed(self, generation: Generation, cause: Cause) -> None: ...
+    def generation_finished(self, generation: Generation, closers: list[LaneRequest]) -> None: ...
+
+
+class ProcessManager(Protocol):
+    def clear(self, ending: Reply) -> None: ...
+
+
+class Generation:
+    def __init__(
+        self, job: JobScope, owner: GenerationOwner, recorder: GenerationRecorder, number: int, size: int
+    ) -> None:
+        self.job = job
+        self.context = job.context
+        self._owner = owner
+        self.recorder = recorder
+        self.number = number
+        self.size = size
+        self.members: list[Member] = []  # by rank
+        self.reserve = job.context.limits.reserve_for(size)
+        self.kv = KeyValueService(job, recorder.store, self.reserve)
+        self.rounds = Rounds(job, self, recorder.rounds)
+        self.process_manager: ProcessManager | None = None  # for MPI, once a worker has asked for one
+        self.waiting = 0  # how many newcomers could be admitted, as the members were last told
+
+        self.live = True  # until it has a cause, or has ended
+        self.ended = False
+        self.cause: Cause | None = None
+        self.worker_cause: Cause | None = None  # see `expect_worker_exit`
+        self.closes_job = False  # whether a member has aborted for good
+        self.gone: dict[int, FailureKind] = {}  # the ranks that have been reported to have died or left
+        self.held = WaitList("for the first cause of the group's failure")
+        self._away: dict[int, float] = {}  # ranks within their reconnect grace, and since when, oldest first
+        self._reports_close_at = 0.0
+        self._announce_timer = Timer(self._announce_when_sure)
+        self._worker_timer = Timer(self._report_worker_cause)
+        self._member_list: Reply | None = None
+
+    # Its members
+
+    @property
+    def world_size(self) -> int:
+        return self._slot_ends[-1]
+
+    @cached_property
+    def _slot_ends(self) -> list[int]:
+        return list(accumulate(member.spec.slots for member in self.members))
+
+    def member_of(self, worker_rank: int) -> int:
+        return bisect_right(self._slot_ends, worker_rank)
+
+    def agent_of(self, worker: MemberSpec) -> int:
+        """The rank of the member that started this worker."""
+        if worker.rank is not None and worker.rank < self.world_size:
+            return self.member_of(worker.rank)
+        return next((member.rank for member in self.members if member.spec.host == worker.host), 0)
+
+    def absentee(self, rank: int) -> Absentee:
+        spec, session = self.members[rank].spec, self.members[rank].session
+        return Absentee(rank, spec.name, spec.host, round(self.context.now - session.heard_at, 3), session.activity())
+
+    def note_late(self, rank: int, seconds: float) -> None:
+        self._owner.lateness.note(self.members[rank].spec.name, seconds)
+
+    def list_members(self, request: Request) -> None:
+        if self._member_list is None:
+            rows = [
+                ListedMember(
+                    m.rank, (spec := m.spec).name, spec.host, spec.address or "", m.stayed, spec.slots, spec.role
+                )
+                for m in self.members
+            ]
+            size = sum(_LISTED_MEMBER_BYTES + len(f"{r.name}{r.host}{r.address}{r.role}".encode()) for r in rows)
+            try:
+                self.context.limits.check("max_frame_bytes", size, "the size of the member list")
+                self._member_list = Reply("ok", rows, size)
+            except LimitError as error:
+                self._member_list = Reply.of_error(error)
+        request.answer(self._member_list)
+
+    def disconnected(self, member: Member) -> None:
+        self._away[member.rank] = self.context.now
+
+    def accounted_for(self, member: Member) -> None:
+        """The member is back, or known to be gone."""
+        if self._away.pop(member.rank, None) is not None:
+            self._finish_when_all_are_here()
+            self._announce_when_sure()
+
+    # Finishing
+
+    def close(self, request: LaneRequest, member: Member) -> None:
+        if not self.rounds.close(request, member.rank).absent:
+            self._finish_when_all_are_here()
+
+    def why_not_finished(self) -> str:
+        if self.cause is not None:
+            return "the group is failing"
+        return f"the connection to rank {format_ranges(to_ranges(sorted(self._away)))} is down"
+
+    def _finish_when_all_are_here(self) -> None:
+        # A member that arrived and then lost its connection may be dead, and then nobody may report success.
+        exit_round = self.rounds.exit
+        if self.live and exit_round is not None and not exit_round.absent and not self._away:
+            self._owner.generation_finished(self, list(exit_round.requests.values()))
+
+    # Failing
+
+    def report(self, cause: Cause, final: bool = False) -> None:
+        """Offer a first cause. The best of those that come within a moment is announced."""
+        if self.ended:
+            return
+        if cause.kind in ("died", "left") and cause.rank not in self.gone:
+            self.gone[cause.rank] = cause.kind
+            self.recorder.member_gone(cause.rank, cause.kind)
+        if (worker := self.worker_cause) is not None and not cause.outranks(worker):
+            cause = worker._replace(detail=worker.detail or (cause.detail if cause.rank == worker.rank else ""))
+        if self.cause is None:
+            self._reports_close_at = self.context.now + BETTER_CAUSE_SECONDS
+            self.context.timers.set(self._announce_timer, self._reports_close_at)
+        before = self.cause, self.closes_job
+        if self.cause is None or cause.outranks(self.cause):
+            self.cause, self.live = cause, False
+        self.closes_job |= final
+        if (self.cause, self.closes_job) != before:  # every member may report, and a cause may be long
+            self.recorder.changed(self)
+
+    def expect_worker_exit(self, cause: Cause | None) -> None:
+        """A worker has raised in the workers' job. It gets a little time to exit. None means they recovered."""
+        if cause != self.worker_cause:
+            self.worker_cause = cause
+            self.recorder.changed(self)
+        self.context.timers.cancel(self._worker_timer)
+        if cause is not None:
+            self.context.timers.set(self._worker_timer, self.context.now + _WORKER_EXIT_SECONDS)
+
+    def announce(self) -> None:
+        """Settle on the best cause so far."""
+        if self.cause is not None and not self.ended:
+            self._owner.generation_failed(self, self.cause)
+
+    def _report_worker_cause(self) -> None:
+        if self.worker_cause is not None:
+            self.report(self.worker_cause)
+
+    def _announce_when_sure(self) -> None:
+        """A member whose connection was down when reports closed may have died, which would be the better cause."""
+        if self.context.now < self._reports_close_at:
+            return
+        away_longest_since = next(iter(self._away.values()), None)
+        if away_longest_since is None or away_longest_since > self._reports_close_at:
+            self.announce()
+
+    def end(self, ending: Ending, already_told: Collection[Session] = ()) -> None:
+        """Give `ending` to every member and to every request that waits, and free what the generation held."""
+        self.live, self.ended = False, True
+        self.context.timers.cancel(self._announce_timer)
+        self.expect_worker_exit(None)
+        event, reply = ended_event(self.number, ending), Reply.of_error(ending)
+        for member in self.members if len(already_told) < self.size else ():
+            if member.session not in already_told:
+                member.session.send(event)
+        self.kv.clear(reply)
+        self.rounds.clear(reply)
+        if self.process_manager is not None:
+            self.process_manager.clear(reply)
+        for request in self.held.take_all():
+            request.answer(reply)
+        self._member_list = None
+        self._away.clear()
+        self.recorder.changed(self)
+
+
+def ended_event(generation: int, ending: Ending) -> Reply:
+    return Reply("ended", (generation, ending.to_wire()))

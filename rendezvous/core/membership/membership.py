@@ -1,0 +1,340 @@
+"""Who belongs to a job: sessions join the queue, are sealed into a generation, and keep or lose their seats."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from itertools import islice
+from typing import Protocol
+
+from rdzv.protocol.errors import Conflict, FailureKind, LimitError
+from rdzv.protocol.messages import JobSpec, MemberSpec
+from rendezvous.core.base.context import JobScope
+from rendezvous.core.base.requests import Reply, Request, WaitReport
+from rendezvous.core.base.timers import Timer
+from rendezvous.core.base.wording import DETAILED_MEMBERS, counted, describe_absentees
+from rendezvous.core.membership import worker_limit
+from rendezvous.core.membership.causes import Cause
+from rendezvous.core.membership.conflicts import find_blocker
+from rendezvous.core.membership.generation import Generation, Member
+from rendezvous.core.membership.join_queue import Candidate, JoinQueue
+from rendezvous.core.membership.ranks import assign_ranks, column, order_members
+from rendezvous.core.membership.seats import Seats
+from rendezvous.core.sessions.session import LaneRequest, Session
+
+_PROBE = Reply("probe")
+_STANDBY = {is_spare: Reply("standby", is_spare) for is_spare in (True, False)}
+_WAITING_DELAY_SECONDS = 0.05  # so that a wave of newcomers costs each member one message
+
+
+class MembershipOwner(Protocol):
+    """The job."""
+
+    restarts: int
+
+    def next_generation(self, size: int) -> Generation: ...
+    def generation_sealed(self, generation: Generation) -> None: ...
+    def deserted(self) -> None: ...
+
+
+class _Join(Candidate):
+    __slots__ = ("membership",)
+
+    membership: Membership
+
+    def withdraw(self, request: Request) -> None:
+        self.membership.withdraw(self, timed_out=False)
+
+    def time_out(self, request: Request) -> None:
+        self.membership.withdraw(self, timed_out=True)
+
+    def explain(self) -> WaitReport:
+        return self.membership.explain(self)
+
+
+class Membership:
+    def __init__(self, job: JobScope, owner: MembershipOwner) -> None:
+        self._job = job
+        self._context = job.context
+        self._owner = owner
+        self.job_spec: JobSpec | None = None  # the first member's, for as long as any member is left
+        self.generation: Generation | None = None  # the latest, until the next is sealed
+        self.queue = JoinQueue()
+        self.seats = Seats()
+        self.joining_since = 0.0  # when the wait for the next generation began
+        self._last_call_ends_at: float | None = None
+        self._seal_timer = Timer(self._seal_when_ready)
+        self._waiting_timer = Timer(self._tell_waiting)
+
+    # Joining
+
+    def check_join(self, session: Session, job_spec: JobSpec, spec: MemberSpec) -> None:
+        member, limits = self.seats.by_session.get(session), self._context.limits
+        if session in self.queue.by_session:
+            raise Conflict("this member is already waiting to join")
+        if member is not None and member.spec.name != spec.name:
+            raise Conflict(f"a member keeps its name: rejoin as {member.spec.name!r}")
+        if job_spec is not self.job_spec:
+            limits.check("max_job_members", job_spec.max_size, "the size of the job")
+            limits.check_size(job_spec.smallest, "a job")
+        if member is None:
+            running = self.generation if self.generation is not None and self.generation.live else None
+            try:
+                worker_limit.check_newcomer(limits, job_spec, spec.slots, self.queue, running)
+            except LimitError as error:
+                if job_spec is self.job_spec:  # a stray client that asks for another size must not end the job
+                    self.newcomer_refused(error)
+                raise
+
+    def join(self, request: LaneRequest, job_spec: JobSpec, spec: MemberSpec, reason: str | None) -> None:
+        """For a join that has passed `check_join`. If it comes from a member, it ends that member's generation."""
+        if (member := self.seats.by_session.get(request.session)) is not None:
+            self._report(member, "raised" if reason else "resize", reason or "")
+        candidate = request.wait = _Join(request, job_spec, spec)
+        candidate.membership = self
+        self._admit(candidate)
+        if self.generation is not None or len(self.queue.by_name) >= job_spec.min_size:
+            self._seal_when_ready()
+
+    def withdraw(self, candidate: Candidate, timed_out: bool) -> None:
+        self.queue.remove(candidate, timed_out)
+        self._last_call_ends_at = None
+        member = self.seats.by_session.get(candidate.session)
+        if member is not None and not timed_out:
+            self.seats.awaited[member.spec.name] = member
+            return
+        if member is not None:
+            self.seats.remove(member)
+        self._unblock(candidate.session)
+
+    def newcomer_refused(self, error: LimitError) -> None:
+        """If those who wait for a seat are too few without it, they are refused too."""
+        if self.job_spec is None or (self.generation is not None and not self.generation.ended):
+            return
+        if len(self.queue) + len(self.seats.awaited) < self.job_spec.smallest:
+            self._refuse_all(LimitError(f"{self._job.title} cannot form, since a newcomer was refused: {error}"))
+
+    def explain(self, candidate: Candidate) -> WaitReport:
+        opening, generation = f"waiting to join {self._job.title}", self.generation
+        if candidate.blocker is not None:
+            return WaitReport(f"{opening}: {candidate.blocker.conflict}, which is silent but not yet known to be gone")
+        if generation is not None and generation.live:
+            beside = f"the {generation.size} of generation {generation.number}"
+            return WaitReport(f"{opening}: a spare for now, beside {beside}")
+        report = self.who_is_missing(candidate.job_spec)
+        return report._replace(text=f"{opening}: {report.text}")
+
+    def who_is_missing(self, job_spec: JobSpec) -> WaitReport:
+        text, missing = self.queue.describe(job_spec, self.seats.last_ranks)
+        awaited = self.seats.awaited.values()
+        absent = [member.generation.absentee(member.rank) for member in islice(awaited, DETAILED_MEMBERS)]
+        if absent:
+            text += f"; seats are kept for:{describe_absentees(absent, len(awaited))}"
+        elif self._last_call_ends_at is not None and self._last_call_ends_at > self._context.now:
+            text += f"; the last call for more ends in {self._last_call_ends_at - self._context.now:.1f} s"
+        return WaitReport(text, missing, absent)
+
+    def _admit(self, candidate: Candidate) -> None:
+        name, seats = candidate.spec.name, self.seats
+        if self.job_spec is None:
+            self.job_spec, self.joining_since = candidate.job_spec, self._context.now
+        if blocker := find_blocker(candidate, self.job_spec, self.queue, seats, self.generation):
+            # The blocker may be dead and not yet known to be. It keeps what it holds by answering the probe.
+            self.queue.add_blocked(candidate, blocker)
+            blocker.session.send(_PROBE)
+            return
+        self.queue.add(candidate, is_newcomer=name not in seats.last_ranks)
+        if self.generation is not None:
+            if candidate.session in seats.by_session:
+                del seats.awaited[name]
+            if name in seats.last_ranks:
+                self._last_call_ends_at = None
+            if self.generation.live:
+                _tell_standby([candidate], True)
+
+    def _unblock(self, gone: Session) -> None:
+        """Let in those who wanted what `gone` held, before any spare can take it."""
+        self.reset_if_deserted()
+        for candidate, _ in self.queue.take_blocked_by(gone):
+            self._admit(candidate)
+        self._seal_when_ready()
+
+    def _refuse_all(self, error: LimitError) -> None:
+        refusal = Reply.of_error(error)
+        for candidate in self.queue.take_all():
+            candidate.request.answer(refusal)
+            if (member := self.seats.by_session.get(candidate.session)) is not None:
+                self.seats.remove(member)
+        self._last_call_ends_at = None
+        self.reset_if_deserted()
+
+    # What happens to a member's session
+
+    def close(self, request: LaneRequest, member: Member) -> None:
+        member.generation.close(request, member)
+        if member.generation.waiting:
+            self._tell_waiting()
+
+    def disconnected(self, session: Session) -> None:
+        if (member := self.seats.by_session.get(session)) is not None and not member.generation.ended:
+            member.generation.disconnected(member)
+
+    def reconnected(self, session: Session) -> None:
+        self.heard_from(session)
+        if (member := self.seats.by_session.get(session)) is not None and not member.generation.ended:
+            session.send(_waiting_event(member.generation))
+            member.generation.accounted_for(member)
+
+    def heard_from(self, session: Session) -> None:
+        for candidate, conflict in self.queue.take_blocked_by(session):
+            self.queue.note_conflict(conflict)
+            candidate.request.answer(Reply.of_error(Conflict(conflict)))
+
+    def died(self, session: Session, reason: str, at: float) -> None:
+        if (member := self.seats.by_session.get(session)) is None:
+            return
+        known = member.generation.cause
+        if known is None or (known.rank, known.kind) != (member.rank, "aborted"):  # an exit after an abort is no news
+            member.generation.report(Cause(member.rank, "died", reason, at))
+        self.seats.remove(member)
+        member.generation.announce()  # no later report can outrank a death
+        self._unblock(session)
+
+    def departed(self, session: Session, kind: FailureKind | None, reason: str) -> None:
+        if (member := self.seats.by_session.get(session)) is None:
+            return
+        generation = member.generation
+        if kind is not None or not generation.rounds.is_closing(member.rank):
+            self._report(member, kind or "left", reason)
+        self.seats.remove(member)
+        if not self.seats.by_name:
+            generation.announce()
+        generation.accounted_for(member)
+        self._unblock(session)
+
+    def _report(self, member: Member, kind: FailureKind, reason: str) -> None:
+        member.generation.report(Cause(member.rank, kind, reason, self._context.now))
+
+    # After a generation
+
+    def await_rejoins(self) -> None:
+        """The generation has failed, and the job goes on."""
+        assert self.job_spec is not None
+        self.joining_since = self._context.now
+        self.seats.kept_until = self._context.now + self.job_spec.rejoin_timeout
+        self._context.timers.set(self._seal_timer, self._context.now)
+        _tell_standby(self.queue.by_name.values(), False)
+
+    def job_closed(self, outcome: Reply) -> None:
+        for candidate in self.queue.take_all():
+            candidate.request.answer(outcome)
+        self._reset()
+
+    def reset_if_deserted(self) -> None:
+        if self.job_spec is not None and not self.seats.by_name and not self.queue:
+            if self.generation is not None:
+                self.generation.announce()
+            self._reset()
+            self._owner.deserted()
+
+    def _reset(self) -> None:
+        self._drop_generation()
+        self.job_spec = None
+        self._context.timers.cancel(self._seal_timer)
+        self._context.timers.cancel(self._waiting_timer)
+
+    def _drop_generation(self) -> None:
+        if self.generation is not None:
+            self.generation.recorder.dropped()
+            self.generation.members.clear()  # each refers to the generation, so they would wait for the collector
+        self.generation, self.seats, self._last_call_ends_at = None, Seats(), None
+        self.queue.forget_past()
+
+    # Sealing
+
+    def _seal_when_ready(self) -> None:
+        job_spec, context = self.job_spec, self._context
+        if job_spec is None:
+            return
+        if self.generation is not None and not self.generation.ended:
+            context.timers.set(self._waiting_timer, context.now + _WAITING_DELAY_SECONDS)
+            return
+        if self.seats.awaited:
+            if context.now < self.seats.kept_until:
+                context.timers.set(self._seal_timer, self.seats.kept_until)
+            else:
+                self._give_up_kept_seats()
+            return
+        came = len(self.queue.by_name)
+        if came < job_spec.min_size or (size := job_spec.usable(came)) < job_spec.min_size:
+            return
+        if size < job_spec.largest:
+            if self._last_call_ends_at is None:
+                self._last_call_ends_at = self.queue.end_of_last_call(job_spec, len(self.seats.last_ranks))
+            if context.now < self._last_call_ends_at:
+                context.timers.set(self._seal_timer, self._last_call_ends_at)
+                return
+        try:
+            worker_limit.check_seal(context.limits, size, self.queue, self.seats.last_ranks)
+        except LimitError as error:
+            self._refuse_all(error)
+        else:
+            self._seal(size)
+
+    def _give_up_kept_seats(self) -> None:
+        late = list(self.seats.awaited.values())
+        for member in late:
+            self.seats.remove(member)
+        for member in late:
+            self._unblock(member.session)
+
+    def _seal(self, size: int) -> None:
+        last_ranks, survivors = self.seats.last_ranks, self.seats.by_session
+        self._drop_generation()
+        generation = self.generation = self._owner.next_generation(size)
+        specs = [candidate.spec for candidate in self.queue.by_name.values()]
+        ordered = order_members(specs, size, last_ranks, len(last_ranks))
+        assignments, names = assign_ranks(ordered, generation.number, self._owner.restarts), column("name", ordered)
+
+        seats = self.seats
+        ranks = seats.last_ranks = dict(zip(names, range(size), strict=True))
+        for name, candidate in self.queue.take(ranks).items():  # in order of arrival, which is their order in memory
+            session, rank = candidate.session, ranks[name]
+            member = Member(generation, rank, session, candidate.spec, session in survivors)
+            seats.by_name[name] = seats.by_session[session] = member
+            candidate.request.commit(Reply("ok", assignments[rank]))
+        generation.members += map(seats.by_name.__getitem__, names)
+        seats.awaited = dict(zip(names, generation.members, strict=True))  # by rank, since timeouts list the first few
+        generation.recorder.sealed(generation)
+        self._owner.generation_sealed(generation)
+
+        _tell_standby(self.queue.by_name.values(), True)
+        first = assignments[0]
+        sizes = (
+            f"{counted(size, 'member')}, {counted(first.world_size, 'worker')} and {counted(len(self.queue), 'spare')}"
+        )
+        self._job.log("generation_sealed", f"generation {generation.number} sealed with {sizes}")
+        if first.warning:
+            self._job.log("address_warning", first.warning, logging.WARNING)
+
+    def _tell_waiting(self) -> None:
+        """Tell the members how many spares could be admitted now, if that has changed."""
+        generation, job_spec = self.generation, self.job_spec
+        if generation is None or job_spec is None or not generation.live:
+            return
+        is_finishing = generation.rounds.exit is not None
+        waiting = 0 if is_finishing else job_spec.usable(generation.size + len(self.queue)) - generation.size
+        if waiting != generation.waiting:
+            generation.waiting = waiting
+            event = _waiting_event(generation)
+            for member in generation.members:
+                member.session.send(event)
+
+
+def _waiting_event(generation: Generation) -> Reply:
+    return Reply("waiting", (generation.number, generation.waiting))
+
+
+def _tell_standby(candidates: Iterable[Candidate], is_spare: bool) -> None:
+    for candidate in candidates:
+        candidate.session.send(_STANDBY[is_spare])

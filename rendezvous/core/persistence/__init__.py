@@ -1,0 +1,31 @@
+"""The one owner of rows: their paths, their fields, their writing and their restore.
+
+The rules report each change to a recorder. Each module here has the writer that stands in for one recorder, the types
+of the rows that it writes, and the code that builds the state from them again. A row is stored as an array, so the
+order of its fields is part of the format.
+
+    floor                 FloorRow          server.py
+    retired/NAME          RetiredRow
+    farewell/ID           MarkRow
+    aside/NAME/INDEX/...  the rows of a job that could not be restored, as they were
+    job/NAME              JobRow            jobs.py
+      child/NUMBER        the job of that generation's workers, with rows like any other
+      ending/NUMBER       EndingRow
+      launch              MarkRow, once the latest launch has ended
+        AGENT             AgentRow
+      store                                 stores.py
+        value/KEY         ValueRow
+          INDEX           ValueRow, with what was appended
+        item/SERIAL       ItemRow
+      reply/SERIAL        LargeReplyRow     sessions.py
+      session/ID          SessionRow
+        LANE              LaneRow or LargeLaneRow
+      generation          GenerationRow     generations.py
+        member/RANK       MemberRow
+        gone/RANK         GoneRow
+        store, pmi        as a job's store; compat/pmi.py lists the keys of the second
+        round/SERIAL      RoundRow
+          RANK            ArrivalRow
+
+Connections, the join queue and requests that wait for a key have no rows: clients send those again.
+"""

@@ -1,0 +1,101 @@
+"""The rows of a job itself, of its history and of its launch."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from rdzv.protocol.errors import GroupFailed, JobClosed, WireError, error_from_wire
+from rdzv.protocol.messages import JobSpec
+from rendezvous.core.base.batch import Path
+from rendezvous.core.jobs.history import HistoryRecorder
+from rendezvous.core.jobs.job import Job, JobRecorder
+from rendezvous.core.jobs.launches import LaunchRecorder
+from rendezvous.core.membership.generation import Ending
+from rendezvous.core.persistence.changes import ChangeLog, MarkRow, Writer
+from rendezvous.core.persistence.generations import GenerationWriter
+from rendezvous.core.persistence.sessions import SessionWriter
+from rendezvous.core.persistence.stores import StoreWriter
+from rendezvous.core.persistence.tree import RowTree
+
+
+class JobRow(NamedTuple):
+    last_generation: int
+    job_spec: JobSpec | None
+    restarts: int
+    outcome: WireError | None
+
+
+class EndingRow(NamedTuple):
+    error: WireError
+
+
+class AgentRow(NamedTuple):
+    launch_id: str | None
+    command: str
+
+
+class HistoryWriter(Writer, HistoryRecorder):
+    def added(self, generation: int, ending: Ending) -> None:
+        self._log.put((*self._path, generation), EndingRow(ending.to_wire()))
+
+    def removed(self, generation: int) -> None:
+        self._log.drop((*self._path, generation))
+
+
+class LaunchWriter(Writer, LaunchRecorder):
+    def agent_added(self, agent: str, launch_id: str | None, command: str) -> None:
+        self._log.put((*self._path, agent), AgentRow(launch_id, command))
+
+    def ended(self) -> None:
+        self._log.put(self._path, MarkRow())
+
+    def forgotten(self) -> None:
+        self._log.drop(self._path)
+
+
+class JobWriter(Writer, JobRecorder):
+    store: StoreWriter
+    sessions: SessionWriter
+    generation: GenerationWriter
+
+    def __init__(self, log: ChangeLog, path: Path, job: Job) -> None:
+        super().__init__(log, path)
+        self._job = job
+        self.store = StoreWriter(log, (*path, "store"))
+        self.sessions = SessionWriter(log, path, job)
+        self.generation = GenerationWriter(log, (*path, "generation"))
+        self.history = HistoryWriter(log, (*path, "ending"))
+        self.launch = LaunchWriter(log, (*path, "launch"))
+
+    def changed(self) -> None:
+        job = self._job
+        outcome = None if job.outcome is None else job.outcome.to_wire()
+        self._log.put(self._path, JobRow(job.last_generation, job.membership.job_spec, job.restarts, outcome))
+
+    def dropped(self) -> None:
+        self._log.drop(self._path)
+
+    def restore(self, node: RowTree) -> None:
+        job, row = self._job, JobRow(*node.row)
+        job.last_generation, job.restarts = row.last_generation, row.restarts
+        for number, child in node["ending"].in_order():
+            ending = error_from_wire(EndingRow(*child.row).error)
+            assert isinstance(ending, GroupFailed | JobClosed), "a generation's ending is of an unknown kind"
+            job.history.add(number, ending)
+        for agent, child in node["launch"].children.items():
+            job.launches.remember(agent, *AgentRow(*child.row))
+        if row.outcome is not None:
+            outcome = error_from_wire(row.outcome)
+            assert isinstance(outcome, JobClosed), "the outcome is of an unknown kind"
+            job.outcome = outcome
+            if node["launch"].row:
+                job.launches.resume_ended(outcome)
+        self.store.restore(node["store"], job.kv.store)
+        self.sessions.restore(node)
+        if node["generation"].row:
+            job.membership.job_spec = JobSpec(*row.job_spec or ())
+            self.generation.restore(node["generation"], job)
+
+    def repair(self, node: RowTree) -> None:
+        self.sessions.drop_orphans(node)
+        self._job.membership.reset_if_deserted()  # if only spares were left, since those have no rows

@@ -1,0 +1,202 @@
+"""Ties each connection to a session and its job: the greeting, a return over a new connection, and the end."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from rdzv.protocol.errors import AuthError, Error, FailureKind, InvalidRequest, LimitError, StateLost
+from rdzv.protocol.messages import FEATURES, OPERATOR, SESSION_LINGER_SECONDS, VERSION
+from rdzv.protocol.operations import fault_in
+from rendezvous.core.base.batch import HangUp
+from rendezvous.core.base.requests import Reply
+from rendezvous.core.base.timers import Timer
+from rendezvous.core.jobs.job import Job
+from rendezvous.core.jobs.registry import JobRegistry
+from rendezvous.core.jobs.session_limits import SessionLimits
+from rendezvous.core.sessions.access import Access, session_id
+from rendezvous.core.sessions.leases import Leases
+from rendezvous.core.sessions.session import Session
+from rendezvous.core.sessions.tombstones import Tombstones
+
+
+class Connection:
+    """What the core knows of a connection that has greeted."""
+
+    __slots__ = ("address", "job", "opens_all", "ponged_at", "session")
+
+    def __init__(self, session: Session, job: Job, address: str, opens_all: bool) -> None:
+        self.session = session
+        self.job = job
+        self.address = address  # the client's own, as it sees it
+        self.opens_all = opens_all  # whether its token is the server's
+        self.ponged_at = session.heard_at  # when a large frame's progress was last acknowledged
+
+
+class SessionManager:
+    def __init__(self, jobs: JobRegistry, access: Access, tombstones: Tombstones) -> None:
+        context = self._context = jobs.context
+        self._limits = context.limits
+        self._jobs = jobs
+        self._access = access
+        self.tombstones = tombstones
+        self.sessions: dict[bytes, Session] = {}
+        self.connections: dict[int, Connection] = {}
+        self.leases = Leases(context, self)
+        self._session_limits = SessionLimits(context.limits, self.sessions, self.connections)
+        self._welcome = 0, Reply("welcome", (VERSION, context.limits.max_frame_bytes, FEATURES))
+        self._ungreeted: dict[int, float] = {}  # new connections, and when they came, oldest first
+        self._greeting_timer = Timer(self._hang_up_on_ungreeted)
+
+    def adopt_restored(self, sessions: Iterable[Session]) -> None:
+        for session in sessions:
+            self.sessions[session.id] = session
+            self.leases.watch_restored(session)
+
+    # A connection begins
+
+    def connected(self, number: int, now: float) -> None:
+        if not self._ungreeted:
+            self._context.timers.set(self._greeting_timer, now + self._limits.greeting_seconds)
+        self._ungreeted[number] = now
+
+    def greet(self, number: int, operation: str, arguments: list[Any]) -> bool:
+        """Returns whether the connection now has a session."""
+        if number not in self._ungreeted:
+            return False
+        if operation != "hello":
+            raise InvalidRequest("the first request must be hello")
+        if arguments and type(arguments[0]) is int and arguments[0] != VERSION:
+            raise InvalidRequest(f"the client speaks protocol version {arguments[0]}, and the server {VERSION}")
+        if fault := fault_in(operation, arguments):
+            raise self._limits.refusal_of(fault, arguments)
+        _, job_name, secret, attempt, resume, ttl, reconnect_grace, address, token, workers_of = arguments
+        its_id = session_id(secret)
+        session = known = self.sessions.get(its_id)
+        opens_all = self._access.check(token, job_name, known is not None)
+
+        if its_id in self.tombstones.kept_until if known is None else attempt <= known.attempt:
+            del self._ungreeted[number]  # a later connection of the same client got here first
+            self._context.batch.hang_ups.append(HangUp(number, None))
+            return False
+        if session is None:
+            if resume:
+                raise StateLost(
+                    f"the server does not know this session of job {job_name!r}: it was restarted, "
+                    f"or was out of reach for over {SESSION_LINGER_SECONDS / 60:g} minutes"
+                )
+            is_operator = address == OPERATOR and not workers_of and self._session_limits.has_room_for_operator
+            job = self._jobs.open(job_name, even_if_full=True) if is_operator else self._open_job(job_name, workers_of)
+            session = Session(job.session_scope, its_id, ttl, reconnect_grace)
+            if is_operator:
+                self._session_limits.operators.add(session)
+        else:
+            job = self._jobs.job_of(session)
+            if (job.name, job.parent_generation) != (job_name, workers_of):
+                raise AuthError("that session belongs to another job")
+            if session.connection is not None:
+                self.hang_up(session)
+
+        session.attempt = attempt
+        self._attach(number, session, job, address, opens_all)
+        self.leases.watch(session)
+        self._context.batch.sends[number] = [self._welcome]
+        if known is not None:
+            job.reconnected(session)
+        return True
+
+    def open_without_greeting(self, number: int, job_name: str, unique_id: bytes) -> Connection:
+        if number not in self._ungreeted:
+            raise InvalidRequest("its greeting came too late")
+        job = self._open_job(job_name, 0)
+        self._attach(number, Session(job.session_scope, unique_id, math.inf, 0), job, "", opens_all=False)
+        return self.connections[number]
+
+    def _open_job(self, name: str, workers_of: int) -> Job:
+        """Raises if there is no room for one more session."""
+        job = self._jobs.by_name.get(name)
+        if len(self.sessions) >= self._session_limits.lowest_limit:
+            try:
+                self._session_limits.check_room(job)
+            except LimitError as error:
+                if asked_for := job and (job.children.get(workers_of) if workers_of else job):
+                    asked_for.newcomer_refused(error)
+                raise
+        if workers_of:
+            return self._jobs.open_child(name, workers_of)
+        return job if job is not None and job.sessions else self._jobs.open(name)
+
+    def _attach(self, number: int, session: Session, job: Job, address: str, opens_all: bool) -> None:
+        del self._ungreeted[number]
+        self.sessions[session.id], job.sessions[session] = session, None
+        session.connection, session.heard_at = number, self._context.now
+        self.connections[number] = Connection(session, job, address, opens_all)
+        session.scope.recorder.session_changed(session)  # for its attempt, so that a restart keeps their order
+
+    def _hang_up_on_ungreeted(self) -> None:
+        now = self._context.now
+        for number, came_at in list(self._ungreeted.items()):
+            if (deadline := came_at + self._limits.greeting_seconds) > now:
+                self._context.timers.set(self._greeting_timer, max(deadline, now + 1))
+                return
+            # No refusal is sent: a real client whose greeting was held up should simply try again.
+            del self._ungreeted[number]
+            self._context.batch.hang_ups.append(HangUp(number, "no greeting came"))
+
+    # A connection ends, and its session stays
+
+    def disconnected(self, number: int) -> None:
+        self._ungreeted.pop(number, None)
+        if connection := self.connections.pop(number, None):
+            session = connection.session
+            session.connection, session.disconnected_at = None, self._context.now
+            connection.job.membership.disconnected(session)
+            for request in session.parked():
+                request.abandon()
+            self.leases.watch(session)
+
+    def refuse(self, number: int, error: Error) -> None:
+        if number in self._ungreeted or number in self.connections:
+            batch = self._context.batch
+            batch.sends.setdefault(number, []).append((0, Reply("refused", error.to_wire())))
+            batch.hang_ups.append(HangUp(number, str(error)))
+            self.disconnected(number)
+
+    def hang_up(self, session: Session) -> None:
+        assert session.connection is not None
+        self._context.batch.hang_ups.append(HangUp(session.connection, None))
+        self.disconnected(session.connection)
+
+    def holds_seat(self, session: Session) -> bool:
+        return session in self._jobs.job_of(session).membership.seats.by_session
+
+    def declare_dead(self, session: Session, reason: str, at: float) -> None:
+        self._jobs.job_of(session).membership.died(session, reason, at)
+
+    # A session ends
+
+    def say_goodbye(self, session: Session, kind: FailureKind | None, reason: str) -> None:
+        assert session.connection is not None
+        self._context.batch.hang_ups.append(HangUp(session.connection, None))
+        del self.connections[session.connection]
+        session.connection = None
+        self.end(session, kind, reason)
+        if session.attempt > 1:
+            self.tombstones.add(session.id)
+
+    def evict(self, session: Session, error: Error) -> None:
+        if session.connection is not None:
+            session.send(Reply("refused", error.to_wire()))
+            self.hang_up(session)
+        self.end(session)
+
+    def end(self, session: Session, kind: FailureKind | None = None, reason: str = "") -> None:
+        job = self._jobs.job_of(session)
+        session.forget_requests()
+        del self.sessions[session.id]
+        self.leases.unwatch(session)
+        self._session_limits.operators.discard(session)
+        job.remove_session(session, kind, reason)
+        session.scope.recorder.session_ended(session)
+        self._jobs.drop_when_idle(job)

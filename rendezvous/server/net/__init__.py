@@ -1,0 +1,1 @@
+"""Listeners, epoll and TLS. Only bytes pass through here."""

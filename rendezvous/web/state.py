@@ -1,0 +1,15 @@
+"""What the server tells its HTTP port of itself."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from rendezvous.core import Core
+
+
+class ServerState(NamedTuple):
+    core: Core | None  # None while the server is not the active one
+    why_not_active: str
+    is_standby: bool
+    connections: int
+    dropped_connections: int
