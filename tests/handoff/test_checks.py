@@ -9,7 +9,7 @@ from rdzv.handoff.checks import device_index
 from rdzv.handoff.library_thread import LibraryThread
 from rdzv.handoff.lifetime import tear_down_at_close
 from tests.support.programs import members
-from tests.support.waiting import PATIENCE, in_background, join_all, on_each
+from tests.support.waiting import PATIENCE, in_background, join_all, on_each, wait_until
 
 
 def test_a_member_takes_the_gpu_of_its_local_rank(server, monkeypatch):
@@ -39,6 +39,18 @@ def test_a_stuck_call_is_left_behind_when_the_group_fails(server):
     never.set()
     thread.close()
     on_each(groups, rdzv.Group.leave)
+
+
+def test_a_stuck_call_times_out_and_no_later_call_runs(server):
+    with rdzv.join("job", size=1) as group:
+        thread, never, ran = LibraryThread(group, "a library"), threading.Event(), []
+        for name, function in (("wait", never.wait), ("end", lambda: ran.append(True))):
+            with pytest.raises(rdzv.Timeout, match=r"after 0\.05 s in a library's wait"):
+                thread.call(name, function, 0.05)
+            never.set()
+        thread.close()
+        wait_until(lambda: "rdzv-a library" not in [each.name for each in threading.enumerate()])
+        assert not ran
 
 
 def test_a_teardown_runs_once_all_are_closing_and_resumes_after_a_timeout(server):

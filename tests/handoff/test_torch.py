@@ -165,6 +165,27 @@ def test_a_hand_off_that_failed_halfway_does_not_spoil_the_next(server, processe
     assert [worker.succeeds() for worker in [processes.python(source) for _ in range(2)]] == ["2\n"] * 2
 
 
+def test_a_start_that_ignores_its_timeout_is_cut_off_and_has_ended_when_the_error_is_raised(server, processes):
+    source = """
+        import datetime, torch.distributed as dist
+        from rdzv.handoff.torch import init_process_group
+
+        def stuck_start(backend, store, **options):
+            try:
+                store.wait(["never"], datetime.timedelta(hours=1))
+            finally:
+                print("the start has ended")
+
+        dist.init_process_group = stuck_start
+        try:
+            init_process_group(group, "gloo", timeout=2)
+        except dist.DistStoreError as error:
+            print(error)
+    """
+    (alone,) = members(processes, 1, source)
+    assert alone.succeeds() == "the start has ended\ntimed out after 2 s in PyTorch's init_process_group\n"
+
+
 def test_nccl_with_no_gpu_says_what_is_missing(server, processes):
     source = "from rdzv.handoff.torch import init_process_group; init_process_group(group, 'NCCL')"
     (alone,) = members(processes, 1, source, env={"CUDA_VISIBLE_DEVICES": ""})
