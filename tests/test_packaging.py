@@ -1,10 +1,12 @@
 """The package works away from its checkout. The dependencies are borrowed from this environment."""
 
+import graphlib
 import shutil
 import sys
 import sysconfig
 import venv
 
+import grimp
 import pytest
 
 from tests.support.processes import ROOT
@@ -52,3 +54,23 @@ def test_it_installs_and_runs(processes, tmp_path, route):
     assert run(prefix / "bin/rdzv", "run", "echo", "hello") == "[0] hello\n"
     daemon = processes.server(command=[prefix / "bin/rdzv-server"])
     assert run(python, "-c", f"if True:{USE}", daemon.endpoint).startswith("['0.")
+
+
+def test_no_import_cycle_passes_through_a_packages_own_file():
+    """The contracts in .importlinter compare siblings, and so would miss one through an `__init__.py`."""
+    graph = grimp.build_graph("rdzv", "rendezvous", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert set(graphlib.TopologicalSorter(imports).static_order()) == graph.modules
+
+
+def test_import_rdzv_loads_only_the_standard_library_and_msgpack(processes):
+    child = processes.python("""
+        import sys
+        before = set(sys.modules)
+        import rdzv
+        assert "asyncio" not in sys.modules
+        rdzv.aio.join
+        loaded = {name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names
+        print(*sorted(name for name in loaded if "cython" not in name))
+    """)
+    assert child.succeeds() == "msgpack rdzv\n"

@@ -99,6 +99,7 @@ class Server:
                 storage = storage_for(settings, f"{socket.gethostname()}, port {self.address.port}")
             except ValueError as problem:
                 raise CannotListen(str(problem)) from None
+            self._http = self._new_http_port() if http else None  # before the clock runs, or it would count as a stall
             facts: dict[str, Any] = {
                 "version": rdzv.__version__,
                 "backlog": min(backlog, largest_backlog()),
@@ -120,8 +121,8 @@ class Server:
         for listeners, factory in factories:
             for listener in listeners:
                 await self._sockets.listen(listener, factory)
-        if http:
-            await self._serve_http(http)
+        if self._http is not None:
+            await self._http.start(http)
         text = f"serving on {self.address}, with a backlog of {backlog} and {descriptors} descriptors"
         log.info("%s", text, extra={"event": "serving"})
 
@@ -145,18 +146,12 @@ class Server:
         files = Tls(self.settings.tls_client_ca, self.settings.tls_cert, self.settings.tls_key)
         return None if files.cert is None else new_context(files, for_server=True)
 
-    async def _serve_http(self, sockets: list[socket.socket]) -> None:
+    def _new_http_port(self) -> HttpPort:
         from rendezvous.web.port import HttpPort  # aiohttp is slow to import
 
-        tls = self._tls_context()
-        if tls is not None and tls.verify_mode == ssl.CERT_REQUIRED:
-            tls.verify_mode = ssl.CERT_OPTIONAL  # a kubelet has none, so it is demanded route by route
         settings = self.settings
         is_local_only = settings.token is None and not settings.insecure
-        self._http = HttpPort(
-            self._state, self.access, settings.greeting_seconds, settings.tls_client_ca is not None, is_local_only
-        )
-        await self._http.start(sockets, tls)
+        return HttpPort(self._state, self.access, self._tls_context(), settings.greeting_seconds, is_local_only)
 
     def _state(self) -> ServerState:
         role = self.role

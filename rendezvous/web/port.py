@@ -48,13 +48,16 @@ class HttpPort:
         self,
         state: Callable[[], ServerState],
         access: Access,
+        tls: ssl.SSLContext | None,
         timeout: float,
-        needs_certificate: bool,
         is_local_only: bool,
     ) -> None:
         self._state = state
         self._timeout = timeout
-        self._needs_certificate = needs_certificate
+        self._tls = tls
+        self._needs_certificate = tls is not None and tls.verify_mode == ssl.CERT_REQUIRED
+        if tls is not None and self._needs_certificate:
+            tls.verify_mode = ssl.CERT_OPTIONAL  # a kubelet has none, so it is demanded route by route
         self._is_local_only = is_local_only
         self._listeners: list[asyncio.Server] = []
         application = web.Application(middlewares=[self._guard], client_max_size=1024)
@@ -66,12 +69,14 @@ class HttpPort:
         Api(state, access).add_routes(application.router)
         self._runner = web.AppRunner(application, access_log=None, logger=_silent_log, shutdown_timeout=1)
 
-    async def start(self, sockets: list[socket.socket], tls: ssl.SSLContext | None) -> None:
+    async def start(self, sockets: list[socket.socket]) -> None:
         await self._runner.setup()
-        loop, handshake_timeout = asyncio.get_running_loop(), None if tls is None else self._timeout
+        loop, handshake_timeout = asyncio.get_running_loop(), None if self._tls is None else self._timeout
         for each in sockets:
             self._listeners.append(
-                await loop.create_server(self._connection, sock=each, ssl=tls, ssl_handshake_timeout=handshake_timeout)
+                await loop.create_server(
+                    self._connection, sock=each, ssl=self._tls, ssl_handshake_timeout=handshake_timeout
+                )
             )
 
     async def stop(self) -> None:
