@@ -52,13 +52,14 @@ def test_a_node_is_killed(node, processes, lost):
 def test_a_node_is_frozen_and_comes_back_as_a_newcomer(node, processes):
     agents = [node(0, "1:2", "--ttl", 4), node(1, "1:2")]
     running(agents, 1)
-    stale = agents[0].tree()[1:]
+    _, supervisor, *stale = agents[0].tree()
     agents[0].signal_tree(signal.SIGSTOP)
     running(agents[1:], 2)
     assert cause(agents[1], 1) == "rank 0 ('agent0' on node0) died: nothing heard from it for 4 s"
     agents[0].signal_tree(signal.SIGCONT)
     running(agents[::-1], 3)
     assert (cause(agents[0], 1), all(map(is_gone, stale))) == (cause(agents[1], 1), True)
+    assert (len(stale), agents[0].tree()[1]) == (1, supervisor)
     assert finish(processes, agents)
 
 

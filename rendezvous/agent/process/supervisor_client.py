@@ -102,19 +102,21 @@ class SupervisorClient:
     async def _read(
         self, process: asyncio.subprocess.Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        with suppress(ConnectionError):
-            async for line in reader:
-                if (message := json.loads(line)) == ["stopped"]:
-                    self._idle.set()
-                else:
-                    self._on_message(message)
-        writer.close()
-        code = await process.wait()
-        if not self._idle.is_set():
-            await _kill_orphans()
-            supervisor.remove_files(self._files)
-            self._on_message(["died", process.pid, code])
-            self._idle.set()
+        try:
+            with suppress(ConnectionError):
+                async for line in reader:
+                    if (message := json.loads(line)) == ["stopped"]:
+                        self._idle.set()
+                    else:
+                        self._on_message(message)
+        finally:  # Even after an error in `on_message`, nobody may be left waiting for `stopped`.
+            writer.close()
+            code = await process.wait()
+            if not self._idle.is_set():
+                await _kill_orphans()
+                supervisor.remove_files(self._files)
+                self._idle.set()
+                self._on_message(["died", process.pid, code])
 
 
 async def _kill_orphans() -> None:
