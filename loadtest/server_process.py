@@ -68,14 +68,21 @@ def stock_server() -> Iterator[ServerProcess]:
 
 
 @contextmanager
-def server_process(arguments: Sequence[str] = (), token: str | None = None) -> Iterator[ServerProcess]:
-    """A server on loopback with default settings, which takes only `RDZV_TOKEN` from the environment."""
+def server_process(
+    arguments: Sequence[str] = (), token: str | None = None, tree: Path | None = None
+) -> Iterator[ServerProcess]:
+    """A server on loopback with default settings, which takes only `RDZV_TOKEN` from the environment.
+
+    It runs the code of the checkout at `tree`, if that is given.
+    """
     command = [sys.executable, "-m", "rendezvous.cli.server", "--port", "0", *arguments]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RDZV_SERVER_")}
     if token is not None:
         environment["RDZV_TOKEN"] = token
+    if tree is not None:
+        environment["PYTHONPATH"] = str(tree / "client")
     with subprocess.Popen(
-        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+        command, cwd=tree, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
     ) as process:
         assert process.stdout is not None
         try:
