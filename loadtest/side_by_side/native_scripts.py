@@ -12,7 +12,7 @@ from loadtest.side_by_side.driver import Script, Step
 from loadtest.side_by_side.stock_scripts import SLOTS
 from rdzv.protocol.framing import decode_reply, encode_request, reply_frame, request_frame
 from rdzv.protocol.messages import FEATURES, VERSION, Hello, JobSpec, MemberSpec, RankAssignment
-from rendezvous.core import Limits
+from rendezvous.core.base.limits import Limits
 
 TOKEN = os.urandom(16).hex()
 TTL_SECONDS = 15.0

@@ -16,7 +16,7 @@ from rdzv.agents.join_options import read_token
 from rendezvous.cli.common import EXISTING_FILE, HELP_OPTIONS, usage_errors
 from rendezvous.cli.config_file import read_config
 from rendezvous.cli.logs import LOG_FORMATS, log_to_stderr
-from rendezvous.core import BrokenInvariant
+from rendezvous.core.invariants import BrokenInvariant
 from rendezvous.journal import BadState
 from rendezvous.server.driver import log
 from rendezvous.server.garbage import collect_when_quiet, defer_garbage_collection

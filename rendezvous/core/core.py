@@ -97,7 +97,8 @@ class Core:
     def take_batch(self) -> Batch:
         if self._fault is not None:
             raise self._fault
-        batch, batch.changes = self.batch, self._changes.take()
+        batch, self._dispatcher.last_checked = self.batch, None
+        batch.changes = self._changes.take()
         self.batch = self._context.batch = Batch()
         return batch
 

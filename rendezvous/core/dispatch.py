@@ -23,13 +23,14 @@ class Dispatcher:
         self._handlers: dict[str, Callable[..., None]] = {
             name: getattr(handlers, name) for name in OPERATIONS.keys() - _SESSION_OPERATIONS
         }
+        self.last_checked: object = None  # the members in a barrier all send one message, which is checked once
 
     def receive(self, number: int, message: Any) -> bool:
         """A broken message costs its sender the connection. A bad request only gets an error."""
         connection = self._sessions.connections.get(number)
         try:
             match message:
-                case [request_id, lane, operation, arguments] if (
+                case [request_id, lane, operation, arguments] if message is self.last_checked or (
                     type(request_id) is type(lane) is int
                     and request_id >= 0
                     and 0 <= lane < LANES
@@ -53,8 +54,9 @@ class Dispatcher:
             return False
         try:
             if request := session.begin(request_id, lane):
-                if fault := fault_in(operation, arguments):
+                if message is not self.last_checked and (fault := fault_in(operation, arguments)):
                     raise self._context.limits.refusal_of(fault, arguments)
+                self.last_checked = message
                 if job.viewers:
                     job.viewers.discard(session)
                 self._handlers[operation](request, job, *arguments)

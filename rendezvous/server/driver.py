@@ -12,8 +12,9 @@ from contextlib import suppress
 from functools import partial
 from itertools import count
 
-from rendezvous.core import Batch, Core
+from rendezvous.core.base.batch import Batch
 from rendezvous.core.base.requests import PONG
+from rendezvous.core.core import Core
 from rendezvous.journal import Journal
 from rendezvous.server.clock import AwakeClock
 from rendezvous.server.drop_log import DropLog

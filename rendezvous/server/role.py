@@ -11,8 +11,9 @@ from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from typing import Any, NoReturn
 
-from rendezvous.core import BrokenInvariant, Core
 from rendezvous.core.base.wording import counted
+from rendezvous.core.core import Core
+from rendezvous.core.invariants import BrokenInvariant
 from rendezvous.journal import Journal, Storage, StorageLost
 from rendezvous.server.driver import Driver, log
 from rendezvous.server.drop_log import DropLog

@@ -17,7 +17,8 @@ from rdzv.protocol.endpoints import Endpoint, is_loopback
 from rdzv.protocol.errors import AuthError
 from rdzv.protocol.framing import reply_frame
 from rdzv.tls import Tls, new_context
-from rendezvous.core import Access, Core
+from rendezvous.core.core import Core
+from rendezvous.core.sessions.access import Access
 from rendezvous.server.connections.inactive import InactiveConnection
 from rendezvous.server.connections.native import NativeConnection
 from rendezvous.server.connections.tcpstore import TcpStorePortConnection

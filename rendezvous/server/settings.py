@@ -12,8 +12,7 @@ from pydantic import BaseModel, ByteSize, ConfigDict, Field, SecretStr, field_va
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.framing import GREETING_FRAME_BYTES
 from rdzv.protocol.messages import DEFAULT_PORT, TOKEN_LENGTH_MAX
-from rendezvous.core import Limits
-from rendezvous.core.base.limits import GIB
+from rendezvous.core.base.limits import GIB, Limits
 from rendezvous.core.sessions.access import is_job_token
 
 _DEFAULTS = Limits()

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from rdzv.protocol.framing import decode_short_read
-from rendezvous.core import Core
+from rendezvous.core.core import Core
 from rendezvous.server.peer import REPLY_BYTES_A_TURN, Peer
 
 

@@ -9,8 +9,9 @@ from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from rdzv.protocol.messages import PAGE_LENGTH_MAX
-from rendezvous.core import Access, Core
+from rendezvous.core.core import Core
 from rendezvous.core.jobs.job import Job
+from rendezvous.core.sessions.access import Access
 from rendezvous.core.views import status
 from rendezvous.web.common import Refusal, check_opens_all, token_of
 from rendezvous.web.state import ServerState

@@ -5,7 +5,7 @@ from __future__ import annotations
 from aiohttp import web
 
 from rdzv.protocol.errors import AuthError
-from rendezvous.core import Access
+from rendezvous.core.sessions.access import Access
 
 
 class Refusal(Exception):

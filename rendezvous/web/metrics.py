@@ -12,8 +12,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from rdzv.protocol.errors import FailureKind
-from rendezvous.core import Access, Core
+from rendezvous.core.core import Core
 from rendezvous.core.jobs.job import JOB_STATES
+from rendezvous.core.sessions.access import Access
 from rendezvous.core.sync.round import EXIT, Round
 from rendezvous.core.views import status
 from rendezvous.web.common import check_opens_all

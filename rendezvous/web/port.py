@@ -13,7 +13,7 @@ from importlib.resources import files
 from aiohttp import web
 
 from rdzv.protocol.errors import AuthError
-from rendezvous.core import Access
+from rendezvous.core.sessions.access import Access
 from rendezvous.web.api import Api
 from rendezvous.web.common import Refusal, token_of
 from rendezvous.web.metrics import Metrics

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from rendezvous.core import Core
+from rendezvous.core.core import Core
 
 
 class ServerState(NamedTuple):

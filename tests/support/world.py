@@ -8,7 +8,10 @@ import msgpack
 from rdzv.protocol.errors import error_from_wire
 from rdzv.protocol.framing import decode_reply
 from rdzv.protocol.messages import RankAssignment
-from rendezvous.core import Access, Core, Limits, RowTree
+from rendezvous.core.base.limits import Limits
+from rendezvous.core.core import Core
+from rendezvous.core.persistence.tree import RowTree
+from rendezvous.core.sessions.access import Access
 from rendezvous.server.egress.encoding import frame_parts
 
 MANY_SESSIONS = 200  # with more, the invariants are checked only every so many steps, or a test would take minutes

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdzv.protocol.tcpstore import Command, CommandReader
-from rendezvous.core import Limits
+from rendezvous.core.base.limits import Limits
 from tests.support import tcpstore as wire
 from tests.support.tcpstore import RawClient, request, stock_client
 from tests.support.waiting import in_background, on_each

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -27,23 +28,29 @@ _TTL_SECONDS_MIN = 0.1
 
 
 class Rule(NamedTuple):
+    """None passes the bounds and the condition, if it is one of the types."""
+
     types: tuple[type, ...]
     expected: str
-    condition: Callable[[Any], object] | None = None  # what must hold of a value of such a type, unless it is None
+    condition: Callable[[Any], object] | None = None
+    bounds: tuple[float, float] | None = None  # the least and the most, for a number
 
     def or_none(self) -> Rule:
         return self._replace(types=(*self.types, NoneType))
 
-    def accepts(self, value: object) -> bool:
-        return type(value) in self.types and (value is None or self.condition is None or bool(self.condition(value)))
+    def accepts(self, value: Any) -> bool:
+        if value is None or type(value) not in self.types:
+            return type(value) in self.types
+        is_within = self.bounds is None or self.bounds[0] <= value <= self.bounds[1]
+        return is_within and (self.condition is None or bool(self.condition(value)))
 
 
 def _integer(least: int, most: int = _COUNT_MAX) -> Rule:
-    return Rule((int,), f"an integer from {least} to {most}", lambda number: least <= number <= most)
+    return Rule((int,), f"an integer from {least} to {most}", bounds=(least, most))
 
 
 def _seconds(least: float) -> Rule:
-    return Rule((float, int), f"at least {least:g} seconds", lambda seconds: seconds >= least)
+    return Rule((float, int), f"at least {least:g} seconds", bounds=(float(least), math.inf))
 
 
 def _text(length_max: int) -> Rule:
@@ -61,11 +68,18 @@ def _one_of(*choices: str) -> Rule:
     return Rule((str,), f"one of {', '.join(choices)}", choices.__contains__)
 
 
-_NAME = Rule(
-    (str,),
-    f"a string of 1 to {_NAME_LENGTH_MAX} printable characters",
-    lambda name: 0 < len(name) <= _NAME_LENGTH_MAX and name.isprintable(),
-)
+def _is_name(text: str) -> bool:
+    return 0 < len(text) <= _NAME_LENGTH_MAX and text.isprintable()
+
+
+def _is_topology(levels: list[Any]) -> bool:
+    for level in levels:
+        if type(level) is not str or not _is_name(level):
+            return False
+    return len(levels) <= _TOPOLOGY_DEPTH_MAX
+
+
+_NAME = Rule((str,), f"a string of 1 to {_NAME_LENGTH_MAX} printable characters", _is_name)
 _KEY = Rule((str,), "a string")
 _VALUE = Rule((bytes,), "bytes")
 _FLAG = Rule((bool,), "True or False")
@@ -107,11 +121,7 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         "rank": _integer(0).or_none(),
         "slots": _integer(1),
         "role": _NAME,
-        "topology": Rule(
-            (list,),
-            f"at most {_TOPOLOGY_DEPTH_MAX} names, each {_NAME.expected}",
-            lambda levels: len(levels) <= _TOPOLOGY_DEPTH_MAX and all(map(_NAME.accepts, levels)),
-        ),
+        "topology": Rule((list,), f"at most {_TOPOLOGY_DEPTH_MAX} names, each {_NAME.expected}", _is_topology),
         "reason": _REASON.or_none(),
     },
     "history": {},
@@ -184,6 +194,31 @@ OPERATIONS["join_launch"] = OPERATIONS["join"] | {
 }
 
 
+class _Signature:
+    """An operation's rules, grouped by kind. That halves the cost of checking a join, which every host sends."""
+
+    def __init__(self, rules: Collection[Rule]) -> None:
+        self._length = len(rules)
+        self._numbers = [(index, rule.types, *rule.bounds) for index, rule in enumerate(rules) if rule.bounds]
+        self._others = [(index, rule.types, rule.condition) for index, rule in enumerate(rules) if not rule.bounds]
+
+    def accepts(self, arguments: Sequence[Any]) -> bool:
+        if len(arguments) != self._length:
+            return False
+        for index, types, least, most in self._numbers:
+            if type(value := arguments[index]) not in types or (value is not None and not least <= value <= most):
+                return False
+        for index, types, condition in self._others:
+            if type(value := arguments[index]) not in types or (
+                condition and value is not None and not condition(value)
+            ):
+                return False
+        return True
+
+
+_SIGNATURES = {operation: _Signature(rules.values()) for operation, rules in OPERATIONS.items()}
+
+
 def check_arguments(operation: str, arguments: Sequence[Any]) -> None:
     if fault := fault_in(operation, arguments):
         raise fault
@@ -191,18 +226,18 @@ def check_arguments(operation: str, arguments: Sequence[Any]) -> None:
 
 def fault_in(operation: str, arguments: Sequence[Any]) -> TypeError | ValueError | None:
     """Which argument is wrong, if any, and what it should be."""
-    rules = OPERATIONS.get(operation)
-    if rules is None:
+    if operation not in _SIGNATURES:
         return ValueError(f"there is no operation {reprlib.repr(operation)}")
+    if _SIGNATURES[operation].accepts(arguments):
+        return None
+    rules = OPERATIONS[operation]
     if len(arguments) != len(rules):
         return TypeError(f"{operation} takes {len(rules)} arguments ({', '.join(rules)}), not {len(arguments)}")
-    for (name, rule), value in zip(rules.items(), arguments):  # noqa: B905 (`strict` triples the cost of making it)
-        if type(value) not in rule.types:
-            return TypeError(f"{name} must be {rule.expected}, not {type(value).__name__}")
-        if value is not None and (condition := rule.condition) and not condition(value):
-            shown = "a longer one" if name == "token" else reprlib.repr(value)
-            return ValueError(f"{name} must be {rule.expected}, not {shown}")
-    return None
+    name, value = next(pair for pair in zip(rules, arguments, strict=True) if not rules[pair[0]].accepts(pair[1]))
+    if type(value) not in rules[name].types:
+        return TypeError(f"{name} must be {rules[name].expected}, not {type(value).__name__}")
+    shown = "a longer one" if name == "token" else reprlib.repr(value)
+    return ValueError(f"{name} must be {rules[name].expected}, not {shown}")
 
 
 def check_join(job_spec: JobSpec, spec: MemberSpec) -> None:

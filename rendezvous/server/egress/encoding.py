@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from weakref import WeakKeyDictionary
 
 from rdzv.protocol.framing import COPY_BYTES_MAX, encode_reply, reply_head
@@ -13,6 +12,8 @@ _SMALL_FRAMES_MAX = 4
 
 # Its receivers may ask at different times, so a large reply stays encoded for as long as the core keeps it.
 _large: WeakKeyDictionary[Reply, tuple[bytes, bytes]] = WeakKeyDictionary()
+# A fan-out repeats one answer and one event, and members that keep in step use the same id. The last of each is kept.
+_last_small: list[tuple[Reply | None, int, bytes, bytes]] = [(None, 0, b"", b"")] * 2
 
 
 def frame_parts(request_id: int, reply: Reply) -> tuple[bytes, bytes]:
@@ -29,13 +30,15 @@ def small_frames(replies: Replies) -> bytes | None:
         return None
     frames = b""
     for request_id, reply in replies:
-        if reply.size > COPY_BYTES_MAX or (frame := _small_frame(request_id, reply)) is None:
-            return None
+        last_reply, last_id, encoded, frame = _last_small[not request_id]
+        if reply is not last_reply:
+            if reply.size > COPY_BYTES_MAX:
+                return None
+            encoded, rest = encode_reply(reply.kind, reply.payload)
+            if rest:
+                return None
+        if reply is not last_reply or request_id != last_id:
+            frame = reply_head(request_id, len(encoded)) + encoded
+            _last_small[not request_id] = reply, request_id, encoded, frame
         frames += frame
     return frames
-
-
-@lru_cache(maxsize=16)  # members that keep in step use the same ids, so a fan-out repeats a few frames
-def _small_frame(request_id: int, reply: Reply) -> bytes | None:
-    start, rest = encode_reply(reply.kind, reply.payload)
-    return None if rest else reply_head(request_id, len(start)) + start

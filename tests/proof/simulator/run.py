@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import rdzv.aio
-from rendezvous.core import Core
+from rendezvous.core.core import Core
 from rendezvous.server.connections.inactive import InactiveConnection
 from rendezvous.server.connections.native import NativeConnection
 from rendezvous.server.drop_log import DropLog

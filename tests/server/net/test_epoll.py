@@ -15,7 +15,7 @@ import pytest
 
 import rdzv
 import rendezvous
-from rendezvous.core import Core
+from rendezvous.core.core import Core
 from rendezvous.server import garbage
 from rendezvous.server.net.epoll import EpollSockets
 from tests.support.waiting import join_all, on_each, until
