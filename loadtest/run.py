@@ -13,7 +13,7 @@ from loadtest.report import PerHost, Report
 from loadtest.server_process import ServerProcess, server_process
 from rdzv.protocol.errors import LimitError
 from rendezvous.core.base.limits import RESERVED_DESCRIPTORS
-from rendezvous.server.garbage import defer_garbage_collection
+from rendezvous.server.daemon import defer_garbage_collection
 from rendezvous.server.system import new_event_loop, raise_descriptor_limit
 
 T = TypeVar("T")

@@ -151,7 +151,7 @@ class LocalWorkers:
             case ["killing", pids]:
                 self.console.say(f"killing what is still running, and waiting for it: pid {', '.join(map(str, pids))}")
             case ["died", pid, code]:
-                self.on_exit(Failure("died", f"the workers' keeper (pid {pid}) ended with code {code}"))
+                self.on_exit(Failure("died", f"the workers' supervisor (pid {pid}) ended with code {code}"))
 
     def _fail(self, reason: str) -> None:
         self.on_exit(Failure("raised", reason))

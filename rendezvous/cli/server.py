@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
-import signal
 from pathlib import Path
 from typing import Any, get_args
 
@@ -18,12 +16,10 @@ from rendezvous.cli.config_file import read_config
 from rendezvous.cli.logs import LOG_FORMATS, log_to_stderr
 from rendezvous.core.invariants import BrokenInvariant
 from rendezvous.journal import BadState
-from rendezvous.server.driver import log
-from rendezvous.server.garbage import collect_when_quiet, defer_garbage_collection
+from rendezvous.server.daemon import run_daemon
 from rendezvous.server.net.listeners import CannotListen
 from rendezvous.server.server import Server
 from rendezvous.server.settings import Settings, flag_of
-from rendezvous.server.system import new_event_loop
 
 _PREFIX = "RDZV_SERVER_"
 _ETCD_PASSWORD = f"{_PREFIX}ETCD_PASSWORD"
@@ -65,14 +61,10 @@ def main(config: Path | None, **flags: str | bool | None) -> None:
         raise click.UsageError(f"{source}: {log_format!r} is not {' or '.join(LOG_FORMATS)}")
     settings = _settings_from(given)
     log_to_stderr(log_format)
-    defer_garbage_collection()
-    loop = new_event_loop()
     try:
-        loop.run_until_complete(_serve_until_signal(Server(settings)))
+        run_daemon(Server(settings), _print_addresses)
     except (CannotListen, BadState, BrokenInvariant) as error:
         raise click.ClickException(str(error)) from None
-    finally:
-        loop.close()
 
 
 def _given_options(flags: dict[str, str | bool | None], config: Path | None) -> dict[str, tuple[Any, str]]:
@@ -108,24 +100,12 @@ def _settings_from(given: dict[str, tuple[Any, str]]) -> Settings:
         raise click.UsageError(source + text) from None
 
 
-async def _serve_until_signal(server: Server) -> None:
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    loop.set_exception_handler(server.handle_loop_error)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, stop.set)
-    async with server:
-        click.echo(f"listening on {server.address}")
-        if server.tcpstore_address is not None:
-            click.echo(f"TCPStore protocol on {server.tcpstore_address}")
-        if server.http_address is not None:
-            click.echo(f"status page on {'https' if server.settings.tls_cert else 'http'}://{server.http_address}/")
-        server.role.failure.add_done_callback(lambda _: stop.set())
-        collecting = asyncio.create_task(collect_when_quiet())
-        await stop.wait()
-        collecting.cancel()
-        log.info("stopping", extra={"event": "stopping"})
-    if server.role.failure.done():
-        raise server.role.failure.result()
+def _print_addresses(server: Server) -> None:
+    click.echo(f"listening on {server.address}")
+    if server.tcpstore_address is not None:
+        click.echo(f"TCPStore protocol on {server.tcpstore_address}")
+    if server.http_address is not None:
+        click.echo(f"status page on {'https' if server.settings.tls_cert else 'http'}://{server.http_address}/")
 
 
 if __name__ == "__main__":

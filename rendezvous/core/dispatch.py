@@ -7,7 +7,7 @@ from typing import Any
 
 from rdzv.protocol.errors import Error, InvalidRequest
 from rdzv.protocol.messages import LANES
-from rdzv.protocol.operations import OPERATIONS, fault_in
+from rdzv.protocol.operations import OPERATIONS, SIGNATURES
 from rendezvous.core.base.context import Context
 from rendezvous.core.base.requests import PONG, Reply
 from rendezvous.core.handlers import Handlers
@@ -27,10 +27,10 @@ class Dispatcher:
 
     def receive(self, number: int, message: Any) -> bool:
         """A broken message costs its sender the connection. A bad request only gets an error."""
-        connection = self._sessions.connections.get(number)
+        connection, is_checked = self._sessions.connections.get(number), message is self.last_checked
         try:
             match message:
-                case [request_id, lane, operation, arguments] if message is self.last_checked or (
+                case [request_id, lane, operation, arguments] if is_checked or (
                     type(request_id) is type(lane) is int
                     and request_id >= 0
                     and 0 <= lane < LANES
@@ -54,9 +54,10 @@ class Dispatcher:
             return False
         try:
             if request := session.begin(request_id, lane):
-                if message is not self.last_checked and (fault := fault_in(operation, arguments)):
-                    raise self._context.limits.refusal_of(fault, arguments)
-                self.last_checked = message
+                if not is_checked:
+                    if operation not in SIGNATURES or not SIGNATURES[operation].accepts(arguments):
+                        raise self._context.limits.refusal_of(operation, arguments)
+                    self.last_checked = message
                 if job.viewers:
                     job.viewers.discard(session)
                 self._handlers[operation](request, job, *arguments)
@@ -68,8 +69,8 @@ class Dispatcher:
         self, connection: Connection, request_id: int, lane: int, operation: str, arguments: list[Any]
     ) -> None:
         session = connection.session
-        if fault := fault_in(operation, arguments):
-            raise self._context.limits.refusal_of(fault, arguments)
+        if not SIGNATURES[operation].accepts(arguments):
+            raise self._context.limits.refusal_of(operation, arguments)
         if operation == "ping":
             session.send(PONG)
             connection.job.membership.heard_from(session)

@@ -8,7 +8,7 @@ from typing import Any
 
 from rdzv.protocol.errors import AuthError, Error, FailureKind, InvalidRequest, LimitError, StateLost
 from rdzv.protocol.messages import FEATURES, OPERATOR, SESSION_LINGER_SECONDS, VERSION
-from rdzv.protocol.operations import fault_in
+from rdzv.protocol.operations import SIGNATURES
 from rendezvous.core.base.batch import HangUp
 from rendezvous.core.base.requests import Reply
 from rendezvous.core.base.timers import Timer
@@ -67,10 +67,10 @@ class SessionManager:
             return False
         if operation != "hello":
             raise InvalidRequest("the first request must be hello")
-        if arguments and type(arguments[0]) is int and arguments[0] != VERSION:
+        if arguments and arguments[0] != VERSION and type(arguments[0]) is int:
             raise InvalidRequest(f"the client speaks protocol version {arguments[0]}, and the server {VERSION}")
-        if fault := fault_in(operation, arguments):
-            raise self._limits.refusal_of(fault, arguments)
+        if not SIGNATURES[operation].accepts(arguments):
+            raise self._limits.refusal_of(operation, arguments)
         _, job_name, secret, attempt, resume, ttl, reconnect_grace, address, token, workers_of = arguments
         its_id = session_id(secret)
         session = known = self.sessions.get(its_id)
@@ -132,7 +132,7 @@ class SessionManager:
         self.sessions[session.id], job.sessions[session] = session, None
         session.connection, session.heard_at = number, self._context.now
         self.connections[number] = Connection(session, job, address, opens_all)
-        session.scope.recorder.session_changed(session)  # for its attempt, so that a restart keeps their order
+        session.scope.recorder.sessions_changed(session)  # for its attempt, so that a restart keeps their order
 
     def _hang_up_on_ungreeted(self) -> None:
         now = self._context.now

@@ -50,9 +50,7 @@ class Driver:
         self.max_frame_bytes = core.limits.max_frame_bytes
         self.max_items = max(core.limits.max_request_keys, core.limits.max_job_members + 1)
         self.tcpstore_bounds = core.limits.tcpstore_bounds
-        self.is_congested = (
-            False  # while the journal is behind, a peer's last requests must be stored before more are read
-        )
+        self.is_congested = False  # the journal is behind, so a peer's requests must be stored before more are read
         self._journal = journal
         self._on_fault = on_fault
         self._loop = asyncio.get_running_loop()

@@ -4,20 +4,16 @@ import pytest
 
 import rdzv
 import rendezvous
-from rdzv.protocol.operations import fault_in
-
-
-def fault_on_an_older_server(operation, arguments):
-    if operation in ("join_launch", "too_large") or (operation == "abort" and len(arguments[3]) > 4000):
-        return ValueError(f"no {operation!r}")
-    return fault_in(operation, arguments)
+from rdzv.protocol.operations import OPERATIONS, SIGNATURES, Signature
 
 
 @pytest.fixture
 def server(monkeypatch):
     """The first servers listed no features, knew no newer operation, and took a detail of 4000 characters."""
-
-    monkeypatch.setattr("rendezvous.core.dispatch.fault_in", fault_on_an_older_server)
+    known = {name: each for name, each in SIGNATURES.items() if name not in ("join_launch", "too_large")}
+    abort = OPERATIONS["abort"] | {"detail": OPERATIONS["abort"]["detail"]._replace(bounds=(0, 4000))}
+    monkeypatch.setattr("rendezvous.core.dispatch.SIGNATURES", known | {"abort": Signature(abort.values())})
+    monkeypatch.setattr("rendezvous.core.base.limits.fault_in", lambda name, _: ValueError(f"no {name!r}"))
     monkeypatch.setattr("rendezvous.core.session_manager.FEATURES", ())
     with rendezvous.serve(max_frame_bytes=50_000) as running:
         monkeypatch.setenv("RDZV_ENDPOINT", running.endpoint)

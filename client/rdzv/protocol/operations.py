@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import reprlib
+import sys
 from collections.abc import Callable, Collection, Sequence
 from types import NoneType
 from typing import Any, NamedTuple
@@ -33,7 +34,7 @@ class Rule(NamedTuple):
     types: tuple[type, ...]
     expected: str
     condition: Callable[[Any], object] | None = None
-    bounds: tuple[float, float] | None = None  # the least and the most, for a number
+    bounds: tuple[float, float] = 0, sys.maxsize  # of a number's value, or of anything else's length
 
     def or_none(self) -> Rule:
         return self._replace(types=(*self.types, NoneType))
@@ -41,8 +42,9 @@ class Rule(NamedTuple):
     def accepts(self, value: Any) -> bool:
         if value is None or type(value) not in self.types:
             return type(value) in self.types
-        is_within = self.bounds is None or self.bounds[0] <= value <= self.bounds[1]
-        return is_within and (self.condition is None or bool(self.condition(value)))
+        least, most = self.bounds
+        amount = value if isinstance(value, int | float) else len(value)
+        return least <= amount <= most and (self.condition is None or bool(self.condition(value)))
 
 
 def _integer(least: int, most: int = _COUNT_MAX) -> Rule:
@@ -54,7 +56,7 @@ def _seconds(least: float) -> Rule:
 
 
 def _text(length_max: int) -> Rule:
-    return Rule((str,), f"a string of at most {length_max} characters", lambda text: len(text) <= length_max)
+    return Rule((str,), f"a string of at most {length_max} characters", bounds=(0, length_max))
 
 
 def _list_of(item_type: type) -> Rule:
@@ -68,21 +70,19 @@ def _one_of(*choices: str) -> Rule:
     return Rule((str,), f"one of {', '.join(choices)}", choices.__contains__)
 
 
-def _is_name(text: str) -> bool:
-    return 0 < len(text) <= _NAME_LENGTH_MAX and text.isprintable()
-
-
-def _is_topology(levels: list[Any]) -> bool:
+def _are_names(levels: list[Any]) -> bool:
     for level in levels:
-        if type(level) is not str or not _is_name(level):
+        if type(level) is not str or not (0 < len(level) <= _NAME_LENGTH_MAX and level.isprintable()):
             return False
-    return len(levels) <= _TOPOLOGY_DEPTH_MAX
+    return True
 
 
-_NAME = Rule((str,), f"a string of 1 to {_NAME_LENGTH_MAX} printable characters", _is_name)
+_NAME = Rule(
+    (str,), f"a string of 1 to {_NAME_LENGTH_MAX} printable characters", str.isprintable, (1, _NAME_LENGTH_MAX)
+)
 _KEY = Rule((str,), "a string")
 _VALUE = Rule((bytes,), "bytes")
-_FLAG = Rule((bool,), "True or False")
+_FLAG = Rule((bool,), "True or False", bounds=(False, True))
 _GENERATION = _integer(0, INT64_MAX)
 _REASON = _text(REASON_LENGTH_MAX)
 _FAILURE_KIND = _one_of("died", "raised", "aborted", "left", "resize")
@@ -93,7 +93,7 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
     "hello": {
         "version": _integer(1),
         "job": _NAME,
-        "session": Rule((bytes,), "16 random bytes", lambda secret: len(secret) == 16),
+        "session": Rule((bytes,), "16 random bytes", bounds=(16, 16)),
         "attempt": _integer(1, INT64_MAX),
         "resume": _FLAG,
         "ttl": _seconds(_TTL_SECONDS_MIN),
@@ -121,7 +121,9 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         "rank": _integer(0).or_none(),
         "slots": _integer(1),
         "role": _NAME,
-        "topology": Rule((list,), f"at most {_TOPOLOGY_DEPTH_MAX} names, each {_NAME.expected}", _is_topology),
+        "topology": Rule(
+            (list,), f"at most {_TOPOLOGY_DEPTH_MAX} names, each {_NAME.expected}", _are_names, (0, _TOPOLOGY_DEPTH_MAX)
+        ),
         "reason": _REASON.or_none(),
     },
     "history": {},
@@ -183,7 +185,7 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         "generation": _GENERATION,
         "rank": _integer(0),
         "turn": _integer(0, INT64_MAX),
-        "line": Rule((bytes,), f"at most {LINE_BYTES_MAX} bytes", lambda line: len(line) <= LINE_BYTES_MAX),
+        "line": Rule((bytes,), f"at most {LINE_BYTES_MAX} bytes", bounds=(0, LINE_BYTES_MAX)),
     },
 }
 OPERATIONS["join_launch"] = OPERATIONS["join"] | {
@@ -194,13 +196,14 @@ OPERATIONS["join_launch"] = OPERATIONS["join"] | {
 }
 
 
-class _Signature:
-    """An operation's rules, grouped by kind. That halves the cost of checking a join, which every host sends."""
+class Signature:
+    """An operation's rules, with the numbers apart. That halves the cost of checking a join, which every host sends."""
 
     def __init__(self, rules: Collection[Rule]) -> None:
         self._length = len(rules)
-        self._numbers = [(index, rule.types, *rule.bounds) for index, rule in enumerate(rules) if rule.bounds]
-        self._others = [(index, rule.types, rule.condition) for index, rule in enumerate(rules) if not rule.bounds]
+        checks = [(index, rule.types, *rule.bounds, rule.condition) for index, rule in enumerate(rules)]
+        self._numbers = [check[:-1] for check in checks if issubclass(check[1][0], int | float)]
+        self._others = [check for check in checks if not issubclass(check[1][0], int | float)]
 
     def accepts(self, arguments: Sequence[Any]) -> bool:
         if len(arguments) != self._length:
@@ -208,32 +211,30 @@ class _Signature:
         for index, types, least, most in self._numbers:
             if type(value := arguments[index]) not in types or (value is not None and not least <= value <= most):
                 return False
-        for index, types, condition in self._others:
-            if type(value := arguments[index]) not in types or (
-                condition and value is not None and not condition(value)
-            ):
+        for index, types, least, most, condition in self._others:
+            if type(value := arguments[index]) not in types:
+                return False
+            if value is not None and not (least <= len(value) <= most and (condition is None or condition(value))):
                 return False
         return True
 
 
-_SIGNATURES = {operation: _Signature(rules.values()) for operation, rules in OPERATIONS.items()}
+SIGNATURES = {operation: Signature(rules.values()) for operation, rules in OPERATIONS.items()}
 
 
 def check_arguments(operation: str, arguments: Sequence[Any]) -> None:
-    if fault := fault_in(operation, arguments):
-        raise fault
+    if not SIGNATURES[operation].accepts(arguments):
+        raise fault_in(operation, arguments)
 
 
-def fault_in(operation: str, arguments: Sequence[Any]) -> TypeError | ValueError | None:
-    """Which argument is wrong, if any, and what it should be."""
-    if operation not in _SIGNATURES:
+def fault_in(operation: str, arguments: Sequence[Any]) -> TypeError | ValueError:
+    """For a request that its signature does not accept: which argument is wrong, and what it should be."""
+    if (rules := OPERATIONS.get(operation)) is None:
         return ValueError(f"there is no operation {reprlib.repr(operation)}")
-    if _SIGNATURES[operation].accepts(arguments):
-        return None
-    rules = OPERATIONS[operation]
     if len(arguments) != len(rules):
         return TypeError(f"{operation} takes {len(rules)} arguments ({', '.join(rules)}), not {len(arguments)}")
-    name, value = next(pair for pair in zip(rules, arguments, strict=True) if not rules[pair[0]].accepts(pair[1]))
+    named = zip(rules, arguments, strict=True)
+    name, value = next((name, value) for name, value in named if not rules[name].accepts(value))
     if type(value) not in rules[name].types:
         return TypeError(f"{name} must be {rules[name].expected}, not {type(value).__name__}")
     shown = "a longer one" if name == "token" else reprlib.repr(value)

@@ -7,6 +7,7 @@ from typing import Any
 
 from rdzv.protocol.bounded import TooLong
 from rdzv.protocol.errors import Error, InvalidRequest, LimitError
+from rdzv.protocol.operations import fault_in
 from rdzv.protocol.tcpstore import Bounds
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
@@ -41,11 +42,11 @@ class Limits:
         if amount > limit:
             raise past_limit(setting, limit, f"{what} is {amount}")
 
-    def refusal_of(self, fault: Exception, arguments: list[Any]) -> Error:
-        """The error for arguments with this fault. A list that was too long to decode is past a limit, not wrong."""
+    def refusal_of(self, operation: str, arguments: list[Any]) -> Error:
+        """For arguments that were not accepted. A list that was too long to decode is past a limit, not wrong."""
         if arguments and isinstance(last := arguments[-1], TooLong):
             return past_limit("max_request_keys", self.max_request_keys, f"the number of items is {last.count}")
-        return InvalidRequest(str(fault))
+        return InvalidRequest(str(fault_in(operation, arguments)))
 
     def reserve_for(self, members: int) -> int:
         """What a running job may hold in each kind of coordination, even when the server is full."""

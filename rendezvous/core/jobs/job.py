@@ -55,7 +55,7 @@ class Job(JobScope):
         self.sessions: dict[Session, None] = {}
         self.session_scope = SessionScope(self, recorder.sessions)
         self.viewers: set[Session] = set()  # the sessions whose last request was for the status
-        self.participants = Participants()
+        self.participants = Participants(self.session_scope)
         self.membership = Membership(self, self)
         self.kv = KeyValueService(self, recorder.store)
         self.history = History(self.account, recorder.history)
@@ -119,7 +119,8 @@ class Job(JobScope):
             self.membership.check_join(request.session, job_spec, spec)
             self.participants.add(request.session)
             self.membership.join(request, job_spec, spec, reason)
-            self.launches.job_reopened()
+            if self.launches.late_reply is not None:  # this join opens the job again
+                self.launches.forget()
 
     def list_members(self, request: Request) -> None:
         """For a client that has not joined. It waits for a live generation."""
@@ -180,7 +181,7 @@ class Job(JobScope):
         return generation
 
     def generation_sealed(self, generation: Generation) -> None:
-        self.participants.sealed(generation)
+        self.participants.sealed(generation.number, self.membership.seats.by_session)
         if agents := self._agents():
             agents.expect_worker_exit(None)
         for request in self.member_list_waits.take_all():

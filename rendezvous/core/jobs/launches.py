@@ -72,10 +72,6 @@ class Launches(Wait):
         self.late_reply = Reply.of_error(closed)
         self._context.timers.set(self._expiry_timer, self._context.now + LATE_SECONDS_MAX)
 
-    def job_reopened(self) -> None:
-        if self.late_reply is not None:
-            self.forget()
-
     def job_deserted(self) -> None:
         """With no outcome, there is nothing to be late for."""
         if self.late_reply is None:

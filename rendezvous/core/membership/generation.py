@@ -150,7 +150,7 @@ class Generation:
     # Finishing
 
     def close(self, request: LaneRequest, member: Member) -> None:
-        if not self.rounds.close(request, member.rank).absent:
+        if not self.rounds.close(request, member.rank).absent.count:
             self._finish_when_all_are_here()
 
     def why_not_finished(self) -> str:

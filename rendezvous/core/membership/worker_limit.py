@@ -18,7 +18,7 @@ def check_newcomer(limits: Limits, job_spec: JobSpec, slots: int, queue: JoinQue
         members, workers = members + running.size, workers + running.world_size
     if members >= job_spec.max_size:
         members = workers = 0
-    still_to_come = max(job_spec.min_size - members - 1, 0)
+    still_to_come = job_spec.min_size - members - 1 if members < job_spec.min_size else 0
     if (least := workers + slots + still_to_come) > limits.max_job_workers:
         limits.check("max_job_workers", least, "the least number of the job's workers")
 

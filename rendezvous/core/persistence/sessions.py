@@ -46,14 +46,15 @@ class SessionWriter(Writer, SessionRecorder):
         self._job = job
         self._serials: dict[Reply, int] = {}  # of the large replies
 
-    def session_changed(self, session: Session) -> None:
+    def sessions_changed(self, *sessions: Session) -> None:
         participants = self._job.participants
-        generations, kept = participants.generations.get(session), participants.kept_outcomes.get(session)
-        outcome = None if kept is None else self._serials.get(kept, kept.payload)
-        row = SessionRow(
-            session.ttl, session.reconnect_grace, generations is not None, generations or (), outcome, session.attempt
-        )
-        self._log.put((*self._path, "session", session.id), row)
+        for each in sessions:
+            generations, kept = participants.generations.get(each), participants.kept_outcomes.get(each)
+            outcome = None if kept is None else self._serials.get(kept, kept.payload)
+            row = SessionRow(
+                each.ttl, each.reconnect_grace, generations is not None, generations or (), outcome, each.attempt
+            )
+            self._log.put((*self._path, "session", each.id), row)
 
     def session_ended(self, session: Session) -> None:
         self._log.drop((*self._path, "session", session.id))
@@ -96,7 +97,7 @@ class SessionWriter(Writer, SessionRecorder):
             job.participants.generations[session] = tuple(row.generations)
         if row.outcome is not None:
             outcome = large[row.outcome] if isinstance(row.outcome, int) else Reply("error", row.outcome)
-            job.participants.keep_outcome(session, outcome)
+            job.participants.keep_outcome([session], outcome)
         for lane, child in node.children.items():
             if len(child.row) == len(LargeLaneRow._fields):
                 request_id, serial = LargeLaneRow(*child.row)

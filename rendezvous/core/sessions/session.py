@@ -20,7 +20,7 @@ _SILENT_SECONDS_MAX = 45.0  # a heartbeat comes every third of the ttl, and at l
 
 
 class SessionRecorder:
-    def session_changed(self, session: Session) -> None: ...
+    def sessions_changed(self, *sessions: Session) -> None: ...
     def session_ended(self, session: Session) -> None: ...
     def reply_kept(self, request: LaneRequest, reply: Reply) -> None: ...
     def reply_forgotten(self, request: LaneRequest) -> None: ...
@@ -37,12 +37,12 @@ class SessionScope:
         self.lanes_account = Account(job.account, ignoring=job.waits_account)
         self.holders: dict[Reply, int] = {}
 
-    def hold(self, reply: Reply) -> None:
-        if reply.size > ENTRY_BYTES:
+    def hold(self, reply: Reply, times: int = 1) -> None:
+        if reply.size > ENTRY_BYTES and times:
             if reply not in self.holders:
                 self.recorder.large_reply_held(reply)
                 self.job.account.adjust(reply.size)
-            self.holders[reply] = self.holders.get(reply, 0) + 1
+            self.holders[reply] = self.holders.get(reply, 0) + times
 
     def release(self, reply: Reply) -> None:
         if reply.size > ENTRY_BYTES:

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdzv import InvalidRequest, LimitError
-from rdzv.protocol.operations import OPERATIONS, fault_in
+from rdzv.protocol.operations import OPERATIONS, SIGNATURES, fault_in
 from rendezvous.core.sessions.access import session_id
 from tests.support.world import World
 
@@ -157,8 +157,10 @@ nearly_right = st.one_of(
 def test_arguments_have_a_fault_unless_they_keep_all_rules(message):
     *_, name, arguments = message
     keeps_all = all(rule.accepts(value) for rule, value in zip(OPERATIONS[name].values(), arguments, strict=True))
-    assert (fault_in(name, arguments) is None) == keeps_all
-    assert fault_in(name, [*arguments, None])
+    assert SIGNATURES[name].accepts(arguments) == keeps_all
+    assert keeps_all or " must be " in str(fault_in(name, arguments))
+    assert not SIGNATURES[name].accepts([*arguments, None])
+    assert " takes " in str(fault_in(name, [*arguments, None]))
 
 
 def test_an_unknown_operation_is_refused(world):
