@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from rdzv.protocol.errors import AuthError, FailureKind, InvalidRequest
-from rdzv.protocol.messages import JOB_STORE, LIVE_GENERATION, JobSpec, Launch, MemberSpec, make_record
+from rdzv.protocol.messages import JOB_STORE, LIVE_GENERATION, Claim, JobSpec, Launch, MemberSpec, make_record
 from rdzv.protocol.operations import check_join
 from rendezvous.core.base.requests import Reply
 from rendezvous.core.compat.pmi import Pmi
@@ -20,6 +20,7 @@ from rendezvous.core.jobs import operator
 from rendezvous.core.jobs.fence import live_member, unended_generation
 from rendezvous.core.jobs.job import Job
 from rendezvous.core.jobs.launches import AgentJoin
+from rendezvous.core.jobs.reclaims import Claimant
 from rendezvous.core.jobs.registry import JobRegistry
 from rendezvous.core.kv.service import KeyValueService
 from rendezvous.core.session_manager import SessionManager
@@ -47,6 +48,13 @@ def _on_store(method: Callable[..., None]) -> Callable[..., None]:
     return handler
 
 
+def _check_join(job_spec: JobSpec, spec: MemberSpec) -> None:
+    try:
+        check_join(job_spec, spec)
+    except ValueError as problem:
+        raise InvalidRequest(str(problem)) from None
+
+
 class Handlers:
     def __init__(self, jobs: JobRegistry, sessions: SessionManager, server_facts: dict[str, object]) -> None:
         self._jobs = jobs
@@ -65,10 +73,7 @@ class Handlers:
         if job_spec is None or job_spec != arguments[:_JOB_SPEC_END]:
             job_spec = JobSpec(*arguments[:_JOB_SPEC_END])
         if job_spec is not job.membership.job_spec or rank is not None:
-            try:
-                check_join(job_spec, spec)
-            except ValueError as problem:
-                raise InvalidRequest(str(problem)) from None
+            _check_join(job_spec, spec)
         job.join(request, job_spec, spec, reason)
         if session.attempt == 1:
             job.context.batch.first_joins[session.connection] = session.ttl
@@ -80,6 +85,17 @@ class Handlers:
         else:
             min_size = JobSpec(*joining[:_JOB_SPEC_END]).smallest
             job.launches.arrive(AgentJoin(request, launch, min_size, partial(self.join, request, job, *joining)))
+
+    def reclaim(self, request: LaneRequest, job: Job, *arguments: Any) -> None:
+        assert request.session.connection is not None
+        job_spec, claim = JobSpec(*arguments[:_JOB_SPEC_END]), Claim(*arguments[-len(Claim._fields) :])
+        spec = MemberSpec(*arguments[_JOB_SPEC_END : -len(Claim._fields)])
+        spec = spec._replace(address=spec.address or self._sessions.connections[request.session.connection].address)
+        _check_join(job_spec, spec)
+        is_possible = job_spec.min_size <= claim.size == job_spec.usable(claim.size) and spec.rank in (None, claim.seat)
+        if not is_possible or max(claim.seat, claim.failed_rank or 0) >= claim.size:
+            raise InvalidRequest(f"no generation of {job_spec.describe_size()} could have had that seat")
+        job.reclaim(Claimant(request, job_spec, spec, claim))
 
     def members(self, request: LaneRequest, job: Job, number: int) -> None:
         if number == LIVE_GENERATION:

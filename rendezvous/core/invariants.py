@@ -69,6 +69,9 @@ def _check_membership(job: Job) -> None:
     _require(job, unblocked == queue.by_name, "its lists of candidates disagree")
     is_parked = all(each.request.wait is each for each in queue.by_session.values())
     _require(job, is_parked, "a candidate has no join waiting")
+    claimants = job.reclaims.by_session
+    is_parked = all(each.request.wait is job.reclaims for each in claimants.values())
+    _require(job, is_parked and not (claimants and membership.generation), "a claim outlives its request or its use")
     has_joined = seats.by_session.keys() | queue.by_session.keys() <= job.participants.generations.keys()
     _require(job, has_joined, "a member or a candidate has no session that asked to join")
 

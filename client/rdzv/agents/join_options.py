@@ -23,6 +23,7 @@ class JoinOptions:
         self.arguments = {name: value for name, value in given.items() if value is not None}
         self.arguments["agree_on"] = f"store={store}{' and --mpi' * mpi}"  # The server refuses a host that differs.
         self.arguments["exit_timeout"] = given.get("exit_timeout", math.inf)  # Agents wait while their peers live.
+        self.arguments["outlive_server"] = True
         with warnings.catch_warnings(record=True):  # The join itself gives the same warnings.
             config = JoinConfig(**self.arguments)
         self.job_spec, self.session = config.job_spec, config.options

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from rdzv.protocol.errors import FailureKind
+
 VERSION = 1
 # What the first servers of this version lack.
-FEATURES = ("drop_job", "join_launch", "long_detail", "relay_session", "too_large")
+FEATURES = ("drop_job", "join_launch", "long_detail", "reclaim", "relay_session", "too_large")
 DEFAULT_PORT = 29400
 LANES = 65536
 JOB_STORE = 0  # in place of a generation: the store that outlives them
@@ -98,6 +100,18 @@ class Launch(NamedTuple):
     launch_id: str | None  # the scheduler's, if there is one
     command: str  # a checksum
     age: float  # for how many seconds it has been trying to join
+
+
+class Claim(NamedTuple):
+    """What an agent knows of its generation, for a server that has lost its state."""
+
+    generation: int
+    seat: int  # its rank
+    size: int
+    restarts: int
+    failure_kind: FailureKind | None  # if the generation has failed, or this agent is about to report a failure
+    failed_rank: int | None  # if the first cause was announced
+    failure_reason: str
 
 
 class RankAssignment(NamedTuple):

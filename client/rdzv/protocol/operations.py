@@ -194,6 +194,15 @@ OPERATIONS["join_launch"] = OPERATIONS["join"] | {
     "command": _NAME,
     "age": _seconds(0),
 }
+OPERATIONS["reclaim"] = {name: rule for name, rule in OPERATIONS["join"].items() if name != "reason"} | {
+    "generation": _integer(1),
+    "seat": _integer(0),
+    "size": _integer(1),
+    "restarts": _integer(0),
+    "failure_kind": _FAILURE_KIND.or_none(),
+    "failed_rank": _integer(0).or_none(),
+    "failure_reason": _REASON,
+}
 
 
 class Signature:

@@ -63,11 +63,14 @@ class JoinConfig:
         agree_on: str | None = None,
         on_wait: Callable[[str], object] | None = None,
         command: Sequence[str] | None = None,
+        master_port: int | None = None,
+        outlive_server: bool = False,
     ) -> None:
         options = session_options(job, endpoint, token, tls, timeout, ttl, reconnect_grace, server_timeout)
         self.options = options._replace(
             workers_of=agent_generation(options.job),
             on_wait=None if on_wait is None else function("on_wait", on_wait),
+            outlives_server=outlive_server,
         )
         if size is None and (launched := rank_and_size()):
             rank, size = launched[0] if rank is None else rank, launched[1]
@@ -87,12 +90,13 @@ class JoinConfig:
             name=f"pid{os.getpid()}-{os.urandom(6).hex()}" if name is None else trimmed(name),
             host=(socket.gethostname() or "localhost") if host is None else host,
             address=address.strip("[]") if isinstance(address, str) else address,
-            port=0,
+            port=0 if master_port is None else integer("master_port", master_port),
             rank=None if rank is None else integer("rank", rank),
             slots=integer("slots", slots),
             role=trimmed(role),
             topology=_topology_path(topology) or launcher_topology(),
         )
+        self._has_fixed_port = master_port is not None
         self._launch: Launch | None = None
         if command is not None and self.job_spec.max_size > 1:  # the only host of a job cannot be late for it
             spec = self.member_spec
@@ -105,7 +109,8 @@ class JoinConfig:
 
     def join(self, reason: str | None = None) -> Operation[RankAssignment]:
         """Any member may become rank 0, so each offers a master port. It differs from the last, which may be in use."""
-        self.member_spec = self.member_spec._replace(port=free_port(other_than=self.member_spec.port))
+        if not self._has_fixed_port:
+            self.member_spec = self.member_spec._replace(port=free_port(other_than=self.member_spec.port))
         return Operation("join", (*self.job_spec, *self.member_spec, reason), _decode_assignment, resume_key="join")
 
     def first_join(self) -> Operation[RankAssignment]:

@@ -31,6 +31,7 @@ class Operation(Generic[T]):
     ) -> None:
         check_arguments(name, arguments)
         self.name = name
+        self.arguments = arguments if resume_key == "join" else ()  # for claiming the seat again
         self.encoded = encode_request(name, arguments)
         self.decode = decode
         self.generation = generation  # the call fails at once if this generation has ended

@@ -36,6 +36,7 @@ class SessionOptions(NamedTuple):
     on_wait: Callable[[str], object] | None = None
     tls: Tls | None = None
     is_operator: bool = False  # a server at its limit of sessions still admits an operator
+    outlives_server: bool = False  # it claims its seat again from a server that has lost its state
 
     def hello(self, session: bytes, attempt: int, resume: bool, address: str) -> Hello:
         lease, address = (self.ttl, self.reconnect_grace), OPERATOR if self.is_operator else address

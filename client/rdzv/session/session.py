@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from rdzv.protocol.errors import (
     AuthError,
@@ -21,6 +21,7 @@ from rdzv.protocol.errors import (
     GroupFailed,
     InvalidRequest,
     LimitError,
+    StateLost,
     Timeout,
     Unavailable,
     error_from_wire,
@@ -38,6 +39,7 @@ from rdzv.session.calls import Call, Calls
 from rdzv.session.generation_state import GenerationState, RunCallback
 from rdzv.session.liveness import Liveness
 from rdzv.session.options import SessionOptions
+from rdzv.session.reclaim import Reclaim
 from rdzv.session.reconnect import ReconnectPolicy, ServerUnusable
 from rdzv.tls import Tls
 
@@ -82,11 +84,13 @@ class Session:
         self._reader = FrameReader()
         self._encryption = None if options.tls is None else _encryption(options.tls)
         self._liveness = Liveness(options.ttl, options.server_timeout, wall_clock_lead)
+        self._reclaim = Reclaim() if options.outlives_server else None
 
         self._messages_sent = self._messages_received = self._bytes_sent = self._bytes_received = 0
         self._attempts = 0
         self._connected = False
         self._established = False  # a server has welcomed this session at least once
+        self._is_known = False  # a server has welcomed its present id
         self._frame_bytes_max = GREETING_FRAME_BYTES
         self._held_back: list[Call] = []  # until the welcome says how large a frame may be
 
@@ -105,6 +109,9 @@ class Session:
         state = self._generations.get(call.operation.generation)
         if ended := (state and state.ended) or self.ended:
             call.finish(None, ended.copy())
+            return
+        if self._reclaim is not None and self._reclaim.needs_lost_state(call):
+            call.finish(None, self._reclaim.loss.copy())
             return
         try:
             self._calls.start(call)
@@ -165,7 +172,7 @@ class Session:
         self.reconnect.greeting(now)
         calls = list(self._calls.in_flight.values())
         # A request sent so long ago may have taken effect in a session that the server has since forgotten.
-        resume = self._established or any(
+        resume = self._is_known or any(
             now - call.sent_at > SESSION_LINGER_SECONDS and call.operation.resume_key != "join" for call in calls
         )
         hello = self.options.hello(self._id, self._attempts, resume, address)
@@ -184,7 +191,7 @@ class Session:
         if self._established:
             self._liveness.mark_unreachable(now)
             self.wake_at = min(self.wake_at, self._liveness.next_check_at)
-        return self.reconnect.failed(error, now)
+        return max(self.reconnect.failed(error, now), self._reclaim.retry_at - now if self._reclaim else 0)
 
     def receive(self, data: bytes, now: float) -> None:
         """Raises `ConnectionError` if the connection is of no more use."""
@@ -198,7 +205,7 @@ class Session:
                 request_id, kind, payload = decode_reply(frame)
                 self._messages_received += 1
                 if request_id:
-                    self._on_reply(request_id, kind, payload)
+                    self._on_reply(request_id, kind, payload, now)
                 else:
                     self._on_event(kind, payload, now)
         except (LimitError, InvalidRequest):
@@ -248,7 +255,7 @@ class Session:
     # Calls
 
     def _transmit(self, call: Call, now: float) -> None:
-        if not self._connected:
+        if not self._connected or (self._reclaim is not None and self._reclaim.claim not in (None, call)):
             return
         encoded, if_too_large = call.operation.encoded, call.operation.if_too_large
         if call.operation.with_age is not None:
@@ -295,12 +302,14 @@ class Session:
             call.expired = True
             self._cancel(call)
 
-    def _on_reply(self, request_id: int, kind: str, payload: Any) -> None:
+    def _on_reply(self, request_id: int, kind: str, payload: Any, now: float) -> None:
         call = self._calls.in_flight.get(request_id)
         error = error_from_wire(payload) if kind == "error" else None
         if not isinstance(error, Timeout):
             if call is not None:
                 self._finish(call, payload, error)
+                if self._reclaim is not None and call is self._reclaim.claim:
+                    self._on_claim_answered(self._reclaim, error, now)
         elif call is None:
             self._calls.cancel_confirmed(request_id)
         elif call.expired:  # otherwise this answers the cancel of the earlier call that was resumed
@@ -310,6 +319,41 @@ class Session:
     def _finish(self, call: Call, payload: Any, error: Error | None, *, resumable: bool = False) -> None:
         self._calls.remove(call, resumable=resumable)
         call.finish(payload, error)
+        if self._reclaim is not None and call.operation.resume_key == "join" and error is None:
+            self._reclaim.seated(call)
+
+    # A server that has lost its state
+
+    def _start_anew(self, reclaim: Reclaim, loss: StateLost, now: float) -> NoReturn:
+        """Open another session on the next connection, and claim the seat before anything else is sent."""
+        self._id, self._is_known, calls = b"", False, list(self._calls.in_flight.values())
+        reclaim.state_lost(loss, now)
+        if reclaim.seat is not None and reclaim.claim is None:
+            self._report_wait("the server has lost its state: the workers run on, while the job is formed again")
+            self.submit(
+                reclaim.new_claim(reclaim.seat, self.generation_state(reclaim.seat.generation).ended, calls, now), now
+            )
+        for call in calls:
+            call.sent_at = math.inf
+            if reclaim.needs_lost_state(call):
+                self._finish(call, None, loss.copy())
+        raise ServerUnusable("has lost its state")
+
+    def _on_claim_answered(self, reclaim: Reclaim, error: Error | None, now: float) -> None:
+        reclaim.claim = None
+        if isinstance(error, GroupFailed):  # the server has no seat for this member, which may join as a newcomer
+            reclaim.seat = None
+            self._on_ended(error.generation, error)
+            for call in [
+                call for call in self._calls.in_flight.values() if call.operation.generation == error.generation
+            ]:
+                self._finish(call, None, error.copy())
+        elif error is not None:
+            self.end(error if "reclaim" in self.features else reclaim.loss, failed=True)
+        else:
+            self._report_wait("the job has been formed again on the server")
+        for call in list(self._calls.in_flight.values()):
+            self._transmit(call, now)
 
     # Events
 
@@ -319,12 +363,16 @@ class Session:
             self._on_welcome(payload[1], now)
         elif kind == "refused":
             self._connected = False
-            self.end(error_from_wire(payload), failed=True)
+            if isinstance(error := error_from_wire(payload), StateLost) and self._reclaim is not None:
+                self._start_anew(self._reclaim, error, now)
+            self.end(error, failed=True)
         elif kind == "inactive":
             raise ServerUnusable(f"is not active: {payload}")
         elif kind == "probe":
             self._output.append(_PING)
         elif kind == "standby":
+            if self._reclaim is not None:
+                self._reclaim.is_spare = payload
             self._set_standby(payload, now)
         elif kind == "waiting":
             self.generation_state(payload[0]).set_waiting(payload[1])
@@ -334,7 +382,7 @@ class Session:
             self._on_ended(payload[0], error_from_wire(payload[1]))
 
     def _on_welcome(self, frame_bytes_max: int, now: float) -> None:
-        self._liveness.welcomed = self._established = True
+        self._liveness.welcomed = self._established = self._is_known = True
         self._liveness.answered()
         self._frame_bytes_max, self._reader.max_bytes = frame_bytes_max, 2**32
         self.reconnect.reached(now)

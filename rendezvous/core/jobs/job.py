@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
-from rdzv.protocol.errors import FailureKind, GroupFailed, JobClosed, LimitError
-from rdzv.protocol.messages import NO_JOB, JobSpec, MemberSpec
+from rdzv.protocol.errors import Conflict, FailureKind, GroupFailed, InvalidRequest, JobClosed, LimitError, StateLost
+from rdzv.protocol.messages import NO_JOB, Claim, JobSpec, MemberSpec
 from rendezvous.core.base.context import Context, JobScope
 from rendezvous.core.base.requests import OK, Reply, Request, WaitList
 from rendezvous.core.base.wording import quote
 from rendezvous.core.jobs.history import History, HistoryRecorder
 from rendezvous.core.jobs.launches import Launches, LaunchRecorder
 from rendezvous.core.jobs.participants import Participants
+from rendezvous.core.jobs.reclaims import Claimant, Reclaims, superseded
 from rendezvous.core.kv.service import KeyValueService
 from rendezvous.core.kv.store import StoreRecorder
 from rendezvous.core.membership.causes import Cause
@@ -60,6 +61,7 @@ class Job(JobScope):
         self.kv = KeyValueService(self, recorder.store)
         self.history = History(self.account, recorder.history)
         self.launches = Launches(self, recorder.launch)
+        self.reclaims = Reclaims(self, self)
         self.standalone_barriers = StandaloneBarriers(context)
         self.lateness = Lateness()
         self.member_list_waits = WaitList(f"for {self.title} to have a live generation")
@@ -68,6 +70,8 @@ class Job(JobScope):
     def state(self) -> str:
         if (generation := self.membership.generation) is not None:
             return "running" if generation.live else "recovering" if generation.ended else "failing"
+        if self.reclaims.by_session:
+            return "recovering"
         if self.membership.job_spec is not None:
             return "forming"
         if self.outcome is not None:
@@ -86,7 +90,7 @@ class Job(JobScope):
     @property
     def is_in_use(self) -> bool:
         """Whether closing it would end or free anything."""
-        has_waits = self.member_list_waits.requests or self.standalone_barriers.open
+        has_waits = self.member_list_waits.requests or self.standalone_barriers.open or self.reclaims.by_session
         return bool(self.membership.job_spec or has_waits or self.kv.is_in_use)
 
     @property
@@ -115,12 +119,34 @@ class Job(JobScope):
             request.answer(kept)
         elif self.outcome is not None and self.is_orphan:  # any other closed job starts afresh
             request.answer(Reply.of_error(self.outcome))
+        elif request.session in self.reclaims.by_session:
+            raise Conflict("this member is already waiting to join")
         else:
             self.membership.check_join(request.session, job_spec, spec)
             self.participants.add(request.session)
             self.membership.join(request, job_spec, spec, reason)
             if self.launches.late_reply is not None:  # this join opens the job again
                 self.launches.forget()
+            if self.reclaims.by_session:
+                self.reclaims.resume_if_complete()
+
+    def reclaim(self, claimant: Claimant) -> None:
+        """A server that still has its state forgets a session too, if that is away for long."""
+        session, number = claimant.request.session, claimant.claim.generation
+        if self.last_generation < number and self.launches.late_reply is not None:  # that was another launch's end
+            self.launches.forget()
+        if self.parent is not None or session in self.participants.generations:
+            raise InvalidRequest("only an agent's new session can reclaim a seat")
+        if self.membership.generation is None and self.last_generation < number:
+            self.membership.check_join(session, claimant.job_spec, claimant.spec)
+            self.reclaims.add(claimant)
+        elif self.membership.job_spec is None:
+            lost = StateLost(f"{self.title} ended while this member was away, too long ago to say how")
+            claimant.request.answer(Reply.of_error(self.outcome or lost))
+        else:
+            self.last_generation = max(self.last_generation, number)
+            self.recorder.changed()
+            claimant.request.answer(Reply.of_error(superseded(self, claimant.claim)))
 
     def list_members(self, request: Request) -> None:
         """For a client that has not joined. It waits for a live generation."""
@@ -175,12 +201,20 @@ class Job(JobScope):
     def next_generation(self, size: int) -> Generation:
         return self.new_generation(self._next_number(), size)
 
+    def resume_generation(self, claim: Claim, sessions: Iterable[Session]) -> Generation:
+        for session in sessions:
+            self.participants.add(session)
+        self.last_generation, self.restarts, self.outcome = claim.generation, claim.restarts, None
+        self.log("generation_resumed", f"generation {claim.generation} was formed again from its agents' claims")
+        return self.new_generation(claim.generation, claim.size)
+
     def new_generation(self, number: int, size: int) -> Generation:
         generation = Generation(self, self, self.recorder.generation, number, size)
         self.session_scope.lanes_account.reserve = generation.reserve
         return generation
 
     def generation_sealed(self, generation: Generation) -> None:
+        self.recorder.changed()
         self.participants.sealed(generation.number, self.membership.seats.by_session)
         if agents := self._agents():
             agents.expect_worker_exit(None)
@@ -257,6 +291,7 @@ class Job(JobScope):
     def close(self, outcome: JobClosed) -> None:
         reply = Reply.of_error(outcome)
         self.outcome = outcome
+        self.reclaims.refuse_all(outcome)
         self.membership.job_closed(reply)
         self._forget_members()
         for request in self.member_list_waits.take_all():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from itertools import islice
 from typing import Protocol
 
@@ -63,6 +63,7 @@ class Membership:
         self.seats = Seats()
         self.joining_since = 0.0  # when the wait for the next generation began
         self._last_call_ends_at: float | None = None
+        self._is_paused = False
         self._seal_timer = Timer(self._seal_when_ready)
         self._waiting_timer = Timer(self._tell_waiting)
 
@@ -228,6 +229,7 @@ class Membership:
     def job_closed(self, outcome: Reply) -> None:
         for candidate in self.queue.take_all():
             candidate.request.answer(outcome)
+        self._is_paused = False
         self._reset()
 
     def reset_if_deserted(self) -> None:
@@ -250,11 +252,37 @@ class Membership:
         self.generation, self.seats, self._last_call_ends_at = None, Seats(), None
         self.queue.forget_past()
 
+    # A generation that the server had lost
+
+    def pause_sealing(self) -> None:
+        self._is_paused = True
+
+    def resume_sealing(self) -> None:
+        self._is_paused = False
+        self._context.timers.set(self._seal_timer, self._context.now)
+
+    def adopt(self, job_spec: JobSpec, generation: Generation, absent: Container[Member]) -> None:
+        """Those who have joined meanwhile must now get past its members, as any newcomer."""
+        newcomers = self.queue.take_all()
+        self._drop_generation()
+        self.job_spec, self.generation = job_spec, generation
+        generation.recorder.sealed(generation)
+        for member in generation.members:
+            self.seats.last_ranks[member.spec.name] = member.rank
+            self.seats.add(member)
+            if member in absent:
+                self.seats.remove(member)
+        self._owner.generation_sealed(generation)
+        for candidate in newcomers:
+            candidate.blocker = None
+            self._admit(candidate)
+        self.resume_sealing()
+
     # Sealing
 
     def _seal_when_ready(self) -> None:
         job_spec, context = self.job_spec, self._context
-        if job_spec is None:
+        if job_spec is None or self._is_paused:
             return
         if self.generation is not None and not self.generation.ended:
             context.timers.set(self._waiting_timer, context.now + _WAITING_DELAY_SECONDS)

@@ -76,6 +76,16 @@ def join_launch(chance, peer):
     join(chance, peer, (chance.choice("abcde"), chance.choice((None, None, "id")), "sum", chance.choice((0, 0, 50))))
 
 
+def reclaim(chance, peer):
+    world = peer.world
+    least, most = world.size if isinstance(world.size, tuple) else (world.size, world.size)
+    job_spec = least, most, 1, 1, 60, chance.choice((None, 1)), None
+    spec = f"m{chance.randrange(5)}", "host", None, 5000, None, 1, "default", []
+    failure = chance.choice(((None, None, ""), (None, None, ""), ("raised", None, ""), ("left", 0, "why")))
+    world.last_generation = max(world.last_generation + (chance.random() < 0.2), 2)
+    peer.send("reclaim", *job_spec, *spec, world.last_generation, chance.randrange(most), most, 1, *failure)
+
+
 def barrier(chance, peer):
     ranges = chance.choice(([], [], [], [0, 2], [0, 1, 2, 3]))
     peer.send("barrier", generation_of(peer), chance.choice("xxy"), ranges)
@@ -133,6 +143,7 @@ def stop_answering(chance, peer):
 ACTIONS = {
     "join": join,
     "join_launch": join_launch,
+    "reclaim": reclaim,
     "barrier": barrier,
     "collective": collective,
     "close": lambda chance, peer: peer.send("close", generation_of(peer)),

@@ -29,7 +29,7 @@ class Walk:
         world.last_generation = 1
         self.stock_clients = {}
         self.story = []
-        self.first_join = chance.choice(("join", "join_launch"))
+        self.first_join = chance.choice(("join", "join", "join_launch", "join_launch", "reclaim"))
         # Each walk has a few kinds of step, so that it goes deep with those.
         own = [self.pass_time, self.restart, self.newcomer, self.worker, self.stock_client, self.come_back]
         self.steps = [*chance.sample(list(ACTIONS), chance.randint(2, 8)), *chance.sample(own, 3), self.restart]
@@ -54,7 +54,7 @@ class Walk:
     def newcomer(self, **options):
         peer = self.world.peer(**self.chance.choice(LEASES), **options)
         if self.chance.random() < 0.9:
-            ACTIONS[self.first_join](self.chance, peer)
+            ACTIONS[self.first_join if self.chance.random() < 0.8 else "join"](self.chance, peer)
 
     def worker(self):
         seats = [peer.seat for peer in self.world.peers if peer.seat and not peer.workers_of]

@@ -1,0 +1,154 @@
+"""A server that has lost its state learns a job's generation again from the agents, whose workers are still running.
+
+Each agent claims its seat. If all come back, the generation goes on under its own number. Otherwise it fails like any
+other, with the first absent member as its cause. A claim is only a parked request, so it needs no row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
+
+from rdzv.protocol.errors import Conflict, Error, GroupFailed, StateLost
+from rdzv.protocol.messages import Claim, JobSpec, MemberSpec
+from rendezvous.core.base.context import JobScope
+from rendezvous.core.base.requests import OK, Reply, Request, Wait
+from rendezvous.core.base.timers import Timer
+from rendezvous.core.membership.causes import Cause
+from rendezvous.core.membership.generation import Generation, Member
+from rendezvous.core.membership.membership import Membership
+from rendezvous.core.sessions.session import LaneRequest, Session, SessionScope
+
+RETURN_SECONDS = 15.0  # how long after the latest claim the others may take
+_NOT_BACK = "it did not return after the server lost its state"
+_ABSENT_FOR_EACH_CLAIM_MAX = 1024  # so that one request cannot make the server build a large generation
+
+
+class Claimant(NamedTuple):
+    request: LaneRequest
+    job_spec: JobSpec
+    spec: MemberSpec
+    claim: Claim
+
+
+class ReclaimOwner(Protocol):
+    """The job."""
+
+    membership: Membership
+    session_scope: SessionScope
+
+    def resume_generation(self, claim: Claim, sessions: Iterable[Session]) -> Generation: ...
+
+
+class Reclaims(Wait):
+    def __init__(self, job: JobScope, owner: ReclaimOwner) -> None:
+        self._job = job
+        self._owner = owner
+        self.by_session: dict[Session, Claimant] = {}
+        self._by_rank: dict[int, Claimant] = {}
+        self._names: set[str] = set()
+        self._is_failing = False
+        self._timer = Timer(self._resume)
+
+    def add(self, claimant: Claimant) -> None:
+        """Of claims that cannot be of one generation, the later generation's count, or else the first."""
+        claim, request = claimant.claim, claimant.request
+        if request.session in self.by_session:
+            raise Conflict("this member is already waiting to join")
+        if self.by_session:
+            first = next(iter(self.by_session.values()))
+            agrees = (first.claim.generation, first.claim.size) == (claim.generation, claim.size)
+            if claim.generation > first.claim.generation:
+                self.refuse_all(superseded(self._job, first.claim))
+            elif not agrees or claim.seat in self._by_rank or claimant.spec.name in self._names:
+                raise superseded(self._job, claim)
+        self.by_session[request.session] = self._by_rank[claim.seat] = claimant
+        self._names.add(claimant.spec.name)
+        self._is_failing |= claim.failure_kind is not None
+        request.wait = self
+        self._owner.membership.pause_sealing()
+        context = self._job.context
+        context.timers.cancel(self._timer)
+        context.timers.set(self._timer, context.now + RETURN_SECONDS)
+        self.resume_if_complete()
+
+    def resume_if_complete(self) -> None:
+        """Nobody waits for the absent if newcomers ask for their ranks, or could take them after a failure."""
+        queue = self._owner.membership.queue
+        successors = len(queue) if self._is_failing else len(queue.by_requested_rank)
+        if len(self.by_session) + successors >= self._size:
+            self._resume()
+
+    def refuse_all(self, error: Error) -> None:
+        for claimant in self._take_all().values():
+            claimant.request.answer(Reply.of_error(error))
+
+    def withdraw(self, request: Request) -> None:
+        assert isinstance(request, LaneRequest)
+        claimant = self.by_session.pop(request.session)
+        del self._by_rank[claimant.claim.seat]
+        self._names.remove(claimant.spec.name)
+        if not self.by_session:
+            self._take_all()
+            self._owner.membership.resume_sealing()
+
+    def describe(self) -> str:
+        return (
+            f"for the others to return to a server that lost its state: {len(self._by_rank)} of {self._size} are back"
+        )
+
+    @property
+    def _size(self) -> int:
+        return next(iter(self.by_session.values())).claim.size
+
+    def _take_all(self) -> dict[int, Claimant]:
+        claimants, self._by_rank, self.by_session, self._names = self._by_rank, {}, {}, set()
+        self._is_failing = False
+        self._job.context.timers.cancel(self._timer)
+        return claimants
+
+    def _resume(self) -> None:
+        try:
+            workers = sum(each.spec.slots for each in self.by_session.values()) + self._size - len(self.by_session)
+            self._job.context.limits.check("max_job_workers", workers, "the least number of the job's workers")
+            if self._size > _ABSENT_FOR_EACH_CLAIM_MAX * len(self.by_session):
+                raise StateLost(f"the server has lost its state, and nearly all of {self._job.title} is gone")
+        except Error as error:
+            self.refuse_all(error)
+            self._owner.membership.resume_sealing()
+            return
+        names, claimants = self._names, self._take_all()
+        first = next(iter(claimants.values()))
+        generation = self._owner.resume_generation(first.claim, [each.request.session for each in claimants.values()])
+        nobody = Session(self._owner.session_scope, b"", 0, 0)
+        for rank in range(generation.size):
+            each = claimants.get(rank)
+            session, spec = (each.request.session, each.spec) if each else (nobody, _unknown_member(rank, names))
+            generation.members.append(Member(generation, rank, session, spec, stayed=False))
+        absent = dict.fromkeys(member for member in generation.members if member.session is nobody)
+        self._owner.membership.adopt(first.job_spec, generation, absent)
+
+        now = self._job.context.now
+        for claimant in claimants.values():
+            claimant.request.commit(OK)
+        announced = [  # a cause never changes
+            Cause(claim.failed_rank, claim.failure_kind, claim.failure_reason, now)
+            for *_, claim in claimants.values()
+            if claim.failure_kind is not None and claim.failed_rank is not None
+        ]
+        for cause in announced[:1] or [Cause(member.rank, "died", _NOT_BACK, now) for member in absent]:
+            generation.report(cause)
+        generation.announce()
+
+
+def superseded(job: JobScope, claim: Claim) -> GroupFailed:
+    reason = "the server lost track of it, and the job has gone on without this member"
+    message = f"generation {claim.generation} of {job.title} ended: {reason}"
+    return GroupFailed(message, kind="died", reason=reason, generation=claim.generation)
+
+
+def _unknown_member(rank: int, taken_names: set[str]) -> MemberSpec:
+    name = f"rank-{rank}"
+    while name in taken_names:
+        name += "?"
+    return MemberSpec(name, "an unknown host", None, 0, None, 1, "default", ())

@@ -1,0 +1,141 @@
+"""Agents form their generation again on a server that has lost its state."""
+
+import pytest
+
+import rdzv
+from rendezvous.core.jobs.reclaims import RETURN_SECONDS
+from tests.support.world import World
+
+
+def second_generation(count, size=None, **options):
+    """The members of a job that has spent one restart, on a server that is then lost."""
+    world = World()
+    peers = world.group(count, size, **options)
+    peers[0].abort()
+    for peer in peers:
+        peer.rejoin()
+    world.advance(1)
+    assert {(peer.seat.generation, peer.seat.restarts) for peer in peers} == {(2, 1)}
+    return peers
+
+
+def claim(world, olds, **options):
+    peers = [world.peer() for _ in olds]
+    return peers, [peer.reclaim(old, **options) for peer, old in zip(peers, olds, strict=True)]
+
+
+def test_when_all_return_the_generation_goes_on_under_its_number():
+    world, olds = World(), second_generation(3)
+    peers, claims = claim(world, olds[:0:-1])
+    world.advance(RETURN_SECONDS - 1)
+    assert not any(each.done for each in claims)
+    assert "2 of 3 are back" in str(claims[0].cancel().error)
+    claims[0].retry()
+    peers += claim(world, olds[:1])[0]
+    assert [each.result for each in claims] == [None, None]
+    world.restart()
+    assert [row[1] for row in peers[0].on_group("members").result] == ["m0", "m1", "m2"]
+    assert [each.result for each in [peer.close() for peer in peers]] == [None] * 3
+
+
+def test_an_absent_member_is_the_cause_and_its_successor_fills_the_hole():
+    world, olds = World(), second_generation(3)
+    (a, c), _ = claim(world, olds[::2])
+    world.advance(RETURN_SECONDS + 1)
+    assert (a.ending.rank, a.ending.kind, a.ending.generation) == (1, "died", 2)
+    assert a.ending.reason == "it did not return after the server lost its state"
+    successor = world.applicant("a-new-one", 3)
+    a.rejoin(), c.rejoin()
+    seats = [(peer.seat.generation, peer.seat.rank, peer.seat.restarts) for peer in (a, successor, c)]
+    assert seats == [(3, 0, 2), (3, 1, 2), (3, 2, 2)]
+
+
+def test_newcomers_cannot_seal_while_claims_wait_and_become_spares():
+    world, olds = World(), second_generation(2, (1, 2), last_call=0.5)
+    claim(world, olds[:1])
+    spares = [world.applicant(f"s{index}", (1, 2), last_call=0.5) for index in range(2)]
+    world.advance(5)
+    [last], [claimed] = claim(world, olds[1:])
+    world.advance(5)
+    assert (claimed.result, last.ending) == (None, None)
+    assert [(spare.seat, spare.told("standby")) for spare in spares] == [(None, [True])] * 2
+
+
+@pytest.mark.parametrize(("rank", "failure"), [(0, (None, None, "")), (None, ("raised", None, ""))])
+def test_nobody_waits_for_a_member_whose_successor_is_there(rank, failure):
+    world, olds = World(), second_generation(2)
+    successor = world.applicant("again", 2, rank=rank)
+    [survivor], _ = claim(world, olds[1:], failure=failure)
+    assert survivor.ending.rank == 0
+    survivor.rejoin()
+    assert (successor.seat.generation, successor.seat.rank, survivor.seat.rank) == (3, 0, 1)
+
+
+def test_a_cause_that_was_announced_stands_and_a_leave_spends_no_restart():
+    world, olds = World(), second_generation(2, (1, 2))
+    [survivor], _ = claim(world, olds[1:], failure=("left", 0, "its agent got SIGTERM"))
+    world.advance(RETURN_SECONDS + 1)
+    assert (survivor.ending.kind, survivor.ending.reason) == ("left", "its agent got SIGTERM")
+    survivor.rejoin()
+    assert (survivor.seat.generation, survivor.seat.restarts) == (3, 1)
+
+
+def test_the_loss_does_not_give_spent_restarts_back():
+    world, olds = World(), second_generation(2, max_restarts=1)
+    [survivor], _ = claim(world, olds[1:])
+    world.advance(RETURN_SECONDS + 1)
+    assert "no restarts left" in str(survivor.rejoin().error)
+
+
+def test_a_job_that_has_gone_on_refuses_the_claim_and_skips_its_number():
+    world, olds = World(), second_generation(2, (1, 2))
+    [other] = world.group(1, (1, 2))
+    [late], [claimed] = claim(world, olds[1:])
+    assert "gone on without this member" in str(claimed.error)
+    late.rejoin(), other.rejoin()
+    world.advance(1)
+    assert late.seat.generation == other.seat.generation == 3
+
+
+def test_the_later_generations_claims_count():
+    world, olds = World(), second_generation(2)
+    _, [stale] = claim(world, olds[:1], generation=1)
+    _, claims = claim(world, olds)
+    assert isinstance(stale.error, rdzv.GroupFailed)
+    assert [each.result for each in claims] == [None, None]
+
+
+def test_a_session_that_was_forgotten_gets_the_jobs_outcome():
+    world = World()
+    peers = world.group(2)
+    peers[0].close(), peers[1].close()
+    _, [claimed] = claim(world, peers[:1])
+    assert (type(claimed.error), claimed.error.failed) == (rdzv.JobClosed, False)
+
+
+def test_when_the_only_claimant_goes_newcomers_may_seal():
+    world, olds = World(), second_generation(2, (1, 2))
+    [gone], _ = claim(world, olds[:1])
+    newcomer = world.applicant("new", (1, 2), last_call=0)
+    assert newcomer.seat is None
+    gone.disconnect()
+    world.advance(0.1)
+    assert newcomer.seat.size == 1
+
+
+@pytest.mark.parametrize("changes", [{"rank": 2}, {"size": 3}, {"size": 1}])
+def test_a_seat_that_cannot_have_been_is_refused(changes):
+    _, [claimed] = claim(World(), second_generation(2)[:1], **changes)
+    assert isinstance(claimed.error, rdzv.InvalidRequest)
+
+
+def test_one_claim_cannot_make_the_server_build_a_large_generation():
+    world = World()
+    _, [claimed] = claim(world, second_generation(1, (1, 100_000)), size=100_000)
+    world.advance(RETURN_SECONDS + 1)
+    assert isinstance(claimed.error, rdzv.StateLost)
+
+
+def test_the_limit_on_workers_holds_for_claims():
+    _, claims = claim(World(max_job_workers=15), second_generation(2, slots=8))
+    assert all("--max-job-workers" in str(each.error) for each in claims)
