@@ -24,7 +24,10 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
     for name in list(os.environ):
-        if name.startswith(("RDZV_", "SLURM", "OMPI_", "PMI", "TORCHELASTIC_")) or name in ("RANK", "WORLD_SIZE"):
+        if name.startswith(("RDZV_", "SLURM", "OMPI_", "PMI", "TORCHELASTIC_", "PET_")) or name in (
+            "RANK",
+            "WORLD_SIZE",
+        ):
             monkeypatch.delenv(name)
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # hundreds of children would each compile rdzv
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

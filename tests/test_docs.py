@@ -80,7 +80,7 @@ def test_links_lead_somewhere(path):
 
 
 def test_the_pytorch_page_has_every_key_of_rdzv_conf():
-    from rdzv.handoff.torchrun.config import KEYS
+    from rdzv.agents.rdzv_conf import KEYS
 
     assert not {key for key in KEYS if f"`{key}`" not in page("docs/pytorch.md")}
 

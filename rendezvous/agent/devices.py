@@ -1,55 +1,70 @@
-"""What is checked on the host once, so that a mistake shows before the gang forms. Each raises `ValueError`."""
+"""This host's CPUs and accelerators, found without importing PyTorch here. A mistake raises `ValueError`."""
 
 from __future__ import annotations
 
 import os
-import shutil
 import subprocess
 import sys
 from itertools import takewhile
-from pathlib import Path
 
 _VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-_QUERY_SECONDS = 60
+# Where one of these exists, there may be an accelerator that only PyTorch can count: AMD's, Intel's or Huawei's.
+_OTHER_ACCELERATORS = ("/dev/kfd", "/dev/dri/renderD128", "/dev/accel", "/dev/davinci_manager")
+_ASK_TORCH = "import sys, torch; print(getattr(torch, sys.argv[1]).device_count())"
+_QUERY_SECONDS = 120
 
 
-def count_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def count_gpus() -> int:
-    for variable in _VISIBLE_DEVICES:
-        if variable in os.environ:
-            entries = (entry.strip() for entry in os.environ[variable].split(","))
-            # The drivers read up to the first entry that is no device, such as -1.
-            if count := len(list(takewhile(lambda entry: entry.isdigit() or entry[:4] in ("GPU-", "MIG-"), entries))):
-                return count
-            raise ValueError(f"{variable} is {os.environ[variable]!r}, which names no GPU: give a number")
-    try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=_QUERY_SECONDS).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        listing = ""
-    if count := sum(line.startswith("GPU ") for line in listing.splitlines()):
+def count_workers(word: str) -> int:
+    """For `cpu`, `gpu`, `auto`, or the name of one of PyTorch's devices, such as `xpu`."""
+    if word == "cpu":
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if word == "auto":
+        return _count_gpus("accelerator") or count_workers("cpu")
+    if word != "gpu":
+        if count := word.isidentifier() and _ask_torch(word):
+            return count
+        raise ValueError(f"{word!r} is not a number above 0, 'gpu', 'cpu', 'auto' or a device that PyTorch has here")
+    if count := _count_gpus("cuda"):
         return count
+    if variable := _visible_variable():
+        raise ValueError(f"{variable} is {os.environ[variable]!r}, which names no GPU: give a number")
     raise ValueError(f"no GPU was found through nvidia-smi or {_VISIBLE_DEVICES[0]}: give a number")
 
 
-def resolve_command(command: tuple[str, ...]) -> tuple[str, ...]:
-    """A Python file runs under this interpreter, as with torchrun."""
-    program = command[0]
-    if program.lower().endswith(".py") and os.path.isfile(program):
-        return sys.executable, *command
-    if shutil.which(program):
-        return command
-    if not os.path.isfile(program):
-        raise ValueError(f"cannot run {program!r}: there is no such file, and no such program on PATH")
-    if os.access(program, os.X_OK):
-        raise ValueError(f"cannot run {program!r}: it is not on PATH, so write ./{program}")
-    raise ValueError(f"cannot run {program!r}: make it executable, or put its interpreter first")
+def visible_gpus(variable: str = _VISIBLE_DEVICES[0]) -> list[str] | None:
+    """None if all are visible. The drivers read up to the first entry that is no device, such as -1."""
+    if variable not in os.environ:
+        return None
+    entries = (entry.strip() for entry in os.environ[variable].split(","))
+    return list(takewhile(lambda entry: entry.isdigit() or entry[:4] in ("GPU-", "MIG-"), entries))
 
 
-def make_log_dir(log_dir: Path) -> None:
+def gpu_for_each_slot(slots: int, flag: str) -> list[str]:
+    gpus = visible_gpus()
+    if gpus is not None and len(gpus) < slots:
+        raise ValueError(f"{flag} needs a GPU for each of {slots} workers, and {_VISIBLE_DEVICES[0]} has {len(gpus)}")
+    return list(map(str, range(slots))) if gpus is None else gpus[:slots]
+
+
+def output_of(*command: str) -> str:
+    """Empty if the program is missing or hangs."""
     try:
-        log_dir.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ValueError(f"cannot make --log-dir {log_dir}: {error.strerror}") from None
+        return subprocess.run(command, capture_output=True, text=True, timeout=_QUERY_SECONDS).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+
+
+def _visible_variable() -> str | None:
+    return next((variable for variable in _VISIBLE_DEVICES if variable in os.environ), None)
+
+
+def _count_gpus(torch_module: str) -> int:
+    if variable := _visible_variable():
+        return len(visible_gpus(variable) or ())
+    count = sum(line.startswith("GPU ") for line in output_of("nvidia-smi", "-L").splitlines())
+    return count or (_ask_torch(torch_module) if any(map(os.path.exists, _OTHER_ACCELERATORS)) else 0)
+
+
+def _ask_torch(module: str) -> int:
+    *_, last = "", *output_of(os.environ.get("PYTHON_EXEC") or sys.executable, "-c", _ASK_TORCH, module).split()
+    return int(last) if last.isdecimal() else 0

@@ -10,7 +10,6 @@ from typing import Any
 
 import rdzv.aio
 from rdzv.handoff import open_mpi
-from rendezvous.agent.bridges import relay
 from rendezvous.agent.process import probe
 
 _PASSED_TO_WORKERS = ("endpoint", "token", "host", "address", "ttl", "reconnect_grace")
@@ -65,7 +64,7 @@ def client_variables(join_arguments: dict[str, Any], names: Iterable[str]) -> di
     return {f"RDZV_{name.upper()}": str(join_arguments[name]) for name in names if name in join_arguments}
 
 
-def worker_variables(group: rdzv.aio.Group, slot: int, relay_port: int | None = None) -> dict[str, str]:
+def worker_variables(group: rdzv.aio.Group, slot: int) -> dict[str, str]:
     """As under torchrun, a node is an agent, even where two of them share a host."""
     own = {
         "LOCAL_RANK": slot,
@@ -75,8 +74,6 @@ def worker_variables(group: rdzv.aio.Group, slot: int, relay_port: int | None = 
         "RDZV_JOB": group.job,
         "RDZV_GENERATION": group.generation,
     }
-    if relay_port is not None:
-        own |= {"MASTER_ADDR": relay.HOST, "MASTER_PORT": relay_port, "TORCHELASTIC_USE_AGENT_STORE": True}
     return group.env(slot) | {name: str(value) for name, value in own.items()}
 
 

@@ -14,20 +14,44 @@ from typing import Any
 
 from rdzv import launchers
 from rdzv.session.arguments import given_or_environment
+from rendezvous.agent.endpoint import Meeting
+from rendezvous.agent.options import RunOptions
 
 _SUFFIX_LENGTH = 12
 
 
 def choose_names(
-    given: dict[str, Any], command: Sequence[str], has_private_server: bool, say: Callable[[str], None]
-) -> dict[str, str]:
-    """Returns the argument `job` of the join, and `name` where this agent needs a fixed one."""
+    options: RunOptions, meeting: Meeting, command: Sequence[str], say: Callable[[str], None]
+) -> tuple[dict[str, str], str]:
+    """Returns the argument `job` of the join, with `name` where this agent needs a fixed one; and torchrun's run id."""
     if os.environ.pop("RDZV_GENERATION", None):  # A worker has started this agent, which must not join the outer job.
         os.environ.pop("RDZV_JOB", None)
-    if job := given_or_environment(given["job"] or None, "RDZV_JOB"):
-        return {"job": job}
-    if has_private_server:
-        return {"job": "local"}
+    typed, rdzv_id = options.join_arguments["job"], None if options.rdzv_id in ("", "none") else options.rdzv_id
+    is_id_typed = rdzv_id is not None and options.sources["rdzv_id"].startswith("-")
+    if typed and is_id_typed and typed.strip() != rdzv_id:
+        raise ValueError("--job and --rdzv-id are one setting, and differ: drop one")
+    if job := (rdzv_id if is_id_typed else given_or_environment(typed or None, "RDZV_JOB") or rdzv_id):
+        return {"job": job}, job
+    if meeting.serves == "private":
+        return {"job": "local"}, "local"
+    if meeting.size[1] > 1 and (meeting.style in ("static", "c10d") or options.master_addr):
+        return {"job": _name_without_id(options, meeting, say)}, "none"
+    names = _name_under_launcher(options.join_arguments | {"size": meeting.size}, command, say)
+    return names, "none" if meeting.style in ("static", "c10d") else names["job"]
+
+
+def _name_without_id(options: RunOptions, meeting: Meeting, say: Callable[[str], None]) -> str:
+    """torchrun calls every such job `none`, so two that are sent to one endpoint would mix."""
+    if meeting.style == "static":  # Its hosts' arguments often differ. The server refuses a second holder of a rank.
+        return f"static-{_checksum([os.path.basename(options.command[0]), meeting.size])}"
+    if meeting.style == "rdzv":  # The server is shared, and the master's address is this job's own.
+        return f"static-{_checksum([options.master_addr, options.master_port])}"
+    job = f"c10d-{_checksum(options.command)}"
+    say(f"with no --rdzv-id, the job is {job!r}, which only hosts with the very same command will join")
+    return job
+
+
+def _name_under_launcher(given: dict[str, Any], command: Sequence[str], say: Callable[[str], None]) -> dict[str, str]:
     outer, step_tasks = launchers.job_name(), os.environ.get("SLURM_STEP_NUM_TASKS")
     if given["size"] == (1, 1) and given["job"] is None:  # An empty --job is a mistake, such as an unset variable.
         if outer is not None and _is_slurm_task() and step_tasks == "1":
@@ -45,9 +69,13 @@ def choose_names(
         return {"job": outer, "name": given["name"] or f"task-{rank}"}  # The server refuses a second one of that name.
     if "SLURM_STEP_ID" in os.environ and step_tasks != "1":
         return {"job": outer}
-    job = f"{outer}-{hashlib.sha256(json.dumps(command).encode()).hexdigest()[:_SUFFIX_LENGTH]}"
+    job = f"{outer}-{_checksum(command)}"
     say(f"with no --job, the job is {job!r}, which only hosts with the very same command will join")
     return {"job": job}
+
+
+def _checksum(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:_SUFFIX_LENGTH]
 
 
 def _is_slurm_task() -> bool:

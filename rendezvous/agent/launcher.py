@@ -4,45 +4,69 @@ from __future__ import annotations
 
 import asyncio
 import os
+import shlex
 import signal
-from contextlib import AsyncExitStack, suppress
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import rdzv.aio
-import rendezvous
 from rdzv import tls
-from rdzv.session.arguments import given_or_environment
-from rendezvous.agent import checks
+from rdzv.session.arguments import DEFAULT_ENDPOINT
+from rendezvous.agent.diagnosis.error_file import write_own_error_file
+from rendezvous.agent.endpoint import choose_meeting
 from rendezvous.agent.environment import shared_variables
 from rendezvous.agent.job_name import choose_names
+from rendezvous.agent.job_server import JobServer
 from rendezvous.agent.lifecycle import Agent, Interrupted, OnExit
 from rendezvous.agent.options import RunOptions
 from rendezvous.agent.process.console import Console
-from rendezvous.agent.process.log_files import LogFolders
+from rendezvous.agent.process.routing import Routing
 from rendezvous.agent.process.stop_signals import handle_stop_signals
 from rendezvous.agent.process.supervisor_client import SupervisorClient
+from rendezvous.agent.slots import plan_slots
+from rendezvous.agent.torchrun_flags import apply_torchrun_flags
 from rendezvous.agent.workers import LocalWorkers
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
+@contextmanager
+def _private_file(text: str) -> Iterator[Path]:
+    with NamedTemporaryFile("w", buffering=1, prefix="rdzv-token-") as file:
+        print(text, file=file)
+        yield Path(file.name)
+
+
 class Launcher(Agent):
     def __init__(self, options: RunOptions) -> None:
-        self._options = replace(options, command=checks.resolve_command(options.command))
-        given, console = options.join_arguments, Console()
-        endpoint = given_or_environment(given["endpoint"] or None, "RDZV_ENDPOINT") or None
-        self._has_private_server = endpoint is None and given["size"] == (1, 1)
-        if self._has_private_server:
+        console = Console()
+        options = self._options = apply_torchrun_flags(options, console.say)
+        self._slots = plan_slots(options)
+        meeting = self._meeting = choose_meeting(options, console.say)
+        if meeting.serves == "private":
             for variable in tls.VARIABLES:  # They are meant for another server.
                 os.environ.pop(variable, None)
-        names = choose_names(given, options.command, self._has_private_server, console.say)
-        super().__init__(options, given | names | {"endpoint": endpoint, "command": options.command}, console)
+        command = self._slots[0].command
+        names, run_id = choose_names(options, meeting, command, console.say)
+        place = {"endpoint": meeting.endpoint, "size": meeting.size, "rank": meeting.rank, "command": command}
+        super().__init__(options, options.join_arguments | place | names, console)
+        self._stop_signals = _STOP_SIGNALS if options.signals_to_handle is None else options.signals_to_handle
+        self._variables = {
+            "TORCHELASTIC_RUN_ID": run_id,
+            "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(each.name for each in self._stop_signals),
+        }
         self._supervisor = SupervisorClient()
-        self._logs: LogFolders | None = None
-        if options.log_dir is not None:
-            checks.make_log_dir(options.log_dir)
-            self._logs = LogFolders(options.log_dir, names["job"], console)
+        self._routing = Routing(options, names["job"], run_id, console)
+        self._token_file = options.token_file
+        shares_port = meeting.style == "static" and options.store == "agent"
+        workers_store = self.workers_store.new_connection if shares_port else None
+        self._server = JobServer(self.join_options.session, console.say, workers_store)
+        self._exit_stack = AsyncExitStack()
+        if meeting.style != "rdzv" or options.serve:  # The first host may be gone for good, with the server.
+            self.outage_limit = self.join_options.session.timeout
 
     async def check(self) -> None:
         """The supervisor starts up during the join, and one that has died is replaced."""
@@ -51,7 +75,24 @@ class Launcher(Agent):
 
     def make_workers(self, group: rdzv.aio.Group, on_exit: OnExit) -> LocalWorkers:
         environment = shared_variables(self.join_options.arguments, self._options.mpi)
-        return LocalWorkers(self._options, environment, self._supervisor, self._logs, self.console, group, on_exit)
+        variables = self._variables | self.workers_store.variables
+        return LocalWorkers(
+            self._options,
+            self._slots,
+            environment,
+            variables,
+            self._supervisor,
+            self._routing,
+            self.console,
+            group,
+            on_exit,
+        )
+
+    def describe_launch(self) -> list[str]:
+        arguments, folder = self.join_options.arguments, self._routing.folder
+        status = ["rdzv", "status", arguments["job"], "--endpoint", arguments.get("endpoint", DEFAULT_ENDPOINT)]
+        status += ["--token-file", str(self._token_file)] if self._token_file else []
+        return ["output here" if folder is None else f"logs in {folder}", f"to look: {shlex.join(status)}"]
 
     def main(self) -> int:
         """Runs the job, and returns the exit code."""
@@ -61,23 +102,38 @@ class Launcher(Agent):
             self.console.say(str(interruption))
             self.console.close(wait_for_reader=False)
             return 128 + interruption.number
+        if code and self.last_error is not None:
+            write_own_error_file(self.last_error, code, self.console.say)
         self.console.close(wait_for_reader=True)
         return code
 
     async def _main(self) -> int:
-        async with AsyncExitStack() as stack:
-            if self._has_private_server:
-                token = os.urandom(16).hex()
-                settings = rendezvous.Settings.model_validate({"port": 0, "token": token})
-                server = await stack.enter_async_context(rendezvous.Server(settings))
-                self.join_options.arguments |= {"endpoint": server.endpoint, "token": token}
+        async with self._exit_stack as stack:
+            stack.push_async_callback(self._server.stop)
             stack.push_async_callback(self._supervisor.close)
             self._handle_signals()
             return await self.serve()
 
+    async def prepare(self) -> None:
+        server, arguments = self._server, self.join_options.arguments
+        await self.check()  # so that the supervisor starts up while the server does
+        if self._meeting.serves == "private":
+            endpoint, token = await server.start_private()
+            arguments |= {"endpoint": endpoint, "token": token}
+            with suppress(OSError):  # It is only for `rdzv status`.
+                self._token_file = self._exit_stack.enter_context(_private_file(token))
+        elif self._meeting.serves != "never":
+            await server.start(even_if_not_local=self._meeting.serves == "always")
+            arguments |= server.own_address(arguments)
+            if server.shares_port:
+                self.workers_store.shared_port = arguments["master_port"] = self.join_options.session.endpoints[0].port
+
+    async def finish(self) -> None:
+        await self._server.wait_for_other_agents(self._options.finish_timeout)
+
     def _handle_signals(self) -> None:
         is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        numbers = [number for number in _STOP_SIGNALS if not (number == signal.SIGHUP and is_under_nohup)]
+        numbers = [number for number in self._stop_signals if not (number == signal.SIGHUP and is_under_nohup)]
         handle_stop_signals(numbers, self.interrupt, self.kill_workers, self.console)
-        for number in _FORWARDED_SIGNALS:
+        for number in set(_FORWARDED_SIGNALS).difference(numbers):
             asyncio.get_running_loop().add_signal_handler(number, self._supervisor.forward, number)

@@ -6,7 +6,9 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import signal
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +17,8 @@ from typing import Any, Protocol
 import rdzv
 import rdzv.aio
 from rdzv.agents.join_options import JoinOptions, read_token
+from rdzv.agents.outage import POLL_SECONDS, OutageTimer
+from rendezvous.agent.bridges.workers_store import WorkersStore
 from rendezvous.agent.diagnosis.failures import Failure
 from rendezvous.agent.diagnosis.reporting import report_failure
 from rendezvous.agent.exit_barrier import pass_exit_barrier
@@ -54,22 +58,39 @@ class Agent(ABC):
         self.console = console
         arguments = join_arguments | {"token": read_token(options.token_file), "on_wait": console.say}
         self.join_options = JoinOptions(arguments, options.store, options.mpi)
+        self.workers_store = WorkersStore(options.store, console.say)
+        self.outage_limit = math.inf  # how long a failure here may wait for a server that is away
+        self.last_error: rdzv.Error | None = None
         self._finish_timeout = options.finish_timeout
         self._group: rdzv.aio.Group | None = None
         self._workers: Workers | None = None
-        self._generations: asyncio.Task[None] | None = None
+        self._interruptible: asyncio.Task[None] | None = None
         self._stop_signal: signal.Signals | None = None
 
     async def _run_generations(self) -> None:
+        await self.prepare()
         while True:
             await self.check()
-            group = self._group = await self.join()
+            is_first, group = self._group is None, await self.join()
+            self._group = group
+            self.console.say("; ".join([_describe_start(group), *(self.describe_launch() if is_first else ())]))
             events = await self.start(group)
             trouble = await self.run(group, events)
             if trouble is None:
                 return
             await self.diagnose(group, trouble, events)
             await self.stop()
+            self.workers_store.generation_ended()
+
+    async def prepare(self) -> None:  # noqa: B027
+        """Runs once, before the first generation."""
+
+    async def finish(self) -> None:  # noqa: B027
+        """Runs once, after this agent has left the job, unless it was interrupted."""
+
+    def describe_launch(self) -> list[str]:
+        """More for the line that announces the first generation."""
+        return []
 
     @abstractmethod
     async def check(self) -> None:
@@ -81,11 +102,15 @@ class Agent(ABC):
 
     async def start(self, group: rdzv.aio.Group) -> asyncio.Queue[Event]:
         """Starts the workers. Each generation has its own queue, so a late event cannot reach the next one."""
-        self.console.say(_describe_start(group))
         events: asyncio.Queue[Event] = asyncio.Queue()
         group.on_failure(events.put_nowait)
-        self._workers = self.make_workers(group, events.put_nowait)
-        await self._workers.start()
+        try:
+            await self.workers_store.start(group, lambda reason: events.put_nowait(Failure("raised", reason)))
+        except OSError as error:
+            events.put_nowait(Failure("raised", f"the workers' store could not be started: {error}"))
+        else:
+            self._workers = self.make_workers(group, events.put_nowait)
+            await self._workers.start()
         return events
 
     async def run(self, group: rdzv.aio.Group, events: asyncio.Queue[Event]) -> Event:
@@ -98,7 +123,7 @@ class Agent(ABC):
                 growth.cancel()  # Once a worker has exited, the job is finishing or will restart anyway.
             if event is not None:
                 return event
-        await self.stop()  # The workers may have left processes behind.
+        await self.stop(have_succeeded=True)  # The workers may have left processes behind.
         try:
             await pass_exit_barrier(group, self._finish_timeout, self.console)
         except rdzv.GroupFailed as failure:
@@ -110,7 +135,11 @@ class Agent(ABC):
 
         The workers run on meanwhile. If they were stopped first, other hosts would report that as a competing cause.
         """
-        reports = []
+        reports = (
+            [asyncio.create_task(self._give_up_without_server(group, event, events))]
+            if isinstance(event, Failure)
+            else []
+        )
         try:
             while not isinstance(event, rdzv.Error):
                 if event is not None:
@@ -124,11 +153,12 @@ class Agent(ABC):
         is_last = group.restarts == self.join_options.job_spec.max_restarts  # The job's outcome then has the detail.
         self.console.say(_with_detail(str(event), "" if is_last else event.detail))
 
-    async def stop(self, number: signal.Signals = signal.SIGTERM) -> None:
+    async def stop(self, number: signal.Signals = signal.SIGTERM, have_succeeded: bool = False) -> None:
         """Returns when all of the workers' processes are gone, so that generations never overlap on a host."""
         if self._workers is not None:
             await self._workers.stop(number)
             self._workers = None
+        await self.workers_store.workers_stopped(have_succeeded)
 
     @abstractmethod
     def make_workers(self, group: rdzv.aio.Group, on_exit: OnExit) -> Workers:
@@ -136,37 +166,50 @@ class Agent(ABC):
 
     async def serve(self) -> int:
         """Takes part in the job until it ends, and returns the exit code. Raises `Interrupted` after `interrupt`."""
+        code = 0
         try:
             await self._run_until_interrupted()
         except rdzv.Error as error:
             if isinstance(error, rdzv.JobClosed) and not error.failed:
                 self.console.say("; ".join(filter(None, ["the job has finished without this host", error.reason])))
-                return 0
-            self.console.say(_with_detail(str(error), getattr(error, "detail", "")))
-            return exit_code(error)
-        return 0
+            else:
+                self.console.say(_with_detail(str(error), getattr(error, "detail", "")))
+                code, self.last_error = exit_code(error), error
+        self._interruptible = asyncio.create_task(self.finish())  # A signal only cuts this short.
+        await asyncio.wait([self._interruptible])
+        return code
 
     def interrupt(self, number: signal.Signals) -> None:
         """Passes the signal to the workers and leaves the job. From now on, their exits are no failures."""
-        if self._generations is not None and self._stop_signal is None:
+        if self._interruptible is not None and self._stop_signal is None:
             self._stop_signal = number
-            self._generations.cancel()
+            self._interruptible.cancel()
 
     def kill_workers(self) -> None:
         if self._workers is not None:
             self._workers.kill()
 
+    async def _give_up_without_server(
+        self, group: rdzv.aio.Group, failure: Failure, events: asyncio.Queue[Event]
+    ) -> None:
+        notice = f"the server is away, so the job cannot restart yet after this: {failure.reason}"
+        outage = OutageTimer(group, self.outage_limit, lambda: self.console.say(notice))
+        while not outage.has_expired():
+            await asyncio.sleep(POLL_SECONDS)
+        events.put_nowait(group._session.reconnect.unavailable(self.outage_limit, time.monotonic()))
+
     async def _run_until_interrupted(self) -> None:
         self._group = self._stop_signal = None
-        self._generations = asyncio.create_task(self._run_generations())
+        self._interruptible = asyncio.create_task(self._run_generations())
         try:
-            await asyncio.gather(self._generations, return_exceptions=True)
+            await asyncio.gather(self._interruptible, return_exceptions=True)
             if self._stop_signal is not None:
                 await self._stop_on_signal(self._stop_signal)
                 raise Interrupted(self._stop_signal)
-            self._generations.result()
+            self._interruptible.result()
         finally:
             await self.stop()
+            self.workers_store.generation_ended()
             if self._group is not None:
                 await self._group.leave()
 

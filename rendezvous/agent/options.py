@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import signal
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 _Options = TypeVar("_Options", bound="AgentOptions")
 
@@ -17,8 +18,8 @@ class AgentOptions:
     stop_timeout: float
     linger_timeout: float | None
     finish_timeout: float
-    store: str = "rank0"
-    mpi: bool = False
+    store: str
+    mpi: bool
 
     @classmethod
     def from_flags(cls: type[_Options], flags: dict[str, Any]) -> _Options:
@@ -32,10 +33,47 @@ class AgentOptions:
         return self.linger_timeout if self.linger_timeout is not None else 4 if self.mpi else 300
 
 
+class StreamChoice(NamedTuple):
+    """Each number is the sum of the chosen streams' descriptors: 1 for stdout and 2 for stderr."""
+
+    default: int
+    by_slot: dict[int, int]
+
+    def has(self, slot: int, descriptor: int) -> bool:
+        return bool(self.by_slot.get(slot, self.default) & descriptor)
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(AgentOptions):
+    sources: dict[str, str]  # for each option that was given, its flag or its variable
+    is_torchrun_line: bool  # it has a flag that only torchrun has, or a PET variable, and neither --job nor --endpoint
     command: tuple[str, ...]
     log_dir: Path | None
+    serve: bool
+    is_host: bool | None = None
+
+    standalone: bool
+    rdzv_backend: str | None
+    rdzv_endpoint: str | None
+    rdzv_id: str | None
+    rdzv_conf: dict[str, str] | None
+    master_addr: str | None
+    master_port: int | None
+    local_addr: str | None
+    shutdown_timeout: float | None
+    signals_to_handle: tuple[signal.Signals, ...] | None
+
+    module: bool
+    no_python: bool
+    run_path: bool
+    virtual_local_rank: bool
+    numa_binding: str | None
+
+    tee: StreamChoice | None
+    redirects: StreamChoice | None
+    local_ranks_filter: frozenset[int] | None
+    duplicate_stdout_filters: tuple[str, ...] | None
+    duplicate_stderr_filters: tuple[str, ...] | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,17 +15,17 @@ from typing import Any
 import rdzv.aio
 from rdzv.handoff import open_mpi
 from rendezvous.agent.bridges.pmi import PmiConnections
-from rendezvous.agent.bridges.relay import Relay
 from rendezvous.agent.diagnosis.failures import Failure
 from rendezvous.agent.diagnosis.reporting import announce_store_host_exit
 from rendezvous.agent.environment import probe_variables, worker_variables
 from rendezvous.agent.lifecycle import OnExit
 from rendezvous.agent.options import RunOptions
 from rendezvous.agent.process.console import STDERR, STDOUT, Console
-from rendezvous.agent.process.log_files import LogFile, LogFolders
-from rendezvous.agent.process.output import PrefixedLines, Sink, Stream
+from rendezvous.agent.process.output import Stream
 from rendezvous.agent.process.probe.reader import ProbeReader
+from rendezvous.agent.process.routing import Routing
 from rendezvous.agent.process.supervisor_client import SupervisorClient, WorkerSpec
+from rendezvous.agent.slots import Slot
 
 _DRAIN_SECONDS = 1.0
 
@@ -53,9 +53,11 @@ class _Worker:
 @dataclass
 class LocalWorkers:
     options: RunOptions
+    slots: list[Slot]
     environment: dict[str, str]
+    variables: dict[str, str]  # these outrank the group's
     supervisor: SupervisorClient
-    logs: LogFolders | None
+    routing: Routing
     console: Console
     group: rdzv.aio.Group
     on_exit: OnExit
@@ -63,24 +65,18 @@ class LocalWorkers:
     def __post_init__(self) -> None:
         self._workers = [_Worker(rank) for rank in self.group.worker_ranks]
         self._streams: list[Stream] = []
-        self._relay: Relay | None = None
         self._pmi = PmiConnections(self.group, self._fail) if self.options.mpi else None
         self._worker_ends = ExitStack()  # closes this process's copies of the workers' descriptors
         self._announcement: asyncio.Task[None] | None = None  # `stop` lets it run on, since other hosts may need it.
-        self._successes = 0
         self._stopping = False
 
     async def start(self) -> None:
         try:
-            log_folder = await asyncio.to_thread(self.logs.choose, self.group) if self.logs else None
-            if self.options.store == "relay":
-                relay = Relay(self.group, self.console.say)
-                await relay.start()
-                self._relay = relay
+            log_folder = await asyncio.to_thread(self.routing.generation_folder, self.group)
             files = [str(file) for worker in self._workers for file in (worker.error_file, worker.probe.path)]
             with self._worker_ends:
                 specs = [self._prepare(slot, log_folder) for slot in range(len(self._workers))]
-                await self.supervisor.start(self.options.command, self.environment, specs, files, self._on_message)
+                await self.supervisor.start(self.environment, specs, files, self._on_message)
         except OSError as error:
             self._fail(f"the workers could not be started: {error}")
 
@@ -89,8 +85,6 @@ class LocalWorkers:
         spared = [worker.pid for worker in self._workers if worker.is_stalled]
         self.supervisor.stop(number, self.options.stop_timeout, spared)
         await self.supervisor.wait_stopped()
-        if self._relay is not None:
-            await self._relay.stop(drain=self._successes == len(self._workers))
         if self._pmi is not None:
             self._pmi.close()
         for worker in self._workers:
@@ -105,27 +99,26 @@ class LocalWorkers:
 
     def _prepare(self, slot: int, log_folder: Path | None) -> WorkerSpec:
         worker = self._workers[slot]
-        variables = worker_variables(self.group, slot, self._relay.port if self._relay else None)
+        variables = worker_variables(self.group, slot) | self.variables | self.slots[slot].variables
+        worker.error_file = self.routing.error_file(log_folder, slot) or worker.error_file
         variables["TORCHELASTIC_ERROR_FILE"] = str(worker.error_file)
         if not self.options.no_probe:
             variables |= probe_variables(worker.probe.path)
-        stdout, worker.stderr = (self._open_stream(worker.rank, each, log_folder) for each in (STDOUT, STDERR))
+        stdout, worker.stderr = (self._open_stream(slot, each, log_folder) for each in (STDOUT, STDERR))
         inherited = {}
         if self._pmi is not None:
             inherited["PMI_FD"] = self._close_after_start(self._pmi.open(worker.rank))
             variables |= self._pmi.variables(worker.rank)
-        return WorkerSpec(variables, [self._open_stdin(), stdout.writer, worker.stderr.writer], inherited)
+        streams = [self._open_stdin(), stdout.writer, worker.stderr.writer]
+        return WorkerSpec(self.slots[slot].command, variables, self.slots[slot].cpus, streams, inherited)
 
     def _open_stdin(self) -> int:
         """Several workers share stdin only if it is a terminal. Of a pipe or a file, each would get a random part."""
         is_shared = sys.stdin is not None and (self.group.world_size == 1 or sys.stdin.isatty())
         return sys.stdin.fileno() if is_shared else self._close_after_start(os.open(os.devnull, os.O_RDONLY))
 
-    def _open_stream(self, rank: int, descriptor: int, log_folder: Path | None) -> Stream:
-        sink: Sink = PrefixedLines(self.console, descriptor, rank)
-        if log_folder is not None:
-            name = f"rank-{rank}.{'stdout' if descriptor == STDOUT else 'stderr'}"
-            sink = LogFile(log_folder / name, self.console, sink)
+    def _open_stream(self, slot: int, descriptor: int, log_folder: Path | None) -> Stream:
+        sink = self.routing.sink(log_folder, slot, self._workers[slot].rank, descriptor)
         self._streams.append(stream := Stream(self.console, sink))
         self._close_after_start(stream.writer)
         return stream
@@ -163,13 +156,12 @@ class LocalWorkers:
 
     def _worker_exited(self, worker: _Worker, code: int) -> None:
         worker.stop_probing()
-        self._successes += code == 0
         if self._stopping:
             return
         if code == 0:
             if self._pmi is not None:
                 self._pmi.worker_succeeded(worker.rank)
-            if worker.rank == 0 and self.group.world_size > 1 and self._relay is None:
+            if worker.rank == 0 and self.group.world_size > 1 and self.options.store == "rank0":
                 self._announcement = asyncio.create_task(announce_store_host_exit(self.group))
             self.on_exit(None)
         elif self._pmi is not None and open_mpi.has_refused(worker.stderr.tail().decode(errors="replace")):

@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from rendezvous.agent.checks import count_cpus, count_gpus
+from rdzv.agents.rdzv_conf import STORES, one_of
+from rendezvous.agent.devices import count_workers
 from rendezvous.cli.common import EXISTING_FILE, Decorator, tls_options, together
 from rendezvous.cli.common import seconds_option as _seconds
 
@@ -28,13 +29,7 @@ def node_range(text: str) -> tuple[int, int]:
 
 def worker_count(text: str) -> int:
     word = text.strip().lower()
-    if word == "cpu":
-        return count_cpus()
-    if word == "gpu":
-        return count_gpus()
-    if not word.isdecimal() or int(word) < 1:
-        raise ValueError(f"{text!r} is not a number above 0, 'gpu' or 'cpu'")
-    return int(word)
+    return int(word) if word.isdecimal() and int(word) else count_workers(word)
 
 
 def _count(flag: str, least: int, text: str, *names: str, **settings: Any) -> Decorator:
@@ -50,6 +45,14 @@ gang_options = together(
     _count("--node-rank", 0, "A rank for this host. Needs a fixed --nnodes.", "rank"),
     option("--address", help="Where other hosts reach this one.  [default: its address towards the server]"),
     option("--role", default="default", help="Workers are also numbered within their role."),
+    option(
+        "--store",
+        type=one_of(*STORES),
+        default="rank0",
+        metavar="|".join(STORES),
+        help="Who hosts the workers' TCPStore: worker 0, the server through each host's agent, or rank 0's agent.",
+    ),
+    option("--mpi", is_flag=True, help="Run an MPI program with no mpirun: MPICH, or a relative such as Intel MPI."),
     option("--no-probe", is_flag=True, help="Put nothing into Python workers, so their exceptions are not known."),
 )
 

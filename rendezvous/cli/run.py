@@ -4,46 +4,123 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import click
+from click.core import ParameterSource
 
 from rendezvous.agent.launcher import Launcher
 from rendezvous.agent.options import RunOptions
-from rendezvous.cli.agent_options import UNDERSCORES_TOO, gang_options, option, timing_options, worker_count
+from rendezvous.cli.agent_options import gang_options, option, timing_options, worker_count
 from rendezvous.cli.common import usage_errors
+from rendezvous.cli.torchrun_options import TorchrunOption, torchrun_options
+from rendezvous.terminal import escape_controls
+
+_SHARED_WITH_TORCHRUN = ("--nnodes", "--nproc-per-node", "--max-restarts", "--node-rank", "--role", "--log-dir")
+_WITHOUT_VARIABLE = ("--logs-specs", "--numa-binding")
+# An option that is in no section is shown under "More".
+_SECTIONS = {
+    "Main options": "nnodes nproc-per-node job endpoint serve max-restarts module log-dir tee token-file",
+    "Hosts": "node-rank name host address topology role multiple-of",
+    "Workers": "store mpi no-python run-path no-probe numa-binding virtual-local-rank signals-to-handle",
+    "Output": "redirects local-ranks-filter duplicate-stdout-filters duplicate-stderr-filters",
+    "Times": "last-call join-timeout rejoin-timeout stop-timeout linger-timeout ttl reconnect-grace server-timeout "
+    "finish-timeout",
+    "TLS": "tls tls-ca tls-cert tls-key",
+    "torchrun's rendezvous": "standalone rdzv-backend rdzv-endpoint rdzv-id rdzv-conf master-addr master-port "
+    "local-addr shutdown-timeout",
+    "Accepted from torchrun, with no effect": "monitor-interval start-method event-log-handler logs-specs",
+}
 
 
-@click.command(context_settings=UNDERSCORES_TOO | {"allow_interspersed_args": False})
+class _Mistake(click.UsageError):
+    def show(self, file: Any = None) -> None:
+        click.echo(f"rdzv: {escape_controls(self.message)}", err=True)
+
+
+class _RunCommand(click.Command):
+    """Reads torchrun's spellings and variables, and reports a mistake in one line."""
+
+    def __init__(self, *args: Any, **settings: Any) -> None:
+        super().__init__(*args, **settings)
+        self.context_settings = {"allow_interspersed_args": False, "token_normalize_func": self._full_name}
+        self._names = {each.opts[0].removeprefix("--") for each in self.params}
+        torchruns = [
+            each for each in self.params if isinstance(each, TorchrunOption) or each.opts[0] in _SHARED_WITH_TORCHRUN
+        ]
+        self._torchrun_names = [each.opts[0].removeprefix("--") for each in torchruns]
+        for each in torchruns:
+            if each.opts[0] not in _WITHOUT_VARIABLE:
+                each.envvar = "PET_" + each.opts[0].removeprefix("--").upper().replace("-", "_")
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, list(args))
+        except click.MissingParameter:
+            raise _Mistake("there is nothing to run: give a script or a command, as in `rdzv run train.py`") from None
+        except click.BadParameter as error:
+            param = cast(click.Parameter, error.param)
+            is_typed = param.name in self.make_parser(ctx).parse_args(list(args))[0]
+            source = param.opts[0] if is_typed else f"the variable {param.envvar}"
+            raise _Mistake(f"{source}: {error.message}") from None
+        except click.UsageError as error:
+            raise _Mistake(error.format_message()) from None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            raise _Mistake(error.message) from None
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        records = {each.opts[0][2:]: record for each in self.get_params(ctx) if (record := each.get_help_record(ctx))}
+        for title, names in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([records.pop(name) for name in names.split()])
+        with formatter.section("More"):
+            formatter.write_dl(list(records.values()))
+
+    def _full_name(self, typed: str) -> str:
+        """torchrun takes underscores, and any unique start of a flag, such as --nnode."""
+        name = typed.replace("_", "-")
+        matches = [each for each in self._torchrun_names if each.startswith(name)]
+        return matches[0] if len(matches) == 1 and len(name) > 1 and name not in self._names else name
+
+
+@click.command(cls=_RunCommand)
 @option("--job", help="The job's name.  [default: RDZV_JOB; else a new one for one host, or the launcher's]")
 @option("--endpoint", help="The server.  [default: RDZV_ENDPOINT; else for one host, a private server]")
+@option("--serve", is_flag=True, help="The agent on the endpoint's host runs the server, unless one answers there.")
 @gang_options
-@option("--nproc-per-node", "slots", type=worker_count, default="1", metavar="N|gpu|cpu", help="Workers here.")
+@option("--nproc-per-node", "slots", type=worker_count, default="1", metavar="N|gpu|cpu|auto", help="Workers here.")
 @option("--name", help="Identifies this agent. One restarted under it gets its rank back.")
 @option("--host", help="This machine's name.  [default: the host name]")
 @option("--topology", metavar="RACK/SWITCH", help="Orders the hosts.  [default: Slurm's]")
-@option(
-    "--store",
-    type=click.Choice(["rank0", "relay"], case_sensitive=False),
-    default="rank0",
-    help="Who hosts the workers' TCPStore: worker 0, or the server through each host's agent.",
-)
-@option(
-    "--mpi", is_flag=True, help="Run an MPI program with no mpirun. For MPICH and its relatives, such as Intel MPI."
-)
 @option("--log-dir", type=click.Path(file_okay=False, path_type=Path), help="Write output here, not to the console.")
 @timing_options
+@torchrun_options
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(**flags: Any) -> None:
-    """Run COMMAND on this host as part of a gang.
+    """Run COMMAND on this host as part of a gang, as torchrun would.
 
-    Start one of these on each host. The workers get torchrun's variables. When one fails anywhere, all are ended
-    and started again.
+    Start one of these on each host. It takes torchrun's flags and PET_* variables, and the workers get torchrun's
+    variables. When one fails anywhere, all are ended and started again.
 
     \b
-    rdzv run --nproc-per-node 4 -- python train.py
-    rdzv run --job bert --endpoint head:29400 --nnodes 2:8 -- python train.py
+    rdzv run --nproc-per-node 4 train.py
+    rdzv run --job bert --serve --endpoint head --nnodes 2:8 train.py
+    srun rdzv run --nproc-per-node gpu train.py
     """
+    context = click.get_current_context()
+    given = {
+        each: each.opts[0] if source is ParameterSource.COMMANDLINE else str(each.envvar)
+        for each in context.command.params
+        if (source := context.get_parameter_source(str(each.name)))
+        in (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT)
+    }
+    is_torchruns = any(isinstance(each, TorchrunOption) or source.startswith("PET_") for each, source in given.items())
+    sources = {each.name: source for each, source in given.items()}
+    is_torchrun_line = is_torchruns and not sources.keys() & {"job", "endpoint"}
     with usage_errors():
-        launcher = Launcher(RunOptions.from_flags(flags))
+        launcher = Launcher(RunOptions.from_flags(flags | {"sources": sources, "is_torchrun_line": is_torchrun_line}))
     sys.exit(launcher.main())

@@ -21,6 +21,7 @@ from rendezvous.core.core import Core
 from rendezvous.core.sessions.access import Access
 from rendezvous.server.connections.inactive import InactiveConnection
 from rendezvous.server.connections.native import NativeConnection
+from rendezvous.server.connections.shared_port import Factory, SharedPortConnection
 from rendezvous.server.connections.tcpstore import TcpStorePortConnection
 from rendezvous.server.driver import log
 from rendezvous.server.drop_log import DropLog
@@ -52,7 +53,10 @@ class Server:
     role: Role
     _sockets: EpollSockets | LoopSockets
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, workers_store: Factory | None = None, runs_in_agent: bool = False) -> None:
+        """With `workers_store`, TCPStore clients may come to the main port too, and get the protocol that it makes."""
+        self._workers_store = workers_store
+        self._runs_in_agent = runs_in_agent
         self.settings = settings
         self.drop_log = DropLog(log)
         self.access = Access(settings.token.get_secret_value() if settings.token else None, time.time)
@@ -105,6 +109,7 @@ class Server:
                 "version": rdzv.__version__,
                 "backlog": min(backlog, largest_backlog()),
                 "needs_token": settings.token is not None,
+                "runs_in_agent": self._runs_in_agent,
                 "loopback_only": is_loopback(self.address.host),
             }
             self.role = Role(partial(Core, settings.limits(descriptors), self.access, **facts), storage, self.drop_log)
@@ -112,7 +117,7 @@ class Server:
             on_failure.pop_all()
 
         factories: list[tuple[list[socket.socket], Callable[[], asyncio.Protocol]]] = [
-            (native, self._native_connection),
+            (native, self._main_port_connection if self._workers_store else self._native_connection),
             (tcpstore, self._tcpstore_connection),
         ]
         if hasattr(select, "epoll"):
@@ -168,6 +173,10 @@ class Server:
     def _note_queue(self, seconds: float) -> None:
         if (driver := self.role.driver) is not None:
             driver.core.newcomers_queued(seconds, driver.clock.now())
+
+    def _main_port_connection(self) -> asyncio.Protocol:
+        assert self._workers_store is not None
+        return SharedPortConnection(self._native_connection, self._workers_store, self.settings.greeting_seconds)
 
     def _native_connection(self) -> asyncio.Protocol:
         connection: asyncio.Protocol

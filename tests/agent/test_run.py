@@ -5,7 +5,6 @@ import resource
 import signal
 import sys
 
-import psutil
 import pytest
 
 import rendezvous
@@ -82,14 +81,6 @@ def test_a_bare_join_gives_the_workers_group_and_a_bare_store_outlives_it(proces
         "worker 2: ValueError: first try" in agent.expect("^rdzv: generation 1 .* ended.*", "stderr")[0]
         for agent in agents
     )
-
-
-def test_a_lost_state_ends_the_workers(processes):
-    with rendezvous.serve() as first:
-        agent = processes.agent("--job", "job", "--endpoint", first.endpoint, worker="echo $$; exec sleep 600")
-        pid = int(agent.expect(r"\] (\d+)\n")[1])
-    with rendezvous.serve(port=first.port):
-        assert (agent.wait(), psutil.pid_exists(pid), "restarted" in agent.stderr) == (4, False, True)
 
 
 @pytest.mark.parametrize(

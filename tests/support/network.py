@@ -18,6 +18,12 @@ def inside(namespace):
     return ["ip", "netns", "exec", namespace]
 
 
+def with_hosts_file(file, text):
+    """After `inside`, which gives the command mounts of its own."""
+    file.write_text(f"127.0.0.1 localhost\n{text}")
+    return ["sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', file]
+
+
 @contextmanager
 def bridged_hosts(count):
     """The hub's namespace, at .1, and those of the hosts, from .10."""

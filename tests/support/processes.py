@@ -65,6 +65,11 @@ class Child:
 
     @property
     def stderr(self):
+        """Without the time in an agent's lines."""
+        return re.sub(r"(?<=rdzv: )\d{4}-\d\d-\d\d \d\d:\d\d:\d\d ", "", self.raw_stderr)
+
+    @property
+    def raw_stderr(self):
         return self._stderr.read_text(errors="replace")
 
     def expect(self, pattern, stream="stdout"):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import select
 import threading
+import time
 import warnings
 from contextlib import suppress
 from queue import SimpleQueue
@@ -33,7 +34,8 @@ class Console:
 
     def say(self, text: str) -> None:
         """Returns at once. The text may come from another host, so its control characters are escaped."""
-        self._messages.put(f"rdzv: {escape_controls(text)}\n".encode(errors="backslashreplace"))
+        line = f"rdzv: {time.strftime('%Y-%m-%d %H:%M:%S')} {escape_controls(text)}\n"
+        self._messages.put(line.encode(errors="backslashreplace"))
 
     def write(self, descriptor: int, text: bytes, prefix: bytes, writer: object, continues: bool = False) -> None:
         """Put `prefix` before each line. With `continues`, `writer` has shown the start of the first one already."""

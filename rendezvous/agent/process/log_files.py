@@ -24,12 +24,16 @@ _OWNER_FILE = ".owner"
 _OWNER_READS_MAX, _READ_AGAIN_SECONDS = 100, 0.05
 
 
+def folder_name(job: str) -> str:
+    """It is escaped, so that it cannot lead out of the log folder."""
+    return re.sub(r"^\.", "%2E", quote(job, safe=" "))[:_FOLDER_NAME_LENGTH_MAX]
+
+
 class LogFolders:
     """The folders of one agent's generations."""
 
-    def __init__(self, log_dir: Path, job: str, console: Console) -> None:
-        # The name is escaped, so that it cannot lead out of the folder.
-        self._job_folder = log_dir / re.sub(r"^\.", "%2E", quote(job, safe=" "))[:_FOLDER_NAME_LENGTH_MAX]
+    def __init__(self, job_folder: Path, console: Console) -> None:
+        self._job_folder = job_folder
         self._console = console
         self._run: int | None = None
 

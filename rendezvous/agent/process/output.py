@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import select
 import threading
 import time
 from collections import deque
+from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Protocol
@@ -88,13 +90,53 @@ class Stream:
         self.drained.set_result(None)
 
 
-class PrefixedLines:
-    """A sink that puts a worker's rank before each line. A progress bar's carriage return ends a line too."""
+class Tee:
+    """A sink that passes everything to each of some others. With none, it drops it."""
 
-    def __init__(self, console: Console, descriptor: int, rank: int) -> None:
+    def __init__(self, *sinks: Sink) -> None:
+        self._sinks = sinks
+
+    def write(self, data: bytes) -> None:
+        for sink in self._sinks:
+            sink.write(data)
+
+    def flush(self) -> None:
+        for sink in self._sinks:
+            sink.flush()
+
+    def close(self) -> None:
+        for sink in self._sinks:
+            sink.close()
+
+
+class MatchingLines(Tee):
+    """A sink that passes on the lines which hold any of the `wanted`, each after a prefix."""
+
+    def __init__(self, wanted: Iterable[str], prefix: bytes, sink: Sink) -> None:
+        super().__init__(sink)
+        self._wanted = list(map(os.fsencode, wanted))
+        self._prefix = prefix
+        self._unended = b""
+
+    def write(self, data: bytes) -> None:
+        *lines, unended = re.split(rb"[\r\n]", self._unended + data)
+        self._unended = unended[-_READ_BYTES:]
+        super().write(
+            b"".join(b"%b%b\n" % (self._prefix, line) for line in lines if any(each in line for each in self._wanted))
+        )
+
+    def close(self) -> None:
+        self.write(b"\n")
+        super().close()
+
+
+class PrefixedLines:
+    """A sink that puts a prefix before each line. A progress bar's carriage return ends a line too."""
+
+    def __init__(self, console: Console, descriptor: int, prefix: bytes) -> None:
         self._console = console
         self._descriptor = descriptor
-        self._prefix = b"[%d] " % rank
+        self._prefix = prefix
         self._buffer = bytearray()
         self._flush_at = math.inf
         self._last_byte = b"\n"

@@ -7,7 +7,7 @@ its descendants.
 The socket is its stdin, since anything in a Python process may print to stdout. Each line on it is a JSON array.
 
     From the agent                              To the agent
-    start COMMAND ENVIRONMENT WORKERS FILES     started SLOT PID, or unstartable SLOT REASON
+    start ENVIRONMENT WORKERS FILES             started SLOT PID, or unstartable SLOT REASON
                                                 exited SLOT CODE, where a negative code is a signal
     forward SIGNAL                              unhandled SLOT SIGNAL
     stop SIGNAL SECONDS SPARED_PIDS             killing PIDS, if the time runs out
@@ -48,7 +48,9 @@ def adopt_orphans() -> None:
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def _die_with_parent() -> None:
+def _prepare_worker(cpus: list[int] | None) -> None:
+    if cpus is not None:
+        os.sched_setaffinity(0, cpus)
     if _libc is not None:
         _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
@@ -97,8 +99,8 @@ class Supervisor:
     def _handle(self, message: list[Any]) -> None:
         """A `forward` or `stop` that was sent just as its generation ended is dropped."""
         match message:
-            case ["start", command, environment, workers, files]:
-                self._generation = _Generation(command, environment, workers, files, self._descriptors)
+            case ["start", environment, workers, files]:
+                self._generation = _Generation(environment, workers, files, self._descriptors)
                 while self._descriptors:
                     os.close(self._descriptors.pop())
             case ["forward", number] if self._generation is not None:
@@ -110,18 +112,16 @@ class Supervisor:
 class _Generation:
     """The processes of one generation. `SupervisorClient.start` describes the arguments."""
 
-    def __init__(
-        self, command: list[str], shared: dict[str, str], workers: list[Any], files: list[str], descriptors: list[int]
-    ) -> None:
+    def __init__(self, shared: dict[str, str], workers: list[Any], files: list[str], descriptors: list[int]) -> None:
         self._files = files
         self._workers: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}  # by pid, with their slots
         self._kill_at = math.inf
         self._has_killed = self.is_stopping = False
         unclaimed = iter(descriptors)
-        for slot, (variables, inherited_names) in enumerate(workers):
+        for slot, (command, variables, cpus, inherited_names) in enumerate(workers):
             streams = list(islice(unclaimed, 3))
             inherited = {name: next(unclaimed) for name in inherited_names}
-            self._spawn(slot, command, shared | variables, streams, inherited)
+            self._spawn(slot, command, shared | variables, cpus, streams, inherited)
         # psutil is slow to import, so the first workers do not wait for it.
         from rendezvous.agent.process.termination import Signaller
 
@@ -153,7 +153,13 @@ class _Generation:
         return not has_processes
 
     def _spawn(
-        self, slot: int, command: list[str], environment: dict[str, str], streams: list[int], inherited: dict[str, int]
+        self,
+        slot: int,
+        command: list[str],
+        environment: dict[str, str],
+        cpus: list[int] | None,
+        streams: list[int],
+        inherited: dict[str, int],
     ) -> None:
         try:
             process = subprocess.Popen(
@@ -164,7 +170,7 @@ class _Generation:
                 stderr=streams[2],
                 pass_fds=list(inherited.values()),
                 start_new_session=True,
-                preexec_fn=_die_with_parent,
+                preexec_fn=lambda: _prepare_worker(cpus),
             )
         except OSError as error:
             _send("unstartable", slot, f"{command[0]}: {error.strerror}")

@@ -18,7 +18,9 @@ _KILL_AGAIN_SECONDS = 0.03
 
 
 class WorkerSpec(NamedTuple):
+    command: list[str]
     variables: dict[str, str]
+    cpus: list[int] | None
     streams: list[int]  # stdin, stdout and stderr
     inherited: dict[str, int]  # other descriptors, each by the variable that tells the worker its number
 
@@ -54,7 +56,6 @@ class SupervisorClient:
 
     async def start(
         self,
-        command: Sequence[str],
         environment: dict[str, str],
         workers: list[WorkerSpec],
         files: list[str],
@@ -75,7 +76,8 @@ class SupervisorClient:
             raise
         self._on_message, self._files = on_message, files
         self._idle.clear()
-        self._send("start", command, environment, [(each.variables, list(each.inherited)) for each in workers], files)
+        specs = [(each.command, each.variables, each.cpus, list(each.inherited)) for each in workers]
+        self._send("start", environment, specs, files)
 
     def forward(self, number: int) -> None:
         self._send("forward", number)

@@ -23,6 +23,8 @@ _PASSED_TO_COMMAND = ("endpoint", "address", "ttl", "reconnect_grace")
 
 class PodAgent(Agent):
     def __init__(self, options: SidecarOptions) -> None:
+        if options.mpi and options.join_arguments["slots"] > 1:
+            raise ValueError("with --mpi a pod's command is one rank, so --nproc-per-node must be 1")
         super().__init__(options, _join_arguments(options.join_arguments), Console())
         self.options = options
         self.volume = Volume(options.folder.absolute(), with_probe=not options.no_probe)
@@ -55,7 +57,9 @@ class PodAgent(Agent):
 
     def make_workers(self, group: rdzv.aio.Group, on_exit: OnExit) -> ContainerWorkers:
         self.running_group = group
-        return ContainerWorkers(self.options, self.variables, self.volume, self.console, group, on_exit)
+        return ContainerWorkers(
+            self.options, self.variables | self.workers_store.variables, self.volume, self.console, group, on_exit
+        )
 
     async def serve(self) -> int:
         try:

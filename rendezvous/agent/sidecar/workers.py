@@ -8,6 +8,7 @@ import signal
 from dataclasses import dataclass
 
 import rdzv.aio
+from rendezvous.agent.bridges.pmi import PmiConnections
 from rendezvous.agent.diagnosis.failures import Failure
 from rendezvous.agent.environment import command_variables, default_variables
 from rendezvous.agent.lifecycle import OnExit
@@ -35,11 +36,14 @@ class ContainerWorkers:
         self._had_wrapper = self.volume.report() is not None
         self._probe = ProbeReader(self.volume.probe_file, self._pid)
         self._is_stalled = False  # whether the command has failed, and is taking too long to exit
+        self._pmi = PmiConnections(self.group, lambda reason: self.on_exit(Failure("raised", reason)))
         self._watching: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         group, volume = self.group, self.volume
         variables = command_variables(group) | self.variables
+        if self.options.mpi:
+            variables |= self._pmi.listen()
         volume.publish(describe_ranks(group), variables, default_variables(len(group.worker_ranks)))
         volume.order(self._launch, "start")
         if not volume.wrapper_is_alive():
@@ -51,6 +55,7 @@ class ContainerWorkers:
         if self._watching is not None:
             self._watching.cancel()
         await stop_command(self.volume, self.options.stop_timeout, self.console, is_exiting=self._is_stalled)
+        self._pmi.close()
 
     def kill(self) -> None:
         self.volume.order(self._launch, "kill")
@@ -90,6 +95,8 @@ class ContainerWorkers:
             stderr, error_file = self.volume.stderr_tail(), self.volume.error_file
             self.on_exit(Failure.of_exit("its command", report.code, stderr, self._probe, error_file))
         else:
+            if self.options.mpi:
+                self._pmi.worker_succeeded(self.group.worker_ranks[0])
             for _ in self.group.worker_ranks:
                 self.on_exit(None)
 

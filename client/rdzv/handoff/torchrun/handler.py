@@ -17,6 +17,7 @@ from rdzv.handoff.torchrun.agent_store import AgentStore
 from rdzv.handoff.torchrun.config import log, read_config, workers_command
 from rdzv.handoff.torchrun.exit_barrier import pass_exit_barrier
 from rdzv.handoff.torchrun.relay_thread import RelayThread
+from rdzv.handoff.torchrun.server_thread import ServerThread
 
 _TORCH_ERRORS: dict[type[rdzv.Error], type[Exception]] = {
     rdzv.Timeout: api.RendezvousTimeoutError,
@@ -34,6 +35,7 @@ class Handler(api.RendezvousHandler):
         self._job = self._config.join.session.job
         self._group: rdzv.Group | None = None
         self._relay: RelayThread | None = None
+        self._server: ServerThread | None = None
         self._failure: rdzv.Error | None = None  # why the current generation has ended
         self._workers_running = False
         self._closed = False
@@ -99,6 +101,9 @@ class Handler(api.RendezvousHandler):
         self._stop_relay()
         if self._group is not None:
             self._group.leave()
+        server, self._server = self._server, None
+        if server is not None:
+            server.stop(self._config.finish_timeout)
         error, self._exit_barrier_error = self._exit_barrier_error, None
         if error is not None and sys.exc_info()[1] is None:  # torchrun logged it, and would now exit with 0
             is_unknown = isinstance(error, (rdzv.Unavailable, rdzv.StateLost))
@@ -109,6 +114,8 @@ class Handler(api.RendezvousHandler):
     def _next_group(self) -> rdzv.Group:
         if self._group is None:
             self._forget_outer_launch()
+            if self._config.serves and self._server is None:
+                self._server = ServerThread(self._config.join, self._config.is_host, _say)
             return rdzv.join(**self._config.join.arguments, on_wait=_say, command=workers_command())
         if self._failure is None:
             self._group.abort("a worker failed, as torchrun's log on that host tells", kind="raised")

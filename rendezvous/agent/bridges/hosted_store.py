@@ -1,0 +1,54 @@
+"""The workers' TCPStore for one generation, hosted by the agent of rank 0, as under torchrun.
+
+It has a core of its own, so it outlasts any worker, and a loss of the job's server too.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable
+
+from rdzv.protocol.endpoints import Endpoint, is_loopback
+from rendezvous.agent.job_server import every_interface
+from rendezvous.core.base.limits import Limits
+from rendezvous.core.core import Core
+from rendezvous.server.connections.tcpstore import TcpStorePortConnection
+from rendezvous.server.driver import Driver
+from rendezvous.server.drop_log import DropLog
+from rendezvous.server.net.listeners import LoopSockets, bind
+from rendezvous.server.system import largest_backlog, raise_descriptor_limit
+
+
+class _Saying(logging.Handler):
+    def __init__(self, say: Callable[[str], object]) -> None:
+        super().__init__()
+        self._say = say
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._say(f"the workers' store {record.getMessage()}")
+
+
+class HostedStore:
+    def __init__(self, say: Callable[[str], object], on_failure: Callable[[str], None]) -> None:
+        log = logging.Logger("store")
+        log.addHandler(_Saying(say))
+        core = Core(Limits(idle_job_seconds=math.inf, descriptors=raise_descriptor_limit()), keeps_rows=False)
+        self._driver = Driver(
+            core, None, DropLog(log), lambda fault: on_failure(f"the workers' store failed: {fault!r}")
+        )
+        self._sockets = LoopSockets(largest_backlog())
+
+    def new_connection(self) -> asyncio.Protocol:
+        return TcpStorePortConnection(self._driver)
+
+    async def listen(self, master: Endpoint) -> None:
+        """Raises `CannotListen`."""
+        host = master.host if is_loopback(master.host) else every_interface()
+        for listener in bind(host, master.port, largest_backlog(), loopback_only=None):
+            await self._sockets.listen(listener, self.new_connection)
+
+    def stop(self) -> None:
+        self._sockets.close()
+        self._driver.abandon()

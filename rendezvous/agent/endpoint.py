@@ -1,0 +1,108 @@
+"""Where the agents of a launch meet, and which of them runs the server, from the flags and Slurm's variables."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from rdzv import launchers
+from rdzv.protocol.endpoints import Endpoint, parse_endpoints
+from rdzv.protocol.messages import DEFAULT_PORT
+from rdzv.session.arguments import given_or_environment
+from rendezvous.agent import slurm
+from rendezvous.agent.options import RunOptions
+
+_MASTER_ADDR, _MASTER_PORT = "127.0.0.1", 29500
+_PLACES = ("standalone", "rdzv_endpoint", "master_addr", "master_port")
+
+
+class Meeting(NamedTuple):
+    """`serves` is `private` for a job of one host, and `if local` where the endpoint's host runs the server."""
+
+    endpoint: str | None
+    size: tuple[int, int]
+    rank: int | None
+    serves: Literal["private", "always", "if local", "never"]
+    style: Literal["static", "c10d", "slurm", "rdzv"] = "rdzv"
+
+
+def choose_meeting(options: RunOptions, say: Callable[[str], None]) -> Meeting:
+    given, sources, backend = options.join_arguments, options.sources, options.rdzv_backend
+    size, rank, endpoint = given["size"], given["rank"], given["endpoint"] or None
+    places = [name for name in _PLACES if getattr(options, name) not in (None, False, "")]
+    typed = [sources[name] for name in places if sources[name].startswith("-")]
+    if endpoint and typed:
+        raise ValueError(f"--endpoint and {typed[0]} both say where the agents meet: drop one")
+    # Under a sidecar, RDZV_ENDPOINT is for the outer job, and the PET variables are for this launch.
+    if not typed and not (places and "RDZV_GENERATION" in os.environ):
+        endpoint = given_or_environment(endpoint, "RDZV_ENDPOINT")
+    if (backend in ("c10d", "rdzv") or options.standalone) and sources.get("rank") in ("--node-rank", "PET_NODE_RANK"):
+        if rank:  # Job scripts often give all hosts the same, which torchrun tolerates.
+            say(f"{sources['rank']} has no effect here, as under torchrun: to ask for a rank, use --rdzv-conf rank=N")
+        rank = None
+    if "size" not in sources and not places and (tasks := slurm.task_count()):
+        size = tasks, tasks
+
+    if options.standalone and not endpoint:
+        return _alone(size, sources["standalone"])
+    if not endpoint and backend == "c10d":
+        if options.master_addr or options.master_port:
+            say("--master-addr and --master-port have no effect with c10d, as under torchrun: it has --rdzv-endpoint")
+        if re.search(r":\s*0$", typed_endpoint := options.rdzv_endpoint or "localhost"):
+            return _alone(size, f"port 0 in {sources['rdzv_endpoint']}")
+        place = _one_endpoint(typed_endpoint, sources.get("rdzv_endpoint"))
+        return Meeting(place, size, rank, _by_is_host(options.is_host), "c10d")
+    if not endpoint and backend == "rdzv":
+        endpoint = options.rdzv_endpoint or None
+    elif not endpoint and _is_static(options, size):
+        return _static(options, size)
+
+    if endpoint:
+        return Meeting(endpoint, size, rank, _by_is_host(options.is_host) if options.serve else "never")
+    if size == (1, 1):
+        return Meeting(None, size, rank, "private")
+    if slurm.task_count():
+        return Meeting(str(slurm.endpoint()), size, rank, "always" if slurm.is_first_node() else "never", "slurm")
+    return Meeting(f"127.0.0.1:{DEFAULT_PORT}", size, rank, "if local" if options.serve else "never")
+
+
+def _alone(size: tuple[int, int], why: str) -> Meeting:
+    if size[0] > 1:
+        raise ValueError(f"{why} is for one host, and --nnodes asks for at least {size[0]}")
+    return Meeting(None, (1, 1), None, "private")
+
+
+def _by_is_host(is_host: bool | None) -> Literal["always", "if local", "never"]:
+    return "if local" if is_host is None else "always" if is_host else "never"
+
+
+def _is_static(options: RunOptions, size: tuple[int, int]) -> bool:
+    """It is torchrun's default, so a line may have nothing but its size and a node rank."""
+    if options.rdzv_endpoint or options.master_port:
+        return True
+    has_name = options.join_arguments["job"] or given_or_environment(None, "RDZV_JOB") or launchers.job_name()
+    is_bare = options.join_arguments["rank"] is not None and not has_name
+    return size[1] > 1 and bool(options.master_addr or options.rdzv_backend or is_bare)
+
+
+def _static(options: RunOptions, size: tuple[int, int]) -> Meeting:
+    rank, sources = options.join_arguments["rank"] or 0, options.sources
+    if rank >= size[1]:
+        raise ValueError(f"{sources['rank']} is {rank}, so --nnodes must be above that, and not {size[1]}")
+    if options.rdzv_endpoint:
+        if re.search(r":\s*0$", options.rdzv_endpoint):
+            return _alone(size, f"port 0 in {sources['rdzv_endpoint']}")
+        endpoint = _one_endpoint(options.rdzv_endpoint, sources["rdzv_endpoint"])
+    else:
+        host, port = (options.master_addr or _MASTER_ADDR).strip("[]"), options.master_port or _MASTER_PORT
+        endpoint = _one_endpoint(str(Endpoint(host, port)), sources.get("master_addr"))
+    return Meeting(endpoint, (size[1], size[1]), rank, "always" if rank == 0 else "never", "static")
+
+
+def _one_endpoint(text: str, source: str | None) -> str:
+    try:
+        return ",".join(map(str, parse_endpoints(text)))
+    except ValueError as problem:
+        raise ValueError(f"{source}: {problem}") from None

@@ -1,0 +1,193 @@
+"""The server that an agent runs for its own job, so that nobody has to deploy one."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import rdzv
+import rendezvous
+from rdzv.aio.link import Link
+from rdzv.host import look_up
+from rdzv.protocol.endpoints import Endpoint, is_loopback
+from rdzv.protocol.messages import NO_JOB
+from rdzv.session.arguments import given_or_environment
+from rdzv.session.options import SessionOptions
+from rdzv.session.status_operations import get_status
+
+_RETRY_SECONDS = 0.5
+_ANSWER_SECONDS = 5.0
+_POLL_SECONDS = 0.02
+_NOTICE_SECONDS = 2.0
+
+
+class JobServer:
+    """Listening decides between two agents on one machine. The other takes over if that one goes.
+
+    `workers_store` makes the protocol for a TCPStore client that comes to the server's port.
+    """
+
+    def __init__(
+        self,
+        session: SessionOptions,
+        say: Callable[[str], object],
+        workers_store: Callable[[], asyncio.Protocol | None] | None = None,
+    ) -> None:
+        self._session = session
+        self._say = say
+        self._workers_store = workers_store
+        self._waiting: asyncio.Task[None] | None = None
+        self.server: rendezvous.Server | None = None
+        self._is_local = False  # whether the endpoint names this machine
+
+    async def start(self, even_if_not_local: bool) -> None:
+        """Raises `Unavailable` if it is this agent's turn, and it cannot serve."""
+        try:
+            self._is_local = await names_this_machine(self._endpoint)
+        except (OSError, asyncio.TimeoutError):  # A pod's name may come a moment after the pod.
+            if not even_if_not_local:
+                self._waiting = asyncio.create_task(self._start_once_resolved())
+        if self._is_local or even_if_not_local:
+            await self._serve_unless_served()
+
+    async def start_private(self) -> tuple[str, str]:
+        """For a job of one host. Returns the endpoint and the token."""
+        token = os.urandom(16).hex()
+        await self._listen(Endpoint("127.0.0.1", 0), token)
+        assert self.server is not None
+        return self.server.endpoint, token
+
+    @property
+    def shares_port(self) -> bool:
+        return self.server is not None and self._workers_store is not None
+
+    def own_address(self, join_arguments: dict[str, Any]) -> dict[str, str]:
+        """Others reach this machine by the endpoint's name. Its own way to the server may be loopback."""
+        is_given = "address" in join_arguments or given_or_environment(None, "RDZV_ADDRESS")
+        return {"address": self._endpoint.host} if (self._is_local or self.server) and not is_given else {}
+
+    async def wait_for_other_agents(self, timeout: float) -> None:
+        """They learn the job's outcome only when their workers have stopped."""
+        began_at, has_said = time.monotonic(), False
+        while (count := self._agents_to_tell()) and time.monotonic() - began_at < timeout:
+            if not has_said and time.monotonic() - began_at > _NOTICE_SECONDS:
+                has_said = True
+                self._say(f"this agent runs the job's server, so it stays for the {count} that still need it")
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def stop(self) -> None:
+        if self._waiting is not None:
+            self._waiting.cancel()
+            await asyncio.wait([self._waiting])
+        if self.server is not None:
+            await self.server.stop()
+
+    @property
+    def _endpoint(self) -> Endpoint:
+        return self._session.endpoints[0]
+
+    async def _start_once_resolved(self) -> None:
+        while True:
+            await asyncio.sleep(_RETRY_SECONDS)
+            try:
+                if await names_this_machine(self._endpoint):
+                    await self._serve_unless_served()
+                return
+            except rdzv.Unavailable as problem:
+                self._say(str(problem))
+                return
+            except (OSError, asyncio.TimeoutError):
+                continue
+
+    async def _serve_unless_served(self) -> None:
+        if not await _accepts_connections(self._endpoint):
+            with suppress(rendezvous.CannotListen):  # Another agent here may have been quicker.
+                return await self._serve()
+        link = Link(self._session._replace(job=NO_JOB, workers_of=0, on_wait=None, is_operator=True))
+        try:
+            # An rdzv-server that restarts must find its port free, so only another agent's server is replaced.
+            if (await link.call(get_status("server"), _ANSWER_SECONDS)).get("runs_in_agent"):
+                self._waiting = asyncio.create_task(self._take_over())
+        except rdzv.Unavailable:
+            try:
+                await self._serve()
+            except rendezvous.CannotListen as problem:
+                raise rdzv.Unavailable(f"{problem}: no rdzv server answers there", "refused") from None
+        except rdzv.Error:  # The join gets the same refusal, unless the token is one job's.
+            pass
+        finally:
+            await link.close()
+
+    async def _take_over(self) -> None:
+        while self.server is None:
+            await asyncio.sleep(_RETRY_SECONDS)
+            with suppress(rendezvous.CannotListen):
+                await self._serve()
+
+    async def _serve(self) -> None:
+        host, port = self._endpoint
+        if self._session.tls is not None:
+            raise rdzv.Unavailable(
+                f"no server answers at {self._endpoint}, and an agent's own has no TLS: start rdzv-server there",
+                "refused",
+            )
+        # A machine's own name may resolve to loopback on that machine alone, so any name means every interface.
+        await self._listen(Endpoint(host if is_loopback(host) else every_interface(), port), self._session.token)
+        whom = "this machine" if is_loopback(host) else "whoever can reach it"
+        access = (
+            "for those with its token"
+            if self._session.token
+            else f"open to {whom}, like torchrun's store (RDZV_TOKEN closes it)"
+        )
+        self._say(f"this agent runs the job's server at {self._endpoint}, {access}")
+
+    async def _listen(self, address: Endpoint, token: str | None) -> None:
+        try:
+            settings = rendezvous.Settings.model_validate({**address._asdict(), "token": token, "insecure": True})
+        except ValueError:
+            raise rdzv.Unavailable(
+                f"no server answers at {self._endpoint}, and an agent cannot start one with a job's token", "refused"
+            ) from None
+        server = rendezvous.Server(settings, workers_store=self._workers_store, runs_in_agent=True)
+        await server.start()
+        self.server = server
+
+    def _agents_to_tell(self) -> int:
+        """Once the job has closed, a newcomer is of the next launch, which must not hold this one up."""
+        core = None if self.server is None else self.server.core
+        if core is None or (job := core.jobs.by_name.get(self._session.job)) is None:
+            return 0
+        sessions = job.participants.kept_outcomes or (() if job.outcome else job.participants.generations)
+        return sum(
+            each.connection is not None or core.now - each.disconnected_at < each.reconnect_grace for each in sessions
+        )
+
+
+async def names_this_machine(endpoint: Endpoint) -> bool:
+    """It goes by addresses, so that any alias and any interface counts."""
+    import psutil  # slow to import
+
+    if is_loopback(endpoint.host) or endpoint.host.lower() == socket.gethostname().lower():
+        return True
+    found = await asyncio.wait_for(asyncio.wrap_future(look_up(endpoint)), _ANSWER_SECONDS)
+    own = {each.address.partition("%")[0] for interface in psutil.net_if_addrs().values() for each in interface}
+    return any(is_loopback(address[0]) or address[0].partition("%")[0] in own for _, address in found)
+
+
+def every_interface() -> str:
+    return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+
+
+async def _accepts_connections(endpoint: Endpoint) -> bool:
+    with suppress(OSError, asyncio.TimeoutError):
+        for _, address in await asyncio.wait_for(asyncio.wrap_future(look_up(endpoint)), _RETRY_SECONDS):
+            with suppress(OSError):
+                _, writer = await asyncio.wait_for(asyncio.open_connection(*address[:2]), _RETRY_SECONDS)
+                writer.close()
+                return True
+    return False

@@ -1,0 +1,226 @@
+"""torchrun's flags and variables, one by one, and what a mistake in each is told."""
+
+import json
+import re
+import shlex
+import signal
+
+import pytest
+from click.testing import CliRunner
+
+from rendezvous.agent import devices
+from rendezvous.agent.endpoint import Meeting
+from rendezvous.agent.launcher import Launcher
+from rendezvous.cli.run import run
+from tests.support.processes import BIN, python
+
+SRUN = {
+    "SLURM_JOB_ID": "100",
+    "SLURM_STEP_ID": "1",
+    "SLURM_STEP_NUM_TASKS": "4",
+    "SLURM_STEP_NUM_NODES": "4",
+    "SLURM_NODEID": "2",
+    "SLURM_STEP_NODELIST": "127.0.[3-4,9].[1-2],127.0.0.1",
+}
+KUBEFLOW = {"PET_NNODES": "2\r", "PET_NODE_RANK": " 1", "PET_MASTER_ADDR": "pod-0.job ", "PET_MASTER_PORT": "29500"}
+
+
+@pytest.fixture
+def parse(monkeypatch, tmp_path):
+    """The launcher that a line makes, or the message that it gets."""
+    made = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Launcher, "main", lambda launcher: made.append(launcher))
+    monkeypatch.setattr("warnings.showwarning", None)
+    (tmp_path / "train.py").touch()
+
+    def parse(line, **variables):
+        result = CliRunner().invoke(run, shlex.split(line), env=variables, catch_exceptions=False)
+        assert result.exit_code == (0 if made else 2)
+        return made.pop() if made else result.output
+
+    return parse
+
+
+@pytest.mark.parametrize(
+    ("line", "variables", "meeting"),
+    [
+        ("", {}, Meeting(None, (1, 1), None, "private")),
+        ("--standalone --nnodes 1:4 --rdzv-endpoint h", {"RDZV_ENDPOINT": "x"}, Meeting(None, (1, 1), None, "private")),
+        ("--master-addr h", {}, Meeting(None, (1, 1), None, "private")),
+        ("--master_port 7", {}, Meeting("127.0.0.1:7", (1, 1), 0, "always", "static")),
+        ("--nnode 1:2 --master-addr [::1]", {}, Meeting("[::1]:29500", (2, 2), 0, "always", "static")),
+        ("--nnodes 2 --node-rank 1", {}, Meeting("127.0.0.1:29500", (2, 2), 1, "never", "static")),
+        ("--nnodes 2 --node-rank 1 --job j", {}, Meeting("127.0.0.1:29400", (2, 2), 1, "never")),
+        ("", KUBEFLOW, Meeting("pod-0.job:29500", (2, 2), 1, "never", "static")),
+        ("--nnodes 3", KUBEFLOW | {"RDZV_ENDPOINT": "x"}, Meeting("x", (3, 3), 1, "never")),
+        (
+            "--rdzv-backend C10D --rdzv-endpoint h --node-rank 0",
+            {},
+            Meeting("h:29400", (1, 1), None, "if local", "c10d"),
+        ),
+        (
+            "--rdzv-backend c10d --rdzv-conf IS_HOST=0,rank=0",
+            {},
+            Meeting("localhost:29400", (1, 1), 0, "never", "c10d"),
+        ),
+        ("--rdzv-backend rdzv --rdzv-endpoint h", {}, Meeting("h", (1, 1), None, "never")),
+        ("--rdzv-backend rdzv --rdzv-endpoint h --rdzv-conf serve=1", {}, Meeting("h", (1, 1), None, "if local")),
+        ("--serve --endpoint h --job j --nnodes 2:3", {}, Meeting("h", (2, 3), None, "if local")),
+        ("", SRUN, Meeting("127.0.3.1:26101", (4, 4), None, "never", "slurm")),
+        ("--nnodes 2:4", SRUN | {"SLURM_NODEID": "0"}, Meeting("127.0.3.1:26101", (2, 4), None, "always", "slurm")),
+        ("--endpoint h", SRUN, Meeting("h", (4, 4), None, "never")),
+        ("--nnodes 1", SRUN, Meeting(None, (1, 1), None, "private")),
+        ("", SRUN | {"TORCHELASTIC_RUN_ID": "outer"}, Meeting(None, (1, 1), None, "private")),
+    ],
+)
+def test_where_the_agents_meet(parse, line, variables, meeting):
+    assert parse(f"{line} train.py", **variables)._meeting == meeting
+
+
+@pytest.mark.parametrize(
+    ("line", "variables", "store", "stop_timeout", "rejoin_timeout"),
+    [
+        ("--nproc-per-node 2", {}, "rank0", 10, 60),
+        ("--job j --tee 3", {}, "rank0", 10, 60),
+        ("--standalone", {}, "agent", 30, 60),
+        ("--store RELAY --stop-timeout 5", {"PET_SHUTDOWN_TIMEOUT": "7"}, "relay", 5, 60),
+        ("--shutdown-timeout 100", {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "7"}, "agent", 100, 130),
+        ("--rdzv-conf store=rank0,rejoin_timeout=9", {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "7"}, "rank0", 7, 9),
+    ],
+)
+def test_torchruns_defaults_hold_on_its_lines(parse, line, variables, store, stop_timeout, rejoin_timeout):
+    options = parse(f"{line} train.py", **variables)._options
+    assert (options.store, options.stop_timeout) == (store, stop_timeout)
+    assert options.join_arguments["rejoin_timeout"] == rejoin_timeout
+
+
+def test_the_keys_of_rdzv_conf_reach_the_join(parse):
+    line = "--rdzv-conf 'timeout=9, last_call_timeout=2,keep_alive_interval=1' --local-addr h --rdzv-id j train.py"
+    arguments = parse(line, RDZV_JOB="other").join_options.arguments
+    assert [arguments[name] for name in ("timeout", "last_call", "ttl", "address", "job")] == [9, 2, 3, "h", "j"]
+
+
+@pytest.mark.parametrize(
+    ("line", "variables", "told"),
+    [
+        ("train.py", {"PET_NNODES": "two"}, "the variable PET_NNODES: 'two' is not a number of hosts"),
+        ("--nnodes two train.py", {"PET_NNODES": "2"}, "--nnodes: 'two' is not a number of hosts"),
+        ("train.py", {"PET_STANDALONE": "perhaps"}, "the variable PET_STANDALONE: 'perhaps' is not"),
+        (
+            "train.py",
+            {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "x"},
+            "the variable TORCH_ELASTIC_SHUTDOWN_TIMEOUT: 'x' is not",
+        ),
+        ("train.py", {"PYTHON_EXEC": "absent"}, "the variable PYTHON_EXEC is 'absent'"),
+        ("train.py", {"PET_RDZV_CONF": "ttl=soon"}, "PET_RDZV_CONF ttl: 'soon' is not a number of seconds"),
+        ("train.py", {"PET_NODE_RANK": "2", "PET_MASTER_PORT": "7"}, "PET_NODE_RANK is 2, so --nnodes must be above"),
+        ("train.py", SRUN | {"SLURM_NODEID": ""}, "the variable SLURM_NODEID is missing"),
+        ("--tee 4 train.py", {}, "--tee: '4' is not 0, 1 (stdout)"),
+        ("--local-ranks-filter a train.py", {}, "--local-ranks-filter: 'a' is not a list of local ranks"),
+        ("--rdzv-conf ttl train.py", {}, "--rdzv-conf: 'ttl' is not KEY=VALUE"),
+        ("--rdzv-backend etcd-v2 train.py", {}, "--rdzv-backend: agents cannot meet in etcd"),
+        ("--rdzv-endpoint a/b train.py", {}, "--rdzv-endpoint: endpoint 'a/b' is not host:port"),
+        ("--logs-specs mine train.py", {}, "--logs-specs: 'mine' is a plug-in of torchrun"),
+        ("--signals-to-handle term,KILL train.py", {}, "--signals-to-handle: SIGKILL is not a signal that can stop"),
+        ("--standalone --nnodes 2 train.py", {}, "--standalone is for one host"),
+        ("--endpoint a --master-addr b train.py", {}, "--endpoint and --master-addr both say where"),
+        ("--job a --rdzv-id b train.py", {}, "--job and --rdzv-id are one setting"),
+        ("--stop-timeout 1 --shutdown-timeout 2 train.py", {}, "--shutdown-timeout and --stop-timeout are one setting"),
+        ("-m train", {"PET_NO_PYTHON": "1"}, "--module and PET_NO_PYTHON are two ways to run the command"),
+        ("--virtual-local-rank --nproc 2 train.py", {"CUDA_VISIBLE_DEVICES": "0"}, "--virtual-local-rank needs a GPU"),
+        ("--numa-binding node train.py", {"PATH": ""}, "--numa-binding: each of 1 workers needs an NVIDIA GPU"),
+        ("--rdzv train.py", {}, "No such option"),
+        ("--standalone", {}, "there is nothing to run"),
+    ],
+)
+def test_a_mistake_gets_one_line_that_says_where_it_came_from(parse, line, variables, told):
+    [message] = parse(line, **variables).splitlines()
+    assert message.startswith(f"rdzv: {told}")
+
+
+def test_a_setting_that_has_no_effect_is_named(processes):
+    options = ("--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0", "--node-rank=3", "--master-addr=h")
+    options += ("--rdzv-conf=join_timout=1", "--duplicate-stdout-filters=loss")
+    agent = processes.agent(*options, worker="true", env={"TORCHELASTIC_HEALTH_CHECK_PORT": 1})
+    agent.succeeds()
+    for told in (
+        "--node-rank has no",
+        "--master-port have no",
+        "mean join_timeout",
+        "add --tee 1",
+        "CHECK_PORT has no",
+    ):
+        assert told in agent.stderr
+
+
+def test_the_help_starts_with_ten_options_and_leaves_none_unsorted():
+    sections = re.split(r"\n(?=\S)", CliRunner().invoke(run, ["--help"]).output)[1:]
+    flags = [re.findall(r"^  (?:-\w, )?(--[\w-]+)", section, re.MULTILINE) for section in sections]
+    assert (len(flags[0]), flags[0][0], flags[-1]) == (10, "--nnodes", ["--help"])
+
+
+def test_auto_counts_gpus_and_else_cpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,2,0")
+    assert devices.count_workers("auto") == 3
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert devices.count_workers("auto") == devices.count_workers("cpu")
+
+
+def test_another_device_is_counted_by_pytorch_in_a_process_of_its_own(monkeypatch, tmp_path):
+    (tmp_path / "torch.py").write_text("print('a banner')\nclass xpu: device_count = lambda: 6")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert devices.count_workers("xpu") == 6
+
+
+def test_run_path_outranks_no_python_and_the_scripts_flags_are_its_own(processes):
+    (processes.folder / "main").write_text("import sys; print(__name__, sys.argv)")
+    agent = processes.start(BIN / "rdzv", "run", "--run_path", "--no_python", "main", "--tee", "-m", "--", "x")
+    assert agent.succeeds() == "__main__ ['main', '--tee', '-m', '--', 'x']\n"
+
+
+def test_our_own_lines_leave_a_shells_dollars_alone(processes):
+    assert re.fullmatch(r"\[0\] x \d+\n", processes.agent(worker="local_rank=x; echo ${local_rank} $$").succeeds())
+
+
+def test_a_listed_signal_stops_the_agent_and_its_workers(processes):
+    worker = python(
+        "import signal, time; signal.signal(10, lambda *_: exit(print('saved'))); print('up'); time.sleep(99)"
+    )
+    agent = processes.agent("--signals-to-handle", "sigterm, usr1", worker=worker)
+    agent.expect("up")
+    agent.signal(signal.SIGUSR1)
+    assert (agent.wait(), agent.stdout) == (128 + signal.SIGUSR1, "up\nsaved\n")
+
+
+def test_tee_and_the_filter_work_with_our_own_flags(processes):
+    options = ("--job", "job", "--nproc-per-node", 2, "--log-dir", "logs", "--tee", 1, "--local-ranks-filter", 1)
+    agent = processes.agent(*options, worker="echo out $RANK; echo err $RANK >&2")
+    assert (agent.succeeds(), "err" in agent.stderr) == ("[1] out 1\n", False)
+    files = {path.name: path.read_text() for path in processes.folder.glob("logs/job/generation-1/rank-*")}
+    assert files == {f"rank-{rank}.std{name}": f"{name} {rank}\n" for rank in (0, 1) for name in ("out", "err")}
+
+
+def test_a_start_has_one_summary_whose_command_works_and_each_line_has_a_time(processes):
+    agent = processes.agent(
+        "--tee", 3, "--nproc-per-node", 2, worker="echo $RANK; sleep 99", env={"TMPDIR": processes.folder}
+    )
+    summary = r"rank 0 of 1 host, starting workers 0-1 of 2; logs in (\S+); to look: rdzv (.*)\n"
+    folder, command = agent.expect(summary, "stderr").groups()
+    assert re.fullmatch(r"rdzv: \d{4}-\d\d-\d\d \d\d:\d\d:\d\d generation 1 of job 'local': .*\n", agent.raw_stderr)
+    assert "running" in processes.start(BIN / "rdzv", *shlex.split(command)).succeeds()
+    agent.expect(r"^\[default1\]:1")
+    assert (processes.folder / folder / "attempt_0/1/stdout.log").read_text() == "1\n"
+
+
+def test_each_attempt_has_its_folder_and_the_cause_goes_to_the_agents_error_file(processes):
+    worker = python("""
+        from torch.distributed.elastic.multiprocessing.errors import record
+        record(lambda: 1 / 0)()
+    """)
+    options = ("--rdzv-id", "../id", "-r", 2, "--log-dir", "logs", "--max-restarts", 1)
+    assert processes.agent(*options, worker=worker, env={"TORCHELASTIC_ERROR_FILE": "agent.json"}).wait() == 1
+    [folder] = (processes.folder / "logs").iterdir()
+    files = sorted(str(path.relative_to(folder)) for path in folder.rglob("*.*"))
+    assert files == [f"attempt_{attempt}/0/{name}" for attempt in (0, 1) for name in ("error.json", "stderr.log")]
+    assert "ZeroDivisionError" in json.loads((processes.folder / "agent.json").read_text())["message"]["message"]

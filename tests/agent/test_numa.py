@@ -1,0 +1,82 @@
+"""`--numa-binding`, on a made-up machine of 2 sockets, 4 nodes, 8 caches, 16 cores and 32 threads."""
+
+import os
+
+import pytest
+
+from rendezvous.agent import numa
+from tests.support.processes import python
+
+GPU_NODES = (1, 1, 1, 2)
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"{text}\n")
+
+
+def install_gpus(folder, monkeypatch, nodes):
+    lines = [f"{index}, GPU-{index}abc, 00000000:1{'ABCD'[index]}:00.0" for index in range(len(nodes))]
+    write(folder / "nvidia-smi", "#!/bin/sh\n" + "".join(f"echo {line}\n" for line in lines))
+    (folder / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for index, node in enumerate(nodes):
+        write(folder / f"bus/pci/devices/0000:1{'abcd'[index]}:00.0/numa_node", node)
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    install_gpus(tmp_path, monkeypatch, GPU_NODES)
+    for node in range(4):
+        write(
+            tmp_path / f"devices/system/node/node{node}/cpulist",
+            f"{4 * node}-{4 * node + 3},{4 * node + 16}-{4 * node + 19}",
+        )
+    for cpu in range(32):
+        core, folder = cpu % 16, tmp_path / f"devices/system/cpu/cpu{cpu}"
+        write(folder / "topology/thread_siblings_list", f"{core},{core + 16}")
+        write(folder / "topology/physical_package_id", core // 8)
+        for level, cores in ((1, [core]), (3, [core & ~1, core | 1])):
+            write(folder / f"cache/index{level}/level", level)
+            write(folder / f"cache/index{level}/shared_cpu_list", ",".join(f"{each},{each + 16}" for each in cores))
+    monkeypatch.setattr(numa, "SYSFS", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(32)))
+
+
+def with_siblings(*slots):
+    return [[*cores, *(core + 16 for core in cores)] for cores in slots]
+
+
+@pytest.mark.parametrize(
+    ("mode", "cores"),
+    [
+        ("node", [range(4, 8)] * 3 + [range(8, 12)]),
+        ("socket", [range(8)] * 3 + [range(8, 16)]),
+        ("exclusive", [(4, 5), (6,), (7,), range(8, 12)]),
+        ("core-complex", [(4, 5), (6, 7), (4, 5), (8, 9)]),
+    ],
+)
+def test_each_mode(machine, mode, cores):
+    assert numa.cpus_by_slot(mode, 4) == with_siblings(*cores)
+
+
+def test_only_visible_gpus_and_allowed_cpus_count(machine, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-3a, 0")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {5, 6, 9})
+    assert numa.cpus_by_slot("exclusive", 2) == [[9], [5, 6]]
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {9})
+    with pytest.raises(ValueError, match="--numa-binding: this process may use too few of the CPUs near GPU 1"):
+        numa.cpus_by_slot("node", 2)
+
+
+def test_a_worker_starts_on_its_cpus(processes, monkeypatch):
+    install_gpus(processes.folder, monkeypatch, [-1])
+    write(processes.folder / "devices/system/node/node0/cpulist", cpu := max(os.sched_getaffinity(0)))
+    launcher = """
+        import pathlib, rendezvous.agent.numa, rendezvous.cli.main
+        rendezvous.agent.numa.SYSFS = pathlib.Path()
+        rendezvous.cli.main.main()
+    """
+    worker = python("import os; print(os.sched_getaffinity(0))")
+    assert processes.python(launcher, "run", "--numa-binding", "NODE", *worker).succeeds() == f"{{{cpu}}}\n"
