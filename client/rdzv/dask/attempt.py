@@ -21,7 +21,9 @@ _UNWINDING_SECONDS = 2 * CAUSE_SECONDS  # for a member to hear the cause, and to
 
 
 class Attempt:
-    def __init__(self, client: Any, job: str, workers: Sequence[str], options: GangOptions) -> None:
+    def __init__(
+        self, client: Any, job: str, workers: list[str], options: GangOptions, held: list[HeldPartitions]
+    ) -> None:
         self._client = client
         self._job = job
         self._workers = workers  # by rank
@@ -29,11 +31,10 @@ class Attempt:
         self._time_to_stop = options.stop_grace + _UNWINDING_SECONDS
         self._reports = subscribe_to_failures(client, job)
         self._members: list[Any] = []
-        self._held: list[HeldPartitions] = []
+        self._held = held
 
     def start(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
         size = len(self._workers)
-        self._held = [argument for argument in arguments if isinstance(argument, HeldPartitions)]
         by_rank = [each.divide(self._workers) if isinstance(each, Divisible) else [each] * size for each in arguments]
         for rank, worker in enumerate(self._workers):
             task = MemberTask(self._job, rank, size, self._options)

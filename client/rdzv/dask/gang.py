@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import uuid
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from typing import Any, TypeVar
 
 from distributed import Client
@@ -60,11 +60,24 @@ def run_gang(
         server = (
             stack.enter_context(private_server(client)) if endpoint is None else Server(endpoint, session.token, tls)
         )
-        held = [each.hold(client) if isinstance(each, LocalPartitions) else each for each in arguments]
         options = GangOptions(server, session.timeout, ttl, stop_grace)
-        gang = _Gang(client, name, function, held, bounds, options, session.ttl)
-        stack.callback(gang.close)
-        return gang.run(attempts=max_restarts + 1)
+        passed = [each.hold(client) if isinstance(each, LocalPartitions) else each for each in arguments]
+        held = [each for each in passed if isinstance(each, HeldPartitions)]
+        for partitions in held:
+            stack.callback(partitions.release)
+        lingering = stack.enter_context(closing(LingeringMembers(client)))
+        chooser = WorkerChooser(client, bounds, held, lingering, session.timeout, session.ttl, stop_grace)
+
+        def run_attempt(number: int) -> list[T] | Exception:
+            attempt = Attempt(client, f"{name}.attempt{number}", chooser.choose(), options, held)
+            try:
+                attempt.start(function, passed)
+                return attempt.outcome()
+            finally:
+                for worker in attempt.stop(lingering):
+                    log.warning("the member of %s on %s does not stop, and keeps that worker out", name, worker)
+
+        return _retry(name, run_attempt, max_restarts + 1)
 
 
 def _check_call(client: Client, function: object) -> None:
@@ -78,57 +91,20 @@ def _check_call(client: Client, function: object) -> None:
         raise TypeError(f"the second argument must be a function of the group, not {type(function).__name__}")
 
 
-class _Gang:
-    def __init__(
-        self,
-        client: Client,
-        name: str,
-        function: Callable[..., Any],
-        arguments: Sequence[Any],
-        size: SizeRange,
-        options: GangOptions,
-        ttl: float,
-    ) -> None:
-        self._client = client
-        self._name = name
-        self._function = function
-        self._arguments = arguments
-        self._options = options
-        self._held = [argument for argument in arguments if isinstance(argument, HeldPartitions)]
-        self._lingering = LingeringMembers(client)
-        self._chooser = WorkerChooser(
-            client, size, self._held, self._lingering, options.timeout, ttl, options.stop_grace
-        )
-
-    def run(self, attempts: int) -> list[Any]:
-        causes: list[Exception] = []
-        for number in range(1, attempts + 1):
-            try:
-                outcome = self._attempt(number)
-            except Exception as problem:
-                if causes:
-                    raise problem from causes[0]
-                raise
-            if not isinstance(outcome, Exception):
-                return outcome
-            causes.append(outcome)
-            log.warning("attempt %d of %d of %s failed: %s", number, attempts, self._name, describe_exception(outcome))
-        first, *later = causes
-        for number, cause in enumerate(later, 2):
-            add_note(first, f"attempt {number}: {describe_exception(cause)}")
-        raise first
-
-    def close(self) -> None:
-        self._lingering.close()
-        for partitions in self._held:
-            partitions.release()
-
-    def _attempt(self, number: int) -> list[Any] | Exception:
-        workers = self._chooser.choose()
-        attempt = Attempt(self._client, f"{self._name}.attempt{number}", workers, self._options)
+def _retry(name: str, run_attempt: Callable[[int], list[T] | Exception], attempts: int) -> list[T]:
+    causes: list[Exception] = []
+    for number in range(1, attempts + 1):
         try:
-            attempt.start(self._function, self._arguments)
-            return attempt.outcome()
-        finally:
-            for worker in attempt.stop(self._lingering):
-                log.warning("the member of %s on %s does not stop, and keeps that worker out", self._name, worker)
+            outcome = run_attempt(number)
+        except Exception as problem:
+            if causes:
+                raise problem from causes[0]
+            raise
+        if not isinstance(outcome, Exception):
+            return outcome
+        causes.append(outcome)
+        log.warning("attempt %d of %d of %s failed: %s", number, attempts, name, describe_exception(outcome))
+    first, *later = causes
+    for number, cause in enumerate(later, 2):
+        add_note(first, f"attempt {number}: {describe_exception(cause)}")
+    raise first

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
 import rdzv
+from rdzv.protocol.errors import error_from_wire
 
 _TOPIC = "rdzv-gang-failures"  # one for all gangs, since Dask never forgets a topic
-_ATTRIBUTES = ("rank", "member", "host", "kind", "reason", "detail", "generation")
 
 _queues: WeakValueDictionary[str, SimpleQueue[rdzv.GroupFailed]] = WeakValueDictionary()
 
 
 def report_failure(worker: Any, job: str, cause: rdzv.GroupFailed) -> None:
-    attributes = {name: getattr(cause, name) for name in _ATTRIBUTES}
-    worker.log_event(_TOPIC, {"job": job, "message": str(cause), "attributes": attributes})
+    worker.log_event(_TOPIC, {"job": job, "cause": cause.to_wire()})
 
 
 def subscribe_to_failures(client: Any, job: str) -> SimpleQueue[rdzv.GroupFailed]:
@@ -29,4 +28,4 @@ def subscribe_to_failures(client: Any, job: str) -> SimpleQueue[rdzv.GroupFailed
 def _deliver(event: tuple[float, dict[str, Any]]) -> None:
     _, report = event
     if (queue := _queues.get(report["job"])) is not None:
-        queue.put(rdzv.GroupFailed(report["message"], **report["attributes"]))
+        queue.put(cast(rdzv.GroupFailed, error_from_wire(report["cause"])))

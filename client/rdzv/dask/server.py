@@ -29,19 +29,13 @@ class Server:
     endpoint: str
     token: str | None = field(repr=False)  # Dask logs the arguments of a task that fails
     tls: TlsArgument  # read on each worker, where the files must be
-
-    def endpoint_from(self, worker: Any) -> str:
-        return self.endpoint
-
-
-@dataclass(frozen=True)
-class PrivateServer(Server):
-    port: int
+    private_port: int | None = None  # only for the server inside the scheduler
 
     def endpoint_from(self, worker: Any) -> str:
         """Try this worker's name for the scheduler first. It may be a proxy for Dask's port only, so list both."""
-        known_as = network_host(worker.scheduler.address)
-        return self.endpoint if known_as is None else f"{Endpoint(known_as, self.port)},{self.endpoint}"
+        if self.private_port is None or (known_as := network_host(worker.scheduler.address)) is None:
+            return self.endpoint
+        return f"{Endpoint(known_as, self.private_port)},{self.endpoint}"
 
 
 def network_host(dask_address: str) -> str | None:
@@ -50,11 +44,11 @@ def network_host(dask_address: str) -> str | None:
 
 
 @contextmanager
-def private_server(client: Any) -> Iterator[PrivateServer]:
+def private_server(client: Any) -> Iterator[Server]:
     name = f"rdzv-server-{uuid.uuid4().hex}"
     try:
         endpoint, token, port = client.run_on_scheduler(_start_server, name, client.id)
-        yield PrivateServer(endpoint, token, False, port)
+        yield Server(endpoint, token, False, port)
     finally:
         if client.status == "running":
             with suppress(OSError):  # a scheduler that has lost this client stops the server itself
