@@ -49,13 +49,9 @@ def was_given_one_gpu() -> bool:
 
 def device_index(group: rdzv.Group, visible: int, chosen: int | None = None) -> int:
     """The GPU of this member's local rank, or the only one that the process was told to see."""
+    who = f"local rank {group.local_rank} of {group.local_size}" if chosen is None else "this member"
     if chosen is None:
-        chosen, who = (
-            0 if was_given_one_gpu() else group.local_rank,
-            f"local rank {group.local_rank} of {group.local_size}",
-        )
-    else:
-        who = "this member"
+        chosen = 0 if was_given_one_gpu() else group.local_rank
     if not 0 <= integer("device", chosen) < visible:
         raise RuntimeError(f"{who} needs GPU {chosen}, but the process sees {visible}: NCCL takes one for each rank")
     return chosen

@@ -5,13 +5,13 @@ from __future__ import annotations
 import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import rdzv
 from rdzv.handoff.checks import check_group, check_rank, needs
-from rdzv.handoff.lifetime import time_limit, whole_seconds
+from rdzv.handoff.lifetime import on_group_failed, time_limit, whole_seconds
 from rdzv.handoff.peer_sockets import PeerSockets
 from rdzv.session.arguments import Duration, function
 from rdzv.session.causes import CAUSE_SECONDS, describe_exception, format_traceback
@@ -29,6 +29,7 @@ Batch = dict[str, Any]
 
 _FINALIZE_SECONDS = 1
 _FREE_SECONDS = 3
+_LEFT_EARLY = "it left XGBoost's communicator while others were in a collective"
 _FIELDS_BY_ROW = {"data", "label", "weight", "base_margin", "qid", "label_lower_bound", "label_upper_bound"}
 
 
@@ -40,17 +41,18 @@ def communicator(group: rdzv.Group, *, timeout: Duration | None = None) -> Itera
     """
     check_group(group)
     limit = time_limit(group, timeout)
+    seconds = whole_seconds(limit)
     if collective.is_distributed():
         raise RuntimeError("this thread already has an XGBoost communicator: leave that one first")
 
     with ExitStack() as teardown:
         try:
-            tracker = teardown.enter_context(_Tracker(group, whole_seconds(limit))) if group.rank == 0 else None
+            tracker = teardown.enter_context(closing(_Tracker(group, seconds))) if group.rank == 0 else None
             address = group.broadcast(tracker.address if tracker else None, timeout=limit)
             context = collective.CommunicatorContext(
                 **address,
                 dmlc_task_id=str(group.rank).zfill(len(str(group.size))),  # the tracker sorts them as text
-                dmlc_timeout=whole_seconds(limit),
+                dmlc_timeout=seconds,
                 dmlc_retry=1,  # the tracker is listening already, or is gone for good
             )
             sockets = PeerSockets(group, (address["dmlc_tracker_uri"], address["dmlc_tracker_port"]))
@@ -63,12 +65,11 @@ def communicator(group: rdzv.Group, *, timeout: Duration | None = None) -> Itera
             check_rank("XGBoost", collective.get_rank(), collective.get_world_size(), group)
             yield
         except Exception as error:
-            _report(
-                group, error
-            )  # before the connections close, or a peer's resulting error could become the first cause
+            # Report before the connections close, or a peer's resulting error could become the first cause.
+            _abort(group, describe_exception(error), kind="raised", detail=format_traceback(error))
             raise
         # Finalizing resets the connections, which would lose what a slower member has still to read.
-        with sockets.on_unread_data(partial(_report_early_exit, group)):
+        with sockets.on_unread_data(partial(_abort, group, _LEFT_EARLY)):
             group.barrier("rdzv.handoff.xgboost.leave", timeout=limit)
         _finalize()
         group.barrier("rdzv.handoff.xgboost", timeout=limit)  # each member needs the tracker to finalize
@@ -80,14 +81,9 @@ def _finalize() -> None:
             collective.finalize()
 
 
-def _report(group: rdzv.Group, error: Exception) -> None:
+def _abort(group: rdzv.Group, reason: str, **details: Any) -> None:
     with suppress(rdzv.Error):
-        group.abort(describe_exception(error), kind="raised", detail=format_traceback(error), timeout=CAUSE_SECONDS)
-
-
-def _report_early_exit(group: rdzv.Group) -> None:
-    with suppress(rdzv.Error):
-        group.abort("it left XGBoost's communicator while others were in a collective", timeout=CAUSE_SECONDS)
+        group.abort(reason, **details, timeout=CAUSE_SECONDS)
 
 
 class _Tracker:
@@ -100,25 +96,19 @@ class _Tracker:
         self._freeing = threading.Lock()
         self.address = self._rabit.worker_args()
         self.all_connected = False
-        group.on_failure(self._release_waiters)
+        on_group_failed(group, self._release_waiters)
 
-    def __enter__(self) -> _Tracker:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self._free(wait=self.all_connected)
-
-    def _release_waiters(self, error: rdzv.Error) -> None:
+    def _release_waiters(self, error: rdzv.GroupFailed) -> None:
         """Members that wait in the tracker for a lost peer return only when it closes."""
-        if isinstance(error, rdzv.GroupFailed) and not self.all_connected:
-            self._free(wait=False)
+        if not self.all_connected:
+            self.close()
 
-    def _free(self, wait: bool) -> None:
+    def close(self) -> None:
         with self._freeing:
             rabit, self._rabit = self._rabit, None
         if rabit is None:
             return
-        if wait:
+        if self.all_connected:
             with suppress(XGBoostError):  # both calls raise unless every member has finalized
                 rabit.wait_for(_FINALIZE_SECONDS)
         # This closes the port at once. It then waits for the tracker's thread, which may have missed that, or may be

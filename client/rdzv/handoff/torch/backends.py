@@ -27,12 +27,9 @@ class Backend:
         self._backend = getattr(backend, "wrapped_pg", backend)
         self.is_wrapped = self._backend is not backend
         self.name: str = self._backend.name()
+        self.is_gloo = self.name == "gloo"
         self.key = (process_group.group_name, self.name)
         self.device: torch.device | None = process_group.bound_device_id
-
-    @property
-    def is_gloo(self) -> bool:
-        return self.name == "gloo"
 
     @property
     def can_abort(self) -> bool:

@@ -67,21 +67,20 @@ def rendezvous_handler(
 def _current_group(endpoint: str | None, job: str | None, options: dict[str, Any], timeout: timedelta) -> rdzv.Group:
     key = (os.getpid(), endpoint, job)
     last = _memberships.get(key)
-    if last is not None and last.options == options and not last.failures:
-        group = last.group
+    if last is not None and last.options == options:
+        if not last.failures:
+            return last.group
+        group = last.group.rejoin(timeout=timeout)
     else:
-        if last is not None and last.options == options:
-            group = last.group.rejoin(timeout=timeout)
-        else:
-            if last is not None:
-                with suppress(rdzv.GroupFailed):
-                    last.group.close(timeout=timeout)
-                last.group.leave()
-            group = _join(job, endpoint=endpoint, timeout=timeout, **options)
-        _memberships[key] = _Membership(group, options, [])
-        group.on_failure(_memberships[key].failures.append)
-        # A forked child of multiprocessing runs no atexit function, but it runs these.
-        multiprocessing.util.Finalize(None, _close_groups, exitpriority=0)
+        if last is not None:
+            with suppress(rdzv.GroupFailed):
+                last.group.close(timeout=timeout)
+            last.group.leave()
+        group = _join(job, endpoint=endpoint, timeout=timeout, **options)
+    _memberships[key] = _Membership(group, options, [])
+    group.on_failure(_memberships[key].failures.append)
+    # A forked child of multiprocessing runs no atexit function, but it runs these.
+    multiprocessing.util.Finalize(None, _close_groups, exitpriority=0)
     return group
 
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 import torch.distributed as dist
 
 import rdzv
 from rdzv.session.arguments import Duration, Value, seconds
+from rdzv.session.operation import T
 
 _FOREVER = timedelta(days=3650)  # PyTorch has no infinite timeout
 
@@ -38,54 +38,43 @@ class TorchStore(dist.Store):  # type: ignore[name-defined,misc]
         _stores_in_use.append(self)
 
     def set(self, key: str, value: Value) -> None:
-        with self._limit() as timeout:
-            self._store.set(self._prefix + key, value, timeout=timeout)
+        self._call(self._store.set, self._prefix + key, value)
 
     def get(self, key: str) -> bytes:
-        with self._limit() as timeout:
-            return self._store.get(self._prefix + key, timeout=timeout)
+        return self._call(self._store.get, self._prefix + key)
 
     def add(self, key: str, value: int) -> int:
-        with self._limit() as timeout:
-            return self._store.add(self._prefix + key, value, timeout=timeout)
+        return self._call(self._store.add, self._prefix + key, value)
 
     def append(self, key: str, value: Value) -> None:
-        with self._limit() as timeout:
-            self._store.append(self._prefix + key, value, timeout=timeout)
+        self._call(self._store.append, self._prefix + key, value)
 
     def compare_set(self, key: str, expected_value: Value, desired_value: Value) -> bytes:
         """As in PyTorch, an empty `expected_value` also matches an absent key."""
         key = self._prefix + key
         expected = expected_value.encode() if isinstance(expected_value, str) else bytes(expected_value)
-        with self._limit() as timeout:
-            swapped, current = self._store.compare_set(key, expected or None, desired_value, timeout=timeout)
-            while not swapped and not expected and not current:
-                swapped, current = self._store.compare_set(key, current, desired_value, timeout=timeout)
+        swapped, current = self._call(self._store.compare_set, key, expected or None, desired_value)
+        while not swapped and not expected and not current:
+            swapped, current = self._call(self._store.compare_set, key, current, desired_value)
         return expected if current is None else current
 
     def check(self, keys: Sequence[str]) -> bool:
-        with self._limit() as timeout:
-            return self._store.check(self._prefixed(keys), timeout=timeout)
+        return self._call(self._store.check, self._prefixed(keys))
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
-        with self._limit(timeout) as limit:
-            self._store.wait(self._prefixed(keys), timeout=limit)
+        self._call(self._store.wait, self._prefixed(keys), timeout=timeout)
 
     def multi_get(self, keys: Sequence[str]) -> list[bytes]:
-        with self._limit() as timeout:
-            return self._store.multi_get(self._prefixed(keys), timeout=timeout)
+        return self._call(self._store.multi_get, self._prefixed(keys))
 
     def multi_set(self, keys: Sequence[str], values: Sequence[Value]) -> None:
-        with self._limit() as timeout:
-            self._store.multi_set(self._prefixed(keys), values, timeout=timeout)
+        self._call(self._store.multi_set, self._prefixed(keys), values)
 
     def delete_key(self, key: str) -> bool:
-        with self._limit() as timeout:
-            return self._store.delete(self._prefix + key, timeout=timeout)
+        return self._call(self._store.delete, self._prefix + key)
 
     def list_keys(self) -> list[str]:
-        with self._limit() as timeout:
-            return [key.removeprefix(self._prefix) for key in self._store.keys(self._prefix, timeout=timeout)]
+        return [key.removeprefix(self._prefix) for key in self._call(self._store.keys, self._prefix)]
 
     def num_keys(self) -> int:
         return len(self.list_keys())
@@ -105,10 +94,10 @@ class TorchStore(dist.Store):  # type: ignore[name-defined,misc]
     def _prefixed(self, keys: Sequence[str]) -> list[str]:
         return [self._prefix + key for key in keys]
 
-    @contextmanager
-    def _limit(self, timeout: timedelta | None = None) -> Iterator[float]:
+    def _call(self, method: Callable[..., T], *arguments: object, timeout: timedelta | None = None) -> T:
         """PyTorch's own code catches only `DistStoreError`, and reads a store's timeout of zero as none."""
+        limit = (self.timeout.total_seconds() or math.inf) if timeout is None else timeout.total_seconds()
         try:
-            yield (self.timeout.total_seconds() or math.inf) if timeout is None else timeout.total_seconds()
+            return method(*arguments, timeout=limit)
         except rdzv.Timeout as error:
             raise dist.DistStoreError(str(error)) from error
