@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Coroutine, Generator, Iterable, MutableSequence
 from contextlib import suppress
-from types import TracebackType
 from typing import Any
 
 from rdzv.aio.link import Link
@@ -77,12 +76,7 @@ class Group(BaseGroup):
     async def __aenter__(self) -> Group:
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        exception: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
         if self._link.session.closed:
             return
         if exception is not None and not causes.is_normal_exit(exception):

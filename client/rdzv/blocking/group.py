@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, MutableSequence
 from contextlib import suppress
-from types import TracebackType
 from typing import Any
 
 from rdzv.blocking.link import Link
@@ -49,12 +48,7 @@ class Group(BaseGroup):
     def __enter__(self) -> Group:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        exception: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
         if self._link.session.closed:
             return
         if exception is not None and not causes.is_normal_exit(exception):

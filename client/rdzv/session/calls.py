@@ -19,24 +19,6 @@ from rdzv.session.operation import Operation
 class Call:
     """One use of an operation. `wake` is called once, when `payload` or `error` holds the outcome."""
 
-    __slots__ = (
-        "deadline",
-        "done",
-        "error",
-        "expired",
-        "explain_at",
-        "id",
-        "lane",
-        "operation",
-        "payload",
-        "resumed",
-        "sent_at",
-        "slack_steps",
-        "started_at",
-        "timeout",
-        "wake",
-    )
-
     def __init__(self, operation: Operation[Any], timeout: float, now: float, wake: Callable[[], object]) -> None:
         self.operation = operation
         self.timeout = timeout

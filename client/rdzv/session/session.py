@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from rdzv.protocol.errors import (
     AuthError,
@@ -39,10 +39,6 @@ from rdzv.session.generation_state import GenerationState, RunCallback
 from rdzv.session.liveness import Liveness
 from rdzv.session.options import SessionOptions
 from rdzv.session.reconnect import ReconnectPolicy, ServerUnusable
-from rdzv.tls import Tls
-
-if TYPE_CHECKING:
-    from rdzv.session.encryption import Encryption
 
 _PING = request_frame(0, 0, encode_request("ping"))
 _CANCEL = encode_request("cancel")
@@ -51,12 +47,6 @@ _EXPLAIN_SECONDS_MIN, _EXPLAIN_SECONDS_MAX = 2.0, 60.0
 _SLACK_SECONDS_MIN, _SLACK_SECONDS_MAX = 0.25, 2.0
 _SLACK_STEPS = 4
 _GENERATIONS_REMEMBERED = 2
-
-
-def _encryption(settings: Tls) -> Encryption:
-    from rdzv.session.encryption import Encryption  # it imports ssl, which is slow
-
-    return Encryption(settings)
 
 
 class Traffic(NamedTuple):
@@ -80,7 +70,11 @@ class Session:
         self._generations: dict[int, GenerationState] = {}
         self._output: list[bytes] = []
         self._reader = FrameReader()
-        self._encryption = None if options.tls is None else _encryption(options.tls)
+        self._encryption = None
+        if options.tls is not None:
+            from rdzv.session.encryption import Encryption  # it imports ssl, which is slow
+
+            self._encryption = Encryption(options.tls)
         self._liveness = Liveness(options.ttl, options.server_timeout, wall_clock_lead)
 
         self._messages_sent = self._messages_received = self._bytes_sent = self._bytes_received = 0
@@ -190,7 +184,14 @@ class Session:
         """Raises `ConnectionError` if the connection is of no more use."""
         self._liveness.heard_at = now
         if self._encryption is not None:
-            data = self._decrypt(self._encryption, data)
+            try:
+                data = self._encryption.decrypt(data)
+            except AuthError as error:
+                self._connected = False
+                if self._established:  # keep trying: a running job should survive a bad certificate renewal
+                    raise ServerUnusable(str(error)) from None
+                self.end(AuthError(f"{self.reconnect.endpoint} {error}"), failed=True)
+                return
         self._bytes_received += len(data)
         self._reader.feed(data)
         try:
@@ -234,16 +235,6 @@ class Session:
         self.wake_at = min(self._liveness.next_check_at, min(deadlines, default=math.inf))
         if silent:
             raise TimeoutError
-
-    def _decrypt(self, encryption: Encryption, data: bytes) -> bytes:
-        try:
-            return encryption.decrypt(data)
-        except AuthError as error:
-            self._connected = False
-            if self._established:  # keep trying: a running job should survive a bad certificate renewal
-                raise ServerUnusable(str(error)) from None
-            self.end(AuthError(f"{self.reconnect.endpoint} {error}"), failed=True)
-            return b""
 
     # Calls
 
