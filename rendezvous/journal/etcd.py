@@ -17,12 +17,13 @@ import asyncio
 import logging
 import shlex
 import ssl
+from base64 import b64decode
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
 from rendezvous.journal.etcd_errors import NoAnswer, PermissionDenied, Refused
-from rendezvous.journal.etcd_gateway import Gateway, decoded, encoded
+from rendezvous.journal.etcd_gateway import Gateway, encoded
 from rendezvous.journal.etcd_login import Credentials
 from rendezvous.journal.records import PIECE_BYTES
 from rendezvous.journal.storage import FORMAT_VERSION, BadState, Piece, StorageLost, check_format, damaged
@@ -76,7 +77,7 @@ class EtcdStorage:
             while (leader := await self._campaign()).get("lease", "") != self._lease:
                 self._was_accepted = True
                 standing_by(
-                    f"it is the standby of the server on {decoded(leader.get('value', '')).decode('latin-1')!r}"
+                    f"it is the standby of the server on {b64decode(leader.get('value', '')).decode('latin-1')!r}"
                 )
                 await asyncio.sleep(_POLL_SECONDS)
         except NoAnswer as trouble:
@@ -124,7 +125,7 @@ class EtcdStorage:
                 start = some[-1] + "\0"
                 for item in (await self._range(some[0], start)).get("kvs", ()):
                     key = self._key_of(item).removeprefix(self._journal_prefix).rpartition("/")[0]
-                    yield key, decoded(item.get("value", ""))
+                    yield key, b64decode(item.get("value", ""))
 
     async def write(self, pieces: Sequence[Piece]) -> None:
         if not pieces:  # not an empty transaction, which one member would answer alone, however far behind it is
@@ -169,7 +170,7 @@ class EtcdStorage:
         answer = await self._ask("kv/txn", {"success": look}, _PATIENCE_SECONDS_MIN)
         version, leader = (_found(response) for response in answer["responses"])
         if version is not None:
-            text = decoded(version.get("value", ""))
+            text = b64decode(version.get("value", ""))
             if not text.isdigit():
                 raise damaged(self.name, "its format key holds no number")
             self._version = int(text)
@@ -219,7 +220,7 @@ class EtcdStorage:
             ) from None
 
     def _key_of(self, item: dict[str, Any]) -> str:
-        key = decoded(item["key"]).decode(errors="replace")
+        key = b64decode(item["key"]).decode(errors="replace")
         if not key.rpartition("/")[2].isdecimal():
             raise damaged(self.name, f"it holds the stray key {key!r:.100}")
         return key

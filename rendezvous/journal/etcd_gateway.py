@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import socket
 import ssl
-from base64 import b64decode, b64encode
+from base64 import b64encode
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -24,10 +24,6 @@ _LOGIN_SECONDS = 10.0
 
 def encoded(data: str | bytes) -> str:
     return b64encode(data.encode() if isinstance(data, str) else data).decode()
-
-
-def decoded(text: str) -> bytes:
-    return b64decode(text)
 
 
 class Gateway:

@@ -12,19 +12,11 @@ import os
 import sqlite3
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
-from rendezvous.journal.storage import (
-    FORMAT_VERSION,
-    BadState,
-    Piece,
-    StorageFull,
-    StorageLost,
-    check_format,
-    damaged,
-)
+from rendezvous.journal.storage import FORMAT_VERSION, BadState, Piece, StorageFull, StorageLost, check_format, damaged
 
 T = TypeVar("T")
 
@@ -50,7 +42,8 @@ class SqliteStorage:
         self._folder = folder
         self._thread = ThreadPoolExecutor(1, "rdzv-journal")
         self._lock: int | None = None
-        self._is_open = self._was_full = False
+        self._open_database = ExitStack()  # empty while no database is open
+        self._was_full = False
 
     async def acquire(self, standing_by: Callable[[str], None]) -> None:
         await self._run(self._acquire)
@@ -106,7 +99,7 @@ class SqliteStorage:
             if room.f_bavail * room.f_frsize < _ROOM_BYTES:
                 raise StorageFull(f"the disk that holds {self.name} is full")
             self._was_full = False
-        self._close_database()  # each term checks the file anew
+        self._open_database.close()  # each term checks the file anew
         self._open(self._folder / FILE_NAME)
 
     def _take_lock(self) -> None:
@@ -125,7 +118,7 @@ class SqliteStorage:
         if not path.exists():
             self._create(path)
         database = self._database = sqlite3.connect(path, isolation_level=None)
-        self._is_open = True
+        self._open_database.callback(database.close)
         if database.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
             raise damaged(self.name, f"{FILE_NAME} is empty, or another program's")
         (self._version,) = database.execute("PRAGMA user_version").fetchone()
@@ -147,13 +140,8 @@ class SqliteStorage:
         assert self._lock is not None
         os.fsync(self._lock)
 
-    def _close_database(self) -> None:
-        if self._is_open:
-            self._is_open = False
-            self._database.close()
-
     def _close(self) -> None:
-        self._close_database()
+        self._open_database.close()
         if self._lock is not None:
             os.close(self._lock)
 

@@ -7,10 +7,11 @@ import ipaddress
 import logging
 import socket
 import ssl
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from importlib.resources import files
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from rdzv.protocol.errors import AuthError
 from rendezvous.core.sessions.access import Access
@@ -21,7 +22,6 @@ from rendezvous.web.state import ServerState
 
 log = logging.getLogger("rendezvous")
 
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _PROBES = ("/healthz", "/readyz")
 _PAGE = {

@@ -29,42 +29,35 @@ _STATUSES: dict[type[Exception], int] = {
 _UNAVAILABLE = 503
 
 
-class _Api:
-    def __init__(self, current_group: Callable[[], rdzv.aio.Group | None]) -> None:
-        self._current_group = current_group
-        self._waiting_in: set[tuple[int, str]] = set()
+def _api_routes(current_group: Callable[[], rdzv.aio.Group | None]) -> list[web.RouteDef]:
+    waiting_in: set[tuple[int, str]] = set()
 
-    def routes(self) -> list[web.RouteDef]:
-        return [
-            web.get("/v1/ranks", self._ranks),
-            web.get("/v1/members", self._members),
-            web.post("/v1/barriers/{name:.+}", self._barrier),
-        ]
+    def running_group() -> rdzv.aio.Group:
+        if (group := current_group()) is None:
+            raise rdzv.Unavailable("this pod is in no generation now")
+        return group
 
-    async def _ranks(self, request: web.Request) -> web.Response:
-        return web.json_response(describe_ranks(self._group()))
+    async def ranks(request: web.Request) -> web.Response:
+        return web.json_response(describe_ranks(running_group()))
 
-    async def _members(self, request: web.Request) -> web.Response:
-        return web.json_response([member._asdict() for member in await self._group().members()])
+    async def members(request: web.Request) -> web.Response:
+        return web.json_response([member._asdict() for member in await running_group().members()])
 
-    async def _barrier(self, request: web.Request) -> web.Response:
+    async def barrier(request: web.Request) -> web.Response:
         if unknown := sorted(request.query.keys() - {"timeout"}):
             raise ValueError(f"the only parameter is timeout, not {unknown[0]!r}")
         timeout = parse_seconds(request.query["timeout"]) if "timeout" in request.query else None
-        group, name = self._group(), request.match_info["name"]
-        if (key := (group.generation, name)) in self._waiting_in:
+        group, name = running_group(), request.match_info["name"]
+        if (key := (group.generation, name)) in waiting_in:
             raise rdzv.Conflict(f"this pod is already waiting in barrier {name!r}, which takes one call from each pod")
-        self._waiting_in.add(key)
+        waiting_in.add(key)
         try:
             await group.barrier(name, timeout=timeout)
         finally:
-            self._waiting_in.remove(key)
+            waiting_in.remove(key)
         return web.json_response({"barrier": name, "generation": group.generation})
 
-    def _group(self) -> rdzv.aio.Group:
-        if (group := self._current_group()) is None:
-            raise rdzv.Unavailable("this pod is in no generation now")
-        return group
+    return [web.get("/v1/ranks", ranks), web.get("/v1/members", members), web.post("/v1/barriers/{name:.+}", barrier)]
 
 
 @asynccontextmanager
@@ -74,7 +67,7 @@ async def serve_http(
     """Yields the local URL."""
     probes = [web.get("/healthz", _alive), web.get("/readyz", _alive)]
     async with AsyncExitStack() as sites:
-        port = await _listen(sites, _LOOPBACK, port, probes + _Api(current_group).routes())
+        port = await _listen(sites, _LOOPBACK, port, probes + _api_routes(current_group))
         if probe_address and probe_address != _LOOPBACK:
             await _listen(sites, probe_address, port, probes)
         yield f"http://{_LOOPBACK}:{port}"

@@ -38,6 +38,7 @@ class Pmi(Wait):
 
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
+        self._size = generation.world_size
         account = Account(generation.job.account, reserve=generation.reserve)
         self.store = Store(generation.context.limits, account, generation.recorder.process_manager_store)
         self._waiting: dict[Request, bytes] = {}  # with what each is told when the barrier opens
@@ -176,10 +177,6 @@ class Pmi(Wait):
     def _arrival(self, rank: int) -> tuple[int, int]:
         turn, its_round = self.store.values.get(f"arrival {rank}", b"-1 -1").split()
         return int(turn), int(its_round)
-
-    @property
-    def _size(self) -> int:
-        return self._generation.world_size
 
     @cached_property
     def _name(self) -> str:
