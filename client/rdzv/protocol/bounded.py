@@ -48,7 +48,7 @@ class BoundedDecoder:
 
 
 class TooLong:
-    """Stands for a list that was not worth decoding, so that its request alone can be refused."""
+    """Replaces a list that is too long to decode, so that only its request is refused and the connection stays."""
 
     def __init__(self, count: int) -> None:
         self.count = count

@@ -1,4 +1,4 @@
-"""Endpoints as people type them."""
+"""Parses endpoints, in the forms that people type."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Endpoint(NamedTuple):
 
 
 def is_loopback(address: str | None) -> bool:
-    """By its spelling alone, with no look-up."""
+    """Judged from the text alone, with no DNS look-up."""
     return address is not None and (address.startswith(("127.", "::ffff:127.")) or address in ("::1", "localhost"))
 
 

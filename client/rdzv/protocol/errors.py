@@ -32,7 +32,7 @@ class Error(Exception):
         return {}
 
     def copy(self) -> Error:
-        """A twin without a traceback, since one instance must not be raised in several places."""
+        """A copy without a traceback, since one instance must not be raised in several places."""
         twin = type(self)(*self.args)
         twin.__dict__.update(self.__dict__)
         twin.__dict__.pop("__notes__", None)

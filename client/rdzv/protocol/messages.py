@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 VERSION = 1
-# What the first servers of this version lack.
+# Additions to this version of the protocol. An older server may lack them.
 FEATURES = ("drop_job", "join_launch", "long_detail", "relay_session", "too_large")
 DEFAULT_PORT = 29400
 LANES = 65536
-JOB_STORE = 0  # in place of a generation: the store that outlives them
-LIVE_GENERATION = 0  # in a request for the members: whichever is live, for a session that is no member
-NO_JOB = "(no job)"  # for a session that looks at the server as a whole
-OPERATOR = "(operator)"  # in place of an address: a session that only looks at jobs or ends them
+JOB_STORE = 0  # as a generation number, it selects the job's store, which outlives generations
+LIVE_GENERATION = 0  # as a generation number, it lets a non-member ask for the live generation's members
+NO_JOB = "(no job)"  # the job name of a session that inspects the whole server
+OPERATOR = "(operator)"  # sent as the address of a session that only inspects or aborts jobs
 PAGE_LENGTH_MAX = 1000
 SESSION_LINGER_SECONDS = 600.0  # how long a session without a connection is remembered
 REASON_LENGTH_MAX = 2000
@@ -37,7 +37,7 @@ class Hello(NamedTuple):
     reconnect_grace: float
     address: str
     token: str | None
-    workers_of: int  # 0, or the generation of `job` whose workers' own job this session is for
+    workers_of: int  # for a worker of `rdzv run`, its agent's generation in `job`; otherwise 0
 
 
 class JobSpec(NamedTuple):
@@ -79,7 +79,7 @@ class JobSpec(NamedTuple):
 
 
 class MemberSpec(NamedTuple):
-    """What a member says of itself when it joins."""
+    """How a member describes itself when it joins."""
 
     name: str
     host: str
@@ -94,14 +94,14 @@ class MemberSpec(NamedTuple):
 class Launch(NamedTuple):
     """What a launcher's agent knows of the launch that it is part of."""
 
-    agent: str  # the same when its command is run again on its host
+    agent: str  # an id that stays the same when the command is run again on the same host
     launch_id: str | None  # the scheduler's, if there is one
     command: str  # a checksum
     age: float  # for how many seconds it has been trying to join
 
 
 class RankAssignment(NamedTuple):
-    """The reply to a join: a member's place in its generation, of one size however many there are."""
+    """The reply to a join: a member's ranks in its generation. Its size does not grow with the group."""
 
     generation: int
     rank: int

@@ -6,12 +6,12 @@ from rdzv.protocol.errors import InvalidRequest
 
 NAME_LENGTH_MAX, KEY_LENGTH_MAX, VALUE_LENGTH_MAX = 256, 64, 1024
 LINE_BYTES_MAX = 4096
-EXITED = b""  # in place of a line: the process has exited with 0
+EXITED = b""  # sent instead of a line when the process has exited with 0
 FINALIZE_ACK = b"cmd=finalize_ack\n"
 
 
 class LineReader:
-    """Cuts a byte stream into its lines that are not blank, however it was split on the way."""
+    """Splits a byte stream into lines and skips blank ones. A line may span several chunks."""
 
     def __init__(self) -> None:
         self._unfinished = b""
@@ -24,7 +24,7 @@ class LineReader:
 
 
 def decode_line(line: bytes) -> dict[str, str]:
-    """Any bytes pass, as Latin-1. A word with no `=` goes on the field before it, as in an abort's message."""
+    """Decodes as Latin-1, which takes any bytes. A word with no `=` continues the last field, as in a message."""
     fields: dict[str, str] = {}
     name = ""
     for word in filter(None, line.strip().decode("latin-1").split(" ")):

@@ -27,7 +27,7 @@ def in_ranges(rank: int, bounds: Sequence[int]) -> bool:
 
 
 def format_ranges(bounds: Sequence[int]) -> str:
-    """For people: `0-2, 7`."""
+    """As text for messages: `0-2, 7`."""
     shown = _pairs(bounds[: 2 * _RANGES_SHOWN])
     text = ", ".join(str(start) if stop == start + 1 else f"{start}-{stop - 1}" for start, stop in shown)
     return text + ", ..." if len(bounds) > 2 * _RANGES_SHOWN else text

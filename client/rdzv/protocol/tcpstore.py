@@ -16,7 +16,7 @@ from rdzv.protocol.messages import make_record
 GREETING = b"\x00" + struct.pack("=I", 0x3C85F7CE)
 READY, NOT_READY = b"\x00", b"\x01"  # the replies to check, wait and barrier
 WAIT_CANCELLED = b"\x01"
-WAITS = frozenset({"wait", "await_count", "watch"})  # the commands that the server may hold
+WAITS = frozenset({"wait", "await_count", "watch"})  # the commands whose reply the server may delay
 WAITS_MAX = 64  # at once, on one connection
 
 _SIGNED, _UNSIGNED = struct.Struct("=q"), struct.Struct("=Q")
@@ -25,7 +25,7 @@ _WORD_BYTES, _NONCE_BYTES = 8, 4
 
 
 def _layout(name: str, blobs: str = "", *, counted: bool = False, tail: int = 0) -> tuple[str, bool, str, int]:
-    """`blobs` has k for a key and v for a value. A count may say how often they come. A tail is a number or nonce."""
+    """In `blobs`, k is a key and v a value. If `counted`, a repeat count comes first. `tail` bytes come last."""
     return name, counted, blobs, tail
 
 
@@ -75,11 +75,11 @@ class _Unfinished(NamedTuple):
     tail: int
     keys: list[bytes]
     values: list[bytes]
-    began_at: int  # before the bytes that are still held, and so negative
+    began_at: int  # the command's start, as an offset from the bytes still buffered, so it is negative
 
 
 class CommandReader:
-    """Cuts a byte stream into commands, however it was split. The first is `validate`, and no other is."""
+    """Parses a byte stream into commands, which may span chunks. `validate` must come first, and only once."""
 
     __slots__ = ("_at", "_bounds", "_data", "_is_greeted", "_later", "_missing", "_unfinished", "has_more")
 
@@ -88,7 +88,7 @@ class CommandReader:
         self._bounds = bounds
         self._is_greeted = False
         self._data, self._at = b"", 0
-        self._later: list[bytes] | None = None  # what has come since, joined to it once no byte is `_missing`
+        self._later: list[bytes] | None = None  # later chunks, joined to `_data` once the `_missing` bytes have come
         self._missing = 0
         self._unfinished: _Unfinished | None = None
 
@@ -107,7 +107,7 @@ class CommandReader:
         return self._data.startswith(prefix, self._at)
 
     def next_command(self) -> Command | None:
-        """Raises as soon as a count or a length is past its limit, before the bytes that it promises."""
+        """Raises as soon as a count or a length is past its limit, without waiting for the data."""
         if not self.has_more:
             return None
         data, end = self._data, len(self._data)
@@ -167,7 +167,7 @@ class CommandReader:
         return _VALIDATE
 
     def _wait(self, start: int, stop: int) -> Command | None:
-        """Until the bytes from `start` to `stop` have all come."""
+        """Pause parsing until the bytes from `start` to `stop` have all arrived."""
         self._missing = stop - len(self._data)
         self._data, self._at, self.has_more = self._data[start:], 0, False
         return None
@@ -198,7 +198,7 @@ def encode_blob(blob: bytes) -> bytes:
 
 
 def decode_list(data: bytes) -> list[bytes]:
-    """A count, and that many blobs."""
+    """Decodes a count followed by that many blobs."""
     blobs, at = [], _WORD_BYTES
     while at < len(data):
         start = at + _WORD_BYTES

@@ -1,4 +1,4 @@
-"""TLS with no socket, so that both front ends and the server share one way through it."""
+"""TLS over memory buffers, so that both front ends and the server share one implementation."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class TlsChannel:
     def __init__(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_name is None, server_name)
-        self._unsent = b""  # until the handshake is over
+        self._unsent = b""  # held until the handshake is over
         self.is_open = False
         self.receive(b"")
 
