@@ -1,4 +1,4 @@
-"""Where the core's changes are kept: nowhere, or in a storage, which is SQLite or etcd."""
+"""Makes the core's changes durable, in SQLite or etcd. A server with no storage has no journal."""
 
 from rendezvous.journal.journal import Journal
 from rendezvous.journal.storage import BadState, Storage, StorageLost

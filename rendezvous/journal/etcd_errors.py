@@ -1,25 +1,25 @@
-"""What etcd's complaints mean.
+"""Maps etcd's error messages to exceptions.
 
-They are told apart by their words, since the status and the code of one complaint differ between releases of etcd.
+They are matched by text, since the status and the code of an error differ between releases of etcd.
 """
 
 from __future__ import annotations
 
 from rendezvous.journal.storage import BadState, StorageFull, StorageLost
 
-_GIVE_USER = "--etcd-user and --etcd-password-file"
+_LOGIN_FLAGS = "--etcd-user and --etcd-password-file"
 
 
 class NoAnswer(Exception):
-    """No member served the request, which may yet have taken effect."""
+    """No member answered the request. It may still have taken effect."""
 
 
 class AuthChanged(NoAnswer):
-    """Users or roles have changed since the token was given, which voids a JWT."""
+    """Users or roles have changed since the token was issued, which invalidates a JWT."""
 
 
 class AuthIsOff(NoAnswer):
-    """The answer to a login where there is no authentication."""
+    """A login failed because etcd has authentication turned off."""
 
 
 class Refused(StorageLost):
@@ -31,7 +31,7 @@ class MemberRefused(Refused):
 
 
 class BadToken(MemberRefused):
-    """It has expired, or the member does not know it."""
+    """The token has expired, or the member does not know it."""
 
 
 class NoUser(Refused):
@@ -39,37 +39,37 @@ class NoUser(Refused):
 
 
 class WrongPassword(Refused):
-    """Or there is no such user: etcd does not say which."""
+    """The password is wrong or the user does not exist: etcd does not say which."""
 
 
 class PermissionDenied(Refused):
     """The user's roles do not allow the request."""
 
 
-def error_for_complaint(url: str, complaint: str) -> Exception:
+def error_for_message(url: str, message: str) -> Exception:
     """For an error in the gateway's JSON."""
 
     def says(*phrases: str) -> bool:
-        return any(phrase in complaint for phrase in phrases)
+        return any(phrase in message for phrase in phrases)
 
     if says("database space exceeded"):
         return StorageFull("etcd has reached its quota (--quota-backend-bytes)")
     if says("too large", "larger than max", "too many operations"):
         advice = "its --max-request-bytes and --max-txn-ops must be at least their defaults, 1.5 MiB and 128"
-        return BadState(f"etcd refuses the journal's requests ({complaint}): {advice}")
+        return BadState(f"etcd refuses the journal's requests ({message}): {advice}")
     if says("revision of auth store is old", "revision in header is old"):
-        return AuthChanged(complaint)
+        return AuthChanged(message)
     if says("authentication is not enabled"):
-        return AuthIsOff(complaint)
+        return AuthIsOff(message)
     if says("invalid auth token"):
         return BadToken(f"etcd at {url} refuses the token that it has just given: check the keys in its --auth-token")
     if says("user name is empty"):
-        return NoUser(f"etcd has authentication on, and refuses a server with no user: give {_GIVE_USER}")
+        return NoUser(f"etcd has authentication on, and refuses a server with no user: give {_LOGIN_FLAGS}")
     if says("authentication failed"):
-        return WrongPassword(complaint)
+        return WrongPassword(message)
     if says("permission denied"):
-        return PermissionDenied(complaint)
-    return NoAnswer(complaint)
+        return PermissionDenied(message)
+    return NoAnswer(message)
 
 
 def error_for_page(url: str, status: int, text: bytes, may_quote: bool) -> Exception:
@@ -77,7 +77,7 @@ def error_for_page(url: str, status: int, text: bytes, may_quote: bool) -> Excep
     if b"CommonName of client" in text:
         return MemberRefused(
             f"etcd at {url} refuses --etcd-cert because it has a common name, which the JSON gateway does not allow "
-            f"while authentication is on: use a certificate with no common name, and give {_GIVE_USER}"
+            f"while authentication is on: use a certificate with no common name, and give {_LOGIN_FLAGS}"
         )
     if b"HTTP request to an HTTPS server" in text:
         return needs_tls(url)

@@ -15,7 +15,7 @@ from typing import Any
 
 import aiohttp
 
-from rendezvous.journal.etcd_errors import MemberRefused, NoAnswer, error_for_complaint, error_for_page
+from rendezvous.journal.etcd_errors import MemberRefused, NoAnswer, error_for_message, error_for_page
 from rendezvous.journal.etcd_login import Credentials, Logins
 from rendezvous.journal.etcd_tls import tls_refusal
 
@@ -34,24 +34,24 @@ class Gateway:
         self._logins = None if credentials is None else Logins(credentials, self._authenticate)
         self._http: aiohttp.ClientSession | None = None
 
-    async def ask(self, method: str, request: dict[str, Any], patience: float) -> dict[str, Any]:
-        """Tries each member once, from the one that answered last, so the request must be harmless to repeat.
+    async def ask(self, method: str, request: dict[str, Any], timeout: float) -> dict[str, Any]:
+        """Tries each member once, starting with the last that answered, so the request must be idempotent.
 
-        Raises `Refused` if the cluster refuses it, or each member does, and `NoAnswer` if one may yet serve it.
+        Raises `Refused` if the cluster or every member refuses it, and `NoAnswer` if a retry may succeed.
         """
-        troubles: dict[str, Exception] = {}
+        errors: dict[str, Exception] = {}
         start = self._urls.index(self._preferred)
         for url in self._urls[start:] + self._urls[:start]:
             try:
-                answer = await asyncio.wait_for(self._ask_member(url, method, request), patience)
+                answer = await asyncio.wait_for(self._request_member(url, method, request), timeout)
             except asyncio.TimeoutError:
-                troubles[url] = NoAnswer(f"silent for {patience:g} s")
+                errors[url] = NoAnswer(f"silent for {timeout:g} s")
             except (aiohttp.ClientError, OSError, NoAnswer, MemberRefused, ValueError) as error:
-                troubles[url] = error
+                errors[url] = error
             else:
                 self._preferred = url
                 return answer
-        causes = await asyncio.gather(*(self._cause_of(url, trouble) for url, trouble in troubles.items()))
+        causes = await asyncio.gather(*(self._cause_of(url, error) for url, error in errors.items()))
         if all(isinstance(cause, MemberRefused) for cause in causes):
             raise causes[0]
         raise NoAnswer("; ".join(map(str, causes)))
@@ -66,7 +66,7 @@ class Gateway:
         if self._http is not None:
             await self._http.close()
 
-    async def _ask_member(self, url: str, method: str, request: dict[str, Any]) -> dict[str, Any]:
+    async def _request_member(self, url: str, method: str, request: dict[str, Any]) -> dict[str, Any]:
         post = partial(self._post, url, method, request)
         return await (post(None) if self._logins is None else self._logins.send(url, post))
 
@@ -88,19 +88,19 @@ class Gateway:
             answer = await response.json()
         if not isinstance(answer, dict) or not answer.keys() & {"header", "result", "error", "message"}:
             raise NoAnswer("the answer is not etcd's")
-        if complaint := answer.get("error") or answer.get("message"):
-            error = error_for_complaint(url, str(complaint))
-            if type(error) is NoAnswer and self._logins is not None and "etcdserver: " not in str(complaint):
-                error = error_for_page(url, response.status, b"", may_quote=False)  # a proxy's, as above
+        if message := answer.get("error") or answer.get("message"):
+            error = error_for_message(url, str(message))
+            if type(error) is NoAnswer and self._logins is not None and "etcdserver: " not in str(message):
+                error = error_for_page(url, response.status, b"", may_quote=False)  # may come from a proxy
             raise error
         return dict(answer.get("result", answer))
 
-    async def _cause_of(self, url: str, trouble: Exception) -> Exception:
-        if isinstance(trouble, MemberRefused):
-            return trouble
-        was_dropped = isinstance(trouble, aiohttp.ClientConnectionError) and not isinstance(
-            trouble.__cause__, (ConnectionRefusedError, socket.gaierror)
+    async def _cause_of(self, url: str, error: Exception) -> Exception:
+        if isinstance(error, MemberRefused):
+            return error
+        was_dropped = isinstance(error, aiohttp.ClientConnectionError) and not isinstance(
+            error.__cause__, (ConnectionRefusedError, socket.gaierror)
         )
         if was_dropped and (refusal := await tls_refusal(url, self._tls)):
             return refusal
-        return NoAnswer(f"{url}: {str(trouble)[:200] or type(trouble).__name__}")
+        return NoAnswer(f"{url}: {str(error)[:200] or type(error).__name__}")

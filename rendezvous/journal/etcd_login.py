@@ -1,4 +1,4 @@
-"""The tokens that etcd gives for a user and a password."""
+"""Logs in to etcd with a user and a password, and keeps the tokens."""
 
 from __future__ import annotations
 
@@ -12,21 +12,21 @@ from rendezvous.journal.etcd_errors import AuthChanged, AuthIsOff, BadToken, NoA
 
 log = logging.getLogger("rendezvous")
 
-_STALE = (BadToken, AuthChanged, NoUser)  # the last, when authentication has been turned on since the login
+_STALE = (BadToken, AuthChanged, NoUser)  # NoUser means that authentication was turned on after the login
 
 
 @dataclass(frozen=True)
 class Credentials:
     user: str
     password: str = field(repr=False)
-    reread_password: Callable[[], str | None] = lambda: None  # None keeps the last one
+    reread_password: Callable[[], str | None] = lambda: None  # a result of None keeps the last password
 
 
 class Logins:
     """One login for each member, which all requests to that member share.
 
-    A token is not taken to another member, where it may have expired unused, or may not have arrived yet. A login is a
-    task that outlasts an impatient request, since etcd is slow on purpose when it checks a password.
+    A token is not sent to another member, where it may have expired or may not be replicated yet. A login is a task
+    that continues after its request times out, since etcd checks a password slowly on purpose.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class Logins:
             return await self._send_once(url, request)
 
     def forget(self) -> None:
-        """Drop the tokens that have been tried. Were the others dropped too, a slow login might never be used."""
+        """Drop the tokens that have been used. Unused logins are kept, or a slow one might never get used."""
         self._by_url = {url: login for url, login in self._by_url.items() if url not in self._tried}
         self._tried.clear()
 
@@ -72,7 +72,7 @@ class Logins:
             raise
 
     def _drop(self, url: str, login: asyncio.Task[str | None]) -> None:
-        if self._by_url.get(url) is login:  # or else another request has already renewed it
+        if self._by_url.get(url) is login:  # otherwise another request has already renewed it
             del self._by_url[url]
             self._tried.discard(url)
 

@@ -1,7 +1,7 @@
 """Finds out whether TLS is why a member dropped a connection.
 
-The request's own error seldom tells. Under TLS 1.3 a client certificate is refused after the handshake, and the alert
-is lost when the request is written. With the wrong scheme, etcd hangs up without a word.
+The request's own error seldom says so. Under TLS 1.3 a client certificate is refused after the handshake, and the alert
+is lost when the request is written. With the wrong scheme, etcd closes the connection with no reply.
 """
 
 from __future__ import annotations
@@ -14,17 +14,17 @@ from urllib.parse import urlsplit
 from rdzv.protocol.tls import describe_error
 from rendezvous.journal.etcd_errors import MemberRefused, needs_tls
 
-_PATIENCE_SECONDS = 1.0
+_TIMEOUT_SECONDS = 1.0
 
 
 async def tls_refusal(url: str, tls: ssl.SSLContext | None) -> MemberRefused | None:
-    """None unless it is certain, since a proxy in front of a member that is down hangs up too."""
+    """Returns None unless TLS is certainly the cause, since a proxy for a dead member also drops connections."""
     with suppress(asyncio.TimeoutError):
-        return await asyncio.wait_for(_examine(url, tls or ssl.create_default_context()), _PATIENCE_SECONDS)
+        return await asyncio.wait_for(_probe(url, tls or ssl.create_default_context()), _TIMEOUT_SECONDS)
     return None
 
 
-async def _examine(url: str, tls: ssl.SSLContext) -> MemberRefused | None:
+async def _probe(url: str, tls: ssl.SSLContext) -> MemberRefused | None:
     is_plain = url.startswith("http://")
     try:
         await _first_bytes(url, tls, b"")

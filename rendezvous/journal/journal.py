@@ -17,14 +17,14 @@ from rendezvous.journal.storage import Piece, Storage, StorageFull, StorageLost,
 log = logging.getLogger("rendezvous")
 
 _GARBAGE_BYTES_MIN = 8 * 2**20
-_WRITE_SECONDS = 10.0  # and one more for each piece
+_WRITE_SECONDS = 10.0  # plus one second for each piece
 
 
 class Journal:
-    """For one term as the writer of a storage. All that is committed during one write goes into the next."""
+    """Lives for one term as the storage's writer. Changes committed during a write are batched into the next write."""
 
     def __init__(self, storage: Storage) -> None:
-        self.backlog_bytes = 0  # committed, and not yet safe
+        self.backlog_bytes = 0  # committed, but not yet durable
         self._storage = storage
         self._loop = asyncio.get_running_loop()
         self._record: list[bytes] = []
@@ -43,9 +43,9 @@ class Journal:
         return replay.rows
 
     def commit(self, changes: Sequence[Change], acknowledges: bool, then: Callable[[], None]) -> None:
-        """Call `then`, on the event loop and in the order of the calls, once `changes` are safe.
+        """Call `then`, on the event loop and in the order of the calls, once `changes` are durable.
 
-        If it `acknowledges` anything, even a read, this server must also have been the active one after this call.
+        If `then` `acknowledges` anything, even a read, it also waits to confirm that this server is still active.
         """
         if changes:
             self._record.append(msgpack.packb(changes))
@@ -76,10 +76,10 @@ class Journal:
                 self._busy.clear()
 
     async def keep_compacting(self, live_bytes: Callable[[], int]) -> NoReturn:
-        """Once the log has outgrown the snapshot, or the state has shrunk to half of what that holds."""
+        """Compact when the log outgrows the snapshot, or the live state shrinks to half of its size at the snapshot."""
         live_at_snapshot = max(live_bytes(), self._snapshot_weight)
         while True:
-            await self._wrote.wait()  # so no two snapshots have one number
+            await self._wrote.wait()  # wait for a write, so that each snapshot gets a new number
             self._wrote.clear()
             has_shrunk = self._snapshot_weight > _GARBAGE_BYTES_MIN and 2 * live_bytes() < live_at_snapshot
             if has_shrunk or self._garbage_weight > max(self._snapshot_weight, _GARBAGE_BYTES_MIN):
@@ -87,7 +87,7 @@ class Journal:
                 await self._compact(self._next_number)
 
     async def _compact(self, number: int) -> None:
-        """From what is stored, not from the core, so that commits go on meanwhile and cost nothing more."""
+        """Build the snapshot from the storage, not from the core, so that commits continue at no extra cost."""
         start, weight = records.start_of(number), 0
         try:
             for piece in records.snapshot_pieces(number, (await self._replay(start)).rows):
@@ -106,15 +106,15 @@ class Journal:
         try:
             async for piece in self._storage.read(before):
                 replay.feed(piece)
-                await asyncio.sleep(0)  # on a thread, this work would hold the GIL against every read of a socket
+                await asyncio.sleep(0)  # yield instead of using a thread, whose hold on the GIL would slow sockets
             replay.finish()
         except records.Damage as damage:
             raise damaged(self._storage.name, str(damage)) from None
         return replay
 
     async def _write(self, pieces: list[Piece]) -> None:
-        patience = _WRITE_SECONDS + len(pieces)
+        timeout = _WRITE_SECONDS + len(pieces)
         try:
-            await asyncio.wait_for(self._storage.write(pieces), patience)
+            await asyncio.wait_for(self._storage.write(pieces), timeout)
         except asyncio.TimeoutError:
-            raise StorageLost(f"{self._storage.name} did not finish a write within {patience:g} s") from None
+            raise StorageLost(f"{self._storage.name} did not finish a write within {timeout:g} s") from None

@@ -26,7 +26,7 @@ from rendezvous.journal.storage import Piece
 PIECE_BYTES = 2**20  # etcd takes 1.5 MiB in a request
 PAST_ALL_KEYS = "~"
 
-_HEAD = struct.Struct(">IB")
+_HEADER = struct.Struct(">IB")
 _FIRST, _LAST = 1, 2
 _KEY = re.compile(r"(\d{20})\.(log|\d{8})")
 _PIECE_COST_BYTES = 1024  # many small pieces are slower to read back than their size suggests
@@ -37,7 +37,7 @@ class Damage(Exception):
 
 
 def start_of(number: int) -> str:
-    """Sorts after all that a snapshot at `number` replaces, and before that snapshot."""
+    """A key that sorts after the pieces that a snapshot at `number` replaces, and before the snapshot's own."""
     return f"{number:020}"
 
 
@@ -46,19 +46,19 @@ def log_key(number: int) -> str:
 
 
 def log_pieces(number: int, record: Iterable[bytes]) -> list[Piece]:
-    return [_piece(log_key(number + index), flags, data) for index, (flags, data) in enumerate(_cut(record))]
+    return [_piece(log_key(number + index), flags, data) for index, (flags, data) in enumerate(_split(record))]
 
 
 def snapshot_pieces(number: int, rows: RowTree) -> Iterator[Piece]:
     record = (msgpack.packb([change]) for change in rows.items())
-    return (_piece(f"{number:020}.{index:08}", flags, data) for index, (flags, data) in enumerate(_cut(record)))
+    return (_piece(f"{number:020}.{index:08}", flags, data) for index, (flags, data) in enumerate(_split(record)))
 
 
 def weight(piece: Piece) -> int:
     return len(piece[1]) + _PIECE_COST_BYTES
 
 
-def _cut(record: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
+def _split(record: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
     flags, buffer = _FIRST, bytearray()
     for part in record:
         buffer += part
@@ -70,7 +70,7 @@ def _cut(record: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
 
 
 def _piece(key: str, flags: int, data: bytes) -> Piece:
-    return key, _HEAD.pack(_checksum(key, flags, data), flags) + data
+    return key, _HEADER.pack(_checksum(key, flags, data), flags) + data
 
 
 def _checksum(key: str, flags: int, data: bytes | memoryview) -> int:
@@ -80,14 +80,14 @@ def _checksum(key: str, flags: int, data: bytes | memoryview) -> int:
 class Replay:
     """Rebuilds the rows from the pieces, in the order of their keys.
 
-    A record with no last piece was never acknowledged, and is passed over.
+    A record with no last piece was never acknowledged, so it is skipped.
     """
 
     def __init__(self) -> None:
         self.rows = RowTree()
         self.next_number = 0
         self.snapshot_weight = self.total_weight = 0
-        self._gap: str | None = None  # no damage if a later snapshot covers it
+        self._gap: str | None = None  # what is missing; cleared if a later snapshot covers it
         self._expected_key = ""
         self._unpacker: msgpack.Unpacker | None = None
         self._changes: list[Any] = []
@@ -96,7 +96,7 @@ class Replay:
 
     def feed(self, piece: Piece) -> None:
         key, value = piece
-        number, index, flags, data = _open(key, value)
+        number, index, flags, data = _parse_piece(key, value)
         self.total_weight += weight(piece)
         if index is None:
             if number != self.next_number:
@@ -132,12 +132,12 @@ class Replay:
         return self.rows
 
 
-def _open(key: str, value: bytes) -> tuple[int, int | None, int, memoryview]:
+def _parse_piece(key: str, value: bytes) -> tuple[int, int | None, int, memoryview]:
     parts = _KEY.fullmatch(key) if isinstance(key, str) else None
     if parts is None:
         raise Damage(f"it holds the stray key {key!r:.60}")
-    if isinstance(value, bytes) and len(value) >= _HEAD.size:
-        (checksum, flags), data = _HEAD.unpack_from(value), memoryview(value)[_HEAD.size :]
+    if isinstance(value, bytes) and len(value) >= _HEADER.size:
+        (checksum, flags), data = _HEADER.unpack_from(value), memoryview(value)[_HEADER.size :]
         if checksum == _checksum(key, flags, data):
             return int(parts[1]), None if parts[2] == "log" else int(parts[2]), flags, data
     raise Damage(f"piece {key} does not match its checksum")

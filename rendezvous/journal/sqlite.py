@@ -1,7 +1,7 @@
-"""A storage in a folder of this machine. All work on the database happens on one thread, off the event loop.
+"""Storage in a local folder. All work on the database happens on one thread, off the event loop.
 
-It keeps SQLite's rollback journal. A write-ahead log would save some syncs, but SQLite takes damage in
-that log for its end, and would drop acknowledged writes without a word.
+It keeps SQLite's rollback journal. A write-ahead log would save some syncs, but SQLite treats damage in
+that log as its end, and would silently drop acknowledged writes.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ T = TypeVar("T")
 FILE_NAME = "state.db"
 _APPLICATION_ID = int.from_bytes(b"rdzv", "big")
 _PAGE_BYTES = 4 * 2**20
-_ROOM_BYTES = 2**18
+_FREE_BYTES_MIN = 2**18
 _SCHEMA = f"""
     PRAGMA auto_vacuum = FULL;
     PRAGMA application_id = {_APPLICATION_ID};
@@ -45,7 +45,7 @@ class SqliteStorage:
         self._open_database = ExitStack()  # empty while no database is open
         self._was_full = False
 
-    async def acquire(self, standing_by: Callable[[str], None]) -> None:
+    async def acquire(self, on_standby: Callable[[str], None]) -> None:
         await self._run(self._acquire)
 
     async def hold(self) -> NoReturn:
@@ -53,7 +53,7 @@ class SqliteStorage:
             await asyncio.Event().wait()
 
     async def release(self) -> None:
-        """The lock stays, so that no other server slips in while this one waits for its disk."""
+        """Keep the lock, so that no other server takes the folder while this one waits for its disk to recover."""
 
     async def close(self) -> None:
         await self._run(self._close)
@@ -96,7 +96,7 @@ class SqliteStorage:
             self._take_lock()
         if self._was_full:
             room = os.statvfs(self._folder)
-            if room.f_bavail * room.f_frsize < _ROOM_BYTES:
+            if room.f_bavail * room.f_frsize < _FREE_BYTES_MIN:
                 raise StorageFull(f"the disk that holds {self.name} is full")
             self._was_full = False
         self._open_database.close()  # each term checks the file anew
@@ -129,7 +129,7 @@ class SqliteStorage:
             database.execute(f"PRAGMA {setting}")
 
     def _create(self, path: Path) -> None:
-        """Under another name, so that a file which is there but empty can only be a damaged one."""
+        """Build the file under another name and rename it, so that an empty file always means damage."""
         new = path.with_suffix(".new")
         for leftover in (new, Path(f"{new}-journal"), Path(f"{path}-journal")):
             leftover.unlink(missing_ok=True)
@@ -161,7 +161,7 @@ class SqliteStorage:
             self._database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
             self._version = FORMAT_VERSION
         insert = "INSERT INTO piece VALUES (?, ?)"
-        if len(pieces) == 1:  # each statement must win the GIL back from a busy loop
+        if len(pieces) == 1:  # skip BEGIN and COMMIT: each statement waits for the GIL while the event loop is busy
             self._database.execute(insert, pieces[0])
             return
         with self._database:

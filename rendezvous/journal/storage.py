@@ -1,11 +1,11 @@
-"""What a journal needs of the place where it is kept: a sorted map with one writer at a time."""
+"""The interface of a journal's storage: a sorted map with one writer at a time."""
 
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NoReturn, Protocol
 
-FORMAT_VERSION = 2  # it only adds kinds of row to format 1, so a state is marked as 2 at the first write to it
+FORMAT_VERSION = 2  # it only adds kinds of row, so a state in format 1 is upgraded at its first write
 
 Piece = tuple[str, bytes]
 
@@ -15,7 +15,7 @@ class BadState(Exception):
 
 
 class StorageLost(Exception):
-    """This server cannot write, or may not, for now. The message completes "the server is not active: ..."."""
+    """For now, this server cannot or must not write. The message completes "the server is not active: ..."."""
 
 
 class StorageFull(StorageLost):
@@ -28,8 +28,8 @@ class Storage(Protocol):
     name: str  # for messages
     shared: bool  # whether another server may take over while this one runs
 
-    async def acquire(self, standing_by: Callable[[str], None]) -> None:
-        """Become the only writer. A shared storage waits for as long as another server is, and says so."""
+    async def acquire(self, on_standby: Callable[[str], None]) -> None:
+        """Become the only writer. While another server is the writer, wait and call `on_standby`."""
 
     async def hold(self) -> NoReturn:
         """Stay the writer, and raise `StorageLost` when that ends."""
@@ -42,10 +42,10 @@ class Storage(Protocol):
         """The pieces with keys below `before`, in order."""
 
     async def write(self, pieces: Sequence[Piece]) -> None:
-        """Make the pieces safe, in order. With none, only confirm that this server is still the writer."""
+        """Make the pieces durable, in order. With none, only confirm that this server is still the writer."""
 
     async def delete(self, start: str, before: str) -> None:
-        """Delete a range of keys at one instant, and free its space."""
+        """Delete a range of keys atomically, and free its space."""
 
 
 def check_format(version: int, name: str) -> None:

@@ -42,15 +42,15 @@ class Metrics(Collector):
         yield _counter("dropped_connections", "Connections dropped or refused.", state.dropped_connections)
         if state.core is not None:
             yield _gauge("connections", "Open connections of clients.", state.connections)
-            yield from _of_jobs(state.core)
-            yield from _of_the_term(state.core)
+            yield from _job_gauges(state.core)
+            yield from _term_counters(state.core)
 
 
-def _of_jobs(core: Core) -> Iterator[Metric]:
+def _job_gauges(core: Core) -> Iterator[Metric]:
     jobs = [job for job in core.jobs.by_name.values() if job.is_known]
     with_workers = [*jobs, *filter(None, map(status.workers_of, jobs))]
     waits = [wait for job in with_workers for wait in status.open_waits(job)]
-    # Hosts that finish early wait in the exit barrier, which is no cause for alarm.
+    # Hosts that finish early wait in the exit barrier, so its age is left out.
     barrier_ages = (core.now - wait.opened_at for wait in waits if not (isinstance(wait, Round) and wait.key == EXIT))
     join_ages = (core.now - since for since in map(status.joining_since, with_workers) if since is not None)
     states = GaugeMetricFamily("rdzv_jobs", "Jobs, by state.", labels=["state"])
@@ -67,7 +67,7 @@ def _of_jobs(core: Core) -> Iterator[Metric]:
     yield _gauge("held_bytes_limit", "--max-total-bytes.", core.limits.max_total_bytes)
 
 
-def _of_the_term(core: Core) -> Iterator[Metric]:
+def _term_counters(core: Core) -> Iterator[Metric]:
     counters = core.counters
     yield _counter("generations_sealed", "Generations that were sealed.", counters.generations_sealed)
     failed = CounterMetricFamily("rdzv_generations_failed", "Generations that ended early, by cause.", labels=["kind"])

@@ -1,4 +1,4 @@
-"""The HTTP port's listener, and what every request passes through."""
+"""The HTTP port's listener, and the middleware for every request."""
 
 from __future__ import annotations
 
@@ -57,10 +57,10 @@ class HttpPort:
         self._tls = tls
         self._needs_certificate = tls is not None and tls.verify_mode == ssl.CERT_REQUIRED
         if tls is not None and self._needs_certificate:
-            tls.verify_mode = ssl.CERT_OPTIONAL  # a kubelet has none, so it is demanded route by route
+            tls.verify_mode = ssl.CERT_OPTIONAL  # a kubelet's probes have no certificate, so each route checks for one
         self._is_local_only = is_local_only
         self._listeners: list[asyncio.Server] = []
-        application = web.Application(middlewares=[self._guard], client_max_size=1024)
+        application = web.Application(middlewares=[self._middleware], client_max_size=1024)
         application.router.add_get("/healthz", self._healthz)
         application.router.add_get("/readyz", self._readyz)
         application.router.add_get("/metrics", Metrics(state, access).serve)
@@ -88,15 +88,15 @@ class HttpPort:
         assert self._runner.server is not None
         handler = self._runner.server()
 
-        def cut_off() -> None:
+        def abort_connection() -> None:
             if handler.transport is not None:
                 handler.transport.abort()
 
-        asyncio.get_running_loop().call_later(self._timeout, cut_off)
+        asyncio.get_running_loop().call_later(self._timeout, abort_connection)
         return handler
 
     @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             if request.path not in _PROBES:
                 self._check_origin(request)
@@ -118,8 +118,8 @@ class HttpPort:
     def _check_origin(self, request: web.Request) -> None:
         if self._needs_certificate and not request.get_extra_info("peercert"):
             raise Refusal(403, "the server needs a client certificate")
-        # Else any web page could read a server on loopback, by pointing a name of its own there.
-        if self._is_local_only and not _is_direct(request.host):
+        # This stops DNS rebinding, by which any web page could read a server on loopback.
+        if self._is_local_only and not _is_ip_or_localhost(request.host):
             raise Refusal(403, "a server with no token answers only under its address, or as localhost")
 
     async def _healthz(self, request: web.Request) -> web.Response:
@@ -134,12 +134,12 @@ class HttpPort:
 
 
 async def _page(request: web.Request) -> web.Response:
-    """It holds no data, and asks for the token itself."""
+    """Needs no token: the page holds no data, and asks the user for the token."""
     name, content_type = _PAGE[request.path]
     return web.Response(text=(files(__package__) / "page" / name).read_text("utf-8"), content_type=content_type)
 
 
-def _is_direct(host_and_port: str) -> bool:
+def _is_ip_or_localhost(host_and_port: str) -> bool:
     host = host_and_port[1:].partition("]")[0] if host_and_port.startswith("[") else host_and_port.partition(":")[0]
     try:
         return host.lower() == "localhost" or bool(ipaddress.ip_address(host))

@@ -1,4 +1,4 @@
-"""What the server tells its HTTP port of itself."""
+"""The server's state, as the HTTP routes see it."""
 
 from __future__ import annotations
 

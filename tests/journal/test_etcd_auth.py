@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 import rdzv
 import rendezvous
 from rdzv.host import free_port
-from rendezvous.journal.etcd_errors import NoAnswer, Refused, error_for_complaint
+from rendezvous.journal.etcd_errors import NoAnswer, Refused, error_for_message
 from rendezvous.journal.etcd_gateway import Gateway, encoded
 from rendezvous.journal.etcd_login import Credentials
 from tests.support.certificates import Certificates
@@ -288,7 +288,7 @@ def test_a_denied_compaction_is_one_warning(processes, small_journal, monkeypatc
     async def deny_compaction(self, method, request, patience):
         if method == "kv/compaction":
             denials.append(request)
-            raise error_for_complaint("", "etcdserver: permission denied")
+            raise error_for_message("", "etcdserver: permission denied")
         return await ask(self, method, request, patience)
 
     monkeypatch.setattr(Gateway, "ask", deny_compaction)

@@ -34,9 +34,9 @@ class SimulatedStorage:
         self._medium, self._machine, self._world = medium, machine, medium.world
         self._term = None
 
-    async def acquire(self, standing_by):
+    async def acquire(self, on_standby):
         while not await self._remotely(self._claim):
-            standing_by("it is a standby")
+            on_standby("it is a standby")
             await asyncio.sleep(0.1)
 
     async def hold(self):
