@@ -205,7 +205,7 @@ def test_spares_and_latecomers_exit_with_the_outcome(server, pods, processes, co
 
 
 async def test_a_job_that_closes_just_before_a_latecomer_joins_still_gives_its_outcome(server, monkeypatch):
-    monkeypatch.setattr(outcome, "_RECHECK_SECONDS", 0.1)
+    monkeypatch.setattr(outcome, "_RECHECK_SECONDS", 1)  # well after the abort, which waits for a better cause
     members = await join_all_aio(2)
 
     async def join():
