@@ -16,6 +16,7 @@ _MODULES = {
     "running": "side_by_side.running",
     "latency": "side_by_side.latency",
     "start-up": "start_up",
+    "launch": "launch",
     "recovery": "recovery",
     "durability": "durability",
     "looking": "looking",

@@ -51,8 +51,8 @@ async def _measure(endpoint: str, runs: int) -> tuple[list[float], list[float]]:
     unseen, seen = [], []
     for _ in range(runs):
         unseen.append(await barriers())
-        with processes([sys.executable, "-c", _STATUS_WATCHERS, endpoint]) as (onlookers,):
-            await asyncio.to_thread(read_line, onlookers)
+        with processes([sys.executable, "-c", _STATUS_WATCHERS, endpoint]) as (watchers,):
+            await asyncio.to_thread(read_line, watchers)
             seen.append(await barriers())
     await asyncio.gather(*(group.close() for group in groups))
     return unseen, seen

@@ -65,8 +65,9 @@ def test_the_api_page_has_every_public_name():
     ],
 )
 def test_a_commands_page_has_every_flag(command, name):
+    text = page(name) + page("docs/torchrun.md") * (command is run_command)
     flags = {option.opts[0] for option in command.params if option.param_type_name == "option"} - {"--version"}
-    assert not {flag for flag in flags if not re.search(rf"^\|[^|]*`{flag}`", page(name), re.MULTILINE)}
+    assert not {flag for flag in flags if not re.search(rf"^\|[^|]*`{flag}`", text, re.MULTILINE)}
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)

@@ -1,4 +1,8 @@
-"""The variables that a worker, or a pod's command, is started with."""
+"""The variables that a worker, or a pod's command, is started with.
+
+Each outranks those before it: defaults, the agent's own, the client's, the group's, the launcher's, the slot's, and
+those of the probe and of PMI.
+"""
 
 from __future__ import annotations
 
@@ -38,8 +42,8 @@ def _inherited_variables(keeps_rank: bool) -> dict[str, str]:
     return {name: value for name, value in inherited.items() if not any(each.fullmatch(name) for each in patterns)}
 
 
-def probe_variables(file: Path) -> dict[str, str]:
-    own_path = os.environ.get("PYTHONPATH")
+def probe_variables(file: Path, own_path: str | None) -> dict[str, str]:
+    """`own_path` is the PYTHONPATH that the worker would have without the probe."""
     return {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(probe.SITE_FOLDER), own_path])),
         "RDZV_PROBE_FILE": str(file),

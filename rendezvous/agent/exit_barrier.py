@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import math
-import time
 from contextlib import suppress
 
 import rdzv
@@ -24,7 +23,7 @@ async def pass_exit_barrier(group: rdzv.aio.Group, finish_timeout: float, consol
     try:
         while not (await asyncio.wait([closing], timeout=POLL_SECONDS))[0]:
             if outage.has_expired():
-                unavailable = group._session.reconnect.unavailable(finish_timeout, time.monotonic())
+                unavailable = outage.error()
                 closing.cancel()
                 await asyncio.wait([closing])
                 with suppress(rdzv.Unavailable):  # Unlike `leave`, this keeps an arrival that has reached the server.

@@ -33,7 +33,7 @@ def choose_names(
     if job := (rdzv_id if is_id_typed else given_or_environment(typed or None, "RDZV_JOB") or rdzv_id):
         return {"job": job}, job
     if meeting.serves == "private":
-        return {"job": "local"}, "local"
+        return {"job": "local"}, "none" if options.rdzv_endpoint and not options.standalone else "local"
     if meeting.size[1] > 1 and (meeting.style in ("static", "c10d") or options.master_addr):
         return {"job": _name_without_id(options, meeting, say)}, "none"
     names = _name_under_launcher(options.join_arguments | {"size": meeting.size}, command, say)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import asyncio
 import math
 import signal
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
@@ -196,7 +195,7 @@ class Agent(ABC):
         outage = OutageTimer(group, self.outage_limit, lambda: self.console.say(notice))
         while not outage.has_expired():
             await asyncio.sleep(POLL_SECONDS)
-        events.put_nowait(group._session.reconnect.unavailable(self.outage_limit, time.monotonic()))
+        events.put_nowait(outage.error())
 
     async def _run_until_interrupted(self) -> None:
         self._group = self._stop_signal = None

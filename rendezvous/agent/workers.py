@@ -103,7 +103,7 @@ class LocalWorkers:
         worker.error_file = self.routing.error_file(log_folder, slot) or worker.error_file
         variables["TORCHELASTIC_ERROR_FILE"] = str(worker.error_file)
         if not self.options.no_probe:
-            variables |= probe_variables(worker.probe.path)
+            variables |= probe_variables(worker.probe.path, (self.environment | variables).get("PYTHONPATH"))
         stdout, worker.stderr = (self._open_stream(slot, each, log_folder) for each in (STDOUT, STDERR))
         inherited = {}
         if self._pmi is not None:

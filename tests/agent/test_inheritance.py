@@ -75,7 +75,7 @@ def test_an_agent_under_an_agent_has_its_own_job_and_probe(processes):
     agent = processes.agent("--max-restarts", 0, "--job", "outer", worker=inner)
     assert agent.wait() == 1
     agent.expect(r"^\[0\] rdzv: job .* exited with code 1: ValueError: \('torchrun-outer', '1'\)$", "stderr")
-    agent.expect(r"^rdzv: job 'outer' failed .* exited with code 1$", "stderr")
+    agent.expect(r"^rdzv: job 'outer' failed .* exited with code 1 after @record noted job 'torchrun-outer", "stderr")
 
 
 def test_the_tasks_of_a_step_meet_though_their_commands_differ_and_a_second_launch_in_one_is_refused(server, processes):

@@ -88,7 +88,7 @@ def test_a_bare_join_gives_the_workers_group_and_a_bare_store_outlives_it(proces
     [
         (["--nnodes", "3:2"], "true", 2, "1 <= MIN <= MAX"),
         (["--nnodes", "2-4"], "true", 2, "or MIN:MAX"),
-        (["--nproc-per-node", "0"], "true", 2, "'gpu' or 'cpu'"),
+        (["--nproc-per-node", "0"], "true", 2, "'gpu', 'cpu', 'auto'"),
         (["--nproc-per-node", "gpu"], "true", 2, "names no GPU: give a number"),
         (["--ttl", "soon"], "true", 2, "not a number of seconds"),
         (["--nnodes", "3", "--multiple-of", "2"], "true", 2, "allows no group"),

@@ -65,11 +65,11 @@ def test_the_images_command_serves(processes, tmp_path):
 
 @pytest.mark.long
 def test_the_slurm_script(processes, monkeypatch, tmp_path):
-    start_slurm(processes, monkeypatch)
+    start_slurm(processes, monkeypatch, nodes=2)
     monkeypatch.setenv("PATH", f"{BIN}:{os.environ['PATH']}")
 
     def submit(number, *arguments, **variables):
-        processes.start("sbatch", DEPLOY / "slurm/train.sbatch", *arguments, env=variables).succeeds()
+        processes.start("sbatch", "--nodes", 2, DEPLOY / "slurm/train.sbatch", *arguments, env=variables).succeeds()
 
         def exit_code():
             described = processes.start("scontrol", "show", "job", number).succeeds()
@@ -77,8 +77,9 @@ def test_the_slurm_script(processes, monkeypatch, tmp_path):
 
         return int(wait_until(exit_code)[1]), (tmp_path / f"slurm-{number}.out").read_text()
 
-    code, output = submit(1, "--nproc-per-node", 2, "--", *WORKER)
+    code, output = submit(1, "--", *WORKER)
     assert code == 0, output
+    assert "for those with its token" in output
     port = int(re.search(r"^\[1\] slurm-1.0 \[0, 1\] 127.0.0.1:(\d+)$", output, re.MULTILINE)[1])
     wait_until(lambda: not [c for c in psutil.net_connections() if c.status == "LISTEN" and c.laddr.port == port])
 

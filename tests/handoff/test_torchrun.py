@@ -101,7 +101,10 @@ def test_with_no_server_an_agent_whose_workers_succeeded_says_so_and_gives_up(to
     (processes.folder / "finish").touch()
     assert agent.wait() == 1
     assert "the workers here have succeeded, but no server answers: waiting up to 1 s" in agent.stderr
-    assert re.search("outcome is unknown: no rdzv server answered for 1 s", agent.stderr.splitlines()[-1])
+    assert re.search(
+        "outcome is unknown: in the exit barrier, no rdzv server answered within 1 s: 127.0.0.1",
+        agent.stderr.splitlines()[-1],
+    )
 
 
 @pytest.mark.long

@@ -23,7 +23,7 @@ def test_the_walk_has_every_operation():
     [
         (planted_bugs.reply_kept_for_a_departed_member, "has gone, and keeps a request"),
         (planted_bugs.size_outlives_a_restart, "a size without members"),
-        (planted_bugs.arrival_is_not_stored, "a restored core differs|is empty or full"),
+        (planted_bugs.arrival_is_not_stored, "a restored core differs|is empty or full|is live without rank"),
     ],
 )
 def test_a_planted_bug_is_caught(bug, finding):

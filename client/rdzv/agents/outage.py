@@ -1,10 +1,11 @@
-"""The limit on an agent's exit barrier: it waits for live peers for ever, but for an absent server only so long."""
+"""The limit on an agent's wait for a server that is away. In the exit barrier, it waits for live peers for ever."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
 
+from rdzv.protocol.errors import Unavailable
 from rdzv.session.base_group import BaseGroup
 
 POLL_SECONDS = 0.25
@@ -16,6 +17,7 @@ class OutageTimer:
 
     def __init__(self, group: BaseGroup, timeout: float, on_outage: Callable[[], object]) -> None:
         self._liveness = group._session._liveness
+        self._reconnect = group._session.reconnect
         self._timeout = timeout
         self._on_outage = on_outage
         self._started_at = time.monotonic()
@@ -28,3 +30,6 @@ class OutageTimer:
         if self._is_outage and not was_outage:
             self._on_outage()
         return self._is_outage and seconds >= self._timeout
+
+    def error(self) -> Unavailable:
+        return self._reconnect.unavailable(self._timeout, time.monotonic())

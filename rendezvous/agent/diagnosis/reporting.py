@@ -18,7 +18,7 @@ _KEY = "rdzv/worker-0-has-succeeded"
 _POLL_SECONDS = 0.5
 _EXPLANATION = (
     "worker 0, which hosts PyTorch's store, has already exited with 0 "
-    "(--store relay keeps the store until all workers are done)"
+    "(--store agent keeps the store until all workers are done)"
 )
 
 

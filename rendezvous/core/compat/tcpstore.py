@@ -22,7 +22,7 @@ from rendezvous.core.kv.store import COUNTER_BYTES_MAX
 _LEADING_INTEGER = re.compile(rb"\s*([+-]?)0*([0-9]{1,20})")
 _RAW_KEY = "\0"  # marks a key that is not UTF-8, kept as Latin-1
 _BLOB_HEAD_BYTES = 8
-_SAFE_DIGITS = 18  # so many always fit in 64 bits
+_SAFE_DIGITS = 18  # a number of at most 18 digits always fits in 64 bits
 _NOTHING, _NOT_READY = Reply("ok", b""), Reply("ok", NOT_READY)
 
 # How many keys and values each command takes. None is any number.

@@ -50,7 +50,7 @@ class Job(JobScope):
         self.children: dict[int, Job] = {}  # by the generation of their agents
         self.last_generation = self.restarts = 0
         self.outcome: JobClosed | None = None  # from its closing until a new generation is sealed
-        self.used_at = context.now  # when a session last ended that was more than a viewer
+        self.used_at = context.now  # when its last session ended; those that only read the status do not count
 
         recorder = self.recorder = recorder_for(self)
         self.sessions: dict[Session, None] = {}

@@ -26,7 +26,7 @@ from rendezvous.core.membership.lateness import Lateness
 from rendezvous.core.sessions.session import LaneRequest, Session
 from rendezvous.core.sync.rounds import RoundRecorder, Rounds
 
-Ending = GroupFailed | JobClosed  # the second if the generation finished
+Ending = GroupFailed | JobClosed  # JobClosed for a generation that finished
 
 _LISTED_MEMBER_BYTES = 32
 _WORKER_EXIT_SECONDS = 2.0

@@ -43,7 +43,7 @@ class Candidate(Wait):
 
 class JoinQueue:
     def __init__(self) -> None:
-        self.by_session: dict[Session, Candidate] = {}  # only this one has the blocked candidates too
+        self.by_session: dict[Session, Candidate] = {}  # all candidates; the other indexes omit blocked ones
         self.by_name: dict[str, Candidate] = {}  # in order of arrival
         self.by_requested_rank: dict[int, Candidate] = {}
         self.workers = 0  # the sum of their slots

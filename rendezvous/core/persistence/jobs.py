@@ -98,4 +98,4 @@ class JobWriter(Writer, JobRecorder):
 
     def repair(self, node: RowTree) -> None:
         self.sessions.drop_orphans(node)
-        self._job.membership.reset_if_deserted()  # if only spares were left, since those have no rows
+        self._job.membership.reset_if_deserted()  # Spares have no rows, so a job of only spares is now empty.

@@ -37,7 +37,7 @@ class EpollSockets:
         self._loop = asyncio.get_running_loop()
         self._epoll = select.epoll()
         self._listeners: dict[socket.socket, Factory] = {}
-        self._accepted: deque[tuple[int, object, Factory, float]] = deque()  # but not yet admitted; the last is when
+        self._accepted: deque[tuple[int, object, Factory, float]] = deque()  # descriptor, peer, factory and time
         self._transports: dict[int, _Transport] = {}
         self._ended: list[_Transport] = []
         self._loop.add_reader(self._epoll.fileno(), in_one_batch, self._take_turn)

@@ -325,7 +325,7 @@ def test_worker_0_is_named_for_a_lost_store_only_if_it_has_exited(processes, wor
     loses_the_store = command("raise type('DistNetworkError', (Exception,), {})('Broken pipe')")
     worker = f"[ $RANK = 0 ] && {worker_0}; exec {loses_the_store}"
     agent = processes.agent("--nproc-per-node", 2, "--max-restarts", 0, worker=worker)
-    assert (agent.wait(), "--store relay" in agent.stderr) == (1, worker_0 == "exit 0")
+    assert (agent.wait(), "--store agent" in agent.stderr) == (1, worker_0 == "exit 0")
 
 
 def test_a_backends_error_that_was_only_logged_is_not_taken_for_the_cause(processes):

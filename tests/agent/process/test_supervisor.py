@@ -117,10 +117,13 @@ class Generation:
         self._readers = [reader for reader, _ in pipes]
         with open(os.devnull, "r+b") as null:
             streams = [null.fileno()] * 3
-            specs = [WorkerSpec({"SLOT": str(slot)}, streams, {"OUT": pipes[slot][1]}) for slot in range(count)]
+            specs = [
+                WorkerSpec(["bash", "-c", script], {"SLOT": str(slot)}, None, streams, {"OUT": pipes[slot][1]})
+                for slot in range(count)
+            ]
             try:
                 shared = dict(os.environ) | (environment or {})
-                await self._client.start(["bash", "-c", script], shared, specs, [], self.messages.append)
+                await self._client.start(shared, specs, [], self.messages.append)
             finally:
                 for _, writer in pipes:
                     os.close(writer)

@@ -19,6 +19,6 @@ def pass_exit_barrier(group: rdzv.Group, finish_timeout: float, say: Callable[[s
     run_in_thread("rdzv-exit-barrier", lambda: run_into_future(closing, group.close))
     while not wait([closing], POLL_SECONDS).done:
         if outage.has_expired():
-            fact = f"no rdzv server answered for {finish_timeout:g} s in the exit barrier"
-            raise rdzv.Unavailable(f"{fact} (--rdzv-conf finish_timeout)")
+            error = outage.error()
+            raise rdzv.Unavailable(f"in the exit barrier, {error} (--rdzv-conf finish_timeout)", error.outage)
     closing.result()
