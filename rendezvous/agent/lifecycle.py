@@ -134,11 +134,9 @@ class Agent(ABC):
 
         The workers run on meanwhile. If they were stopped first, other hosts would report that as a competing cause.
         """
-        reports = (
-            [asyncio.create_task(self._give_up_without_server(group, event, events))]
-            if isinstance(event, Failure)
-            else []
-        )
+        reports = []
+        if isinstance(event, Failure):
+            reports.append(asyncio.create_task(self._give_up_without_server(group, event, events)))
         try:
             while not isinstance(event, rdzv.Error):
                 if event is not None:

@@ -7,10 +7,10 @@ import socket
 import psutil
 import pytest
 
-from rdzv.host import free_port
 from tests.support.gangs import GLOO_WORKER, finish, reduced
 from tests.support.network import SUBNET, bridged_hosts, inside, ip, with_hosts_file
 from tests.support.processes import BIN
+from tests.support.service import unassignable_port
 from tests.support.slurm import start_slurm
 
 UNTIL_FINISH = "echo $RDZV_JOB $RANK of $WORLD_SIZE $0; until [ -e finish$0 ]; do sleep 0.01; done"
@@ -26,7 +26,7 @@ def c10d(port, *more, nnodes=2):
 
 
 def test_one_of_the_agents_on_a_machine_serves_on_loopback_alone_and_status_works(processes):
-    port = free_port()
+    port = unassignable_port()
     agents = [processes.agent(*c10d(port, "--rdzv-id=my job", nnodes=3), worker=waiting_for("")) for _ in range(3)]
     assert sorted(agent.expect(r"my job (\d) of 3")[1] for agent in agents) == ["0", "1", "2"]
     [server] = [agent for agent in agents if f"{SERVES} localhost:{port}, open to this machine" in agent.stderr]
@@ -38,7 +38,7 @@ def test_one_of_the_agents_on_a_machine_serves_on_loopback_alone_and_status_work
 
 
 def test_it_asks_for_the_token_if_there_is_one(processes):
-    options = ("--serve", "--job", "job", "--nnodes", 2, "--endpoint", f"127.0.0.1:{free_port()}")
+    options = ("--serve", "--job", "job", "--nnodes", 2, "--endpoint", f"127.0.0.1:{unassignable_port()}")
     first = processes.agent(*options, worker="true", env={"RDZV_TOKEN": "secret"})
     first.expect(f"{SERVES} .*, for those with its token", "stderr")
     assert processes.agent(*options, worker="true").wait() == 6
@@ -46,7 +46,7 @@ def test_it_asks_for_the_token_if_there_is_one(processes):
 
 
 def test_a_server_that_answers_is_used_and_its_port_is_not_taken_while_it_restarts(processes):
-    daemon = processes.server()
+    daemon = processes.server(port=unassignable_port())
     agents = [processes.agent(*c10d(daemon.port, "--rdzv-id=job"), worker=waiting_for("")) for _ in range(2)]
     for agent in agents:
         agent.expect("of 2")
@@ -66,7 +66,7 @@ def test_a_port_that_something_else_holds_is_named(processes):
 
 
 def test_two_jobs_at_one_endpoint_do_not_mix_and_the_second_outlives_the_first(processes):
-    port = free_port()
+    port = unassignable_port()
     first = [processes.agent(*c10d(port), worker=waiting_for("a")) for _ in range(2)]
     [first_job] = {agent.expect(r"(\S+) \d of 2 a")[1] for agent in first}
     second = [processes.agent(*c10d(port), worker=waiting_for("b")) for _ in range(2)]
@@ -80,7 +80,7 @@ def test_two_jobs_at_one_endpoint_do_not_mix_and_the_second_outlives_the_first(p
 
 
 def test_a_second_static_launch_of_the_same_script_is_refused_and_does_not_report_success(processes):
-    line = ("--nnodes", 2, "--master-port", free_port(), "--node-rank")
+    line = ("--nnodes", 2, "--master-port", unassignable_port(), "--node-rank")
     first = [processes.agent(*line, rank, worker=waiting_for("")) for rank in range(2)]
     first[1].expect("1 of 2")
     assert [processes.agent(*line, rank, worker=waiting_for("x")).wait() for rank in range(2)] == [5, 5]
@@ -88,7 +88,7 @@ def test_a_second_static_launch_of_the_same_script_is_refused_and_does_not_repor
 
 
 def test_the_server_stays_until_a_slow_agent_has_the_outcome(processes):
-    line = ("--nnodes", 2, "--master-port", free_port(), "--max-restarts", 0, "--node-rank")
+    line = ("--nnodes", 2, "--master-port", unassignable_port(), "--max-restarts", 0, "--node-rank")
     slow = "trap 'until [ -e finish ]; do sleep 0.01; done; exit' TERM; touch up; while :; do sleep 0.01; done"
     scripts = ("until [ -e up ]; do sleep 0.01; done; exit 3", slow)
     agents = [processes.agent(*line, rank, worker=script) for rank, script in enumerate(scripts)]
@@ -99,14 +99,16 @@ def test_the_server_stays_until_a_slow_agent_has_the_outcome(processes):
 
 
 def test_the_same_line_runs_again_at_once(processes):
-    agent = shlex.join(map(str, [BIN / "rdzv", "run", "--nnodes", 2, "--master-port", free_port(), "--node-rank"]))
+    agent = shlex.join(
+        map(str, [BIN / "rdzv", "run", "--nnodes", 2, "--master-port", unassignable_port(), "--node-rank"])
+    )
     loop = f"for run in a b c; do {agent} $0 echo $run || exit; done"
     hosts = [processes.start("sh", "-c", loop, rank) for rank in range(2)]
     assert [host.succeeds() for host in hosts] == ["a\nb\nc\n"] * 2
 
 
 def test_agents_give_up_when_the_first_host_stays_away_after_a_failure(processes):
-    line = ("--nnodes", 2, "--master-port", free_port(), "--join-timeout", 5, "--node-rank")
+    line = ("--nnodes", 2, "--master-port", unassignable_port(), "--join-timeout", 5, "--node-rank")
     first, second = (processes.agent(*line, rank, worker=f"{UNTIL_FINISH}; exit 3") for rank in range(2))
     second.expect("1 of 2")
     first.signal_tree(signal.SIGKILL)

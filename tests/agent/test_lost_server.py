@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.gangs import GLOO_WORKER, cause, finish, reduced
 from tests.support.processes import BIN, python
+from tests.support.service import unassignable_port
 
 UNTIL_FINISH = (
     "echo generation $RDZV_GENERATION: rank $RANK of $WORLD_SIZE, pid $$; until [ -e finish ]; do sleep 0.01; done"
@@ -14,7 +15,14 @@ UNTIL_FINISH = (
 FORMED = "the job has been formed again on the server"
 
 
-def start_gang(processes, daemon, count, *options, worker=UNTIL_FINISH):
+@pytest.fixture
+def daemon(processes, monkeypatch):
+    running = processes.server(port=unassignable_port())
+    monkeypatch.setenv("RDZV_ENDPOINT", running.endpoint)
+    return running
+
+
+def start_gang(processes, count, *options, worker=UNTIL_FINISH):
     options = ("--job", "job", "--nnodes", count, *options)
     agents = [processes.agent(*options, "--host", f"node{index}", worker=worker) for index in range(count)]
     return agents, [reduced(agent, 1, rank, count) for rank, agent in enumerate(agents)]
@@ -29,7 +37,7 @@ def restart(processes, daemon):
     "store", ["agent", *(pytest.param(each, marks=pytest.mark.long) for each in ("rank0", "relay"))]
 )
 def test_training_runs_on_and_a_later_failure_restarts_it(processes, daemon, store):
-    agents, pids = start_gang(processes, daemon, 2, "--store", store, worker=GLOO_WORKER)
+    agents, pids = start_gang(processes, 2, "--store", store, worker=GLOO_WORKER)
     restart(processes, daemon)
     for agent in agents:
         agent.expect(FORMED, "stderr")
@@ -41,7 +49,7 @@ def test_training_runs_on_and_a_later_failure_restarts_it(processes, daemon, sto
 
 
 def test_the_job_finishes_in_its_first_generation_after_two_losses_and_its_spare_stays_one(processes, daemon):
-    agents, _ = start_gang(processes, daemon, 1)
+    agents, _ = start_gang(processes, 1)
     spare = processes.agent("--job", "job", worker=UNTIL_FINISH)
     spare.expect("a spare for now", "stderr")
     for losses in (1, 2):
@@ -60,7 +68,7 @@ def test_the_job_finishes_in_its_first_generation_after_two_losses_and_its_spare
 
 
 def test_a_failure_during_the_outage_keeps_its_cause(processes, daemon):
-    agents, pids = start_gang(processes, daemon, 2)
+    agents, pids = start_gang(processes, 2)
     daemon.end()
     os.kill(pids[0], signal.SIGKILL)
     agents[0].expect("the server is away", "stderr")
@@ -72,7 +80,7 @@ def test_a_failure_during_the_outage_keeps_its_cause(processes, daemon):
 
 
 def test_a_host_that_waits_in_the_exit_barrier_finishes_with_the_others(processes, daemon):
-    agents, _ = start_gang(processes, daemon, 2, worker=UNTIL_FINISH.replace("[ -e", "[ $RANK = 0 -o -e"))
+    agents, _ = start_gang(processes, 2, worker=UNTIL_FINISH.replace("[ -e", "[ $RANK = 0 -o -e"))
     restart(processes, daemon)
     agents[0].expect(FORMED, "stderr")
     assert finish(processes, agents)
@@ -92,7 +100,7 @@ STORE_USER = python("""
 
 @pytest.mark.parametrize(("store", "generations"), [("agent", 1), ("relay", 2)])
 def test_an_agents_store_is_kept_and_a_relay_fails_rather_than_forget(processes, daemon, store, generations):
-    [agent], _ = start_gang(processes, daemon, 1, "--store", store, worker=STORE_USER)
+    [agent], _ = start_gang(processes, 1, "--store", store, worker=STORE_USER)
     restart(processes, daemon)
     agent.expect(FORMED, "stderr")
     assert finish(processes, [agent])

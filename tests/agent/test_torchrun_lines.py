@@ -6,9 +6,9 @@ import shlex
 
 import pytest
 
-from rdzv.host import free_port
 from rendezvous.cli.run import run
 from tests.support.processes import BIN
+from tests.support.service import unassignable_port
 
 WORKER = """
 import json, os, sys
@@ -92,7 +92,7 @@ def launch(processes, launcher, line, port):
 @pytest.mark.parametrize("line", [pytest.param(each, marks=[pytest.mark.long] * (each not in QUICK)) for each in LINES])
 def test_both_launchers_start_the_same_workers(processes, monkeypatch, line):
     monkeypatch.delenv("OMP_NUM_THREADS")
-    port = free_port()
+    port = unassignable_port()
     their_workers, their_files, their_output = launch(processes, [BIN / "torchrun"], line, port)
     workers, files, output = launch(processes, [BIN / "rdzv", "run"], line, port)
     assert (files, output) == (their_files, their_output)
@@ -135,6 +135,6 @@ else:
         time.sleep(0.01)
     print(store.add("after", 7))
 """)
-    line = ("--nnodes", 2, "--master-port", port := free_port(), "--max-restarts", 0)
+    line = ("--nnodes", 2, "--master-port", port := unassignable_port(), "--max-restarts", 0)
     agents = [processes.start(BIN / "rdzv", "run", *line, "--node-rank", rank, "train.py", port) for rank in (1, 0)]
     assert [agent.succeeds() for agent in agents] == ["7\n", ""]

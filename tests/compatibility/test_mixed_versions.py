@@ -141,3 +141,12 @@ def test_a_job_carries_on_when_todays_server_takes_over_the_state_folder(release
     members[2].tell()
     for member in members:
         assert member.succeeds().endswith(f"generation {second}: at the barrier\nhistory: [(2, 'aborted')]\n")
+
+
+def test_on_a_released_server_that_loses_its_state_an_agent_ends_as_it_did(processes, serve, released):
+    server = serve(released, port=unassignable_port())
+    [agent] = start_agents(processes, [TODAY], 1, ["sh", "-c", "echo running; exec sleep 600"])
+    agent.expect("running")
+    server.end()
+    serve(released, port=server.port)
+    assert (agent.wait(), "does not know this session" in agent.stderr) == (4, True)
