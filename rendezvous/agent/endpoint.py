@@ -29,6 +29,33 @@ class Meeting(NamedTuple):
 
 
 def choose_meeting(options: RunOptions, say: Callable[[str], None]) -> Meeting:
+    """Raises `ValueError`, which names the flag or the variable."""
+    meeting, sources = _choose(options, say), options.sources
+    (least, most), size_source = meeting.size, sources.get("size", "--nnodes")
+    if meeting.rank is not None and least != most:
+        raise ValueError(f"{sources['rank']} needs a fixed size, and {size_source} is {least}:{most}")
+    if meeting.rank is not None and meeting.rank >= most:
+        raise ValueError(f"{sources['rank']} is {meeting.rank}, so {size_source} must be above that, and not {most}")
+    if "size" not in sources and most == 1 and not options.standalone and (tasks := slurm.task_count()):
+        choice = f"--nnodes {tasks} makes one job of srun's tasks, and --nnodes 1 a job of each"
+        if options.master_addr or (options.rdzv_endpoint and meeting.serves != "private"):
+            raise ValueError(f"--nnodes is missing: {choice}")
+        say(f"this task runs alone, as under torchrun: {choice}")
+    return meeting
+
+
+def hints_for_a_wait(options: RunOptions, meeting: Meeting, job: str) -> list[str]:
+    hints = {
+        "the first host's agent runs the server, so it must have started": meeting.style != "rdzv" or options.serve,
+        "with no --rdzv-id, only hosts whose script has the same name meet": meeting.style == "static"
+        and job.startswith("static-"),
+        "the size is srun's number of tasks, unless --nnodes is given": "size" not in options.sources
+        and meeting.size[0] > 1,
+    }
+    return [hint for hint, applies in hints.items() if applies]
+
+
+def _choose(options: RunOptions, say: Callable[[str], None]) -> Meeting:
     given, sources, backend = options.join_arguments, options.sources, options.rdzv_backend
     size, rank, endpoint = given["size"], given["rank"], given["endpoint"] or None
     places = [name for name in _PLACES if getattr(options, name) not in (None, False, "")]
@@ -80,7 +107,7 @@ def _by_is_host(is_host: bool | None) -> Literal["always", "if local", "never"]:
 
 def _is_static(options: RunOptions, size: tuple[int, int]) -> bool:
     """It is torchrun's default, so a line may have nothing but its size and a node rank."""
-    if options.rdzv_endpoint or options.master_port:
+    if options.rdzv_endpoint or options.master_port is not None:
         return True
     has_name = options.join_arguments["job"] or given_or_environment(None, "RDZV_JOB") or launchers.job_name()
     is_bare = options.join_arguments["rank"] is not None and not has_name
@@ -89,14 +116,16 @@ def _is_static(options: RunOptions, size: tuple[int, int]) -> bool:
 
 def _static(options: RunOptions, size: tuple[int, int]) -> Meeting:
     rank, sources = options.join_arguments["rank"] or 0, options.sources
-    if rank >= size[1]:
-        raise ValueError(f"{sources['rank']} is {rank}, so --nnodes must be above that, and not {size[1]}")
+    if options.master_port == 0:
+        return _alone(size, f"port 0 in {sources['master_port']}")
     if options.rdzv_endpoint:
         if re.search(r":\s*0$", options.rdzv_endpoint):
             return _alone(size, f"port 0 in {sources['rdzv_endpoint']}")
         endpoint = _one_endpoint(options.rdzv_endpoint, sources["rdzv_endpoint"])
     else:
         host, port = (options.master_addr or _MASTER_ADDR).strip("[]"), options.master_port or _MASTER_PORT
+        if host.count(":") == 1:
+            raise ValueError(f"{sources['master_addr']}: {host!r} has a port, which goes in --master-port")
         endpoint = _one_endpoint(str(Endpoint(host, port)), sources.get("master_addr"))
     return Meeting(endpoint, (size[1], size[1]), rank, "always" if rank == 0 else "never", "static")
 

@@ -43,7 +43,7 @@ def choose_names(
 def _name_without_id(options: RunOptions, meeting: Meeting, say: Callable[[str], None]) -> str:
     """torchrun calls every such job `none`, so two that are sent to one endpoint would mix."""
     if meeting.style == "static":  # Its hosts' arguments often differ. The server refuses a second holder of a rank.
-        return f"static-{_checksum([os.path.basename(options.command[0]), meeting.size])}"
+        return f"static-{_checksum(os.path.basename(options.command[0]))}"
     if meeting.style == "rdzv":  # The server is shared, and the master's address is this job's own.
         return f"static-{_checksum([options.master_addr, options.master_port])}"
     job = f"c10d-{_checksum(options.command)}"

@@ -44,6 +44,7 @@ class JobServer:
         self._waiting: asyncio.Task[None] | None = None
         self.server: rendezvous.Server | None = None
         self._is_local = False  # whether the endpoint names this machine
+        self.is_another_agents = False  # whether the server that answers runs in another agent here
 
     async def start(self, even_if_not_local: bool) -> None:
         """Raises `Unavailable` if it is this agent's turn, and it cannot serve."""
@@ -57,6 +58,7 @@ class JobServer:
 
     async def start_private(self) -> tuple[str, str]:
         """For a job of one host. Returns the endpoint and the token."""
+        await self.stop()
         token = os.urandom(16).hex()
         await self._listen(Endpoint("127.0.0.1", 0), token)
         assert self.server is not None
@@ -112,6 +114,7 @@ class JobServer:
         try:
             # An rdzv-server that restarts must find its port free, so only another agent's server is replaced.
             if (await link.call(get_status("server"), _ANSWER_SECONDS)).get("runs_in_agent"):
+                self.is_another_agents = True
                 self._waiting = asyncio.create_task(self._take_over())
         except rdzv.Unavailable:
             try:

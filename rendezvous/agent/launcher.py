@@ -6,19 +6,19 @@ import asyncio
 import os
 import shlex
 import signal
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import TemporaryFile
 
 import rdzv.aio
 from rdzv import tls
 from rdzv.session.arguments import DEFAULT_ENDPOINT
 from rendezvous.agent.diagnosis.error_file import write_own_error_file
-from rendezvous.agent.endpoint import choose_meeting
+from rendezvous.agent.endpoint import choose_meeting, hints_for_a_wait
 from rendezvous.agent.environment import shared_variables
 from rendezvous.agent.job_name import choose_names
 from rendezvous.agent.job_server import JobServer
+from rendezvous.agent.launch_guard import LaunchGuard
 from rendezvous.agent.lifecycle import Agent, Interrupted, OnExit
 from rendezvous.agent.options import RunOptions
 from rendezvous.agent.process.console import Console
@@ -33,13 +33,6 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
-@contextmanager
-def _private_file(text: str) -> Iterator[Path]:
-    with NamedTemporaryFile("w", buffering=1, prefix="rdzv-token-") as file:
-        print(text, file=file)
-        yield Path(file.name)
-
-
 class Launcher(Agent):
     def __init__(self, options: RunOptions) -> None:
         console = Console()
@@ -52,7 +45,9 @@ class Launcher(Agent):
         command = self._slots[0].command
         names, run_id = choose_names(options, meeting, command, console.say)
         place = {"endpoint": meeting.endpoint, "size": meeting.size, "rank": meeting.rank, "command": command}
-        super().__init__(options, options.join_arguments | place | names, console)
+        super().__init__(options, options.join_arguments | place | names | {"on_wait": self._on_wait}, console)
+        self._hints: list[str] | None = hints_for_a_wait(options, meeting, names["job"])
+        self._launch_guard = LaunchGuard(command)
         self._stop_signals = _STOP_SIGNALS if options.signals_to_handle is None else options.signals_to_handle
         self._variables = {
             "TORCHELASTIC_RUN_ID": run_id,
@@ -88,11 +83,15 @@ class Launcher(Agent):
             on_exit,
         )
 
+    async def join(self) -> rdzv.aio.Group:
+        group = await super().join()
+        if self._meeting.style == "static" and group.size > 1:
+            await self._launch_guard.check(group)
+        return group
+
     def describe_launch(self) -> list[str]:
-        arguments, folder = self.join_options.arguments, self._routing.folder
-        status = ["rdzv", "status", arguments["job"], "--endpoint", arguments.get("endpoint", DEFAULT_ENDPOINT)]
-        status += ["--token-file", str(self._token_file)] if self._token_file else []
-        return ["output here" if folder is None else f"logs in {folder}", f"to look: {shlex.join(status)}"]
+        folder = self._routing.folder
+        return ["output here" if folder is None else f"logs in {folder}", self._how_to_look()]
 
     def main(self) -> int:
         """Runs the job, and returns the exit code."""
@@ -117,23 +116,49 @@ class Launcher(Agent):
     async def prepare(self) -> None:
         server, arguments = self._server, self.join_options.arguments
         await self.check()  # so that the supervisor starts up while the server does
-        if self._meeting.serves == "private":
+        serves = self._meeting.serves
+        if serves not in ("private", "never"):
+            await server.start(even_if_not_local=serves == "always")
+        # A job of one host need not depend on another job's agent, or meet it through a name that both were given.
+        if serves == "private" or (server.is_another_agents and self._meeting.size == (1, 1)):
             endpoint, token = await server.start_private()
             arguments |= {"endpoint": endpoint, "token": token}
-            with suppress(OSError):  # It is only for `rdzv status`.
-                self._token_file = self._exit_stack.enter_context(_private_file(token))
-        elif self._meeting.serves != "never":
-            await server.start(even_if_not_local=self._meeting.serves == "always")
-            arguments |= server.own_address(arguments)
-            if server.shares_port:
-                self.workers_store.shared_port = arguments["master_port"] = self.join_options.session.endpoints[0].port
+            self._share_token(token)
+            return
+        arguments |= server.own_address(arguments)
+        if server.shares_port:
+            self.workers_store.shared_port = arguments["master_port"] = self.join_options.session.endpoints[0].port
 
     async def finish(self) -> None:
         await self._server.wait_for_other_agents(self._options.finish_timeout)
 
+    def _share_token(self, token: str) -> None:
+        """For `rdzv status`. The file has no name, so even a KILL leaves nothing behind."""
+        with suppress(OSError):
+            file = self._exit_stack.enter_context(TemporaryFile("w", buffering=1))  # noqa: SIM115
+            print(token, file=file)
+            self._token_file = Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+
+    def _how_to_look(self) -> str:
+        arguments = self.join_options.arguments
+        status = ["rdzv", "status", arguments["job"], "--endpoint", arguments.get("endpoint", DEFAULT_ENDPOINT)]
+        status += ["--token-file", str(self._token_file)] if self._token_file else []
+        return f"to look: {shlex.join(status)}"
+
+    def _on_wait(self, text: str) -> None:
+        """The first wait also gets what may explain it."""
+        self.console.say(text)
+        if self._group is None and self._hints is not None:
+            hints, self._hints = self._hints, None
+            self.console.say("; ".join([*hints, self._how_to_look()]))
+
     def _handle_signals(self) -> None:
         is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         numbers = [number for number in self._stop_signals if not (number == signal.SIGHUP and is_under_nohup)]
+        if (
+            signal.getsignal(signal.SIGINT) is not signal.SIG_IGN
+        ):  # Unless it is listed, it ends the agent as TERM would.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
         handle_stop_signals(numbers, self.interrupt, self.kill_workers, self.console)
         for number in set(_FORWARDED_SIGNALS).difference(numbers):
             asyncio.get_running_loop().add_signal_handler(number, self._supervisor.forward, number)

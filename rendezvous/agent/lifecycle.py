@@ -55,7 +55,9 @@ class Agent(ABC):
 
     def __init__(self, options: AgentOptions, join_arguments: dict[str, Any], console: Console) -> None:
         self.console = console
-        arguments = join_arguments | {"token": read_token(options.token_file), "on_wait": console.say}
+        arguments = {"on_wait": console.say} | join_arguments
+        if options.token_file is not None or "token" not in arguments:
+            arguments["token"] = read_token(options.token_file)
         self.join_options = JoinOptions(arguments, options.store, options.mpi)
         self.workers_store = WorkersStore(options.store, console.say)
         self.outage_limit = math.inf  # how long a failure here may wait for a server that is away

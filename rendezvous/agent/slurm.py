@@ -13,11 +13,13 @@ from rdzv.session.arguments import given_or_environment
 _FIRST_PORT, _PORTS = 20_000, 9000  # below torchrun's ports, and below those that Linux gives to outgoing connections
 _PORTS_A_JOB = 61  # so that neighbouring jobs' steps differ
 _SCONTROL_SECONDS = 30
+# Another launcher's workers, and the commands of an interactive shell, only inherit a task's variables.
+_NOT_A_TASK = {"TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_RANK", "SLURM_PTY_PORT"}
 
 
 def task_count() -> int | None:
-    """None unless this is one of several tasks of a step. A worker of another launcher inherits a task's variables."""
-    if "SLURM_STEP_ID" not in os.environ or os.environ.keys() & {"TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_RANK"}:
+    """None unless this is one of several tasks of a step."""
+    if "SLURM_STEP_ID" not in os.environ or os.environ.keys() & _NOT_A_TASK:
         return None
     count = _number("SLURM_STEP_NUM_TASKS", default="1")
     return count if count > 1 else None

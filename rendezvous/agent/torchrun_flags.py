@@ -46,6 +46,8 @@ def apply_torchrun_flags(options: RunOptions, say: Callable[[str], None]) -> Run
     conf = rdzv_conf.read_keys(options.rdzv_conf or {}, say, sources.get("rdzv_conf", ""))
     if "timeout" in conf and options.rdzv_backend in (None, "static"):
         conf.setdefault("join_timeout", conf["timeout"])
+    if conf.keys() & {"is_host", "serve"} and options.rdzv_backend in (None, "static") and options.is_torchrun_line:
+        say(f"is_host and serve in {sources['rdzv_conf']} have no effect with static flags: node rank 0 serves")
     own = {key: conf[key] for key in ("store", "finish_timeout", "serve") if key in conf}
     for name, value in (rdzv_conf.join_arguments(conf) | own).items():
         offer(name, value, f"{sources['rdzv_conf']} {name}")
@@ -60,4 +62,5 @@ def apply_torchrun_flags(options: RunOptions, say: Callable[[str], None]) -> Run
         if given_or_environment(None, variable) not in (None, "0"):
             say(f"{variable} has no effect: {reason}")
     fields = {name: values.pop(name) for name in ("store", "stop_timeout", "finish_timeout", "serve")}
-    return replace(options, join_arguments=values, sources=sources, is_host=conf.get("is_host"), **fields)
+    is_host = conf.get("serve", True) and conf.get("is_host")
+    return replace(options, join_arguments=values, sources=sources, is_host=is_host, **fields)

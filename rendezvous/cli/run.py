@@ -33,6 +33,11 @@ _SECTIONS = {
 }
 
 
+def _folder(text: str) -> Path | None:
+    """An empty one, as from an unset variable, is none."""
+    return Path(text.strip()) if text.strip() else None
+
+
 class _Mistake(click.UsageError):
     def show(self, file: Any = None) -> None:
         click.echo(f"rdzv: {escape_controls(self.message)}", err=True)
@@ -96,7 +101,7 @@ class _RunCommand(click.Command):
 @option("--name", help="Identifies this agent. One restarted under it gets its rank back.")
 @option("--host", help="This machine's name.  [default: the host name]")
 @option("--topology", metavar="RACK/SWITCH", help="Orders the hosts.  [default: Slurm's]")
-@option("--log-dir", type=click.Path(file_okay=False, path_type=Path), help="Write output here, not to the console.")
+@option("--log-dir", type=_folder, metavar="DIR", help="Write output here, not to the console.")
 @timing_options
 @torchrun_options
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)

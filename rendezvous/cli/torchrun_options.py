@@ -25,6 +25,7 @@ def _option(*flags: str, **settings: Any) -> Decorator:
 
 
 def _streams(text: str) -> StreamChoice:
+    text = text.removeprefix("=")  # torchrun takes -r=3
     if re.fullmatch(r"\s*[0-3]\s*", text):
         return StreamChoice(int(text), {})
     if not re.fullmatch(r"\d+:[0-3](,\d+:[0-3])*,?", pairs := "".join(text.split())):

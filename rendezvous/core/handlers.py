@@ -97,6 +97,9 @@ class Handlers:
             raise InvalidRequest(f"no generation of {job_spec.describe_size()} could have had that seat")
         job.reclaim(Claimant(request, job_spec, spec, claim))
 
+    def reclaim_spare(self, request: LaneRequest, job: Job) -> None:
+        job.reclaim_spare(request)
+
     def members(self, request: LaneRequest, job: Job, number: int) -> None:
         if number == LIVE_GENERATION:
             job.list_members(request)

@@ -70,6 +70,8 @@ def parse(monkeypatch, tmp_path):
         ("", SRUN, Meeting("127.0.3.1:26101", (4, 4), None, "never", "slurm")),
         ("--nnodes 2:4", SRUN | {"SLURM_NODEID": "0"}, Meeting("127.0.3.1:26101", (2, 4), None, "always", "slurm")),
         ("--endpoint h", SRUN, Meeting("h", (4, 4), None, "never")),
+        ("", SRUN | {"SLURM_PTY_PORT": "1"}, Meeting(None, (1, 1), None, "private")),
+        ("--rdzv-backend c10d --rdzv-conf serve=0", {}, Meeting("localhost:29400", (1, 1), None, "never", "c10d")),
         ("--nnodes 1", SRUN, Meeting(None, (1, 1), None, "private")),
         ("", SRUN | {"TORCHELASTIC_RUN_ID": "outer"}, Meeting(None, (1, 1), None, "private")),
     ],
@@ -116,6 +118,13 @@ def test_the_keys_of_rdzv_conf_reach_the_join(parse):
         ("train.py", {"PET_RDZV_CONF": "ttl=soon"}, "PET_RDZV_CONF ttl: 'soon' is not a number of seconds"),
         ("train.py", {"PET_NODE_RANK": "2", "PET_MASTER_PORT": "7"}, "PET_NODE_RANK is 2, so --nnodes must be above"),
         ("train.py", SRUN | {"SLURM_NODEID": ""}, "the variable SLURM_NODEID is missing"),
+        ("--job j train.py", {"PET_NODE_RANK": "0", "PET_NNODES": "1:2"}, "PET_NODE_RANK needs a fixed size, and PET_"),
+        ("--master-addr h:7 --nnodes 2 train.py", {}, "--master-addr: 'h:7' has a port"),
+        ("--master-port 0 --nnodes 2 train.py", {}, "port 0 in --master-port is for one host"),
+        ("--rdzv-conf keep_alive_interval=0 train.py", {}, "--rdzv-conf keep_alive_interval: it must be above 0"),
+        ("--rdzv-backend c10d --rdzv-endpoint h train.py", SRUN, "--nnodes is missing: --nnodes 4 makes one job"),
+        ("--master-addr h train.py", SRUN, "--nnodes is missing"),
+        ("--log-dir train.py train.py", {}, "cannot make --log-dir train.py"),
         ("--tee 4 train.py", {}, "--tee: '4' is not 0, 1 (stdout)"),
         ("--local-ranks-filter a train.py", {}, "--local-ranks-filter: 'a' is not a list of local ranks"),
         ("--rdzv-conf ttl train.py", {}, "--rdzv-conf: 'ttl' is not KEY=VALUE"),
@@ -137,6 +146,17 @@ def test_the_keys_of_rdzv_conf_reach_the_join(parse):
 def test_a_mistake_gets_one_line_that_says_where_it_came_from(parse, line, variables, told):
     [message] = parse(line, **variables).splitlines()
     assert message.startswith(f"rdzv: {told}")
+
+
+def test_a_token_file_in_rdzv_conf_is_used(parse, tmp_path):
+    (tmp_path / "token").write_text("secret\n")
+    assert parse("--rdzv-conf token_file=token train.py", RDZV_TOKEN="other").join_options.session.token == "secret"
+
+
+def test_values_as_scripts_leave_them(parse):
+    assert parse("--log-dir '' train.py")._routing.folder is None
+    options = parse("-r=3 train.py", PET_LOG_DIR="logs\r")._options
+    assert (options.redirects.default, str(options.log_dir)) == (3, "logs")
 
 
 def test_a_setting_that_has_no_effect_is_named(processes):

@@ -178,3 +178,29 @@ def test_plain_srun_forms_one_job_and_two_steps_do_not_mix(processes, monkeypatc
             reduced(step, 1, rank, 2)
     assert len({step.expect(rf"{SERVES} (\S+),", "stderr")[1] for step in steps}) == 2
     assert finish(processes, steps)
+
+
+def test_jobs_of_one_host_with_a_copied_id_both_run(processes):
+    line = c10d(unassignable_port(), "--rdzv-id=100", nnodes=1)
+    first = processes.agent(*line, worker=waiting_for(""))
+    first.expect("0 of 1")
+    assert processes.agent(*line, worker="echo second").succeeds() == "second\n"
+    assert finish(processes, [first])
+
+
+def test_an_edited_launch_does_not_mix_with_an_agent_of_the_last(processes):
+    line = ("--nnodes", 2, "--master-port", unassignable_port(), "--max-restarts", 0, "--node-rank")
+    first, old = (processes.agent(*line, rank, worker=waiting_for("old")) for rank in range(2))
+    first.expect("0 of 2 old"), old.expect("1 of 2 old")
+    first.signal(signal.SIGTERM)
+    first.wait()
+    first = processes.agent(*line, 0, worker=waiting_for(""))
+    assert (old.wait(), old.stdout.count("\n"), "started again with another command" in old.stderr) == (5, 1, True)
+    second = processes.agent(*line, 1, worker=waiting_for(""))
+    second.expect("1 of 2")
+    assert finish(processes, [first, second])
+
+
+def test_an_agent_that_waits_says_what_may_be_the_reason_and_how_to_look(processes):
+    agent = processes.agent("--nnodes", 2, "--master-port", unassignable_port(), "--node-rank", 1, worker="true")
+    agent.expect("first host's agent runs the server.*script has the same name.*to look: rdzv status static-", "stderr")

@@ -122,3 +122,14 @@ def test_torchruns_agents_outlive_it_too(processes, daemon):
         agent.expect(FORMED, "stderr")
     assert finish(processes, agents)
     assert [agent.stdout.count("of 2") for agent in agents] == [1, 1]
+
+
+def test_a_spare_does_not_run_a_job_again_that_finished_around_the_loss(processes, daemon):
+    agents, _ = start_gang(processes, 1)
+    spare = processes.agent("--job", "job", worker=UNTIL_FINISH)
+    spare.expect("a spare for now", "stderr")
+    spare.signal(signal.SIGSTOP)
+    restart(processes, daemon)
+    assert finish(processes, agents)
+    spare.signal(signal.SIGCONT)
+    assert spare.succeeds() == ""

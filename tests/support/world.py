@@ -211,11 +211,13 @@ class Peer:
         self._last_seat, self.joining = None, self.send("join_launch", *self._application, None, *launch)
         return self.joining
 
-    def reclaim(self, old, failure=(None, None, ""), **changes):
+    def reclaim(self, old, failure=(None, None, ""), launch=("", None, None), **changes):
         """As the new session of `old`, a peer in another world."""
         self._application, self._last_seat = old._application, old.seat._replace(**changes)
         seat, self.joining = self._last_seat, Pending(self, 0, 0, "join", ())
-        return self.send("reclaim", *self._application, seat.generation, seat.rank, seat.size, seat.restarts, *failure)
+        return self.send(
+            "reclaim", *self._application, seat.generation, seat.rank, seat.size, seat.restarts, *failure, *launch
+        )
 
     def rejoin(self, reason=None):
         self._last_seat = self.seat

@@ -41,12 +41,18 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _positive_count(text: str) -> int:
+    if not (count := _count(text)):
+        raise ValueError("it must be above 0")
+    return count
+
+
 # How to read each key, and the argument of `join` that it sets, if any.
 KEYS: dict[str, tuple[Callable[[str], object], str | None]] = {
     "join_timeout": (parse_seconds, "timeout"),
     "last_call_timeout": (parse_seconds, "last_call"),
-    "keep_alive_interval": (parse_seconds, None),
-    "keep_alive_max_attempt": (_count, None),
+    "keep_alive_interval": (_positive_seconds, None),
+    "keep_alive_max_attempt": (_positive_count, None),
     "read_timeout": (parse_seconds, None),
     "close_timeout": (parse_seconds, None),
     "heartbeat_timeout": (parse_seconds, None),

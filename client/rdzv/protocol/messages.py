@@ -112,6 +112,9 @@ class Claim(NamedTuple):
     failure_kind: FailureKind | None  # if the generation has failed, or this agent is about to report a failure
     failed_rank: int | None  # if the first cause was announced
     failure_reason: str
+    agent: str  # these three are those of its `Launch`, if it has one
+    launch_id: str | None
+    command: str | None
 
 
 class RankAssignment(NamedTuple):

@@ -202,7 +202,11 @@ OPERATIONS["reclaim"] = {name: rule for name, rule in OPERATIONS["join"].items()
     "failure_kind": _FAILURE_KIND.or_none(),
     "failed_rank": _integer(0).or_none(),
     "failure_reason": _REASON,
+    "agent": OPERATIONS["join_launch"]["agent"],
+    "launch_id": _NAME.or_none(),
+    "command": _NAME.or_none(),
 }
+OPERATIONS["reclaim_spare"] = {}
 
 
 class Signature:

@@ -113,6 +113,8 @@ class Session:
             call.finish(None, error)
         if call.done:
             return
+        if self._reclaim is not None and call.operation.resume_key == "join":
+            self._reclaim.join_sent(call.operation)
         if self.options.on_wait is not None and not call.operation.quiet:
             call.explain_at = now + _EXPLAIN_SECONDS_MIN
         self.wake_at = min(self.wake_at, call.deadline, call.explain_at)
@@ -185,7 +187,7 @@ class Session:
         if self._established:
             self._liveness.mark_unreachable(now)
             self.wake_at = min(self.wake_at, self._liveness.next_check_at)
-        return max(self.reconnect.failed(error, now), self._reclaim.retry_at - now if self._reclaim else 0)
+        return self.reconnect.failed(error, now)
 
     def receive(self, data: bytes, now: float) -> None:
         """Raises `ConnectionError` if the connection is of no more use."""
@@ -318,12 +320,11 @@ class Session:
     def _start_anew(self, reclaim: Reclaim, loss: StateLost, now: float) -> NoReturn:
         """Open another session on the next connection, and claim the seat before anything else is sent."""
         self._id, self._is_known, calls = b"", False, list(self._calls.in_flight.values())
-        reclaim.state_lost(loss, now)
-        if reclaim.seat is not None and reclaim.claim is None:
-            self._report_wait("the server has lost its state: the workers run on, while the job is formed again")
-            self.submit(
-                reclaim.new_claim(reclaim.seat, self.generation_state(reclaim.seat.generation).ended, calls, now), now
-            )
+        reclaim.loss = loss
+        if (reclaim.seat is not None or reclaim.is_spare) and reclaim.claim is None:
+            self._report_wait("the server has lost its state, so the job is being formed again")
+            ending = None if reclaim.seat is None else self.generation_state(reclaim.seat.generation).ended
+            self.submit(reclaim.new_claim(ending, calls, now), now)
         for call in calls:
             call.sent_at = math.inf
             if reclaim.needs_lost_state(call):
@@ -341,7 +342,7 @@ class Session:
                 self._finish(call, None, error.copy())
         elif error is not None:
             self.end(error if "reclaim" in self.features else reclaim.loss, failed=True)
-        else:
+        elif not reclaim.is_spare:
             self._report_wait("the job has been formed again on the server")
         for call in list(self._calls.in_flight.values()):
             self._transmit(call, now)

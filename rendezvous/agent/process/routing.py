@@ -99,5 +99,9 @@ class Routing:
                 self._console.say(
                     f"{sources[f'duplicate_{name}_filters']} copies only teed lines, so add --tee {descriptor}"
                 )
+        if self._options.local_ranks_filter and self._options.local_ranks_filter.isdisjoint(slots):
+            self._console.say(
+                f"{sources['local_ranks_filter']} names none of the local ranks here, so no output is shown"
+            )
         if self._options.local_ranks_filter and self.folder and (self._redirects, self._tee) == (_BOTH, _NONE):
             self._console.say(f"{sources['local_ranks_filter']} is for the console, which gets no output: add --tee 3")

@@ -148,6 +148,17 @@ class Job(JobScope):
             self.recorder.changed()
             claimant.request.answer(Reply.of_error(superseded(self, claimant.claim)))
 
+    def reclaim_spare(self, request: LaneRequest) -> None:
+        """A spare joins again only once the members are back. Otherwise it might run the job in their place."""
+        if self.outcome is not None and self.membership.job_spec is None:
+            request.answer(Reply.of_error(self.outcome))
+            return
+        self.participants.add(request.session)  # so that its join gets the outcome, if the job closes first
+        if self.membership.generation is None:
+            self.reclaims.add_spare(request)
+        else:
+            request.answer(OK)
+
     def list_members(self, request: Request) -> None:
         """For a client that has not joined. It waits for a live generation."""
         if (generation := self.membership.generation) is not None and generation.live:
@@ -201,9 +212,11 @@ class Job(JobScope):
     def next_generation(self, size: int) -> Generation:
         return self.new_generation(self._next_number(), size)
 
-    def resume_generation(self, claim: Claim, sessions: Iterable[Session]) -> Generation:
-        for session in sessions:
-            self.participants.add(session)
+    def resume_generation(self, claim: Claim, claimants: Iterable[Claimant]) -> Generation:
+        for request, _, _, each in claimants:
+            self.participants.add(request.session)
+            if each.command is not None:
+                self.launches.remember(each.agent, each.launch_id, each.command)
         self.last_generation, self.restarts, self.outcome = claim.generation, claim.restarts, None
         self.log("generation_resumed", f"generation {claim.generation} was formed again from its agents' claims")
         return self.new_generation(claim.generation, claim.size)
@@ -220,6 +233,7 @@ class Job(JobScope):
             agents.expect_worker_exit(None)
         for request in self.member_list_waits.take_all():
             generation.list_members(request)
+        self.reclaims.release_spares()
         self.lateness.keep_only(self.membership.seats.by_name)
         self.context.counters.generations_sealed += 1
 
@@ -292,6 +306,7 @@ class Job(JobScope):
         reply = Reply.of_error(outcome)
         self.outcome = outcome
         self.reclaims.refuse_all(outcome)
+        self.reclaims.release_spares()
         self.membership.job_closed(reply)
         self._forget_members()
         for request in self.member_list_waits.take_all():

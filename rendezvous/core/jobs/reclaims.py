@@ -6,20 +6,21 @@ other, with the first absent member as its cause. A claim is only a parked reque
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from rdzv.protocol.errors import Conflict, Error, GroupFailed, StateLost
 from rdzv.protocol.messages import Claim, JobSpec, MemberSpec
 from rendezvous.core.base.context import JobScope
-from rendezvous.core.base.requests import OK, Reply, Request, Wait
+from rendezvous.core.base.requests import OK, Reply, Request, Wait, WaitList
 from rendezvous.core.base.timers import Timer
 from rendezvous.core.membership.causes import Cause
 from rendezvous.core.membership.generation import Generation, Member
 from rendezvous.core.membership.membership import Membership
 from rendezvous.core.sessions.session import LaneRequest, Session, SessionScope
 
-RETURN_SECONDS = 15.0  # how long after the latest claim the others may take
+RETURN_SECONDS = 15.0  # how long after the latest claim the others may take, unless their leases are longer
 _NOT_BACK = "it did not return after the server lost its state"
 _ABSENT_FOR_EACH_CLAIM_MAX = 1024  # so that one request cannot make the server build a large generation
 
@@ -37,7 +38,7 @@ class ReclaimOwner(Protocol):
     membership: Membership
     session_scope: SessionScope
 
-    def resume_generation(self, claim: Claim, sessions: Iterable[Session]) -> Generation: ...
+    def resume_generation(self, claim: Claim, claimants: Iterable[Claimant]) -> Generation: ...
 
 
 class Reclaims(Wait):
@@ -49,6 +50,8 @@ class Reclaims(Wait):
         self._names: set[str] = set()
         self._is_failing = False
         self._timer = Timer(self._resume)
+        self._spares = WaitList("for the members to return to a server that lost its state")
+        self._spares_timer = Timer(self.release_spares)
 
     def add(self, claimant: Claimant) -> None:
         """Of claims that cannot be of one generation, the later generation's count, or else the first."""
@@ -69,8 +72,17 @@ class Reclaims(Wait):
         self._owner.membership.pause_sealing()
         context = self._job.context
         context.timers.cancel(self._timer)
-        context.timers.set(self._timer, context.now + RETURN_SECONDS)
+        context.timers.set(self._timer, _return_deadline(request.session))
         self.resume_if_complete()
+
+    def add_spare(self, request: LaneRequest) -> None:
+        self._spares.add(request)
+        self._job.context.timers.set(self._spares_timer, _return_deadline(request.session))
+
+    def release_spares(self) -> None:
+        self._job.context.timers.cancel(self._spares_timer)
+        for request in self._spares.take_all():
+            request.answer(OK)
 
     def resume_if_complete(self) -> None:
         """Nobody waits for the absent if newcomers ask for their ranks, or could take them after a failure."""
@@ -119,7 +131,7 @@ class Reclaims(Wait):
             return
         names, claimants = self._names, self._take_all()
         first = next(iter(claimants.values()))
-        generation = self._owner.resume_generation(first.claim, [each.request.session for each in claimants.values()])
+        generation = self._owner.resume_generation(first.claim, claimants.values())
         nobody = Session(self._owner.session_scope, b"", 0, 0)
         for rank in range(generation.size):
             each = claimants.get(rank)
@@ -145,6 +157,10 @@ def superseded(job: JobScope, claim: Claim) -> GroupFailed:
     reason = "the server lost track of it, and the job has gone on without this member"
     message = f"generation {claim.generation} of {job.title} ended: {reason}"
     return GroupFailed(message, kind="died", reason=reason, generation=claim.generation)
+
+
+def _return_deadline(session: Session) -> float:
+    return session.context.now + max(filter(math.isfinite, (RETURN_SECONDS, session.ttl, session.reconnect_grace)))
 
 
 def _unknown_member(rank: int, taken_names: set[str]) -> MemberSpec:

@@ -139,3 +139,37 @@ def test_one_claim_cannot_make_the_server_build_a_large_generation():
 def test_the_limit_on_workers_holds_for_claims():
     _, claims = claim(World(max_job_workers=15), second_generation(2, slots=8))
     assert all("--max-job-workers" in str(each.error) for each in claims)
+
+
+def test_a_spare_waits_for_the_members_and_gets_the_outcome_however_late_it_is():
+    world, olds = World(), second_generation(1)
+    early = world.peer()
+    waiting = early.send("reclaim_spare")
+    world.advance(RETURN_SECONDS - 1)
+    assert not waiting.done
+    [member], _ = claim(world, olds)
+    assert waiting.result is None
+    member.close()
+    refusals = early.join("spare", 1).error, world.peer().send("reclaim_spare").error
+    assert [(type(each), each.failed) for each in refusals] == [(rdzv.JobClosed, False)] * 2
+
+
+def test_a_spare_goes_on_when_no_member_returns():
+    world = World()
+    waiting = world.peer().send("reclaim_spare")
+    world.advance(RETURN_SECONDS)
+    assert waiting.result is None
+
+
+def test_a_late_host_of_a_launch_that_was_formed_again_gets_its_outcome():
+    world = World()
+    peers, _ = claim(world, second_generation(2), launch=("agent", "id", "sum"))
+    peers[0].close(), peers[1].close()
+    assert isinstance(world.applicant("late", 2, launch=("other", "id", "sum", 0)).joining.error, rdzv.JobClosed)
+
+
+def test_a_longer_lease_gives_the_others_longer_to_return():
+    world, olds = World(), second_generation(2)
+    claimed = world.peer(grace=120).reclaim(olds[0])
+    world.advance(119)
+    assert not claimed.done

@@ -82,8 +82,9 @@ def reclaim(chance, peer):
     job_spec = least, most, 1, 1, 60, chance.choice((None, 1)), None
     spec = f"m{chance.randrange(5)}", "host", None, 5000, None, 1, "default", []
     failure = chance.choice(((None, None, ""), (None, None, ""), ("raised", None, ""), ("left", 0, "why")))
+    launch = chance.choice("abcde"), None, chance.choice((None, "sum"))
     world.last_generation = max(world.last_generation + (chance.random() < 0.2), 2)
-    peer.send("reclaim", *job_spec, *spec, world.last_generation, chance.randrange(most), most, 1, *failure)
+    peer.send("reclaim", *job_spec, *spec, world.last_generation, chance.randrange(most), most, 1, *failure, *launch)
 
 
 def barrier(chance, peer):
@@ -144,6 +145,7 @@ ACTIONS = {
     "join": join,
     "join_launch": join_launch,
     "reclaim": reclaim,
+    "reclaim_spare": lambda chance, peer: peer.send("reclaim_spare"),
     "barrier": barrier,
     "collective": collective,
     "close": lambda chance, peer: peer.send("close", generation_of(peer)),
