@@ -47,7 +47,7 @@ def _resolve_command(options: RunOptions) -> tuple[str, ...]:
         _check_program(command[0])
         return command
     python = given_or_environment(None, "PYTHON_EXEC") or sys.executable
-    if not shutil.which(python):
+    if python != sys.executable and not shutil.which(python):
         raise ValueError(f"the variable PYTHON_EXEC is {python!r}, and there is no such program")
     return python, *["-u"] * options.is_torchrun_line, *["-m"] * options.module, *command
 
