@@ -24,9 +24,10 @@ _DRAIN_SECONDS = 5.0
 
 
 class Relay(RelayListener):
-    def __init__(self, group: BaseGroup, on_error: Callable[[str], object]) -> None:
+    def __init__(self, group: BaseGroup, on_error: Callable[[str], object], in_pod: bool = False) -> None:
         super().__init__(Tunnel(group._link, group.generation), Limits().tcpstore_bounds, on_error)
-        self._histories: dict[psutil.Process, History] = {}
+        self._histories: dict[psutil.Process | int, History] = {}
+        self._in_pod = in_pod
 
     async def start(self) -> None:
         await self.listen(socket.create_server((HOST, 0)), largest_backlog())
@@ -43,7 +44,7 @@ class Relay(RelayListener):
         self._stop_watching()
 
     def new_rewriter(self) -> Callable[[Command], Command]:
-        return RoundKeys(self._histories).rewrite
+        return RoundKeys(self._histories, self._in_pod).rewrite
 
     def report(self, error: Error) -> None:
         if not isinstance(error, (GroupFailed, JobClosed)):  # The agent prints those itself.

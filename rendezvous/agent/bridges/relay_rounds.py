@@ -58,10 +58,14 @@ class History:
 
 
 class RoundKeys:
-    """Rewrites the commands of one connection. `histories` is shared by all connections to a relay."""
+    """Rewrites the commands of one connection. `histories` is shared by all connections to a relay.
 
-    def __init__(self, histories: dict[psutil.Process, History]) -> None:
+    `in_pod` says that all workers are in one other container, where their pids tell them apart.
+    """
+
+    def __init__(self, histories: dict[psutil.Process | int, History], in_pod: bool = False) -> None:
         self._histories = histories
+        self._in_pod = in_pod
         self._pid = 0
         self._is_clone = True
         self._found: tuple[History, _Init] | None = None
@@ -93,12 +97,17 @@ class RoundKeys:
 
     def _find_init(self) -> tuple[History, _Init]:
         """It is called at the first address key, not at `init/`, since a program's own `TCPStore` adds to that too."""
-        history = History()
-        with suppress(psutil.Error, OverflowError):
-            process = psutil.Process(self._pid)
-            # Workers in containers of their own may all have the same pid, which names another process out here.
-            if any(parent.pid == os.getpid() for parent in process.parents()):
-                history = self._histories.setdefault(process, history)
+        process = self._pid if self._in_pod else _descendant(self._pid)
+        history = self._histories.setdefault(process, History()) if process else History()
         if not self._is_clone:
             history.latest = _Init()
         return history, history.latest
+
+
+def _descendant(pid: int) -> psutil.Process | None:
+    """Workers in containers of their own may all have the same pid, which names another process out here."""
+    with suppress(psutil.Error, OverflowError):
+        process = psutil.Process(pid)
+        if any(parent.pid == os.getpid() for parent in process.parents()):
+            return process
+    return None

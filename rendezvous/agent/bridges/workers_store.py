@@ -15,9 +15,10 @@ if TYPE_CHECKING:
 
 
 class WorkersStore:
-    def __init__(self, mode: str, say: Callable[[str], None]) -> None:
+    def __init__(self, mode: str, say: Callable[[str], None], in_pod: bool = False) -> None:
         self._mode = mode
         self._say = say
+        self._in_pod = in_pod
         self._relay: relay.Relay | None = None
         self._hosted: HostedStore | None = None
         self.shared_port: int | None = None  # the job's server listens there, and passes the workers' connections on
@@ -27,7 +28,7 @@ class WorkersStore:
         """Raises `OSError`."""
         self.variables = {"TORCHELASTIC_USE_AGENT_STORE": str(self._mode != "rank0")}
         if self._mode == "relay":
-            started = relay.Relay(group, self._say)
+            started = relay.Relay(group, self._say, self._in_pod)
             await started.start()
             self._relay = started
             self.variables |= {"MASTER_ADDR": relay.HOST, "MASTER_PORT": str(started.port)}

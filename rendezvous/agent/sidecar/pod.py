@@ -9,6 +9,7 @@ import socket
 from typing import Any
 
 import rdzv.aio
+from rendezvous.agent.bridges.workers_store import WorkersStore
 from rendezvous.agent.environment import client_variables
 from rendezvous.agent.lifecycle import Agent, OnExit
 from rendezvous.agent.options import SidecarOptions
@@ -27,7 +28,8 @@ class PodAgent(Agent):
             raise ValueError("with --mpi a pod's command is one rank, so --nproc-per-node must be 1")
         super().__init__(options, _join_arguments(options.join_arguments), Console())
         self.options = options
-        self.volume = Volume(options.folder.absolute(), with_probe=not options.no_probe)
+        self.workers_store = WorkersStore(options.store, self.console.say, in_pod=True)
+        self.volume = Volume(options.folder.absolute(), not options.no_probe, self.join_options.session.tls)
         self.variables = client_variables(self.join_options.arguments, _PASSED_TO_COMMAND)  # for the command
         self.running_group: rdzv.aio.Group | None = None
         self._is_joining = False

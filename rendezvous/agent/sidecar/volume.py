@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import os
+import re
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import rdzv.aio
+from rdzv.tls import Tls
 from rendezvous.agent.process import probe
 
 NO_LAUNCH = "-"
@@ -24,6 +26,7 @@ if [ -n "${RDZV_DIR-}" ]; then
     export PYTHONPATH="$RDZV_DIR/probe${PYTHONPATH:+:$PYTHONPATH}" RDZV_PROBE_FILE="$RDZV_DIR/control/probe.json"
 fi
 """
+_CERTIFICATE = re.compile(r"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----.*?-----END \1-----", re.DOTALL)
 
 
 class Report(NamedTuple):
@@ -37,8 +40,9 @@ class Report(NamedTuple):
 
 
 class Volume:
-    def __init__(self, folder: Path, with_probe: bool) -> None:
+    def __init__(self, folder: Path, with_probe: bool, tls: Tls | None) -> None:
         self.wrapper = folder / "run"
+        self._tls, self._ca = tls, folder / "ca.pem"
         self._variables, self._ranks = folder / "env", folder / "ranks.json"
         self._control = folder / "control"
         self._fifo = self._control / "bell"
@@ -66,6 +70,8 @@ class Volume:
         if self._site_folder is not None:
             _replace(self.probe_file, "", 0o666)
             lines.append(_PROBE_VARIABLES)
+        if self._tls is not None:
+            lines.append(self._publish_tls(self._tls))
         _replace(self._variables, "".join(lines))
         _replace(self._ranks, json.dumps(ranks) + "\n")
 
@@ -105,6 +111,18 @@ class Volume:
         with suppress(FileNotFoundError):
             return (self._control / "stderr").read_bytes()
         return b""
+
+    def _publish_tls(self, tls: Tls) -> str:
+        """Returns the lines for `env`. Without them, a join in the command would send its token in the clear."""
+        settings = ["RDZV_TLS=1"]
+        if tls.server_name:
+            settings.append(f"RDZV_TLS_SERVER_NAME={shlex.quote(tls.server_name)}")
+        if tls.ca is not None:
+            # The file may also hold a private key. If it is missing during a renewal, the last copy stays.
+            if certificates := [match[0] for match in _CERTIFICATE.finditer(_read(Path(tls.ca)))]:
+                _replace(self._ca, "\n".join([*certificates, ""]))
+            settings.append(f'RDZV_TLS_CA="${{RDZV_DIR-/rdzv}}/{self._ca.name}"')
+        return f'[ -n "${{RDZV_TLS-}}${{RDZV_TLS_CA-}}" ] || export {" ".join(settings)}\n'
 
     def _write_to_fifo(self, data: bytes) -> bool:
         """Returns whether the wrapper has it open."""

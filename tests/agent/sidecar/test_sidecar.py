@@ -18,54 +18,10 @@ from rdzv.host import free_port
 from rdzv.session.join_config import JoinConfig
 from rendezvous.agent.sidecar import outcome
 from tests.agent.scripts import scripts
-from tests.support.gangs import GLOO_WORKER, cause, finish, reduced
+from tests.support.gangs import cause, finish, reduced
+from tests.support.pods import UNTIL_FINISH, WRAPPER_NEEDS, Pod
 from tests.support.processes import BIN, is_gone, python
-from tests.support.programs import need
 from tests.support.waiting import in_background, join_all_aio, parked, peek, wait_until
-
-WRAPPER_NEEDS = ("mv", "rm", "sleep", "tail", "tee")
-UNTIL_FINISH = """
-    echo "generation $RDZV_GENERATION: rank $RANK of $WORLD_SIZE, pid $$"
-    until [ -e finish ]; do
-        if [ -e "fail-$RDZV_GENERATION-$RANK" ]; then echo "ValueError: bad batch" >&2; exit 7; fi
-        sleep 0.02
-    done
-"""
-
-
-class Pod:
-    def __init__(self, processes, index, *options, env=None):
-        self._processes, self.volume = processes, processes.folder / f"volume {index}"
-        self._options = ("--job", "job", "--name", f"pod-{index}", "--dir", self.volume, "--http-port", 0, *options)
-        self._env = {"JOB_COMPLETION_INDEX": index, "NODE_NAME": f"node{9 - index}"} | (env or {})
-        self.start_sidecar()
-
-    def start_sidecar(self):
-        self.sidecar = self._processes.start(BIN / "rdzv", "sidecar", *self._options, env=self._env)
-
-    @property
-    def url(self):
-        return self.sidecar.expect(r"listening on (\S+)\n", "stderr")[1]
-
-    def start_main(self, command=UNTIL_FINISH, shell=("dash",), programs=("setsid", *WRAPPER_NEEDS), **env):
-        """In an image that has only `programs`, and none of the sidecar's variables."""
-        need(shell[0], *programs)
-        assert self.url
-        (image := self._processes.folder / "-".join(programs)).mkdir(exist_ok=True)
-        for program in {*programs} - {*os.listdir(image)}:
-            (image / program).symlink_to(shutil.which(program))
-        variables = [f"{name}={value}" for name, value in {"PATH": image, **env}.items()]
-        command = ["/bin/sh", "-c", command] if isinstance(command, str) else command
-        wrapper = [shutil.which(shell[0]), *shell[1:], self.volume / "run"]
-        self.main = self._processes.start("env", "-i", *variables, *wrapper, *command)
-        return self.main
-
-    def ranks(self):
-        wait_until((self.volume / "ranks.json").exists)
-        return json.loads((self.volume / "ranks.json").read_text())
-
-    def says(self, pattern):
-        return self.sidecar.expect(pattern, "stderr")
 
 
 def ask(url, method="GET"):
@@ -462,6 +418,7 @@ def test_the_wrapper_explains_mistakes(pods):
         (("--dir", "/dev/null/rdzv"), {}, "cannot use --dir /dev/null/rdzv"),
         (("--http-port", "TAKEN"), {}, "cannot listen on 127.0.0.1:"),
         (("--nnodes", "1:2", "--node-rank", 0), {}, "fixed size"),
+        (("--mpi", "--nproc-per-node", 2), {}, "--nproc-per-node must be 1"),
         ((), {"JOB_COMPLETION_INDEX": "one"}, "JOB_COMPLETION_INDEX must hold a number"),
     ],
 )
@@ -470,17 +427,6 @@ def test_the_sidecar_explains_mistakes(server, pods, options, env, message):
     assert pod.sidecar.wait() == 2
     assert message in pod.sidecar.stderr
     assert "Traceback" not in pod.sidecar.stderr
-
-
-@pytest.mark.long
-def test_a_bare_torchrun_starts_a_pods_workers(pods, processes):
-    gang = pods(2, "--nnodes", 2, "--nproc-per-node", 2)
-    inherited = {name: os.environ.get(name, "") for name in ("GLOO_SOCKET_IFNAME", "RES_OPTIONS")}
-    for pod in gang:
-        pod.start_main([BIN / "torchrun", "--no-python", *GLOO_WORKER], **inherited)
-    for rank in range(4):
-        gang[rank // 2].main.expect(f"generation 1: rank {rank} of 4")
-    assert succeed(processes, gang)
 
 
 def test_a_bare_join_in_the_command_gives_the_workers_group(pods):
