@@ -1,11 +1,13 @@
 """mpi4py on MPICH's wheel, and C programs on the system's MPICH and Open MPI."""
 
 import signal
+import socket
 import subprocess
 import sys
 
 import pytest
 
+from tests.support.pods import Pod
 from tests.support.processes import BIN, ROOT, python
 from tests.support.programs import MPI_WORKER, import_error, members, need
 from tests.support.waiting import parked, wait_until
@@ -270,3 +272,79 @@ def test_the_documented_route_for_open_mpi_works(server, processes, open_mpi):
         for slots in (1, 2)
     ]
     assert unprefixed(*agents) == SUMS
+
+
+def in_pods(processes, command, *options, count=3):
+    """They are all on one node."""
+    pods = [Pod(processes, index, "--mpi", "--nnodes", count, "--host=node", *options) for index in range(count)]
+    for pod in pods:
+        pod.start_main(command, UCX_TLS="self,sm", **ON_TCP)
+    return pods
+
+
+@pytest.mark.parametrize("compiler", [BIN / "mpicc", "mpicc.mpich"], ids=["wheel", "system"])
+def test_sidecars_run_a_c_program(server, processes, tmp_path, compiler):
+    pods = in_pods(processes, [compiled(compiler, tmp_path)], "--max-restarts=0")
+    assert [pod.main.succeeds().strip() for pod in pods] == SUMS
+
+
+def test_pods_restart_mpi_after_a_kill_and_share_no_memory_on_one_node(server, processes):
+    source = """
+        import os
+        from mpi4py import MPI
+        world = MPI.COMM_WORLD
+        world.Barrier()
+        if (world.rank, os.environ["RDZV_GENERATION"]) == (1, "1"):
+            os.kill(os.getpid(), 9)
+        print(world.allreduce(world.rank + 1), world.Split_type(MPI.COMM_TYPE_SHARED).size)
+    """
+    pods = in_pods(processes, python(source), "--max-restarts=1")
+    assert [pod.main.succeeds() for pod in pods] == ["6 1\n"] * 3
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "cause"),
+    [
+        ("pass", "world.Abort(7)", "aborted: worker 1 called MPI_Abort with code 7"),
+        ("pass", "os._exit(0)", "failed: worker 1 exited without calling MPI_Finalize"),
+        ("os._exit(0)", "pass", "failed: worker 1 exited without calling MPI_Init"),
+    ],
+)
+def test_an_abort_or_an_early_exit_fails_every_pod(server, processes, before, after, cause):
+    source = f"""
+        import os, signal
+        if os.environ["RANK"] == "1": {before}
+        from mpi4py.MPI import COMM_WORLD as world
+        if world.rank == 1: {after}
+        signal.pause()
+    """
+    pods = in_pods(processes, python(source), "--max-restarts=0", count=2)
+    assert [pod.main.wait() for pod in pods] == [1, 1]
+    pods[0].says(f"job 'job' failed .*{cause}")
+
+
+def test_a_stray_connection_does_not_take_a_pods_pmi_port(server, processes):
+    subprocess.run(["mkfifo", processes.folder / "go"], check=True)
+    source = "import os; print(os.environ['PMI_PORT']); open('go').read(); from mpi4py import MPI; print(MPI.Wtime())"
+    (pod,) = in_pods(processes, python(source), "--max-restarts=0", count=1)
+    address = ("127.0.0.1", int(pod.main.expect(r":(\d+)\n")[1]))
+    socket.create_connection(address).close()
+    with socket.create_connection(address), socket.create_connection(address) as talker:
+        talker.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        (processes.folder / "go").write_text("")
+        assert len(pod.main.succeeds().splitlines()) == 2
+
+
+def test_a_second_mpi_program_in_a_pod_is_explained(server, processes, tmp_path):
+    program = compiled("mpicc.mpich", tmp_path)
+    (pod,) = in_pods(processes, f"{program} && {program}", "--max-restarts=0", count=1)
+    assert pod.main.wait() == 1
+    pod.says("job 'job' failed .*worker 0 started a second MPI program")
+
+
+def test_open_mpi_is_refused_by_the_sidecar_with_no_restart(server, processes, tmp_path):
+    pods = in_pods(processes, [compiled("mpicc.openmpi", tmp_path)], count=2)
+    assert [pod.main.wait() for pod in pods] == [1, 1]
+    assert "rank 0 of 1: the sum" not in pods[0].main.stdout
+    assert "generation 2" not in pods[0].sidecar.stderr
+    pods[0].says("job 'job' failed: .* uses Open MPI")

@@ -6,6 +6,7 @@ import asyncio
 import os
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import rdzv
@@ -15,17 +16,37 @@ from rdzv.handoff.pmi_bridge import Bridge
 from rdzv.protocol import pmi
 
 
+class _PodBridge(Bridge):
+    """Pods of one node share no memory, so each counts as a host of its own, whatever the server would say."""
+
+    def __init__(
+        self, group: rdzv.aio.Group, connection: socket.socket, on_error: Callable[[rdzv.Error], object]
+    ) -> None:
+        super().__init__(group._link, group.generation, group.worker_ranks[0], connection, on_error, reports_waits=True)
+        self._mapping = f"(vector,(0,{group.world_size},1))"
+
+    def _forward(self, line: bytes) -> None:
+        fields = pmi.decode_line(line)
+        if (fields.get("cmd"), fields.get("key")) == ("get", "PMI_process_mapping"):
+            self._write(pmi.encode_line("get_result", rc=0, msg="success", value=self._mapping))
+        else:
+            super()._forward(line)
+
+
 class PmiConnections:
     def __init__(self, group: rdzv.aio.Group, on_failure: Callable[[str], None]) -> None:
         self._group = group
         self._on_failure = on_failure
         self._bridges: dict[int, Bridge] = {}
         self._accepting: asyncio.Task[None] | None = None
+        self._has_greeted = False
 
     def open(self, rank: int) -> int:
         """Returns the descriptor of the worker's end."""
         ours, theirs = socket.socketpair()
-        self._bridge(rank, ours)
+        group, on_error = self._group, partial(self._on_error, rank)
+        is_first = rank == group.worker_ranks[0]
+        self._bridges[rank] = Bridge(group._link, group.generation, rank, ours, on_error, reports_waits=is_first)
         return theirs.detach()
 
     def listen(self) -> dict[str, str]:
@@ -56,23 +77,34 @@ class PmiConnections:
         for bridge in self._bridges.values():
             bridge.close()
 
-    def _bridge(self, rank: int, connection: socket.socket) -> None:
-        group, on_error = self._group, partial(self._on_error, rank)
-        is_first = rank == group.worker_ranks[0]
-        self._bridges[rank] = Bridge(group._link, group.generation, rank, connection, on_error, reports_waits=is_first)
-
     async def _accept(self, listener: socket.socket, rank: int) -> None:
+        """Each connection is greeted on its own, since a port scan or a probe may come before the worker."""
+        greetings: list[asyncio.Task[None]] = []
+        try:
+            while True:
+                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+                greetings = [each for each in greetings if not each.done()]
+                greetings.append(asyncio.create_task(self._greet(connection, rank)))
+        finally:
+            for each in greetings:
+                each.cancel()
+
+    async def _greet(self, connection: socket.socket, rank: int) -> None:
         """On a port, PMI starts with a greeting, whose answer tells the process its rank."""
-        loop = asyncio.get_running_loop()
-        connection, _ = await loop.sock_accept(listener)
-        await loop.sock_recv(connection, pmi.LINE_BYTES_MAX)
-        facts = {"size": self._group.world_size, "rank": rank, "debug": 0}
-        lines = [
-            pmi.encode_line("initack"),
-            *(pmi.encode_line("set", **{name: value}) for name, value in facts.items()),
-        ]
-        await loop.sock_sendall(connection, b"".join(lines))
-        self._bridge(rank, connection)
+        loop, reader, lines = asyncio.get_running_loop(), pmi.LineReader(), list[bytes]()
+        with connection, suppress(OSError, rdzv.InvalidRequest):
+            while not lines and (data := await loop.sock_recv(connection, pmi.LINE_BYTES_MAX)):
+                lines = reader.feed(data)
+            if not lines or pmi.decode_line(lines[0]).get("cmd") != "initack":
+                return
+            if self._has_greeted:
+                self._on_failure(f"worker {rank} started a second MPI program, and a generation has room for one")
+                return
+            self._has_greeted = True
+            facts = {"size": self._group.world_size, "rank": rank, "debug": 0}
+            answer = [pmi.encode_line("set", **{name: value}) for name, value in facts.items()]
+            await loop.sock_sendall(connection, b"".join([pmi.encode_line("initack"), *answer]))
+            self._bridges[rank] = _PodBridge(self._group, connection.dup(), partial(self._on_error, rank))
 
     def _on_error(self, rank: int, error: rdzv.Error) -> None:
         if not isinstance(error, rdzv.GroupFailed):  # The agent learns of that from its group.

@@ -8,6 +8,7 @@ import signal
 from dataclasses import dataclass
 
 import rdzv.aio
+from rdzv.handoff import open_mpi
 from rendezvous.agent.bridges.pmi import PmiConnections
 from rendezvous.agent.diagnosis.failures import Failure
 from rendezvous.agent.environment import command_variables, default_variables
@@ -93,7 +94,10 @@ class ContainerWorkers:
         elif report.code:
             await until(lambda: _is_over(self.volume, self._launch), _STDERR_SECONDS)
             stderr, error_file = self.volume.stderr_tail(), self.volume.error_file
-            self.on_exit(Failure.of_exit("its command", report.code, stderr, self._probe, error_file))
+            if self.options.mpi and open_mpi.has_refused(stderr.decode(errors="replace")):
+                self.on_exit(Failure("raised", open_mpi.NEEDS_MPIRUN, final=True))
+            else:
+                self.on_exit(Failure.of_exit("its command", report.code, stderr, self._probe, error_file))
         else:
             if self.options.mpi:
                 self._pmi.worker_succeeded(self.group.worker_ranks[0])
