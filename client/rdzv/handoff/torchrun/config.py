@@ -40,7 +40,7 @@ def read_config(parameters: RendezvousParameters) -> Config:
     arguments = {
         "job": _job(parameters.run_id, parameters.max_nodes),
         "size": (parameters.min_nodes, parameters.max_nodes),
-        "endpoint": (parameters.endpoint or "").strip() or None,
+        "endpoint": _endpoint(parameters.endpoint),
         "address": parameters.local_addr or None,
         "ttl": 15.0,
     } | rdzv_conf.join_arguments(given)
@@ -60,12 +60,23 @@ def read_config(parameters: RendezvousParameters) -> Config:
 def workers_command() -> list[str]:
     """torchrun does not pass the command to a backend. Its own flags are left out, since hosts may differ in them."""
     main = getattr(sys.modules["__main__"].__spec__, "name", os.path.basename(sys.argv[0]))
-    if main not in ("torchrun", "torch.distributed.run"):
-        return sys.argv
-    from torch.distributed.run import get_args_parser
+    if main in ("torchrun", "torch.distributed.run"):
+        from torch.distributed.run import get_args_parser
 
-    arguments = get_args_parser().parse_args()
+        arguments = get_args_parser().parse_args()
+    elif main in ("accelerate", "accelerate-launch", "accelerate.commands.launch"):
+        from accelerate.commands.launch import launch_command_parser
+
+        arguments = launch_command_parser().parse_args(sys.argv[2 if main == "accelerate" else 1 :])
+    else:
+        return sys.argv
     return [arguments.training_script, *arguments.training_script_args]
+
+
+def _endpoint(given: str | None) -> str | None:
+    """With no --main_process_ip, `accelerate launch` passes the host `None`."""
+    endpoint = (given or "").strip()
+    return endpoint if endpoint and not endpoint.startswith("None:") else None
 
 
 def _job(run_id: str, max_nodes: int) -> str:
