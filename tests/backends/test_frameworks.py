@@ -1,0 +1,87 @@
+"""The recipes of docs/frameworks.md: the examples as they are, with two workers."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from rdzv.host import free_port
+from tests.backends import with_faults
+from tests.support.processes import BIN, ROOT
+
+pytestmark = pytest.mark.timeout(600)
+
+PATIENCE = 400  # Each start imports a framework, which takes 10 s on an idle core.
+PLACE = ("--no_python", "sh", "-c", 'echo "$TORCHELASTIC_RUN_ID: rank $RANK of $WORLD_SIZE"')
+
+
+@pytest.fixture(autouse=True)
+def no_hub_and_no_saved_settings(monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "huggingface"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+def rdzv_run(processes, *script):
+    return [processes.start(BIN / "rdzv", "run", "--nproc-per-node", 2, *script)]
+
+
+def accelerate(processes, *arguments, **env):
+    flags = ("--multi_gpu", "--num_processes", 2, "--max_restarts", 3, "--rdzv_backend", "rdzv")
+    return processes.start(BIN / "accelerate", "launch", *flags, *arguments, env={"RDZV_JOB": "job"} | env)
+
+
+def two_machines(processes, *arguments):
+    return [accelerate(processes, "--num_machines", 2, "--machine_rank", rank, *arguments) for rank in range(2)]
+
+
+def accelerate_with_no_server(processes, *script):
+    first = ("--main_process_ip", "127.0.0.1", "--main_process_port", free_port())
+    return two_machines(processes, *first, "--rdzv_conf", "serve=1", *script)
+
+
+def output(launchers):
+    return "".join(launcher.succeeds(PATIENCE) for launcher in launchers)
+
+
+def results(text):
+    return re.findall(r"step \d+: the weights sum to -?[\d.]+", text)
+
+
+@pytest.mark.parametrize(
+    ("example", "launch", "checkpoints", "cut"),
+    [
+        ("hf_trainer.py", rdzv_run, ["checkpoint-10", "checkpoint-20"], "checkpoint-30/optimizer.pt"),
+        ("lightning_trainer.py", rdzv_run, ["latest.ckpt", "latest.ckpt"], "latest.ckpt.new"),
+        ("hf_accelerate.py", accelerate_with_no_server, ["epoch-1", "epoch-2"], "epoch-3/optimizer.bin"),
+    ],
+    ids=["Trainer", "Lightning", "Accelerate"],
+)
+def test_kills_in_a_step_and_in_a_save_change_no_result(processes, tmp_path, example, launch, checkpoints, cut):
+    """Of 40 steps, every tenth is saved. Worker 1 dies after step 15, and worker 0 in the third save."""
+    script = ROOT / "examples" / example
+    expected = results(output(rdzv_run(processes, script, "undisturbed")))
+    assert len(expected) == 2
+    assert expected[0].startswith("step 40:")
+
+    text = output(launch(processes, with_faults.__file__, script, "out"))
+    assert (tmp_path / "cut").read_text() == f"out/{cut}"
+    assert results(text) == expected
+    for rank in range(2):
+        starts = re.findall(rf"rank {rank} starts from (\S+)", text)
+        assert [Path(each).name for each in starts] == ["None", *checkpoints]
+        assert (tmp_path / f"steps-{rank}").read_text() == "20"
+
+
+def test_accelerate_on_one_machine_runs_the_server_itself(processes):
+    flags = ("--main_process_port", 0, "--rdzv_conf", "serve=1")
+    launcher = accelerate(processes, *flags, *PLACE, RDZV_ENDPOINT=f"127.0.0.1:{free_port()}")
+    assert sorted(output([launcher]).splitlines()) == [f"job: rank {rank} of 2" for rank in range(2)]
+
+
+def test_accelerate_with_no_main_process_ip_meets_at_the_variables_server(server, processes, monkeypatch):
+    monkeypatch.setenv("RDZV_LAUNCH_ID", "run-1")
+    launchers = two_machines(processes, "--main_process_port", 0, *PLACE)
+    assert sorted(output(launchers).splitlines()) == [f"job: rank {rank} of 2" for rank in range(2)]
+
+    late = ("--num_machines", 2, "--machine_rank", 2, "--rdzv_conf", "host=late,join_timeout=5")
+    assert output([accelerate(processes, *late, *PLACE)]) == ""  # It takes the outcome, though its flags differ.
