@@ -46,6 +46,8 @@ spec:
               valueFrom: {configMapKeyRef: {name: rdzv-server, key: endpoint}}
             - name: RDZV_TOKEN
               valueFrom: {secretKeyRef: {name: rdzv-server, key: token}}
+            - name: RDZV_TLS_CA  # set only if the chart has TLS
+              valueFrom: {configMapKeyRef: {name: rdzv-server, key: caFile, optional: true}}
           ports:
             - {name: rdzv-sidecar, containerPort: 29402}
           # The main container starts when this passes, and by then the wrapper is in the volume.
@@ -67,6 +69,7 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: rdzv, mountPath: /rdzv}
+            - {name: rdzv-server, mountPath: /rdzv-server, readOnly: true}
       containers:
         - name: train
           image: your-training-image
@@ -82,5 +85,7 @@ spec:
       volumes:
         - name: rdzv
           emptyDir: {medium: Memory, sizeLimit: 16Mi}  # so that a busy disk cannot hold up the sidecar
+        - name: rdzv-server
+          configMap: {name: rdzv-server}
         - name: shm  # NCCL and data loaders need more than a container's 64 MB
           emptyDir: {medium: Memory}

@@ -48,12 +48,17 @@ spec:
               valueFrom: {configMapKeyRef: {name: rdzv-server, key: endpoint}}
             - name: RDZV_TOKEN
               valueFrom: {secretKeyRef: {name: rdzv-server, key: token}}
+            - name: RDZV_TLS_CA  # set only if the chart has TLS
+              valueFrom: {configMapKeyRef: {name: rdzv-server, key: caFile, optional: true}}
           securityContext:
             runAsUser: 1000
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
           volumeMounts:
+            - {name: rdzv-server, mountPath: /rdzv-server, readOnly: true}
             - {name: shm, mountPath: /dev/shm}
       volumes:
+        - name: rdzv-server
+          configMap: {name: rdzv-server}
         - name: shm  # NCCL and data loaders need more than a container's 64 MB
           emptyDir: {medium: Memory}

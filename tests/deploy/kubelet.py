@@ -75,15 +75,22 @@ class Cluster:
         pod.labels |= {"batch.kubernetes.io/job-name": name, "batch.kubernetes.io/controller-uid": self._uid}
         pod.injected["JOB_COMPLETION_INDEX"] = str(index)
         self.add_name(pod, pod.name)
+        if subdomain := self._job["spec"]["template"]["spec"].get("subdomain"):
+            self.add_name(pod, f"{pod.name}.{subdomain}")
         return pod.start()
 
     def add_name(self, pod, name, domain=""):
         others = [line for line in self.hosts_file.read_text().splitlines() if line.split()[1] != name + domain]
         self.hosts_file.write_text("\n".join([*others, f"{pod.address} {name}{domain}", ""]))
 
-    def data(self, kind, name):
-        (data,) = (each["data"] for each in of_kind(self.objects, kind) if each["metadata"]["name"] == name)
+    def data(self, kind, name, optional=False):
+        found = [each["data"] for each in of_kind(self.objects, kind) if each["metadata"]["name"] == name]
+        (data,) = found or [{}] * optional
         return {key: base64.b64decode(value).decode() if kind == "Secret" else value for key, value in data.items()}
+
+    def add_secret(self, name, files):
+        data = {key: base64.b64encode(text.encode()).decode() for key, text in files.items()}
+        self.objects.append({"kind": "Secret", "metadata": {"name": name}, "data": data})
 
     def new_folder(self, purpose):
         (folder := self.processes.folder / f"{purpose}-{uuid.uuid4()}").mkdir()
@@ -112,9 +119,7 @@ class Pod:
         """Returns when its startup probe has passed."""
         variables = SERVICE_LINKS | self._variables(container)
         words = container["command"] + container.get("args", [])
-        # As in Kubernetes, a variable that is set later, or not at all, stays as it was written.
-        command = [re.sub(r"\$\((\w+)\)", lambda match: variables.get(match[1], match[0]), word) for word in words]
-        assert not [word for word in command if "$(" in word]
+        command = [expand(word, variables) for word in words]
         user = (self._spec["securityContext"] | container["securityContext"])["runAsUser"]
         child = self._cluster.processes.start(
             *inside(self._namespace),
@@ -133,13 +138,13 @@ class Pod:
 
     def passes(self, container, probe):
         request = container[probe]["httpGet"]
-        return self.status(self.port(container, request["port"]), request["path"]) == 200
+        return self.status(self.port(container, request["port"]), request["path"], request.get("scheme", "HTTP")) == 200
 
-    def status(self, port, path):
-        """As asked from the node."""
+    def status(self, port, path, scheme="HTTP"):
+        """As asked from the node. Like the kubelet, it checks no certificate and shows none."""
         curl = ["curl", "--silent", "--noproxy", "*", "--output", "/dev/null", "--write-out", "%{http_code}"]
-        url = f"http://{self.address}:{port}{path}"
-        return int(subprocess.run([*inside(self._cluster.hub), *curl, url], capture_output=True).stdout)
+        url = f"{scheme.lower()}://{self.address}:{port}{path}"
+        return int(subprocess.run([*inside(self._cluster.hub), *curl, "--insecure", url], capture_output=True).stdout)
 
     def port(self, container, port):
         return {each["name"]: each["containerPort"] for each in container["ports"]}.get(port, port)
@@ -154,23 +159,30 @@ class Pod:
 
     def _make_volume(self, volume):
         folder = self._cluster.new_folder("volume")
-        if "emptyDir" not in volume:
-            for key, value in self._cluster.data("Secret", volume["secret"]["secretName"]).items():
-                (folder / key).write_text(value)
+        for field, kind, name in (("secret", "Secret", "secretName"), ("configMap", "ConfigMap", "name")):
+            if source := volume.get(field):
+                data = self._cluster.data(kind, source[name], source.get("optional", False))
+                for item in source.get("items") or [{"key": key, "path": key} for key in data]:
+                    (folder / item["path"]).write_text(data[item["key"]])
         return folder
 
     def _variables(self, container):
         fields = {"spec.nodeName": f"node-{self.address}", "status.podIP": self.address}
         fields |= {f"metadata.labels['{label}']": value for label, value in self.labels.items()}
+        index = self.injected.get("JOB_COMPLETION_INDEX")
+        fields["metadata.annotations['batch.kubernetes.io/job-completion-index']"] = index
         variables = {}
         for variable in container.get("env", ()):
-            match variable["valueFrom"]:
+            match variable.get("valueFrom"):
+                case None:
+                    variables[variable["name"]] = expand(variable["value"], variables)
                 case {"fieldRef": {"fieldPath": path}}:
                     variables[variable["name"]] = fields[path]
-                case {"configMapKeyRef": {"name": name, "key": key}}:
-                    variables[variable["name"]] = self._cluster.data("ConfigMap", name)[key]
-                case {"secretKeyRef": {"name": name, "key": key}}:
-                    variables[variable["name"]] = self._cluster.data("Secret", name)[key]
+                case {"configMapKeyRef": source} | {"secretKeyRef": source}:
+                    kind = "Secret" if "secretKeyRef" in variable["valueFrom"] else "ConfigMap"
+                    data = self._cluster.data(kind, source["name"], optional := source.get("optional", False))
+                    if source["key"] in data or not optional:
+                        variables[variable["name"]] = data[source["key"]]
         return variables | self.injected
 
     def _set_up(self, container):
@@ -192,6 +204,11 @@ class Pod:
             steps.append(["mount", "-o", "remount,bind,ro", root / "tmp"])
         lines = [shlex.join(map(str, step)) for step in steps]
         return "\n".join([*lines, f'exec chroot {shlex.quote(str(root))} "$@"'])
+
+
+def expand(text, variables):
+    """In Kubernetes, a variable that is set later, or not at all, stays as it was written. Here that is a mistake."""
+    return re.sub(r"\$\((\w+)\)", lambda match: variables[match[1]], text)
 
 
 def signal_container(container, number):

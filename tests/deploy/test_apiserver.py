@@ -11,6 +11,7 @@ import yaml
 
 import rdzv
 from rdzv.host import free_port
+from tests.deploy import kubeflow
 from tests.deploy.manifests import CHART, JOBS, NAMESPACE, chart, helm_template, job, of_kind
 from tests.support.certificates import Certificates
 from tests.support.etcd import Etcd
@@ -18,12 +19,15 @@ from tests.support.processes import Processes
 from tests.support.programs import need
 from tests.support.waiting import wait_until
 
+CA = trustme.CA()
+CA_TEXT = CA.cert_pem.bytes().decode()
 MODES = {
     "one server": {},
     "a pair": {"etcd": {"endpoints": ["http://e1:2379", "http://e2:2379"]}},
     "every option": {
         "image": {"repository": "registry.example/rdzv", "tag": 7, "pullSecrets": [{"name": "pull"}]},
         "token": {"existingSecret": "mine"},
+        "tls": {"secret": "certificate", "ca": CA_TEXT, "clientCaSecret": "clients"},
         "etcd": {"endpoints": ["https://e1:2379"], "prefix": "/p", "tlsSecret": "etcd", "authSecret": "login"},
         "server": {"host": "::", "extraArgs": ["--max-job-members=5000"]},
         "priorityClassName": "system-cluster-critical",
@@ -122,6 +126,23 @@ def test_a_job_is_accepted_and_has_the_labels_that_it_reads(cluster, path):
 
 
 @pytest.mark.long
+def test_the_job_of_the_kubeflow_runtime_is_accepted_and_has_the_labels_that_it_reads(cluster):
+    made = kubeflow.job_of(*kubeflow.manifests())
+    accepted, _ = cluster.accepts([made])
+    read = set(re.findall(r"metadata\.labels\['(.*?)'\]", json.dumps(made)))
+    assert read
+    assert read <= accepted["spec"]["template"]["metadata"]["labels"].keys()
+
+
+def test_kubeflows_own_models_know_every_field_of_its_manifests():
+    from kubeflow_trainer_api import models
+
+    for manifest in kubeflow.manifests():
+        model = getattr(models, f"TrainerV1alpha1{manifest['kind']}")
+        assert model.from_dict(manifest).to_dict() == manifest  # It drops a field that it does not know.
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("mode", MODES)
 def test_the_chart_is_accepted(cluster, mode):
     assert of_kind(cluster.accepts(chart(MODES[mode])), "Pod")
@@ -156,6 +177,11 @@ def test_an_upgrade_keeps_the_token(cluster):
         ({"etcd": {"tlsSecret": "etcd"}}, "needs etcd.endpoints"),
         ({"etcd": {"authSecret": "login"}}, "etcd.authSecret needs etcd.endpoints"),
         ({"etcd": {"endpoints": ["e1"], "tlsSecret": "a", "caSecret": "b"}}, "choose one"),
+        ({"tls": {"secret": "certificate"}}, "--set-file tls.ca="),
+        ({"tls": {"secret": "certificate", "ca": "ca.crt"}}, "--set-file tls.ca="),
+        ({"tls": {"secret": "certificate", "ca": CA_TEXT + CA.private_key_pem.bytes().decode()}}, "no private key"),
+        ({"tls": {"ca": CA_TEXT}}, "tls.ca needs tls.secret"),
+        ({"tls": {"clientCaSecret": "clients"}}, "tls.clientCaSecret needs tls.secret"),
     ],
 )
 def test_the_chart_names_a_mistake(values, complaint):
@@ -200,8 +226,8 @@ def test_the_charts_server_logs_in_to_etcd_with_what_its_secrets_hold(processes,
 def test_the_policy_admits_the_jobs_and_an_empty_list_admits_nobody():
     (policy,) = of_kind(chart({"networkPolicy": {"monitors": []}}), "NetworkPolicy")
     ((peer,),) = (rule["from"] for rule in policy["spec"]["ingress"])
-    for path in JOBS:
-        labels = job(path.name)["spec"]["template"]["metadata"]["labels"]
+    for manifest in [*(job(path.name) for path in JOBS), kubeflow.job_of(*kubeflow.manifests())]:
+        labels = manifest["spec"]["template"]["metadata"]["labels"]
         assert peer["podSelector"]["matchLabels"].items() <= labels.items()
 
 

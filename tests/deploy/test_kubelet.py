@@ -1,14 +1,20 @@
 """The chart's servers and the Jobs' three pods, with the commands, variables and probes of their manifests."""
 
+import re
 import signal
+import subprocess
 
 import pytest
+import yaml
 
 from loadtest.etcd import VARIABLES
+from tests.deploy import kubeflow
 from tests.deploy.kubelet import Cluster, signal_container
-from tests.deploy.manifests import chart, job
+from tests.deploy.manifests import NAMESPACE, chart, job
+from tests.support.certificates import Certificates
 from tests.support.gangs import GLOO_WORKER, reduced
 from tests.support.network import SUBNET, bridged_hosts, inside
+from tests.support.processes import ROOT
 from tests.support.programs import need
 from tests.support.waiting import wait_until
 
@@ -21,12 +27,36 @@ def network():
         yield namespaces
 
 
-def install(processes, network, values):
+def install(processes, network, values, secrets=None):
     cluster = Cluster(processes, network, chart(values))
+    for name, files in (secrets or {}).items():
+        cluster.add_secret(name, files)
     (cluster.workdir / "train.py").write_text(GLOO_WORKER[-1])
     servers = cluster.start_servers()
     wait_until(lambda: all(ready(server) for server in servers))
     return cluster, servers
+
+
+def install_with_tls(processes, network, values, **tls):
+    """The certificate has the names that the docs ask for."""
+    names = (f"rdzv-server.{NAMESPACE}.svc", f"*.rdzv-server-pods.{NAMESPACE}.svc")
+    files = Certificates(processes.folder / "certificates", names)
+    secrets = {
+        "rdzv-tls": dict.fromkeys(("tls.crt", "tls.key"), files.server.read_text()),
+        "rdzv-client": dict.fromkeys(("tls.crt", "tls.key"), files.client.read_text()),
+        "clients": {"ca.crt": files.ca.read_text()},
+    }
+    tls |= {"secret": "rdzv-tls", "ca": files.ca.read_text()}
+    return install(processes, network, values | {"tls": tls}, secrets)
+
+
+def start_etcd(processes, network):
+    """Returns the chart's values for it."""
+    need("etcd")
+    url = f"http://{SUBNET}.1:2379"
+    urls = (f"--listen-client-urls={url}", f"--advertise-client-urls={url}")
+    processes.start(*inside(network[0]), "etcd", *urls, env=VARIABLES)
+    return {"etcd": {"endpoints": [url]}}
 
 
 def ready(server):
@@ -82,11 +112,7 @@ def test_the_sidecar_job_outlasts_a_failure_a_lost_server_and_an_eviction(networ
 
 
 def test_the_torchrun_job_outlasts_a_failover_of_the_pair_and_a_failure(network, processes):
-    need("etcd")
-    url = f"http://{SUBNET}.1:2379"
-    urls = (f"--listen-client-urls={url}", f"--advertise-client-urls={url}")
-    processes.start(*inside(network[0]), "etcd", *urls, env=VARIABLES)
-    cluster, servers = install(processes, network, {"etcd": {"endpoints": [url]}})
+    cluster, servers = install(processes, network, start_etcd(processes, network))
     pods = cluster.start_job(job("job-torchrun.yaml"))
     training(pods, r"\?")
 
@@ -100,4 +126,68 @@ def test_the_torchrun_job_outlasts_a_failover_of_the_pair_and_a_failure(network,
     fault.unlink()
     for index, pod in enumerate(pods):
         pod.main.expect(rf"(rank {index} of 3[\s\S]*){{2}}")
+    complete(cluster, pods)
+
+
+def test_with_tls_the_sidecar_job_trusts_the_charts_ca_and_passes_it_to_its_command(network, processes):
+    cluster, _ = install_with_tls(processes, network, {})
+    (cluster.workdir / "train.py").write_text("import rdzv\nwith rdzv.join() as group: print(group.all_gather(1))")
+    manifest = job("job-sidecar.yaml")
+    pod = manifest["spec"]["template"]["spec"]
+    pod["containers"][0]["env"] = [each for each in pod["initContainers"][0]["env"] if each["name"] == "RDZV_TOKEN"]
+    assert [each.main.succeeds() for each in cluster.start_job(manifest)] == ["[1, 1, 1]\n"] * 3
+
+
+def test_a_pair_that_demands_client_certificates_passes_its_probes_and_admits_a_job_with_one(network, processes):
+    cluster, _ = install_with_tls(processes, network, start_etcd(processes, network), clientCaSecret="clients")
+    (cluster.workdir / "train.py").write_text("print('ran')")
+    manifest = job("job-torchrun.yaml")
+    manifest["spec"]["parallelism"] = 1
+    (refused,) = cluster.start_job(manifest)
+    assert refused.main.wait() == 1
+    assert "check the client's certificate" in refused.main.stderr.splitlines()[-1]
+
+    manifest["spec"]["parallelism"] = 3
+    pod = manifest["spec"]["template"]["spec"]
+    additions = yaml.safe_load(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.DOTALL)[1])
+    pod["volumes"] += additions.pop("volumes")
+    for field, more in additions.items():
+        pod["containers"][0][field] += more
+    assert [each.main.succeeds() for each in cluster.start_job(manifest)] == ["ran\n"] * 3
+
+
+def test_the_sidecar_job_runs_mpi_in_pods_of_one_node(network, processes):
+    need("mpicc.mpich")
+    cluster, _ = install(processes, network, {})
+    subprocess.run(["mpicc.mpich", ROOT / "examples/mpi_allreduce.c", "-o", cluster.workdir / "allreduce"], check=True)
+    manifest = job("job-sidecar.yaml")
+    pod = manifest["spec"]["template"]["spec"]
+    pod["initContainers"][0]["args"] += ["--mpi", "--host=node", "--max-restarts=0"]
+    pod["containers"][0]["args"] = ["./allreduce"]
+    sums = [f"rank {rank} of 3: the sum is 6\n" for rank in range(3)]
+    assert [each.main.succeeds() for each in cluster.start_job(manifest)] == sums
+
+
+@pytest.mark.parametrize("installed", ["nothing", "a token", "the chart"])
+def test_the_kubeflow_job_outlasts_a_failure_and_the_loss_of_node_0(network, processes, installed):
+    has_chart = installed == "the chart"
+    cluster = install_with_tls(processes, network, {})[0] if has_chart else Cluster(processes, network, [])
+    if installed == "a token":
+        cluster.add_secret("rdzv-server", {"token": "the-secret"})
+    (cluster.workdir / "train.py").write_text(GLOO_WORKER[-1])
+    pods = cluster.start_job(kubeflow.job_of(*kubeflow.manifests()))
+    training(pods, 1)
+    assert ("runs the job's server at train-node-0-0.train:29500" in pods[0].main.stderr) != has_chart
+    assert ("for those with its token" in pods[0].main.stderr) == (installed == "a token")
+
+    (cluster.workdir / "raise-1-1").touch()
+    training(pods, 2)
+    pods[2].main.expect(r"of job 'train-node-0-[0-9a-f-]{36}' ended: rank 1 .*ValueError: bad batch", "stderr")
+    (cluster.workdir / "raise-1-1").unlink()
+
+    signal_container(pods[0].main, signal.SIGKILL)
+    pods[0].main.wait()
+    pods[0] = cluster.replace(pods[0])
+    generation = pods[0].main.expect(r"generation (\d+): rank 0 of 3")[1]
+    training(pods, generation)
     complete(cluster, pods)

@@ -10,6 +10,12 @@ token:
   # Give one where `helm template` renders the chart, as under Argo CD, since each rendering makes a new token.
   existingSecret: ""
 
+# TLS on both of the server's ports. The server reads these Secrets when it starts.
+tls:
+  secret: ""  # a Secret with tls.crt and tls.key, for the endpoint's host names
+  ca: ""  # who signed that certificate, in PEM, for the Jobs: --set-file tls.ca=ca.crt
+  clientCaSecret: ""  # a Secret with ca.crt, to demand client certificates that it signed
+
 # With no endpoints, one server keeps its state on a volume. With some, two servers keep it in that etcd.
 etcd:
   endpoints: []

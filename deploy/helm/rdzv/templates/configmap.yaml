@@ -6,3 +6,8 @@ metadata:
   labels: {{- include "rdzv.labels" . | nindent 4 }}
 data:
   endpoint: {{ include "rdzv.endpoint" . | quote }}
+  {{- with .Values.tls.ca }}
+  ca.crt: {{ quote . }}
+  # The value of RDZV_TLS_CA, in a pod that mounts this ConfigMap there. Without the key, the pod uses no TLS.
+  caFile: /rdzv-server/ca.crt
+  {{- end }}

@@ -7,6 +7,18 @@
 {{- if and .Values.etcd.tlsSecret .Values.etcd.caSecret }}
 {{- fail "etcd.tlsSecret and etcd.caSecret both hold ca.crt: choose one" }}
 {{- end }}
+{{- range list "ca" "clientCaSecret" }}
+{{- if and (get $.Values.tls .) (not $.Values.tls.secret) }}
+{{- fail (printf "tls.%s needs tls.secret" .) }}
+{{- end }}
+{{- end }}
+{{- if and .Values.tls.secret (not (contains "CERTIFICATE-----" .Values.tls.ca)) }}
+{{- fail "tls.secret needs tls.ca, the certificate that clients are to trust: add --set-file tls.ca=ca.crt" }}
+{{- end }}
+{{- if contains "PRIVATE KEY" .Values.tls.ca }}
+{{- fail "tls.ca goes into a ConfigMap, so it must hold no private key" }}
+{{- end }}
+{{- $scheme := ternary "HTTP" "HTTPS" (empty .Values.tls.secret) }}
 {{- $etcdFiles := .Values.etcd.tlsSecret | default .Values.etcd.caSecret }}
 apiVersion: apps/v1
 kind: StatefulSet
@@ -66,6 +78,13 @@ spec:
             - --token-file=/token/token
             - --log-format=json
             - {{ print "--max-total-bytes=" (.Values.server.maxTotalBytes | default (ternary "256MiB" "500MiB" $pair)) | quote }}
+            {{- if .Values.tls.secret }}
+            - --tls-cert=/tls/tls.crt
+            - --tls-key=/tls/tls.key
+            {{- end }}
+            {{- if .Values.tls.clientCaSecret }}
+            - --tls-client-ca=/client-ca/ca.crt
+            {{- end }}
             {{- if $pair }}
             - {{ print "--etcd=" (join "," .Values.etcd.endpoints) | quote }}
             - {{ print "--etcd-prefix=" (.Values.etcd.prefix | default (printf "/rdzv/%s/%s" .Release.Namespace .Release.Name)) | quote }}
@@ -95,17 +114,17 @@ spec:
             - {name: rdzv, containerPort: 29400}
             - {name: http, containerPort: 29401}
           startupProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http, scheme: {{ $scheme }} }
             periodSeconds: 1
             failureThreshold: 300
           # Patient, since a server that is only busy is better than one that must load its state again.
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http, scheme: {{ $scheme }} }
             timeoutSeconds: 5
             failureThreshold: 6
           # A standby counts as ready, or else no rollout or drain of a pair could finish.
           readinessProbe:
-            httpGet: {path: {{ ternary "/readyz?standby=ok" "/readyz" $pair | quote }}, port: http}
+            httpGet: {path: {{ ternary "/readyz?standby=ok" "/readyz" $pair | quote }}, port: http, scheme: {{ $scheme }} }
             periodSeconds: 2
             timeoutSeconds: 5
           resources: {{- toYaml .Values.resources | nindent 12 }}
@@ -115,6 +134,12 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: token, mountPath: /token, readOnly: true}
+            {{- if .Values.tls.secret }}
+            - {name: tls, mountPath: /tls, readOnly: true}
+            {{- end }}
+            {{- if .Values.tls.clientCaSecret }}
+            - {name: client-ca, mountPath: /client-ca, readOnly: true}
+            {{- end }}
             {{- if not $pair }}
             - {name: state, mountPath: /state}
             {{- end }}
@@ -127,6 +152,16 @@ spec:
       volumes:
         - name: token
           secret: {secretName: {{ include "rdzv.tokenSecret" . | quote }}}
+        {{- with .Values.tls.secret }}
+        - name: tls
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
+        {{- with .Values.tls.clientCaSecret }}
+        - name: client-ca
+          secret:
+            secretName: {{ quote . }}
+            items: [{key: ca.crt, path: ca.crt}]  # The Secret may hold the CA's own key too.
+        {{- end }}
         {{- with .Values.etcd.authSecret }}
         - name: etcd-auth
           secret: {secretName: {{ quote . }}}
