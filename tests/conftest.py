@@ -8,6 +8,7 @@ import rendezvous
 from tests.support.front_ends import Client
 from tests.support.processes import Processes
 from tests.support.proxy import Proxy
+from tests.support.versions import torch_lacks
 
 # PyTorch's store looks up the name of every address it meets. No test should wait for DNS, or reach it.
 os.environ["RES_OPTIONS"] = "attempts:0"
@@ -67,11 +68,20 @@ async def client(request, server):
     await front_end.end()
 
 
+def missing_from_torch(item):
+    return [need for marker in item.iter_markers("needs_torch") for need in marker.args if torch_lacks(need)]
+
+
+def pytest_runtest_setup(item):
+    if missing := missing_from_torch(item):
+        pytest.skip(f"it needs a newer PyTorch: {', '.join(missing)}")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """CI installs every outside program, so there a skip would hide a test that never runs."""
     report = yield
     may_skip = item.get_closest_marker("gpu") or item.get_closest_marker("needs_history")
-    if report.skipped and os.environ.get("CI") and not may_skip:
+    if report.skipped and os.environ.get("CI") and not (may_skip or missing_from_torch(item)):
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
     return report

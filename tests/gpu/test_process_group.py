@@ -18,7 +18,7 @@ START = """
 
 def test_an_idle_process_group_sends_the_server_nothing_and_is_quiet_after_the_job(proxy, processes, backend):
     source = f"""{START}
-        store = dist.group.WORLD.get_group_store().underlying_store
+        store = dist.distributed_c10d._get_default_store().underlying_store
 
         def idle():  # for three of the polls that NCCL's monitor makes up to PyTorch 2.14, and that gloo lacks
             for _ in range(3):

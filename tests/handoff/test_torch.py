@@ -7,6 +7,7 @@ import rdzv
 from rdzv.handoff.torch import TorchStore, init_process_group
 from tests.support.processes import ROOT
 from tests.support.programs import members
+from tests.support.versions import BATCHED_GLOO, torch_lacks
 from tests.support.waiting import wait_until
 
 
@@ -64,7 +65,7 @@ def test_gloo_takes_the_batched_path_and_a_missing_peer_is_named(proxy, processe
         for worker in workers:
             worker.tell()
     assert [worker.wait() for worker in workers] == [1, 1, 1]
-    assert sent[1] - sent[0] <= 3 * 3
+    assert sent[1] - sent[0] <= (3 + 2 * 3**2 if torch_lacks(BATCHED_GLOO) else 3 * 3)
     assert all("KeyError: 'no such checkpoint'" in worker.stderr for worker in workers)
     assert sum("rdzv.GroupFailed" in worker.stderr for worker in workers) == 2
 
@@ -84,7 +85,7 @@ def test_through_cpp_the_store_answers_as_pytorchs_own_does(server):
             [store.compare_set(*swap) for swap in swaps],
             [store.check(["a"]), store.check(["a", "nope"]), store.delete_key("b"), store.delete_key("b")],
             store.num_keys(),
-            store.clone().get("c"),
+            torch_lacks("Store.clone") or store.clone().get("c"),
         ]
 
     with rdzv.Store("job") as store:

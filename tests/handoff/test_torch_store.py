@@ -16,7 +16,7 @@ START = """
 
         def start(**options):
             init_process_group(group, "cpu:gloo", **options)
-            return dist.group.WORLD.get_group_store()
+            return dist.distributed_c10d._get_default_store()
 """
 
 
@@ -24,6 +24,7 @@ def relays_of(child):
     return [process for process in psutil.Process(child.pid).children() if not is_gone(process)]
 
 
+@pytest.mark.needs_torch("Store.clone", "Store.queue_push", "Store.list_keys")
 def test_it_has_all_of_pytorchs_calls_and_only_its_own_keys(server, processes):
     source = """
         group.store.set("the program's", "own")
@@ -45,7 +46,7 @@ def test_a_relay_outlives_signals_and_ends_with_its_hand_off_or_its_worker(serve
         start()
         print("first")
         input()
-        print(dist.group.WORLD.get_group_store().add("n", 1))
+        print(dist.distributed_c10d._get_default_store().add("n", 1))
         start()
         print("second")
         input()

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-can_split = pytest.mark.skipif(torch.__version__ < "2.13", reason="this PyTorch splits only a backend for GPUs")
+can_split = pytest.mark.needs_torch("2.13")  # earlier ones split only a backend for GPUs
 made = []  # C++ does not keep the Python half alive
 
 

@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from tests.support.versions import LIBUV_ON_A_SOCKET, torch_lacks
 from tests.support.waiting import PATIENCE
 
 GREETING = b"\x00" + struct.pack("=I", 0x3C85F7CE)
@@ -21,7 +22,8 @@ def stock_server():
     """On loopback only. The object is the server, and a client of it."""
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
-    return dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    libuv = not torch_lacks(LIBUV_ON_A_SOCKET)
+    return dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach(), use_libuv=libuv)
 
 
 def request(opcode, *fields):

@@ -155,6 +155,7 @@ def test_keys_that_are_no_text_stay_apart(port):
         assert client.heard() == request(0, *keys, keys)[1:]
 
 
+@pytest.mark.needs_torch("Store.barrier", "Store.queue_pop")
 def test_blocking_pops_each_get_one_item_and_a_barrier_holds(port):
     def work(index):
         store = stock_client(port)

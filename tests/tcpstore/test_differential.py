@@ -20,6 +20,7 @@ from tests.support.tcpstore import (
     stock_client,
     stock_server,
 )
+from tests.support.versions import LIBUV_ON_A_SOCKET, torch_lacks
 from tests.support.waiting import PATIENCE
 
 BRIEF, LONG = timedelta(milliseconds=1), timedelta(seconds=PATIENCE)
@@ -53,7 +54,7 @@ operations = st.one_of(
     ),
     st.tuples(st.sampled_from(["num_keys", "list_keys"])),
     st.tuples(st.just("barrier"), keys, st.integers(1, 3)),
-)
+).filter(lambda operation: not torch_lacks(f"Store.{operation[0]}"))
 
 
 def perform(store, name, *arguments):
@@ -74,7 +75,8 @@ def perform(store, name, *arguments):
 
 def results(port, script):
     store, told = stock_client(port), []
-    for operation in [*script, ("list_keys",), *(("get", key) for key in "ab")]:
+    listing = "num_keys" if torch_lacks("Store.list_keys") else "list_keys"
+    for operation in [*script, (listing,), *(("get", key) for key in "ab")]:
         try:
             told.append(perform(store, *operation))
         except RuntimeError as error:
@@ -171,6 +173,7 @@ def story_of(parked, arriving):
         (a_push_after_a_served_queue_waiter_waits_for_something_else, b"\0", b""),
     ],
 )
+@pytest.mark.needs_torch("Store.barrier")
 def test_waiters(port, story, theirs, ours):
     def told(port):
         with RawClient(port) as one, RawClient(port) as other:
@@ -188,6 +191,7 @@ def test_a_greeting_may_be_split_but_not_skipped(port):
         assert split.heard() == b""
 
 
+@pytest.mark.needs_torch(LIBUV_ON_A_SOCKET)
 def test_a_value_may_be_twice_as_large(port):
     stock, value = stock_server(), bytes(2**23 + 1)
     with pytest.raises(dist.DistNetworkError):  # noqa: PT012

@@ -7,6 +7,7 @@ import rdzv
 import rendezvous
 from tests.support.processes import BIN
 from tests.support.tcpstore import GREETING, PING, WAIT, RawClient, stock_client
+from tests.support.versions import torch_lacks
 from tests.support.waiting import peek, wait_until
 
 ALL_REDUCE = """
@@ -22,6 +23,8 @@ def test_unmodified_workers_meet_on_it(processes):
     daemon = processes.server("--tcpstore-port", 0)
     port = daemon.expect(r"^TCPStore protocol on 127.0.0.1:(\d+)\n")[1]
     variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": True, "WORLD_SIZE": 3}
+    if torch_lacks("2.6"):
+        variables["TORCHELASTIC_RESTART_COUNT"] = 0
     workers = [processes.python(ALL_REDUCE, env=variables | {"RANK": rank}) for rank in range(3)]
     assert [worker.succeeds() for worker in workers] == ["6\n"] * 3
     with RawClient(int(port)) as waiter:
@@ -31,6 +34,7 @@ def test_unmodified_workers_meet_on_it(processes):
         assert (daemon.wait(), "Traceback" in daemon.stderr) == (0, False)
 
 
+@pytest.mark.needs_torch("Store.queue_pop")
 def test_it_shares_the_core_with_native_clients_and_keeps_no_session():
     with rendezvous.serve(tcpstore_port=0) as server, rdzv.Store("tcpstore", endpoint=server.endpoint) as native:
         stock = stock_client(server.tcpstore_port)

@@ -14,6 +14,7 @@ from rendezvous.agent.bridges.relay import Relay
 from tests.support.gangs import GLOO_WORKER, cause, finish, reduced
 from tests.support.processes import python
 from tests.support.tcpstore import APPEND, SET, RawClient, stock_client
+from tests.support.versions import BATCHED_GLOO
 from tests.support.waiting import in_background, join_all, on_each, parked, peek, until, wait_until
 
 
@@ -55,6 +56,7 @@ def test_a_worker_sees_its_own_write_of_that_key_at_once(server, relayed):
         assert (store.check(["exception_dump"]), store.delete_key("exception_dump")) == (True, True)
 
 
+@pytest.mark.needs_torch("Store.barrier")
 def test_calls_take_effect_once_over_a_session_that_keeps_breaking(proxy, relayed):
     ports = [relayed(group) for group in join_all(2, endpoint=proxy.endpoint, reconnect_grace=60)]
     chance = random.Random(2)
@@ -131,6 +133,7 @@ def test_a_gang_on_relays_has_one_connection_a_host_and_recovers(server, process
 
 @pytest.mark.long
 @pytest.mark.parametrize(("variables", "batched"), [({}, True), ({"GLOO_ENABLE_STORE_V2_API": "0"}, False)])
+@pytest.mark.needs_torch(BATCHED_GLOO)
 def test_gloo_takes_the_batched_path_unless_told_otherwise(server, proxy, processes, variables, batched):
     worker = python("""
         import torch.distributed as dist
