@@ -42,8 +42,8 @@ class Relay(RelayListener):
                 connection.close()
         self._stop_watching()
 
-    def new_rewriter(self) -> Callable[[Command], Command]:
-        return RoundKeys(self._histories).rewrite
+    def new_rewriter(self, transport: asyncio.BaseTransport) -> Callable[[Command], Command]:
+        return RoundKeys(self._histories, transport).rewrite
 
     def report(self, error: Error) -> None:
         if not isinstance(error, (GroupFailed, JobClosed)):  # The agent prints those itself.

@@ -3,7 +3,7 @@
 With `env://`, gloo and NCCL publish their addresses under the same keys in every round, so a rank that is ahead would
 read those of the last. Nothing that the stock client sends names a round, but there is enough to count them:
 
-- Every connection starts with a ping that holds the process's id.
+- Every connection starts with a ping that holds the process's id. PyTorch 2.4 sends none, so its socket is looked up.
 - Each `init_process_group` opens a new connection, and adds 1 to `init/` on it. A clone of its store does not.
 - gloo's keys end in `//cpu//0/RANK`. NCCL's end in `//cuda//` and a communicator's number or a pair of ranks, or
   from PyTorch 2.15 on in its name and `/nccl_storekey_0`.
@@ -11,10 +11,14 @@ read those of the last. Nothing that the stock client sends names a round, but t
 A process begins its next round when a new `init_process_group` comes back to keys that it has used in this round.
 The peers that it met there do the same, so they agree with no message. From the second round on, those keys get
 a prefix. All other keys, and all keys of a process that never comes back to any, are left as they are.
+
+Up to PyTorch 2.5, `env://` puts `TORCHELASTIC_RESTART_COUNT` before each key. That count differs between torchrun's
+agents, whose workers would never meet. It is dropped, since each generation has a fresh store anyway.
 """
 
 from __future__ import annotations
 
+import asyncio
 import os
 import re
 import sys
@@ -25,6 +29,7 @@ import psutil
 
 from rdzv.protocol.tcpstore import Command
 
+_RESTART_PREFIX = re.compile(rb"\A//worker/attempt_\d+(?=/)")
 # An exchange is what one communicator needs: a key for each rank with gloo, and a single key with NCCL.
 _ADDRESS_KEY = re.compile(
     rb"""
@@ -60,9 +65,10 @@ class History:
 class RoundKeys:
     """Rewrites the commands of one connection. `histories` is shared by all connections to a relay."""
 
-    def __init__(self, histories: dict[psutil.Process, History]) -> None:
+    def __init__(self, histories: dict[psutil.Process, History], transport: asyncio.BaseTransport) -> None:
         self._histories = histories
-        self._pid = 0
+        self._ends = transport.get_extra_info("peername"), transport.get_extra_info("sockname")
+        self._pid: int | None = None
         self._is_clone = True
         self._found: tuple[History, _Init] | None = None
 
@@ -74,6 +80,7 @@ class RoundKeys:
         return command._replace(keys=list(map(self._rewrite_key, command.keys)))
 
     def _rewrite_key(self, key: bytes) -> bytes:
+        key = _RESTART_PREFIX.sub(b"", key)
         match = _ADDRESS_KEY.fullmatch(key)
         if match is None:
             return key
@@ -95,10 +102,19 @@ class RoundKeys:
         """It is called at the first address key, not at `init/`, since a program's own `TCPStore` adds to that too."""
         history = History()
         with suppress(psutil.Error, OverflowError):
-            process = psutil.Process(self._pid)
+            process = self._socket_owner() if self._pid is None else psutil.Process(self._pid)
             # Workers in containers of their own may all have the same pid, which names another process out here.
-            if any(parent.pid == os.getpid() for parent in process.parents()):
+            if process and any(parent.pid == os.getpid() for parent in process.parents()):
                 history = self._histories.setdefault(process, history)
         if not self._is_clone:
             history.latest = _Init()
         return history, history.latest
+
+    def _socket_owner(self) -> psutil.Process | None:
+        """A forked child holds its parent's sockets too, but comes later in the list."""
+        ports = [end[1] for end in self._ends if end]  # the client may see these IPv4 addresses as IPv6 ones
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                if any(each.raddr and [each.laddr[1], each.raddr[1]] == ports for each in process.net_connections()):
+                    return process
+        return None

@@ -9,8 +9,9 @@ import pytest
 
 import rdzv
 from rdzv.handoff.torchrun.relay_thread import RelayThread
-from tests.support.processes import python
+from tests.support.processes import ROOT, python
 from tests.support.tcpstore import ADD, CHECK, PING, SET, RawClient
+from tests.support.versions import torch_lacks
 
 WORKER = """
     import json, sys, torch.distributed as dist
@@ -72,7 +73,8 @@ def test_a_rank_that_is_ahead_never_reads_an_earlier_nccl_id(pair):
         for key in keys:
             if key == split:
                 fast("own store")
-                fast("clone")
+                if not torch_lacks("Store.clone"):
+                    fast("clone")
             assert fast("read", key) is None
         if number:
             slow("init")
@@ -118,3 +120,29 @@ def test_workers_in_containers_that_share_a_process_id_are_not_taken_for_rounds_
         for client in (writer, reader):
             client.send(CHECK, [key])
             assert client.read(1) == b"\0"
+
+
+def test_workers_meet_though_their_agents_have_restarted_them_unequally_often(port):
+    """Up to PyTorch 2.5, that count is in each key."""
+    with RawClient(port) as survivor, RawClient(port) as newcomer:
+        survivor.send(SET, b"//worker/attempt_2/default_pg/0//cuda//0", b"id")
+        survivor.heard()
+        newcomer.send(CHECK, [b"//worker/attempt_0/default_pg/0//cuda//0"])
+        assert newcomer.read(1) == b"\0"
+
+
+def test_the_rounds_of_a_client_that_sends_no_ping_are_counted_too(processes, port):
+    """PyTorch 2.4 sends none."""
+    source = """
+        import sys
+        from tests.support.tcpstore import ADD, CHECK, SET, RawClient
+
+        for _ in range(2):
+            with RawClient(int(sys.argv[1])) as client:
+                client.send(ADD, b"init/", 1)
+                client.send(CHECK, [key := b"/default_pg/0//cuda//0"])
+                client.send(SET, key, b"id")
+                client.send(CHECK, [key])
+                print(["present", "absent"][client.read(10)[8]])
+    """
+    assert processes.python(source, port, env={"PYTHONPATH": ROOT}).succeeds() == "absent\nabsent\n"

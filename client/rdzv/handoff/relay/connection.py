@@ -33,7 +33,7 @@ class Relay(Protocol):
 
     bounds: Bounds
 
-    def new_rewriter(self) -> Callable[[Command], Command]: ...
+    def new_rewriter(self, transport: asyncio.BaseTransport) -> Callable[[Command], Command]: ...
     def add_connection(self, connection: RelayConnection) -> None: ...
     def remove_connection(self, connection: RelayConnection) -> None: ...
     def report(self, error: Error) -> None: ...
@@ -48,7 +48,6 @@ class RelayConnection(asyncio.Protocol):
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
         self._reader = CommandReader(relay.bounds)
-        self._rewrite = relay.new_rewriter()
         self._state = _State.OPEN
         self._writes: dict[Call, int] = {}  # with their bytes
         self._waits: set[Call] = set()
@@ -67,6 +66,7 @@ class RelayConnection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.transport.set_write_buffer_limits(high=0)
+        self._rewrite = self._relay.new_rewriter(transport)
         self._relay.add_connection(self)
 
     def connection_lost(self, exc: Exception | None) -> None:

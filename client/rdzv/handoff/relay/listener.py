@@ -37,7 +37,7 @@ class RelayListener:
         self.port = listener.getsockname()[1]
         self._server = await self._loop.create_server(partial(RelayConnection, self), sock=listener, backlog=backlog)
 
-    def new_rewriter(self) -> Callable[[Command], Command]:
+    def new_rewriter(self, transport: asyncio.BaseTransport) -> Callable[[Command], Command]:
         """Returns the function through which one connection's commands pass. A subclass may rewrite their keys."""
         return lambda command: command
 
