@@ -108,7 +108,7 @@ def read_config(parameters: RendezvousParameters) -> Config:
 def workers_command() -> list[str]:
     """torchrun does not pass the command to a backend. Its own flags are left out, since hosts may differ in them."""
     main = getattr(sys.modules["__main__"].__spec__, "name", os.path.basename(sys.argv[0]))
-    if main not in ("torchrun", "torch.distributed.run"):
+    if main not in ("torchrun", "torch.distributed.run", "rdzv.handoff.torchrun.__main__"):
         return sys.argv
     from torch.distributed.run import get_args_parser
 
