@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.versions import torch_lacks
 from tests.support.waiting import peek, wait_until
 
 SIZES = {"none": 2, "collective": 3, "sub-mesh": 4, "connection": 2, "new_group": 3}  # by the fault
@@ -78,7 +79,7 @@ def test_rdzv_run(server, processes, backend, store, fault):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_torchrun(server, processes, backend, fault):
     options = ("--rdzv-backend=rdzv", "--rdzv-id=job", f"--nproc-per-node={SIZES[fault]}", "--max-restarts=1")
-    torchrun = (sys.executable, "-m", "torch.distributed.run")
+    torchrun = (sys.executable, "-m", "rdzv.handoff.torchrun" if torch_lacks("2.6") else "torch.distributed.run")
     agent = processes.start(*torchrun, *options, "--no-python", *worker("env", backend, fault))
     agent.succeeds(PATIENCE)
     check_sums([agent], fault)

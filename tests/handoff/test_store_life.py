@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from tests.support.processes import BIN, ROOT, python
+from tests.support.processes import ROOT, python
+from tests.support.versions import torchrun_command
 from tests.support.waiting import peek, wait_until
 
 pytestmark = pytest.mark.long
@@ -50,7 +51,7 @@ def launch(server, processes):
             if launcher == "rdzv run":
                 return processes.agent("--job=job", f"--host=node{index}", f"--store={store}", *sizes, worker=worker)
             backend = ("--rdzv-backend=rdzv", "--rdzv-id=job", f"--rdzv-conf=host=node{index},store={store}")
-            return processes.start(BIN / "torchrun", *backend, *sizes, "--no-python", *worker)
+            return processes.start(*torchrun_command(), *backend, *sizes, "--no-python", *worker)
 
         return [agent(*each) for each in enumerate(workers_by_host)]
 

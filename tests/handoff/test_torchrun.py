@@ -3,11 +3,13 @@
 import os
 import re
 import signal
+import sys
 
 import pytest
 
 from tests.support.gangs import GLOO_WORKER, finish
-from tests.support.processes import BIN, python
+from tests.support.processes import python
+from tests.support.versions import torchrun_command
 from tests.support.waiting import parked, peek, wait_until
 
 UNTIL_FINISH = ["sh", "-c", "echo running; while [ ! -e finish ]; do sleep 0.01; done"]
@@ -20,7 +22,7 @@ def torchrun(server, processes, monkeypatch):
     def start(index, nnodes, *options, conf="", job="job", restarts=3, worker=GLOO_WORKER):
         backend = ("--rdzv-backend=rdzv", f"--rdzv-endpoint={server.endpoint}", f"--rdzv-id={job}")
         sizes = (f"--nnodes={nnodes}", f"--max-restarts={restarts}", f"--rdzv-conf=host=node{index}{conf}")
-        return processes.start(BIN / "torchrun", *backend, *sizes, *options, "--no-python", *worker)
+        return processes.start(*torchrun_command(), *backend, *sizes, *options, "--no-python", *worker)
 
     return start
 
@@ -196,6 +198,17 @@ def test_a_late_host_does_not_train_alone_though_its_flags_differ(server, proces
     def on(host, rank):
         flags = ("--rdzv-backend=rdzv", "--rdzv-id=job", "--nnodes=1:2", f"--node-rank={rank}", "--no-python")
         conf = f"--rdzv-conf=host={host},last_call_timeout=0"
-        return processes.start(BIN / "torchrun", *flags, conf, "echo", "trained", env={"RDZV_LAUNCH_ID": "run-1"})
+        return processes.start(*torchrun_command(), *flags, conf, "echo", "trained", env={"RDZV_LAUNCH_ID": "run-1"})
 
     assert [on("a", 0).succeeds(), on("b", 1).succeeds()] == ["trained\n", ""]
+
+
+@pytest.mark.long
+def test_the_module_is_torchrun_on_any_release_and_tells_the_server_the_same_command(server, processes):
+    def on(host, *launcher):
+        flags = ("--rdzv-backend=rdzv", "--rdzv-id=job", "--nnodes=1:2", "--no-python")
+        conf = f"--rdzv-conf=host={host},last_call_timeout=0"
+        return processes.start(*launcher, *flags, conf, "echo", "trained", env={"RDZV_LAUNCH_ID": "run-1"})
+
+    assert on("a", sys.executable, "-m", "rdzv.handoff.torchrun").succeeds() == "trained\n"
+    assert on("b", *torchrun_command()).succeeds() == ""  # it is late for the same launch

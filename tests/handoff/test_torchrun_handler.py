@@ -9,7 +9,9 @@ from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 import rdzv
 import rendezvous
 from loadtest.torchrun_agents import IdleAgent
+from rdzv.handoff.torchrun import register
 from rdzv.handoff.torchrun.config import read_config
+from tests.support.versions import torch_lacks
 from tests.support.waiting import in_background, on_each, wait_until
 
 
@@ -26,9 +28,12 @@ def parameters(nodes=(1, 1), job="job", endpoint="", **conf):
 
 
 def handler(*arguments, **conf):
+    if torch_lacks("2.6"):
+        register()
     return get_rendezvous_handler(parameters(*arguments, **conf))
 
 
+@pytest.mark.needs_torch("2.6")
 def test_loading_the_entry_point_imports_neither_the_handler_nor_the_service(processes):
     child = processes.python("""
         import sys

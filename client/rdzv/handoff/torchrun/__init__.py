@@ -20,3 +20,10 @@ def create_handler(parameters: RendezvousParameters) -> RendezvousHandler:
     from rdzv.handoff.torchrun.handler import Handler
 
     return Handler(parameters)
+
+
+def register() -> None:
+    """Does what the entry point does from PyTorch 2.6 on. Doing it twice is harmless."""
+    from torch.distributed.elastic.rendezvous import rendezvous_handler_registry
+
+    rendezvous_handler_registry.register("rdzv", create_handler)

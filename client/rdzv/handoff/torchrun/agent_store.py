@@ -57,6 +57,9 @@ class AgentStore(TorchStore):
                 raise
 
     def get(self, key: str) -> bytes:
+        if key == _EXIT_FLAG:  # PyTorch 2.4 reads the flag that later releases wait for
+            self._pass_exit_barrier()
+            return b""
         try:
             return super().get(key)
         except rdzv.GroupFailed:
