@@ -1,4 +1,4 @@
-"""The names and behaviour of PyTorch that the hand-off rests on. `make test-torch` runs this on another release."""
+"""The names and behaviour of PyTorch that the hand-off rests on. `make test-versions` runs this on other releases."""
 
 import inspect
 from importlib import import_module
@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as bindings
 
-from rdzv.handoff.torch.backends import backends_over
+from rdzv.handoff.torch.backends import backends_over, can_abort_nccl
 from rdzv.handoff.torch.interrupt import _COMMUNICATING_MODULES
+from tests.support.versions import torch_is_before
 
 
 @pytest.fixture
@@ -33,15 +34,24 @@ def test_keys_hold_the_count_of_process_groups(store):
 
 
 def test_every_nccl_backend_reports_errors_which_is_how_its_abort_is_known():
-    """A build for CPUs has only the debug wrapper."""
     nccl = [kind for name, kind in vars(bindings).items() if name.startswith("ProcessGroupNCCL")]
     assert bool(nccl) == dist.is_nccl_available()
-    for kind in [*nccl, bindings._ProcessGroupWrapper]:
-        assert "get_error" in dir(kind)
+    assert all(("get_error" in dir(kind)) == can_abort_nccl() for kind in nccl)
     assert all("options" in dir(kind) for kind in nccl if "_group_start" in dir(kind))  # the older one needs its ranks
     assert "wrapped_pg" in dir(bindings._ProcessGroupWrapper)
 
 
+@pytest.mark.needs_torch("2.11")
+def test_the_debug_wrapper_reports_errors_too():
+    """It is all that a build for CPUs has to show that name."""
+    assert "get_error" in dir(bindings._ProcessGroupWrapper)
+
+
+def test_nccl_is_aborted_from_the_release_that_the_docs_name():
+    assert can_abort_nccl() != torch_is_before("2.7")
+
+
+@pytest.mark.needs_torch("2.7")
 def test_an_error_has_a_name():
     assert {"SUCCESS", "TIMEOUT"} <= set(bindings.ErrorType.__members__)
 

@@ -29,6 +29,7 @@ def current(monkeypatch):
     monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if "NCCL" not in k and "CUDA" not in k})
     monkeypatch.setattr("rdzv.handoff.torch.hand_off._latest", {})
     monkeypatch.setattr(torch, "__version__", TorchVersion("2.15.0"))
+    monkeypatch.setattr("rdzv.handoff.torch.hand_off.can_abort_nccl", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(torch.cuda, "set_device", made_current.append)
@@ -71,6 +72,7 @@ def test_a_chosen_device_is_kept(server, current, backend, chosen, given):
 @pytest.mark.parametrize(
     ("version", "backend", "choice", "given"),
     [
+        ("2.4.0+cu121", "nccl", None, "None"),
         ("2.11.0+cu130", "nccl", None, "None"),
         ("2.14.1", "nccl", None, "None"),
         ("2.14.1", "nccl", "1", "cuda:0"),
@@ -111,6 +113,13 @@ def test_pytorch_is_told_to_leave_the_process_alive_unless_someone_has_chosen(
     with rdzv.join("job", size=1) as group:
         device_given(group, backend)
     assert [os.environ.get(name) for name in SETTINGS] == expected
+
+
+def test_a_pytorch_that_cannot_abort_nccl_keeps_its_own_watchdog(server, current, monkeypatch):
+    monkeypatch.setattr("rdzv.handoff.torch.hand_off.can_abort_nccl", lambda: False)
+    with rdzv.join("job", size=1) as group:
+        device_given(group, "nccl")
+    assert not os.environ.keys() & set(SETTINGS)
 
 
 @pytest.mark.long

@@ -37,7 +37,7 @@ def rank_0(server, processes):
     [
         pytest.param("backends.split_as_on_gpus() or dist.split_group(split_ranks=[[0, 1]])", marks=can_split),
         pytest.param("backends.split_as_on_gpus() or mesh()", marks=[can_split, pytest.mark.long]),
-        pytest.param("mesh()", marks=pytest.mark.long),
+        pytest.param("mesh()", marks=[pytest.mark.needs_torch("2.9"), pytest.mark.long]),
     ],
     ids=["split_group", "DeviceMesh by splits", "DeviceMesh by new_group"],
 )
@@ -108,6 +108,17 @@ def test_a_backend_with_no_abort_is_warned_of_at_the_start(rank_0, start):
     rank = rank_0(f"\n        backends.register(backends.Unabortable); {start}", size=1)
     rank.succeeds()
     assert "RuntimeWarning: rdzv cannot interrupt PyTorch's backend 'custom'" in rank.stderr
+
+
+def test_nccl_on_a_pytorch_that_cannot_abort_it_is_warned_of_with_the_release_that_can(rank_0):
+    source = """
+        rdzv.handoff.torch.interrupt.can_abort_nccl = lambda: False
+        backends.register(type("Old", (backends.Unabortable,), {"name": lambda _: "nccl"}))
+        init_process_group(group, "custom")
+    """
+    rank = rank_0(source, size=1)
+    rank.succeeds()
+    rank.expect("RuntimeWarning: rdzv cannot interrupt PyTorch's backend 'nccl' before PyTorch 2.7: .* ended", "stderr")
 
 
 @pytest.mark.long

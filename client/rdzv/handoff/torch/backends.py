@@ -63,6 +63,11 @@ class Backend:
         return None
 
 
+def can_abort_nccl() -> bool:
+    """Before PyTorch 2.7, Python cannot read NCCL's errors. With its watchdog off, nobody would act on a timeout."""
+    return hasattr(torch._C._distributed_c10d, "ErrorType")
+
+
 def backends_over(is_own_store: Callable[[Any], bool]) -> list[Backend]:
     """The backends of every process group on a matching store: the default group and all its subgroups."""
     stores = list(dist.distributed_c10d._world.pg_map.items())

@@ -16,7 +16,7 @@ import torch.distributed as dist
 import rdzv
 from rdzv.handoff.library_thread import run_into_future, wait_for_any
 from rdzv.handoff.lifetime import GPU_FAILURE_GRACE
-from rdzv.handoff.torch.backends import set_default_group_ranks
+from rdzv.handoff.torch.backends import can_abort_nccl, set_default_group_ranks
 from rdzv.handoff.torch.gpu import prepare_to_outlive_nccl, pytorch_keeps_process, unset_own_variables
 from rdzv.handoff.torch.interrupt import Interrupter, keep_threads_out_of_pytorch
 from rdzv.handoff.torch.store import prefer_batched_reads
@@ -44,7 +44,7 @@ class HandOff:
         unset_own_variables()
         setting = pytorch_keeps_process()
         aborts = may_rejoin if setting is None else setting
-        if nccl and aborts:
+        if nccl and aborts and can_abort_nccl():
             prepare_to_outlive_nccl()
         prefer_batched_reads()
         self.source = open_source(group, timeout, warn=nccl)

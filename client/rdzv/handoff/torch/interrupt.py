@@ -18,7 +18,7 @@ import torch.distributed as dist
 import rdzv
 from rdzv.handoff.lifetime import GPU_FAILURE_GRACE, end_process, on_group_failed, say
 from rdzv.handoff.stuck import STUCK_POLL_SECONDS, StuckThreads, module_of
-from rdzv.handoff.torch.backends import Backend, backends_over
+from rdzv.handoff.torch.backends import Backend, backends_over, can_abort_nccl
 from rdzv.session.causes import CAUSE_SECONDS
 from rdzv.threads import run_in_thread
 
@@ -99,6 +99,8 @@ class Interrupter:
         for backend in found:
             if not (backend.is_gloo or backend.can_abort):
                 problem = f"PyTorch's backend {backend.name!r}"
+                if backend.name == "nccl" and not can_abort_nccl():
+                    problem += " before PyTorch 2.7"
             elif backend.is_wrapped:
                 problem = "the checks of TORCH_DISTRIBUTED_DEBUG=DETAIL"
             else:
