@@ -5,6 +5,7 @@ import signal
 import threading
 from contextlib import contextmanager, suppress
 
+import dask
 import psutil
 import pytest
 from distributed import Client, LocalCluster
@@ -23,7 +24,9 @@ def local_cluster(**options):
         "dashboard_address": "127.0.0.1:0",  # None still opens port 8787
         "worker_dashboard_address": "127.0.0.1:0",
     }
-    with LocalCluster(**settings | options) as cluster, Client(cluster) as client:
+    # By default Dask looks again 15 s after a worker's death, and closes its nanny if a later test has just killed it.
+    patient = dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"})
+    with patient, LocalCluster(**settings | options) as cluster, Client(cluster) as client:
         yield client
 
 

@@ -76,7 +76,7 @@ class ReadAhead(Share, Divisible):
             self._wait_for(futures)
             return list(client.gather(futures))
         except FutureCancelledError as error:
-            if error.reason != "lost dependencies":
+            if error.reason not in ("lost dependencies", "unknown"):  # an older Dask gives no reason for these
                 raise
             raise rdzv.Error(
                 f"partition {error.key!r} needs persisted or scattered data that the cluster no longer holds: "
