@@ -13,7 +13,35 @@ INTEL := $(VENV)-intel
 GPU := $(VENV)-gpu
 ONECCL := 2022.1.2
 
+# Environments with conda-forge's CPU builds, each named PYTHON-TORCH. The oldest also gets the oldest Dask.
+OLDEST := 3.10-2.4.0
+OLDEST_DASK := 2024.12.1
+SHORT_VERSIONS ?= $(OLDEST) 3.14-2.10.0
+VERSIONS ?= $(SHORT_VERSIONS) 3.13-2.14.1
+# What runs in each of them: in make test-versions, and in its short form.
+VERSION_TESTS ?= \
+    tests/agent \
+    tests/backends/test_dask_gangs.py \
+    tests/backends/test_dask_partitions.py \
+    tests/client \
+    tests/core \
+    tests/gpu \
+    tests/handoff \
+    tests/protocol \
+    tests/server \
+    tests/tcpstore
+SHORT_VERSION_TESTS ?= \
+    tests/agent/bridges/test_relay_rounds.py \
+    tests/agent/test_run.py \
+    tests/backends/test_dask_gangs.py::test_a_gang_runs_again_after_a_member_raises \
+    tests/client/test_group.py \
+    tests/handoff/test_torch.py::test_a_hand_off_that_failed_halfway_does_not_spoil_the_next \
+    tests/handoff/test_torch_contract.py \
+    tests/handoff/test_torchrun.py::test_a_worker_is_killed_and_then_rank_0s_node_is_replaced_by_a_spare \
+    tests/tcpstore/test_port.py
+
 .PHONY: demo test test-all test-long test-backends test-intel test-gpu wheels test-torch
+.PHONY: test-versions test-versions-short
 .PHONY: simulate walk fuzz lint format bench bench-dask soak clean
 
 demo: $(VENV)/.runtime  ## a group of real processes, then the 4000-host load test
@@ -43,7 +71,17 @@ wheels:  ## what test-gpu may lack on a machine with no network
 	    $(foreach glibc,17 24 27 28,--platform manylinux_2_$(glibc)_$(FOR_MACHINE)) --platform manylinux2014_$(FOR_MACHINE) \
 	    '.[test-gpu]' editables hatchling
 
-test-torch:  ## the hand-offs on gloo with another release, as in TORCH=2.15.0
+test-versions: $(VERSIONS:%=.tools/versions/%/.dataframes)  ## the ends of each range in docs/versions.md; needs micromamba
+	$(call test-in,$(VERSIONS),$(VERSION_TESTS))
+
+test-versions-short: $(SHORT_VERSIONS:%=.tools/versions/%/.installed)
+	$(call test-in,$(SHORT_VERSIONS),$(SHORT_VERSION_TESTS))
+
+test-in = status=0; for each in $(1); do \
+    .tools/versions/$$each/bin/python -m pytest --numprocesses $(JOBS) -m 'not gpu' $(2) $(ARGS) || status=1; \
+done; exit $$status
+
+test-torch:  ## the hand-offs on gloo with a release from PyPI, as in TORCH=2.15.0
 	$(PYTHON) -m venv $(VENV)-torch
 	$(VENV)-torch/bin/python -m pip install --quiet --upgrade --editable '.[test]' torch$(if $(TORCH),==$(TORCH))
 	$(VENV)-torch/bin/python -m pytest --numprocesses $(JOBS) -m 'not gpu' tests/handoff tests/gpu $(ARGS)
@@ -104,4 +142,19 @@ $(INTEL)/.installed: pyproject.toml
 	$(INTEL)/bin/python -m pip install --quiet --editable '.[test]' ml_dtypes mpi4py oneccl-cpu==$(ONECCL)
 	$(INTEL)/bin/python -m pip install --quiet --no-deps oneccl==$(ONECCL)
 	$(INTEL)/bin/python -m pip install --quiet --no-deps --force-reinstall oneccl-cpu==$(ONECCL)
+	touch $@
+
+version-pip = $(@D)/bin/python -m pip install --quiet --no-compile
+dask-pin = $(if $(filter $(OLDEST),$*),==$(OLDEST_DASK))
+
+.PRECIOUS: .tools/versions/%/.installed
+.tools/versions/%/.installed: pyproject.toml
+	test -x $(@D)/bin/torchrun || micromamba create --quiet --yes --prefix $(abspath $(@D)) \
+	    --override-channels --channel conda-forge \
+	    pip python=$(word 1,$(subst -, ,$*)) 'pytorch=$(word 2,$(subst -, ,$*))=cpu*'
+	$(version-pip) --editable '.[test,dask]' 'dask$(dask-pin)'
+	touch $@
+
+.tools/versions/%/.dataframes: .tools/versions/%/.installed
+	$(version-pip) 'dask[array,dataframe]$(dask-pin)'
 	touch $@
