@@ -94,6 +94,8 @@ class Handler(api.RendezvousHandler):
 
     def shutdown(self) -> bool:
         """torchrun passes no outcome. If the workers have not reached the exit barrier, it has given up on them."""
+        if sys._getframe(1).f_globals.get("__name__", "").endswith(".local_elastic_agent"):
+            return True  # An older PyTorch calls early, even on a signal. torchrun calls again when it means it.
         if self._workers_running:
             self._close_as_failed(_describe_giving_up(sys.exc_info()[1]))
         self._stop_relay()
