@@ -61,7 +61,8 @@ class Child:
 
     @property
     def stdout(self):
-        return self._stdout.read_text(errors="replace")
+        text = self._stdout.read_text(errors="replace")
+        return re.sub(r"\[Gloo\] Rank \d+ is connected to .*\n", "", text)  # PyTorch 2.10's gloo prints this
 
     @property
     def stderr(self):
