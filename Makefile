@@ -37,7 +37,7 @@ SHORT_VERSION_TESTS ?= \
     tests/client/test_group.py \
     tests/handoff/test_torch.py::test_a_hand_off_that_failed_halfway_does_not_spoil_the_next \
     tests/handoff/test_torch_contract.py \
-    tests/handoff/test_torchrun.py::test_a_worker_is_killed_and_then_rank_0s_node_is_replaced_by_a_spare \
+    tests/handoff/test_torchrun.py::test_a_worker_is_killed_and_then_rank_0s_node_is_replaced_by_a_spare[relay] \
     tests/tcpstore/test_port.py
 
 .PHONY: demo test test-all test-long test-backends test-intel test-gpu wheels test-torch

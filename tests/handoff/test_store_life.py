@@ -130,6 +130,7 @@ def test_the_default_group_is_made_again_and_again_with_one_rank_behind(
     assert results(launch(launcher, route, [2, 1], source)) == ["[212, 122, 221, 212, 122]"] * 3
 
 
+@pytest.mark.needs_torch("2.7")
 def test_the_documented_line_lets_workers_on_a_relay_host_a_store_of_their_own(launch):
     (line,) = re.findall(r"```python\n(os\.environ.*)\n```", (ROOT / "docs/tcpstore.md").read_text())
     source = f"""
