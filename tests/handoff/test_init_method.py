@@ -64,6 +64,7 @@ if __name__ == "__main__":
 @pytest.mark.parametrize(
     "start", ["torch.multiprocessing.spawn(work)", "multiprocessing.get_context('fork').Process(target=work).start()"]
 )
+@pytest.mark.xfail(sys.version_info >= (3, 13), reason="Python hides the exception: see docs/pytorch.md", strict=True)
 def test_an_exception_in_a_child_of_multiprocessing_is_no_success(server, processes, tmp_path, start):
     (tmp_path / "script.py").write_text(f"""{START}import multiprocessing
 def work(*_):
