@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from tests.support.processes import BIN, ROOT, python
+from tests.support.processes import ROOT, python
+from tests.support.versions import torchrun_command
 from tests.support.waiting import peek, wait_until
 
 pytestmark = pytest.mark.long
@@ -50,7 +51,7 @@ def launch(server, processes):
             if launcher == "rdzv run":
                 return processes.agent("--job=job", f"--host=node{index}", f"--store={store}", *sizes, worker=worker)
             backend = ("--rdzv-backend=rdzv", "--rdzv-id=job", f"--rdzv-conf=host=node{index},store={store}")
-            return processes.start(BIN / "torchrun", *backend, *sizes, "--no-python", *worker)
+            return processes.start(*torchrun_command(), *backend, *sizes, "--no-python", *worker)
 
         return [agent(*each) for each in enumerate(workers_by_host)]
 
@@ -129,6 +130,7 @@ def test_the_default_group_is_made_again_and_again_with_one_rank_behind(
     assert results(launch(launcher, route, [2, 1], source)) == ["[212, 122, 221, 212, 122]"] * 3
 
 
+@pytest.mark.needs_torch("2.7")
 def test_the_documented_line_lets_workers_on_a_relay_host_a_store_of_their_own(launch):
     (line,) = re.findall(r"```python\n(os\.environ.*)\n```", (ROOT / "docs/tcpstore.md").read_text())
     source = f"""
