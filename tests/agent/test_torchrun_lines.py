@@ -59,7 +59,8 @@ LINES = {
     ),
 }
 QUICK = ("torchtitan", "kubeflow")
-OUR_ADDITIONS = re.compile(r"RDZV_\w+|PYTHON(PATH|FAULTHANDLER)|GLOO_ENABLE_STORE_V2_API")
+# Those that we add, and PWD, which a shell sets where the launchers are scripts.
+MAY_DIFFER = re.compile(r"PWD|RDZV_\w+|PYTHON(PATH|FAULTHANDLER)|GLOO_ENABLE_STORE_V2_API")
 
 
 def launch(processes, launcher, line, port):
@@ -89,6 +90,7 @@ def launch(processes, launcher, line, port):
     return workers, files, [said("".join(getattr(each, name) for each in agents)) for name in ("stdout", "stderr")]
 
 
+@pytest.mark.needs_torch("2.10")
 @pytest.mark.parametrize("line", [pytest.param(each, marks=[pytest.mark.long] * (each not in QUICK)) for each in LINES])
 def test_both_launchers_start_the_same_workers(processes, monkeypatch, line):
     monkeypatch.delenv("OMP_NUM_THREADS")
@@ -104,7 +106,7 @@ def test_both_launchers_start_the_same_workers(processes, monkeypatch, line):
         assert ours == theirs
         differing = {name for name in own | other if own.get(name) != other.get(name)}
         assert other.keys() <= own.keys()
-        assert {name for name in differing if not OUR_ADDITIONS.fullmatch(name)} <= LINES[line][3]
+        assert {name for name in differing if not MAY_DIFFER.fullmatch(name)} <= LINES[line][3]
 
 
 def test_every_flag_and_variable_of_the_installed_torchrun_is_taken():
