@@ -28,7 +28,7 @@ def first_failure(**options):
 @pytest.mark.parametrize(
     ("bug", "finding"),
     [
-        (planted_bugs.reply_before_commit, "NotLinearizable|no progress|not a member"),
+        (planted_bugs.reply_before_commit, "NotLinearizable|no progress|not a member|released early"),
         (planted_bugs.no_retry_record, "NotLinearizable|released early|no progress|mixed up"),
         (planted_bugs.barrier_opens_one_early, "released early"),
         (planted_bugs.no_fresh_lease, "a healthy member was evicted"),

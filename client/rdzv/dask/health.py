@@ -13,8 +13,6 @@ from distributed.scheduler import Scheduler, heartbeat_interval
 
 _MISSED_HEARTBEATS = 10  # Dask's own floor for calling a worker dead
 _RESTART_SECONDS = 10
-# An older Dask always lists all workers, and refuses this argument.
-_ALL_WORKERS = {"n_workers": -1} if "n_workers" in inspect.signature(Scheduler.identity).parameters else {}
 
 
 class Health(Enum):
@@ -28,7 +26,9 @@ _BY_STATUS = {"running": Health.RUNNING, "paused": Health.PAUSED, "init": Health
 
 
 def health_by_worker(client: Any, ttl: float) -> dict[str, Health]:
-    workers = client.sync(client.scheduler.identity, **_ALL_WORKERS)["workers"]
+    # An older Dask always lists all workers, and refuses this argument.
+    all_workers = {"n_workers": -1} if "n_workers" in inspect.signature(Scheduler.identity).parameters else {}
+    workers = client.sync(client.scheduler.identity, **all_workers)["workers"]
     # Against the latest heartbeat, so that neither the driver's clock nor a stalled scheduler makes a worker silent.
     latest = max((worker["last_seen"] for worker in workers.values()), default=0)
     silent_before = latest - max(ttl, _MISSED_HEARTBEATS * heartbeat_interval(len(workers)))

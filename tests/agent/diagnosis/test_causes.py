@@ -315,7 +315,7 @@ def test_the_loss_of_worker_0s_store_is_explained_on_another_host(server, proces
         assert agent.wait() == 1
         agent.expect(
             r"^rdzv: job 'job' failed .* worker 0, which hosts PyTorch's store, has already exited with 0 "
-            r"\(--store relay .* worker 1 .*DistNetworkError",
+            r"\(--store agent .* worker 1 .*DistNetworkError",
             "stderr",
         )
 
