@@ -62,7 +62,7 @@ class Child:
     @property
     def stdout(self):
         text = self._stdout.read_text(errors="replace")
-        return re.sub(r"\[Gloo\] Rank \d+ is connected to .*\n", "", text)  # PyTorch 2.10's gloo prints this
+        return re.sub(r"(\[\d+\] )?\[Gloo\] Rank \d+ is connected to .*\n", "", text)  # Some gloo builds print this.
 
     @property
     def stderr(self):
