@@ -15,6 +15,7 @@ def environments(agent):
     )
 
 
+@pytest.mark.needs_torch("2.10")
 def test_workers_get_every_variable_that_torchrun_sets(processes):
     ours = environments(processes.agent("--nproc_per_node=2", "--max-restarts", 0, worker=PRINT_ENVIRONMENT))
     options = ("--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
@@ -26,6 +27,7 @@ def test_workers_get_every_variable_that_torchrun_sets(processes):
         assert differing <= own.keys()
         assert differing <= {
             "MASTER_PORT",
+            "PWD",  # a shell sets it, where the launchers are scripts
             "TORCHELASTIC_ERROR_FILE",
             "TORCHELASTIC_RUN_ID",
             "TORCHELASTIC_USE_AGENT_STORE",
