@@ -22,9 +22,20 @@ _RESERVE_SIZE = 32 if (3, 12, 0) <= sys.version_info < (3, 12, 3) else 0
 _reserve: dict[int, SimpleQueue[Callable[[], object]]] = {}  # by pid, since a forked child has no threads
 
 
-def run_in_thread(name: str, task: Callable[[], object]) -> None:
+def start_thread(name: str, task: Callable[[], object]) -> None:
+    """A Ctrl-C within `Thread.start` can come out as a `RuntimeError` of a lock there. This raises the Ctrl-C."""
+    already_handled = sys.exc_info()[1]
     try:
         threading.Thread(target=task, name=name, daemon=True).start()
+    except RuntimeError as error:
+        if error.__context__ is not None and error.__context__ is not already_handled:
+            raise error.__context__ from None
+        raise
+
+
+def run_in_thread(name: str, task: Callable[[], object]) -> None:
+    try:
+        start_thread(name, task)
     except RuntimeError:
         if os.getpid() not in _reserve:
             raise
@@ -36,7 +47,7 @@ def start_reserve() -> None:
         tasks: SimpleQueue[Callable[[], object]] = SimpleQueue()
         with suppress(RuntimeError):  # the main thread has already ended, but the caller may never need a thread
             for _ in range(_RESERVE_SIZE):
-                threading.Thread(target=_work, args=(tasks,), name="rdzv-reserve", daemon=True).start()
+                start_thread("rdzv-reserve", lambda: _work(tasks))
                 _reserve[os.getpid()] = tasks
 
 

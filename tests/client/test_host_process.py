@@ -81,6 +81,24 @@ def test_a_storm_of_interrupts_corrupts_nothing(server, processes):
     assert child.succeeds() == "True\n"
 
 
+def test_an_interrupt_while_the_clients_thread_starts_stays_an_interrupt(server, processes):
+    child = processes.python("""
+        import threading, rdzv
+        store, plain_wait = rdzv.Store("job"), threading.Event.wait
+        def interrupted_wait(event, timeout=None):
+            threading.Event.wait = plain_wait
+            with event._cond:
+                event._cond.release()  # as Condition.wait does, just before its `try`
+                raise KeyboardInterrupt
+        threading.Event.wait = interrupted_wait
+        try:
+            store.add("n")
+        except KeyboardInterrupt:
+            print("interrupted, then", store.add("n"))
+    """)
+    assert child.succeeds() == "interrupted, then 1\n"
+
+
 def test_a_signal_handler_may_call_the_client(server, processes):
     child = processes.python("""
         import signal, rdzv

@@ -28,7 +28,7 @@ from rdzv.session.close_reason import CLOSED, CloseReason, process_exited
 from rdzv.session.operation import Operation, T
 from rdzv.session.options import SessionOptions
 from rdzv.session.session import Session
-from rdzv.threads import WAIT_SLICE_SECONDS, run_in_thread, start_reserve
+from rdzv.threads import WAIT_SLICE_SECONDS, run_in_thread, start_reserve, start_thread
 
 _READ_BYTES = 64 * 1024
 _POLL_SECONDS_MAX = 3600.0
@@ -122,7 +122,7 @@ class Link:
         os.set_blocking(self._wake_writer, False)
         start_reserve()
         open_links.add(self)
-        threading.Thread(target=self._run, name="rdzv", daemon=True).start()
+        start_thread("rdzv", self._run)
         self._started = True
 
     # In the link's thread
