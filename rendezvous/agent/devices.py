@@ -46,10 +46,10 @@ def gpu_for_each_slot(slots: int, flag: str) -> list[str]:
     return list(map(str, range(slots))) if gpus is None else gpus[:slots]
 
 
-def output_of(*command: str) -> str:
+def output_of(*command: str, timeout: float = _QUERY_SECONDS) -> str:
     """Empty if the program is missing or hangs."""
     try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=_QUERY_SECONDS).stdout
+        return subprocess.run(command, capture_output=True, text=True, timeout=timeout).stdout
     except (OSError, subprocess.TimeoutExpired):
         return ""
 

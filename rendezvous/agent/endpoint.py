@@ -15,6 +15,7 @@ from rendezvous.agent import slurm
 from rendezvous.agent.options import RunOptions
 
 _MASTER_ADDR, _MASTER_PORT = "127.0.0.1", 29500
+_ANY_PORT = re.compile(r":\s*0$")
 _PLACES = ("standalone", "rdzv_endpoint", "master_addr", "master_port")
 
 
@@ -44,9 +45,14 @@ def choose_meeting(options: RunOptions, say: Callable[[str], None]) -> Meeting:
     return meeting
 
 
+def first_host_serves(options: RunOptions, meeting: Meeting) -> bool:
+    """Whether the launch counts on an agent for its server, if none answers."""
+    return meeting.style != "rdzv" or options.serve
+
+
 def hints_for_a_wait(options: RunOptions, meeting: Meeting, job: str) -> list[str]:
     hints = {
-        "the first host's agent runs the server, so it must have started": meeting.style != "rdzv" or options.serve,
+        "the first host's agent runs the server, so it must have started": first_host_serves(options, meeting),
         "with no --rdzv-id, only hosts whose script has the same name meet": meeting.style == "static"
         and job.startswith("static-"),
         "the size is srun's number of tasks, unless --nnodes is given": "size" not in options.sources
@@ -77,7 +83,7 @@ def _choose(options: RunOptions, say: Callable[[str], None]) -> Meeting:
     if not endpoint and backend == "c10d":
         if options.master_addr or options.master_port:
             say("--master-addr and --master-port have no effect with c10d, as under torchrun: it has --rdzv-endpoint")
-        if re.search(r":\s*0$", typed_endpoint := options.rdzv_endpoint or "localhost"):
+        if _ANY_PORT.search(typed_endpoint := options.rdzv_endpoint or "localhost"):
             return _alone(size, f"port 0 in {sources['rdzv_endpoint']}")
         place = _one_endpoint(typed_endpoint, sources.get("rdzv_endpoint"))
         return Meeting(place, size, rank, _by_is_host(options.is_host), "c10d")
@@ -119,7 +125,7 @@ def _static(options: RunOptions, size: tuple[int, int]) -> Meeting:
     if options.master_port == 0:
         return _alone(size, f"port 0 in {sources['master_port']}")
     if options.rdzv_endpoint:
-        if re.search(r":\s*0$", options.rdzv_endpoint):
+        if _ANY_PORT.search(options.rdzv_endpoint):
             return _alone(size, f"port 0 in {sources['rdzv_endpoint']}")
         endpoint = _one_endpoint(options.rdzv_endpoint, sources["rdzv_endpoint"])
     else:

@@ -14,7 +14,7 @@ import rdzv.aio
 from rdzv import tls
 from rdzv.session.arguments import DEFAULT_ENDPOINT
 from rendezvous.agent.diagnosis.error_file import write_own_error_file
-from rendezvous.agent.endpoint import choose_meeting, hints_for_a_wait
+from rendezvous.agent.endpoint import choose_meeting, first_host_serves, hints_for_a_wait
 from rendezvous.agent.environment import shared_variables
 from rendezvous.agent.job_name import choose_names
 from rendezvous.agent.job_server import JobServer
@@ -60,7 +60,7 @@ class Launcher(Agent):
         workers_store = self.workers_store.new_connection if shares_port else None
         self._server = JobServer(self.join_options.session, console.say, workers_store)
         self._exit_stack = AsyncExitStack()
-        if meeting.style != "rdzv" or options.serve:  # The first host may be gone for good, with the server.
+        if first_host_serves(options, meeting):  # The first host may be gone for good, with the server.
             self.outage_limit = self.join_options.session.timeout
 
     async def check(self) -> None:
@@ -101,7 +101,7 @@ class Launcher(Agent):
             self.console.say(str(interruption))
             self.console.close(wait_for_reader=False)
             return 128 + interruption.number
-        if code and self.last_error is not None:
+        if self.last_error is not None:
             write_own_error_file(self.last_error, code, self.console.say)
         self.console.close(wait_for_reader=True)
         return code
@@ -155,9 +155,8 @@ class Launcher(Agent):
     def _handle_signals(self) -> None:
         is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         numbers = [number for number in self._stop_signals if not (number == signal.SIGHUP and is_under_nohup)]
-        if (
-            signal.getsignal(signal.SIGINT) is not signal.SIG_IGN
-        ):  # Unless it is listed, it ends the agent as TERM would.
+        # Unless it is listed, INT ends the agent as TERM would.
+        if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
         handle_stop_signals(numbers, self.interrupt, self.kill_workers, self.console)
         for number in set(_FORWARDED_SIGNALS).difference(numbers):

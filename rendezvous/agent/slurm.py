@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 import socket
-import subprocess
 
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.session.arguments import given_or_environment
+from rendezvous.agent.devices import output_of
 
 _FIRST_PORT, _PORTS = 20_000, 9000  # below torchrun's ports, and below those that Linux gives to outgoing connections
 _PORTS_A_JOB = 61  # so that neighbouring jobs' steps differ
@@ -46,11 +46,7 @@ def _address_of(node: str) -> str:
     try:
         socket.getaddrinfo(node, None)
     except OSError:
-        try:
-            command = ["scontrol", "show", "node", node]
-            shown = subprocess.run(command, capture_output=True, text=True, timeout=_SCONTROL_SECONDS).stdout
-        except (OSError, subprocess.TimeoutExpired):
-            return node
+        shown = output_of("scontrol", "show", "node", node, timeout=_SCONTROL_SECONDS)
         return found[1] if (found := re.search(r"\bNodeAddr=(\S+)", shown)) else node
     return node
 

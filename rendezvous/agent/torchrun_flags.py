@@ -14,6 +14,7 @@ from rendezvous.agent.options import RunOptions
 _STOP_SECONDS = 30.0
 _STOP_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 _REJOIN_SECONDS = 30.0  # what a host gets to rejoin beyond the time that its workers have to stop
+_FIELDS = ("store", "stop_timeout", "finish_timeout", "serve")  # the settings here that are no argument of the join
 _UNREAD_VARIABLES = {
     "TORCHELASTIC_ENABLE_FILE_TIMER": "rdzv run has no timer server",
     "TORCHELASTIC_HEALTH_CHECK_PORT": "rdzv run has no health port",
@@ -23,9 +24,7 @@ _UNREAD_VARIABLES = {
 def apply_torchrun_flags(options: RunOptions, say: Callable[[str], None]) -> RunOptions:
     """Raises `ValueError` for two flags that disagree. A flag wins over a variable."""
     sources = dict(options.sources)
-    values = options.join_arguments | {
-        name: getattr(options, name) for name in ("store", "stop_timeout", "finish_timeout", "serve")
-    }
+    values = options.join_arguments | {name: getattr(options, name) for name in _FIELDS}
 
     def offer(name: str, value: Any, source: str) -> None:
         if name not in sources or (source.startswith("-") and not sources[name].startswith("-")):
@@ -61,6 +60,6 @@ def apply_torchrun_flags(options: RunOptions, say: Callable[[str], None]) -> Run
     for variable, reason in _UNREAD_VARIABLES.items():
         if given_or_environment(None, variable) not in (None, "0"):
             say(f"{variable} has no effect: {reason}")
-    fields = {name: values.pop(name) for name in ("store", "stop_timeout", "finish_timeout", "serve")}
+    fields = {name: values.pop(name) for name in _FIELDS}
     is_host = conf.get("serve", True) and conf.get("is_host")
     return replace(options, join_arguments=values, sources=sources, is_host=is_host, **fields)
