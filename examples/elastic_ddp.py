@@ -1,6 +1,6 @@
 """DDP training that survives restarts and changes of size. It knows nothing of rdzv:
 
-    rdzv run --nproc-per-node 2 -- python examples/elastic_ddp.py CHECKPOINT
+    rdzv run --max-restarts 3 --nproc-per-node 2 -- python examples/elastic_ddp.py CHECKPOINT
 
 Each step shares one fixed global batch among however many workers there are, so the result is the same.
 """

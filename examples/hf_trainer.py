@@ -1,6 +1,6 @@
 """Hugging Face's Trainer, resuming from its last complete checkpoint. It knows nothing of rdzv:
 
-rdzv run --nproc-per-node 2 examples/hf_trainer.py FOLDER
+rdzv run --max-restarts 3 --nproc-per-node 2 examples/hf_trainer.py FOLDER
 """
 
 import sys

@@ -1,6 +1,6 @@
 """Lightning's Trainer, resuming from its last complete checkpoint. It knows nothing of rdzv:
 
-rdzv run --nproc-per-node 2 examples/lightning_trainer.py FOLDER
+rdzv run --max-restarts 3 --nproc-per-node 2 examples/lightning_trainer.py FOLDER
 """
 
 import os

@@ -13,7 +13,18 @@ SCRIPT = str(Path(__file__).with_name("elastic_ddp.py"))
 
 
 def start_agent(checkpoint: Path, *options: str) -> subprocess.Popen[str]:
-    command = [sys.executable, "-m", "rendezvous.cli.main", "run", *options, "--", SCRIPT, str(checkpoint)]
+    command = [
+        sys.executable,
+        "-m",
+        "rdzv",
+        "run",
+        "--max-restarts=3",
+        "--prefix",
+        *options,
+        "--",
+        SCRIPT,
+        str(checkpoint),
+    ]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 
 

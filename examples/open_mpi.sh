@@ -1,5 +1,5 @@
 #!/bin/sh
-# Open MPI on the hosts of a gang: worker 0 runs mpirun, which needs ssh to them, and the other workers just exit.
+# Open MPI on the hosts of a gang: rank 0 runs mpirun, which needs ssh to them, and the other workers just exit.
 #   rdzv run --job JOB --endpoint HOST:29400 --nnodes 4 --nproc-per-node 8 -- sh open_mpi.sh python train.py
 set -eu
 [ "$RANK" = 0 ] || exit 0

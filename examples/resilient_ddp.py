@@ -1,6 +1,6 @@
 """DDP with AdamW, which resumes from its checkpoint and saves at the agreed step of a planned stop:
 
-rdzv run --warm --nproc-per-node 2 examples/resilient_ddp.py CHECKPOINT [STEPS [SECONDS_A_STEP]]
+rdzv run --max-restarts 10 --warm --nproc-per-node 2 examples/resilient_ddp.py CHECKPOINT [STEPS [SECONDS_A_STEP]]
 """
 
 import os

@@ -48,7 +48,7 @@ def _gang_recovery(kill_node: bool) -> float:
         return [int(read_line(agent).split()[-1]) for agent in agents for _ in range(_WORKERS_PER_AGENT)]
 
     with server_process() as server:
-        options = ["--job", "job", "--endpoint", server.endpoint, "--nnodes", f"2:{_AGENTS}"]
+        options = ["--job", "job", "--endpoint", server.endpoint, "--nnodes", f"2:{_AGENTS}", "--max-restarts=1"]
         command = [sys.executable, "-m", "rendezvous.cli.main", "run", *options]
         with processes(*[[*command, "--nproc-per-node", str(_WORKERS_PER_AGENT), *_WORKER]] * _AGENTS) as agents:
             first_worker = worker_pids(agents)[0]

@@ -16,7 +16,7 @@ from rdzv.protocol.messages import NO_JOB
 from rdzv.session.arguments import DEFAULT_ENDPOINT, given_or_environment
 from rdzv.session.options import session_options
 from rdzv.session.status_operations import get_status
-from rdzv.tls import read_tls
+from rdzv.tls import Tls, chosen_tls
 from rendezvous.core.base.limits import RESERVED_DESCRIPTORS
 from rendezvous.core.base.wording import counted
 from rendezvous.core.sessions.access import is_job_token
@@ -40,9 +40,10 @@ class _Reached(NamedTuple):
 
 
 class Doctor:
-    def __init__(self, job: str | None, token: str | None, timeout: float) -> None:
+    def __init__(self, job: str | None, token: str | None, tls: Tls | None, timeout: float) -> None:
         self._job = given_or_environment(job, "RDZV_JOB") or NO_JOB
         self._token = token
+        self._tls = tls  # as the flags give it
         self._timeout = timeout
         self._findings: list[Finding] = []
 
@@ -70,9 +71,9 @@ class Doctor:
             endpoints = parse_endpoints(endpoint_text)
             self._note("endpoint", ", ".join(map(str, endpoints)))
             check, remedy = "TLS", "correct the --tls options, or the RDZV_TLS variables"
-            read_tls(None)
+            self._tls = chosen_tls(self._tls)
             check, remedy = "settings", "correct that option, or its RDZV_ variable"
-            session_options(self._job, endpoint_text, self._token, None, self._timeout)
+            session_options(self._job, endpoint_text, self._token, self._tls or False, self._timeout)
         except ValueError as problem:
             self._note(check, str(problem), remedy, USAGE)
             return []
@@ -81,7 +82,7 @@ class Doctor:
     def _reach(self, endpoint: Endpoint) -> _Reached | None:
         if not (addresses := self._resolve(endpoint)) or not (ends := self._connect(endpoint, addresses)):
             return None
-        options = session_options(self._job, str(endpoint), self._token, None, self._timeout)
+        options = session_options(self._job, str(endpoint), self._token, self._tls or False, self._timeout)
         try:
             with closing(Link(options)) as link:
                 facts = link.call(get_status("server"), None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import rdzv
 
-JOB_FAILED, USAGE, TIMED_OUT, UNAVAILABLE, REFUSED, NOT_ALLOWED, UNKNOWN_JOB = range(1, 8)
+JOB_FAILED, USAGE, TIMED_OUT, UNAVAILABLE, REFUSED, NOT_ALLOWED, UNKNOWN_JOB, OTHER_LAUNCH = range(1, 9)
 
 
 class UnknownJob(rdzv.Error):
@@ -16,6 +16,7 @@ _EXIT_CODES: dict[type[rdzv.Error], int] = {
     rdzv.Unavailable: UNAVAILABLE,
     rdzv.StateLost: UNAVAILABLE,
     rdzv.Conflict: REFUSED,
+    rdzv.OtherLaunch: OTHER_LAUNCH,
     rdzv.LimitError: REFUSED,
     rdzv.InvalidRequest: REFUSED,
     rdzv.AuthError: NOT_ALLOWED,

@@ -52,7 +52,7 @@ def test_it_installs_and_runs(processes, tmp_path, route):
     run(python, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "-I", requirement)
     shutil.rmtree(source)
 
-    assert run(prefix / "bin/rdzv", "run", "echo", "hello") == "[0] hello\n"
+    assert run(prefix / "bin/rdzv", "run", "echo", "hello") == "hello\n"
     daemon = processes.server(command=[prefix / "bin/rdzv-server"])
     assert run(python, "-c", f"if True:{USE}", daemon.endpoint).startswith("['0.")
 

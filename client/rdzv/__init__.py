@@ -17,6 +17,7 @@ from rdzv.protocol.errors import (
     InvalidRequest,
     JobClosed,
     LimitError,
+    OtherLaunch,
     StateLost,
     Timeout,
     Unavailable,
@@ -24,7 +25,7 @@ from rdzv.protocol.errors import (
 from rdzv.protocol.messages import Member
 from rdzv.tls import Tls
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Absentee",
@@ -37,6 +38,7 @@ __all__ = [
     "JobClosed",
     "LimitError",
     "Member",
+    "OtherLaunch",
     "StateLost",
     "Store",
     "Timeout",

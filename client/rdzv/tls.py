@@ -45,6 +45,19 @@ def read_tls(given: TlsArgument) -> Tls | None:
     return settings
 
 
+def chosen_tls(given: Tls | None) -> Tls | None:
+    """What a command's flags give, with the rest from the variables."""
+    if given is None:
+        return read_tls(None)
+    variables = (os.environ.get(name, "").strip() or None for name in VARIABLES[1:])
+    return read_tls(Tls._make(flag or variable for flag, variable in zip(given, variables, strict=True)))
+
+
+def tls_variables(settings: Tls | None) -> dict[str, str]:
+    values = () if settings is None else ("1", *settings)
+    return {name: os.fspath(value) for name, value in zip(VARIABLES, values, strict=False) if value}
+
+
 def client_context(settings: Tls) -> ssl.SSLContext:
     """Cached until one of the files changes, so that a renewed certificate is used."""
     texts = tuple(None if each is None else os.fspath(each) for each in settings)

@@ -1,6 +1,7 @@
 #!/bin/bash
 # Runs a command as a gang, with one agent on each node:
-#   sbatch --nodes 16 --gpus-per-node 8 deploy/slurm/train.sbatch --nproc-per-node gpu train.py
+#   sbatch --nodes 16 --gpus-per-node 8 deploy/slurm/train.sbatch --nproc-per-node gpu --max-restarts 3 train.py
+# The command must resume from its checkpoint, since this script has the job requeued after a stop.
 # The arguments are those of `rdzv run`. With RDZV_ENDPOINT set, the job uses that server, and RDZV_TOKEN.
 # Otherwise the first node's agent runs one, with a random token.
 #SBATCH --job-name=rdzv

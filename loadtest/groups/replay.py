@@ -25,10 +25,10 @@ _JOBS = {
 }
 _RELAY = """
 import asyncio, sys, rdzv.aio
-from rdzv.handoff.relay.tunnel import Tunnel
+from rdzv.handoff.relay.merging import Merger, _Request
 from rendezvous.agent.bridges.relay import Relay
 if sys.argv[2] == "False":
-    Tunnel.can_fetch = False
+    Merger._add_read = lambda merger, ticket: merger._add(ticket, _Request(ticket.command, read_key=ticket))
 async def main():
     relay = Relay(await rdzv.aio.join("job", size=1, endpoint=sys.argv[1]), print)
     await relay.start()

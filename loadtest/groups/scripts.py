@@ -38,12 +38,15 @@ def relayed(job: Job, hosts: int, host: int) -> Iterator[list[tuple[Command, byt
     """The writes of a relay whose server is busy, each with its commands and their replies.
 
     One worker is ahead, so its commands go alone. The other seven's gather until its write has been answered. If it
-    had none, their waits go one by one, but for those that are equal.
+    had none, their waits go one by one, but for those that are equal. A wait for several keys is shared only if it has
+    not been sent yet, so none of those is counted as shared.
     """
     yield from ([(Command("add", [_INIT], [], number), encode_number(0))] for number in (1, SLOTS - 1))
     for first, *others in zip(*(job(hosts, host, slot) for slot in range(SLOTS)), strict=True):
         setters = [each for each in others if each.own_key]
-        fetches = list({each.keys: _fetch(each) for each in others}.values())
+        fetches = list(
+            {each.keys if len(each.keys) == 1 else n: _fetch(each) for n, each in enumerate(others)}.values()
+        )
         if first.own_key:
             yield [_set([first])]
             yield [_set(setters), *fetches] if setters else fetches

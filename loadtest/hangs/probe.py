@@ -14,7 +14,7 @@ from loadtest.figures import Figures, at_most, spread, table
 from loadtest.hangs.watching import agent_command, wait_for_hang
 from loadtest.processes import processes, read_line
 from loadtest.server_process import server_process
-from rendezvous.agent.environment import probe_variables
+from rendezvous.agent.process import probe
 
 _STARTS, _WARNING_SECONDS = 40, 5
 # The steps are as short as they can be, and all in Python, so every turn of the probe's thread delays one.
@@ -94,7 +94,7 @@ def _naming_delay(endpoint: str, code: str) -> float:
 
 def _start_milliseconds() -> list[float]:
     with TemporaryDirectory() as folder:
-        variables = probe_variables(Path(folder), None) | {"RDZV_PROBE_FILE": f"{folder}/exit"}
+        variables = probe.variables(Path(folder)) | probe.path_variables(None) | {"RDZV_PROBE_FILE": f"{folder}/exit"}
         return [1000 * (_start_seconds(variables) - _start_seconds({})) for _ in range(_STARTS)]
 
 

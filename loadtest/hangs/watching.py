@@ -26,6 +26,7 @@ def agent_command(endpoint: str, *arguments: str) -> tuple[str, list[str]]:
         "run",
         f"--job={job}",
         f"--endpoint={endpoint}",
+        "--prefix",
         *arguments,
     ]
 

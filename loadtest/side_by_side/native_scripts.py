@@ -12,13 +12,13 @@ from loadtest.hosts import CheckFailed
 from loadtest.side_by_side.driver import Script, Step
 from loadtest.side_by_side.stock_scripts import SLOTS
 from rdzv.protocol.framing import decode_reply, encode_request, reply_frame, request_frame
-from rdzv.protocol.messages import FEATURES, VERSION, Hello, JobSpec, MemberSpec, RankAssignment
+from rdzv.protocol.messages import VERSION, Hello, JobSpec, MemberSpec, RankAssignment
 from rendezvous.core.base.limits import Limits
 
 TOKEN = os.urandom(16).hex()
 TTL_SECONDS = 15.0
 PING: Step = request_frame(0, 0, encode_request("ping")), reply_frame(0, "pong")
-WELCOME = reply_frame(0, "welcome", (VERSION, Limits().max_frame_bytes, FEATURES))
+WELCOME = reply_frame(0, "welcome", (VERSION, Limits().max_frame_bytes))
 
 _HOSTS_PER_RACK = 32
 
@@ -64,7 +64,7 @@ def join(hosts: int, rank: int, request_id: int, min_size: int | None) -> bytes:
     job_spec = JobSpec(min_size or hosts, hosts, 1, 600.0 if min_size else 5.0, 60.0, None, None)
     name, topology = f"pid{1000 + rank}-{_secret(-1 - rank)[:6].hex()}", [f"rack{rank // _HOSTS_PER_RACK}"]
     member_spec = MemberSpec(name, f"node{rank}", None, 40000, None, SLOTS, "default", topology)
-    return request_frame(request_id, 0, encode_request("join", (*job_spec, *member_spec, None)))
+    return request_frame(request_id, 0, encode_request("join", (*job_spec, *member_spec, None, None, None)))
 
 
 def _secret(number: int) -> bytes:

@@ -9,16 +9,14 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
 
 import rdzv.aio
+from rdzv.agents.join_options import JoinOptions
 from rdzv.handoff import open_mpi
-from rendezvous.agent.process import probe
 
-_PASSED_TO_WORKERS = ("endpoint", "token", "host", "address", "ttl", "reconnect_grace")
 # An outer agent or MPI launcher set these for the agent. They name descriptors and files that the workers do not get.
-_OUTER_LAUNCH = re.compile(r"RDZV_PROBE_.*|TORCHELASTIC_SIGNALS_TO_HANDLE|PMI_FD|HYDI_CONTROL_FD")
+# The plan sets those of TLS anew.
+_OUTER_LAUNCH = re.compile(r"RDZV_PROBE_.*|PMI_FD|HYDI_CONTROL_FD|RDZV_TLS(_CA|_CERT|_KEY|_SERVER_NAME)?")
 # Libraries take a process's rank from these, and several workers must not all claim their agent's.
 _OUTER_RANK = re.compile(
     r"PMI_(RANK|SIZE|PORT|ID|JOBID|KVS|SPAWNED)|MPI_LOCAL(RANKID|NRANKS)|(OMPI|MV2)_COMM_WORLD_.*"
@@ -31,14 +29,7 @@ GENERATION_VARIABLES = (
 )
 
 
-def shared_variables(join_arguments: dict[str, Any], mpi: bool) -> dict[str, str]:
-    """torchrun's defaults, overridden by the agent's own variables, and then by what a bare `rdzv.join()` needs."""
-    slots = join_arguments["slots"]
-    inherited = _inherited_variables(keeps_rank=slots == 1 and not mpi)
-    return default_variables(slots) | inherited | client_variables(join_arguments, _PASSED_TO_WORKERS)
-
-
-def _inherited_variables(keeps_rank: bool) -> dict[str, str]:
+def inherited_variables(keeps_rank: bool) -> dict[str, str]:
     """A lone worker may take its agent's rank in an outer MPI job."""
     inherited = dict(os.environ)
     if open_mpi.REFUSE_TO_START.items() <= inherited.items():  # They are from an outer `rdzv run --mpi`.
@@ -47,23 +38,10 @@ def _inherited_variables(keeps_rank: bool) -> dict[str, str]:
     return {name: value for name, value in inherited.items() if not any(each.fullmatch(name) for each in patterns)}
 
 
-def probe_variables(folder: Path, own_path: str | None) -> dict[str, str]:
-    return probe_path_variables(own_path) | {"RDZV_PROBE_DIR": str(folder)}
-
-
-def probe_path_variables(own_path: str | None) -> dict[str, str]:
-    """`own_path` is the PYTHONPATH that the worker would have without the probe."""
-    return {
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(probe.SITE_FOLDER), own_path])),
-        "RDZV_PROBE_OWNS_PATH": "" if own_path else "1",
-    }
-
-
 def default_variables(slots: int) -> dict[str, str]:
     defaults = {
         "GLOO_ENABLE_STORE_V2_API": "1",  # gloo then reads its peers' addresses in batches.
         "PYTHONFAULTHANDLER": "1",  # A crash in native code then prints the Python stack.
-        "PYTHONUNBUFFERED": "1",
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
     }
@@ -72,8 +50,9 @@ def default_variables(slots: int) -> dict[str, str]:
     return defaults
 
 
-def client_variables(join_arguments: dict[str, Any], names: Iterable[str]) -> dict[str, str]:
-    return {f"RDZV_{name.upper()}": str(join_arguments[name]) for name in names if name in join_arguments}
+def client_variables(join: JoinOptions, names: Iterable[str]) -> dict[str, str]:
+    """What a bare `rdzv.join()` needs."""
+    return {f"RDZV_{name.upper()}": str(value) for name in names if (value := getattr(join, name)) is not None}
 
 
 def worker_variables(group: rdzv.aio.Group, slot: int) -> dict[str, str]:

@@ -31,6 +31,8 @@ async def pass_exit_barrier(group: rdzv.aio.Group, finish_timeout: float, consol
                 raise unavailable
         closing.result()
     except (rdzv.Unavailable, rdzv.StateLost) as error:
+        if group._state.stop.announcement is not None:
+            raise type(error)(f"the workers have stopped as planned, and the job cannot go on: {error}") from None
         if group.size > 1:
             raise type(error)(f"{_SUCCEEDED}, but the job's outcome is not known: {error}") from None
         console.say(f"all of the job's workers have succeeded, but the server could not be told: {error}")

@@ -8,6 +8,7 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
+from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
@@ -27,18 +28,18 @@ _REPORT_SECONDS = 5.0
 class HostCheck:
     """The command has a supervisor of its own, so nothing that it starts outlives it or the agent."""
 
-    def __init__(self, command: str, seconds: float, join_options: JoinOptions, say: Callable[[str], None]) -> None:
-        self._command, self._seconds, self._join_options, self._say = command, seconds, join_options, say
+    def __init__(self, command: str, seconds: float, folder: Path | None, say: Callable[[str], None]) -> None:
+        self._command, self._seconds, self._folder, self._say = command, seconds, folder, say
         self._supervisor = SupervisorClient()
 
-    async def wait_until_passed(self, group: rdzv.aio.Group | None) -> None:
+    async def wait_until_passed(self, join: JoinOptions, group: rdzv.aio.Group | None) -> None:
         """Like a spare, a host that fails has no limit while the job runs. Raises the job's outcome, or `Timeout`."""
         if (problem := await self._run()) is None:
             return
-        limit, pause, told = self._join_options.session.timeout, _RETRY_SECONDS_MIN, ""
-        give_up_at = time.monotonic() + limit
+        limit, pause, told = join.session.timeout, _RETRY_SECONDS_MIN, ""
+        give_up_at, host = time.monotonic() + limit, join.config.member_spec.host
         async with AsyncExitStack() as stack:
-            link = Link(self._join_options.session) if group is None else group._link
+            link = Link(join.session) if group is None else group._link
             if group is None:
                 stack.push_async_callback(link.close)
             while problem is not None:
@@ -46,29 +47,22 @@ class HostCheck:
                 if headline != told:
                     self._say("\n  | ".join([f"this host takes no seat, and tries again: {headline}", *output]))
                 told = headline
-                if await self._report(link, problem):
+                if await _report(link, host, problem):
                     give_up_at = time.monotonic() + limit
                 elif time.monotonic() >= give_up_at:
                     raise rdzv.Timeout(f"timed out after {limit:g} s (--join-timeout), as {headline}")
                 await asyncio.sleep(min(pause, max(give_up_at - time.monotonic(), 0)))
                 problem, pause = await self._run(), min(2 * pause, _RETRY_SECONDS_MAX)
-            await self._report(link, None)  # The job may have closed meanwhile.
+            await _report(link, host, None)  # The job may have closed meanwhile.
         self._say("this host's check has passed")
 
     async def close(self) -> None:
         await self._supervisor.close()
 
-    async def _report(self, link: Link, problem: str | None) -> bool:
-        """Returns whether the job is running. An older server refuses the request."""
-        with suppress(rdzv.Unavailable, rdzv.Timeout, rdzv.InvalidRequest):
-            report = Operation("host_check", (self._join_options.host, problem), bool, quiet=True)
-            return await link.call(report, _REPORT_SECONDS)
-        return False
-
     async def _run(self) -> str | None:
         """Returns what went wrong in one line, and under it the end of the output."""
         try:
-            with TemporaryFile() as output, open(os.devnull) as nothing:
+            with TemporaryFile(dir=self._folder) as output, open(os.devnull) as nothing:
                 ending = await self._run_with([nothing.fileno(), output.fileno(), output.fileno()])
                 output.seek(max(output.seek(0, os.SEEK_END) - _OUTPUT_BYTES_MAX, 0))
                 text = output.read().decode(errors="replace").strip()
@@ -99,3 +93,10 @@ class HostCheck:
             return f"took over {self._seconds:g} s (--check-timeout)"
         finally:
             self._supervisor.stop(signal.SIGKILL, 0)
+
+
+async def _report(link: Link, host: str, problem: str | None) -> bool:
+    """Returns whether the job is running."""
+    with suppress(rdzv.Unavailable, rdzv.Timeout):
+        return await link.call(Operation("host_check", (host, problem), bool, quiet=True), _REPORT_SECONDS)
+    return False

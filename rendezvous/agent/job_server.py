@@ -8,7 +8,6 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import rdzv
 import rendezvous
@@ -68,14 +67,16 @@ class JobServer:
     def shares_port(self) -> bool:
         return self.server is not None and self._workers_store is not None
 
-    def own_address(self, join_arguments: dict[str, Any]) -> dict[str, str]:
+    @property
+    def own_address(self) -> str | None:
         """Others reach this machine by the endpoint's name. Its own way to the server may be loopback."""
-        is_given = "address" in join_arguments or given_or_environment(None, "RDZV_ADDRESS")
-        return {"address": self._endpoint.host} if (self._is_local or self.server) and not is_given else {}
+        own = self._endpoint.host if self._is_local or self.server else None
+        return given_or_environment(None, "RDZV_ADDRESS") or own
 
     async def wait_for_other_agents(self, timeout: float) -> None:
         """They learn the job's outcome only when their workers have stopped."""
         began_at, has_said = time.monotonic(), False
+        self._host(job="")  # The next launch under this name is a guest too.
         while (count := self._agents_to_tell()) and time.monotonic() - began_at < timeout:
             if not has_said and time.monotonic() - began_at > _NOTICE_SECONDS:
                 has_said = True
@@ -113,7 +114,7 @@ class JobServer:
         link = Link(self._session._replace(job=NO_JOB, workers_of=0, on_wait=None, is_operator=True))
         try:
             # An rdzv-server that restarts must find its port free, so only another agent's server is replaced.
-            if (await link.call(get_status("server"), _ANSWER_SECONDS)).get("runs_in_agent"):
+            if (await link.call(get_status("server"), _ANSWER_SECONDS))["runs_in_agent"]:
                 self.is_another_agents = True
                 self._waiting = asyncio.create_task(self._take_over())
         except rdzv.Unavailable:
@@ -141,6 +142,7 @@ class JobServer:
             )
         # A machine's own name may resolve to loopback on that machine alone, so any name means every interface.
         await self._listen(Endpoint(host if is_loopback(host) else every_interface(), port), self._session.token)
+        self._host(self._session.job)
         whom = "this machine" if is_loopback(host) else "whoever can reach it"
         access = (
             "for those with its token"
@@ -159,6 +161,10 @@ class JobServer:
         server = rendezvous.Server(settings, workers_store=self._workers_store, runs_in_agent=True)
         await server.start()
         self.server = server
+
+    def _host(self, job: str) -> None:
+        if self.server is not None and self.server.core is not None:
+            self.server.core.jobs.context.host_job = job
 
     def _agents_to_tell(self) -> int:
         """Once the job has closed, a newcomer is of the next launch, which must not hold this one up."""

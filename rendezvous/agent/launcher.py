@@ -7,72 +7,52 @@ import os
 import shlex
 import signal
 from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
 
 import rdzv.aio
-from rdzv import tls
 from rdzv.protocol.messages import A_SPARE
 from rdzv.session.arguments import DEFAULT_ENDPOINT
 from rendezvous.agent.diagnosis.error_file import write_own_error_file
-from rendezvous.agent.endpoint import choose_meeting, first_host_serves, hints_for_a_wait
-from rendezvous.agent.environment import shared_variables
-from rendezvous.agent.job_name import choose_names
+from rendezvous.agent.environment import client_variables
 from rendezvous.agent.job_server import JobServer
 from rendezvous.agent.launch_guard import LaunchGuard
 from rendezvous.agent.lifecycle import Agent, Event, Interrupted, OnExit
-from rendezvous.agent.options import RunOptions
+from rendezvous.agent.plan import LaunchPlan
 from rendezvous.agent.process.console import Console
 from rendezvous.agent.process.routing import Routing
-from rendezvous.agent.process.stop_signals import handle_stop_signals
+from rendezvous.agent.process.stop_signals import handle_stop_signals, is_ignored
 from rendezvous.agent.process.supervisor_client import SupervisorClient
 from rendezvous.agent.record_files import RecordFiles
-from rendezvous.agent.slots import plan_slots
-from rendezvous.agent.torchrun_flags import apply_torchrun_flags
 from rendezvous.agent.warm_starts import WarmStarts
 from rendezvous.agent.workers import LocalWorkers
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 # This stands for TERM where a scheduler signals every process, since other programs ignore it.
 _NOTICE_SIGNAL = signal.SIGURG
 _FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+_PASSED_TO_WORKERS = ("endpoint", "token", "host", "address", "ttl", "reconnect_grace")
 
 
 class Launcher(Agent):
-    def __init__(self, options: RunOptions) -> None:
-        console = Console()
-        options = self._options = apply_torchrun_flags(options, console.say)
-        if options.warm and options.no_probe:
-            raise ValueError(f"--warm works through the probe, so it cannot go with {options.sources['no_probe']}")
-        self._slots = plan_slots(options)
-        meeting = self._meeting = choose_meeting(options, console.say)
-        if meeting.serves == "private":
-            for variable in tls.VARIABLES:  # They are meant for another server.
-                os.environ.pop(variable, None)
-        command = self._slots[0].command
-        names, run_id = choose_names(options, meeting, command, console.say)
-        place = {"endpoint": meeting.endpoint, "size": meeting.size, "rank": meeting.rank, "command": command}
-        super().__init__(options, options.join_arguments | place | names | {"on_wait": self._on_wait}, console)
-        self._hints: list[str] | None = hints_for_a_wait(options, meeting, names["job"])
-        self._launch_guard = LaunchGuard(command)
-        self._stop_signals = _STOP_SIGNALS if options.signals_to_handle is None else options.signals_to_handle
-        self._variables = {
-            "TORCHELASTIC_RUN_ID": run_id,
-            "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(each.name for each in self._stop_signals),
-        }
+    def __init__(self, plan: LaunchPlan) -> None:
+        """Raises `ValueError` if the log folder cannot be made."""
+        super().__init__(plan.agent, console := Console(), plan.temporary_folder)
+        self._plan = plan
+        self._routing = Routing(plan, console)
+        for notice in plan.notices:
+            console.say(notice)
+        self.is_server_replaceable = not plan.first_host_serves
+        self._has_given_hints = False
+        self._launch_guard = LaunchGuard(plan.agent.join.command)
         self._supervisor = SupervisorClient()
-        self._warm = WarmStarts(
-            self._slots, lambda: self._environment() | self._variables, self.join_options, console.say
-        )
-        self._routing = Routing(options, names["job"], run_id, console)
-        self._token_file = options.token_file
-        shares_port = meeting.style == "static" and options.store == "agent"
+        self._warm = WarmStarts(plan, self._environment, console.say)
+        self._token_file = plan.token_file
+        shares_port = plan.meeting.style == "static" and plan.agent.store == "agent"
         workers_store = self.workers_store.new_connection if shares_port else None
         self._server = JobServer(self.join_options.session, console.say, workers_store)
         self._record_files = RecordFiles(console.say)
         self._exit_stack = AsyncExitStack()
-        if first_host_serves(options, meeting):  # The first host may be gone for good, with the server.
-            self.outage_limit = self.join_options.session.timeout
 
     async def check(self) -> None:
         """The supervisor starts up during the join, and one that has died is replaced."""
@@ -84,15 +64,15 @@ class Launcher(Agent):
             self._supervisor = standbys.supervisor
             self.console.say("the workers start warm")
         workers = LocalWorkers(
-            self._options,
-            self._slots,
+            self._plan,
             self._environment(),
-            self._variables | self.workers_store.variables,
+            self.workers_store.variables,
             self._supervisor,
             self._routing,
             self.console,
             group,
             on_exit,
+            self._on_parents_signal,
             standbys,
         )
         self._warm.follow(group, workers.import_logs)
@@ -100,7 +80,7 @@ class Launcher(Agent):
 
     async def join(self) -> rdzv.aio.Group:
         group = await super().join()
-        if self._meeting.style == "static" and group.size > 1:
+        if self._plan.meeting.style == "static" and group.size > 1:
             await self._launch_guard.check(group)
         return group
 
@@ -110,17 +90,16 @@ class Launcher(Agent):
         self._record_files.write_to(self._routing.record_folder if is_writer else None, group._session.options)
         return events
 
-    async def stop(self, number: signal.Signals = signal.SIGTERM, have_succeeded: bool = False) -> None:
+    async def stop(self, number: signal.Signals = signal.SIGTERM) -> None:
         self._warm.read_logs()
-        await super().stop(number, have_succeeded)
+        await super().stop(number)
 
     def server_said(self, text: str) -> None:
         super().server_said(text)
         self._record_files.refresh()
 
     def describe_launch(self) -> list[str]:
-        folder = self._routing.folder
-        return ["output here" if folder is None else f"logs in {folder}", self._how_to_look()]
+        return [*self._routing.describe(), self._how_to_look()]
 
     def main(self) -> int:
         """Runs the job, and returns the exit code."""
@@ -128,12 +107,16 @@ class Launcher(Agent):
             code = asyncio.run(self._main())
         except Interrupted as interruption:
             self.console.say(str(interruption))
-            self.console.close(wait_for_reader=False)
+            self._flush(wait_for_reader=False)
             return 128 + interruption.number
         if self.last_error is not None:
             write_own_error_file(self.last_error, code, self.console.say)
-        self.console.close(wait_for_reader=True)
+        self._flush(wait_for_reader=True)
         return code
+
+    def _flush(self, wait_for_reader: bool) -> None:
+        self._routing.close(wait_for_reader)
+        self.console.close(wait_for_reader)
 
     async def _main(self) -> int:
         async with self._exit_stack as stack:
@@ -147,63 +130,63 @@ class Launcher(Agent):
     async def prepare(self) -> None:
         await self.check()  # so that the supervisor starts up while the server does
         await self._find_or_start_server()
-        self.join_options.refresh()
-        if self._options.warm:
-            self._warm.begin(self._options.mpi)
+        if self._plan.warm:
+            self._warm.begin(self.join_options)
 
     async def _find_or_start_server(self) -> None:
-        server, arguments = self._server, self.join_options.arguments
-        serves = self._meeting.serves
-        if serves not in ("private", "never"):
-            await server.start(even_if_not_local=serves == "always")
+        server, join, meeting = self._server, self.join_options, self._plan.meeting
+        if meeting.serves not in ("private", "never"):
+            await server.start(even_if_not_local=meeting.serves == "always")
         # A job of one host need not depend on another job's agent, or meet it through a name that both were given.
-        if serves == "private" or (server.is_another_agents and self._meeting.size == (1, 1)):
+        if meeting.serves == "private" or (server.is_another_agents and meeting.size == (1, 1)):
             endpoint, token = await server.start_private()
-            arguments |= {"endpoint": endpoint, "token": token}
+            self.join_options = replace(join, endpoint=endpoint, token=token)
             self._share_token(token)
             return
-        arguments |= server.own_address(arguments)
-        if server.shares_port:
-            self.workers_store.shared_port = arguments["master_port"] = self.join_options.session.endpoints[0].port
+        port = self.workers_store.shared_port = join.session.endpoints[0].port if server.shares_port else None
+        self.join_options = replace(join, address=join.address or server.own_address, master_port=port)
 
     async def finish(self) -> None:
         await self._warm.close()
-        await self._server.wait_for_other_agents(self._options.finish_timeout)
+        await self._server.wait_for_other_agents(self._plan.agent.finish_seconds)
 
-    def _environment(self) -> dict[str, str]:
-        return shared_variables(self.join_options.arguments, self._options.mpi)
-
-    def _share_token(self, token: str) -> None:
-        """For `rdzv status`. The file has no name, so even a KILL leaves nothing behind."""
-        with suppress(OSError):
-            file = self._exit_stack.enter_context(TemporaryFile("w", buffering=1))  # noqa: SIM115
-            print(token, file=file)
-            self._token_file = Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
-
-    def _how_to_look(self) -> str:
-        arguments = self.join_options.arguments
-        status = ["rdzv", "status", arguments["job"], "--endpoint", arguments.get("endpoint", DEFAULT_ENDPOINT)]
-        status += ["--token-file", str(self._token_file)] if self._token_file else []
-        return f"to look: {shlex.join(status)}"
-
-    def _on_wait(self, text: str) -> None:
+    def on_wait(self, text: str) -> None:
         """The first wait also gets what may explain it."""
         self.console.say(text)
         if A_SPARE in text:
             self._warm.become_spare()
-        if self._group is None and self._hints is not None:
-            hints, self._hints = self._hints, None
-            self.console.say("; ".join([*hints, self._how_to_look()]))
+        if self._group is None and not self._has_given_hints:
+            self._has_given_hints = True
+            self.console.say("; ".join([*self._plan.hints, self._how_to_look()]))
+
+    def _environment(self) -> dict[str, str]:
+        return {**self._plan.environment, **client_variables(self.join_options, _PASSED_TO_WORKERS)}
+
+    def _share_token(self, token: str) -> None:
+        """For `rdzv status`. The file has no name, so even a KILL leaves nothing behind."""
+        with suppress(OSError):
+            file = TemporaryFile("w", buffering=1, dir=self._plan.temporary_folder)  # noqa: SIM115
+            print(token, file=self._exit_stack.enter_context(file))
+            self._token_file = Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+
+    def _how_to_look(self) -> str:
+        status = ["rdzv", "status", self.join_options.job, "--endpoint", self.join_options.endpoint or DEFAULT_ENDPOINT]
+        status += ["--token-file", str(self._token_file)] if self._token_file else []
+        return f"to look: {shlex.join(status)}"
 
     def _on_stop_signal(self, number: signal.Signals) -> None:
-        self.interrupt(signal.SIGTERM if number == _NOTICE_SIGNAL and number not in self._stop_signals else number)
+        self.interrupt(signal.SIGTERM if number == _NOTICE_SIGNAL and number not in self._plan.stop_signals else number)
+
+    def _on_parents_signal(self, number: signal.Signals) -> None:
+        """A worker that signals its parent means the launcher."""
+        if number in self._plan.stop_signals:
+            self.interrupt(number)
 
     def _handle_signals(self) -> None:
-        is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        numbers = [number for number in self._stop_signals if not (number == signal.SIGHUP and is_under_nohup)]
-        # Unless it is listed, INT ends the agent as TERM would.
-        if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+        numbers = self._plan.stop_signals
+        if not is_ignored(signal.SIGINT):  # Unless it is listed, INT ends the agent as TERM would.
             signal.signal(signal.SIGINT, signal.SIG_DFL)
         handle_stop_signals([*numbers, _NOTICE_SIGNAL], self._on_stop_signal, self.kill_workers, self.console)
-        for number in set(_FORWARDED_SIGNALS).difference(numbers):
-            asyncio.get_running_loop().add_signal_handler(number, lambda each: self._supervisor.forward(each), number)
+        for number in _FORWARDED_SIGNALS:
+            if number not in numbers and not is_ignored(number):
+                asyncio.get_running_loop().add_signal_handler(number, lambda n: self._supervisor.forward(n), number)

@@ -9,15 +9,14 @@ import asyncio
 import math
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 import rdzv
 import rdzv.aio
-from rdzv.agents.hang_times import HangTimes
-from rdzv.agents.join_options import JoinOptions, read_token
 from rdzv.agents.outage import POLL_SECONDS, OutageTimer
 from rendezvous.agent.bridges.workers_store import WorkersStore
 from rendezvous.agent.diagnosis.failures import Failure
@@ -26,7 +25,7 @@ from rendezvous.agent.diagnosis.reporting import report_failure, report_final_ex
 from rendezvous.agent.exit_barrier import pass_exit_barrier
 from rendezvous.agent.growth import grow_when_due
 from rendezvous.agent.host_check import HostCheck
-from rendezvous.agent.options import AgentOptions
+from rendezvous.agent.plan.agent import AgentPlan
 from rendezvous.agent.planned_stop import plan_stop
 from rendezvous.agent.process.console import Console
 from rendezvous.core.base.wording import counted
@@ -55,33 +54,24 @@ class Workers(Protocol):
 
     async def start(self) -> None: ...
     async def stop(self, number: signal.Signals) -> None: ...
+    async def release(self) -> None: ...
     def kill(self) -> None: ...
 
 
 class Agent(ABC):
-    """The constructor checks the options once, and raises `ValueError` for a mistake. `serve` runs the phases."""
+    """`serve` runs the phases."""
 
-    def __init__(self, options: AgentOptions, join_arguments: dict[str, Any], console: Console) -> None:
+    def __init__(self, plan: AgentPlan, console: Console, temporary_folder: Path | None = None) -> None:
         self.console = console
-        arguments = {"on_wait": console.say, "stop_timeout": options.stop_timeout} | join_arguments
-        if options.token_file is not None or "token" not in arguments:
-            arguments["token"] = read_token(options.token_file)
-        self.join_options = JoinOptions(arguments, options.store, options.mpi)
-        self.workers_store = WorkersStore(options.store, console.say)
-        self.outage_limit = math.inf  # how long a failure here may wait for a server that is away
+        self.join_options = plan.join  # `prepare` may add where the server is
+        self.workers_store = WorkersStore(plan.store, console.say)
+        self.is_server_replaceable = True  # If not, the first host may be gone for good, and the server with it.
         self.last_error: rdzv.Error | None = None
-        if options.check_timeout is not None and (options.check is None or not options.check_timeout):
-            raise ValueError("--check-timeout needs --check, and must be above 0")
-        self._host_check = options.check and HostCheck(
-            options.check, options.check_seconds, self.join_options, console.say
-        )
-        self._final_exit_codes = options.final_exit_codes or frozenset()
+        self._agent_plan = plan
+        self._host_check = plan.check and HostCheck(plan.check, plan.check_seconds, temporary_folder, console.say)
         self._final_exit_code: int | None = None  # that a worker here has exited with
-        self._hang_times = HangTimes(options.hang_warning, options.hang_timeout)
-        if options.no_probe and (notice := self._hang_times.notice_without_probe()):
-            console.say(notice)
         self._monitor: Monitor | None = None
-        self._finish_timeout = options.finish_timeout
+        self._have_succeeded = False  # whether all of this generation's workers here have exited with 0
         self._group: rdzv.aio.Group | None = None
         self._running: rdzv.aio.Group | None = None  # the group, during the run phase
         self._leaving: asyncio.Task[None] | None = None  # waits for a planned stop, after a signal
@@ -94,12 +84,11 @@ class Agent(ABC):
         while True:
             await self.check()
             if self._host_check:
-                await self._host_check.wait_until_passed(self._group)
+                await self._host_check.wait_until_passed(self.join_options, self._group)
             is_first, group = self._group is None, await self.join()
             self._group = group
-            self.console.say("; ".join([_describe_start(group), *(self.describe_launch() if is_first else ())]))
-            for notice in filter(None, self._notices_for(group._session.features) if is_first else ()):
-                self.console.say(notice)
+            start = _describe_start(group, self.join_options.config.member_spec.host)
+            self.console.say("; ".join([start, *(self.describe_launch() if is_first else ())]))
             events = await self.start(group)
             self._running = group
             try:
@@ -110,6 +99,7 @@ class Agent(ABC):
                 return
             await self.diagnose(group, trouble, events)
             await self.stop()
+            self._have_succeeded = False
             self.workers_store.generation_ended()
 
     async def prepare(self) -> None:  # noqa: B027
@@ -131,7 +121,9 @@ class Agent(ABC):
 
     async def join(self) -> rdzv.aio.Group:
         """Waits until this host is in a generation."""
-        return await (rdzv.aio.join(**self.join_options.arguments) if self._group is None else self._group.rejoin())
+        if self._group is not None:
+            return await self._rejoin(self._group)
+        return await rdzv.aio.join(**self.join_options.arguments(), on_wait=self.on_wait)
 
     async def start(self, group: rdzv.aio.Group) -> asyncio.Queue[Event]:
         """Starts the workers. Each generation has its own queue, so a late event cannot reach the next one."""
@@ -149,7 +141,7 @@ class Agent(ABC):
 
     async def run(self, group: rdzv.aio.Group, events: asyncio.Queue[Event]) -> Event:
         """Returns the first thing that goes wrong, or None once every worker on every host has succeeded."""
-        growth = asyncio.create_task(grow_when_due(group, self.join_options.job_spec))
+        growth = asyncio.create_task(grow_when_due(group, self.join_options.config.job_spec))
         for _ in group.worker_ranks:
             try:
                 event = await events.get()
@@ -157,9 +149,10 @@ class Agent(ABC):
                 growth.cancel()  # Once a worker has exited, the job is finishing or will restart anyway.
             if event is not None:
                 return event
-        await self.stop(have_succeeded=True)  # The workers may have left processes behind.
+        self._have_succeeded = True
+        await self.stop()
         try:
-            await pass_exit_barrier(group, self._finish_timeout, self.console)
+            await pass_exit_barrier(group, self._agent_plan.finish_seconds, self.console)
         except rdzv.GroupFailed as failure:
             return failure
         return None
@@ -185,20 +178,21 @@ class Agent(ABC):
                 report.cancel()
         if not isinstance(event, rdzv.GroupFailed):
             raise event
-        has_window = self.join_options.policy.restart_window < math.inf
-        is_last = group.restarts == self.join_options.job_spec.max_restarts and not has_window
-        is_last |= self._final_exit_code is not None  # The job's outcome then has the detail.
+        is_last = self._has_no_restart_left(group) or self._final_exit_code  # The job's outcome then has the detail.
         self.console.say(_with_detail(str(event), "" if is_last else event.detail))
 
-    async def stop(self, number: signal.Signals = signal.SIGTERM, have_succeeded: bool = False) -> None:
-        """Returns when all of the workers' processes are gone, so that generations never overlap on a host."""
+    async def stop(self, number: signal.Signals = signal.SIGTERM) -> None:
+        """Returns when all of the workers' processes are gone, so that generations never overlap on a host.
+
+        What workers that have succeeded leave running is theirs, as under torchrun: it may be an upload.
+        """
         if self._monitor is not None:
             self._monitor.stop()
             self._monitor = None
         if self._workers is not None:
-            await self._workers.stop(number)
+            await (self._workers.release() if self._have_succeeded else self._workers.stop(number))
             self._workers = None
-        await self.workers_store.workers_stopped(have_succeeded)
+        await self.workers_store.workers_stopped(self._have_succeeded)
 
     @abstractmethod
     def make_workers(self, group: rdzv.aio.Group, on_exit: OnExit) -> Workers:
@@ -214,7 +208,7 @@ class Agent(ABC):
                 self.console.say("; ".join(filter(None, ["the job has finished without this host", error.reason])))
             else:
                 self.console.say(_with_detail(str(error), getattr(error, "detail", "")))
-                code, self.last_error = self._exit_code_for(error), error
+                code, self.last_error = exit_code(error), error
         self._interruptible = asyncio.create_task(self.finish())  # A signal only cuts this short.
         await asyncio.wait([self._interruptible])
         return code
@@ -223,7 +217,7 @@ class Agent(ABC):
         """Leaves the job. The workers stop at an agreed step, or get the signal. Their exits are no failures now."""
         if (work := self._interruptible) is not None and self._stop_signal is None:
             self._stop_signal = number
-            if self._running is None or number in _KEYBOARD_SIGNALS:
+            if self._running is None or self._have_succeeded or number in _KEYBOARD_SIGNALS:
                 work.cancel()
             else:
                 self._leaving = asyncio.create_task(self._wait_for_planned_stop(self._running, number))
@@ -235,28 +229,22 @@ class Agent(ABC):
         if self._workers is not None:
             self._workers.kill()
 
+    def on_wait(self, text: str) -> None:
+        self.console.say(text)
+
     def server_said(self, text: str) -> None:
         """Of a hang, or of a planned stop."""
         self.console.say(text)
 
-    def _notices_for(self, features: Collection[str]) -> Iterator[str | None]:
-        yield self._hang_times.notice_for(features)
-        yield self.join_options.notice_for(features)
-        if self._final_exit_codes and "recovery" not in features:
-            yield "this server is too old to pass on a final exit code, so the agents on other hosts would exit with 1"
-
     def _final_code_in(self, event: Event) -> int | None:
-        return event.exit_code if isinstance(event, Failure) and event.exit_code in self._final_exit_codes else None
-
-    def _exit_code_for(self, error: rdzv.Error) -> int:
-        is_untold = isinstance(error, rdzv.JobClosed) and error.exit_code is None
-        return (self._final_exit_code if is_untold else None) or exit_code(error)
+        code = event.exit_code if isinstance(event, Failure) else None
+        return code if code in self._agent_plan.final_exit_codes else None
 
     async def _wait_for_planned_stop(self, group: rdzv.aio.Group, number: signal.Signals) -> None:
         """The run phase ends this wait, when the generation has ended or a worker here has failed."""
         if await plan_stop(group, "left", _reason_to_leave(number), _LEAVE_SECONDS):
             self.planned_stop_began()
-            await asyncio.sleep(self.join_options.policy.stop_timeout + _LEAVE_SECONDS)
+            await asyncio.sleep(self.join_options.config.policy.stop_timeout + _LEAVE_SECONDS)
 
     def _start_monitor(self, group: rdzv.aio.Group, watched: Watched) -> Monitor:
         loop = asyncio.get_running_loop()
@@ -266,20 +254,53 @@ class Agent(ABC):
                 loop.call_soon_threadsafe(function, argument)
 
         return Monitor(
-            group, watched, self._hang_times, partial(in_loop, group._link.start), partial(in_loop, self.server_said)
+            group,
+            watched,
+            self._agent_plan.hang_times,
+            partial(in_loop, group._link.start),
+            partial(in_loop, self.server_said),
         )
 
     async def _give_up_without_server(
         self, group: rdzv.aio.Group, failure: Failure, events: asyncio.Queue[Event]
     ) -> None:
+        if self._has_no_restart_left(group):
+            events.put_nowait(await self._fail_without_server(group, failure.reason, failure.detail))
+            return
         notice = f"the server is away, so the job cannot restart yet after this: {failure.reason}"
-        outage = OutageTimer(group, self.outage_limit, lambda: self.console.say(notice))
-        while not outage.has_expired():
-            await asyncio.sleep(POLL_SECONDS)
-        events.put_nowait(outage.error())
+        limit = math.inf if self.is_server_replaceable else self.join_options.session.timeout
+        events.put_nowait(await _outage(OutageTimer(group, limit, lambda: self.console.say(notice))))
+
+    async def _fail_without_server(self, group: rdzv.aio.Group, reason: str, detail: str = "") -> rdzv.JobClosed:
+        """For a job that cannot restart, so that the server has nothing to decide. Returns once that is away."""
+        limit = self.join_options.session.ttl if self.is_server_replaceable else 0
+        await _outage(OutageTimer(group, limit, lambda: None))
+        text = f"job {group.job!r} failed with no restarts left (--max-restarts), and its server is away: {reason}"
+        return rdzv.JobClosed(text, True, reason, detail)
+
+    def _has_no_restart_left(self, group: rdzv.aio.Group) -> bool:
+        return group.restarts == self.join_options.max_restarts and self.join_options.restart_window in (None, math.inf)
+
+    async def _rejoin(self, group: rdzv.aio.Group) -> rdzv.aio.Group:
+        """The host that has left may have taken the server with it, before that could close the job."""
+        ending, job_spec = group._state.ended, self.join_options.config.job_spec
+        is_rigid = job_spec.max_restarts == 0 and job_spec.smallest == job_spec.largest
+        if self.is_server_replaceable or not is_rigid or group._state.stop.announcement is not None:
+            return await group.rejoin()
+        joining = asyncio.create_task(group.rejoin())
+        failing = asyncio.create_task(self._fail_without_server(group, str(ending)))
+        try:
+            await asyncio.wait([joining, failing], return_when=asyncio.FIRST_COMPLETED)
+            if not joining.done():
+                raise failing.result()
+            return joining.result()
+        finally:
+            joining.cancel()
+            failing.cancel()
 
     async def _run_until_interrupted(self) -> None:
         self._group = self._stop_signal = self._leaving = None
+        self._have_succeeded = False
         self._interruptible = asyncio.create_task(self._run_generations())
         try:
             await asyncio.gather(self._interruptible, return_exceptions=True)
@@ -293,13 +314,22 @@ class Agent(ABC):
             await self.stop()
             self.workers_store.generation_ended()
             if self._group is not None:
-                await self._group.leave()
+                await self._leave(self._group)
             if self._host_check:
                 await self._host_check.close()
 
+    async def _leave(self, group: rdzv.aio.Group) -> None:
+        with suppress(rdzv.Error):
+            if self._stop_signal is not None and self._have_succeeded and group._state.ended is None:
+                self.console.say("this host's workers have succeeded, so the job goes on without it")
+                await group.close(wait=False)
+            elif self._stop_signal in _KEYBOARD_SIGNALS:
+                await group._link.call(group._operations.quit(_reason_to_leave(self._stop_signal)), _LEAVE_SECONDS)
+        await group.leave()
+
     async def _stop_on_signal(self, number: signal.Signals) -> None:
         """The host stays a member until its workers are gone, so that the next generation does not overlap them."""
-        if self._group is not None and self._workers is not None:
+        if self._group is not None and self._workers is not None and not self._have_succeeded:
             self.console.say(f"got {number.name}: passing it to the workers, and leaving the job")
             with suppress(rdzv.Error):
                 await self._group.abort(_reason_to_leave(number), kind="left", timeout=_LEAVE_SECONDS)
@@ -314,11 +344,17 @@ def _with_detail(text: str, detail: str) -> str:
     return "\n  | ".join([text, *detail.splitlines()])
 
 
-def _describe_start(group: rdzv.aio.Group) -> str:
+async def _outage(timer: OutageTimer) -> rdzv.Unavailable:
+    while not timer.has_expired():
+        await asyncio.sleep(POLL_SECONDS)
+    return timer.error()
+
+
+def _describe_start(group: rdzv.aio.Group, host: str) -> str:
     first, last = group.worker_ranks[0], group.worker_ranks[-1]
-    workers = f"worker {first}" if first == last else f"workers {first}-{last}"
+    ranks = f"rank {first}" if first == last else f"ranks {first}-{last}"
     restarts = f", after {counted(group.restarts, 'restart')}" if group.restarts else ""
     return (
-        f"generation {group.generation} of job {group.job!r}: rank {group.rank} of {counted(group.size, 'host')}, "
-        f"starting {workers} of {group.world_size}{restarts}"
+        f"generation {group.generation} of job {group.job!r}: starting {ranks} of {group.world_size} "
+        f"on {host} (node rank {group.rank} of {group.size}){restarts}"
     )

@@ -12,7 +12,5 @@ from rdzv.protocol.errors import FailureKind
 async def plan_stop(group: rdzv.aio.Group, kind: FailureKind, reason: str, timeout: float) -> bool:
     """Returns whether the workers are asked. If not, the generation ends at once, unless the server is away."""
     with suppress(rdzv.Error):
-        if "recovery" in group._session.features:
-            return await group._link.call(group._operations.plan_stop(kind, reason), timeout)
-        await group.abort(reason, kind=kind, timeout=timeout)
+        return await group._link.call(group._operations.plan_stop(kind, reason), timeout)
     return False

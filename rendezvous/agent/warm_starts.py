@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,15 +12,16 @@ import rdzv
 import rdzv.aio
 from rdzv.agents.join_options import JoinOptions
 from rdzv.aio.link import Link
+from rdzv.protocol.messages import OWN_KEYS
 from rdzv.session.operation import Operation, T
 from rdzv.session.store_operations import StoreOperations
-from rendezvous.agent.environment import GENERATION_VARIABLES, probe_path_variables
+from rendezvous.agent.environment import GENERATION_VARIABLES
+from rendezvous.agent.plan import LaunchPlan
 from rendezvous.agent.process.supervisor_client import SupervisorClient, WorkerSpec
 from rendezvous.agent.process.warm.command import PythonCommand, is_held_by_probe, parse_python
 from rendezvous.agent.process.warm.import_list import ImportList
 from rendezvous.agent.process.warm.memory import free_bytes
 from rendezvous.agent.process.warm.standbys import Standbys
-from rendezvous.agent.slots import Slot
 from rendezvous.core.base.wording import counted
 
 _POLL_SECONDS = 0.25
@@ -30,21 +29,18 @@ _QUIET_SECONDS = 1.0  # Standbys start when the workers have imported nothing fo
 _FETCH_SECONDS_MAX, _CALL_SECONDS = 30.0, 5.0
 _MB = 10**6
 _STANDBY_BYTES, _RESERVE_BYTES = 300 * _MB, 500 * _MB
-_PASSING = "the installed packages have changed"
+_PASSING = ("the installed packages have changed", "your code has changed")
 
 
 class WarmStarts:
     """`variables` gives those of the workers that are the same in every generation."""
 
-    def __init__(
-        self,
-        slots: list[Slot],
-        variables: Callable[[], dict[str, str]],
-        join_options: JoinOptions,
-        say: Callable[[str], None],
-    ) -> None:
-        self._slots, self._variables, self._join_options, self._say = slots, variables, join_options, say
-        self._python = parse_python(slots[0].command)
+    _join_options: JoinOptions
+
+    def __init__(self, plan: LaunchPlan, variables: Callable[[], dict[str, str]], say: Callable[[str], None]) -> None:
+        self._plan, self._slots, self._variables, self._say = plan, plan.slots, variables, say
+        self._python = parse_python(plan.slots[0].command)
+        self._logs: list[Path] = []  # of the running workers
         self._imports = self._empty_lists()
         self._supervisor = SupervisorClient()
         self._standbys: Standbys | None = None
@@ -56,10 +52,11 @@ class WarmStarts:
         self._tasks: list[asyncio.Task[None]] = []
         self._fetching: asyncio.Task[None] | None = None
 
-    def begin(self, is_mpi: bool) -> None:
+    def begin(self, join_options: JoinOptions) -> None:
+        self._join_options = join_options
         if self._python is None:
             self._give_up(f"{self._slots[0].command[0]} is not Python itself, with a script or a module")
-        elif is_mpi:
+        elif self._plan.agent.mpi:
             self._give_up("MPI reads the rank as it is loaded")
         else:
             self._tasks = [asyncio.create_task(self._tend(self._python)), asyncio.create_task(self._publish())]
@@ -73,8 +70,8 @@ class WarmStarts:
         """For the workers of a new generation."""
         if self._fetching is not None:
             self._fetching.cancel()
-        for imports, log in zip(self._imports, logs, strict=True):
-            imports.follow(log)
+        self._logs = logs
+        self._follow_logs()
         self._generation, self._changed_at, self._is_paused = group.generation, time.monotonic(), False
         self._publisher = group if group.role_worker_ranks[0] == 0 else None
 
@@ -88,9 +85,11 @@ class WarmStarts:
         if variable := next(filter(None, (each.late_variable for each in self._imports)), None):
             self._imports, self._are_outdated = self._empty_lists(), True
             self._say(
-                f"a warm worker has set {variable}, which its libraries had read in the standby: if they need the new "
-                "value, restart the job. The next start will be cold"
+                f"a warm worker has set {variable}, which its libraries had read in the standby. Unless it has a "
+                "process group by now, it begins again cold, and so does the next start"
             )
+        if reason := next(filter(None, (each.why_cut for each in self._imports)), None):
+            self._say_once("cut", f"a warm start has only the imports that come before {reason}")
 
     def take(self, idle: SupervisorClient) -> Standbys | None:
         """If there are standbys, their supervisor changes places with the `idle` one."""
@@ -130,7 +129,7 @@ class WarmStarts:
                 all(self._imports) and time.monotonic() >= self._changed_at + _QUIET_SECONDS and not self._is_paused
             )
             if is_due and self._has_room(len(self._slots) * _STANDBY_BYTES):
-                self._standbys = Standbys(self._supervisor, self._on_cold)
+                self._standbys = Standbys(self._supervisor, self._plan.temporary_folder, self._on_cold)
                 await self._start(self._standbys)
         elif standbys.has_lost_one:
             self._pause("a standby has died")
@@ -142,14 +141,11 @@ class WarmStarts:
                 self._say(f"ready for a warm start, with {counted(len(self._slots), 'standby')} of {size}")
 
     async def _start(self, standbys: Standbys) -> None:
-        is_stdin_shared = sys.stdin is not None and sys.stdin.isatty()
-        with open(os.devnull) as nothing:
-            stdin = [sys.stdin.fileno() if is_stdin_shared else nothing.fileno()]
-            specs = [
-                WorkerSpec(slot.command, {"LOCAL_RANK": str(index)} | slot.variables, slot.cpus, stdin, {})
-                for index, slot in enumerate(self._slots)
-            ]
-            await standbys.start(self._environment(), specs, self._imports, GENERATION_VARIABLES)
+        specs = [
+            WorkerSpec(slot.command, {"LOCAL_RANK": str(index)} | slot.variables, slot.cpus, [0], {})
+            for index, slot in enumerate(self._slots)
+        ]
+        await standbys.start(self._environment(), specs, self._imports, GENERATION_VARIABLES)
 
     async def _discard(self) -> None:
         standbys, self._standbys, self._are_outdated = self._standbys, None, False
@@ -159,8 +155,7 @@ class WarmStarts:
     def _environment(self) -> dict[str, str]:
         """With no rank and no address, no library can reach the running workers."""
         variables = {name: value for name, value in self._variables().items() if name not in GENERATION_VARIABLES}
-        own = {"LOCAL_WORLD_SIZE": str(len(self._slots))}
-        return variables | own | probe_path_variables(variables.get("PYTHONPATH"))
+        return variables | {"LOCAL_WORLD_SIZE": str(len(self._slots))}
 
     def _has_room(self, more_bytes: int) -> bool:
         if (free := free_bytes()) < (needed := more_bytes + _RESERVE_BYTES):
@@ -168,8 +163,10 @@ class WarmStarts:
         return free >= needed
 
     def _on_cold(self, reason: str) -> None:
-        if reason == _PASSING:
+        if reason in _PASSING:
             self._say_once(reason, f"this start is cold after all, as {reason}")
+            self._imports, self._are_outdated = self._empty_lists(), True
+            self._follow_logs()
         else:
             self._give_up(reason)
 
@@ -193,6 +190,10 @@ class WarmStarts:
     @property
     def _line_count(self) -> int:
         return sum(map(len, self._imports))
+
+    def _follow_logs(self) -> None:
+        for imports, log in zip(self._imports, self._logs, strict=True):
+            imports.follow(log)
 
     def _empty_lists(self) -> list[ImportList]:
         return [ImportList(self._python and self._python.package) for _ in self._slots]
@@ -228,7 +229,7 @@ class WarmStarts:
 
     @property
     def _key(self) -> str:
-        return f"rdzv/imports/{self._join_options.role}"
+        return f"{OWN_KEYS}imports/{self._join_options.config.member_spec.role}"
 
     async def _call(self, operation: Operation[T]) -> T:
         link = Link(self._join_options.session._replace(on_wait=None, outlives_server=False))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 import signal
-import sys
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import gettempdir
 from typing import Any
 
 import rdzv.aio
@@ -19,30 +19,38 @@ from rendezvous.agent.diagnosis.failures import Failure
 from rendezvous.agent.diagnosis.monitor import Watched
 from rendezvous.agent.diagnosis.reporting import announce_store_host_exit
 from rendezvous.agent.diagnosis.worker_reports import WorkerProcess
-from rendezvous.agent.environment import probe_variables, worker_variables
+from rendezvous.agent.environment import worker_variables
 from rendezvous.agent.lifecycle import OnExit
-from rendezvous.agent.options import RunOptions
-from rendezvous.agent.process.console import STDERR, STDOUT, Console
+from rendezvous.agent.plan import LaunchPlan
+from rendezvous.agent.process import probe, tree
+from rendezvous.agent.process.console import STDOUT, Console
 from rendezvous.agent.process.output import Stream
 from rendezvous.agent.process.probe.reader import ProbeReader
 from rendezvous.agent.process.routing import Routing
 from rendezvous.agent.process.supervisor_client import SupervisorClient, WorkerSpec
+from rendezvous.agent.process.warm.command import parse_python
 from rendezvous.agent.process.warm.standbys import Standbys
-from rendezvous.agent.slots import Slot
 
 _DRAIN_SECONDS = 1.0
+_STDIN = 0
+_PROBE_SECONDS = 20.0  # A script may take this long to get to its Python.
 
 
-def _temporary_path() -> Path:
-    return Path(gettempdir(), f"rdzv-{os.urandom(12).hex()}")
+def _path_in(folder: Path) -> Path:
+    return folder / f"rdzv-{os.urandom(12).hex()}"
+
+
+def _is_python_with_path(command: list[str]) -> bool:
+    """Under -E, -I or -S, nothing would take the probe's folder off PYTHONPATH again."""
+    python = parse_python(command)
+    return python is not None and not any(re.fullmatch(r"-\w*[EIS]\w*", each) for each in python.interpreter[1:])
 
 
 class _Worker:
-    stdout: Stream
+    stdout: Stream | None
     stderr: Stream
 
-    def __init__(self, rank: int) -> None:
-        stem = _temporary_path()
+    def __init__(self, rank: int, stem: Path) -> None:
         self.rank = rank
         self.pid: int | None = None
         self.code: int | None = None
@@ -52,7 +60,7 @@ class _Worker:
         self.is_stalled = False  # whether it has failed, and is taking too long to exit
 
     def __str__(self) -> str:
-        return f"worker {self.rank} (pid {self.pid})"
+        return f"rank {self.rank} (pid {self.pid})"
 
     def stop_probing(self) -> None:
         if self.probing is not None:
@@ -61,8 +69,7 @@ class _Worker:
 
 @dataclass
 class LocalWorkers:
-    options: RunOptions
-    slots: list[Slot]
+    plan: LaunchPlan
     environment: dict[str, str]
     variables: dict[str, str]  # these outrank the group's
     supervisor: SupervisorClient
@@ -70,16 +77,18 @@ class LocalWorkers:
     console: Console
     group: rdzv.aio.Group
     on_exit: OnExit
+    on_parents_signal: Callable[[signal.Signals], None]
     standbys: Standbys | None  # under that supervisor
 
     def __post_init__(self) -> None:
-        self._workers = [_Worker(rank) for rank in self.group.worker_ranks]
+        self._workers = [_Worker(rank, _path_in(self.plan.temporary_folder)) for rank in self.group.worker_ranks]
         self._streams: list[Stream] = []
-        self._pmi = PmiConnections(self.group, self._fail) if self.options.mpi else None
+        self._pmi = PmiConnections(self.group, self._fail) if self.plan.agent.mpi else None
         self._worker_ends = ExitStack()  # closes this process's copies of the workers' descriptors
         self._announcement: asyncio.Task[None] | None = None  # `stop` lets it run on, since other hosts may need it.
+        self._looking: asyncio.Task[None] | None = None
         self._stopping = False
-        self.watched = Watched(_temporary_path(), self.group.worker_ranks, self._process_of)
+        self.watched = Watched(_path_in(self.plan.temporary_folder), self.group.worker_ranks, self._process_of)
         self.import_logs = [self.watched.folder / f"imports-{slot}" for slot in range(len(self._workers))]  # for --warm
 
     async def start(self) -> None:
@@ -93,64 +102,71 @@ class LocalWorkers:
                 await start(self.environment, specs, files, self._on_message)
         except OSError as error:
             self._fail(f"the workers could not be started: {error}")
+        if self.plan.agent.has_probe and not self.group.restarts:
+            self._looking = asyncio.create_task(self._look_for_python_without_probe())
 
     async def stop(self, number: signal.Signals) -> None:
         self._stopping = True
         spared = [worker.pid for worker in self._workers if worker.is_stalled]
-        self.supervisor.stop(number, self.options.stop_timeout, spared)
+        self.supervisor.stop(number, self.plan.agent.stop_seconds, spared)
         await self.supervisor.wait_stopped()
+        await self._finish(has_heirs=False)
+
+    async def release(self) -> None:
+        self._stopping = True
+        await self.supervisor.release()
+        await self._finish(has_heirs=True)
+
+    def kill(self) -> None:
+        self.supervisor.stop(signal.SIGKILL, 0)
+
+    async def _finish(self, has_heirs: bool) -> None:
+        if self._looking is not None:
+            self._looking.cancel()
         if self._pmi is not None:
             self._pmi.close()
         for worker in self._workers:
             worker.stop_probing()
         for stream in self._streams:
-            stream.finish()
+            stream.finish(has_heirs)
         if self._streams:  # This only keeps the lines in order. Output that takes longer still comes out later.
             await asyncio.wait([asyncio.wrap_future(each.drained) for each in self._streams], timeout=_DRAIN_SECONDS)
-
-    def kill(self) -> None:
-        self.supervisor.stop(signal.SIGKILL, 0)
 
     def _make_folders(self) -> Path | None:
         with suppress(OSError):  # The workers then run without the probe's thread.
             self.watched.folder.mkdir(0o700)
-        return self.routing.generation_folder(self.group)
+        return self.routing.attempt_folder(self.group)
 
     def _process_of(self, rank: int) -> WorkerProcess:
         worker = self._workers[rank - self._workers[0].rank]
         if worker.pid is None:
             return WorkerProcess(None, None, b"")
-        latest = max(worker.stdout, worker.stderr, key=lambda stream: stream.written_at)
+        latest = max(worker.stdout or worker.stderr, worker.stderr, key=lambda stream: stream.written_at)
         return WorkerProcess(worker.pid, worker.code, latest.tail())
 
     def _prepare(self, slot: int, log_folder: Path | None) -> WorkerSpec:
-        worker = self._workers[slot]
-        variables = worker_variables(self.group, slot) | self.variables | self.slots[slot].variables
-        worker.error_file = self.routing.error_file(log_folder, slot) or worker.error_file
-        variables["TORCHELASTIC_ERROR_FILE"] = str(worker.error_file)
-        if not self.options.no_probe:
-            variables |= probe_variables(self.watched.folder, (self.environment | variables).get("PYTHONPATH"))
+        worker, (command, own_variables, cpus) = self._workers[slot], self.plan.slots[slot]
+        variables = worker_variables(self.group, slot) | self.variables | own_variables
+        if log_folder is not None:
+            worker.error_file = log_folder / str(slot) / "error.json"
+        variables |= {"TORCHELASTIC_ERROR_FILE": str(worker.error_file), "TORCHELASTIC_RUN_ID": self.plan.run_id}
+        if self.plan.agent.has_probe:
+            variables |= probe.variables(self.watched.folder)
             variables |= {"RDZV_PROBE_FILE": str(worker.probe.path), "RDZV_PROBE_RANK": str(worker.rank)}
-        if self.options.warm:
+            if self.standbys is None and _is_python_with_path(command):
+                variables |= probe.path_variables(self.environment.get("PYTHONPATH"))
+        if self.plan.warm:
             variables["RDZV_PROBE_IMPORTS"] = str(self.import_logs[slot])
-        worker.stdout, worker.stderr = (self._open_stream(slot, each, log_folder) for each in (STDOUT, STDERR))
+        worker.stdout, worker.stderr = self.routing.open_streams(log_folder, slot, worker.rank)
+        for stream in filter(None, {worker.stdout, worker.stderr}):
+            self._streams.append(stream)
+            self._close_after_start(stream.writer)
         inherited = {}
         if self._pmi is not None:
             inherited["PMI_FD"] = self._close_after_start(self._pmi.open(worker.rank))
             variables |= self._pmi.variables(worker.rank)
-        streams = [self._open_stdin(), worker.stdout.writer, worker.stderr.writer]
-        return WorkerSpec(self.slots[slot].command, variables, self.slots[slot].cpus, streams, inherited)
-
-    def _open_stdin(self) -> int:
-        """Several workers share stdin only if it is a terminal. Of a pipe or a file, each would get a random part."""
-        is_shared = sys.stdin is not None and (self.group.world_size == 1 or sys.stdin.isatty())
-        return sys.stdin.fileno() if is_shared else self._close_after_start(os.open(os.devnull, os.O_RDONLY))
-
-    def _open_stream(self, slot: int, descriptor: int, log_folder: Path | None) -> Stream:
-        sink = self.routing.sink(log_folder, slot, self._workers[slot].rank, descriptor)
-        self._streams.append(stream := Stream(self.console, sink))
-        self._close_after_start(stream.writer)
-        return stream
+        streams = [_STDIN, STDOUT if worker.stdout is None else worker.stdout.writer, worker.stderr.writer]
+        return WorkerSpec(command, variables, cpus, streams, inherited)
 
     def _close_after_start(self, descriptor: int) -> int:
         self._worker_ends.callback(os.close, descriptor)
@@ -161,15 +177,17 @@ class LocalWorkers:
             case ["started", slot, pid]:
                 worker = self._workers[slot]
                 worker.pid = pid
-                if not self.options.no_probe:
+                if self.plan.agent.has_probe:
                     worker.probing = asyncio.create_task(self._report_stalled_exit(worker))
             case ["exited", slot, code]:
                 self._worker_exited(self._workers[slot], code)
             case ["unstartable", slot, reason]:
-                self._fail(f"worker {self._workers[slot].rank} could not be started: {reason}")
+                self._fail(f"rank {self._workers[slot].rank} could not be started: {reason}")
             case ["unhandled", slot, number]:
                 name = signal.Signals(number).name
                 self.console.say(f"{self._workers[slot]} is a script in which nothing handles {name}, so it got none")
+            case ["signalled", number]:
+                self.on_parents_signal(signal.Signals(number))
             case ["killing", pids]:
                 self.console.say(f"killing what is still running, and waiting for it: pid {', '.join(map(str, pids))}")
             case ["died", pid, code]:
@@ -179,9 +197,20 @@ class LocalWorkers:
         self.on_exit(Failure("raised", reason))
 
     async def _report_stalled_exit(self, worker: _Worker) -> None:
-        error = await worker.probe.wait_for_stalled_exit(seconds := self.options.linger_seconds)
+        error = await worker.probe.wait_for_stalled_exit(seconds := self.plan.agent.linger_seconds)
         worker.is_stalled = True
         self.on_exit(Failure.of_stalled_exit(str(worker), error, seconds, worker.stderr.tail()))
+
+    async def _look_for_python_without_probe(self) -> None:
+        await asyncio.sleep(min(_PROBE_SECONDS, *self.plan.agent.hang_times))
+        worker = self._workers[0]
+        if worker.pid is not None and worker.code is None:
+            commands = await asyncio.to_thread(tree.commands_under, worker.pid)
+            if (python := next(filter(probe.is_python, commands), None)) and not worker.probe.python_has_run():
+                self.console.say(
+                    f"{worker} runs {python[0]} without the probe, so its hangs are not seen: install rdzv for that "
+                    "Python, or make it the command itself, and drop -E, -I and -S"
+                )
 
     def _worker_exited(self, worker: _Worker, code: int) -> None:
         worker.stop_probing()
@@ -191,7 +220,7 @@ class LocalWorkers:
         if code == 0:
             if self._pmi is not None:
                 self._pmi.worker_succeeded(worker.rank)
-            if worker.rank == 0 and self.group.world_size > 1 and self.options.store == "rank0":
+            if worker.rank == 0 and self.group.world_size > 1 and self.plan.agent.store == "rank0":
                 self._announcement = asyncio.create_task(announce_store_host_exit(self.group))
             self.on_exit(None)
         elif self._pmi is not None and open_mpi.has_refused(worker.stderr.tail().decode(errors="replace")):

@@ -1,4 +1,4 @@
-"""The options that `rdzv run` and `rdzv sidecar` share. agent/options.py says where each one goes."""
+"""The options that `rdzv run` and `rdzv sidecar` share. Each sets a field in agent/plan/flags.py."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ from functools import partial
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from rdzv.agents.hang_times import parse_hang_seconds
 from rdzv.agents.rdzv_conf import STORES, one_of
-from rendezvous.agent.devices import count_workers
-from rendezvous.cli.common import EXISTING_FILE, Decorator, tls_options, together
+from rdzv.protocol.messages import RESTARTS_WITHOUT_LIMIT
+from rendezvous.agent.plan.devices import count_workers
+from rendezvous.cli.common import EXISTING_FILE, Decorator, tls_flags, tls_options, together
 from rendezvous.cli.common import seconds_option as _seconds
 
 UNDERSCORES_TOO: dict[str, Any] = {"token_normalize_func": lambda flag: flag.replace("_", "-")}
@@ -33,6 +35,13 @@ def worker_count(text: str) -> int:
     return int(word) if word.isdecimal() and int(word) else count_workers(word)
 
 
+def _restart_count(text: str) -> int:
+    word = text.strip().lower()
+    if not (word.isdecimal() or word in ("inf", "infinity", "unlimited")):
+        raise ValueError(f"{text!r} is not a number from 0 up, or 'inf'")
+    return min(int(word), RESTARTS_WITHOUT_LIMIT) if word.isdecimal() else RESTARTS_WITHOUT_LIMIT
+
+
 def _exit_codes(text: str) -> frozenset[int]:
     words = text.replace(",", " ").split()
     if wrong := [word for word in words if not (word.isdecimal() and 0 < int(word) < 256)]:
@@ -52,26 +61,40 @@ def _count(flag: str, least: int, text: str, *names: str, **settings: Any) -> De
 
 def _hang_seconds(flag: str, default: str, text: str) -> Decorator:
     return option(
-        flag, type=parse_hang_seconds, default=default, show_default=default != "inf", metavar="SECONDS", help=text
+        flag, type=parse_hang_seconds, default=default, show_default=default != "inf", metavar="TIME", help=text
     )
+
+
+def store_option(default: str) -> Decorator:
+    text = "Who hosts the workers' TCPStore: rank 0, the server through each host's agent, or rank 0's agent."
+    return option("--store", type=one_of(*STORES), default=default, metavar="|".join(STORES), help=text)
+
+
+def with_sources(flags: dict[str, Any]) -> dict[str, Any]:
+    """The current command's values, as the arguments of `AgentFlags`."""
+    context, sources = click.get_current_context(), {}
+    for each in context.command.params:
+        source = context.get_parameter_source(str(each.name))
+        if source in (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT):
+            sources[each.name] = each.opts[0] if source is ParameterSource.COMMANDLINE else each.envvar
+    return flags | {"sources": sources, "tls": tls_flags()}
 
 
 gang_options = together(
     option("--token-file", type=EXISTING_FILE, help="File with the server's secret.  [default: RDZV_TOKEN]"),
     tls_options,
     option("--nnodes", "size", type=node_range, default="1", metavar="N|MIN:MAX", help="Hosts in the job."),
-    _count("--max-restarts", 0, "Failures that the whole job survives.", default=3),
+    option(
+        "--max-restarts",
+        type=_restart_count,
+        default="0",
+        metavar="N|inf",
+        help="Failures after which the whole job starts again. The script must resume from its own checkpoint.",
+    ),
     _count("--multiple-of", 1, "Run on a multiple of this many hosts.", default=1),
     _count("--node-rank", 0, "A rank for this host. Needs a fixed --nnodes.", "rank"),
     option("--address", help="Where other hosts reach this one.  [default: its address towards the server]"),
     option("--role", default="default", help="Workers are also numbered within their role."),
-    option(
-        "--store",
-        type=one_of(*STORES),
-        default="rank0",
-        metavar="|".join(STORES),
-        help="Who hosts the workers' TCPStore: worker 0, the server through each host's agent, or rank 0's agent.",
-    ),
     option("--mpi", is_flag=True, help="Run an MPI program with no mpirun: MPICH, or a relative such as Intel MPI."),
     option(
         "--no-probe", is_flag=True, help="Put nothing into Python workers, so their exceptions and hangs are not seen."
@@ -95,7 +118,7 @@ recovery_options = together(
         "--final-exit-codes", type=_exit_codes, metavar="N,N", help="A worker's exit with one fails the job at once."
     ),
     _seconds("--restart-backoff", "0", "Pause when failures come in quick succession. It doubles, up to 8 times this."),
-    _seconds("--restart-window", None, "Count only the restarts of the last so many seconds."),
+    _seconds("--restart-window", None, "Count only the restarts within this time."),
 )
 
 timing_options = together(
@@ -104,10 +127,12 @@ timing_options = together(
     _seconds("--last-call", "5", "Wait this long for more hosts before starting or growing."),
     _seconds("--join-timeout", "600", "Wait this long for enough hosts.", "timeout"),
     _seconds("--rejoin-timeout", "60", "Keep a live host's seat this long after a failure."),
-    _seconds("--stop-timeout", "10", "Time for workers to stop at an agreed step, and between TERM and KILL."),
+    _seconds("--stop-timeout", None, "Time between TERM and KILL, and to stop at an agreed step.  [default: 30, 10m]"),
     _seconds("--linger-timeout", None, "Time for a Python worker to exit after it has failed.  [default: 300; MPI: 4]"),
-    _seconds("--ttl", "15", "A host that is silent this long is dead."),
-    _seconds("--reconnect-grace", "1", "A host whose connection is down this long is dead."),
+    _seconds("--ttl", "15", "A host that is silent this long is dead.", envvar="RDZV_TTL"),
+    _seconds(
+        "--reconnect-grace", "1", "A host whose connection is down this long is dead.", envvar="RDZV_RECONNECT_GRACE"
+    ),
     _seconds("--server-timeout", None, "Give up without a server.  [default: never]"),
     _seconds("--finish-timeout", "300", "Once the workers here have succeeded, wait this long for an absent server."),
 )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial, reduce
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -17,13 +18,22 @@ from rdzv.agents.join_options import read_token
 from rdzv.blocking.link import Link
 from rdzv.session.arguments import given_or_environment, parse_seconds
 from rdzv.session.options import session_options
+from rdzv.tls import Tls, chosen_tls
 from rendezvous.exit_codes import UnknownJob, exit_code
 from rendezvous.terminal import escape_controls
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
+
+class TypedPath(click.Path):
+    """A shell leaves the tilde in `--flag=~/path` as it is, and so does a variable's file."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(os.path.expanduser(str(value).strip()), param, ctx)
+
+
 HELP_OPTIONS = {"help_option_names": ["-h", "--help"]}
-EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+EXISTING_FILE = TypedPath(exists=True, dir_okay=False, path_type=Path)
 JOB_OPTION = click.option("--job", help="The job's name.  [default: RDZV_JOB, else the launcher's]")
 
 
@@ -32,21 +42,24 @@ def together(*options: Decorator) -> Decorator:
     return lambda command: reduce(lambda decorated, each: each(decorated), reversed(options), command)
 
 
-def seconds_option(flag: str, default: str | None, text: str, *names: str) -> Decorator:
+def seconds_option(flag: str, default: str | None, text: str, *names: str, **settings: Any) -> Decorator:
     return click.option(
-        flag, *names, type=parse_seconds, default=default, show_default=True, metavar="SECONDS", help=text
+        flag, *names, type=parse_seconds, default=default, show_default=True, metavar="TIME", help=text, **settings
     )
 
 
-def _export_tls(context: click.Context, option: click.Parameter, value: Path | bool | None) -> None:
-    """The TLS options set the client's variables, so that workers inherit them."""
+def tls_flags() -> Tls | None:
+    """What the current command's `tls_options` were given, if anything."""
+    return click.get_current_context().meta.get("tls")
+
+
+def _note_tls(context: click.Context, option: click.Parameter, value: Path | bool | None) -> None:
     if value:
-        os.environ["RDZV_TLS"] = "1"
-    if isinstance(value, Path):
-        os.environ[f"RDZV_{option.name}".upper()] = str(value.absolute())
+        file = {str(option.name).removeprefix("tls_"): str(value)} if isinstance(value, Path) else {}
+        context.meta["tls"] = context.meta.get("tls", Tls())._replace(**file)
 
 
-_tls_option = partial(click.option, expose_value=False, callback=_export_tls)
+_tls_option = partial(click.option, expose_value=False, callback=_note_tls)
 tls_options = together(
     _tls_option("--tls", is_flag=True, help="Use TLS, and trust the system's CAs."),
     _tls_option("--tls-ca", type=EXISTING_FILE, help="Use TLS, and trust these CAs."),
@@ -84,7 +97,7 @@ def session_on(
         raise click.UsageError(f"the job has no name: {'pass --job' if is_flag else 'give one'}, or set RDZV_JOB")
     with usage_errors():
         try:
-            options = session_options(job, endpoint, read_token(token_file), None, timeout)
+            options = session_options(job, endpoint, read_token(token_file), chosen_tls(tls_flags()) or False, timeout)
             with closing(Link(options._replace(on_wait=say, is_operator=is_operator))) as link:
                 yield link
         except rdzv.Error as error:

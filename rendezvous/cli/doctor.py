@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from rdzv.agents.join_options import read_token
-from rendezvous.cli.common import client_options, usage_errors
+from rendezvous.cli.common import client_options, tls_flags, usage_errors
 from rendezvous.doctor import Doctor
 from rendezvous.terminal import one_line
 
@@ -30,7 +30,7 @@ def doctor(job: str | None, token_file: Path | None, timeout: float, as_json: bo
         raise click.UsageError("--timeout must be above 0")
     with usage_errors():
         token = read_token(token_file)
-    findings = Doctor(job, token, timeout).run(**checked)
+    findings = Doctor(job, token, tls_flags(), timeout).run(**checked)
     if as_json:
         rows = [{"check": f.check, "verdict": f.verdict, "text": f.text, "mend": f.remedy} for f in findings]
         click.echo(json.dumps(rows))

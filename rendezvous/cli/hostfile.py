@@ -53,5 +53,5 @@ def _host_of(member: Member, by_address: bool) -> str:
     host = member.address if by_address else member.host
     if not _HOST.fullmatch(host):
         advice = "" if by_address else ": try --addresses"
-        raise click.ClickException(f"rank {member.rank} is at {host!r}, which cannot stand in a hostfile{advice}")
+        raise click.ClickException(f"the host {host!r} cannot stand in a hostfile{advice}")
     return host

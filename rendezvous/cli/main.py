@@ -37,7 +37,8 @@ def main() -> None:
 
     \b
     Exit codes: 1 the job failed, 2 a mistake in the command, 3 timed out, 4 no server,
-    5 refused by the server, 6 a wrong token or certificate, 7 no such job.
+    5 refused by the server, 6 a wrong token or certificate, 7 no such job,
+    8 the job's name is another launch's.
     """
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import click
 
-import rdzv
 from rdzv.session import status_operations
 from rdzv.session.operation import Operation
 from rendezvous.cli.common import check_is_known, client_options, session_on
@@ -48,6 +47,4 @@ def restart(job: str, reason: str, **connection: Any) -> None:
 def _ask(job: str, operation: Callable[[], Operation[str]], connection: dict[str, Any]) -> None:
     with session_on(job, **connection, is_operator=True) as link:
         check_is_known(link.call(status_operations.get_status("job"), None))
-        if "recovery" not in link.session.features:
-            raise rdzv.InvalidRequest("this server is too old for cordons and planned restarts")
         click.echo(escape_controls(link.call(operation(), None)))

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from pathlib import Path
 from typing import Any, cast
 
 import click
-from click.core import ParameterSource
 
 from rendezvous.agent.launcher import Launcher
-from rendezvous.agent.options import RunOptions
-from rendezvous.cli.agent_options import gang_options, option, recovery_options, timing_options, worker_count
+from rendezvous.agent.plan import plan_launch
+from rendezvous.agent.plan.flags import RunFlags
+from rendezvous.cli.agent_options import (
+    gang_options,
+    option,
+    recovery_options,
+    store_option,
+    timing_options,
+    with_sources,
+    worker_count,
+)
 from rendezvous.cli.common import usage_errors
 from rendezvous.cli.torchrun_options import TorchrunOption, torchrun_options
 from rendezvous.terminal import escape_controls
@@ -21,11 +30,11 @@ _WITHOUT_VARIABLE = ("--logs-specs", "--numa-binding")
 # An option that is in no section is shown under "More".
 _SECTIONS = {
     "Main options": "nnodes nproc-per-node job endpoint serve max-restarts module log-dir tee token-file",
-    "Hosts": "node-rank name host address topology role multiple-of",
+    "Hosts": "node-rank spare name host address topology role multiple-of",
     "Workers": "store mpi no-python run-path no-probe numa-binding virtual-local-rank signals-to-handle",
     "Hangs": "hang-warning hang-timeout",
     "Recovery": "warm check check-timeout no-bench final-exit-codes restart-backoff restart-window",
-    "Output": "redirects local-ranks-filter duplicate-stdout-filters duplicate-stderr-filters",
+    "Output": "prefix redirects local-ranks-filter duplicate-stdout-filters duplicate-stderr-filters",
     "Times": "last-call join-timeout rejoin-timeout stop-timeout linger-timeout ttl reconnect-grace server-timeout "
     "finish-timeout",
     "TLS": "tls tls-ca tls-cert tls-key",
@@ -37,7 +46,7 @@ _SECTIONS = {
 
 def _folder(text: str) -> Path | None:
     """An empty one, as from an unset variable, is none."""
-    return Path(text.strip()) if text.strip() else None
+    return Path(os.path.expanduser(text.strip())) if text.strip() else None
 
 
 class _Mistake(click.UsageError):
@@ -99,11 +108,14 @@ class _RunCommand(click.Command):
 @option("--endpoint", help="The server.  [default: RDZV_ENDPOINT; else for one host, a private server]")
 @option("--serve", is_flag=True, help="The agent on the endpoint's host runs the server, unless one answers there.")
 @gang_options
+@store_option("agent")
 @option("--nproc-per-node", "slots", type=worker_count, default="1", metavar="N|gpu|cpu|auto", help="Workers here.")
 @option("--name", help="Identifies this agent. One restarted under it gets its rank back.")
 @option("--host", help="This machine's name.  [default: RDZV_HOST, else the host name]")
 @option("--topology", metavar="RACK/SWITCH", help="Orders the hosts.  [default: Slurm's]")
-@option("--log-dir", type=_folder, metavar="DIR", help="Write the workers' output here, and the job's record.")
+@option("--log-dir", type=_folder, metavar="DIR", help="For the job's record, and the files of --tee and --redirects.")
+@option("--prefix", is_flag=True, help="Start each line of output with its rank.")
+@option("--spare", is_flag=True, help="This host is an extra one, for a job that may be running already.")
 @option("--warm", is_flag=True, help="Keep standby workers with their libraries imported, for quick restarts.")
 @recovery_options
 @timing_options
@@ -113,23 +125,13 @@ def run(**flags: Any) -> None:
     """Run COMMAND on this host as part of a gang, as torchrun would.
 
     Start one of these on each host. It takes torchrun's flags and PET_* variables, and the workers get torchrun's
-    variables. When one fails anywhere, all are ended and started again.
+    variables. When one fails anywhere, all are ended, and with --max-restarts started again.
 
     \b
     rdzv run --nproc-per-node 4 train.py
     rdzv run --job bert --serve --endpoint head --nnodes 2:8 train.py
-    srun rdzv run --nproc-per-node gpu train.py
+    srun rdzv run --nnodes 4 --nproc-per-node gpu train.py
     """
-    context = click.get_current_context()
-    given = {
-        each: each.opts[0] if source is ParameterSource.COMMANDLINE else str(each.envvar)
-        for each in context.command.params
-        if (source := context.get_parameter_source(str(each.name)))
-        in (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT)
-    }
-    is_torchruns = any(isinstance(each, TorchrunOption) or source.startswith("PET_") for each, source in given.items())
-    sources = {each.name: source for each, source in given.items()}
-    is_torchrun_line = is_torchruns and not sources.keys() & {"job", "endpoint"}
     with usage_errors():
-        launcher = Launcher(RunOptions.from_flags(flags | {"sources": sources, "is_torchrun_line": is_torchrun_line}))
+        launcher = Launcher(plan_launch(RunFlags(**with_sources(flags))))
     sys.exit(launcher.main())

@@ -23,7 +23,7 @@ from rendezvous.server.settings import Settings, flag_of
 
 _PREFIX = "RDZV_SERVER_"
 _ETCD_PASSWORD = f"{_PREFIX}ETCD_PASSWORD"
-_METAVARS = {ByteSize: "SIZE", float: "SECONDS", str: "TEXT", Path: "PATH"}
+_METAVARS = {ByteSize: "SIZE", float: "TIME", str: "TEXT", Path: "PATH"}
 
 
 def _setting_options() -> list[click.Parameter]:
@@ -37,7 +37,9 @@ def _setting_options() -> list[click.Parameter]:
             shown = default.human_readable().replace(".0", "") if isinstance(default, ByteSize) else default
             text = field.description if default is None else f"{field.description}  [default: {shown}]"
             kind = Path if Path in get_args(field.annotation) else type(default)
-            metavar = {"etcd": "URL,...", "etcd_user": "NAME"}.get(name) or _METAVARS.get(kind, "N")
+            metavar = {"etcd": "URL,...", "etcd_user": "NAME", "etcd_lease_seconds": "TIME"}.get(name) or _METAVARS.get(
+                kind, "N"
+            )
             options.append(click.Option([flag_of(name)], metavar=metavar, help=text))
     return options
 
@@ -94,10 +96,7 @@ def _settings_from(given: dict[str, tuple[Any, str]]) -> Settings:
     except ValidationError as error:
         problem = error.errors()[0]
         source = f"{given[str(problem['loc'][0])][1]}: " if problem["loc"] else ""
-        text = problem["msg"].removeprefix("Value error, ")
-        if problem["type"].startswith("byte_size"):
-            text = f"{problem['input']!r} is no size, such as 1000000, 16MiB or 2GB"
-        raise click.UsageError(source + text) from None
+        raise click.UsageError(source + problem["msg"].removeprefix("Value error, ")) from None
 
 
 def _print_addresses(server: Server) -> None:

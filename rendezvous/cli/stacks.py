@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-import rdzv
 from rdzv.session.status_operations import get_stacks, get_status
 from rendezvous.cli.common import check_is_known, client_options, session_on
 from rendezvous.text.hangs import stack_lines
@@ -22,7 +21,5 @@ def stacks(job: str, whole: bool, as_json: bool, **connection: Any) -> None:
     """Show the Python stacks of JOB's workers and their data loaders. Equal ones are merged, the rarest first."""
     with session_on(job, **connection, is_operator=True) as link:
         check_is_known(link.call(get_status("job"), None))
-        if "hangs" not in link.session.features:
-            raise rdzv.InvalidRequest("this server is too old to gather stacks")
         found = link.call(get_stacks(), None)
     click.echo(json.dumps(found) if as_json else "\n".join(stack_lines(found, whole)))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import re
 import time
 from pathlib import Path
 
@@ -12,25 +11,27 @@ import click
 
 from rdzv.agents.join_options import read_token
 from rdzv.protocol.operations import OPERATIONS
+from rdzv.session.arguments import parse_seconds
 from rendezvous.cli.common import EXISTING_FILE, usage_errors
 from rendezvous.core.sessions.access import is_job_token, job_token
 
-_UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_LIFETIME_SECONDS_MAX = 10**14  # longer is for ever
 
 
 def _lifetime(text: str) -> float:
-    parts = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) *([smhd]?)", text.strip().lower())
-    if parts is None or not float(parts[1]):
-        raise ValueError(f"{text!r} is not a time above 0, such as 90s, 30m, 12h or 7d")
-    return float(parts[1]) * _UNIT_SECONDS[parts[2]]
+    if not (seconds := parse_seconds(text)):
+        raise ValueError(f"{text!r} is not a time above 0")
+    return seconds
 
 
 @click.command()
 @click.argument("job")
 @click.option("--token-file", type=EXISTING_FILE, help="File with the server's token.  [default: RDZV_TOKEN]")
-@click.option("--expires", type=_lifetime, metavar="TIME", help="Such as 30m, 12h or 7d.  [default: never]")
+@click.option(
+    "--expires", type=_lifetime, default="inf", metavar="TIME", help="Such as 30m, 12h or 7d.  [default: never]"
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the job, the token and its expiry in Unix seconds.")
-def token(job: str, token_file: Path | None, expires: float | None, as_json: bool) -> None:
+def token(job: str, token_file: Path | None, expires: float, as_json: bool) -> None:
     """Print a token that opens JOB and no other. It is derived from the server's token, with no call to the server."""
     with usage_errors():
         server_token = read_token(token_file)
@@ -41,6 +42,6 @@ def token(job: str, token_file: Path | None, expires: float | None, as_json: boo
         raise click.UsageError("this needs the server's token: pass --token-file, or set RDZV_TOKEN")
     if is_job_token(server_token):
         raise click.UsageError("this needs the server's token, and was given a job's")
-    expiry = None if expires is None else math.ceil(time.time() + expires)
+    expiry = None if expires > _LIFETIME_SECONDS_MAX else math.ceil(time.time() + expires)
     derived = job_token(server_token, job, expiry or 0)
     click.echo(json.dumps({"job": job, "token": derived, "expiry": expiry}) if as_json else derived)

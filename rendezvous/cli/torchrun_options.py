@@ -1,4 +1,4 @@
-"""The flags that only torchrun has, as options of `rdzv run`. agent/torchrun_flags.py gives them their meaning."""
+"""The flags that only torchrun has, as options of `rdzv run`. agent/plan/ gives them their meaning."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ import click
 
 from rdzv.agents.rdzv_conf import one_of
 from rdzv.session.arguments import parse_seconds
-from rendezvous.agent.numa import MODES
-from rendezvous.agent.options import StreamChoice
+from rendezvous.agent.plan.flags import StreamChoice
+from rendezvous.agent.plan.numa import MODES
 from rendezvous.cli.common import Decorator, together
 
 
 class TorchrunOption(click.Option):
-    """Its use makes a launch line torchrun's."""
+    """It may be shortened, and has a PET variable."""
 
 
 def _option(*flags: str, **settings: Any) -> Decorator:
@@ -103,8 +103,8 @@ torchrun_options = together(
     ),
     _option("--duplicate-stderr-filters", type=_substrings, metavar="TEXT,...", help="The same for stderr."),
     _option("--signals-to-handle", type=_signals, metavar="NAME,...", help="These stop the agent and its workers."),
-    _option("--shutdown-timeout", type=parse_seconds, metavar="SECONDS", help="As --stop-timeout."),
-    _option("--monitor-interval", type=parse_seconds, metavar="SECONDS", help="The agent does not poll.", **_IGNORED),
+    _option("--shutdown-timeout", type=parse_seconds, metavar="TIME", help="As --stop-timeout."),
+    _option("--monitor-interval", type=parse_seconds, metavar="TIME", help="The agent does not poll.", **_IGNORED),
     _option(
         "--start-method",
         type=one_of("spawn", "fork", "forkserver"),

@@ -16,7 +16,7 @@ from rendezvous.core.session_manager import Connection, SessionManager
 _SESSION_OPERATIONS = frozenset({"ping", "cancel", "explain", "bye", "hello"})  # these take no lane, and get no reply
 # Any other request that takes effect or begins to wait shows that the job is not hung.
 _NO_MOVES = frozenset(
-    {"abort", "join", "join_launch", "join_policy", "members", "reclaim", "reclaim_spare", "stacks"}
+    {"abort", "join", "members", "quit", "reclaim", "reclaim_spare", "stacks"}
     | {"cordon", "plan_stop", "restart_job", "should_stop", "uncordon"}
 )
 

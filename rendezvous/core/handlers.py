@@ -7,14 +7,12 @@ A handler gets the request, the sender's job and the checked arguments. It answe
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from rdzv.protocol.errors import AuthError, FailureKind, InvalidRequest
 from rdzv.protocol.messages import (
     JOB_STORE,
     LIVE_GENERATION,
-    NO_POLICY,
     Claim,
     JobSpec,
     Launch,
@@ -31,12 +29,12 @@ from rendezvous.core.compat.tcpstore import TcpStore
 from rendezvous.core.jobs import operator, recovery
 from rendezvous.core.jobs.fence import check_has_no_parent, live_member, unended_generation, unended_member
 from rendezvous.core.jobs.job import Job
-from rendezvous.core.jobs.launches import AgentJoin
 from rendezvous.core.jobs.planned_stop import ANSWERS
 from rendezvous.core.jobs.reclaims import Claimant
 from rendezvous.core.jobs.registry import JobRegistry
 from rendezvous.core.kv.service import KeyValueService
 from rendezvous.core.membership.causes import Cause
+from rendezvous.core.membership.join_queue import Application
 from rendezvous.core.session_manager import SessionManager
 from rendezvous.core.sessions.session import LaneRequest
 from rendezvous.core.sync.collectives import Collective
@@ -44,7 +42,6 @@ from rendezvous.core.views import hangs, record, status
 
 _JOB_SPEC_END = len(JobSpec._fields)
 _MEMBER_SPEC_END = _JOB_SPEC_END + len(MemberSpec._fields)
-_JOIN_END = _MEMBER_SPEC_END + 1
 _VIEW_BYTES = 64 * 1024  # a guess, for back-pressure alone
 
 
@@ -53,7 +50,7 @@ def _on_store(method: Callable[..., None]) -> Callable[..., None]:
 
     def handler(_: Handlers, request: LaneRequest, job: Job, number: int, keys: str | list[str], *rest: Any) -> None:
         if number == JOB_STORE:
-            kv = job.kv
+            kv = job.own_store
         elif member := live_member(request, job, number):
             kv = member.generation.kv
         else:
@@ -64,7 +61,7 @@ def _on_store(method: Callable[..., None]) -> Callable[..., None]:
     return handler
 
 
-def _check_join(job_spec: JobSpec, spec: MemberSpec, policy: Policy) -> None:
+def _check_join(job_spec: JobSpec, spec: MemberSpec, policy: Policy | None) -> None:
     try:
         check_join(job_spec, spec, policy)
     except ValueError as problem:
@@ -82,40 +79,35 @@ class Handlers:
     def join(self, request: LaneRequest, job: Job, *arguments: Any) -> None:
         session = request.session
         assert session.connection is not None
-        name, host, address, port, rank, slots, role, topology, reason = arguments[_JOB_SPEC_END:_JOIN_END]
-        policy = make_record(Policy, arguments[_JOIN_END:]) if len(arguments) > _JOIN_END else NO_POLICY
-        address = address or self._sessions.connections[session.connection].address
-        spec = make_record(MemberSpec, (name, host, address, port, rank, slots, role, topology))
+        job.join(request, self._application(request, job, arguments), arguments[_MEMBER_SPEC_END])
+        if session.attempt == 1:
+            job.context.batch.first_joins[session.connection] = session.ttl
+
+    def reclaim(self, request: LaneRequest, job: Job, *arguments: Any) -> None:
+        job_spec, spec, policy, launch = self._application(request, job, arguments)
+        claim = Claim(*arguments[_MEMBER_SPEC_END:-2])
+        is_possible = job_spec.min_size <= claim.size == job_spec.usable(claim.size) and spec.rank in (None, claim.seat)
+        if not is_possible or max(claim.seat, claim.failed_rank or 0) >= claim.size:
+            raise InvalidRequest(f"no generation of {job_spec.describe_size()} could have had that seat")
+        job.reclaim(Claimant(request, job_spec, spec, policy, launch, claim))
+
+    def _application(self, request: LaneRequest, job: Job, arguments: tuple[Any, ...]) -> Application:
+        """The arguments that a join and a claim begin and end with."""
+        assert request.session.connection is not None
+        name, host, address, port, rank, slots, role, topology, is_agent = arguments[_JOB_SPEC_END:_MEMBER_SPEC_END]
+        address = address or self._sessions.connections[request.session.connection].address
+        spec = make_record(MemberSpec, (name, host, address, port, rank, slots, role, topology, is_agent))
+        policy, launch = arguments[-2] and Policy(*arguments[-2]), arguments[-1] and Launch(*arguments[-1])
         job_spec = job.membership.job_spec  # members that agree share one object, which is checked only once
         if job_spec is None or job_spec != arguments[:_JOB_SPEC_END]:
             job_spec = JobSpec(*arguments[:_JOB_SPEC_END])
         if job_spec is not job.membership.job_spec or rank is not None:
             _check_join(job_spec, spec, policy)
-        job.join(request, job_spec, spec, reason, policy)
-        if session.attempt == 1:
-            job.context.batch.first_joins[session.connection] = session.ttl
+        return make_record(Application, (job_spec, spec, policy, launch))
 
-    join_policy = join
-
-    def join_launch(self, request: LaneRequest, job: Job, *arguments: Any) -> None:
-        joining, launch = arguments[: -len(Launch._fields)], Launch(*arguments[-len(Launch._fields) :])
-        if outcome := job.participants.kept_outcomes.get(request.session):  # it was away when the job closed
-            request.answer(outcome)
-        else:
-            min_size = JobSpec(*joining[:_JOB_SPEC_END]).smallest
-            job.launches.arrive(AgentJoin(request, launch, min_size, partial(self.join, request, job, *joining)))
-
-    def reclaim(self, request: LaneRequest, job: Job, *arguments: Any) -> None:
-        assert request.session.connection is not None
-        job_spec, claim = JobSpec(*arguments[:_JOB_SPEC_END]), Claim(*arguments[-len(Claim._fields) :])
-        spec = MemberSpec(*arguments[_JOB_SPEC_END:_MEMBER_SPEC_END])
-        policy = Policy(*arguments[_MEMBER_SPEC_END : -len(Claim._fields)])
-        spec = spec._replace(address=spec.address or self._sessions.connections[request.session.connection].address)
-        _check_join(job_spec, spec, policy)
-        is_possible = job_spec.min_size <= claim.size == job_spec.usable(claim.size) and spec.rank in (None, claim.seat)
-        if not is_possible or max(claim.seat, claim.failed_rank or 0) >= claim.size:
-            raise InvalidRequest(f"no generation of {job_spec.describe_size()} could have had that seat")
-        job.reclaim(Claimant(request, job_spec, spec, policy, claim))
+    def quit(self, request: LaneRequest, job: Job, reason: str) -> None:
+        check_has_no_parent(job)
+        recovery.quit_job(request, job, reason)
 
     def reclaim_spare(self, request: LaneRequest, job: Job) -> None:
         job.reclaim_spare(request)
@@ -219,7 +211,7 @@ class Handlers:
 
     def tcpstore(self, request: LaneRequest, job: Job, number: int, *command: Any) -> None:
         if number == JOB_STORE:
-            TcpStore.of(job.kv).serve_relayed(request, *command)
+            TcpStore.of(job.own_store).serve_relayed(request, *command)
         elif generation := unended_generation(request, job, number):
             if generation.live:
                 TcpStore.of(generation.kv).serve_relayed(request, *command)

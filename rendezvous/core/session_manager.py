@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from rdzv.protocol.errors import AuthError, Error, FailureKind, InvalidRequest, LimitError, StateLost
-from rdzv.protocol.messages import FEATURES, OPERATOR, SESSION_LINGER_SECONDS, VERSION
+from rdzv.protocol.messages import OPERATOR, SESSION_LINGER_SECONDS, VERSION
 from rdzv.protocol.operations import SIGNATURES
 from rendezvous.core.base.batch import HangUp
 from rendezvous.core.base.requests import PONG, Reply
@@ -45,7 +45,7 @@ class SessionManager:
         self.connections: dict[int, Connection] = {}
         self.leases = Leases(context, self)
         self._session_limits = SessionLimits(context.limits, self.sessions, self.connections)
-        self._welcome = 0, Reply("welcome", (VERSION, context.limits.max_frame_bytes, FEATURES))
+        self._welcome = 0, Reply("welcome", (VERSION, context.limits.max_frame_bytes))
         self._ungreeted: dict[int, float] = {}  # new connections, and when they came, oldest first
         self._greeting_timer = Timer(self._hang_up_on_ungreeted, NO_OWNER)
 
@@ -68,7 +68,8 @@ class SessionManager:
         if operation != "hello":
             raise InvalidRequest("the first request must be hello")
         if arguments and arguments[0] != VERSION and type(arguments[0]) is int:
-            raise InvalidRequest(f"the client speaks protocol version {arguments[0]}, and the server {VERSION}")
+            versions = f"the client speaks protocol version {arguments[0]}, and the server {VERSION}"
+            raise InvalidRequest(f"{versions}: install the same release of rdzv on both")
         if not SIGNATURES[operation].accepts(arguments):
             raise self._limits.refusal_of(operation, arguments)
         _, job_name, secret, attempt, resume, ttl, reconnect_grace, address, token, workers_of = arguments

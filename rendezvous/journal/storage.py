@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NoReturn, Protocol
 
-FORMAT_VERSION = 2  # it only adds kinds of row, so a state in format 1 is upgraded at its first write
+FORMAT_VERSION = 3  # each has only added kinds of row and last fields, so an older state is upgraded at its first write
 
 Piece = tuple[str, bytes]
 

@@ -3,23 +3,52 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, SecretStr, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
 
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.framing import GREETING_FRAME_BYTES
 from rdzv.protocol.messages import DEFAULT_PORT, TOKEN_LENGTH_MAX
+from rdzv.session.arguments import parse_seconds, unquoted
 from rendezvous.core.base.limits import GIB, Limits
 from rendezvous.core.sessions.access import is_job_token
 
 _DEFAULTS = Limits()
+_THOUSANDS = re.compile(r"[0-9]{1,3}(?:[,_][0-9]{3})+")
 
-Size = Annotated[ByteSize, Field(gt=0)]
-Count = Annotated[int, Field(gt=0)]
-Seconds = Annotated[float, Field(gt=0)]
+
+def _whole_number(given: Any) -> Any:
+    return re.sub("[,_]", "", given) if isinstance(given, str) and _THOUSANDS.fullmatch(given.strip()) else given
+
+
+def _size(given: Any) -> Any:
+    """pydantic would read `1,5GiB` as one byte, and does not know Kubernetes' `512Mi`."""
+    if not isinstance(given, str):
+        return given
+    parts = re.fullmatch(r"([0-9]*\.?[0-9]+) *([kmgtp]i?)?b?", _whole_number(unquoted(given)).lower())
+    if parts is None:
+        raise ValueError(f"{given!r} is no size, such as 1000000, 16MiB, 512Mi or 1.5GB")
+    return f"{parts[1]}{parts[2] or ''}b"
+
+
+_AS_TIME = BeforeValidator(lambda given: parse_seconds(given) if isinstance(given, str) else given)
+
+Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(_size)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_whole_number)]
+Seconds = Annotated[float, Field(gt=0), _AS_TIME]
 
 _ETCD_PORT = 2379
 # An eighth of etcd's default quota. etcd may hold two snapshots of the state, and a log that grows meanwhile.
@@ -71,7 +100,7 @@ class Settings(BaseModel):
     state_dir: Path | None = Field(default=None, description="Keep the state in this folder, to survive a restart.")
     etcd: str | None = Field(default=None, description="Keep the state in etcd, and elect one active server there.")
     etcd_prefix: str = Field(default="/rdzv", min_length=1, description="Servers with one prefix are one service.")
-    etcd_lease_seconds: int = Field(
+    etcd_lease_seconds: Annotated[int, _AS_TIME] = Field(
         default=3, ge=2, le=3600, description="A standby takes over when the active server is silent this long."
     )
     etcd_keep_history: bool = Field(default=False, description="Leave the compaction of etcd's revisions to others.")
@@ -86,7 +115,7 @@ class Settings(BaseModel):
 
     max_key_bytes: Size = Field(default=ByteSize(_DEFAULTS.max_key_bytes), description="Largest key.")
     max_value_bytes: Size = Field(default=ByteSize(_DEFAULTS.max_value_bytes), description="Largest value.")
-    max_frame_bytes: ByteSize = Field(
+    max_frame_bytes: Annotated[ByteSize, BeforeValidator(_size)] = Field(
         default=ByteSize(_DEFAULTS.max_frame_bytes),
         ge=GREETING_FRAME_BYTES,
         le=2 * GIB,
@@ -108,7 +137,7 @@ class Settings(BaseModel):
     idle_job_seconds: Seconds = Field(
         default=_DEFAULTS.idle_job_seconds, description="How long a job with no session is kept."
     )
-    record_seconds: float = Field(
+    record_seconds: Annotated[float, _AS_TIME] = Field(
         default=_DEFAULTS.record_seconds, ge=0, description="How long the record of a job outlives it."
     )
     max_record_bytes: Size = Field(

@@ -40,13 +40,13 @@ def _job(whole: bool) -> _Steps:
         return job
     members = yield from _pages(lambda offset: get_status("members", offset=offset), whole)
     job |= {"members": members["items"], "member_count": members["total"]}
-    if whole and job.get("standing_count", 0) > len(job.get("standing", ())):
+    if whole and job["standing_count"] > len(job["standing"]):
         job["standing"] = (yield from _pages(lambda offset: get_status("standing", offset=offset)))["items"]
-    if whole and job.get("generation_count", 0) > len(job["generations"]):
+    if whole and job["generation_count"] > len(job["generations"]):
         history = yield from _pages(lambda offset: get_status("history", offset=offset, limit=_GENERATIONS_A_PAGE))
         job["generations"] = list({each["generation"]: each for each in history["items"]}.values())
     for generation in job["generations"] if whole else ():
-        if len(generation.get("hosts", ())) < (generation.get("size") or 0):
+        if len(generation["hosts"]) < (generation["size"] or 0):
             generation["hosts"] = (yield from _pages(partial(get_hosts, generation["generation"])))["items"]
     return job
 

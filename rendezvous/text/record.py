@@ -1,9 +1,10 @@
-"""A job's generations and its members, for a terminal. An older server gives fewer fields."""
+"""A job's generations and its members, for a terminal."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+from rdzv.protocol.names import shown_name
 from rendezvous.terminal import escape_controls, one_line
 from rendezvous.text.hangs import stack_lines
 from rendezvous.text.tables import View, duration, rank_list, table, time_of_day
@@ -12,7 +13,7 @@ _HOSTS_SHOWN, _MEMBERS_SHOWN = 8, 16
 
 
 def run_lines(job: View) -> Iterator[str]:
-    if job.get("started_at") is not None:
+    if job["started_at"] is not None:
         facts = [f"started {time_of_day(job['started_at'])}"]
         facts += [f"ended {time_of_day(job['ended_at'])}"] if job["ended_at"] is not None else []
         if failures := job["failures"]:
@@ -23,22 +24,22 @@ def run_lines(job: View) -> Iterator[str]:
 def generation_lines(job: View, whole: bool) -> Iterator[str]:
     """Unless `whole`, only the latest cause has its traceback and its stacks."""
     generations = job["generations"]
-    if not any(each["cause"] or each.get("started_at") is not None for each in generations):
+    if not any(each["cause"] or each["started_at"] is not None for each in generations):
         return
     yield "\ngenerations:"
     latest = next((each for each in generations if each["cause"]), None)
     for each in generations:
         yield one_line(f"  {each['generation']}: {each['cause']['text'] if each['cause'] else each['state']}")
-        if each.get("started_at") is not None:
+        if each["started_at"] is not None:
             yield f"     {_span(each)}"
             yield one_line(f"     on {_hosts(each, whole)}")
-        if each.get("hang") and (each["cause"] or {}).get("kind") != "hung":
+        if each["hang"] and (each["cause"] or {}).get("kind") != "hung":
             yield one_line(f"     hung since {time_of_day(each['hang']['since'])}: {each['hang']['text']}")
         if whole or each is latest:
             detail = escape_controls(each["cause"]["detail"]).splitlines() if each["cause"] else []
             yield from (f"     | {line}" for line in detail)
-            yield from (f"     {line}" for line in (stack_lines(each, whole) if each.get("stacks") else ()))
-    if (more := job.get("generation_count", 0) - len(generations)) > 0:
+            yield from (f"     {line}" for line in (stack_lines(each, whole) if each["stacks"] else ()))
+    if (more := job["generation_count"] - len(generations)) > 0:
         yield f"  and {more} earlier ones, which --all shows"
 
 
@@ -49,7 +50,9 @@ def member_lines(job: View, whole: bool) -> Iterator[str]:
         shown = sorted(members, key=lambda each: each["state"] in ("running", "arrived"))[:_MEMBERS_SHOWN]
     if shown:
         yield "\nmembers:"
-        rows = [(_ranks(m), _cell(m["rank"]), m["host"], m["name"], m["state"], m["activity"]) for m in shown]
+        rows = [
+            (_ranks(m), _cell(m["rank"]), m["host"], shown_name(m["name"]), m["state"], m["activity"]) for m in shown
+        ]
         yield from table(("RANKS", "NODE RANK", "HOST", "NAME", "STATE", "DOING"), rows, "  ")
     if (more := job.get("member_count", 0) - len(shown)) > 0:
         yield f"  and {more} more, which --all shows"
@@ -69,7 +72,7 @@ def _hosts(generation: View, whole: bool) -> str:
 
 
 def _ranks(member: View) -> str:
-    return rank_list([member["worker_ranks"]]) if member.get("worker_ranks") else "-"
+    return rank_list([member["worker_ranks"]]) if member["worker_ranks"] else "-"
 
 
 def _cell(value: object) -> object:

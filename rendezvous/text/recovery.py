@@ -1,4 +1,4 @@
-"""A planned stop and the hosts' standing, for a terminal. An older server gives neither."""
+"""A planned stop and the hosts' standing, for a terminal."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from rendezvous.text.tables import View, duration, table, time_of_day
 
 
 def recovery_lines(job: View) -> Iterator[str]:
-    if stop := job.get("planned_stop"):
+    if stop := job["planned_stop"]:
         step = "at a step that is not yet agreed" if stop["after_step"] is None else f"after step {stop['after_step']}"
         yield "\n" + one_line(f"stopping {step}, for {duration(stop['seconds'])} now: {stop['reason']}")
-    if standing := job.get("standing"):
+    if standing := job["standing"]:
         yield "\nhosts' standing:"
         rows = [(each["host"], _state(each), time_of_day(each["since"]), _words(each["reason"])) for each in standing]
         yield from table(("HOST", "STANDING", "SINCE", "WHY"), rows, "  ")

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from rdzv.protocol.names import shown_name
 from rdzv.protocol.ranges import format_ranges, to_ranges
+from rendezvous.core.base.wording import rank_noun
 from rendezvous.core.views.status import RANK_STATES
 from rendezvous.terminal import one_line
 from rendezvous.text.hangs import hang_lines, slow_lines
@@ -21,7 +23,7 @@ def describe_jobs(jobs: Sequence[View]) -> str:
             _state(job),
             *(job[field] for field in ("generation", "size", "spares", "restarts", "bytes")),
             "-" if job["waited_seconds"] is None else duration(job["waited_seconds"]),
-            "-" if job.get("ended_at") is None else time_of_day(job["ended_at"]),
+            "-" if job["ended_at"] is None else time_of_day(job["ended_at"]),
         )
         for job in jobs
     ]
@@ -35,39 +37,40 @@ def describe_job(job: View, whole: bool = False) -> str:
 
 
 def _state(job: View) -> str:
-    return "hung" if job.get("hang") else str(job["state"])
+    return "hung" if job["hang"] else str(job["state"])
 
 
 def _job_lines(job: View, title: str, whole: bool) -> Iterator[str]:
-    counts = {"member": job["size"], "worker": job["world_size"] * (job["world_size"] > job["size"])}
+    noun = rank_noun(of_nodes := job["of_agents"] or job["world_size"] > job["size"])
+    counts = {"host" if job["of_agents"] else "member": job["size"], "worker": job["world_size"] * of_nodes}
     counts |= {"spare": job["spares"], "restart": job["restarts"], "key": job["keys"]}
     facts = [_state(job), *[f"generation {job['generation']}"] * bool(job["generation"])]
-    facts += [f"{count} {noun}{'s' * (count > 1)}" for noun, count in counts.items() if count]
+    facts += [f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count]
     yield one_line(f"{title}: {', '.join(facts)}")
     if job["state"] == "failed":
         yield one_line(f"reason: {job['outcome']['reason']}")
     yield from run_lines(job)
     if job["ranks"]:
         marks: Counter[str] = Counter(job["ranks"])
-        yield "ranks: " + ", ".join(f"{marks[mark]} {state}" for mark, state in RANK_STATES.items() if marks[mark])
-    if job.get("hang"):
+        yield f"{noun}s: " + ", ".join(f"{marks[mark]} {state}" for mark, state in RANK_STATES.items() if marks[mark])
+    if job["hang"]:
         yield from ["", *hang_lines(job["hang"], whole)]
-    if job.get("slow"):
+    if job["slow"]:
         yield from ["", *slow_lines(job["slow"])]
     yield from recovery_lines(job)
 
     if job["joining"]:
-        yield from _wait_lines(job["joining"] | {"title": "the next generation"})
+        yield from _wait_lines(job["joining"] | {"title": "the next generation"}, noun)
     for barrier in job["barriers"]:
-        yield from _wait_lines(barrier)
+        yield from _wait_lines(barrier, "rank" if barrier["kind"] in ("pmi", "meeting") else noun)
     if (unshown := job["open_barriers"] - len(job["barriers"]) - (job["workers"] or {}).get("open_barriers", 0)) > 0:
         yield f"\nand {unshown} newer barriers"
-    yield from _key_wait_lines(job)
-    yield from _unreachable_lines(job)
+    yield from _key_wait_lines(job, noun)
+    yield from _unreachable_lines(job, noun)
     if job["late"]:
         yield "\nlate most often:"
-        rows = [(m["rank"], m["name"], m["host"], m["times"], duration(m["seconds"])) for m in job["late"]]
-        yield from table(("RANK", "NAME", "HOST", "TIMES", "IN ALL"), rows, "  ")
+        rows = [(m["rank"], shown_name(m["name"]), m["host"], m["times"], duration(m["seconds"])) for m in job["late"]]
+        yield from table((noun.upper(), "NAME", "HOST", "TIMES", "IN ALL"), rows, "  ")
     yield from generation_lines(job, whole)
     yield from member_lines(job, whole)
     if job["workers"]:
@@ -75,32 +78,32 @@ def _job_lines(job: View, title: str, whole: bool) -> Iterator[str]:
         yield from _job_lines(job["workers"], "its workers", whole)
 
 
-def _wait_lines(wait: View) -> Iterator[str]:
+def _wait_lines(wait: View, noun: str) -> Iterator[str]:
     line = f"{wait['title']}, open for {duration(wait['seconds'])}: {wait['arrived']} of {wait['size']} have arrived"
     if wait["missing"]:
-        line += f"; missing ranks {rank_list(wait['missing'])}"
+        line += f"; missing {noun}s {rank_list(wait['missing'])}"
     yield "\n" + one_line(line)
     if wait["absent"]:
         rows = [
-            (m["rank"], m["name"], m["host"], f"{duration(m['silent_seconds'])} ago", m["activity"])
+            (m["rank"], shown_name(m["name"]), m["host"], f"{duration(m['silent_seconds'])} ago", m["activity"])
             for m in wait["absent"]
         ]
-        yield from table(("RANK", "NAME", "HOST", "LAST HEARD", "DOING"), rows, "  ")
+        yield from table((noun.upper(), "NAME", "HOST", "LAST HEARD", "DOING"), rows, "  ")
     else:
         yield "  " + one_line(wait["text"])
 
 
-def _unreachable_lines(job: View) -> Iterator[str]:
+def _unreachable_lines(job: View, noun: str) -> Iterator[str]:
     for mark in "sx":
         if ranks := [rank for rank, each in enumerate(job["ranks"]) if each == mark]:
-            hosts = ", ".join(each["host"] for each in job.get("silent", ()) if mark == "s")
-            hosts += ", ..." * (0 < len(job.get("silent", ())) < len(ranks) and mark == "s")
+            hosts = ", ".join(each["host"] for each in job["silent"] if mark == "s")
+            hosts += ", ..." * (0 < len(job["silent"]) < len(ranks) and mark == "s")
             yield "\n" + one_line(
-                f"{RANK_STATES[mark]}: ranks {format_ranges(to_ranges(ranks))}{', on ' * bool(hosts)}{hosts}"
+                f"{RANK_STATES[mark]}: {noun}s {format_ranges(to_ranges(ranks))}{', on ' * bool(hosts)}{hosts}"
             )
 
 
-def _key_wait_lines(job: View) -> Iterator[str]:
-    for wait in job.get("key_waits", ()):
-        who = f": rank{'s' * (wait['count'] > 1)} {rank_list(wait['ranks'])}" if wait["ranks"] else ""
+def _key_wait_lines(job: View, noun: str) -> Iterator[str]:
+    for wait in job["key_waits"]:
+        who = f": {noun}{'s' * (wait['count'] > 1)} {rank_list(wait['ranks'])}" if wait["ranks"] else ""
         yield "\n" + one_line(f"{wait['count']} wait{'s' * (wait['count'] == 1)} {wait['title']}{who}")

@@ -1,6 +1,7 @@
 """torchrun's flags and variables, one by one, and what a mistake in each is told."""
 
 import json
+import os
 import re
 import shlex
 import signal
@@ -8,9 +9,9 @@ import signal
 import pytest
 from click.testing import CliRunner
 
-from rendezvous.agent import devices
-from rendezvous.agent.endpoint import Meeting
 from rendezvous.agent.launcher import Launcher
+from rendezvous.agent.plan import devices
+from rendezvous.agent.plan.meeting import Meeting
 from rendezvous.cli.run import run
 from tests.support.processes import BIN, python
 
@@ -27,10 +28,10 @@ KUBEFLOW = {"PET_NNODES": "2\r", "PET_NODE_RANK": " 1", "PET_MASTER_ADDR": "pod-
 
 @pytest.fixture
 def parse(monkeypatch, tmp_path):
-    """The launcher that a line makes, or the message that it gets."""
+    """The plan that a line makes, or the message that it gets."""
     made = []
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Launcher, "main", lambda launcher: made.append(launcher))
+    monkeypatch.setattr(Launcher, "main", lambda launcher: made.append(launcher._plan))
     monkeypatch.setattr("warnings.showwarning", None)
     (tmp_path / "train.py").touch()
 
@@ -67,9 +68,12 @@ def parse(monkeypatch, tmp_path):
         ("--rdzv-backend rdzv --rdzv-endpoint h", {}, Meeting("h", (1, 1), None, "never")),
         ("--rdzv-backend rdzv --rdzv-endpoint h --rdzv-conf serve=1", {}, Meeting("h", (1, 1), None, "if local")),
         ("--serve --endpoint h --job j --nnodes 2:3", {}, Meeting("h", (2, 3), None, "if local")),
-        ("", SRUN, Meeting("127.0.3.1:26101", (4, 4), None, "never", "slurm")),
+        ("--nnodes 4", SRUN, Meeting("127.0.3.1:26101", (4, 4), None, "never", "slurm")),
+        ("", SRUN, Meeting(None, (1, 1), None, "private")),
+        ("--nnodes 4 --master-addr h --spare", {}, Meeting("h:29500", (4, 4), None, "never", "static")),
+        ("--nnodes 4 --master-addr h --spare --node-rank 4", {}, Meeting("h:29500", (4, 4), None, "never", "static")),
         ("--nnodes 2:4", SRUN | {"SLURM_NODEID": "0"}, Meeting("127.0.3.1:26101", (2, 4), None, "always", "slurm")),
-        ("--endpoint h", SRUN, Meeting("h", (4, 4), None, "never")),
+        ("--endpoint h", SRUN, Meeting("h", (1, 1), None, "never")),
         ("", SRUN | {"SLURM_PTY_PORT": "1"}, Meeting(None, (1, 1), None, "private")),
         ("--rdzv-backend c10d --rdzv-conf serve=0", {}, Meeting("localhost:29400", (1, 1), None, "never", "c10d")),
         ("--nnodes 1", SRUN, Meeting(None, (1, 1), None, "private")),
@@ -77,30 +81,39 @@ def parse(monkeypatch, tmp_path):
     ],
 )
 def test_where_the_agents_meet(parse, line, variables, meeting):
-    assert parse(f"{line} train.py", **variables)._meeting == meeting
+    assert parse(f"{line} train.py", **variables).meeting == meeting
 
 
 @pytest.mark.parametrize(
-    ("line", "variables", "store", "stop_timeout", "rejoin_timeout"),
+    ("line", "variables", "store", "times"),
     [
-        ("--nproc-per-node 2", {}, "rank0", 10, 60),
-        ("--job j --tee 3", {}, "rank0", 10, 60),
-        ("--standalone", {}, "agent", 30, 60),
-        ("--store RELAY --stop-timeout 5", {"PET_SHUTDOWN_TIMEOUT": "7"}, "relay", 5, 60),
-        ("--shutdown-timeout 100", {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "7"}, "agent", 100, 130),
-        ("--rdzv-conf store=rank0,rejoin_timeout=9", {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "7"}, "rank0", 7, 9),
+        *((line, {}, "agent", (30, 600, 60)) for line in ("", "--job j", "--standalone", "--tee 3", "--endpoint h -m")),
+        ("--store RELAY --stop-timeout 5", {"PET_SHUTDOWN_TIMEOUT": "7"}, "relay", (5, 5, 60)),
+        ("--shutdown-timeout 2m", {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "7"}, "agent", (120, 120, 150)),
+        ("--rdzv-conf store=rank0,rejoin_timeout=9", {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "7"}, "rank0", (7, 7, 9)),
     ],
 )
-def test_torchruns_defaults_hold_on_its_lines(parse, line, variables, store, stop_timeout, rejoin_timeout):
-    options = parse(f"{line} train.py", **variables)._options
-    assert (options.store, options.stop_timeout) == (store, stop_timeout)
-    assert options.join_arguments["rejoin_timeout"] == rejoin_timeout
+def test_the_defaults_are_torchruns_whatever_else_is_on_the_line(parse, line, variables, store, times):
+    plan = parse(f"{line} train.py", **variables).agent
+    config = plan.join.config
+    assert (plan.store, config.job_spec.max_restarts) == (store, 0)
+    assert (plan.stop_seconds, config.policy.stop_timeout, config.job_spec.rejoin_timeout) == times
 
 
 def test_the_keys_of_rdzv_conf_reach_the_join(parse):
     line = "--rdzv-conf 'timeout=9, last_call_timeout=2,keep_alive_interval=1' --local-addr h --rdzv-id j train.py"
-    arguments = parse(line, RDZV_JOB="other").join_options.arguments
-    assert [arguments[name] for name in ("timeout", "last_call", "ttl", "address", "job")] == [9, 2, 3, "h", "j"]
+    join = parse(line, RDZV_JOB="other", RDZV_TTL="120").agent.join
+    assert (join.timeout, join.last_call, join.ttl, join.address, join.job) == (9, 2, 3, "h", "j")
+
+
+def test_making_a_plan_leaves_the_variables_alone(monkeypatch, tmp_path):
+    monkeypatch.setattr(Launcher, "main", lambda launcher: 0)
+    monkeypatch.setattr("warnings.showwarning", None)
+    for name, value in {"RDZV_GENERATION": "1", "RDZV_JOB": "outer", "RDZV_TLS": "0"}.items():
+        monkeypatch.setenv(name, value)
+    before = dict(os.environ)
+    for line in ("true", "--tls --endpoint h true"):
+        assert (CliRunner().invoke(run, line.split()).exit_code, dict(os.environ)) == (0, before)
 
 
 @pytest.mark.parametrize(
@@ -115,15 +128,22 @@ def test_the_keys_of_rdzv_conf_reach_the_join(parse):
             "the variable TORCH_ELASTIC_SHUTDOWN_TIMEOUT: 'x' is not",
         ),
         ("train.py", {"PYTHON_EXEC": "absent"}, "the variable PYTHON_EXEC is 'absent'"),
-        ("train.py", {"PET_RDZV_CONF": "ttl=soon"}, "PET_RDZV_CONF ttl: 'soon' is not a number of seconds"),
+        ("train.py", {"PET_RDZV_CONF": "ttl=soon"}, "PET_RDZV_CONF ttl: 'soon' is not a time"),
         ("train.py", {"PET_NODE_RANK": "2", "PET_MASTER_PORT": "7"}, "PET_NODE_RANK is 2, so --nnodes must be above"),
-        ("train.py", SRUN | {"SLURM_NODEID": ""}, "the variable SLURM_NODEID is missing"),
+        ("--nnodes 4 train.py", SRUN | {"SLURM_NODEID": ""}, "the variable SLURM_NODEID is missing"),
         ("--job j train.py", {"PET_NODE_RANK": "0", "PET_NNODES": "1:2"}, "PET_NODE_RANK needs a fixed size, and PET_"),
         ("--master-addr h:7 --nnodes 2 train.py", {}, "--master-addr: 'h:7' has a port"),
         ("--master-port 0 --nnodes 2 train.py", {}, "port 0 in --master-port is for one host"),
         ("--rdzv-conf keep_alive_interval=0 train.py", {}, "--rdzv-conf keep_alive_interval: it must be above 0"),
         ("--rdzv-backend c10d --rdzv-endpoint h train.py", SRUN, "--nnodes is missing: --nnodes 4 makes one job"),
         ("--master-addr h train.py", SRUN, "--nnodes is missing"),
+        ("--job j --endpoint h train.py", SRUN, "--nnodes is missing"),
+        ("--spare train.py", {}, "--spare is for a job that runs elsewhere"),
+        ("--max-restarts -1 train.py", {}, "--max-restarts: '-1' is not a number from 0 up, or 'inf'"),
+        ("--address h:29500 train.py", {}, "address must be a host's name or address alone"),
+        ("--local-addr [::1]:7 train.py", {}, "address must be a host's name or address alone"),
+        ("train.py", {"RDZV_ADDRESS": "tcp://h"}, "address must be a host's name or address alone"),
+        ("train.py", {"RDZV_TTL": "1,5"}, "the variable RDZV_TTL: '1,5' is not a time"),
         ("--log-dir train.py train.py", {}, "cannot make --log-dir train.py"),
         ("--tee 4 train.py", {}, "--tee: '4' is not 0, 1 (stdout)"),
         ("--local-ranks-filter a train.py", {}, "--local-ranks-filter: 'a' is not a list of local ranks"),
@@ -150,13 +170,18 @@ def test_a_mistake_gets_one_line_that_says_where_it_came_from(parse, line, varia
 
 def test_a_token_file_in_rdzv_conf_is_used(parse, tmp_path):
     (tmp_path / "token").write_text("secret\n")
-    assert parse("--rdzv-conf token_file=token train.py", RDZV_TOKEN="other").join_options.session.token == "secret"
+    assert parse("--rdzv-conf token_file=token train.py", RDZV_TOKEN="other").agent.join.session.token == "secret"
 
 
-def test_values_as_scripts_leave_them(parse):
-    assert parse("--log-dir '' train.py")._routing.folder is None
-    options = parse("-r=3 train.py", PET_LOG_DIR="logs\r")._options
-    assert (options.redirects.default, str(options.log_dir)) == (3, "logs")
+def test_values_as_people_and_scripts_leave_them(parse, tmp_path):
+    assert parse("--log-dir '' train.py").output.log_dir is None
+    output = parse("-r=3 train.py", PET_LOG_DIR="logs\r").output
+    assert (output.routes[0, 1].to_console, str(output.log_dir)) == (False, "logs")
+    (home := tmp_path / "home").mkdir()
+    (home / "token").write_text("RDZV_TOKEN='secret'")
+    plan = parse("--log-dir=~/logs --token-file=~/token --max-restarts inf train.py", HOME=str(home), RDZV_TTL="2m")
+    assert (plan.output.log_dir, (tmp_path / "~").exists()) == (home / "logs", False)
+    assert (plan.agent.join.token, plan.agent.join.max_restarts, plan.agent.join.ttl) == ("secret", 2**31 - 1, 120)
 
 
 def test_a_setting_that_has_no_effect_is_named(processes):
@@ -199,15 +224,16 @@ def test_run_path_outranks_no_python_and_the_scripts_flags_are_its_own(processes
     assert agent.succeeds() == "__main__ ['main', '--tee', '-m', '--', 'x']\n"
 
 
-def test_our_own_lines_leave_a_shells_dollars_alone(processes):
-    assert re.fullmatch(r"\[0\] x \d+\n", processes.agent(worker="local_rank=x; echo ${local_rank} $$").succeeds())
+@pytest.mark.parametrize("flags", [(), ("--job=job",), ("--standalone",)])
+def test_dollars_are_read_as_torchrun_reads_them_on_any_line(parse, flags):
+    assert parse(f"{' '.join(flags)} echo '$$' '$local_rank' '$HOME'").slots[0].command == ["echo", "$", "0", "$HOME"]
 
 
 def test_a_listed_signal_stops_the_agent_and_its_workers(processes):
     worker = python(
         "import signal, time; signal.signal(10, lambda *_: exit(print('saved'))); print('up'); time.sleep(99)"
     )
-    agent = processes.agent("--signals-to-handle", "sigterm, usr1", worker=worker)
+    agent = processes.plain_agent("--signals-to-handle", "sigterm, usr1", worker=worker)
     agent.expect("up")
     agent.signal(signal.SIGUSR1)
     assert (agent.wait(), agent.stdout) == (128 + signal.SIGUSR1, "up\nsaved\n")
@@ -216,16 +242,16 @@ def test_a_listed_signal_stops_the_agent_and_its_workers(processes):
 def test_tee_and_the_filter_work_with_our_own_flags(processes):
     options = ("--job", "job", "--nproc-per-node", 2, "--log-dir", "logs", "--tee", 1, "--local-ranks-filter", 1)
     agent = processes.agent(*options, worker="echo out $RANK; echo err $RANK >&2")
-    assert (agent.succeeds(), "err" in agent.stderr) == ("[1] out 1\n", False)
-    files = {path.name: path.read_text() for path in processes.folder.glob("logs/job/generation-1/rank-*")}
-    assert files == {f"rank-{rank}.std{name}": f"{name} {rank}\n" for rank in (0, 1) for name in ("out", "err")}
+    assert (agent.succeeds(), re.findall(".*err .*", agent.stderr)) == ("[1] out 1\n", ["[1] err 1"])
+    files = {path.parts[-2:]: path.read_text() for path in processes.folder.glob("logs/job_*/attempt_0/*/*")}
+    assert files == {(f"{rank}", "stdout.log"): f"out {rank}\n" for rank in (0, 1)}
 
 
 def test_a_start_has_one_summary_whose_command_works_and_each_line_has_a_time(processes):
-    agent = processes.agent(
+    agent = processes.plain_agent(
         "--tee", 3, "--nproc-per-node", 2, worker="echo $RANK; sleep 99", env={"TMPDIR": processes.folder}
     )
-    summary = r"rank 0 of 1 host, starting workers 0-1 of 2; logs in (\S+); to look: rdzv (.*)\n"
+    summary = r"starting ranks 0-1 of 2 on \S+ \(node rank 0 of 1\); logs in (\S+); to look: rdzv (.*)\n"
     folder, command = agent.expect(summary, "stderr").groups()
     assert re.fullmatch(r"rdzv: \d{4}-\d\d-\d\d \d\d:\d\d:\d\d generation 1 of job 'local': .*\n", agent.raw_stderr)
     assert "running" in processes.start(BIN / "rdzv", *shlex.split(command)).succeeds()

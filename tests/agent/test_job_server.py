@@ -69,9 +69,9 @@ def test_a_port_that_something_else_holds_is_named(processes):
 
 def test_two_jobs_at_one_endpoint_do_not_mix_and_the_second_outlives_the_first(processes):
     port = unassignable_port()
-    first = [processes.agent(*c10d(port), worker=waiting_for("a")) for _ in range(2)]
+    first = [processes.agent(*c10d(port, "--rdzv-id=a"), worker=waiting_for("a")) for _ in range(2)]
     [first_job] = {agent.expect(r"(\S+) \d of 2 a")[1] for agent in first}
-    second = [processes.agent(*c10d(port), worker=waiting_for("b")) for _ in range(2)]
+    second = [processes.agent(*c10d(port, "--rdzv-id=b"), worker=waiting_for("b")) for _ in range(2)]
     assert first_job not in {agent.expect(r"(\S+) \d of 2 b")[1] for agent in second}
     (processes.folder / "finisha").touch()
     assert [agent.wait() for agent in first] == [0, 0]
@@ -85,7 +85,7 @@ def test_a_second_static_launch_of_the_same_script_is_refused_and_does_not_repor
     line = ("--nnodes", 2, "--master-port", unassignable_port(), "--node-rank")
     first = [processes.agent(*line, rank, worker=waiting_for("")) for rank in range(2)]
     first[1].expect("1 of 2")
-    assert [processes.agent(*line, rank, worker=waiting_for("x")).wait() for rank in range(2)] == [5, 5]
+    assert [processes.agent(*line, rank, worker=waiting_for("x")).wait() for rank in range(2)] == [8, 8]
     assert finish(processes, first)
 
 
@@ -117,7 +117,7 @@ def test_agents_give_up_when_the_first_host_stays_away_after_a_failure(processes
     first.signal_tree(signal.SIGKILL)
     (processes.folder / "finishsh").touch()
     assert second.wait() == 4
-    assert "the server is away, so the job cannot restart yet after this: worker 1" in second.stderr
+    assert "the server is away, so the job cannot restart yet after this: rank 1" in second.stderr
 
 
 ALIAS = f"{SUBNET}.77"
@@ -188,12 +188,12 @@ def test_jobs_of_one_host_with_a_copied_id_both_run(processes):
     line = c10d(unassignable_port(), "--rdzv-id=100", nnodes=1)
     first = processes.agent(*line, worker=waiting_for(""))
     first.expect("0 of 1")
-    assert processes.agent(*line, worker="echo second").succeeds() == "second\n"
+    assert processes.agent(*line, worker="echo second").succeeds() == "[0] second\n"
     assert finish(processes, [first])
 
 
 def test_an_edited_launch_does_not_mix_with_an_agent_of_the_last(processes):
-    line = ("--nnodes", 2, "--master-port", unassignable_port(), "--max-restarts", 0, "--node-rank")
+    line = ("--nnodes", 2, "--master-port", unassignable_port(), "--node-rank")
     first, old = (processes.agent(*line, rank, worker=waiting_for("old")) for rank in range(2))
     first.expect("0 of 2 old"), old.expect("1 of 2 old")
     first.signal(signal.SIGTERM)
@@ -207,4 +207,4 @@ def test_an_edited_launch_does_not_mix_with_an_agent_of_the_last(processes):
 
 def test_an_agent_that_waits_says_what_may_be_the_reason_and_how_to_look(processes):
     agent = processes.agent("--nnodes", 2, "--master-port", unassignable_port(), "--node-rank", 1, worker="true")
-    agent.expect("first host's agent runs the server.*script has the same name.*to look: rdzv status static-", "stderr")
+    agent.expect("first host's agent runs the server.*script has the same name.*to look: rdzv status sh ", "stderr")

@@ -20,8 +20,8 @@ def test_a_late_host_does_not_train_alone_and_the_same_command_runs_again(server
 
     assert on("a").succeeds() == "[0] trained in generation 1\n"
     late = on("b")
-    assert late.succeeds() == ""
-    assert "the job has finished without this host; this host came too late" in late.stderr
+    assert (late.wait(), late.stdout) == (0 if variables else 8, "")
+    assert ("this host came too late" if variables else "may be late for it or be a new launch") in late.stderr
     assert on("a").succeeds() == "[0] trained in generation 2\n"
 
 
@@ -42,9 +42,9 @@ def test_a_host_that_comes_after_an_abort_exits_with_the_reason(server, processe
 def test_an_agent_that_could_not_reach_the_server_in_time_is_late_even_on_the_same_host(server, processes):
     with Proxy(server.port) as proxy:
         proxy.refuse = True
-        late = processes.agent(*OPTIONS, f"--endpoint={proxy.endpoint}", worker=WORKER)
+        late = processes.agent(*OPTIONS, f"--endpoint={proxy.endpoint}", worker=WORKER, env=STEP)
         late.expect("waiting for a server", "stderr")
-        processes.agent(*OPTIONS, worker=WORKER).succeeds()
+        processes.agent(*OPTIONS, worker=WORKER, env=STEP).succeeds()
         proxy.refuse = False
         assert (late.succeeds(), "came too late" in late.stderr) == ("", True)
 

@@ -52,7 +52,7 @@ def test_under_slurm(server, processes, monkeypatch):
     start_slurm(processes, monkeypatch)
     assert told(processes.start("srun", "-n", 3, *WORKER, "SLURM_PROCID")) == "slurm-1.0 [0, 1, 2] ['spine', 'leaf']"
     agents = processes.start("srun", "-n", 3, BIN / "rdzv", "run", "--nnodes", 3, "--", *WORKER, "RANK")
-    assert sorted(agents.succeeds().splitlines()) == [f"[{r}] slurm-2.0 [0, 1, 2] ['spine', 'leaf']" for r in range(3)]
+    assert sorted(agents.succeeds().splitlines()) == ["slurm-2.0 [0, 1, 2] ['spine', 'leaf']"] * 3
 
 
 SLURM = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "1", "SLURM_NTASKS": "2"}

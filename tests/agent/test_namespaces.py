@@ -30,7 +30,7 @@ def test_a_host_is_cut_off_and_the_gang_goes_on_and_takes_it_back(network, proce
     ip(hub, "link", "set", "port0", "nomaster")  # its link stays up, and its packets go nowhere
     for rank, agent in enumerate(agents[1:]):
         reduced(agent, 2, rank, 2)
-        assert cause(agent, 1).endswith("on node0) died: nothing heard from it for 5 s")
+        assert cause(agent, 1).endswith("node rank 0) failed: nothing heard from it for 5 s")
     assert [line for line in agents[2].stdout.splitlines() if "master" in line] == [
         f"[2] master {SUBNET}.10",
         f"[1] master {SUBNET}.11",

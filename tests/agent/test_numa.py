@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from rendezvous.agent import numa
+from rendezvous.agent.plan import numa
 from tests.support.processes import python
 
 GPU_NODES = (1, 1, 1, 2)
@@ -74,8 +74,8 @@ def test_a_worker_starts_on_its_cpus(processes, monkeypatch):
     install_gpus(processes.folder, monkeypatch, [-1])
     write(processes.folder / "devices/system/node/node0/cpulist", cpu := max(os.sched_getaffinity(0)))
     launcher = """
-        import pathlib, rendezvous.agent.numa, rendezvous.cli.main
-        rendezvous.agent.numa.SYSFS = pathlib.Path()
+        import pathlib, rendezvous.agent.plan.numa, rendezvous.cli.main
+        rendezvous.agent.plan.numa.SYSFS = pathlib.Path()
         rendezvous.cli.main.main()
     """
     worker = python("import os; print(os.sched_getaffinity(0))")

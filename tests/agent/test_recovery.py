@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.gangs import GLOO_WORKER, cause, finish, reduced
 from tests.support.processes import is_gone
-from tests.support.waiting import parked, wait_until
+from tests.support.waiting import peek, wait_until
 
 
 @pytest.fixture
@@ -28,12 +28,12 @@ def test_a_worker_is_killed_and_then_one_raises(node, processes):
     agents = [node(0, 2, "--nproc-per-node", 2), node(1, 2)]
     reduced(agents[0], 1, 0, 3)
     os.kill(victim := reduced(agents[1], 1, 2, 3), signal.SIGKILL)
-    told = f"rank 1 ('agent1' on node1) died: worker 2 (pid {victim}) was killed by SIGKILL"
+    told = f"host node1 ('agent1', node rank 1) failed: rank 2 (pid {victim}) was killed by SIGKILL"
     assert [cause(agent, 1) for agent in agents] == [told] * 2
 
     victim = reduced(agents[0], 2, 1, 3)
     (processes.folder / "raise-2-1").touch()
-    told = f"rank 0 ('agent0' on node0) failed: worker 1 (pid {victim}) exited with code 1: ValueError: bad batch"
+    told = f"host node0 ('agent0', node rank 0) failed: rank 1 (pid {victim}) exited with code 1: ValueError: bad batch"
     assert [cause(agent, 2) for agent in agents] == [told] * 2
     reduced(agents[1], 3, 2, 3)
     assert finish(processes, agents)
@@ -46,7 +46,9 @@ def test_a_node_is_killed(node, processes, lost):
     running(agents, 1)
     agents.pop(lost).signal_tree(signal.SIGKILL)
     running(agents, 2)
-    assert all(cause(agent, 1).startswith(f"rank {lost} ('agent{lost}' on node{lost}) died") for agent in agents)
+    assert all(
+        cause(agent, 1).startswith(f"host node{lost} ('agent{lost}', node rank {lost}) failed") for agent in agents
+    )
     assert finish(processes, agents)
 
 
@@ -57,7 +59,7 @@ def test_a_node_is_frozen_and_comes_back_as_a_newcomer(node, processes):
     _, supervisor, *stale = agents[0].tree()
     agents[0].signal_tree(signal.SIGSTOP)
     running(agents[1:], 2)
-    assert cause(agents[1], 1) == "rank 0 ('agent0' on node0) died: nothing heard from it for 4 s"
+    assert cause(agents[1], 1) == "host node0 ('agent0', node rank 0) failed: nothing heard from it for 4 s"
     agents[0].signal_tree(signal.SIGCONT)
     running(agents[::-1], 3)
     assert (cause(agents[0], 1), all(map(is_gone, stale))) == (cause(agents[1], 1), True)
@@ -70,7 +72,7 @@ def test_a_node_is_replaced(node, processes):
     agents = [node(index, 3) for index in range(3)]
     running(agents, 1)
     agents[1].signal_tree(signal.SIGKILL)
-    agents[0].expect(r"waiting to join job 'job': 2 of 3 members came: .*missing ranks: 1$", "stderr")
+    agents[0].expect(r"waiting to join job 'job': 2 of 3 hosts came: .*missing node ranks: 1$", "stderr")
     agents[1] = node(9, 3)
     running(agents, 2)
     assert finish(processes, agents)
@@ -115,15 +117,21 @@ def test_a_restarted_agent_takes_its_seat_back_under_its_name(node, processes):
     assert spare.succeeds() == ""
 
 
-@pytest.mark.parametrize("dead_one_had_finished", [True, False])
-@pytest.mark.cases(quick=1)
-def test_a_death_in_the_exit_barrier_is_never_a_success(node, server, processes, dead_one_had_finished):
-    slow = "while [ ! -e finish ]; do sleep 0.01; done"
+@pytest.mark.parametrize(
+    ("has_finished", "number", "code"),
+    [(True, signal.SIGKILL, 0), (True, signal.SIGTERM, 0), (False, signal.SIGKILL, 1)],
+    ids=["finished and killed", "finished and stopped", "unfinished"],
+)
+def test_a_lost_host_fails_the_job_only_if_its_workers_had_not_succeeded(
+    node, server, processes, has_finished, number, code
+):
+    slow = "while [ ! -e finish ]; do sleep 0.01; done; echo saved"
     early, late = node(0, 2, "--max-restarts", 0, worker="true"), node(1, 2, "--max-restarts", 0, worker=slow)
-    early.expect("waiting in the exit barrier: 1 of 2 have arrived, missing rank 1", "stderr")
-    victim, survivor = (early, late) if dead_one_had_finished else (late, early)
-    victim.signal_tree(signal.SIGKILL)
-    wait_until(lambda: not dead_one_had_finished or parked(server) == 0)
+    early.expect("waiting in the exit barrier: 1 of 2 have arrived, missing node rank 1", "stderr")
+    victim, survivor = (early, late) if has_finished else (late, early)
+    victim.signal(number)
+    victim.wait()
+    wait_until(lambda: peek(server, lambda core: len(core.jobs.by_name["job"].membership.seats.by_name)) < 2)
     (processes.folder / "finish").touch()
-    assert survivor.wait() == 1
-    assert "died: its connection closed" in survivor.stderr.splitlines()[-1]
+    assert (survivor.wait(), survivor.stdout) == (code, "[1] saved\n" * has_finished)
+    assert ("failed: its connection closed" in survivor.stderr) != has_finished

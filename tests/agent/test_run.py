@@ -52,7 +52,7 @@ def test_workers_that_cannot_be_started_are_a_failure_like_any_other(server, pro
 
 def test_it_shows_whom_it_waits_for_and_can_be_stopped_meanwhile(server, processes):
     agent = processes.agent("--job", "job", "--nnodes", 3, "--name", "me", "--host", "h", worker="true")
-    agent.expect("^rdzv: waiting to join job 'job': 1 of 3 members came: 'me' on h$", "stderr")
+    agent.expect("^rdzv: waiting to join job 'job': 1 of 3 hosts came: 'me' on h$", "stderr")
     agent.signal(signal.SIGINT)
     assert agent.wait() == 130
     wait_until(lambda: peek(server, lambda core: not core.sessions))
@@ -78,7 +78,7 @@ def test_a_bare_join_gives_the_workers_group_and_a_bare_store_outlives_it(proces
         lines = sorted(line for agent in agents for line in agent.succeeds().splitlines())
     assert lines == [f"[{rank}] 2 2 [0, 1, 0]" for rank in range(3)]
     assert all(
-        "worker 2: ValueError: first try" in agent.expect("^rdzv: generation 1 .* ended.*", "stderr")[0]
+        "rank 2: ValueError: first try" in agent.expect("^rdzv: generation 1 .* ended.*", "stderr")[0]
         for agent in agents
     )
 
@@ -90,15 +90,15 @@ def test_a_bare_join_gives_the_workers_group_and_a_bare_store_outlives_it(proces
         (["--nnodes", "2-4"], "true", 2, "or MIN:MAX"),
         (["--nproc-per-node", "0"], "true", 2, "'gpu', 'cpu', 'auto'"),
         (["--nproc-per-node", "gpu"], "true", 2, "names no GPU: give a number"),
-        (["--ttl", "soon"], "true", 2, "not a number of seconds"),
+        (["--ttl", "soon"], "true", 2, "not a time"),
         (["--nnodes", "3", "--multiple-of", "2"], "true", 2, "allows no group"),
         (["--job", ""], "true", 2, "give every host the same --job"),
         (["--endpoint", "http://x"], "true", 2, "use tcp://"),
         (["--log-dir", "text/logs"], "true", 2, "cannot make --log-dir"),
         ([], "pyhton", 2, "no such program on PATH"),
-        ([], "./text", 2, "make it executable"),
-        (["--max-restarts", "0"], "./garbage", 1, "could not be started: ./garbage: Exec format error"),
-        (["--nnodes", " 2 : 2 ", "--join-timeout", "0.5s"], "true", 3, "1 of 2 members came"),
+        (["--no-python"], "./text", 2, "make it executable"),
+        (["--max-restarts", "0", "--no-python"], "./garbage", 1, "could not be started: ./garbage: Exec format error"),
+        (["--nnodes", " 2 : 2 ", "--join-timeout", "0.5s"], "true", 3, "1 of 2 hosts came"),
         (["--nnodes", "200000"], "true", 5, "--max-job-members"),
     ],
 )
@@ -116,7 +116,7 @@ def test_arguments_reach_the_program_as_they_are(processes):
     run = processes.start(
         BIN / "rdzv", "run", sys.executable, "-c", "import sys; print(ascii(sys.argv[1:]))", *arguments
     )
-    assert run.succeeds() == f"[0] {arguments!a}\n"
+    assert run.succeeds() == f"{arguments!a}\n"
 
 
 def test_the_command_starts_without_the_slow_libraries(processes):

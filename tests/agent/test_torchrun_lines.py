@@ -36,6 +36,12 @@ LINES = {
         {},
         {"MASTER_ADDR", "MASTER_PORT"},
     ),
+    "plain": (
+        1,
+        "--nproc-per-node 2 --log-dir logs train.py '$$'",
+        {},
+        {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"},
+    ),
     "kubeflow": (2, "train.py --epochs 3", KUBEFLOW, set()),
     "skypilot": (2, f"{STATIC} train.py 50 '$$' --device=cuda:${{{{local_rank}}}}", {}, set()),
     "slurm": (
@@ -58,9 +64,9 @@ LINES = {
         set(),
     ),
 }
-QUICK = ("torchtitan", "kubeflow")
+QUICK = ("torchtitan", "plain")
 # Those that we add, and PWD, which a shell sets where the launchers are scripts.
-MAY_DIFFER = re.compile(r"PWD|RDZV_\w+|PYTHON(PATH|FAULTHANDLER)|GLOO_ENABLE_STORE_V2_API|TORCH_FR_BUFFER_SIZE")
+MAY_DIFFER = re.compile(r"PWD|RDZV_\w+|PYTHONFAULTHANDLER|GLOO_ENABLE_STORE_V2_API|TORCH_FR_BUFFER_SIZE")
 OUR_FILES = re.compile(r"record\.(txt|json)|agent-.*\.log")
 
 
@@ -72,9 +78,9 @@ def launch(processes, launcher, line, port):
         (folder / name).write_text(WORKER)
     agents = []
     for node in range(hosts):
-        env = {name: value.format(node=node, port=port) for name, value in variables.items()}
+        env = {name: value.format(node=node, port=port) for name, value in variables.items()} | {"PYTHONUNBUFFERED": ""}
         typed = shlex.split(arguments.format(node=node, port=port))
-        agents.append(processes.start(*launcher, "--max-restarts=0", *typed, env=env, cwd=folder))
+        agents.append(processes.start(*launcher, *typed, env=env, cwd=folder))
     for agent in agents:
         agent.succeeds()
 
@@ -94,7 +100,6 @@ def launch(processes, launcher, line, port):
 
 @pytest.mark.needs_torch("2.10")
 @pytest.mark.parametrize("line", [pytest.param(each, marks=[pytest.mark.long] * (each not in QUICK)) for each in LINES])
-@pytest.mark.cases(quick=1, long=3)
 def test_both_launchers_start_the_same_workers(processes, monkeypatch, line):
     monkeypatch.delenv("OMP_NUM_THREADS")
     port = unassignable_port()

@@ -108,7 +108,7 @@ def test_a_member_that_never_starts_mpi_is_named(server, processes):
     ("fault", "cause"),
     [
         ("os.kill(os.getpid(), 9)", "died"),
-        ("world.Abort(7)", "aborted: worker 1 called MPI_Abort with code 7"),
+        ("world.Abort(7)", "aborted: rank 1 called MPI_Abort with code 7"),
         ("raise ValueError('bad batch')", "failed: ValueError: bad batch"),
         ("sys.exit(3)", "failed: SystemExit: 3"),
     ],
@@ -191,15 +191,15 @@ def test_a_gang_restarts_mpi_after_a_kill(processes):
     """
     agent = gang(processes, source, "--max-restarts=1")
     assert unprefixed(agent) == SUMS
-    agent.expect(r"worker 1 \(pid \d+\) was killed by SIGKILL", "stderr")
+    agent.expect(r"rank 1 \(pid \d+\) was killed by SIGKILL", "stderr")
 
 
 @pytest.mark.parametrize(
     ("before", "after", "cause"),
     [
-        ("pass", "world.Abort(7)", "aborted: worker 1 called MPI_Abort with code 7"),
-        ("pass", "os._exit(0)", "failed: worker 1 exited without calling MPI_Finalize"),
-        ("os._exit(0)", "pass", "failed: worker 1 exited without calling MPI_Init"),
+        ("pass", "world.Abort(7)", "aborted: rank 1 called MPI_Abort with code 7"),
+        ("pass", "os._exit(0)", "failed: rank 1 exited without calling MPI_Finalize"),
+        ("os._exit(0)", "pass", "failed: rank 1 exited without calling MPI_Init"),
     ],
 )
 def test_an_abort_or_an_early_exit_fails_the_gang(processes, before, after, cause):
@@ -228,7 +228,7 @@ def test_a_rank_that_fails_while_the_others_are_in_a_collective_ends_the_gang(pr
     """
     agent = gang(processes, source, "--stop-timeout=1")
     assert agent.wait() == 1
-    agent.expect(f"job 'local' failed .* worker 1 .* its main thread ended with {cause}$", "stderr")
+    agent.expect(f"job 'local' failed .* rank 1 .* its main thread ended with {cause}$", "stderr")
 
 
 def test_the_agent_says_who_has_not_started_mpi(processes):
@@ -307,9 +307,9 @@ def test_pods_restart_mpi_after_a_kill_and_share_no_memory_on_one_node(server, p
 @pytest.mark.parametrize(
     ("before", "after", "cause"),
     [
-        ("pass", "world.Abort(7)", "aborted: worker 1 called MPI_Abort with code 7"),
-        ("pass", "os._exit(0)", "failed: worker 1 exited without calling MPI_Finalize"),
-        ("os._exit(0)", "pass", "failed: worker 1 exited without calling MPI_Init"),
+        ("pass", "world.Abort(7)", "aborted: rank 1 called MPI_Abort with code 7"),
+        ("pass", "os._exit(0)", "failed: rank 1 exited without calling MPI_Finalize"),
+        ("os._exit(0)", "pass", "failed: rank 1 exited without calling MPI_Init"),
     ],
 )
 def test_an_abort_or_an_early_exit_fails_every_pod(server, processes, before, after, cause):
@@ -341,7 +341,7 @@ def test_a_second_mpi_program_in_a_pod_is_explained(server, processes, tmp_path)
     program = compiled("mpicc.mpich", tmp_path)
     (pod,) = in_pods(processes, f"{program} && {program}", "--max-restarts=0", count=1)
     assert pod.main.wait() == 1
-    pod.says("job 'job' failed .*worker 0 started a second MPI program")
+    pod.says("job 'job' failed .*rank 0 started a second MPI program")
 
 
 def test_open_mpi_is_refused_by_the_sidecar_with_no_restart(server, processes, tmp_path):

@@ -2,9 +2,14 @@
 
 import re
 import textwrap
+from collections import defaultdict
+from contextlib import suppress
 
 import pytest
+import torch
+from torch.utils.data import DataLoader
 
+import rdzv
 from tests.backends.test_frameworks import PATIENCE, no_hub_and_no_saved_settings, results  # noqa: F401
 from tests.support.manual import shown
 from tests.support.processes import BIN, ROOT
@@ -63,6 +68,54 @@ def test_a_restart_saves_at_the_agreed_step_and_resumes_there(
     assert text.count("published") == returns
     assert "the workers stopped at step 13" in agent.stderr
     assert [each.partition(":")[0] for each in results(text)] == ["step 13"] * returns + ["step 40"] * 2
-    if module == "transformers":  # Lightning's data loader does not resume in the middle of an epoch.
-        undisturbed = processes.start(BIN / "rdzv", "run", "--nproc-per-node", 2, ROOT / "examples" / example, "other")
-        assert results(text)[2:] == results(undisturbed.succeeds(PATIENCE))
+    undisturbed = processes.start(BIN / "rdzv", "run", "--nproc-per-node", 2, ROOT / "examples" / example, "other")
+    assert results(text)[returns:] == results(undisturbed.succeeds(PATIENCE))
+
+
+class Unsized(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(torch.randperm(6).float()[:, None])
+
+
+ROWS = torch.arange(6.0)[:, None]
+LOADERS = {
+    "in order": lambda: DataLoader(ROWS),
+    "shuffled": lambda: DataLoader(ROWS, shuffle=True),
+    "its own generator": lambda: DataLoader(ROWS, shuffle=True, generator=torch.Generator().manual_seed(1)),
+    "by epoch": lambda: DataLoader(ROWS, sampler=torch.utils.data.DistributedSampler(ROWS, 1, 0)),
+    "with a worker": lambda: DataLoader(ROWS, shuffle=True, num_workers=1, persistent_workers=True),
+    "with no length": lambda: DataLoader(Unsized()),
+}
+
+
+@pytest.mark.parametrize("accumulated", [1, 2])
+@pytest.mark.parametrize("loader", LOADERS)
+def test_lightning_trains_on_each_batch_once_an_epoch_wherever_it_stops(server, tmp_path, loader, accumulated):
+    import lightning
+
+    from rdzv.handoff.lightning import StopWhenAsked
+
+    seen, path = defaultdict(list), tmp_path / "latest.ckpt"
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(1, 1))
+
+        def training_step(self, batch):
+            seen[self.current_epoch].append(int(batch))
+            return self.layer(batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    with rdzv.join("job", size=1) as group:
+        for run, last_batch in enumerate((2, 4, 6, 10, 14, 99)):
+            lightning.seed_everything(run)
+            group.should_stop = lambda step, last_batch=last_batch: step * accumulated >= last_batch
+            callbacks = [StopWhenAsked(group, path)]
+            trainer = lightning.Trainer(max_epochs=3, accumulate_grad_batches=accumulated, callbacks=callbacks, **quiet)
+            with suppress(SystemExit):
+                trainer.fit(Model(), LOADERS[loader](), ckpt_path=path if run else None)
+    assert {epoch: sorted(batches) for epoch, batches in seen.items()} == {epoch: list(range(6)) for epoch in range(3)}

@@ -50,7 +50,7 @@ def test_mistakes_are_told(processes):
     mistakes = {
         "needs the server's token: pass": derive(processes, "job", token=""),
         "was given a job's": derive(processes, "other", token=of_a_job),
-        "such as 90s": derive(processes, "job", "--expires=soon"),
+        "such as 90, 90s": derive(processes, "job", "--expires=soon"),
         "JOB must be": derive(processes, " "),
         "that is a job's token": processes.start(BIN / "rdzv-server", "--port=0", env={"RDZV_TOKEN": of_a_job}),
     }

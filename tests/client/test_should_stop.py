@@ -11,7 +11,7 @@ import rdzv
 from rdzv.aio.link import Link
 from rdzv.session.options import session_options
 from rdzv.session.status_operations import restart_job
-from tests.support.waiting import in_background, join_all, until
+from tests.support.waiting import in_background, join_all, peek, until
 
 
 async def restart(job="job"):
@@ -73,3 +73,18 @@ async def test_threads_that_race_with_the_notice_stop_at_one_step(server, seed):
     assert len(set(await asyncio.gather(*trainings))) == 1
     for group in groups:
         await asyncio.to_thread(group.leave)
+
+
+async def test_the_exit_barrier_waits_for_a_save_that_was_asked_for(server, client):
+    quick, saving = await client.group(2, exit_timeout=0.01)
+    for group in (quick, saving):
+        await group.should_stop(0)
+    await restart()
+    await until(lambda: peek(server, lambda core: core.jobs.by_name["job"].planned_stop.last_position))
+    assert [await group.should_stop(1) for group in (quick, saving)] == [True, True]
+    waiting = asyncio.ensure_future(quick.close())
+    with pytest.raises(rdzv.Timeout):
+        await saving.store.get("fifty exit timeouts pass", timeout=0.5)
+    assert not waiting.done()
+    for ending in await asyncio.gather(waiting, saving.close(), return_exceptions=True):
+        assert "the workers stopped at step 1" in ending.reason

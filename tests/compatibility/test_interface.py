@@ -14,6 +14,8 @@ pytestmark = pytest.mark.needs_history
 SERVER_INTERNALS = ("rendezvous.core", "rendezvous.journal")
 # Users get these objects from a function, and never call the class.
 PRIVATE_CONSTRUCTORS = {"Group", "Communicator", "EmbeddedServer"}
+# CHANGELOG.md has each of these.
+CHANGED_DEFAULTS = ("join: stop_timeout is gone or has changed",)
 
 
 def describe(version, processes, names):
@@ -71,7 +73,7 @@ def test_public_names_keep_their_paths_attributes_and_parameters(released, proce
                 problems += [f"{name}.{attribute}: {each}" for each in changes]
             else:
                 problems.append(f"{name}.{attribute} is gone")
-    assert not problems
+    assert not [each for each in problems if not each.endswith(CHANGED_DEFAULTS)]
 
 
 def test_entry_points_keep_their_subcommands_and_flags(released, processes):

@@ -13,6 +13,7 @@ from tests.support.processes import ROOT
 # Add each release here. Every test in this folder runs against all of them.
 RELEASED_COMMITS = [
     "89e808950ede03098531df9f5033bc7575f79550",
+    "33ce31b767cabfafe0e4b028d733bcef2cebcd2d",
 ]
 
 # The environment has today's code installed too, so each process proves which code it has imported.

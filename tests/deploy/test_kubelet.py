@@ -92,7 +92,7 @@ def test_the_sidecar_job_outlasts_a_failure_a_lost_server_and_an_eviction(networ
 
     (cluster.workdir / "raise-1-1").touch()
     training(pods, 2)
-    culprit = f"rank 1 ('train-1' on node-{pods[1].address})"
+    culprit = f"host node-{pods[1].address} ('train-1', node rank 1)"
     assert {ended(pod, 1) for pod in pods} == {
         f"{culprit} failed: its command exited with code 1: ValueError: bad batch"
     }

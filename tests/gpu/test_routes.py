@@ -74,7 +74,7 @@ def test_rdzv_run(server, processes, backend, store, fault):
     agent.succeeds(PATIENCE)
     check_sums([agent], fault)
     if fault != "none":
-        assert re.search(rf"worker {SIZES[fault] - 1} \(pid \d+\) was killed by SIGKILL", causes(server)[0])
+        assert re.search(rf"rank {SIZES[fault] - 1} \(pid \d+\) was killed by SIGKILL", causes(server)[0])
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -17,7 +17,7 @@ from tests.support.world import World
 class Host:
     """A merger and its tunnel. Requests and replies stay on their way until the test moves them."""
 
-    can_fetch, last_id = True, 0
+    last_id = 0
 
     def __init__(self, world):
         self.world, self.peer, self.merger = world, world.peer(), Merger(self, lambda work: self.soon.append(work))
@@ -92,14 +92,24 @@ def values_of(ticket):
     return list(decode_blobs(ticket.values))
 
 
-def test_waits_that_begin_at_any_time_before_the_write_share_one_request(host):
+def test_waits_for_one_key_that_begin_at_any_time_before_the_write_share_one_request(host):
     tickets = []
     for worker in range(8):
+        tickets.append(host.ask(worker, "wait", b"a"))
+        host.settle()
+    elsewhere(host, "set", "a", b"1")
+    host.settle()
+    assert (host.sent, list(map(values_of, tickets))) == (["fetch"], [[b"1"]] * 8)
+
+
+def test_each_wait_for_several_keys_remembers_those_that_came_and_went_since_it_began(host):
+    tickets = []
+    for worker, change in enumerate([("set", "other", b""), ("set", "a", b""), ("delete", "a"), ("set", "b", b"")]):
         tickets.append(host.ask(worker, "wait", b"a", b"b"))
         host.settle()
-    elsewhere(host, "multi_set", ["a", "b"], [b"1", b"2"])
-    host.settle()
-    assert (host.sent, list(map(values_of, tickets))) == (["fetch"], [[b"1", b"2"]] * 8)
+        elsewhere(host, *change)
+        host.settle()
+    assert [each.is_done for each in tickets] == [True, True, True, False]
 
 
 @pytest.mark.parametrize("name", ["wait", "get"])
@@ -216,14 +226,6 @@ def test_a_large_value_neither_comes_with_a_wait_nor_takes_other_writes_with_it(
     waited = host.ask(0, "wait", b"large")
     host.settle()
     assert ("--max-value-bytes" in str(refused.error), small.error, values_of(waited)) == (True, None, [])
-
-
-def test_an_older_server_gets_each_wait_as_it_came(host):
-    host.can_fetch = False
-    tickets = [host.ask(worker, "wait", b"k") for worker in range(2)]
-    elsewhere(host, "set", "k", b"v")
-    host.settle()
-    assert (host.sent, list(map(values_of, tickets))) == (["wait", "wait"], [[], []])
 
 
 def test_each_read_sees_a_value_that_the_key_had_during_the_call_and_after_the_hosts_writes(host):

@@ -58,7 +58,7 @@ def test_a_node_is_killed_and_then_one_is_added(torchrun, processes):
     pids = running(agents)
     agents.pop(1).signal_tree(signal.SIGKILL)
     pids += running(agents)
-    assert all("on node1) died" in agent.stderr for agent in agents)
+    assert all(re.search(r"host node1 .* failed: its connection closed", agent.stderr) for agent in agents)
     agents.append(torchrun(9, "2:3"))
     running(agents, unlike=pids)
     assert finish(processes, agents)
@@ -69,7 +69,7 @@ def test_a_node_is_killed_and_replaced_later(torchrun, processes):
     agents = [torchrun(index, 2) for index in range(2)]
     pids = running(agents)
     agents[1].signal_tree(signal.SIGKILL)
-    agents[0].expect("1 of 2 members came", "stderr")
+    agents[0].expect("1 of 2 hosts came", "stderr")
     agents[1] = torchrun(9, 2)
     running(agents, unlike=pids)
     assert finish(processes, agents)
@@ -81,7 +81,7 @@ def test_a_frozen_node_is_dropped_without_spending_a_restart(torchrun, processes
     running(agents)
     agents.pop(0).signal_tree(signal.SIGSTOP)
     running(agents)
-    assert "on node0) died: nothing heard from it for 15 s" in agents[0].stderr
+    assert re.search("host node0 .* failed: nothing heard from it for 15 s", agents[0].stderr)
     assert finish(processes, agents)
 
 
@@ -149,7 +149,7 @@ def test_when_a_node_never_arrives_the_others_say_who_did(torchrun, server):
     wait_until(lambda: parked(server) == 1)
     agent = torchrun(1, 3, conf=",join_timeout=2,jion_timeout=1")
     assert agent.wait() == 1
-    assert re.search("RendezvousTimeoutError: .* 2 of 3 members came: .* on node0, .* on node1", agent.stderr)
+    assert re.search("RendezvousTimeoutError: .* 2 of 3 hosts came: .*node0, .*node1", agent.stderr)
     assert "unknown key 'jion_timeout' in --rdzv-conf (did you mean join_timeout?)" in agent.stderr
 
 

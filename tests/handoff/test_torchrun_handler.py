@@ -14,6 +14,8 @@ from rdzv.handoff.torchrun.config import read_config
 from tests.support.versions import torch_lacks
 from tests.support.waiting import in_background, on_each, wait_until
 
+AS_AN_AGENT = {"bench_hosts": True, "stop_timeout": 0}  # Members that stand in for agents need their restart rules.
+
 
 @pytest.fixture(autouse=True)
 def restored_environment():
@@ -60,7 +62,7 @@ def test_a_peer_lost_during_rank_assignment_means_a_restart_and_not_the_agents_e
     own = handler((1, 2), name=survivor, last_call_timeout=600)
     agent = IdleAgent(own, workers=2)
     running = in_background(agent.start_up)
-    rdzv.join("job", size=(1, 2), name="m", last_call=600).leave()
+    rdzv.join("job", size=(1, 2), name="m", last_call=600, **AS_AN_AGENT).leave()
     running.result(60)
     assert wait_until(own.num_nodes_waiting) == 1
     agent.start_up()
@@ -69,7 +71,7 @@ def test_a_peer_lost_during_rank_assignment_means_a_restart_and_not_the_agents_e
 
 
 def test_polling_costs_no_round_trip_and_growth_waits_for_the_last_call(server):
-    options = {"size": (1, 3), "last_call": 600}
+    options = {"size": (1, 3), "last_call": 600} | AS_AN_AGENT
     first = rdzv.join("job", **options | {"last_call": 0})
     joining = in_background((own := handler((1, 3), last_call_timeout=600, ttl=600)).next_rendezvous)
     wait_until(lambda: first.waiting)
@@ -93,7 +95,7 @@ def test_c10ds_keys_are_understood(caplog, tmp_path):
     conf = {"Join-Timeout": " 30 ", "last_call_timeout": "2", "keep_alive_interval": "2", "read_timeout": "9"}
     quiet = {"is_host": "0", "store_type": "tcp", "heartbeat_timeout": "5", "close_timeout": "7", "store": "Relay"}
     config = read_config(parameters(**conf, **quiet, token_file=str(tmp_path / "token")))
-    assert [config.join.arguments[name] for name in ("timeout", "last_call", "ttl")] == [30, 2, 6]
+    assert [getattr(config.join, name) for name in ("timeout", "last_call", "ttl")] == [30, 2, 6]
     assert (config.read_timeout, config.close_timeout, config.relay, caplog.text) == (9, 7, True, "")
     with rendezvous.serve(token="s3cret") as server:
         own = handler(endpoint=f"tcp://{server.endpoint}/", token_file=str(tmp_path / "token"))
@@ -106,7 +108,7 @@ def test_c10ds_keys_are_understood(caplog, tmp_path):
     ("options", "advice"),
     [
         ({"job": "none", "nodes": (1, 2)}, "give every agent the same --rdzv-id"),
-        ({"join_timeout": "soon"}, "--rdzv-conf join_timeout: 'soon' is not a number of seconds"),
+        ({"join_timeout": "soon"}, "--rdzv-conf join_timeout: 'soon' is not a time"),
         ({"finish_timeout": "0"}, "--rdzv-conf finish_timeout: it must be above 0"),
         ({"store": "etcd"}, "not rank0, relay or agent"),
         ({"store": "agent"}, "only `rdzv run` has agent"),

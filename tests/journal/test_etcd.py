@@ -161,7 +161,7 @@ def test_what_it_writes_is_compacted(service, etcd, prefix):
 @pytest.mark.parametrize(
     ("key", "value", "told"),
     [
-        ("format", b"3", "has format version 3"),
+        ("format", b"4", "has format version 4"),
         ("journal/00000000000000000000.log/9", b"nonsense.", "is damaged: piece 00000000000000000000.log"),
         ("journal/notes", b"", "is damaged: it holds the stray key"),
     ],

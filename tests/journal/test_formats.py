@@ -56,8 +56,8 @@ def test_a_folder_of_this_format_opens_whole(tmp_path, version):
 
         assert call(resumed("appended", "log"), 9, 0, "get", [0, "log"]) == 2 * LARGE + b"end"
         late = stack.enter_context(Wire(server.port)).greet(job="aborted")
-        launch = [*join_arguments(2, "m1"), *Policy(), "node1", "id", "sum", 0]
-        assert "too late" in call(late, 1, 0, "join_launch", launch)[1]
+        launch = join_arguments(2, "m1", policy=Policy(), launch=["node1", "id", "sum", False, 0])
+        assert "too late" in call(late, 1, 0, "join", launch)[1]
         assert call(resumed("aborted", "agent"), 9, 0, "join", join_arguments(2, "m0"))[1].endswith(30 * "wrong data")
 
         agent = resumed("benched", "host0")
@@ -69,6 +69,16 @@ def test_a_folder_of_this_format_opens_whole(tmp_path, version):
         assert (status["planned_stop"]["after_step"], status["failures"]) == (1, 2)
         assert [each["host"] for each in status["generations"][-1]["hosts"]] == ["node0", "node1"]
         assert call(agent, 21, 0, "should_stop", [3, 0, 2]) is True
+        if version < 3:
+            return
+
+        stack.enter_context(Wire(server.port)).greet(job="benched").call("abort_job", "")
+        outcome = call(agent, 22, 0, "status", ["job", False, 0, 10])["outcome"]
+        assert outcome["reason"].endswith(
+            "the first failure, in generation 1: rank 1 ('m1' on node1) failed: bad memory"
+        )
+        refusal = call(resumed("deserted", "agent0"), 9, 0, "join", join_arguments(2, "m0"))[1]
+        assert "from a checkpoint): host node1 ('m1', node rank 1) left" in refusal
 
 
 def test_an_older_folder_is_marked_with_this_format_at_the_first_write(tmp_path):

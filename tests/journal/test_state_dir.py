@@ -132,8 +132,8 @@ def test_a_second_server_on_the_folder_is_refused(service, processes, folder):
 
 def test_a_newer_format_is_refused_by_name(processes, filled, folder):
     with closing(sqlite3.connect(filled)) as database:
-        database.execute("PRAGMA user_version = 3")
-    assert "has format version 3, and this server knows only up to 2" in refusal(processes, folder)
+        database.execute("PRAGMA user_version = 4")
+    assert "has format version 4, and this server knows only up to 3" in refusal(processes, folder)
 
 
 def _delete_a_piece(path):
@@ -185,7 +185,7 @@ def test_the_documented_backup_works_on_a_busy_server(service, processes, folder
 @pytest.mark.long
 def test_a_file_that_is_locked_at_the_start_is_checked_all_the_same(processes, filled, folder):
     with closing(sqlite3.connect(filled, isolation_level=None)) as database:
-        database.executescript("PRAGMA user_version = 3; BEGIN EXCLUSIVE")
+        database.executescript("PRAGMA user_version = 4; BEGIN EXCLUSIVE")
         server = processes.server(f"--state-dir={folder}")
         server.expect("another program has locked", "stderr")
     assert server.wait() == 1

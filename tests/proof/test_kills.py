@@ -79,4 +79,4 @@ def test_a_gloo_job_trains_on_without_restarting_a_worker(processes, make_servic
     if len(service.servers) > 1:
         service.resume(service.pause_past_takeover())
     assert finish(processes, agents)
-    assert [agent.stderr.count("starting worker") for agent in agents] == [1, 1]
+    assert [agent.stderr.count("starting rank") for agent in agents] == [1, 1]

@@ -71,7 +71,7 @@ def test_four_agents_stay_active_and_one_parked_for_100_generations(server, proc
     (processes.folder / "go").touch()
     for rank, agent in enumerate(active):
         assert set(agent.succeeds(150).splitlines()) == {f"[{rank}] {rank}/4"}
-        assert agent.stderr.count(f"rank {rank} of 4 hosts") == 100
+        assert agent.stderr.count(f"(node rank {rank} of 4)") == 100
     assert spare.succeeds() == ""
 
 

@@ -21,7 +21,8 @@ UNTIL_FINISH = """
 class Pod:
     def __init__(self, processes, index, *options, env=None):
         self._processes, self.volume = processes, processes.folder / f"volume {index}"
-        self._options = ("--job", "job", "--name", f"pod-{index}", "--dir", self.volume, "--http-port", 0, *options)
+        self._options = ("--job", "job", "--name", f"pod-{index}", "--dir", self.volume, "--http-port", 0)
+        self._options += ("--max-restarts=3", *options)
         self._env = {"JOB_COMPLETION_INDEX": index, "NODE_NAME": f"node{9 - index}"} | (env or {})
         self.start_sidecar()
 

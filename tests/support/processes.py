@@ -143,9 +143,14 @@ class Processes:
     def python(self, source, *arguments, **options):
         return self.start(*python(source), *arguments, **options)
 
-    def agent(self, *options, worker, before=(), **settings):
+    def agent(self, *options, worker, **settings):
+        """As most tests want it: it restarts, and each line tells its rank. A later flag outranks an earlier one."""
+        return self.plain_agent("--prefix", "--max-restarts=3", *options, worker=worker, **settings)
+
+    def plain_agent(self, *options, worker, before=(), **settings):
         """`rdzv run` with `worker`: a list is the command, and a string is a shell script."""
         command = ["sh", "-c", worker] if isinstance(worker, str) else worker
+        command = [str(each).replace("$$", "$$$$") for each in command]  # A launcher reads two as one.
         return self.start(*before, BIN / "rdzv", "run", *options, "--", *command, **settings)
 
     def server(self, *arguments, command=(BIN / "rdzv-server",), port=0, **options):

@@ -14,14 +14,34 @@ def frame(*message):
     return struct.pack(">I", len(body)) + body
 
 
-def hello(job="job", version=1, session=None, attempt=1, resume=False, ttl=600, grace=1, token=None, workers_of=0):
+def hello(job="job", version=2, session=None, attempt=1, resume=False, ttl=600, grace=1, token=None, workers_of=0):
     return frame(
         0, 0, "hello", [version, job, session or os.urandom(16), attempt, resume, ttl, grace, "::1", token, workers_of]
     )
 
 
-def join_arguments(size, name, host="host"):
-    return [size, size, 1, 5, 60, None, None, name, host, None, 0, None, 1, "default", [], None]
+def join_arguments(size, name, host="host", policy=None, launch=None):
+    return [
+        size,
+        size,
+        1,
+        5,
+        60,
+        None,
+        None,
+        name,
+        host,
+        None,
+        0,
+        None,
+        1,
+        "default",
+        [],
+        bool(launch),
+        None,
+        policy,
+        launch,
+    ]
 
 
 class Wire:

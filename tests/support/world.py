@@ -7,7 +7,7 @@ import msgpack
 
 from rdzv.protocol.errors import error_from_wire
 from rdzv.protocol.framing import decode_reply
-from rdzv.protocol.messages import Policy, RankAssignment
+from rdzv.protocol.messages import VERSION, Policy, RankAssignment
 from rendezvous.core.base.limits import Limits
 from rendezvous.core.core import Core
 from rendezvous.core.persistence.tree import RowTree
@@ -154,7 +154,7 @@ class Peer:
         self.connection = next(self.world.numbers)
         self.world.by_connection[self.connection] = self
         self.world.core.connected(self.connection, self.world.now)
-        hello = [1, self.job, self.session, self.attempt, self.attempt > 1, self.ttl, self.grace, self.address]
+        hello = [VERSION, self.job, self.session, self.attempt, self.attempt > 1, self.ttl, self.grace, self.address]
         self.transmit([0, 0, "hello", [*hello, self.token, self.workers_of]])
         for pending in list(self.waiting.values()):
             self.transmit(pending.message)
@@ -219,31 +219,36 @@ class Peer:
         topology=(),
         launch=None,
         policy=None,
+        is_agent=False,
     ):
         least, most = size if isinstance(size, tuple) else (size, size)
         terms = [least, most, multiple_of, last_call, rejoin_timeout, max_restarts, None]
-        self._application = [*terms, name, host, address, 5000, rank, slots, role, list(topology)]
-        self._policy = policy
-        if launch is None:
-            return self.rejoin()
-        self._last_seat, self.joining = (
-            None,
-            self.send("join_launch", *self._application, None, *(policy or Policy()), *launch),
-        )
+        self._application = [
+            *terms,
+            name,
+            host,
+            address,
+            5000,
+            rank,
+            slots,
+            role,
+            list(topology),
+            is_agent or bool(launch),
+        ]
+        self._policy = policy or (Policy() if launch else None)
+        self._last_seat, self.joining = None, self.send("join", *self._application, None, self._policy, launch)
         return self.joining
 
-    def reclaim(self, old, failure=(None, None, ""), launch=("", None, None), **changes):
+    def reclaim(self, old, failure=(None, None, ""), launch=None, **changes):
         """As the new session of `old`, a peer in another world."""
         self._application, self._policy, self._last_seat = old._application, old._policy, old.seat._replace(**changes)
         seat, self.joining = self._last_seat, Pending(self, 0, 0, "join", ())
-        claim = seat.generation, seat.rank, seat.size, seat.restarts, *failure, *launch
-        return self.send("reclaim", *self._application, *(self._policy or Policy()), *claim)
+        claim = seat.generation, seat.rank, seat.size, seat.restarts, *failure
+        return self.send("reclaim", *self._application, *claim, self._policy, launch)
 
     def rejoin(self, reason=None):
         self._last_seat = self.seat
-        self.joining = self.send(
-            "join_policy" if self._policy else "join", *self._application, reason, *self._policy or ()
-        )
+        self.joining = self.send("join", *self._application, reason, self._policy, None)
         return self.joining
 
     @property

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
 from typing import NamedTuple
 
 from rdzv.protocol.messages import HANG_SECONDS_MIN, HANG_WARNING_SECONDS
@@ -19,14 +18,8 @@ class HangTimes(NamedTuple):
             return None
         return "with no probe, the hang warning and the hang timeout see only rdzv's own barriers, and not PyTorch's"
 
-    def notice_for(self, features: Collection[str]) -> str | None:
-        """What to tell a user who has chosen a time that the server cannot honour."""
-        if "hangs" in features or self == HangTimes():
-            return None
-        return "this server is too old to look for hangs, so the hang warning and the hang timeout have no effect"
-
 
 def parse_hang_seconds(text: str) -> float:
-    if (seconds := math.inf if text.strip().lower() == "never" else parse_seconds(text)) < HANG_SECONDS_MIN:
+    if (seconds := parse_seconds(text)) < HANG_SECONDS_MIN:
         raise ValueError(f"it must be at least {HANG_SECONDS_MIN:g} s, or 'inf' for never")
     return seconds

@@ -6,36 +6,79 @@ import math
 import os
 import warnings
 from collections.abc import Collection
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
-from rdzv.session.arguments import given_or_environment, token_in_file
+from rdzv.protocol.ranges import format_ranges, to_ranges
+from rdzv.session.arguments import clipped, token_in_environment, token_in_file
 from rdzv.session.join_config import JoinConfig
+from rdzv.session.options import SessionOptions
+from rdzv.tls import TlsArgument
 
 
 def read_token(token_file: str | os.PathLike[str] | None) -> str | None:
     """From the file, or else from RDZV_TOKEN. No flag takes the token itself, as it would show in the process list."""
-    return given_or_environment(None, "RDZV_TOKEN") if token_file is None else token_in_file(token_file)
+    return token_in_environment() if token_file is None else token_in_file(token_file)
 
 
+def agreement(store: str, mpi: bool = False, final_exit_codes: Collection[int] = ()) -> str:
+    """The settings that the server does not know, but in which hosts must not differ."""
+    codes = format_ranges(to_ranges(sorted(final_exit_codes)))
+    return clipped(f"store={store}{' and --mpi' * mpi}{f' and --final-exit-codes {codes}' * bool(codes)}", 255)
+
+
+@dataclass(frozen=True, kw_only=True)
 class JoinOptions:
-    """Raises `ValueError` for a bad argument, so that a mistake shows before anything has started."""
+    """None stands for the default of `join`. A bad value raises `ValueError` here, before anything has started."""
 
-    def __init__(self, given: dict[str, Any], store: str, mpi: bool = False) -> None:
-        self.arguments = {name: value for name, value in given.items() if value is not None}
-        self.arguments["agree_on"] = f"store={store}{' and --mpi' * mpi}"  # The server refuses a host that differs.
-        self.arguments["exit_timeout"] = given.get("exit_timeout", math.inf)  # Agents wait while their peers live.
-        self.arguments["outlive_server"] = True
-        self.arguments.setdefault("bench_hosts", True)
-        self.refresh()
+    job: str
+    size: tuple[int, int]
+    command: tuple[str, ...]
+    agree_on: str
+    spare: bool = False
 
-    def refresh(self) -> None:
-        """Call after a change to the arguments."""
+    endpoint: str | None = None
+    token: str | None = field(default=None, repr=False)
+    tls: TlsArgument = None
+
+    name: str | None = None
+    host: str | None = None
+    address: str | None = None
+    master_port: int | None = None
+    rank: int | None = None
+    slots: int | None = None
+    role: str | None = None
+    topology: str | None = None
+    multiple_of: int | None = None
+
+    max_restarts: int | None = None
+    restart_backoff: float | None = None
+    restart_window: float | None = None
+    bench_hosts: bool = True
+    stop_timeout: float | None = None
+
+    timeout: float | None = None
+    last_call: float | None = None
+    rejoin_timeout: float | None = None
+    ttl: float | None = None
+    reconnect_grace: float | None = None
+    server_timeout: float | None = None
+    exit_timeout: float = math.inf  # Agents wait for as long as their peers live.
+
+    def __post_init__(self) -> None:
+        _ = self.config
+
+    def arguments(self) -> dict[str, Any]:
+        given = {each.name: value for each in fields(self) if (value := getattr(self, each.name)) is not None}
+        return given | {"outlive_server": True}
+
+    @cached_property
+    def config(self) -> JoinConfig:
+        """To read the values with their defaults filled in."""
         with warnings.catch_warnings(record=True):  # The join itself gives the same warnings.
-            config = JoinConfig(**self.arguments)
-        self.job_spec, self.session, self.policy = config.job_spec, config.options, config.policy
-        self.host, self.role = config.member_spec.host, config.member_spec.role
+            return JoinConfig(**self.arguments())
 
-    def notice_for(self, features: Collection[str]) -> str | None:
-        if "recovery" in features:
-            return None
-        return "this server is too old for a restart backoff or window, for benching hosts and for stops at a step"
+    @property
+    def session(self) -> SessionOptions:
+        return self.config.options

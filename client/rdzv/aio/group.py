@@ -8,7 +8,7 @@ from typing import Any
 
 from rdzv.aio.link import Link
 from rdzv.aio.store import GenerationStore, Store
-from rdzv.protocol.errors import Error, FailureKind, GroupFailed, InvalidRequest, JobClosed, Timeout
+from rdzv.protocol.errors import Error, FailureKind, GroupFailed, JobClosed, Timeout
 from rdzv.protocol.messages import Member, RankAssignment
 from rdzv.session import causes, close_reason
 from rdzv.session.arguments import Duration
@@ -25,13 +25,7 @@ def join(config: JoinConfig) -> Joining:
 async def _join(config: JoinConfig) -> Group:
     link = Link(config.options)
     try:
-        try:
-            assignment = await link.call(config.first_join(), None)
-        except InvalidRequest:
-            if not config.needs_plain_join(link.session.features):
-                raise
-            assignment = await link.call(config.join(link.session.features), None)
-        return Group(config, link, assignment)
+        return Group(config, link, await link.call(config.first_join(), None))
     except BaseException:
         await link.close()
         raise
@@ -147,7 +141,7 @@ class Group(BaseGroup):
                 await self._link.close()
             return
         try:
-            await self._link.call(self._operations.close(), self._config.exit_timeout if timeout is None else timeout)
+            await self._link.call(self._operations.close(), self._exit_timeout if timeout is None else timeout)
         except JobClosed as closed:
             if closed.failed:
                 raise

@@ -8,7 +8,7 @@ from typing import Any
 
 from rdzv.blocking.link import Link
 from rdzv.blocking.store import GenerationStore, Store
-from rdzv.protocol.errors import Error, FailureKind, GroupFailed, InvalidRequest, JobClosed, Timeout
+from rdzv.protocol.errors import Error, FailureKind, GroupFailed, JobClosed, Timeout
 from rdzv.protocol.messages import Member, RankAssignment
 from rdzv.session import causes, close_reason
 from rdzv.session.arguments import Duration
@@ -21,13 +21,7 @@ from rdzv.session.store_operations import StoreOperations
 def join(config: JoinConfig) -> Group:
     link = Link(config.options)
     try:
-        try:
-            assignment = link.call(config.first_join(), None)
-        except InvalidRequest:
-            if not config.needs_plain_join(link.session.features):
-                raise
-            assignment = link.call(config.join(link.session.features), None)
-        return Group(config, link, assignment)
+        return Group(config, link, link.call(config.first_join(), None))
     except BaseException:
         link.close()
         raise
@@ -130,13 +124,13 @@ class Group(BaseGroup):
         """
         if not wait:
             try:
-                self._tear_down(self._config.exit_timeout)
+                self._tear_down(self._exit_timeout)
                 with suppress(Timeout):
                     self.close(timeout=0)
             finally:
                 self._link.close()
             return
-        limit = self._config.exit_timeout if timeout is None else timeout
+        limit = self._exit_timeout if timeout is None else timeout
         self._tear_down(limit)
         try:
             self._link.call(self._operations.close(), limit)

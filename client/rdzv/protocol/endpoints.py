@@ -39,6 +39,16 @@ def parse_endpoints(text: str) -> list[Endpoint]:
     return endpoints
 
 
+def parse_host(text: str, what: str) -> str:
+    """A host's name or address, alone."""
+    host = text.strip()
+    if bracketed := _BRACKETED.fullmatch(host):
+        host = host if bracketed[2] is not None else bracketed[1]
+    if _HOST_NAME.fullmatch(host) or (host.count(":") > 1 and re.fullmatch(r"[0-9a-fA-F:.]+(%\S+)?", host)):
+        return host
+    raise ValueError(f"{what} must be a host's name or address alone, with no port or prefix, not {text!r}")
+
+
 def _parse_endpoint(text: str) -> Endpoint:
     scheme, separator, rest = text.partition("://")
     if separator:

@@ -105,6 +105,10 @@ class Conflict(Error):
     """Members disagree, or a name or rank is taken."""
 
 
+class OtherLaunch(Conflict):
+    """The job's name is, or just was, in use by a launch that this host is not known to belong to."""
+
+
 class Unavailable(Error, ConnectionError):
     """No server answered. `outage` says how: "dns", "refused" or "silence"."""
 
@@ -133,13 +137,13 @@ _DETAILS: dict[type[Error], tuple[str, ...]] = {
     GroupFailed: ("rank", "member", "host", "kind", "reason", "detail", "generation"),
     JobClosed: ("failed", "reason", "detail", "exit_code"),
 }
-_BY_NAME = {"Error": Error} | {cls.__name__: cls for cls in Error.__subclasses__()}
+_BY_NAME = {cls.__name__: cls for cls in [Error, *Error.__subclasses__(), *Conflict.__subclasses__()]}
 for _cls in _BY_NAME.values():
     _cls.__module__ = "rdzv"  # tracebacks show the name that users catch
 
 
 def error_from_wire(wire: Sequence[Any]) -> Error:
-    """Build an error, ignoring names and details that a newer server may add, or that an older one lacks."""
+    """An error from a stored state may lack details that were added later."""
     name, message, details = wire[:3]
     cls = _BY_NAME.get(name, Error)
     if cls is Timeout:

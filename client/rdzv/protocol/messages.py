@@ -8,27 +8,24 @@ from typing import NamedTuple
 
 from rdzv.protocol.errors import FailureKind
 
-VERSION = 1
-# Additions to this version of the protocol. An older server may lack them.
-FEATURES = (
-    *("drop_job", "fetch", "hangs", "join_launch", "long_detail", "reclaim"),
-    *("record", "recovery", "relay_session", "too_large"),
-)
+VERSION = 2
 DEFAULT_PORT = 29400
 LANES = 65536
 JOB_STORE = 0  # as a generation number, it selects the job's store, which outlives generations
 LIVE_GENERATION = 0  # as a generation number, it lets a non-member ask for the live generation's members
 NO_JOB = "(no job)"  # the job name of a session that inspects the whole server
 OPERATOR = "(operator)"  # sent as the address of a session that only inspects or aborts jobs
+OWN_KEYS = "rdzv/"  # the start of the keys that agents keep in a job's store
 PAGE_LENGTH_MAX = 1000
 SESSION_LINGER_SECONDS = 600.0  # how long a session without a connection is remembered
 REASON_LENGTH_MAX = 2000
 DETAIL_LENGTH_MAX = 32_000
-SHORT_DETAIL_LENGTH_MAX = 4000  # on a server without the feature "long_detail"
 TOKEN_LENGTH_MAX = 512
 HANG_WARNING_SECONDS, HANG_SECONDS_MIN = 60.0, 1.0
 REPORT_BYTES_MAX = 2**20
 WATCHED_WORKERS_MAX = 1024  # of one agent
+RESTARTS_WITHOUT_LIMIT = 2**31 - 1  # as `max_restarts`, since workers expect a number
+PLANNED_STOP_SECONDS = 600.0
 WINDOW_RESTARTS_MAX = 1000  # the time of each restart in a window is kept
 A_SPARE = "a spare for now"  # in the words that tell a spare what it waits for
 
@@ -90,15 +87,12 @@ class JobSpec(NamedTuple):
 
 
 class Policy(NamedTuple):
-    """How a job restarts, after a failure or by plan. Its first member's holds."""
+    """How a job restarts, after a failure or by plan. The members that give one must agree."""
 
     restart_backoff: float = 0.0
     restart_window: float = math.inf
     bench_hosts: bool = False
-    stop_timeout: float = 30.0  # for a planned stop; with 0, no step is agreed
-
-
-NO_POLICY = Policy()
+    stop_timeout: float = PLANNED_STOP_SECONDS  # for a planned stop; with 0, no step is agreed
 
 
 class MemberSpec(NamedTuple):
@@ -112,6 +106,7 @@ class MemberSpec(NamedTuple):
     slots: int
     role: str
     topology: Sequence[str]
+    is_agent: bool = False  # whether it stands for workers that it starts
 
 
 class Launch(NamedTuple):
@@ -120,7 +115,8 @@ class Launch(NamedTuple):
     agent: str  # an id that stays the same when the command is run again on the same host
     launch_id: str | None  # the scheduler's, if there is one
     command: str  # a checksum
-    age: float  # for how many seconds it has been trying to join
+    is_spare: bool  # whether the user has said that it is for a job that may be running already
+    age: float = 0.0  # for how many seconds it has been trying to join
 
 
 class Claim(NamedTuple):
@@ -133,9 +129,6 @@ class Claim(NamedTuple):
     failure_kind: FailureKind | None  # if the generation has failed, or this agent is about to report a failure
     failed_rank: int | None  # if the first cause was announced
     failure_reason: str
-    agent: str  # these three are those of its `Launch`, if it has one
-    launch_id: str | None
-    command: str | None
 
 
 class Progress(NamedTuple):

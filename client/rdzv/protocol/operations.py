@@ -41,6 +41,7 @@ class Rule(NamedTuple):
     expected: str
     condition: Callable[[Any], object] | None = None
     bounds: tuple[float, float] = 0, sys.maxsize  # of a number's value, or of anything else's length
+    fields: dict[str, Any] | None = None  # a record's rules
 
     def or_none(self) -> Rule:
         return self._replace(types=(*self.types, NoneType))
@@ -51,6 +52,29 @@ class Rule(NamedTuple):
         least, most = self.bounds
         amount = value if isinstance(value, int | float) else len(value)
         return least <= amount <= most and (self.condition is None or bool(self.condition(value)))
+
+
+class Signature:
+    """An operation's rules, with the numbers apart. That halves the cost of checking a join, which every host sends."""
+
+    def __init__(self, rules: Collection[Rule]) -> None:
+        self._length = len(rules)
+        checks = [(index, rule.types, *rule.bounds, rule.condition) for index, rule in enumerate(rules)]
+        self._numbers = [check[:-1] for check in checks if issubclass(check[1][0], int | float)]
+        self._others = [check for check in checks if not issubclass(check[1][0], int | float)]
+
+    def accepts(self, arguments: Sequence[Any]) -> bool:
+        if len(arguments) != self._length:
+            return False
+        for index, types, least, most in self._numbers:
+            if type(value := arguments[index]) not in types or (value is not None and not least <= value <= most):
+                return False
+        for index, types, least, most, condition in self._others:
+            if type(value := arguments[index]) not in types:
+                return False
+            if value is not None and not (least <= len(value) <= most and (condition is None or condition(value))):
+                return False
+        return True
 
 
 def _integer(least: int, most: int = _COUNT_MAX) -> Rule:
@@ -80,6 +104,11 @@ def _one_of(*choices: str) -> Rule:
     return Rule((str,), f"one of {', '.join(choices)}", choices.__contains__)
 
 
+def _record(rules: dict[str, Rule]) -> Rule:
+    """A record that travels as one array, or nil."""
+    return Rule((list, NoneType), f"[{', '.join(rules)}]", Signature(rules.values()).accepts, fields=rules)
+
+
 def _are_names(levels: list[Any]) -> bool:
     for level in levels:
         if type(level) is not str or not (0 < len(level) <= _NAME_LENGTH_MAX and level.isprintable()):
@@ -98,6 +127,42 @@ _REASON = _text(REASON_LENGTH_MAX)
 _FAILURE_KIND = _one_of("died", "raised", "aborted", "left", "resize", "hung")
 _ONE_KEY = {"generation": _GENERATION, "key": _KEY}
 _MANY_KEYS = {"generation": _GENERATION, "keys": _list_of(str)}
+_MEMBER = {
+    "min_size": _integer(1),
+    "max_size": _integer(1),
+    "multiple_of": _integer(1),
+    "last_call": _seconds(0),
+    "rejoin_timeout": _seconds(0),
+    "max_restarts": _integer(0).or_none(),
+    "agree_on": _NAME.or_none(),
+    "name": _NAME,
+    "host": _NAME,
+    "address": _NAME.or_none(),
+    "port": _integer(0, 65535),
+    "rank": _integer(0).or_none(),
+    "slots": _integer(1),
+    "role": _NAME,
+    "topology": Rule(
+        (list,), f"at most {_TOPOLOGY_DEPTH_MAX} names, each {_NAME.expected}", _are_names, (0, _TOPOLOGY_DEPTH_MAX)
+    ),
+    "is_agent": _FLAG,
+}
+_POLICY = {
+    "restart_backoff": Rule(
+        (float, int), f"at most {_BACKOFF_SECONDS_MAX:g} seconds", bounds=(0, _BACKOFF_SECONDS_MAX)
+    ),
+    "restart_window": _seconds(1),
+    "bench_hosts": _FLAG,
+    "stop_timeout": _seconds(0),
+}
+LAUNCH = {
+    "agent": _text(3 * _NAME_LENGTH_MAX),
+    "launch_id": _NAME.or_none(),
+    "command": _NAME,
+    "is_spare": _FLAG,
+    "age": _seconds(0),
+}
+_RECORDS = {"policy": _record(_POLICY), "launch": _record(LAUNCH)}
 
 OPERATIONS: dict[str, dict[str, Rule]] = {
     "hello": {
@@ -116,26 +181,20 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
     "cancel": {},
     "explain": {},
     "bye": {"kind": _FAILURE_KIND.or_none(), "reason": _REASON},
-    "join": {
-        "min_size": _integer(1),
-        "max_size": _integer(1),
-        "multiple_of": _integer(1),
-        "last_call": _seconds(0),
-        "rejoin_timeout": _seconds(0),
-        "max_restarts": _integer(0).or_none(),
-        "agree_on": _NAME.or_none(),
-        "name": _NAME,
-        "host": _NAME,
-        "address": _NAME.or_none(),
-        "port": _integer(0, 65535),
-        "rank": _integer(0).or_none(),
-        "slots": _integer(1),
-        "role": _NAME,
-        "topology": Rule(
-            (list,), f"at most {_TOPOLOGY_DEPTH_MAX} names, each {_NAME.expected}", _are_names, (0, _TOPOLOGY_DEPTH_MAX)
-        ),
-        "reason": _REASON.or_none(),
+    "join": {**_MEMBER, "reason": _REASON.or_none(), **_RECORDS},
+    "reclaim": {
+        **_MEMBER,
+        "generation": _integer(1),
+        "seat": _integer(0),
+        "size": _integer(1),
+        "restarts": _integer(0),
+        "failure_kind": _FAILURE_KIND.or_none(),
+        "failed_rank": _integer(0).or_none(),
+        "failure_reason": _REASON,
+        **_RECORDS,
     },
+    "reclaim_spare": {},
+    "quit": {"reason": _REASON},
     "history": {},
     "status": {
         "view": _one_of("server", "jobs", "summary", "job", "members", "barriers", "history", "standing"),
@@ -228,58 +287,6 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         "line": _bytes(LINE_BYTES_MAX),
     },
 }
-_POLICY = {
-    "restart_backoff": Rule(
-        (float, int), f"at most {_BACKOFF_SECONDS_MAX:g} seconds", bounds=(0, _BACKOFF_SECONDS_MAX)
-    ),
-    "restart_window": _seconds(1),
-    "bench_hosts": _FLAG,
-    "stop_timeout": _seconds(0),
-}
-OPERATIONS["join_policy"] = OPERATIONS["join"] | _POLICY
-OPERATIONS["join_launch"] = OPERATIONS["join_policy"] | {
-    "agent": _text(3 * _NAME_LENGTH_MAX),
-    "launch_id": _NAME.or_none(),
-    "command": _NAME,
-    "age": _seconds(0),
-}
-OPERATIONS["reclaim"] = {name: rule for name, rule in OPERATIONS["join_policy"].items() if name != "reason"} | {
-    "generation": _integer(1),
-    "seat": _integer(0),
-    "size": _integer(1),
-    "restarts": _integer(0),
-    "failure_kind": _FAILURE_KIND.or_none(),
-    "failed_rank": _integer(0).or_none(),
-    "failure_reason": _REASON,
-    "agent": OPERATIONS["join_launch"]["agent"],
-    "launch_id": _NAME.or_none(),
-    "command": _NAME.or_none(),
-}
-OPERATIONS["reclaim_spare"] = {}
-
-
-class Signature:
-    """An operation's rules, with the numbers apart. That halves the cost of checking a join, which every host sends."""
-
-    def __init__(self, rules: Collection[Rule]) -> None:
-        self._length = len(rules)
-        checks = [(index, rule.types, *rule.bounds, rule.condition) for index, rule in enumerate(rules)]
-        self._numbers = [check[:-1] for check in checks if issubclass(check[1][0], int | float)]
-        self._others = [check for check in checks if not issubclass(check[1][0], int | float)]
-
-    def accepts(self, arguments: Sequence[Any]) -> bool:
-        if len(arguments) != self._length:
-            return False
-        for index, types, least, most in self._numbers:
-            if type(value := arguments[index]) not in types or (value is not None and not least <= value <= most):
-                return False
-        for index, types, least, most, condition in self._others:
-            if type(value := arguments[index]) not in types:
-                return False
-            if value is not None and not (least <= len(value) <= most and (condition is None or condition(value))):
-                return False
-        return True
-
 
 SIGNATURES = {operation: Signature(rules.values()) for operation, rules in OPERATIONS.items()}
 
@@ -293,25 +300,30 @@ def fault_in(operation: str, arguments: Sequence[Any]) -> TypeError | ValueError
     """For a request that its signature does not accept: which argument is wrong, and what it should be."""
     if (rules := OPERATIONS.get(operation)) is None:
         return ValueError(f"there is no operation {reprlib.repr(operation)}")
+    return _fault_among(operation, rules, arguments)
+
+
+def _fault_among(operation: str, rules: dict[str, Rule], arguments: Sequence[Any]) -> TypeError | ValueError:
     if len(arguments) != len(rules):
         return TypeError(f"{operation} takes {len(rules)} arguments ({', '.join(rules)}), not {len(arguments)}")
     named = zip(rules, arguments, strict=True)
     name, value = next((name, value) for name, value in named if not rules[name].accepts(value))
     if type(value) not in rules[name].types:
         return TypeError(f"{name} must be {rules[name].expected}, not {type(value).__name__}")
+    if fields := rules[name].fields:
+        return _fault_among(name, fields, value)
     shown = "a longer one" if name == "token" else reprlib.repr(value)
     return ValueError(f"{name} must be {rules[name].expected}, not {shown}")
 
 
-def check_join(job_spec: JobSpec, spec: MemberSpec, policy: Policy) -> None:
+def check_join(job_spec: JobSpec, spec: MemberSpec, policy: Policy | None) -> None:
     """Raise `ValueError` for arguments that are fine one by one but not together."""
     if job_spec.min_size > job_spec.max_size:
         raise ValueError(f"size must be (min, max) with min <= max, not ({job_spec.min_size}, {job_spec.max_size})")
     if job_spec.largest < job_spec.smallest:
         raise ValueError(f"{job_spec.describe_size()} allows no group: change size or multiple_of")
-    if policy.restart_window < math.inf and (
-        job_spec.max_restarts is None or job_spec.max_restarts > WINDOW_RESTARTS_MAX
-    ):
+    has_window = policy is not None and policy.restart_window < math.inf
+    if has_window and (job_spec.max_restarts is None or job_spec.max_restarts > WINDOW_RESTARTS_MAX):
         raise ValueError(f"restart_window needs max_restarts, of at most {WINDOW_RESTARTS_MAX}")
     if spec.rank is not None and job_spec.min_size != job_spec.max_size:
         raise ValueError(f"rank= needs a fixed size, not {job_spec.describe_size()}: drop rank or fix the size")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import os
+import re
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -16,6 +18,18 @@ Value = bytes | bytearray | memoryview | str
 Keys = str | Iterable[str]
 
 _CUT_MARK_LENGTH_MAX = 50
+_UNIT_SECONDS = {
+    name: factor
+    for names, factor in {
+        "ms": 0.001,
+        "s sec secs second seconds": 1,
+        "m min mins minute minutes": 60,
+        "h hr hrs hour hours": 3600,
+        "d day days": 86400,
+    }.items()
+    for name in names.split()
+}
+_NUMBER = r"(?:[0-9]+(?:_[0-9]+)*\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?"
 DEFAULT_ENDPOINT = f"127.0.0.1:{DEFAULT_PORT}"
 
 
@@ -42,18 +56,40 @@ def seconds(name: str, duration: Duration) -> float:
 
 
 def parse_seconds(text: str) -> float:
-    """From a command line: `5`, `0.5s` or `inf`."""
-    try:
-        number = float(text.strip().lower().removesuffix("s"))
-    except ValueError:
-        number = -1
-    if not number >= 0:
-        raise ValueError(f"{text!r} is not a number of seconds, or 'inf'")
-    return number
+    """A time in any flag, variable or file: `90`, `90s`, `5m`, `1.5h`, `1h30m`, `7d` or `inf`."""
+    typed = unquoted(text).lower()
+    if typed in ("inf", "infinity", "never"):
+        return math.inf
+    if re.fullmatch(_NUMBER, typed):
+        return float(typed)
+    parts = list(re.finditer(rf"({_NUMBER}) *([a-z]+) *", typed))
+    if not typed or "".join(each[0] for each in parts) != typed or any(each[2] not in _UNIT_SECONDS for each in parts):
+        raise ValueError(f"{text!r} is not a time, such as 90, 90s, 5m, 1.5h, 7d or inf")
+    return sum(float(each[1]) * _UNIT_SECONDS[each[2]] for each in parts)
+
+
+def unquoted(text: str) -> str:
+    """Docker's --env-file, and others that are no shell, leave the quotes around a value."""
+    text = text.strip()
+    return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
+
+
+def token_in_environment() -> str | None:
+    return unquoted(os.environ.get("RDZV_TOKEN", "")) or None
 
 
 def token_in_file(path: str | os.PathLike[str]) -> str:
-    return secret_in_file(path, "token")
+    """The file holds the token alone, or sets RDZV_TOKEN as a shell or systemd would read it."""
+    lines = [line for each in secret_in_file(path, "token").splitlines() if (line := each.strip())]
+    settings = (re.fullmatch(r"(?:export\s+)?RDZV_TOKEN\s*=\s*(.*?)(?:\s+#.*)?", line) for line in lines)
+    tokens = (
+        [each[1] for each in settings if each][-1:] or [line for line in lines if not line.startswith("#")] or lines
+    )
+    if len(tokens) > 1:
+        raise ValueError(f"{path} has several lines: it must hold the token alone, or a line RDZV_TOKEN=...")
+    if not (token := unquoted(tokens[0])):
+        raise ValueError(f"{path} holds no token")
+    return token
 
 
 def secret_in_file(path: str | os.PathLike[str], what: str, strip: str | None = None) -> str:

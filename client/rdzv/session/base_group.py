@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable
 from typing import Protocol, TypeVar, cast
@@ -41,7 +42,7 @@ class BaseGroup:
         self._session = session
         self._assignment = assignment
         self._state = session.generation_state(assignment.generation)
-        self._operations = GroupOperations(assignment, self._state, session.features)
+        self._operations = GroupOperations(assignment, self._state)
         config.latest_group = self
         if assignment.warning:
             warnings.warn(assignment.warning, RuntimeWarning, stacklevel=5)
@@ -173,8 +174,13 @@ class BaseGroup:
     def _latest(self: _G) -> _G:
         return cast(_G, self._config.latest_group)
 
+    @property
+    def _exit_timeout(self) -> float:
+        """After a planned stop another member may still be saving, and the server limits that time."""
+        return math.inf if self._state.stop.is_reached else self._config.exit_timeout
+
     def _next_join(self) -> Operation[RankAssignment]:
-        return self._config.join(self._session.features, reason_for_rejoining())
+        return self._config.join(reason_for_rejoining())
 
     def _slots_from(self, first: int) -> range:
         return range(first, first + self._config.member_spec.slots)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, MutableSequence, Sequence
+from collections.abc import Callable, Iterable, MutableSequence, Sequence
 from typing import Any, cast
 
 from rdzv.protocol.errors import FailureKind, GroupFailed, error_from_wire
 from rdzv.protocol.framing import encode_request
-from rdzv.protocol.messages import DETAIL_LENGTH_MAX, REASON_LENGTH_MAX, SHORT_DETAIL_LENGTH_MAX, Member, RankAssignment
+from rdzv.protocol.messages import DETAIL_LENGTH_MAX, REASON_LENGTH_MAX, Member, RankAssignment
 from rdzv.protocol.ranges import to_ranges
 from rdzv.session.arguments import as_text, clipped, integer, without_middle
 from rdzv.session.causes import describe_exception, format_traceback
@@ -17,8 +17,7 @@ from rdzv.session.values import decode_value, encode_value
 
 
 class GroupOperations:
-    def __init__(self, assignment: RankAssignment, state: GenerationState, features: Collection[str]) -> None:
-        self._detail_length_max = DETAIL_LENGTH_MAX if "long_detail" in features else SHORT_DETAIL_LENGTH_MAX
+    def __init__(self, assignment: RankAssignment, state: GenerationState) -> None:
         self._assignment = assignment
         self._state = state
 
@@ -80,17 +79,21 @@ class GroupOperations:
 
     def abort(self, kind: FailureKind, reason: str, detail: str = "", final: bool = False) -> Operation[None]:
         """Raises `GroupFailed` once the first cause is known. It is sent even after a failure, for `final`'s sake."""
-        reason, detail = clipped(reason, REASON_LENGTH_MAX), without_middle(detail, self._detail_length_max)
+        reason, detail = clipped(reason, REASON_LENGTH_MAX), without_middle(detail, DETAIL_LENGTH_MAX)
         return Operation("abort", (self._assignment.generation, kind, reason, detail, bool(final)), nothing)
 
     def give_up(self, reason: str, detail: str, exit_code: int) -> Operation[None]:
         """A final abort, after which every agent exits with this code."""
-        reason, detail = clipped(reason, REASON_LENGTH_MAX), without_middle(detail, self._detail_length_max)
+        reason, detail = clipped(reason, REASON_LENGTH_MAX), without_middle(detail, DETAIL_LENGTH_MAX)
         return Operation("give_up", (self._assignment.generation, reason, detail, exit_code), nothing)
 
     def plan_stop(self, kind: FailureKind, reason: str) -> Operation[bool]:
         """The result is whether the workers are asked to agree on a step. If not, the generation is ending now."""
         return self._build("plan_stop", (kind, reason), bool)
+
+    def quit(self, reason: str) -> Operation[None]:
+        """Leaves for good. The job closes with the last agent that does."""
+        return Operation("quit", (reason,), nothing, quiet=True)
 
     def report(self, exception: BaseException) -> Operation[None]:
         operation = self.abort("raised", describe_exception(exception), format_traceback(exception))

@@ -10,16 +10,17 @@ import os
 import socket
 import warnings
 import zlib
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec
 
 from rdzv.host import free_port
 from rdzv.launchers import agent_generation, rank_and_size, slurm_job_name
 from rdzv.launchers import topology as launcher_topology
-from rdzv.protocol.endpoints import Endpoint
+from rdzv.protocol.endpoints import Endpoint, parse_host
 from rdzv.protocol.framing import encode_request
-from rdzv.protocol.messages import FEATURES, NO_POLICY, JobSpec, Launch, MemberSpec, Policy, RankAssignment
-from rdzv.protocol.operations import OPERATIONS, check_arguments, check_join
+from rdzv.protocol.messages import PLANNED_STOP_SECONDS, JobSpec, Launch, MemberSpec, Policy, RankAssignment
+from rdzv.protocol.names import generated_name
+from rdzv.protocol.operations import LAUNCH, check_arguments, check_join
 from rdzv.session.arguments import Duration, function, given_or_environment, integer, seconds, trimmed
 from rdzv.session.operation import Operation, T
 from rdzv.session.options import RECONNECT_GRACE, TTL, session_options
@@ -64,16 +65,18 @@ class JoinConfig:
         agree_on: str | None = None,
         on_wait: Callable[[str], object] | None = None,
         command: Sequence[str] | None = None,
+        spare: bool = False,
         master_port: int | None = None,
         outlive_server: bool = False,
         restart_backoff: Duration = 0,
         restart_window: Duration = math.inf,
         bench_hosts: bool = False,
-        stop_timeout: Duration = 30,
+        stop_timeout: Duration = PLANNED_STOP_SECONDS,
     ) -> None:
+        is_agent = command is not None
         options = session_options(job, endpoint, token, tls, timeout, ttl, reconnect_grace, server_timeout)
         self.options = options._replace(
-            workers_of=agent_generation(options.job),
+            workers_of=0 if is_agent else agent_generation(options.job),
             on_wait=None if on_wait is None else function("on_wait", on_wait),
             outlives_server=outlive_server,
         )
@@ -92,14 +95,15 @@ class JoinConfig:
             agree_on,
         )
         self.member_spec = MemberSpec(
-            name=f"pid{os.getpid()}-{os.urandom(6).hex()}" if name is None else trimmed(name),
+            name=generated_name(is_agent, os.getpid(), os.urandom(6)) if name is None else trimmed(name),
             host=(socket.gethostname() or "localhost") if host is None else host,
-            address=address.strip("[]") if isinstance(address, str) else address,
+            address=parse_host(address, "address") if isinstance(address, str) else address,
             port=0 if master_port is None else integer("master_port", master_port),
             rank=None if rank is None else integer("rank", rank),
             slots=integer("slots", slots),
             role=trimmed(role),
             topology=_topology_path(topology) or launcher_topology(),
+            is_agent=is_agent,
         )
         self.policy = Policy(
             seconds("restart_backoff", restart_backoff),
@@ -108,42 +112,35 @@ class JoinConfig:
             seconds("stop_timeout", stop_timeout),
         )
         self._has_fixed_port = master_port is not None
+        if spare and not is_agent:
+            raise ValueError("spare is for a launcher, and needs command")
         self._launch: Launch | None = None
-        if command is not None and self.job_spec.max_size > 1:  # the only host of a job cannot be late for it
+        if command is not None and ((launch_id := _launch_id()) or command):  # A sidecar does not know its command.
             spec = self.member_spec
             agent = f"{spec.host}/{'' if name is None else spec.name}/{'' if rank is None else rank}"
             checksum = zlib.crc32(ascii((list(command), self.job_spec.sizes)).encode())
-            self._launch = Launch(agent, _launch_id(), f"{checksum:08x}", 0)
+            self._launch = Launch(agent, launch_id, f"{checksum:08x}", spare)
         self.latest_group: object = None  # the group of the latest generation that this member was in
-        check_arguments("join_policy", (*self.job_spec, *self.member_spec, None, *self.policy))
+        check_arguments("join", self._arguments(None, self._launch))
         check_join(self.job_spec, self.member_spec, self.policy)
 
-    def join(self, features: Collection[str], reason: str | None = None) -> Operation[RankAssignment]:
+    def join(self, reason: str | None = None, launch: Launch | None = None) -> Operation[RankAssignment]:
         """Any member may become rank 0, so each offers a master port. It differs from the last, which may be in use."""
         if not self._has_fixed_port:
             self.member_spec = self.member_spec._replace(port=free_port(other_than=self.member_spec.port))
-        name, policy = ("join_policy", self.policy) if self._has_policy and "recovery" in features else ("join", ())
-        return Operation(
-            name, (*self.job_spec, *self.member_spec, reason, *policy), _decode_assignment, resume_key="join"
-        )
+        return Operation("join", self._arguments(reason, launch), _decode_assignment, resume_key="join")
 
     def first_join(self) -> Operation[RankAssignment]:
-        """An agent also names its launch, so that a late agent does not start a finished job again."""
-        plain, launch = self.join(FEATURES), self._launch
-        if launch is None:
-            return plain
-        arguments = (*self.job_spec, *self.member_spec, None, *self.policy)
-        operation = Operation("join_launch", (*arguments, *launch), _decode_assignment, resume_key="join")
-        operation.with_age = lambda age: encode_request("join_launch", (*arguments, *launch._replace(age=age)))
+        """An agent also names its launch, so that the server can keep two launches apart."""
+        operation = self.join(None, launch := self._launch)
+        if launch is not None:
+            operation.with_age = lambda age: encode_request("join", self._arguments(None, launch._replace(age=age)))
         return operation
 
-    def needs_plain_join(self, features: Collection[str]) -> bool:
-        """Whether a server with these features is too old for `first_join`."""
-        return (self._launch is not None or self._has_policy) and "recovery" not in features
-
-    @property
-    def _has_policy(self) -> bool:
-        return self.policy != NO_POLICY
+    def _arguments(self, reason: str | None, launch: Launch | None) -> tuple[object, ...]:
+        has_policy = self.member_spec.is_agent or self.policy != Policy()
+        records = list(self.policy) if has_policy else None, launch and list(launch)
+        return *self.job_spec, *self.member_spec, reason, *records
 
 
 def _with_arguments_of(
@@ -179,8 +176,8 @@ def _warn_if_host_is_the_server(endpoints: list[Endpoint]) -> None:
 def _launch_id() -> str | None:
     """Under Slurm, only a step identifies a launch, since one batch script may start several."""
     if given := given_or_environment(None, "RDZV_LAUNCH_ID"):
-        if not OPERATIONS["join_launch"]["launch_id"].accepts(given):
-            raise ValueError(f"RDZV_LAUNCH_ID must be {OPERATIONS['join_launch']['launch_id'].expected}")
+        if not LAUNCH["launch_id"].accepts(given):
+            raise ValueError(f"RDZV_LAUNCH_ID must be {LAUNCH['launch_id'].expected}")
         return given
     if given_or_environment(None, "SLURM_STEP_ID"):
         return f"{slurm_job_name()}/{given_or_environment(None, 'SLURM_RESTART_COUNT') or 0}"

@@ -17,6 +17,8 @@ from rdzv.session.arguments import (
     clipped,
     given_or_environment,
     seconds,
+    token_in_environment,
+    trimmed,
     unless_default,
 )
 from rdzv.tls import Tls, TlsArgument, read_tls
@@ -63,7 +65,7 @@ def session_options(
     options = SessionOptions(
         job,
         parse_endpoints(DEFAULT_ENDPOINT if endpoint is None else endpoint),
-        given_or_environment(token, "RDZV_TOKEN"),
+        token_in_environment() if token is None else trimmed(token),
         seconds("timeout", timeout),
         seconds("ttl", unless_default(ttl, "RDZV_TTL")),
         seconds("reconnect_grace", unless_default(reconnect_grace, "RDZV_RECONNECT_GRACE")),

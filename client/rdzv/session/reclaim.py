@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterable
 
 from rdzv.protocol.errors import GroupFailed, StateLost
-from rdzv.protocol.messages import REASON_LENGTH_MAX, JobSpec, Launch, MemberSpec, Policy, RankAssignment
+from rdzv.protocol.messages import REASON_LENGTH_MAX, JobSpec, MemberSpec, RankAssignment
 from rdzv.session.calls import Call
 from rdzv.session.generation_state import GenerationState
 from rdzv.session.operation import Operation, nothing
 
 # These rest on nothing that the server has lost. A store would give wrong answers, since it is empty now.
-_OPERATIONS_THAT_GO_ON = frozenset({"abort", "close", "members", "plan_stop", "pmi", "progress", "report"})
+_OPERATIONS_THAT_GO_ON = frozenset({"abort", "close", "members", "plan_stop", "pmi", "progress", "quit", "report"})
 _SPEC_LENGTH = len(JobSpec._fields) + len(MemberSpec._fields)
 
 
@@ -22,15 +22,14 @@ class Reclaim:
         self.is_spare = False
         self.claim: Call | None = None  # until it is answered, no other call is sent
         self.loss = StateLost("")
-        self._launch: tuple[object, ...] = "", None, None
+        self._policy: object = None
+        self._launch: object = None  # of the first join
         self._specs: tuple[object, ...] = ()
         self._lost_generation = 0
 
     def join_sent(self, join: Operation[object]) -> None:
-        policy = join.arguments[_SPEC_LENGTH + 1 :][: len(Policy._fields)] or Policy()
-        self._specs = *join.arguments[:_SPEC_LENGTH], *policy
-        if join.name == "join_launch":
-            self._launch = tuple(join.arguments[-len(Launch._fields) : -1])
+        self._specs, (_, self._policy, launch) = tuple(join.arguments[:_SPEC_LENGTH]), join.arguments[_SPEC_LENGTH:]
+        self._launch = launch or self._launch
 
     def seated(self, join: Call) -> None:
         self.seat, self.is_spare = join.result(), False
@@ -46,7 +45,7 @@ class Reclaim:
                 failure = "resize", seat.rank, state.stop.announcement[:REASON_LENGTH_MAX]
             elif any(call.operation.name in ("abort", "give_up") for call in waiting):
                 failure = "raised", None, ""
-            claim = seat.generation, seat.rank, seat.size, seat.restarts, *failure, *self._launch
+            claim = seat.generation, seat.rank, seat.size, seat.restarts, *failure, self._policy, self._launch
             operation, self._lost_generation = Operation("reclaim", (*self._specs, *claim), nothing), seat.generation
         self.claim = Call(operation, math.inf, now, lambda: None)
         return self.claim

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Collection
 from typing import Any, NamedTuple, NoReturn
 
 from rdzv.protocol.errors import (
@@ -65,7 +64,6 @@ class Session:
         self.ended: Error | None = None  # what calls raise once the session is over
         self.closed = False  # this side ended it, so leaving `with` has nothing left to do
         self.wake_at = math.inf
-        self.features: Collection[str] = ()  # of the server that last welcomed it
         self._id = b""
         self._run_callback = run_callback
         self._calls = Calls()
@@ -254,7 +252,7 @@ class Session:
         if call.operation.with_age is not None:
             encoded = call.operation.with_age(max(now - call.started_at, 0))
         length = request_length(encoded)
-        if self._liveness.welcomed and length > self._frame_bytes_max and if_too_large and "too_large" in self.features:
+        if self._liveness.welcomed and length > self._frame_bytes_max and if_too_large:
             encoded = if_too_large(length)  # the server then fails the collective for every member
             length = request_length(encoded)
         if not self._liveness.welcomed and (self._held_back or length > GREETING_FRAME_BYTES):
@@ -341,7 +339,7 @@ class Session:
             ]:
                 self._finish(call, None, error.copy())
         elif error is not None:
-            self.end(error if "reclaim" in self.features else reclaim.loss, failed=True)
+            self.end(error, failed=True)
         elif not reclaim.is_spare:
             self._report_wait("the job has been formed again on the server")
         for call in list(self._calls.in_flight.values()):
@@ -351,7 +349,6 @@ class Session:
 
     def _on_event(self, kind: str, payload: Any, now: float) -> None:
         if kind == "welcome":
-            self.features = payload[2] if len(payload) > 2 else ()
             self._on_welcome(payload[1], now)
         elif kind == "refused":
             self._connected = False

@@ -19,7 +19,7 @@ spec:
               labels:
                 trainer.kubeflow.org/trainjob-ancestor-step: trainer
             spec:
-              # rdzv restarts the workers inside their pod. This counts pods that are lost.
+              # With --max-restarts, rdzv restarts the workers inside their pod. This counts pods that are lost.
               backoffLimit: 6
               podFailurePolicy:
                 rules:

@@ -98,7 +98,7 @@ class PmiConnections:
             if not lines or pmi.decode_line(lines[0]).get("cmd") != "initack":
                 return
             if self._has_greeted:
-                self._on_failure(f"worker {rank} started a second MPI program, and a generation has room for one")
+                self._on_failure(f"rank {rank} started a second MPI program, and a generation has room for one")
                 return
             self._has_greeted = True
             facts = {"size": self._group.world_size, "rank": rank, "debug": 0}
@@ -108,4 +108,4 @@ class PmiConnections:
 
     def _on_error(self, rank: int, error: rdzv.Error) -> None:
         if not isinstance(error, rdzv.GroupFailed):  # The agent learns of that from its group.
-            self._on_failure(f"the PMI connection of worker {rank} failed: {error}")
+            self._on_failure(f"the PMI connection of rank {rank} failed: {error}")

@@ -154,10 +154,8 @@ class Monitor:
         facts = progress.moves, self._sent_still_seconds, bool(progress.wait_kinds), ranks.start
         self._summary = self._send("progress", *self._times, *facts, *progress.shares(ranks))
 
-    def _send(self, name: str, *arguments: object) -> Call | None:
+    def _send(self, name: str, *arguments: object) -> Call:
         """Nobody waits for the reply. If the server is away, the next summary says it all again."""
-        if "hangs" not in self._group._session.features:
-            return None
         number = self._group.generation
         operation = Operation(name, (number, *arguments), nothing, generation=number, quiet=True)
         self._start_call(call := Call(operation, _CALL_SECONDS, time.monotonic(), lambda: None))

@@ -17,7 +17,7 @@ from rendezvous.agent.diagnosis.failures import Failure
 _KEY = "rdzv/worker-0-has-succeeded"
 _POLL_SECONDS = 0.5
 _EXPLANATION = (
-    "worker 0, which hosts PyTorch's store, has already exited with 0 "
+    "rank 0, which hosts PyTorch's store, has already exited with 0 "
     "(--store agent keeps the store until all workers are done)"
 )
 
@@ -33,13 +33,9 @@ async def report_failure(group: rdzv.aio.Group, failure: Failure) -> None:
 
 
 async def report_final_exit(group: rdzv.aio.Group, failure: Failure, code: int) -> None:
-    """An older server closes the job too, but does not tell the other agents the code."""
     reason = f"{failure.reason}; {code} is one of --final-exit-codes"
     with suppress(rdzv.Error):
-        if "recovery" in group._session.features:
-            await group._link.call(group._operations.give_up(reason, failure.detail, code), math.inf)
-        else:
-            await group.abort(reason, final=True, kind="raised", detail=failure.detail, timeout=math.inf)
+        await group._link.call(group._operations.give_up(reason, failure.detail, code), math.inf)
 
 
 async def announce_store_host_exit(group: rdzv.aio.Group) -> None:

@@ -20,17 +20,17 @@ from rendezvous.terminal import escape_controls
 
 STDOUT, STDERR = 1, 2
 
-_FLUSH_SECONDS = 1.0
+FLUSH_SECONDS = 1.0
 _EARLY_LINES_MAX = 100
 
 
 class Console:
     def __init__(self) -> None:
         # Separate files get separate locks, so that a stalled stdout cannot block the agent's messages.
-        stderr = _SharedFile()
-        self._files = {STDOUT: stderr if _is_one_file() else _SharedFile(), STDERR: stderr}
+        _fill_closed_streams()
+        stderr, self.is_one_file = _SharedFile(), os.path.sameopenfile(STDOUT, STDERR)
+        self._files = {STDOUT: stderr if self.is_one_file else _SharedFile(), STDERR: stderr}
         self._messages: SimpleQueue[bytes | Path] = SimpleQueue()
-        self.copiers: set[threading.Thread] = set()
         self._printer = threading.Thread(target=self._print_messages, name="rdzv-console", daemon=True)
         self._printer.start()
         warnings.showwarning = lambda message, *_: self.say(f"warning: {message}")
@@ -48,11 +48,14 @@ class Console:
         """Put `prefix` before each line. With `continues`, `writer` has shown the start of the first one already."""
         self._files[descriptor].write(descriptor, text, prefix, writer, continues)
 
+    def pass_on(self, descriptor: int, data: bytes) -> None:
+        """Writes the bytes as they are. Raises `OSError`."""
+        self._files[descriptor].pass_on(descriptor, data)
+
     def close(self, wait_for_reader: bool) -> None:
-        """Flushes all output. An agent that was told to stop must not wait long for a reader that has stalled."""
+        """Flushes the agent's lines. One that was told to stop must not wait long for a reader that has stalled."""
         self._messages.put(b"")
-        for thread in (*self.copiers, self._printer):
-            thread.join(None if wait_for_reader else _FLUSH_SECONDS)
+        self._printer.join(None if wait_for_reader else FLUSH_SECONDS)
 
     def _print_messages(self) -> None:
         path, uncopied = None, deque[bytes](maxlen=_EARLY_LINES_MAX)
@@ -80,6 +83,11 @@ class _SharedFile:
         self._last_writer: object = None
         self._is_mid_line = False
 
+    def pass_on(self, descriptor: int, data: bytes) -> None:
+        with self._lock:
+            self._last_writer, self._is_mid_line = None, not data.endswith(b"\n")
+            write_all(descriptor, data)
+
     def write(self, descriptor: int, text: bytes, prefix: bytes, writer: object, continues: bool) -> None:
         first, *others = text.splitlines(keepends=True)
         with self._lock, suppress(OSError):  # The job goes on even if the reader of its output has gone.
@@ -99,8 +107,8 @@ def write_all(descriptor: int, data: bytes) -> None:
             select.select([], [descriptor], [])
 
 
-def _is_one_file() -> bool:
-    try:
-        return os.path.sameopenfile(STDOUT, STDERR)
-    except OSError:  # One of them is closed.
-        return False
+def _fill_closed_streams() -> None:
+    """Or a socket would take the number of one, and be given to the workers as that stream."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= STDERR:
+        pass
+    os.close(descriptor)

@@ -1,166 +1,184 @@
-"""Copies a worker's output from its pipes, each on a thread of its own."""
+"""Carries workers' output through the agent, which keeps the end of it for the cause of a failure."""
 
 from __future__ import annotations
 
+import fcntl
 import math
 import os
-import re
-import select
+import selectors
+import subprocess
+import sys
+import termios
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
 from concurrent.futures import Future
-from contextlib import suppress
-from typing import Protocol
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from queue import SimpleQueue
 
-from rendezvous.agent.process.console import Console
+from rendezvous.agent.process.sinks import Sink
 
 TAIL_BYTES = 32 * 1024
 
 _READ_BYTES = 64 * 1024
-_BUFFER_BYTES_MAX = 16 * 1024 * 1024
-_BACKLOG_READS_MAX = 16
+_TERMINAL_READ_BYTES = 4095  # A terminal gives no more at once, wherever that cuts a line.
+_READS_MAX = 16
 _PAUSE_SECONDS = 0.25  # A worker that stops this long within a line has shown a prompt or a progress bar.
-_BUFFER_SECONDS_MAX = 2.0  # This bounds the wait for a line that grows with no pause.
-
-
-class Sink(Protocol):
-    def write(self, data: bytes) -> None: ...
-    def flush(self) -> None: ...
-    def close(self) -> None: ...
+_KEEP_COPYING = "import os\nwhile data := os.read(0, 65536):\n while data: data = data[os.write(1, data):]"
 
 
 class Stream:
-    """A pipe from one worker, copied to `sink`."""
+    """A channel from one worker to `sink`. `home` is the file, or the agent's descriptor, that it stands for.
 
-    def __init__(self, console: Console, sink: Sink) -> None:
-        self._reader, self.writer = os.pipe()
-        os.set_blocking(self._reader, False)
-        self._console = console
-        self._sink = sink
+    It is a terminal if that is one, and else a pipe.
+    """
+
+    def __init__(self, sink: Sink, home: Path | int, copier: Copier) -> None:
+        self._terminal = home if isinstance(home, int) and os.isatty(home) else None
+        self.reader, self.writer = os.pipe() if self._terminal is None else _open_terminal()
+        os.set_blocking(self.reader, False)
+        self._sink, self._home, self._copier = sink, home, copier
         self._reading = threading.Lock()
         self._backlog: deque[bytes] = deque()  # read, and not yet given to the sink
         self._tail = b""
         self.written_at = -math.inf
-        self._ended = self._finishing = False
+        self._ended = self._is_finishing = self._has_heirs = False
         self.drained: Future[None] = Future()
         self.drained.set_running_or_notify_cancel()
-        copier = threading.Thread(target=self._copy, name="rdzv-output", daemon=True)
-        console.copiers.add(copier)
-        copier.start()
+        self._follow_size()
+        copier.add(self)
 
     def tail(self) -> bytes:
         """The end of what the worker has written, including what the sink has not had yet."""
-        for _ in range(_BACKLOG_READS_MAX):
-            if not self._read():
-                break
+        self._read_all()
+        self._copier.wake()
         return self._tail
 
-    def finish(self) -> None:
-        """Stops copying once the pipe is empty. A worker may have passed its end to a process that outlives it."""
-        self._finishing = True
+    def finish(self, has_heirs: bool) -> None:
+        """Stops copying once the channel is empty. With `has_heirs`, processes that still hold it can go on writing."""
+        self._has_heirs, self._is_finishing = has_heirs, True
+        self._copier.wake()
 
-    def _read(self) -> bool:
-        with self._reading, suppress(BlockingIOError):
-            if not self._ended and (data := os.read(self._reader, _READ_BYTES)):
-                self._tail = (self._tail + data)[-TAIL_BYTES:]
-                self._backlog.append(data)
-                self.written_at = time.monotonic()
-                return True
-            self._ended = True
-        return False
+    # On the copier's thread
 
-    def _copy(self) -> None:
-        poller = select.poll()
-        poller.register(self._reader, select.POLLIN)
-        while True:
-            finishing = self._finishing
-            if not self._backlog:
-                self._read()
-            if self._backlog:
-                self._sink.write(self._backlog.popleft())
-            elif self._ended or finishing:
+    def copy(self) -> None:
+        for _ in range(_READS_MAX):
+            if self._read() < _TERMINAL_READ_BYTES:
                 break
-            elif not poller.poll(1000 * _PAUSE_SECONDS) and not self._backlog:
-                self._sink.flush()
+        self._write_backlog()
+
+    def tend(self) -> bool:
+        """Returns whether it is time to close."""
+        if is_finishing := self._is_finishing:
+            self._read_all()
+        self._write_backlog()
+        if time.monotonic() - self.written_at >= _PAUSE_SECONDS:
+            self._sink.flush()
+        self._follow_size()
+        return self._ended or is_finishing
+
+    def close(self) -> None:
         with self._reading:
-            self._ended = True
-            os.close(self._reader)
+            is_held, self._ended = not self._ended, True
+        self._write_backlog()
         self._sink.close()
-        self._console.copiers.discard(threading.current_thread())
+        if is_held and self._has_heirs:
+            self._hand_over()
+        os.close(self.reader)
         self.drained.set_result(None)
 
+    def _read_all(self) -> None:
+        for _ in range(_READS_MAX):
+            if not self._read():
+                break
 
-class Tee:
-    """A sink that passes everything to each of some others. With none, it drops it."""
+    def _read(self) -> int:
+        with self._reading:
+            try:
+                data = b"" if self._ended else os.read(self.reader, _READ_BYTES)
+            except BlockingIOError:
+                return 0
+            except OSError:  # That is how a terminal ends.
+                data = b""
+            if data:
+                self._tail, self.written_at = (self._tail + data)[-TAIL_BYTES:], time.monotonic()
+                self._backlog.append(data)
+            self._ended = not data
+            return len(data)
 
-    def __init__(self, *sinks: Sink) -> None:
-        self._sinks = sinks
+    def _write_backlog(self) -> None:
+        try:
+            while self._backlog:
+                self._sink.write(self._backlog.popleft())
+        except BrokenPipeError:
+            with self._reading:
+                self._ended = True
+                self._backlog.clear()
 
-    def write(self, data: bytes) -> None:
-        for sink in self._sinks:
-            sink.write(data)
+    def _follow_size(self) -> None:
+        if self._terminal is not None:
+            with suppress(OSError):
+                fcntl.ioctl(self.reader, termios.TIOCSWINSZ, fcntl.ioctl(self._terminal, termios.TIOCGWINSZ, bytes(8)))
 
-    def flush(self) -> None:
-        for sink in self._sinks:
-            sink.flush()
-
-    def close(self) -> None:
-        for sink in self._sinks:
-            sink.close()
-
-
-class MatchingLines(Tee):
-    """A sink that passes on the lines which hold any of the `wanted`, each after a prefix."""
-
-    def __init__(self, wanted: Iterable[str], prefix: bytes, sink: Sink) -> None:
-        super().__init__(sink)
-        self._wanted = list(map(os.fsencode, wanted))
-        self._prefix = prefix
-        self._unended = b""
-
-    def write(self, data: bytes) -> None:
-        *lines, unended = re.split(rb"[\r\n]", self._unended + data)
-        self._unended = unended[-_READ_BYTES:]
-        super().write(
-            b"".join(b"%b%b\n" % (self._prefix, line) for line in lines if any(each in line for each in self._wanted))
-        )
-
-    def close(self) -> None:
-        self.write(b"\n")
-        super().close()
+    def _hand_over(self) -> None:
+        """To a process that outlives the agent, since a write to a channel with no reader would end the writer."""
+        os.set_blocking(self.reader, True)
+        with suppress(OSError), ExitStack() as stack:
+            home = self._home if isinstance(self._home, int) else stack.enter_context(self._home.open("ab"))
+            command = [sys.executable, "-ISc", _KEEP_COPYING]
+            subprocess.Popen(command, stdin=self.reader, stdout=home, stderr=subprocess.DEVNULL, start_new_session=True)
 
 
-class PrefixedLines:
-    """A sink that puts a prefix before each line. A progress bar's carriage return ends a line too."""
+class Copier:
+    """One thread for all the streams with one destination, so that their output keeps its order as far as it can."""
 
-    def __init__(self, console: Console, descriptor: int, prefix: bytes) -> None:
-        self._console = console
-        self._descriptor = descriptor
-        self._prefix = prefix
-        self._buffer = bytearray()
-        self._flush_at = math.inf
-        self._last_byte = b"\n"
+    def __init__(self) -> None:
+        self._new: SimpleQueue[Stream | None] = SimpleQueue()
+        self._bell, self._rope = os.pipe()
+        os.set_blocking(self._rope, False)
+        self._thread = threading.Thread(target=self._run, name="rdzv-output", daemon=True)
+        self._thread.start()
 
-    def write(self, data: bytes) -> None:
-        # A last \r is kept back, since it may be half of \r\n.
-        if end := max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1:
-            self._buffer += data[:end]
-            self.flush()
-        self._buffer += data[end:]
-        if self._buffer:
-            self._flush_at = min(self._flush_at, time.monotonic() + _BUFFER_SECONDS_MAX)
-        if time.monotonic() >= self._flush_at or len(self._buffer) > _BUFFER_BYTES_MAX:
-            self.flush()
+    def add(self, stream: Stream | None) -> None:
+        self._new.put(stream)
+        self.wake()
 
-    def flush(self) -> None:
-        if text := bytes(self._buffer):
-            continues = text.startswith(b"\n") if self._last_byte == b"\r" else self._last_byte != b"\n"
-            self._console.write(self._descriptor, text, self._prefix, self, continues)
-            self._buffer.clear()
-            self._flush_at, self._last_byte = math.inf, text[-1:]
+    def wake(self) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._rope, b" ")
 
-    def close(self) -> None:
-        if self._buffer or self._last_byte != b"\n":
-            self.write(b"\n")
+    def close(self, seconds: float | None) -> None:
+        """Waits for its streams to end."""
+        self.add(None)
+        self._thread.join(seconds)
+
+    def _run(self) -> None:
+        selector, is_closing = selectors.DefaultSelector(), False
+        selector.register(self._bell, selectors.EVENT_READ)
+        streams: list[Stream] = []
+        while streams or not is_closing:
+            for key, _ in selector.select(_PAUSE_SECONDS if streams else None):
+                if key.data is None:
+                    os.read(self._bell, _READ_BYTES)
+                else:
+                    key.data.copy()
+            while not self._new.empty():
+                if (stream := self._new.get()) is None:
+                    is_closing = True
+                else:
+                    streams.append(stream)
+                    selector.register(stream.reader, selectors.EVENT_READ, stream)
+            for stream in [each for each in streams if each.tend()]:
+                streams.remove(stream)
+                selector.unregister(stream.reader)
+                stream.close()
+
+
+def _open_terminal() -> tuple[int, int]:
+    """It changes no byte: the real terminal does that."""
+    reader, writer = os.openpty()
+    settings = termios.tcgetattr(writer)
+    settings[1] &= ~termios.OPOST
+    termios.tcsetattr(writer, termios.TCSANOW, settings)
+    return reader, writer

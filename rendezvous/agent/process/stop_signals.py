@@ -13,6 +13,11 @@ from rendezvous.agent.process.console import Console
 _DUPLICATE_SECONDS = 2.0
 
 
+def is_ignored(number: signal.Signals) -> bool:
+    """As HUP is under nohup, and INT in a shell's background job. It then stays so, for the workers too."""
+    return signal.getsignal(number) == signal.SIG_IGN
+
+
 def handle_stop_signals(
     numbers: Iterable[signal.Signals],
     stop: Callable[[signal.Signals], None],
@@ -36,4 +41,5 @@ def handle_stop_signals(
             )
 
     for number in numbers:
-        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+        if not is_ignored(number):
+            asyncio.get_running_loop().add_signal_handler(number, on_signal, number)

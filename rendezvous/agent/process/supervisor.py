@@ -13,6 +13,8 @@ The socket is its stdin, since anything in a Python process may print to stdout.
     forward SIGNAL                              unhandled SLOT SIGNAL
     stop SIGNAL SECONDS SPARED_PIDS             killing PIDS, if the time runs out
                                                 stopped, when no process is left: a generation's last message
+    release, to exit and leave all running      stopped
+                                                signalled SIGNAL, if this process gets one that stops a launcher
 
 The workers' descriptors come just before `start`, attached to spaces, which JSON ignores.
 """
@@ -69,10 +71,10 @@ class Supervisor:
         signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-        # Slurm and systemd signal every process of a job, but only the agent is to act on that.
+        # Slurm and systemd signal every process of a job, and a worker may signal its parent. The agent acts on that.
         for name in ("SIGCHLD", "SIGTERM", "SIGINT", "SIGQUIT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
             if name == "SIGCHLD" or signal.getsignal(signal.Signals[name]) != signal.SIG_IGN:
-                signal.signal(signal.Signals[name], lambda *_: None)
+                signal.signal(signal.Signals[name], _tell_of_signal)
 
         while self._agent_is_alive or self._generation is not None:
             timeout = _POLL_SECONDS if self._generation is not None and self._generation.is_stopping else None
@@ -106,6 +108,10 @@ class Supervisor:
                     os.close(self._descriptors.pop())
             case ["remove", files] if self._generation is not None:
                 self._generation.files += files
+            case ["release"] if self._generation is not None:
+                remove_files(self._generation.files)
+                _send("stopped")
+                sys.exit()
             case ["forward", number] if self._generation is not None:
                 self._generation.forward(number)
             case ["stop", number, seconds, spared_pids] if self._generation is not None:
@@ -205,6 +211,11 @@ def remove_files(files: list[str]) -> None:
                 os.rmdir(file)
             else:
                 os.unlink(file)
+
+
+def _tell_of_signal(number: int, frame: object) -> None:
+    if number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        _send("signalled", number)
 
 
 def _send(*message: Any) -> None:

@@ -94,6 +94,12 @@ class SupervisorClient:
         """Sends the signal to the workers but for `spared_pids`, and KILL to all that is left after `seconds`."""
         self._send("stop", number, seconds, spared_pids)
 
+    async def release(self) -> None:
+        """Ends the supervisor, and leaves what the workers have started running."""
+        self._send("release")
+        await self.wait_stopped()
+        await self.close()
+
     async def wait_stopped(self) -> None:
         await self._idle.wait()
 

@@ -63,6 +63,13 @@ def children(pids: Collection[int]) -> list[psutil.Process]:
     return [child for child in psutil.Process().children() if child.pid in pids] if pids else []
 
 
+def commands_under(pid: int) -> list[list[str]]:
+    with suppress(psutil.Error):
+        root = psutil.Process(pid)
+        return list(filter(None, map(_command_line, [root, *root.children(recursive=True)])))
+    return []
+
+
 def descendants() -> list[psutil.Process]:
     return psutil.Process().children(recursive=True)
 

@@ -21,7 +21,7 @@ def run_sidecar(agent: PodAgent) -> None:
 
 
 async def _main(agent: PodAgent) -> None:
-    options, stopped = agent.options, asyncio.Event()
+    plan, stopped = agent.plan, asyncio.Event()
 
     def stop(number: signal.Signals) -> None:
         stopped.set()
@@ -29,7 +29,7 @@ async def _main(agent: PodAgent) -> None:
 
     handle_stop_signals((signal.SIGTERM, signal.SIGINT), stop, agent.kill_workers, agent.console)
     agent.volume.prepare()  # The main container starts once a probe has passed, and needs the wrapper then.
-    async with serve_http(options.http_port, (options.probe_address or "").strip(), lambda: agent.running_group) as url:
+    async with serve_http(plan.http_port, plan.probe_address, lambda: agent.running_group) as url:
         agent.console.say(f"listening on {url}")
         agent.variables["RDZV_SIDECAR_URL"] = url
         await _serve_job(agent, stopped)

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import signal
-import socket
-from typing import Any
 
 import rdzv.aio
 from rendezvous.agent.bridges.workers_store import WorkersStore
 from rendezvous.agent.environment import client_variables
 from rendezvous.agent.lifecycle import Agent, OnExit
-from rendezvous.agent.options import SidecarOptions
+from rendezvous.agent.plan.sidecar import SidecarPlan
 from rendezvous.agent.process.console import Console
 from rendezvous.agent.sidecar.outcome import join_unless_closed
 from rendezvous.agent.sidecar.volume import Volume, until
@@ -23,14 +20,14 @@ _PASSED_TO_COMMAND = ("endpoint", "address", "ttl", "reconnect_grace")
 
 
 class PodAgent(Agent):
-    def __init__(self, options: SidecarOptions) -> None:
-        if options.mpi and options.join_arguments["slots"] > 1:
-            raise ValueError("with --mpi a pod's command is one rank, so --nproc-per-node must be 1")
-        super().__init__(options, _join_arguments(options.join_arguments), Console())
-        self.options = options
-        self.workers_store = WorkersStore(options.store, self.console.say, in_pod=True)
-        self.volume = Volume(options.folder.absolute(), not options.no_probe, self.join_options.session.tls)
-        self.variables = client_variables(self.join_options.arguments, _PASSED_TO_COMMAND)  # for the command
+    def __init__(self, plan: SidecarPlan) -> None:
+        super().__init__(plan.agent, Console())
+        self.plan = plan
+        for notice in plan.notices:
+            self.console.say(notice)
+        self.workers_store = WorkersStore(plan.agent.store, self.console.say, in_pod=True)
+        self.volume = Volume(plan.folder, plan.agent.has_probe, self.join_options.session.tls)
+        self.variables = client_variables(self.join_options, _PASSED_TO_COMMAND)  # for the command
         self.running_group: rdzv.aio.Group | None = None
         self._is_joining = False
         self._wrapper_watch: asyncio.Task[None] | None = None
@@ -38,9 +35,11 @@ class PodAgent(Agent):
     async def check(self) -> None:
         """A pod with no main container must not join: its image may never arrive, or it may be terminating."""
         volume, self.running_group = self.volume, None
-        await stop_command(volume, self.options.stop_timeout, self.console)  # An earlier sidecar may have started one.
+        await stop_command(
+            volume, self.plan.agent.stop_seconds, self.console
+        )  # An earlier sidecar may have started one.
         volume.unpublish()
-        if volume.report() is None and not self.options.join_at_once:
+        if volume.report() is None and not self.plan.join_at_once:
             self.console.say(f"this pod joins once its main container has started {volume.wrapper}")
             await until(volume.wrapper_is_ready)
         elif volume.wrapper_is_gone() or volume.wrapper_is_leaving():
@@ -51,7 +50,7 @@ class PodAgent(Agent):
     async def join(self) -> rdzv.aio.Group:
         self._is_joining = True
         try:
-            if self.options.once and self._group is None:
+            if self.plan.once and self._group is None:
                 return await join_unless_closed(super().join, self.join_options.session)
             return await super().join()
         finally:
@@ -60,7 +59,7 @@ class PodAgent(Agent):
     def make_workers(self, group: rdzv.aio.Group, on_exit: OnExit) -> ContainerWorkers:
         self.running_group = group
         return ContainerWorkers(
-            self.options, self.variables | self.workers_store.variables, self.volume, self.console, group, on_exit
+            self.plan.agent, self.variables | self.workers_store.variables, self.volume, self.console, group, on_exit
         )
 
     def planned_stop_began(self) -> None:
@@ -84,22 +83,3 @@ class PodAgent(Agent):
         volume = self.volume
         await until(lambda: volume.wrapper_is_leaving() or (self._is_joining and volume.wrapper_is_gone()))
         self.interrupt(signal.SIGTERM)
-
-
-def _join_arguments(given: dict[str, Any]) -> dict[str, Any]:
-    """Adds what the pod's environment says."""
-    has_topology = bool((given["topology"] or "").strip("/ "))
-    return given | {
-        "name": given["name"] or socket.gethostname(),
-        "rank": _rank_from_index(*given["size"]) if given["rank"] is None and not has_topology else given["rank"],
-        # A sidecar does not know the command, and pods get new names each time, so only an id tells launches apart.
-        "command": () if os.environ.get("RDZV_LAUNCH_ID", "").strip() else None,
-    }
-
-
-def _rank_from_index(least: int, most: int) -> int | None:
-    """Pods whose index is past the size are spares, and take whichever rank becomes free."""
-    index = os.environ.get("JOB_COMPLETION_INDEX", "").strip()
-    if index and not index.isdecimal():
-        raise ValueError(f"JOB_COMPLETION_INDEX must hold a number, not {index!r}")
-    return int(index) if index and least == most and int(index) < most else None

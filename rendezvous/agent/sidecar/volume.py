@@ -25,7 +25,7 @@ _PROBE_VARIABLES = """\
 if [ -n "${RDZV_DIR-}" ]; then
     [ -n "${PYTHONPATH-}" ] || export RDZV_PROBE_OWNS_PATH=1
     export PYTHONPATH="$RDZV_DIR/probe${PYTHONPATH:+:$PYTHONPATH}" RDZV_PROBE_FILE="$RDZV_DIR/control/probe.json"
-    export RDZV_PROBE_DIR="$RDZV_DIR/control/probes"
+    export RDZV_PROBE_DIR="$RDZV_DIR/control/probes" RDZV_PROBE_SITE="$RDZV_DIR/probe"
 fi
 """
 _CERTIFICATE = re.compile(r"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----.*?-----END \1-----", re.DOTALL)

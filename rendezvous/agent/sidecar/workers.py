@@ -14,7 +14,7 @@ from rendezvous.agent.diagnosis.failures import Failure
 from rendezvous.agent.diagnosis.monitor import Watched
 from rendezvous.agent.environment import command_variables, default_variables
 from rendezvous.agent.lifecycle import OnExit
-from rendezvous.agent.options import SidecarOptions
+from rendezvous.agent.plan.agent import AgentPlan
 from rendezvous.agent.process.console import Console
 from rendezvous.agent.process.probe.reader import ProbeReader
 from rendezvous.agent.sidecar.volume import Report, Volume, describe_ranks, until
@@ -26,7 +26,7 @@ _STDERR_SECONDS = 1.0  # The wrapper saves the end of stderr only when the comma
 class ContainerWorkers:
     """The command stands for all of the pod's slots."""
 
-    options: SidecarOptions
+    plan: AgentPlan
     variables: dict[str, str]
     volume: Volume
     console: Console
@@ -45,9 +45,10 @@ class ContainerWorkers:
     async def start(self) -> None:
         group, volume = self.group, self.volume
         variables = command_variables(group) | self.variables
-        if self.options.mpi:
+        if self.plan.mpi:
             variables |= self._pmi.listen()
-        volume.publish(describe_ranks(group), variables, default_variables(len(group.worker_ranks)))
+        defaults = default_variables(len(group.worker_ranks)) | {"PYTHONUNBUFFERED": "1"}  # as torchrun's -u
+        volume.publish(describe_ranks(group), variables, defaults)
         volume.order(self._launch, "start")
         if not volume.wrapper_is_alive():
             self.console.say(f"waiting for the main container to start its command with {volume.wrapper}")
@@ -57,8 +58,12 @@ class ContainerWorkers:
         """The wrapper always sends TERM."""
         if self._watching is not None:
             self._watching.cancel()
-        await stop_command(self.volume, self.options.stop_timeout, self.console, is_exiting=self._is_stalled)
+        await stop_command(self.volume, self.plan.stop_seconds, self.console, is_exiting=self._is_stalled)
         self._pmi.close()
+
+    async def release(self) -> None:
+        """Nothing outlives a container's command."""
+        await self.stop(signal.SIGTERM)
 
     def kill(self) -> None:
         self.volume.order(self._launch, "kill")
@@ -78,7 +83,7 @@ class ContainerWorkers:
         return report.code is not None or _is_over(self.volume, self._launch)
 
     async def _report_stalled_exit(self) -> None:
-        error = await self._probe.wait_for_stalled_exit(seconds := self.options.linger_seconds)
+        error = await self._probe.wait_for_stalled_exit(seconds := self.plan.linger_seconds)
         self._is_stalled = True
         self.on_exit(Failure.of_stalled_exit("its command", error, seconds, b""))
 
@@ -96,12 +101,12 @@ class ContainerWorkers:
         elif report.code:
             await until(lambda: _is_over(self.volume, self._launch), _STDERR_SECONDS)
             stderr, error_file = self.volume.stderr_tail(), self.volume.error_file
-            if self.options.mpi and open_mpi.has_refused(stderr.decode(errors="replace")):
+            if self.plan.mpi and open_mpi.has_refused(stderr.decode(errors="replace")):
                 self.on_exit(Failure("raised", open_mpi.NEEDS_MPIRUN, final=True))
             else:
                 self.on_exit(Failure.of_exit("its command", report.code, stderr, self._probe, error_file))
         else:
-            if self.options.mpi:
+            if self.plan.mpi:
                 self._pmi.worker_succeeded(self.group.worker_ranks[0])
             for _ in self.group.worker_ranks:
                 self.on_exit(None)

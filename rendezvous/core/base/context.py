@@ -33,6 +33,8 @@ class Context:
         self.unix_lead: float | None = None  # over `now`, during a large job's step, whose `now` is when it was queued
         self.batch = Batch()
         self.is_pacing = False  # whether a large job's step has begun and not ended
+        # An agent's server ends with that agent's job. This is the job's name, until the job is over.
+        self.host_job: str | None = None
         self.timers = TimerQueue()
         self.counters = Counters()
         self.account = Account(None, "the server", "max_total_bytes", limits.max_total_bytes)

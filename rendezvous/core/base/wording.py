@@ -7,6 +7,7 @@ from itertools import islice
 
 from rdzv.protocol.errors import Absentee
 from rdzv.protocol.messages import MemberSpec
+from rdzv.protocol.names import shown_name
 
 DETAILED_MEMBERS = 32
 _QUOTED_LENGTH_MAX = 120
@@ -18,13 +19,30 @@ def quote(text: str, length_max: int = _QUOTED_LENGTH_MAX) -> str:
 
 
 def who(member: MemberSpec | Absentee) -> str:
-    return f"{member.name!r} on {member.host}"
+    name = _name(member)
+    return f"{name} on {member.host}" if name else member.host
 
 
-def describe_absentees(first: Iterable[Absentee], count: int) -> str:
+def rank_noun(of_agents: bool) -> str:
+    """A plain rank is a worker's."""
+    return "node rank" if of_agents else "rank"
+
+
+def seated(rank: int, member: MemberSpec | Absentee, is_agent: bool) -> str:
+    if is_agent:
+        return f"host {member.host} ({', '.join(filter(None, [_name(member), f'node rank {rank}']))})"
+    return f"rank {rank} ({who(member)})"
+
+
+def _name(member: MemberSpec | Absentee) -> str:
+    shown = shown_name(member.name)
+    return repr(shown) if shown == member.name else shown
+
+
+def describe_absentees(first: Iterable[Absentee], count: int, of_agents: bool) -> str:
     """One indented line for each of the `first` of `count` absent members."""
     lines = (
-        f"rank {each.rank} ({who(each)}), last heard {each.silent_seconds:.1f} s ago"
+        f"{seated(each.rank, each, of_agents)}, last heard {each.silent_seconds:.1f} s ago"
         + (f", {each.activity}" if each.activity else "")
         for each in first
     )

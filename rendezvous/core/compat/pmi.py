@@ -170,7 +170,7 @@ class Pmi(Wait):
 
     def _fail(self, rank: int, kind: FailureKind, what: str) -> None:
         generation = self._generation
-        generation.report(Cause(generation.member_of(rank), kind, f"worker {rank} {what}", generation.context.now))
+        generation.report(Cause(generation.member_of(rank), kind, f"rank {rank} {what}", generation.context.now))
 
     def _take_waiting(self) -> dict[Request, bytes]:
         waiting, self._waiting = self._waiting, {}

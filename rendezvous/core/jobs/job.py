@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 
 from rdzv.protocol.errors import Conflict, FailureKind, GroupFailed, InvalidRequest, JobClosed, LimitError, StateLost
-from rdzv.protocol.messages import NO_JOB, NO_POLICY, Claim, JobSpec, MemberSpec, Policy
+from rdzv.protocol.messages import NO_JOB, OWN_KEYS, Claim, Launch, MemberSpec, Policy
 from rendezvous.core.base.context import Context, JobScope
 from rendezvous.core.base.pacing import paced
 from rendezvous.core.base.requests import OK, Reply, Request, WaitList
-from rendezvous.core.base.wording import quote
+from rendezvous.core.base.wording import counted, quote
 from rendezvous.core.jobs.hangs.watch import HangWatch
 from rendezvous.core.jobs.history import History, HistoryRecorder
-from rendezvous.core.jobs.launches import Launches, LaunchRecorder
+from rendezvous.core.jobs.launches import AgentJoin, Launches, LaunchRecorder
 from rendezvous.core.jobs.participants import Participants
 from rendezvous.core.jobs.planned_stop import PlannedStop, StopRecorder
 from rendezvous.core.jobs.reclaims import Claimant, Reclaims, superseded
 from rendezvous.core.jobs.records import Records
-from rendezvous.core.jobs.restart_rules import RestartRecorder, RestartRules
+from rendezvous.core.jobs.restart_rules import NO_RESTARTS, RestartRecorder, RestartRules
 from rendezvous.core.jobs.standing import Standing, StandingRecorder
 from rendezvous.core.kv.service import KeyValueService
 from rendezvous.core.kv.store import StoreRecorder
 from rendezvous.core.membership.causes import Cause
 from rendezvous.core.membership.generation import Ending, Generation, GenerationRecorder, Member, ended_event
+from rendezvous.core.membership.join_queue import Application
 from rendezvous.core.membership.lateness import Lateness
 from rendezvous.core.membership.membership import Membership
 from rendezvous.core.sessions.session import LaneRequest, Session, SessionRecorder, SessionScope
@@ -126,6 +128,20 @@ class Job(JobScope):
         meeting = self._meeting(self.watch is not None and self.watch.has_agents)
         return None if meeting is None else meeting.membership
 
+    @property
+    def policy(self) -> Policy:
+        return self.restart_rules.policy
+
+    @property
+    def own_store(self) -> KeyValueService:
+        """The store that outlives generations, for a request. Its keys must not vanish with another job's agent."""
+        if self.context.host_job not in (None, self.name) and (self.parent or self).membership.of_agents:
+            raise Conflict(
+                f"{self.title} cannot keep keys on this server, which runs in another job's agent and ends with that "
+                "job: give each job a port of its own, or run rdzv-server"
+            )
+        return self.kv
+
     def with_children(self) -> list[Job]:
         return [self, *self.children.values()]
 
@@ -138,33 +154,32 @@ class Job(JobScope):
 
     # Requests, and what happens to sessions
 
-    def join(
-        self, request: LaneRequest, job_spec: JobSpec, spec: MemberSpec, reason: str | None, policy: Policy
-    ) -> None:
-        if kept := self.participants.kept_outcomes.get(request.session):
+    def join(self, request: LaneRequest, application: Application, reason: str | None) -> None:
+        session, generation = request.session, self.membership.generation
+        if generation is not None and generation.is_last and session in self.membership.seats.by_session:
+            assert generation.cause is not None  # The job fails only now, since all of its hosts may be leaving.
+            self.fail(generation.cause.describe(generation.members[generation.cause.rank].spec), "", NO_RESTARTS)
+        if kept := self.participants.kept_outcomes.get(session):
             request.answer(kept)
         elif self.outcome is not None and self.is_orphan:  # any other closed job starts afresh
             request.answer(Reply.of_error(self.outcome))
-        elif request.session in self.reclaims.by_session:
+        elif session in self.reclaims.by_session:
             raise Conflict("this member is already waiting to join")
+        elif self.launches.late_reply is not None and application.launch is not None:
+            join = partial(self.join, request, application, reason)
+            self.launches.arrive_after_end(AgentJoin(request, application.launch, application.job_spec.largest, join))
         else:
-            self.membership.check_join(request.session, job_spec, spec)
-            self.participants.add(request.session)
-            if self.standing.unfit:
-                self.standing.unfit.pop(request.session, None)
-            if policy is not NO_POLICY and self.membership.job_spec is not None:
-                self._tell_of_other_policy(request, policy)
-            self.membership.join(request, job_spec, spec, reason, policy)
-            if self.parent is not None:  # a spare's join is no move, but a worker's is
-                self.parent.moved_at = self.context.now
             if self.launches.late_reply is not None:  # this join opens the job again
                 self.launches.forget()
+            self.membership.check_join(session, application.job_spec, application.spec)
+            self.participants.add(session)
+            if self.standing.unfit:
+                self.standing.unfit.pop(session, None)
+            self.membership.join(request, application, reason)
+            if self.parent is not None:  # a spare's join is no move, but a worker's is
+                self.parent.moved_at = self.context.now
             if self.reclaims.by_session:
                 self.reclaims.resume_if_complete()
-
-    def _tell_of_other_policy(self, request: LaneRequest, policy: Policy) -> None:
-        if not self.participants.generations[request.session] and (text := self.restart_rules.difference(policy)):
-            request.session.send(Reply("holdup", (request.id, text)))
 
     def reclaim(self, claimant: Claimant) -> None:
         """A server that still has its state forgets a session too, if that is away for long."""
@@ -248,18 +263,25 @@ class Job(JobScope):
 
     # A generation begins
 
-    def first_member_came(self, policy: Policy) -> None:
-        self.restart_rules.start_afresh(policy)
+    def first_member_came(self, policy: Policy | None) -> None:
+        self.restart_rules.start_afresh(policy or Policy())
+
+    def is_stranger(self, launch: Launch) -> bool:
+        return self.launches.is_stranger(launch)
+
+    def describe_inheritance(self) -> str:
+        store = self.kv.store
+        keys = sum(not key.startswith(OWN_KEYS) for key in paced([*store.values, *store.queues]))
+        text = f"the store of {self.title} has {counted(keys, 'key')} from before this launch"
+        return f"{text}: to start without them, use another name, or `rdzv abort` first" if keys else ""
 
     def next_generation(self, size: int) -> Generation:
         return self.new_generation(self._next_number(), size)
 
-    def resume_generation(self, claim: Claim, policy: Policy, claimants: Iterable[Claimant]) -> Generation:
-        self.restart_rules.start_afresh(policy)
-        for request, *_, each in claimants:
-            self.participants.add(request.session)
-            if each.command is not None:
-                self.launches.remember(each.agent, each.launch_id, each.command)
+    def resume_generation(self, claim: Claim, policy: Policy | None, claimants: Iterable[Claimant]) -> Generation:
+        self.first_member_came(policy)
+        for claimant in claimants:
+            self.participants.add(claimant.request.session)
         self.last_generation, self.restarts, self.outcome = claim.generation, claim.restarts, None
         self.log("generation_resumed", f"generation {claim.generation} was formed again from its agents' claims")
         return self.new_generation(claim.generation, claim.size)
@@ -271,8 +293,10 @@ class Job(JobScope):
             self.watch = HangWatch(generation, self._meeting)
         return generation
 
-    def generation_sealed(self, generation: Generation) -> None:
+    def generation_sealed(self, generation: Generation, launches: Iterable[Launch]) -> None:
         self.recorder.changed()
+        for launch in launches:
+            self.launches.remember(*launch[:3])
         self.participants.sealed(generation.number, self.membership.seats.by_session)
         if agents := self._agents():
             agents.expect_worker_exit(None)
@@ -308,7 +332,8 @@ class Job(JobScope):
     def generation_failed(self, generation: Generation, cause: Cause) -> None:
         assert self.membership.job_spec is not None
         culprit, max_restarts = generation.members[cause.rank].spec, self.membership.job_spec.max_restarts
-        told = cause.with_others(generation.gone, self.membership.seats.silent_ranks())
+        told = cause.with_others(generation.gone, self.membership.seats.silent_ranks(), culprit.is_agent)
+        generation.is_last = self._is_restart_unasked(generation, cause)
         self._end(generation, told.as_error(self.title, generation.number, culprit))
         self.context.counters.generations_failed[cause.kind] += 1
         quoted = told._replace(reason=told.reason and quote(told.reason)).describe(culprit)
@@ -319,16 +344,22 @@ class Job(JobScope):
         self.recorder.changed()
         rules = self.restart_rules
         if cause.spends_restart:
-            rules.note_failure()
+            rules.note_failure(generation.number, told.describe(culprit))
         if generation.closes_job:
             self.fail(told.describe(culprit), cause.detail, exit_code=generation.exit_code)
-        elif when := rules.why_spent(self.restarts, max_restarts):
+        elif when := rules.why_spent(self.restarts, max_restarts, culprit.is_agent):
             self.fail(told.describe(culprit), cause.detail, when)
         else:
             if cause.spends_restart and rules.policy.bench_hosts:
                 spares = (each.spec for each in self.membership.queue.by_name.values())
                 self.standing.note_failure(generation, cause, spares)
             self.membership.await_rejoins(rules.pause_seconds * cause.spends_restart)
+
+    def _is_restart_unasked(self, generation: Generation, cause: Cause) -> bool:
+        """A host that leaves spends no restart. But a script that cannot resume must not start over when it is back."""
+        job_spec, has_saved = self.membership.job_spec, self.planned_stop and self.planned_stop.stopped_at is not None
+        is_rigid = job_spec is not None and job_spec.max_restarts == 0 and job_spec.smallest == job_spec.largest
+        return is_rigid and generation.of_agents and cause.kind == "left" and not (has_saved or self.membership.queue)
 
     def generation_finished(self, generation: Generation, closers: list[LaneRequest]) -> None:
         if self.planned_stop is not None and self.planned_stop.is_taken:
@@ -371,7 +402,7 @@ class Job(JobScope):
     def _tell_parent(self, cause: Cause, culprit: MemberSpec, final: bool) -> None:
         """A failure among the workers is one of their agents' too."""
         if (agents := self._agents()) and (cause.spends_restart or final):
-            cause = cause._replace(rank=agents.agent_of(culprit), reason=f"worker {cause.rank}: {cause.reason}")
+            cause = cause._replace(rank=agents.agent_of(culprit), reason=f"rank {cause.rank}: {cause.reason}")
             if final or cause.kind == "died":
                 agents.report(cause, final)
             else:
@@ -384,15 +415,18 @@ class Job(JobScope):
         self.outcome = outcome
         self.reclaims.refuse_all(outcome)
         self.reclaims.release_spares()
-        self.membership.job_closed(reply)
+        candidates = list(self.membership.queue.by_session.values())
+        if not outcome.failed and (others := self.launches.of_other_launches(candidates)):
+            self.participants.keep_outcome([each.session for each in others], self.launches.second_launch_refusal())
+        self.participants.job_closed(reply)
+        self.membership.job_closed(self.participants.kept_outcomes)
         self._forget_members()
         self.standing.forget("benched", "cleared")
         for request in self.member_list_waits.take_all():
             request.commit(reply)  # kept, or a retry would wait for the next job of this name
         self.kv.clear(reply)
         self.standalone_barriers.fail_all(reply)
-        self.launches.job_closed(outcome)
-        self.participants.job_closed(reply)
+        self.launches.job_closed(outcome, candidates)
         if self.parent is None:
             self.context.counters.jobs_closed["failed" if outcome.failed else "finished"] += 1
             self.records.run_ended(self.name, outcome)
@@ -416,6 +450,8 @@ class Job(JobScope):
 
     def fail(self, reason: str, detail: str, when: str = "", exit_code: int | None = None) -> None:
         self.log("job_failed", f"failed{when}: {quote(reason)}", logging.WARNING)
+        if self.restarts:
+            reason += self.restart_rules.describe_first_failure(self.last_generation)
         self.close(JobClosed(f"{self.title} failed{when}: {reason}", True, reason, detail, exit_code))
 
     def _forget_members(self) -> None:

@@ -8,11 +8,12 @@ from difflib import get_close_matches
 from rdzv.protocol.errors import Error, InvalidRequest, JobClosed
 from rendezvous.core.base.pacing import paced
 from rendezvous.core.base.requests import OK, Reply
-from rendezvous.core.base.wording import counted
+from rendezvous.core.base.wording import counted, listing
 from rendezvous.core.jobs.fence import check_has_no_parent
 from rendezvous.core.jobs.job import Job
 from rendezvous.core.jobs.recovery import plan_stop
 from rendezvous.core.jobs.registry import JobRegistry
+from rendezvous.core.jobs.standing import is_same_host
 from rendezvous.core.membership.causes import Cause
 from rendezvous.core.sessions.session import LaneRequest, Session
 
@@ -59,15 +60,18 @@ def cordon(request: LaneRequest, job: Job, host: str, reason: str) -> None:
     """A name that the job does not know is cordoned too, since that host may yet come."""
     check_has_no_parent(job)
     membership = job.membership
-    job.standing.cordon(host, reason)
-    job.log("host_cordoned", f"an operator cordoned {host}")
     specs = {each.session: each.spec for each in paced(membership.seats.by_name.values())}
     specs |= {each.session: each.spec for each in paced(membership.queue.by_session.values())}
     hosts = {spec.host.casefold() for spec in paced(specs.values())} | {
         m.host.casefold() for m in job.standing.unfit.values()
     }
+    matches = sorted(each for each in paced(hosts) if is_same_host(each, host))
+    if len(matches) > 1 and host.casefold() not in matches:
+        raise InvalidRequest(f"{host} could be any of {listing(matches, len(matches))}: give the whole name")
+    job.standing.cordon(host, reason)
+    job.log("host_cordoned", f"an operator cordoned {host}")
     clauses = [f"{host} is cordoned"]
-    if host.casefold() not in hosts:
+    if not matches:
         clauses.append(f"{job.title} has no host of that name now{_suggestion(host, hosts)}")
     is_seated = any(job.standing.is_cordoned(each.spec) for each in paced(membership.seats.by_name.values()))
     if is_seated and job.state == "running":
@@ -84,7 +88,7 @@ def uncordon(request: LaneRequest, job: Job, host: str) -> None:
     """It also takes a host off the bench."""
     check_has_no_parent(job)
     marked = {name for marks in job.standing.marks.values() for name in marks}
-    if host.casefold() not in marked:
+    if not any(is_same_host(each, host) for each in marked):
         raise InvalidRequest(f"{host} is neither cordoned nor benched in {job.title}{_suggestion(host, marked)}")
     states = job.standing.forget_host(host)
     job.log("host_uncordoned", f"an operator uncordoned {host}")

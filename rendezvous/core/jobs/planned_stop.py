@@ -17,9 +17,7 @@ from rendezvous.core.sessions.session import LaneRequest, Session
 Position = tuple[int, int]  # how often the steps have gone backwards, and the step
 
 ANSWERS = {answer: Reply("ok", answer) for answer in (False, True)}
-_FIRST_STEP_SECONDS = (
-    2.0  # If no step is reported by then, no worker calls `should_stop`. An older client says nothing.
-)
+_FIRST_STEP_SECONDS = 2.0  # If no step is reported by then, no worker calls `should_stop`.
 _POLL_SECONDS = 0.25
 
 

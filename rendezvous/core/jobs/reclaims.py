@@ -11,11 +11,13 @@ from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from rdzv.protocol.errors import Conflict, Error, GroupFailed, StateLost
-from rdzv.protocol.messages import Claim, JobSpec, MemberSpec, Policy
+from rdzv.protocol.messages import Claim, JobSpec, Launch, MemberSpec, Policy
+from rdzv.protocol.names import generated_name
 from rendezvous.core.base.context import JobScope
 from rendezvous.core.base.pacing import paced
 from rendezvous.core.base.requests import OK, Reply, Request, Wait, WaitList
 from rendezvous.core.base.timers import Timer
+from rendezvous.core.jobs.launches import UNKNOWN_LAUNCH
 from rendezvous.core.membership.causes import Cause
 from rendezvous.core.membership.generation import Generation, Member
 from rendezvous.core.membership.membership import Membership
@@ -30,7 +32,8 @@ class Claimant(NamedTuple):
     request: LaneRequest
     job_spec: JobSpec
     spec: MemberSpec
-    policy: Policy
+    policy: Policy | None
+    launch: Launch | None
     claim: Claim
 
 
@@ -40,7 +43,7 @@ class ReclaimOwner(Protocol):
     membership: Membership
     session_scope: SessionScope
 
-    def resume_generation(self, claim: Claim, policy: Policy, claimants: Iterable[Claimant]) -> Generation: ...
+    def resume_generation(self, claim: Claim, policy: Policy | None, claimants: Iterable[Claimant]) -> Generation: ...
 
 
 class Reclaims(Wait):
@@ -140,7 +143,8 @@ class Reclaims(Wait):
             session, spec = (each.request.session, each.spec) if each else (nobody, _unknown_member(rank, names))
             generation.members.append(Member(generation, rank, session, spec, stayed=False))
         absent = dict.fromkeys(member for member in generation.members if member.session is nobody)
-        self._owner.membership.adopt(first.job_spec, generation, absent)
+        launches = [each.launch for each in claimants.values() if each.launch] + [UNKNOWN_LAUNCH] * bool(absent)
+        self._owner.membership.adopt(first.job_spec, generation, absent, launches)
 
         now = self._job.context.now
         for claimant in paced(claimants.values()):
@@ -166,7 +170,7 @@ def _return_deadline(session: Session) -> float:
 
 
 def _unknown_member(rank: int, taken_names: set[str]) -> MemberSpec:
-    name = f"rank-{rank}"
+    name = generated_name(True, rank, bytes(6))
     while name in taken_names:
         name += "?"
-    return MemberSpec(name, "an unknown host", None, 0, None, 1, "default", ())
+    return MemberSpec(name, "of unknown name", None, 0, None, 1, "default", (), is_agent=True)

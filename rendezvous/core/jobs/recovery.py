@@ -1,10 +1,11 @@
-"""The requests with which an agent steers its job's recovery: to give up, to stop by plan, and to sit out."""
+"""The requests with which an agent steers its job's recovery: to give up, to quit, to stop by plan, and to sit out."""
 
 from __future__ import annotations
 
 import logging
 
-from rendezvous.core.base.requests import Reply
+from rdzv.protocol.errors import JobClosed
+from rendezvous.core.base.requests import OK, Reply
 from rendezvous.core.base.wording import quote
 from rendezvous.core.jobs.job import Job
 from rendezvous.core.jobs.planned_stop import PlannedStop
@@ -24,6 +25,24 @@ def give_up(job: Job, member: Member, reason: str, detail: str, exit_code: int) 
         generation.report(cause, final=True)
         generation.replace_cause(cause)
         generation.announce()
+
+
+def quit_job(request: LaneRequest, job: Job, reason: str) -> None:
+    """The user has ended this agent. With the last one the launch is over, and the next must not find its keys."""
+    session, membership = request.session, job.membership
+    member = membership.seats.by_session.get(session)
+    if member is not None and len(membership.seats.by_session) == 1 and not membership.queue.by_session:
+        member.generation.report(Cause(member.rank, "left", reason, job.context.now))
+        member.generation.announce()
+        if membership.job_spec is not None:
+            job.launches.forget()  # No host of it can be late.
+            job.fail("its last agent was stopped from the keyboard", "")
+    else:
+        membership.departed(session, "left", reason)
+        has_had_seat = job.participants.generations.get(session) and session not in job.participants.kept_outcomes
+        if has_had_seat and membership.job_spec is None:  # It had given up its seat already.
+            job.kv.clear(Reply.of_error(JobClosed(f"{job.title} has no members any more")))
+    request.commit(OK)
 
 
 def plan_stop(job: Job, generation: Generation, cause: Cause) -> bool:

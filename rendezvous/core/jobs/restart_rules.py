@@ -9,6 +9,7 @@ from rendezvous.core.base.context import Context
 
 _QUICK_SECONDS = 600.0  # a generation that fails sooner than this after the last failure is not known to work
 _DOUBLINGS_MAX = 3
+NO_RESTARTS = " with no restarts left (--max-restarts is 0: raise it if the script resumes from a checkpoint)"
 
 
 class RestartRecorder:
@@ -22,6 +23,7 @@ class RestartRules:
         self.policy = Policy()
         self.failed_at: list[float] = []  # the failures within the window, or with no window the last
         self.quick_failures = 0  # in succession
+        self.first_failure: tuple[int, str] | None = None  # its generation and its cause
 
     @property
     def pause_seconds(self) -> float:
@@ -30,27 +32,29 @@ class RestartRules:
 
     def start_afresh(self, policy: Policy) -> None:
         if policy != self.policy or self.failed_at:
-            self.policy, self.failed_at, self.quick_failures = policy, [], 0
+            self.policy, self.failed_at, self.quick_failures, self.first_failure = policy, [], 0, None
             self._recorder.changed(self)
 
-    def difference(self, other: Policy) -> str | None:
-        """For a newcomer whose settings do not count."""
-        if other == self.policy:
-            return None
-        pairs = zip(Policy._fields, self.policy, other, strict=True)
-        listed = ", ".join(f"{name} is {ours:g} and not {theirs:g}" for name, ours, theirs in pairs if ours != theirs)
-        return f"the job keeps the settings of the member that came first, so {listed}"
-
-    def note_failure(self) -> None:
+    def note_failure(self, generation: int, cause: str) -> None:
+        self.first_failure = self.first_failure or (generation, cause)
         now, window = self.context.now, self.policy.restart_window
         is_quick = bool(self.failed_at) and now - self.failed_at[-1] < self.pause_seconds + _QUICK_SECONDS
         self.quick_failures = self.quick_failures * is_quick + 1
         self.failed_at = [*(at for at in self.failed_at if now - at < window < math.inf), now]
         self._recorder.changed(self)
 
-    def why_spent(self, restarts: int, max_restarts: int | None) -> str | None:
+    def describe_first_failure(self, generation: int) -> str:
+        """For a job that fails in this generation. Later failures are often only results of the first."""
+        if self.first_failure is None or self.first_failure[0] == generation:
+            return ""
+        return f"; the first failure, in generation {self.first_failure[0]}: {self.first_failure[1]}"
+
+    def why_spent(self, restarts: int, max_restarts: int | None, of_agents: bool) -> str | None:
         """For the end of the sentence "the job failed", or None if it may restart."""
         window = self.policy.restart_window
         if max_restarts is None or (restarts if window == math.inf else len(self.failed_at)) <= max_restarts:
             return None
-        return f" with no restarts left ({max_restarts} allowed{f' in {window:g} s' * (window < math.inf)})"
+        if of_agents and not max_restarts:
+            return NO_RESTARTS
+        allowed = f"{max_restarts} allowed{f' in {window:g} s' * (window < math.inf)}"
+        return f" with no restarts left ({allowed}{' by --max-restarts' * of_agents})"

@@ -1,7 +1,7 @@
 """The standing of a job's hosts: which are cordoned, which fail their check, and which are benched for its failures.
 
 A host is benched when it is the first cause twice in a row. It is cleared if the next failure shows that the fault went
-with its rank. Names of hosts are compared without regard to case.
+with its rank. Names of hosts are compared without regard to case, and a cordon of node1 covers node1.example.
 """
 
 from __future__ import annotations
@@ -49,6 +49,12 @@ class Blame(NamedTuple):
         return has_same_place and self.kind == other.kind
 
 
+def is_same_host(one: str, other: str) -> bool:
+    """People leave out the domain, and so do some machines."""
+    short, long = sorted((name.casefold().rstrip(".") for name in (one, other)), key=len)
+    return short == long or (long.startswith(f"{short}.") and not long.replace(".", "").isdecimal())
+
+
 class StandingRecorder:
     def marked(self, state: State, mark: Mark) -> None: ...
     def unmarked(self, state: State, mark: Mark) -> None: ...
@@ -74,17 +80,20 @@ class Standing:
     # For the seal
 
     def is_cordoned(self, spec: MemberSpec) -> bool:
-        return spec.host.casefold() in self.cordoned
+        return self._cordon_of(spec.host) is not None
 
     def is_benched(self, spec: MemberSpec) -> bool:
         return spec.host.casefold() in self.benched
 
     def why_no_seat(self, spec: MemberSpec) -> str | None:
-        if mark := self.cordoned.get(spec.host.casefold()):
+        if mark := self._cordon_of(spec.host):
             return f"{spec.host} is cordoned{': ' * bool(mark.reason)}{mark.reason}"
         if mark := self.benched.get(spec.host.casefold()):
             return f"{spec.host} is benched, and gets a seat only as a last resort, since {mark.reason}"
         return None
+
+    def _cordon_of(self, host: str) -> Mark | None:
+        return next((mark for name, mark in self.cordoned.items() if is_same_host(name, host)), None)
 
     def unfit_marks(self) -> list[Mark]:
         return [mark for session, mark in self.unfit.items() if session.connection is not None]
@@ -150,9 +159,10 @@ class Standing:
 
     def forget_host(self, host: str) -> list[State]:
         """Returns the states that it had."""
-        if self.blame is not None and self.blame.host == host.casefold():
+        if self.blame is not None and is_same_host(self.blame.host, host):
             self._set_blame(None)
-        return [state for state in self.marks if self.remove(state, host)]
+        found = [(state, name) for state, marks in self.marks.items() for name in marks if is_same_host(name, host)]
+        return list({state: self.remove(state, name) for state, name in found})
 
     def forget(self, *states: State) -> None:
         self._set_blame(None)

@@ -9,7 +9,7 @@ from rdzv.protocol.errors import FailureKind, GroupFailed
 from rdzv.protocol.messages import MemberSpec
 from rdzv.protocol.ranges import format_ranges, to_ranges
 from rdzv.protocol.reports import LOST_A_PEER, TIMED_OUT
-from rendezvous.core.base.wording import counted, who
+from rendezvous.core.base.wording import counted, rank_noun, seated
 
 # A death often shows first as errors in its peers. The server waits this long for a report of the death itself.
 BETTER_CAUSE_SECONDS = 0.1
@@ -48,13 +48,13 @@ class Cause(NamedTuple):
     def spends_restart(self) -> bool:
         return self.kind not in ("left", "resize")
 
-    def with_others(self, gone: Mapping[int, FailureKind], silent_ranks: Iterable[int]) -> Cause:
+    def with_others(self, gone: Mapping[int, FailureKind], silent_ranks: Iterable[int], of_agents: bool) -> Cause:
         """Adds the members that went at the same time, or may have. A lost rack must not look like one bad host."""
         alike = [rank for rank, kind in gone.items() if kind == self.kind and rank != self.rank]
         silent = [rank for rank in silent_ranks if rank not in gone] if self.kind == "died" else []
         clauses = [
-            f"{counted(len(ranks), 'other member')} {fate} at the same time "
-            f"(rank{'s' * (len(ranks) > 1)} {format_ranges(to_ranges(sorted(ranks)))})"
+            f"{counted(len(ranks), 'other host' if of_agents else 'other member')} {fate} at the same time "
+            f"({rank_noun(of_agents)}{'s' * (len(ranks) > 1)} {format_ranges(to_ranges(sorted(ranks)))})"
             for ranks, fate in ((alike, _VERBS[self.kind]), (silent, "fell out of touch"))
             if ranks
         ]
@@ -63,8 +63,9 @@ class Cause(NamedTuple):
     def describe(self, culprit: MemberSpec) -> str:
         if self.rank < 0 and self.kind != "hung":
             return self.reason
-        subject = "it" if self.kind == "hung" else f"rank {self.rank} ({who(culprit)})"  # a hang names its own rank
-        text = f"{subject} {_VERBS[self.kind]}"
+        # A hang names its own rank. What died on an agent's host may be just one worker.
+        subject = "it" if self.kind == "hung" else seated(self.rank, culprit, culprit.is_agent)
+        text = f"{subject} {'failed' if culprit.is_agent and self.kind == 'died' else _VERBS[self.kind]}"
         return f"{text}: {self.reason}" if self.reason else text
 
     def as_error(self, job_title: str, generation: int, culprit: MemberSpec) -> GroupFailed:

@@ -1,44 +1,75 @@
-"""Whether another member is in a candidate's way: it has the name or the rank, or joined with another size."""
+"""Whether another member is in a candidate's way: it has the name or the rank, or joined on other terms."""
 
 from __future__ import annotations
 
 from collections.abc import Reversible
 
-from rdzv.protocol.messages import JobSpec
-from rendezvous.core.base.wording import who
+from rdzv.protocol.errors import Conflict, OtherLaunch
+from rdzv.protocol.messages import RESTARTS_WITHOUT_LIMIT, JobSpec, Policy
+from rendezvous.core.base.wording import rank_noun, who
 from rendezvous.core.membership.generation import Generation, Member
 from rendezvous.core.membership.join_queue import Blocker, Candidate, JoinQueue
 from rendezvous.core.membership.seats import Seats
 
 
-def find_blocker(
-    candidate: Candidate, job_spec: JobSpec, queue: JoinQueue, seats: Seats, generation: Generation | None
+def find_other_terms(
+    candidate: Candidate, job_spec: JobSpec, policy: Policy, is_stranger: bool, queue: JoinQueue, seats: Seats
 ) -> Blocker | None:
-    spec, name = candidate.spec, candidate.spec.name
-    agrees = candidate.job_spec is job_spec
-    if agrees and spec.rank is None and name not in queue.by_name and name not in seats.by_name:
+    """`is_stranger` says that the candidate is an agent whose command no member has."""
+    difference = _difference(candidate, job_spec, policy)
+    if difference is None and not is_stranger:
         return None
-    title = candidate.session.scope.job.title
-    if not agrees and (difference := _difference(candidate.job_spec, job_spec)):
-        present: Reversible[Candidate | Member] = queue.by_name.values() or seats.by_name.values()
-        other = next(reversed(present))
-        text = f"{who(spec)} joined {title} with {difference[0]}, but {who(other.spec)} joined it with {difference[1]}"
-        return Blocker(other.session, text)
+    present: Reversible[Candidate | Member] = queue.by_name.values() or seats.by_name.values()
+    other, title = next(reversed(present)), candidate.session.scope.job.title
+    if difference is None:
+        text = f"{title} is in use by a launch with another command: give this one a name of its own, or pass --spare"
+        return Blocker(other.session, OtherLaunch(f"{text} if this host is meant for that job"))
+    ours, theirs = difference
+    text = f"{who(candidate.spec)} joined {title} with {ours}, but {who(other.spec)} joined it with {theirs}"
+    return Blocker(other.session, Conflict(text))
+
+
+def find_holder(candidate: Candidate, queue: JoinQueue, seats: Seats, generation: Generation | None) -> Blocker | None:
+    spec, name = candidate.spec, candidate.spec.name
     holder = queue.by_name.get(name) or seats.by_name.get(name)
     if holder is not None and holder.session is not candidate.session:
-        return Blocker(holder.session, f"the name {name!r} in {title} is held by {who(holder.spec)}")
+        title = candidate.session.scope.job.title
+        return Blocker(holder.session, Conflict(f"the name {name!r} in {title} is held by {who(holder.spec)}"))
     holder = None if spec.rank is None else _requester_of(spec.rank, queue, seats, generation)
     if holder is not None and holder.session is not candidate.session:
-        return Blocker(holder.session, f"{who(spec)} asked for rank {spec.rank}, held by {who(holder.spec)}")
+        text = f"{who(spec)} asked for {rank_noun(spec.is_agent)} {spec.rank}, held by {who(holder.spec)}"
+        return Blocker(holder.session, Conflict(text))
     return None
 
 
-def _difference(ours: JobSpec, theirs: JobSpec) -> tuple[str, str] | None:
+def other_restart_rules(candidate: Candidate, theirs: JobSpec, policy: Policy) -> tuple[str, str] | None:
+    """Its own and the job's, where they differ. A member that does not give a rule goes by the job's."""
+    rules: list[tuple[str, float | None, float | None]] = [
+        ("max_restarts", candidate.job_spec.max_restarts, theirs.max_restarts)
+    ]
+    rules += zip(Policy._fields, candidate.policy or (), policy, strict=False)
+    differing = [
+        (_setting(name, own, candidate.spec.is_agent), _setting(name, other, candidate.spec.is_agent))
+        for name, own, other in rules
+        if own != other and own is not None and other is not None
+    ]
+    return (", ".join(each[0] for each in differing), ", ".join(each[1] for each in differing)) if differing else None
+
+
+def _difference(candidate: Candidate, theirs: JobSpec, policy: Policy) -> tuple[str, str] | None:
+    ours = candidate.job_spec
     if ours.sizes != theirs.sizes:
         return ours.describe_size(), theirs.describe_size()
     if ours.agree_on and theirs.agree_on and ours.agree_on != theirs.agree_on:
         return ours.agree_on, theirs.agree_on
-    return None
+    return other_restart_rules(candidate, theirs, policy) if candidate.spec.is_agent else None
+
+
+def _setting(name: str, value: float, as_flag: bool) -> str:
+    if isinstance(value, bool):
+        return f"{'no ' * value}--no-bench" if as_flag else f"{name}={value}"
+    text = "inf" if value == RESTARTS_WITHOUT_LIMIT else f"{value:.10g}"
+    return f"--{name.replace('_', '-')} {text}" if as_flag else f"{name}={text}"
 
 
 def _requester_of(

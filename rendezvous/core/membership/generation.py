@@ -20,6 +20,7 @@ from rendezvous.core.base.context import JobScope
 from rendezvous.core.base.pacing import paced
 from rendezvous.core.base.requests import Reply, Request, WaitList, WaitReport
 from rendezvous.core.base.timers import Timer
+from rendezvous.core.base.wording import rank_noun
 from rendezvous.core.kv.service import KeyValueService
 from rendezvous.core.kv.store import StoreRecorder
 from rendezvous.core.membership.causes import BETTER_CAUSE_SECONDS, Cause
@@ -96,6 +97,7 @@ class Generation:
         self.cause: Cause | None = None
         self.worker_cause: Cause | None = None  # see `expect_worker_exit`
         self.closes_job = False  # whether a member has aborted for good
+        self.is_last = False  # whether it has ended in a way that the job must not restart from
         self.exit_code: int | None = None  # a worker's that closes the job; it is announced at once, so it needs no row
         self.gone: dict[int, FailureKind] = {}  # the ranks that have been reported to have died or left
         self.held = WaitList("for the first cause of the group's failure")
@@ -106,6 +108,10 @@ class Generation:
         self._member_list: Reply | None = None
 
     # Its members
+
+    @property
+    def of_agents(self) -> bool:
+        return any(member.spec.is_agent for member in self.members[:1])
 
     @property
     def world_size(self) -> int:
@@ -151,7 +157,8 @@ class Generation:
         request.answer(self._member_list)
 
     def disconnected(self, member: Member) -> None:
-        self._away[member.rank] = self.context.now
+        if not self.has_finished(member):
+            self._away[member.rank] = self.context.now
 
     def accounted_for(self, member: Member) -> None:
         """The member is back, or known to be gone."""
@@ -165,10 +172,14 @@ class Generation:
         if not self.rounds.close(request, member.rank).absent.count:
             self._finish_when_all_are_here()
 
+    def has_finished(self, member: Member) -> bool:
+        """An agent arrives in the exit barrier when its workers have exited, so losing it then loses no work."""
+        return member.spec.is_agent and self.rounds.is_closing(member.rank)
+
     def why_not_finished(self) -> str:
         if self.cause is not None:
             return "the group is failing"
-        return f"the connection to rank {format_ranges(to_ranges(sorted(self._away)))} is down"
+        return f"the connection to {rank_noun(self.of_agents)} {format_ranges(to_ranges(sorted(self._away)))} is down"
 
     def _finish_when_all_are_here(self) -> None:
         # A member that arrived and then lost its connection may be dead, and then nobody may report success.

@@ -11,30 +11,38 @@ from collections.abc import Collection, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from rdzv.protocol.messages import JobSpec, MemberSpec, Policy
+from rdzv.protocol.errors import Conflict
+from rdzv.protocol.messages import JobSpec, Launch, MemberSpec, Policy
 from rdzv.protocol.ranges import format_ranges
 from rendezvous.core.base.rank_set import RankSet
 from rendezvous.core.base.requests import Wait
-from rendezvous.core.base.wording import listing, who
+from rendezvous.core.base.wording import listing, rank_noun, who
 from rendezvous.core.sessions.session import LaneRequest, Session
+
+
+class Application(NamedTuple):
+    """What a member says when it joins."""
+
+    job_spec: JobSpec
+    spec: MemberSpec
+    policy: Policy | None
+    launch: Launch | None  # in an agent's first join
 
 
 class Blocker(NamedTuple):
     """A session that holds what a candidate asks for, and may turn out to be dead."""
 
     session: Session
-    conflict: str  # what the candidate is told if the session is alive
+    conflict: Conflict  # what the candidate is told if the session is alive
 
 
 class Candidate(Wait):
-    __slots__ = ("arrived_at", "blocker", "job_spec", "policy", "request", "session", "spec")
+    __slots__ = ("arrived_at", "blocker", "job_spec", "launch", "policy", "request", "session", "spec")
 
-    def __init__(self, request: LaneRequest, job_spec: JobSpec, spec: MemberSpec, policy: Policy) -> None:
+    def __init__(self, request: LaneRequest, application: Application) -> None:
         self.request = request
         self.session = request.session
-        self.job_spec = job_spec
-        self.spec = spec
-        self.policy = policy
+        self.job_spec, self.spec, self.policy, self.launch = application
         self.arrived_at = request.session.context.now
         self.blocker: Blocker | None = None
 
@@ -49,6 +57,7 @@ class JoinQueue:
         self.by_requested_rank: dict[int, Candidate] = {}
         self.cordoned: dict[Candidate, None] = {}
         self.workers = 0  # the sum of their slots
+        self.meant_as_spares: set[str] = set()  # the names of those in `by_name`
         self._newcomers: dict[Candidate, None] = {}  # those who were not in the last generation
         self._blocked_by: dict[Session, dict[Candidate, None]] = {}
         self._timed_out: dict[str, MemberSpec] = {}  # so that later timeouts do not call these missing
@@ -64,6 +73,8 @@ class JoinQueue:
         if spec.rank is not None:
             self.by_requested_rank[spec.rank] = candidate
         self.workers += spec.slots
+        if candidate.launch is not None and candidate.launch.is_spare:
+            self.meant_as_spares.add(spec.name)
         if is_newcomer:
             self._newcomers[candidate] = None
         if self._timed_out and self._timed_out.pop(spec.name, spec).rank != spec.rank:
@@ -92,6 +103,7 @@ class JoinQueue:
         spec = candidate.spec
         del self.by_name[spec.name]
         self.workers -= spec.slots
+        self.meant_as_spares.discard(spec.name)
         self._newcomers.pop(candidate, None)
         if spec.rank is not None:
             del self.by_requested_rank[spec.rank]
@@ -100,7 +112,7 @@ class JoinQueue:
         else:
             self._missing = None
 
-    def take_blocked_by(self, session: Session) -> list[tuple[Candidate, str]]:
+    def take_blocked_by(self, session: Session) -> list[tuple[Candidate, Conflict]]:
         """Each with its conflict."""
         taken = [(each, each.blocker.conflict) for each in self._blocked_by.pop(session, ()) if each.blocker]
         for candidate, _ in taken:
@@ -117,13 +129,14 @@ class JoinQueue:
         self.by_session = {each.session: each for each in chain(spares, self.cordoned, *self._blocked_by.values())}
         self.by_requested_rank = {each.spec.rank: each for each in spares if each.spec.rank is not None}
         self.workers = sum(each.spec.slots for each in spares)
+        self.meant_as_spares &= self.by_name.keys()
         self._newcomers = dict.fromkeys(spares)
         return taken
 
     def take_all(self) -> list[Candidate]:
         everyone = list(self.by_session.values())
         self.by_session, self.by_name, self.by_requested_rank, self._blocked_by, self._newcomers = {}, {}, {}, {}, {}
-        self.cordoned, self.workers, self._missing = {}, 0, None
+        self.cordoned, self.meant_as_spares, self.workers, self._missing = {}, set(), 0, None
         return everyone
 
     def end_of_last_call(self, job_spec: JobSpec, last_size: int) -> float:
@@ -144,22 +157,24 @@ class JoinQueue:
         self._last_conflict = ""
         self._missing = None
 
-    def describe(self, job_spec: JobSpec, last_ranks: dict[str, int]) -> tuple[str, Sequence[int]]:
+    def describe(self, job_spec: JobSpec, last_ranks: dict[str, int], of_agents: bool) -> tuple[str, Sequence[int]]:
         """Who came, in words, and the ranges of the ranks that are known to be missing."""
         here = (who(candidate.spec) for candidate in self.by_name.values())
         gone = (f"{who(spec)} (gave up waiting)" for spec in self._timed_out.values())
         came, needed = len(self) + len(self._timed_out), job_spec.smallest
-        wanted = needed if job_spec.min_size == job_spec.max_size else f"at least {needed}"
+        wanted = (
+            f"{'at least ' * (job_spec.min_size < job_spec.max_size)}{needed} {'hosts' if of_agents else 'members'}"
+        )
         if came < needed or not self._timed_out:
-            text = f"{came} of {wanted} members came: {listing(chain(here, gone), came)}"
+            text = f"{came} of {wanted} came: {listing(chain(here, gone), came)}"
         else:  # they missed each other, or one keeps trying under new names
-            text = f"{len(self)} of {wanted} members are here: {listing(here, len(self))}"
+            text = f"{len(self)} of {wanted} are here: {listing(here, len(self))}"
             text += f"; before them: {listing(gone, len(self._timed_out))}"
         if self._missing is None:
             specs = [*(candidate.spec for candidate in self.by_name.values()), *self._timed_out.values()]
             self._missing = _MissingRanks(specs, job_spec, last_ranks)
         if missing := self._missing.ranks.ranges:
-            text += f"; missing ranks: {format_ranges(missing)}"
+            text += f"; missing {rank_noun(of_agents)}s: {format_ranges(missing)}"
         if self.cordoned:
             text += f"; cordoned: {listing((who(each.spec) for each in self.cordoned), len(self.cordoned))}"
         if self._last_conflict:

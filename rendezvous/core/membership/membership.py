@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import Protocol
 
 from rdzv.protocol.errors import Conflict, FailureKind, LimitError
-from rdzv.protocol.messages import A_SPARE, JobSpec, MemberSpec, Policy
+from rdzv.protocol.messages import A_SPARE, JobSpec, Launch, MemberSpec, Policy
 from rendezvous.core.base.context import JobScope
 from rendezvous.core.base.pacing import let_go, paced
 from rendezvous.core.base.requests import Reply, Request, WaitReport
@@ -16,9 +16,9 @@ from rendezvous.core.base.timers import Timer
 from rendezvous.core.base.wording import DETAILED_MEMBERS, counted, describe_absentees
 from rendezvous.core.membership import worker_limit
 from rendezvous.core.membership.causes import Cause
-from rendezvous.core.membership.conflicts import find_blocker
+from rendezvous.core.membership.conflicts import find_holder, find_other_terms, other_restart_rules
 from rendezvous.core.membership.generation import Generation, Member
-from rendezvous.core.membership.join_queue import Candidate, JoinQueue
+from rendezvous.core.membership.join_queue import Application, Blocker, Candidate, JoinQueue
 from rendezvous.core.membership.ranks import assign_ranks, column, order_members
 from rendezvous.core.membership.seats import Seats
 from rendezvous.core.sessions.session import LaneRequest, Session
@@ -43,9 +43,13 @@ class MembershipOwner(Protocol):
 
     restarts: int
 
-    def first_member_came(self, policy: Policy) -> None: ...
+    @property
+    def policy(self) -> Policy: ...
+    def first_member_came(self, policy: Policy | None) -> None: ...
+    def is_stranger(self, launch: Launch) -> bool: ...
+    def describe_inheritance(self) -> str: ...
     def next_generation(self, size: int) -> Generation: ...
-    def generation_sealed(self, generation: Generation) -> None: ...
+    def generation_sealed(self, generation: Generation, launches: Iterable[Launch]) -> None: ...
     def deserted(self) -> None: ...
 
 
@@ -101,16 +105,14 @@ class Membership:
                     self.newcomer_refused(error)
                 raise
 
-    def join(
-        self, request: LaneRequest, job_spec: JobSpec, spec: MemberSpec, reason: str | None, policy: Policy
-    ) -> None:
+    def join(self, request: LaneRequest, application: Application, reason: str | None) -> None:
         """For a join that has passed `check_join`. If it comes from a member, it ends that member's generation."""
         if (member := self.seats.by_session.get(request.session)) is not None:
             self._report(member, "raised" if reason else "resize", reason or "")
-        candidate = request.wait = _Join(request, job_spec, spec, policy)
+        candidate = request.wait = _Join(request, application)
         candidate.membership = self
         self._admit(candidate)
-        if self.generation is not None or len(self.queue.by_name) >= job_spec.min_size:
+        if self.generation is not None or len(self.queue.by_name) >= candidate.job_spec.min_size:
             self._seal_when_ready()
 
     def withdraw(self, candidate: Candidate, timed_out: bool) -> None:
@@ -145,18 +147,24 @@ class Membership:
         return report._replace(text=f"{opening}: {report.text}")
 
     def who_is_missing(self, job_spec: JobSpec) -> WaitReport:
-        text, missing = self.queue.describe(job_spec, self.seats.last_ranks)
+        text, missing = self.queue.describe(job_spec, self.seats.last_ranks, self.of_agents)
         if unfit := self._standing.describe_unfit():
             text += f"; unfit: {unfit}"
         awaited = self.seats.awaited.values()
         absent = [member.generation.absentee(member.rank) for member in islice(awaited, DETAILED_MEMBERS)]
         if absent:
-            text += f"; seats are kept for:{describe_absentees(absent, len(awaited))}"
+            text += f"; seats are kept for:{describe_absentees(absent, len(awaited), self.of_agents)}"
         elif self.backoff_seconds_left:
             text += f"; it keeps failing, so it restarts in {self.backoff_seconds_left:.1f} s (--restart-backoff)"
         elif self._last_call_ends_at is not None and self._last_call_ends_at > self._context.now:
             text += f"; the last call for more ends in {self._last_call_ends_at - self._context.now:.1f} s"
         return WaitReport(text, missing, absent)
+
+    @property
+    def of_agents(self) -> bool:
+        if self.generation is not None:
+            return self.generation.of_agents
+        return any(each.spec.is_agent for each in islice(self.queue.by_session.values(), 1))
 
     @property
     def backoff_seconds_left(self) -> float:
@@ -182,7 +190,7 @@ class Membership:
         if self.job_spec is None:
             self.job_spec, self.joining_since = candidate.job_spec, self._context.now
             self._owner.first_member_came(candidate.policy)
-        if blocker := find_blocker(candidate, self.job_spec, self.queue, seats, self.generation):
+        if blocker := self._find_blocker(candidate, self.job_spec):
             # The blocker may be dead and not yet known to be. It keeps what it holds by answering the probe.
             self.queue.add_blocked(candidate, blocker)
             blocker.session.send(_PROBE)
@@ -197,6 +205,17 @@ class Membership:
                 _tell_standby([candidate], True)
             if self.generation.live and self._standing.is_benched(candidate.spec):
                 self._tell_why(candidate)
+
+    def _find_blocker(self, candidate: Candidate, job_spec: JobSpec) -> Blocker | None:
+        queue, seats, launch, blocker = self.queue, self.seats, candidate.launch, None
+        if candidate.job_spec is not job_spec or candidate.policy is not None:
+            is_stranger = self.generation is not None and launch is not None and self._owner.is_stranger(launch)
+            blocker = find_other_terms(candidate, job_spec, self._owner.policy, is_stranger, queue, seats)
+            is_plain_newcomer = not candidate.spec.is_agent and candidate.session not in seats.by_session
+            if is_plain_newcomer and (rule := other_restart_rules(candidate, job_spec, self._owner.policy)):
+                text = f"the job keeps the settings of the member that came first, so it has {rule[1]}, not {rule[0]}"
+                candidate.session.send(Reply("holdup", (candidate.request.id, text)))
+        return blocker or find_holder(candidate, queue, seats, self.generation)
 
     def _hold_cordoned(self, candidate: Candidate) -> None:
         self.queue.add_cordoned(candidate)
@@ -248,11 +267,14 @@ class Membership:
 
     def heard_from(self, session: Session) -> None:
         for candidate, conflict in self.queue.take_blocked_by(session):
-            self.queue.note_conflict(conflict)
-            candidate.request.answer(Reply.of_error(Conflict(conflict)))
+            self.queue.note_conflict(str(conflict))
+            candidate.request.answer(Reply.of_error(conflict))
 
     def died(self, session: Session, reason: str, at: float) -> None:
         if (member := self.seats.by_session.get(session)) is None:
+            return
+        if member.generation.has_finished(member):
+            self.departed(session, None, reason)
             return
         known = member.generation.cause
         if known is None or (known.rank, known.kind) != (member.rank, "aborted"):  # an exit after an abort is no news
@@ -289,9 +311,9 @@ class Membership:
         else:
             self._tell_candidates(False)
 
-    def job_closed(self, outcome: Reply) -> None:
+    def job_closed(self, outcomes: Mapping[Session, Reply]) -> None:
         for candidate in paced(self.queue.take_all()):
-            candidate.request.answer(outcome)
+            candidate.request.answer(outcomes[candidate.session])
         self._is_paused = False
         self._reset()
 
@@ -325,7 +347,9 @@ class Membership:
         self._is_paused = False
         self._context.timers.set(self._seal_timer, self._context.now)
 
-    def adopt(self, job_spec: JobSpec, generation: Generation, absent: Container[Member]) -> None:
+    def adopt(
+        self, job_spec: JobSpec, generation: Generation, absent: Container[Member], launches: Iterable[Launch]
+    ) -> None:
         """Those who have joined meanwhile must now get past its members, as any newcomer."""
         newcomers = self.queue.take_all()
         self._drop_generation()
@@ -336,7 +360,7 @@ class Membership:
             self.seats.add(member)
             if member in absent:
                 self.seats.remove(member)
-        self._owner.generation_sealed(generation)
+        self._owner.generation_sealed(generation, launches)
         for candidate in newcomers:
             candidate.blocker = None
             self._admit(candidate)
@@ -364,7 +388,10 @@ class Membership:
         came = len(self.queue.by_name)
         if came < job_spec.min_size or (size := job_spec.usable(came)) < job_spec.min_size:
             return
-        if size < job_spec.largest:
+        regulars = came - len(self.queue.meant_as_spares) * (self.generation is None)
+        if not regulars:  # A job does not begin with spares alone, and its own hosts get the last call to come.
+            return
+        if min(size, regulars) < job_spec.largest:
             if self._last_call_ends_at is None:
                 self._last_call_ends_at = self.queue.end_of_last_call(job_spec, len(self.seats.last_ranks))
             if context.now < self._last_call_ends_at:
@@ -395,14 +422,19 @@ class Membership:
         specs = [each.spec for each in paced(self.queue.by_name.values())]
         specs = self._standing.choose(specs, job_spec, last_ranks)
         size = job_spec.usable(len(specs))
+        if (spares := self.queue.meant_as_spares) and self.generation is None:
+            specs = sorted(specs, key=lambda spec: spec.name in spares)[: max(size, len(specs) - len(spares))]
+        remark = self._describe_launch(specs) if self.generation is None and specs[0].is_agent else ""
         self._drop_generation()
         generation = self.generation = self._owner.next_generation(size)
         ordered = order_members(specs, size, last_ranks, len(last_ranks))
-        assignments, names = assign_ranks(ordered, generation.number, self._owner.restarts), column("name", ordered)
+        assignments = assign_ranks(ordered, generation.number, self._owner.restarts, remark)
+        names = column("name", ordered)
 
         seats = self.seats
         ranks = seats.last_ranks = dict(paced(zip(names, range(size), strict=True)))
-        for name, candidate in paced(self.queue.take(ranks).items()):  # in order of arrival, as they lie in memory
+        taken = self.queue.take(ranks)
+        for name, candidate in paced(taken.items()):  # in order of arrival, as they lie in memory
             session, rank = candidate.session, ranks[name]
             member = Member(generation, rank, session, candidate.spec, session in survivors)
             seats.by_name[name] = seats.by_session[session] = member
@@ -410,7 +442,7 @@ class Membership:
         generation.members += map(seats.by_name.__getitem__, paced(names))
         seats.awaited = dict(paced(zip(names, generation.members, strict=True)))  # by rank: timeouts list the first few
         generation.recorder.sealed(generation)
-        self._owner.generation_sealed(generation)
+        self._owner.generation_sealed(generation, (each.launch for each in paced(taken.values()) if each.launch))
 
         self._tell_candidates(True)
         for candidate in self.queue.by_name.values():
@@ -421,8 +453,15 @@ class Membership:
             f"{counted(size, 'member')}, {counted(first.world_size, 'worker')} and {counted(len(self.queue), 'spare')}"
         )
         self._job.log("generation_sealed", f"generation {generation.number} sealed with {sizes}")
-        if first.warning:
-            self._job.log("address_warning", first.warning, logging.WARNING)
+        if first.warning not in (None, remark):
+            self._job.log("address_warning", str(first.warning), logging.WARNING)
+
+    def _describe_launch(self, specs: list[MemberSpec]) -> str:
+        """What may surprise the user in a job's first generation."""
+        launches = (self.queue.by_name[spec.name].launch for spec in paced(specs))
+        commands = len({launch.command for launch in launches if launch is not None and not launch.is_spare})
+        mixture = f"the hosts run {commands} different commands: if they are of separate launches, give each a name"
+        return "; ".join(filter(None, [mixture * (commands > 1), self._owner.describe_inheritance()]))
 
     def _tell_waiting(self) -> None:
         """Tell the members how many spares could be admitted now, if that has changed."""

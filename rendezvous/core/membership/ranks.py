@@ -11,7 +11,7 @@ from typing import Any
 from rdzv.protocol.endpoints import is_loopback
 from rdzv.protocol.messages import MemberSpec, RankAssignment, make_record
 from rendezvous.core.base.pacing import in_slices, paced
-from rendezvous.core.base.wording import who
+from rendezvous.core.base.wording import seated
 
 _NUMBER = re.compile(r"0*([0-9]+)")
 _END, _MORE = "\0", "\1"  # both sort before any printable character
@@ -45,12 +45,14 @@ def order_members(
     return [by_rank.get(rank) or next(fillers) for rank in paced(range(size))]
 
 
-def assign_ranks(members: Sequence[MemberSpec], generation: int, restarts: int) -> list[RankAssignment]:
+def assign_ranks(
+    members: Sequence[MemberSpec], generation: int, restarts: int, remark: str = ""
+) -> list[RankAssignment]:
     """It works column by column, which saves several calls for each member."""
     size, master = len(members), members[0]
     hosts, slots, roles = column("host", members), column("slots", members), column("role", members)
     host_count = len(set(paced(hosts)))
-    warnings = [loopback_warning(members), shared_name_warning(members) if host_count < size else None]
+    warnings = [loopback_warning(members), shared_name_warning(members) if host_count < size else None, remark]
     columns: dict[str, Iterable[object]] = {
         "generation": repeat(generation),
         "rank": range(size),
@@ -97,8 +99,8 @@ def loopback_warning(members: Sequence[MemberSpec]) -> str | None:
     for rank, member in enumerate(members):
         if is_loopback(member.address) and routed_hosts != {member.host}:
             return (
-                f"rank {rank} ({who(member)}) advertises the loopback address {member.address}, which other "
-                "hosts cannot reach: set `address` on that member, or give it an endpoint that is not loopback"
+                f"{seated(rank, member, member.is_agent)} advertises the loopback address {member.address}, which "
+                "other hosts cannot reach: set `address` on that member, or give it an endpoint that is not loopback"
             )
     return None
 
@@ -112,7 +114,7 @@ def shared_name_warning(members: Sequence[MemberSpec]) -> str | None:
             and (first := first_on.setdefault(member.host, member)).address != member.address
         ):
             return (
-                f"{first.name!r} at {first.address} and {member.name!r} at {member.address} both call their host "
+                f"the members at {first.address} and {member.address} both call their host "
                 f"{member.host!r}, and so count as neighbours. If they are on two machines, their local ranks are "
                 "wrong: `host` and RDZV_HOST name a member's own machine, and RDZV_ENDPOINT the server"
             )

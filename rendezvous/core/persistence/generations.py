@@ -29,6 +29,7 @@ class GenerationRow(NamedTuple):
     closes_job: bool
     ended: bool
     worker_cause: Cause | None
+    is_last: bool = False
 
 
 class MemberRow(NamedTuple):
@@ -109,9 +110,7 @@ class GenerationWriter(Writer, GenerationRecorder):
             self._put_member(member, is_seated=True)
 
     def changed(self, generation: Generation) -> None:
-        row = GenerationRow(
-            generation.number, generation.cause, generation.closes_job, generation.ended, generation.worker_cause
-        )
+        row = GenerationRow(*(getattr(generation, field) for field in GenerationRow._fields))
         self._log.put(self._path, row)
 
     def member_gone(self, rank: int, kind: FailureKind) -> None:
@@ -139,6 +138,7 @@ class GenerationWriter(Writer, GenerationRecorder):
         self.rounds.restore(node["round"], generation)
         _forget_lanes_of_departed(job, generation)
         if row.ended:
+            generation.is_last, generation.cause = row.is_last, row.cause and Cause(*row.cause)
             membership.await_rejoins()
         elif row.cause is not None:
             generation.report(Cause(*row.cause)._replace(at=job.context.now), row.closes_job)

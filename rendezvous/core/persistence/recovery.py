@@ -19,6 +19,7 @@ class RestartsRow(NamedTuple):
     policy: Policy
     failed_at: Sequence[float]  # Unix times, since the server's own clock starts anew
     quick_failures: int
+    first_failure: tuple[int, str] | None = None
 
 
 class HostRow(NamedTuple):
@@ -36,12 +37,13 @@ class StopRow(NamedTuple):
 class RestartWriter(Writer, RestartRecorder):
     def changed(self, rules: RestartRules) -> None:
         failed_at = list(map(rules.context.unix_time_of, rules.failed_at))
-        self._log.put(self._path, RestartsRow(rules.policy, failed_at, rules.quick_failures))
+        self._log.put(self._path, RestartsRow(rules.policy, failed_at, rules.quick_failures, rules.first_failure))
 
     def restore(self, node: RowTree, rules: RestartRules) -> None:
         if node.row:
             row, now, unix_now = RestartsRow(*node.row), rules.context.now, rules.context.unix_time()
             rules.policy, rules.quick_failures = Policy(*row.policy), row.quick_failures
+            rules.first_failure = row.first_failure and (row.first_failure[0], row.first_failure[1])
             rules.failed_at = [now - max(unix_now - at, 0) for at in row.failed_at]
 
 

@@ -17,7 +17,7 @@ from rdzv.protocol.ranges import format_ranges
 from rendezvous.core.base.pacing import paced
 from rendezvous.core.base.rank_set import RankSet
 from rendezvous.core.base.requests import Reply, Wait, WaitReport
-from rendezvous.core.base.wording import DETAILED_MEMBERS, describe_absentees
+from rendezvous.core.base.wording import DETAILED_MEMBERS, describe_absentees, rank_noun
 from rendezvous.core.sessions.session import LaneRequest
 from rendezvous.core.sync.collectives import Collective
 
@@ -36,6 +36,8 @@ class Roster(Protocol):
 
     size: int
 
+    @property
+    def of_agents(self) -> bool: ...
     def absentee(self, rank: int) -> Absentee: ...
     def note_late(self, rank: int, seconds: float) -> None: ...
     def why_not_finished(self) -> str: ...
@@ -84,8 +86,8 @@ class Round(Wait):
         absent = list(map(self._roster.absentee, islice(self.absent, DETAILED_MEMBERS)))
         return WaitReport(
             f"waiting {self.describe()}: {self.size - len(self.absent)} of {self.size} have arrived, "
-            f"missing {'rank' if len(absent) == 1 else 'ranks'} {format_ranges(ranges)}:"
-            + describe_absentees(absent, len(self.absent)),
+            f"missing {rank_noun(self._roster.of_agents)}{'s' * (len(absent) > 1)} {format_ranges(ranges)}:"
+            + describe_absentees(absent, len(self.absent), self._roster.of_agents),
             ranges,
             absent,
         )

@@ -14,7 +14,7 @@ from rendezvous.core.base.context import JobScope
 from rendezvous.core.base.limits import past_limit
 from rendezvous.core.base.pacing import paced
 from rendezvous.core.base.requests import OK, Reply
-from rendezvous.core.base.wording import who
+from rendezvous.core.base.wording import seated
 from rendezvous.core.sessions.session import LaneRequest
 from rendezvous.core.sync.collectives import Collective
 from rendezvous.core.sync.round import COLLECTIVE, EXIT, Roster, Round, RoundKey
@@ -175,8 +175,8 @@ class Rounds:
         return None
 
     def _waits_for_closing(self, round_: Round, rank: int) -> Conflict:
-        member = who(self._roster.absentee(rank))
-        return Conflict(f"cannot wait {round_.describe()} for rank {rank} ({member}): it is already in close()")
+        member = seated(rank, self._roster.absentee(rank), self._roster.of_agents)
+        return Conflict(f"cannot wait {round_.describe()} for {member}: it is already in close()")
 
     def _release(self, round_: Round) -> None:
         self._forget(round_)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rendezvous.core.jobs.job import Job
-from rendezvous.core.jobs.standing import Mark
+from rendezvous.core.jobs.standing import Mark, is_same_host
 from rendezvous.core.views.pages import View, page
 
 
@@ -21,7 +21,7 @@ def standing(job: Job, offset: int, limit: int) -> View:
 
     def describe(each: tuple[str, Mark]) -> View:
         state, (host, reason, since) = each
-        has_seat = host.casefold() in seated and job.state == "running"
+        has_seat = job.state == "running" and any(is_same_host(host, each) for each in seated)
         return {"host": host, "state": state, "reason": reason, "since": round(since, 3), "has_seat": has_seat}
 
     return page(found, offset, limit, describe)

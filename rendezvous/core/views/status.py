@@ -47,6 +47,7 @@ def summary(job: Job) -> View:
         "job": job.name,
         "state": state,
         "generation": job.last_generation if job.is_known else record.last_generation(job),
+        "of_agents": membership.of_agents,
         "size": len(generation.members) if generation else 0,
         "world_size": generation.world_size if generation else 0,
         "min_size": job_spec and job_spec.min_size,

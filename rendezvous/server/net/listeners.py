@@ -47,7 +47,7 @@ def bind(host: str, port: int, backlog: int, *, loopback_only: str | None) -> li
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
     except (OSError, UnicodeError) as error:
         raise CannotListen(f"cannot listen on {host!r}: it is no address or known name ({error})") from None
-    addresses = dict.fromkeys((family, address) for family, _, _, _, address in found)
+    addresses = dict.fromkeys(_unmapped(family, address) for family, _, _, _, address in found)
     if loopback_only and not all(ipaddress.ip_address(address[0]).is_loopback for _, address in addresses):
         raise CannotListen(f"listening on {host} would let in anyone who can reach it: {loopback_only}")
 
@@ -66,6 +66,12 @@ def bind(host: str, port: int, backlog: int, *, loopback_only: str | None) -> li
             port = listener.getsockname()[1]
         on_failure.pop_all()
     return listeners
+
+
+def _unmapped(family: socket.AddressFamily, address: tuple[Any, ...]) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
+    """A hosts file may list an IPv4 address again in IPv6's form, and it can be bound only once."""
+    plain = family == socket.AF_INET6 and ipaddress.IPv6Address(address[0]).ipv4_mapped
+    return (socket.AF_INET, (str(plain), address[1])) if plain else (family, address)
 
 
 def _bind_one(family: socket.AddressFamily, address: tuple[Any, ...], backlog: int) -> socket.socket:

@@ -2,7 +2,7 @@
 
 import { element, patch } from "./dom.js";
 import { ask } from "./server.js";
-import { duration, hasNodes, rankNoun, rankRange } from "./words.js";
+import { duration, hasNodes, rankNoun, rankRange, shownName } from "./words.js";
 
 const LABEL_WIDTH = 52;
 const TIP_DELAY_MS = 60;
@@ -94,6 +94,6 @@ export async function refreshTip() {
   const rank = member.rank === null ? "" : `${rankNoun(cell.view)} ${member.rank}: `;
   const workers = hasNodes(cell.view) && member.worker_ranks && `ranks ${rankRange(member.worker_ranks)}`;
   const heard = `last heard ${duration(member.silent_seconds)} ago`;
-  patch(tip, [`${rank}${member.name} on ${member.host}`, workers, member.state, heard, member.activity].filter(Boolean).join(", "));
+  patch(tip, [rank + [shownName(member.name), member.host].filter(Boolean).join(" on "), workers, member.state, heard, member.activity].filter(Boolean).join(", "));
   tip.hidden = false;
 }

@@ -5,7 +5,7 @@ import { badge, faint, pager, searched, searchField, section, table } from "./pa
 import { offsetOf } from "./place.js";
 import { ask } from "./server.js";
 import { HEARD_COLUMNS } from "./waits.js";
-import { hasNodes, rankRange } from "./words.js";
+import { hasNodes, rankRange, shownName } from "./words.js";
 
 const MEMBERS_A_PAGE = 20;
 
@@ -32,7 +32,7 @@ export function members(job, { items, total, ofGeneration }) {
   ];
   const liveColumns = [
     ["State", (one) => badge(isSuspect(one) ? "suspect" : one.state)],
-    ["Name", (one) => one.name],
+    ["Name", (one) => shownName(one.name)],
     ["Address", (one) => one.address],
     items.some((one) => one.role !== "default") && ["Role", (one) => one.role],
     ...HEARD_COLUMNS,

@@ -4,13 +4,13 @@ import { element } from "./dom.js";
 import { faint, fold, more, pager, paragraph, rankList, section, strong, table, unbroken } from "./parts.js";
 import { offsetOf } from "./place.js";
 import { ask } from "./server.js";
-import { capitalised, counted, duration, hasNodes, rankCount, rankNoun, rankRange } from "./words.js";
+import { capitalised, counted, duration, hasNodes, rankCount, rankNoun, rankRange, shownName } from "./words.js";
 
 const BARRIERS_A_PAGE = 10; // as in a job's overview
 const KEY_WAITS_MAX = 10;
 
 const listName = (ofWorkers) => (ofWorkers ? "workers-barriers" : "barriers");
-const whoColumns = (noun) => [[capitalised(noun), (one) => one.rank], ["Host", (one) => one.host], ["Name", (one) => one.name]];
+const whoColumns = (noun) => [[capitalised(noun), (one) => one.rank], ["Host", (one) => one.host], ["Name", (one) => shownName(one.name)]];
 export const HEARD_COLUMNS = [["Last heard", (one) => unbroken(`${duration(one.silent_seconds)} ago`)], ["Doing", (one) => one.activity]];
 
 // The overview has the first page. If another is chosen, it takes that one's place.

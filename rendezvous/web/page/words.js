@@ -5,9 +5,12 @@ export const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1
 export const rankRange = ([first, last]) => (first === last ? `${first}` : `${first}–${last}`);
 export const rankCount = (ranges) => ranges.reduce((sum, [first, last]) => sum + last - first + 1, 0);
 
-// "Rank" is a worker's RANK. Where a member stands for several workers, its own number is its node rank.
-export const hasNodes = (job) => job.world_size > job.size;
+// "Rank" is a worker's RANK. Where a member stands for workers, its own number is its node rank.
+export const hasNodes = (job) => job.of_agents || job.world_size > job.size;
 export const rankNoun = (job) => (hasNodes(job) ? "node rank" : "rank");
+
+// A name that rdzv made up only keeps members apart. rdzv/protocol/names.py has the same rule.
+export const shownName = (name) => name.replace(/^(agent|pid)(\d+)-[0-9a-f]{12}$/, (_, kind, pid) => (kind === "pid" ? `pid ${pid}` : ""));
 
 export function duration(seconds) {
   if (seconds < 10) return `${Math.max(seconds, 0).toFixed(1)} s`;

@@ -44,8 +44,10 @@ def test_restarts_are_counted_once_and_all_end_with_the_first_cause_and_its_stde
         _, counts, ports = zip(*map(str.split, agent.stdout.splitlines()), strict=True)
         assert (counts, ports[0] != ports[1] != ports[2]) == (("0", "1", "2"), True)
         verdict, *tail = agent.stderr.splitlines()[-22:]
-        assert verdict.startswith("rdzv: job 'job' failed with no restarts left (2 allowed): rank 1 (")
-        assert verdict.endswith(r"exited with code 7; the last line on its stderr: last words \x1b]0;title\x07")
+        assert verdict.startswith("rdzv: job 'job' failed with no restarts left (2 allowed by --max-restarts): host h1")
+        last, first = verdict.split("; the first failure, in generation 1: host h1 (node rank 1) failed: rank 1 (pid")
+        for cause in (first, last):
+            assert cause.endswith(r"exited with code 7; the last line on its stderr: last words \x1b]0;title\x07")
         assert tail == [
             "  | [earlier output is cut]",
             *(f"  | {line}" for line in range(82, 101)),
@@ -85,9 +87,9 @@ def test_pytorchs_record_decorator_gives_the_reason(processes, tmp_path, options
 @pytest.mark.parametrize(
     ("fault", "generations", "told"),
     [
-        ("os.kill(os.getpid(), signal.SIGSTOP)", 2, "died: worker 1: nothing heard from it for 3 s"),
-        ("atexit.register(time.sleep, 600); 1 / 0", 2, "failed: worker 1: ZeroDivisionError: division by zero"),
-        ("group.abort('hopeless', final=True); time.sleep(600)", 1, "aborted: worker 1: hopeless"),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", 2, "failed: rank 1: nothing heard from it for 3 s"),
+        ("atexit.register(time.sleep, 600); 1 / 0", 2, "failed: rank 1: ZeroDivisionError: division by zero"),
+        ("group.abort('hopeless', final=True); time.sleep(600)", 1, "aborted: rank 1: hopeless"),
     ],
     ids=["frozen", "slow to exit", "final abort"],
 )
@@ -105,7 +107,7 @@ def test_a_failure_in_the_workers_group_is_the_gangs_and_names_the_right_host(
     options = ("--job", "job", "--nnodes", 2, "--max-restarts", 1, "--ttl", 3)
     for agent in [processes.agent(*options, "--host", host, "--name", host, worker=worker) for host in "ab"]:
         assert agent.wait() == 1
-        assert agent.stderr.count(f"ended: rank 1 ('b' on b) {told}") == generations
+        assert agent.stderr.count(f"ended: host b ('b', node rank 1) {told}") == generations
 
 
 @pytest.mark.parametrize(
@@ -315,12 +317,12 @@ def test_the_loss_of_worker_0s_store_is_explained_on_another_host(server, proces
             dist.distributed_c10d._get_default_store().add("steps", 1)
             time.sleep(0.01)
     """)
-    options = ("--job", "job", "--nnodes", 2, "--max-restarts", 0)
+    options = ("--job", "job", "--nnodes", 2, "--max-restarts", 0, "--store", "rank0")
     for agent in [processes.agent(*options, worker=worker) for _ in range(2)]:
         assert agent.wait() == 1
         agent.expect(
-            r"^rdzv: job 'job' failed .* worker 0, which hosts PyTorch's store, has already exited with 0 "
-            r"\(--store agent .* worker 1 .*DistNetworkError",
+            r"^rdzv: job 'job' failed .* rank 0, which hosts PyTorch's store, has already exited with 0 "
+            r"\(--store agent .* rank 1 .*DistNetworkError",
             "stderr",
         )
 

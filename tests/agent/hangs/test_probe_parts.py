@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rendezvous.agent.environment import probe_variables
+from rendezvous.agent.process import probe
 from rendezvous.agent.process.probe.folder import ProbeFolder
 from rendezvous.agent.process.probe.site import _rdzv_waits
 from rendezvous.frames import innermost_own
@@ -146,6 +146,6 @@ def test_a_plain_fork_gets_no_thread_and_the_folder_is_removed(processes):
 def test_a_worker_that_fails_before_the_first_sample_leaves_its_exception(processes, tmp_path_factory, module, ending):
     folder = tmp_path_factory.mktemp("probe")
     source = f"import sys; sys.modules[{module!r}] = sys; raise OSError('pair closure')"
-    assert processes.start(*python(source), env=probe_variables(folder, None)).wait() == 1
+    assert processes.start(*python(source), env=probe.variables(folder)).wait() == 1
     (process,) = ProbeFolder(folder).poll(checks_all=True)
     assert (process.sample and process.sample.ending) == ending

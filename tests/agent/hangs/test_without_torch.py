@@ -117,7 +117,7 @@ def test_the_log_dir_keeps_the_story_of_a_job_with_no_server(processes):
     source = "group = rdzv.join(); load(); group.barrier('ready'); group.close()"
     (agent,) = gang(processes, source, "--hang-timeout=5", "--log-dir=logs", hosts=1)
     agent.succeeds()
-    folder = processes.folder / "logs/job"
+    [folder] = processes.folder.glob("logs/job_*")
     record = json.loads((folder / "record.json").read_text())
     hung = record["generations"][1]
     assert (record["state"], record["failures"], record["lost_seconds"] >= 5) == ("finished", 1, True)
@@ -131,8 +131,8 @@ def test_the_log_dir_keeps_the_story_of_a_job_with_no_server(processes):
 
 def test_the_record_is_written_when_a_scheduler_ends_a_hung_job(processes):
     (agent,) = gang(processes, "group = rdzv.join(); load(); group.barrier('ready')", "--log-dir=logs", hosts=1)
-    record = processes.folder / "logs/job/record.txt"
-    wait_until(lambda: record.exists() and "train.py:3 in load" in record.read_text())
+    [record] = wait_until(lambda: list(processes.folder.glob("logs/job_*/record.txt")))
+    wait_until(lambda: "train.py:3 in load" in record.read_text())
     agent.signal(signal.SIGTERM)
     assert agent.wait() == 128 + signal.SIGTERM
     assert re.search(r"its agent got SIGTERM\n.*\n.*\n     hung since .*: rank 2 on node0", record.read_text())

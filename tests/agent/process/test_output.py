@@ -25,10 +25,10 @@ def test_lines_are_prefixed_whole_whatever_their_ending(processes):
 
 
 def test_a_stalled_reader_of_the_output_costs_no_lease_and_no_line(server, processes):
-    pipeline = f"{BIN}/rdzv run --job job --nnodes 2 --ttl 2 --host a seq 100000 | (read go < gate; wc -l)"
+    pipeline = f"{BIN}/rdzv run --job job --nnodes 2 --ttl 2 --host a --prefix seq 100000 | (read go < gate; wc -l)"
     os.mkfifo(processes.folder / "gate")
     run = processes.start("sh", "-c", pipeline)
-    with rdzv.join("job", size=2, host="b") as peer:
+    with rdzv.join("job", size=2, host="b", bench_hosts=True) as peer:
         with pytest.raises(rdzv.Timeout):
             peer.store.get("two leases pass", timeout=4)
         (processes.folder / "gate").write_text("go\n")
@@ -39,7 +39,7 @@ def test_a_stalled_console_loses_neither_the_last_output_nor_the_reason(server, 
     worker = "seq 12000 >&2; touch written; echo ValueError: real >&2; exit 1"
     os.mkfifo(processes.folder / "gate")
     run = processes.start(
-        "sh", "-c", f"{BIN}/rdzv run --job job --max-restarts 0 sh -c '{worker}' 2>&1 | (read go < gate; cat)"
+        "sh", "-c", f"{BIN}/rdzv run --job job --prefix sh -c '{worker}' 2>&1 | (read go < gate; cat)"
     )
     wait_until(lambda: (processes.folder / "written").exists() and peek(server, lambda core: not core.sessions))
     (processes.folder / "gate").write_text("go\n")
@@ -56,7 +56,7 @@ def test_the_agent_is_heard_while_nobody_reads_its_stdout(processes):
             os.write(1, b"line\\n" * 100)
         sys.exit(7)
     """)
-    run = processes.start("sh", "-c", '"$@" | sleep 600', "sh", BIN / "rdzv", "run", "--max-restarts", 0, *worker)
+    run = processes.start("sh", "-c", '"$@" | sleep 600', "sh", BIN / "rdzv", "run", "--prefix", *worker)
     run.expect("^rdzv: job 'local' failed .* exited with code 7", "stderr")
 
 
@@ -108,9 +108,10 @@ def test_the_debugger_works_in_a_run_with_one_worker(processes):
     assert agent.succeeds().endswith("went on\n")
 
 
-def test_several_workers_share_a_terminal_but_no_pipe(processes):
+def test_several_workers_share_a_pipe_or_a_terminal(processes):
     worker = '[ $RANK = 0 ] || { read line; echo "got $line."; }'
-    assert processes.agent("--nproc-per-node", 2, worker=worker).succeeds() == "[1] got .\n"
+    (agent := processes.agent("--nproc-per-node", 2, worker=worker)).tell("piped")
+    assert agent.succeeds() == "[1] got piped.\n"
 
     keyboard, terminal = pty.openpty()
     from_terminal = ("sh", "-c", f'exec "$@" <{os.ttyname(terminal)}', "sh")

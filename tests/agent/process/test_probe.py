@@ -85,3 +85,23 @@ def test_a_script_that_extends_an_unset_pythonpath_still_gets_the_working_direct
 def test_sys_exit_still_serves_as_a_class_attribute_and_in_a_pickle(processes):
     source = "import pickle, sys; type('App', (), {'exit': pickle.loads(pickle.dumps(sys.exit))})().exit(0)"
     processes.agent("--max-restarts=0", worker=[sys.executable, "-c", source]).succeeds()
+
+
+@pytest.mark.parametrize("line", ["PYTHONPATH=/opt/more", "PYTHONPATH=${PYTHONPATH:-src}", "unset PYTHONPATH;"])
+def test_it_survives_a_script_that_sets_pythonpath(processes, line):
+    agent = processes.plain_agent(worker=f"{line} {sys.executable} -c '1 / 0'")
+    assert (agent.wait(), "a Python command ended with ZeroDivisionError" in agent.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("value", [None, "", "src"])
+@pytest.mark.parametrize("option", ["-u", "-E"])
+def test_a_python_worker_sees_the_pythonpath_that_the_agent_had(processes, monkeypatch, value, option):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    worker = [sys.executable, option, "-c", "import os; print(repr(os.environ.get('PYTHONPATH')))"]
+    env = {} if value is None else {"PYTHONPATH": value}
+    assert processes.plain_agent(worker=worker, env=env).succeeds() == f"{value!r}\n"
+
+
+def test_the_agent_says_when_a_script_runs_a_python_that_has_no_probe(processes):
+    agent = processes.plain_agent("--hang-warning=2", worker=f"{sys.executable} -I -c 'input()'; exit")
+    agent.expect(r"rank 0 \(pid \d+\) runs \S+ without the probe, so its hangs are not seen", "stderr")

@@ -63,9 +63,9 @@ def test_a_host_that_is_stopped_has_left_and_spends_no_restart(server, processes
     assert (stayer.wait(), "left: its agent got SIGTERM" in stayer.stderr) == (0, True)
 
 
-def test_what_a_successful_worker_left_running_is_ended(processes):
-    agent = processes.agent(worker="(setsid sleep 600 & echo $!)")
-    assert not psutil.pid_exists(int(agent.succeeds().split()[1]))
+def test_what_a_failed_worker_left_running_is_ended(processes):
+    agent = processes.plain_agent(worker="(setsid sleep 600 & echo $!); exit 1")
+    assert (agent.wait(), psutil.pid_exists(int(agent.stdout))) == (1, False)
 
 
 def test_a_stopped_worker_is_woken_to_take_its_term(processes):

@@ -50,7 +50,9 @@ def descriptors(process):
 
 @pytest.mark.parametrize("options", [(), ("--mpi", "--store", "relay")], ids=["plain", "with bridges"])
 def test_one_supervisor_runs_every_generation_and_nothing_is_left_of_the_last(server, processes, options):
-    agent = processes.agent("--job", "job", "--stop-timeout", 0.1, *options, worker=LEAVES_PROCESSES)
+    agent = processes.agent(
+        "--job", "job", "--stop-timeout", 0.1, "--max-restarts", 2, *options, worker=LEAVES_PROCESSES
+    )
     supervisors, earlier, counts = set(), [], None
     for generation in (1, 2, 3):
         worker, supervisor = worker_and_parent(agent, generation)
@@ -62,10 +64,10 @@ def test_one_supervisor_runs_every_generation_and_nothing_is_left_of_the_last(se
         assert len(descriptors(earlier[1])) == 3 + ("--mpi" in options)
         counts = counts or len(descriptors(agent))
         wait_until(lambda counts=counts: len(descriptors(agent)) <= counts)
-        end_generation(processes, generation, 7 if generation < 3 else 0)
-    agent.succeeds()
+        end_generation(processes, generation, 7)
+    assert agent.wait() == 1
     assert (len(supervisors), all(map(is_gone, [*supervisors, *earlier]))) == (1, True)
-    assert agent.stderr.count("exited with code 7") == 2
+    assert agent.stderr.count("ended: ") == 3
 
 
 def test_a_killed_supervisor_is_replaced_once_its_processes_are_gone(processes):

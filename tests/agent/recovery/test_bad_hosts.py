@@ -26,7 +26,7 @@ def test_the_spare_takes_its_seat_and_it_stays_benched_when_its_agent_is_restart
     (spare := start(2)).expect("a spare for now", "stderr")
     (processes.folder / "broken-1").touch()
     spare.expect("rank 1 in generation 2")
-    bad.expect(BENCHED + r"worker 1 \(pid \d+\) exited with code 9", "stderr")
+    bad.expect(BENCHED + r"rank 1 \(pid \d+\) exited with code 9", "stderr")
     assert "  node1  benched   2" in command("status", "job").succeeds()
 
     bad.signal(signal.SIGKILL)
@@ -57,7 +57,7 @@ def test_hangs_count_too(node, processes):
     agents = [node(index, "1:2", *times, worker=worker, env={"ON": index}) for index in range(2)]
     assert [agent.wait() for agent in agents] == [0, 0]
     assert all(cause(agents[0], generation).startswith("it hung: rank 1 on node1") for generation in (1, 2))
-    assert "generation 3 of job 'job': rank 0 of 1 host" in agents[0].stderr
+    assert "generation 3 of job 'job': starting rank 0 of 1 on node0 (node rank 0 of 1)" in agents[0].stderr
 
 
 def test_a_pod_on_a_bad_node(server, processes):

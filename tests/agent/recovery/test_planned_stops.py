@@ -48,7 +48,7 @@ def test_growth_a_restart_a_cordon_and_a_pre_emption_lose_no_step_and_spend_no_r
     step = assert_no_step_is_lost([c, b], [b], 4)
     assert (c.wait(), cause(b, 4)) == (
         143,
-        f"rank 0 ('agent2' on node2) left: its agent got SIGTERM; the workers stopped at step {step}",
+        f"host node2 ('agent2', node rank 0) left: its agent got SIGTERM; the workers stopped at step {step}",
     )
     assert finish(processes, [a, b])
 

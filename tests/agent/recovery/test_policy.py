@@ -14,7 +14,7 @@ SECOND_EXITS = "[ $RANK = 1 ] || exec sleep 600; until [ -e go ]; do sleep 0.01;
 def test_a_final_exit_code_is_every_agents_and_every_pods(node, server, processes):
     flags, worker = ("--final-exit-codes", " 42, 78 "), SECOND_EXITS.format(78)
     agents = [node(index, 2, *flags, worker=worker) for index in range(2)]
-    agents[1].expect("starting worker 1", "stderr")
+    agents[1].expect("starting rank 1", "stderr")
     agents.append(node(2, 2, worker=worker))
     agents[2].expect("a spare for now", "stderr")
     agents.append((pod := Pod(processes, 3, "--nnodes", 2)).start_main(worker))
@@ -22,7 +22,7 @@ def test_a_final_exit_code_is_every_agents_and_every_pods(node, server, processe
     (processes.folder / "go").touch()
     assert [agent.wait() for agent in agents] == [78] * 4
     assert "no data; 78 is one of --final-exit-codes" in agents[0].stderr
-    assert agents[1].stderr.count("starting worker") == 1
+    assert agents[1].stderr.count("starting rank") == 1
 
 
 def test_a_pods_final_exit_code(server, processes):
@@ -33,9 +33,9 @@ def test_another_code_restarts_with_a_backoff_and_within_a_window(processes):
     flags = "--final-exit-codes", 42, "--restart-backoff", 2.5, "--restart-window", 600, "--max-restarts", 2
     agent = processes.agent(*flags, worker="exit 43")
     assert agent.wait() == 1
-    _, first, second, third = agent.stderr.split("starting worker")
+    _, first, second, third = agent.stderr.split("starting rank")
     assert ["(--restart-backoff)" in each for each in (first, second)] == [False, True]
-    assert "with no restarts left (2 allowed in 600 s)" in third
+    assert "with no restarts left (2 allowed in 600 s by --max-restarts)" in third
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_a_mistake_gets_one_line(processes, flags, complaint):
 def test_the_operators_commands_say_why_they_do_nothing(node, command):
     unknown = command("cordon", "job", "node0")
     assert (unknown.wait(), "does not know job 'job'" in unknown.stderr) == (7, True)
-    node(0, 2, worker="true").expect("1 of 2 members came", "stderr")
+    node(0, 2, worker="true").expect("1 of 2 hosts came", "stderr")
     for arguments, code, complaint in [
         (("restart", "job"), 5, "there is nothing to restart: job 'job' is forming"),
         (("uncordon", "job", "node0"), 5, "node0 is neither cordoned nor benched in job 'job'"),

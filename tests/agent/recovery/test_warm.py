@@ -12,6 +12,7 @@ from rendezvous.agent.process.warm.command import parse_python
 from rendezvous.agent.process.warm.import_list import ImportList
 from rendezvous.agent.process.warm.memory import free_bytes
 from tests.support.processes import is_gone, python
+from tests.support.programs import need
 from tests.support.waiting import wait_until
 
 READY = "ready for a warm start"
@@ -80,11 +81,10 @@ def test_a_warm_worker_sees_what_a_cold_one_does(processes, project, command):
     project("print('the library speaks', file=sys.stderr); seen = os.environ['LOCAL_RANK']")
     agent = processes.agent("--warm", "--nproc-per-node", 2, worker=[*command, "--lr", "0.1", "a b"])
     agent.expect(f"{READY}, with 2 standbys of [1-9]", "stderr")
-    (processes.folder / "own.py").write_text("VERSION = 2  # edited")
     fail(processes, 1)
     for rank in range(2):
         cold, warm = (report(agent, generation, rank) for generation in (1, 2))
-        assert (cold[:2], warm[:2]) == ([[], 1], [["library", "lazy"], 2])
+        assert (cold[:2], warm[:2]) == ([[], 1], [["library", "lazy"], 1])
         variables = [each[3].pop("variables") for each in (cold, warm)]
         differing = {name for name, _ in variables[0].items() ^ variables[1].items()}
         assert variables[0].keys() == variables[1].keys()
@@ -120,6 +120,10 @@ def test_a_spare_learns_from_the_others_and_starts_warm(node, processes, project
             "os.environ['HOME_OF'] = 'x'",
             "library reads HOME_OF as it is imported, and your",
         ),
+        ("seen = os.environ.copy().get('RANK')", "", "library reads RANK as it is imported"),
+        ("kept = dict(os.environ.items()); seen = 1", "", "library reads RANK as it is imported"),
+        ("seen = [int(v) for k, v in os.environ.items() if k == 'RANK']", "", "library reads RANK as it is imported"),
+        ("seen = str(os.environb.get(b'RANK'))", "", "library reads RANK as it is imported"),
         ("import own", "", "a library imports your own module own"),
         (
             "assert sys.modules['__main__'].os",
@@ -127,7 +131,10 @@ def test_a_spare_learns_from_the_others_and_starts_warm(node, processes, project
             "the import of library fails before the program has begun: AttributeError",
         ),
     ],
-    ids=["the rank", "another variable", "the program's variable", "the user's module", "an error"],
+    ids=[
+        *("the rank", "another variable", "the program's variable", "a copy", "kept items", "a used item", "as bytes"),
+        *("the user's module", "an error"),
+    ],
 )
 @pytest.mark.cases(quick=2)
 def test_a_library_that_would_be_wrong_makes_it_cold(processes, project, library, before, reason):
@@ -155,15 +162,54 @@ def test_a_variable_that_only_another_rank_sets_counts_too(processes, project):
     agent.expect("every start is cold in spite of --warm, as library reads QUIET", "stderr")
 
 
-def test_a_variable_that_an_edit_sets_is_pointed_out_and_the_imports_are_learnt_anew(processes, project, tmp_path):
-    project("seen = os.getenv('NEW')", "# edit here")
-    (agent := processes.agent("--warm", worker=["train.py"])).expect(READY, "stderr")
-    (script := tmp_path / "train.py").write_text(script.read_text().replace("# edit here", "os.environ['NEW'] = '1'"))
+def test_a_library_that_picks_its_own_variables_out_of_all_stays_warm(processes, project):
+    """As tqdm does."""
+    project("seen = {k: v for k, v in os.environ.items() if k.startswith('LIBRARY_')}")
+    (agent := processes.agent("--warm", worker=["train.py"], env={"LIBRARY_X": 1})).expect(READY, "stderr")
     fail(processes, 1)
+    assert (report(agent, 2)[0], report(agent, 2)[3]["seen"]) == (["library", "lazy"], {"LIBRARY_X": "1"})
+
+
+def test_native_code_that_may_read_the_rank_makes_it_cold(processes, project, tmp_path):
+    need("gcc")
+    (tmp_path / "rank.c").write_text('#include <stdlib.h>\nchar *rank(void) { return getenv("RANK"); }')
+    processes.start("gcc", "-shared", "-fPIC", "-o", "librank.so", "rank.c").succeeds()
+    project("import ctypes; native = ctypes.CDLL('./librank.so')")
+    processes.agent("--warm", worker=["train.py"]).expect(
+        "cold in spite of --warm, as librank.so may read RANK", "stderr"
+    )
+
+
+@pytest.mark.parametrize("patch", ["json.tag = 'patched'", "setattr(json, 'tag', 'patched')", "import patches"])
+@pytest.mark.cases(quick=1)
+def test_a_library_that_comes_after_the_programs_own_changes_is_left_to_the_worker(processes, project, tmp_path, patch):
+    project("import json; seen = getattr(json, 'tag', None)", f"import lazy\n{patch}")
+    (tmp_path / "patches.py").write_text("import json\njson.tag = 'patched'")
+    (agent := processes.agent("--warm", worker=["train.py"])).expect(READY, "stderr")
+    fail(processes, 1)
+    assert (report(agent, 2)[0], report(agent, 2)[3]["seen"]) == (["lazy"], "patched")
+    assert re.search(r"a warm start has only the imports that come before \S+\.py:\d", agent.stderr)
+
+
+@pytest.mark.parametrize("file", ["train.py", "own.py"])
+@pytest.mark.cases(quick=1)
+def test_an_edit_makes_one_start_cold(processes, project, tmp_path, file):
+    project()
+    (agent := processes.agent("--warm", worker=["train.py"])).expect(READY, "stderr")
+    (tmp_path / file).write_text((tmp_path / file).read_text() + "\n# edited")
+    fail(processes, 1)
+    assert report(agent, 2)[0] == []
+    agent.expect("this start is cold after all, as your code has changed", "stderr")
+    wait_until(lambda: any(each.pid != report(agent, 2)[2] for each in standbys_of(agent)))
+
+
+def test_a_worker_that_sets_a_variable_too_late_begins_again_cold(processes, project, tmp_path):
+    project("seen = os.getenv('NEW')", "os.path.exists('resume') and os.environ.update(NEW='1')")
+    (agent := processes.agent("--warm", worker=["train.py"])).expect(READY, "stderr")
+    (tmp_path / "resume").touch()
+    fail(processes, 1)
+    assert (report(agent, 2)[0], report(agent, 2)[3]["seen"]) == ([], "1")
     agent.expect("a warm worker has set NEW, which its libraries had read in the standby", "stderr")
-    fail(processes, 2)
-    assert report(agent, 3)[3]["seen"] == "1"
-    agent.expect("every start is cold in spite of --warm, as library reads NEW", "stderr")
 
 
 @pytest.mark.parametrize(
@@ -225,7 +271,7 @@ def test_too_little_memory_makes_it_cold(processes, project):
         from rendezvous.agent import warm_starts
         from rendezvous.cli.main import main
         warm_starts.free_bytes = lambda: 7 * 10**8
-        main(["run", "--warm", "train.py"])
+        main(["run", "--prefix", "--max-restarts=1", "--warm", "train.py"])
     """)
     agent = processes.start(*short)
     agent.expect("the next start will be cold, as too little memory is free: 700 MB, and standbys need 800\n", "stderr")

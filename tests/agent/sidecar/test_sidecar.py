@@ -78,13 +78,14 @@ def test_a_failure_restarts_every_command_and_a_stopped_pod_spends_no_restart(po
     running(gang, 2)
     assert all(map(is_gone, first))
     assert cause(gang[0].sidecar, 1).endswith(
-        "on node8) failed: its command exited with code 7; the last line on its stderr: ValueError: bad batch"
+        "host node8 ('pod-1', node rank 1) failed: its command exited with code 7; "
+        "the last line on its stderr: ValueError: bad batch"
     )
     assert "ValueError: bad batch" in gang[1].main.stderr
 
     gang[0].main.signal(signal.SIGTERM)
     assert gang[0].main.wait() == 143
-    assert "('pod-0' on node9) left" in cause(gang[1].sidecar, 2)
+    assert "node9 ('pod-0', node rank 0) left" in cause(gang[1].sidecar, 2)
     gang[0].says("stays out of the job until it is back")
     assert not (gang[0].volume / "ranks.json").exists()
     gang[0].start_main(**image)
@@ -125,7 +126,9 @@ def test_each_container_can_use_the_others_files_whatever_their_umasks(pods):
         os.umask(umask)
     for_others = {path.name: path.stat().st_mode & 0o7 for path in pod.volume.rglob("*")}
     readable = dict.fromkeys(("env", "ranks.json", "order", "report", "stderr", "sitecustomize.py"), 4)
-    readable |= {f"_rdzv_{name}.py": 4 for name in ("imports", "sampler", "standby", "waits")} | {"probes": 7}
+    readable |= {f"_rdzv_{name}.py": 4 for name in ("effects", "imports", "probe", "sampler", "standby", "waits")} | {
+        "probes": 7
+    }
     assert for_others == {"run": 5, "probe": 5, "control": 7, "bell": 6, "probe.json": 6, **readable}
 
 
@@ -210,7 +213,7 @@ def test_a_killed_main_container_is_a_death_and_its_successor_gets_new_ranks(pod
     gang = pods(2, "--nnodes", 2)
     started(gang)
     gang[1].main.end()
-    assert "('pod-1' on node8) died: its main container was killed" in cause(gang[0].sidecar, 1)
+    assert "node8 ('pod-1', node rank 1) failed: its main container was killed" in cause(gang[0].sidecar, 1)
     gang[1].says("stays out of the job")
     gang[1].start_main()
     running(gang, 2)
@@ -239,7 +242,7 @@ def test_a_main_container_that_is_replaced_unseen_is_a_death_too(pods, processes
     wait_until(lambda: "idle" in (pod.volume / "control/report").read_text())
     pod.sidecar.signal(signal.SIGCONT)
     running([pod], 2)
-    assert "died" in cause(pod.sidecar, 1)
+    assert "its main container was killed" in cause(pod.sidecar, 1)
     assert "generation 1" not in pod.main.stdout
 
 

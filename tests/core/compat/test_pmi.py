@@ -90,8 +90,8 @@ def test_what_fails_the_generation(world, agents, workers, lines, reason):
     waiting = workers[0].say(BARRIER)
     for line in lines:
         workers[2].say(line)
-    assert cause(world, agents) == (1, f"worker 2 {reason}")
-    assert waiting.error.reason == f"worker 2 {reason}"
+    assert cause(world, agents) == (1, f"rank 2 {reason}")
+    assert waiting.error.reason == f"rank 2 {reason}"
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -100,7 +100,7 @@ def test_a_worker_may_skip_mpi_only_if_all_do(world, agents, workers, order):
         world.advance(1)
         assert agents[0].ending is None
         worker.say(line)
-    assert cause(world, agents) == (1, "worker 3 exited without calling MPI_Init, in which the others wait")
+    assert cause(world, agents) == (1, "rank 3 exited without calling MPI_Init, in which the others wait")
 
 
 def test_an_abort_explains_its_own_death_but_not_anothers(world):

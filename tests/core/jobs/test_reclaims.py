@@ -163,9 +163,9 @@ def test_a_spare_goes_on_when_no_member_returns():
 
 def test_a_late_host_of_a_launch_that_was_formed_again_gets_its_outcome():
     world = World()
-    peers, _ = claim(world, second_generation(2), launch=("agent", "id", "sum"))
+    peers, _ = claim(world, second_generation(2), launch=("agent", "id", "sum", False, 0))
     peers[0].close(), peers[1].close()
-    assert isinstance(world.applicant("late", 2, launch=("other", "id", "sum", 0)).joining.error, rdzv.JobClosed)
+    assert isinstance(world.applicant("late", 2, launch=("other", "id", "sum", False, 0)).joining.error, rdzv.JobClosed)
 
 
 def test_a_longer_lease_gives_the_others_longer_to_return():

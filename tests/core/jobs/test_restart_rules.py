@@ -66,7 +66,7 @@ def test_the_policy_is_claimed_again_from_a_server_that_has_lost_its_state(world
 
 @pytest.mark.parametrize("seconds_after_a_death", [None, 0, 1])
 def test_a_final_exit_code_reaches_members_spares_and_late_hosts(world, seconds_after_a_death):
-    fleet = Fleet(world, "abs", 2, launch=("agent", "id", "sum", 0))
+    fleet = Fleet(world, "abs", 2, launch=("agent", "id", "sum", False, 0))
     if seconds_after_a_death is not None:
         fleet.agents["a"].abort("died")
         world.advance(seconds_after_a_death)
@@ -74,10 +74,10 @@ def test_a_final_exit_code_reaches_members_spares_and_late_hosts(world, seconds_
         _ = fleet.agents["b"].on_group("give_up", "bad config", "a traceback", 78).result
     world.restart()
     fleet.rejoin()
-    fleet.add("late", launch=("other", "id", "sum", 0))
+    fleet.add("late", launch=("other", "id", "sum", False, 0))
     outcomes = [agent.joining.error for agent in fleet.agents.values()]
     assert [(each.exit_code, each.reason, each.detail) for each in outcomes] == [
-        (78, "rank 1 ('b-1' on b) failed: bad config", "a traceback")
+        (78, "host b ('b-1', node rank 1) failed: bad config", "a traceback")
     ] * 4
     assert look(world)["outcome"]["exit_code"] == 78
 
@@ -87,4 +87,6 @@ def test_a_newcomer_is_told_once_that_its_policy_does_not_count(world):
     newcomer = fleet.add("b", policy=Policy(restart_backoff=20, stop_timeout=90))
     assert fleet.fail("b") == "ab"
     (text,) = [text for _, text in newcomer.told("holdup")]
-    assert text.endswith("came first, so restart_backoff is 0 and not 20, stop_timeout is 30 and not 90")
+    assert text.endswith(
+        "came first, so it has restart_backoff=0, stop_timeout=600, not restart_backoff=20, stop_timeout=90"
+    )

@@ -149,10 +149,27 @@ def test_a_cordoned_spare_is_no_reason_to_grow(world):
 
 def test_a_name_that_may_be_a_mistake_is_pointed_out(world):
     fleet = Fleet(world, ["node1.cluster", "other"], 2)
-    told = "node1 is cordoned; job 'job' has no host of that name now (did you mean node1.cluster?)"
-    assert fleet.operator("cordon", "node1", "") == told
-    with pytest.raises(rdzv.InvalidRequest, match=r"nodde1 is neither cordoned nor benched .*did you mean node1\?"):
-        fleet.operator("uncordon", "nodde1")
+    told = "otter is cordoned; job 'job' has no host of that name now (did you mean other?)"
+    assert fleet.operator("cordon", "otter", "") == told
+    with pytest.raises(rdzv.InvalidRequest, match=r"oter is neither cordoned nor benched .*did you mean otter\?"):
+        fleet.operator("uncordon", "oter")
+
+
+@pytest.mark.parametrize(("typed", "host"), [("node1", "node1.example"), ("Node1.example.", "node1")])
+def test_a_cordon_finds_its_host_with_or_without_the_domain(world, typed, host):
+    fleet = Fleet(world, [host, "node10.example"], (1, 2))
+    assert "to go on without it" in fleet.operator("cordon", typed, "")
+    world.advance(1)
+    fleet.rejoin()
+    assert [agent.joining.done for agent in fleet.agents.values()] == [False, True]
+    assert "may take a seat again" in fleet.operator("uncordon", host)
+
+
+def test_a_cordon_that_fits_several_hosts_is_refused_and_an_address_is_never_shortened(world):
+    fleet = Fleet(world, ["node1.east", "node1.west", "10.0.0.1"], 3)
+    with pytest.raises(rdzv.InvalidRequest, match=r"node1 could be any of node1\.east, node1\.west"):
+        fleet.operator("cordon", "node1", "")
+    assert "has no host of that name" in fleet.operator("cordon", "10", "")
 
 
 def test_a_cordon_outlasts_the_jobs_end_until_the_job_is_dropped(world):

@@ -149,7 +149,8 @@ def test_restarts_are_counted_once_for_the_job_and_not_for_leaving_or_growing(wo
         assert [member.seat.restarts for member in members] == [restarts] * 2
     for pending in [*fail_and_rejoin(world, members), spare.joining]:
         assert (type(pending.error), pending.error.failed, pending.error.detail) == (JobClosed, True, "last lines")
-        assert pending.error.reason == "rank 0 ('m0' on host) failed: boom"
+        first = "the first failure, in generation 3: rank 0 ('m0' on host) died: boom"
+        assert pending.error.reason == f"rank 0 ('m0' on host) failed: boom; {first}"
 
 
 @pytest.mark.parametrize("after_a_failure", [False, True])
@@ -216,7 +217,7 @@ def test_a_workers_exception_outranks_the_exit_of_a_peer_that_it_brought_down(wo
     assert agents[0].ending is None
     agents[0].abort("raised", "worker 0 exited with code 1", "another's stderr")
     world.advance(0.11)
-    assert (causes(agents), agents[0].ending.detail) == ({(1, "raised", "worker 2: KeyError: 5")}, "its traceback")
+    assert (causes(agents), agents[0].ending.detail) == ({(1, "raised", "rank 2: KeyError: 5")}, "its traceback")
 
 
 @pytest.mark.parametrize("restarts", [False, True])

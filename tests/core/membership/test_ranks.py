@@ -105,5 +105,5 @@ def test_members_at_two_addresses_are_not_taken_for_neighbours_in_silence():
     def warning(*addresses):
         return assign_ranks([profile(f"m{i}", "head", address) for i, address in enumerate(addresses)], 1, 0)[0].warning
 
-    assert "'m0' at 10.0.0.1 and 'm2' at 10.0.0.2 both call their host 'head'" in warning(*["10.0.0.1"] * 2, "10.0.0.2")
+    assert "the members at 10.0.0.1 and 10.0.0.2 both call their host 'head'" in warning(*["10.0.0.1"] * 2, "10.0.0.2")
     assert warning("10.0.0.1", "10.0.0.1", "127.0.0.1") is None

@@ -115,7 +115,7 @@ def test_a_workers_exception_reaches_its_agents_through_a_restart(world):
     world.advance(0.2)
     world.restart()
     world.advance(3)
-    assert agent.ending.reason == "worker 0: bad batch"
+    assert agent.ending.reason == "rank 0: bad batch"
 
 
 def test_a_barrier_that_a_departed_member_had_reached_survives_two_restarts(world):

@@ -67,14 +67,14 @@ def write(folder):
         log.call("set", 0, "log", 2 * LARGE)
         log.call("append", 0, "log", b"end")
         agent = session("aborted", "agent")
-        agent.send("join_launch", *join_arguments(2, "m0"), *Policy(), "node0", "id", "sum", 0)
+        agent.send("join", *join_arguments(2, "m0", policy=Policy(), launch=["node0", "id", "sum", False, 0]))
         settle(agent)
         session("aborted", "operator").call("abort_job", 30 * "wrong data")
         policy = Policy(bench_hosts=True)
         hosts = [session("benched", f"host{index}") for index in range(2)]
         for number in (1, 2, 3):
             for index, wire in enumerate(hosts):
-                wire.send("join_policy", *join_arguments(2, f"m{index}", f"node{index}"), *policy)
+                wire.send("join", *join_arguments(2, f"m{index}", f"node{index}", policy))
             for wire in hosts:
                 wait_until(lambda wire=wire: wire.read()[1] == "ok")
             if number < 3:
@@ -85,6 +85,16 @@ def write(folder):
         for step, wire in enumerate(hosts):
             wire.send("should_stop", 3, 0, step)
             settle(wire)
+        agents = [session("deserted", f"agent{index}") for index in range(2)]
+        for index, wire in enumerate(agents):
+            arguments = join_arguments(
+                2, f"m{index}", f"node{index}", Policy(), [f"node{index}", None, "sum", False, 0]
+            )
+            wire.send("join", *arguments[:5], 0, *arguments[6:])
+        for wire in agents:
+            wait_until(lambda wire=wire: wire.read()[1] == "ok")
+        agents[1].send("abort", 1, "left", "its agent got SIGTERM", "", False)
+        wait_until(lambda: agents[1].read()[1] == "error")
         departed = session("keys", "departed", attempt=2)
         departed.socket.sendall(frame(0, 0, "bye", [None, ""]))
         departed.read_to_end()

@@ -1,6 +1,7 @@
 """What a client may do next. Each action takes the walk's random numbers and a connected peer."""
 
 import math
+import random
 
 from rdzv.protocol.messages import Policy
 from rdzv.protocol.reports import HostReport, Stack, WorkerReport, WorkerWait
@@ -72,30 +73,33 @@ def join(chance, peer, launch=None, has_policy=False):
     size = peer.world.size if chance.random() < 0.9 else chance.choice((1, 2, (1, 3)))
     name = f"m{len(peer.world.peers) if chance.random() < 0.8 else chance.randrange(3)}"
     rank = chance.randrange(size) if isinstance(size, int) and chance.random() < 0.1 else None
-    options = {"max_restarts": chance.choice((None, None, 1)), "rejoin_timeout": chance.choice((2, 60))}
+    rules = chance if chance.random() < 0.1 else random.Random(peer.world.rules_seed)  # Agents must agree on them.
+    options = {"max_restarts": rules.choice((None, None, None, 1, 1, 0)), "rejoin_timeout": chance.choice((2, 60))}
     options["last_call"] = chance.choice((0, 1))
     if has_policy or launch:
-        window = chance.choice((math.inf, 5)) if options["max_restarts"] else math.inf
-        options["policy"] = Policy(chance.choice((0, 0, 2)), window, True, chance.choice((0, 3, 30)))
+        window = rules.choice((math.inf, 5)) if options["max_restarts"] else math.inf
+        options["policy"] = Policy(rules.choice((0, 0, 2)), window, True, rules.choice((0, 3, 30)))
     peer.join(
         name, size, host=chance.choice(HOSTS), rank=rank, slots=chance.choice((1, 1, 2)), launch=launch, **options
     )
 
 
 def join_launch(chance, peer):
-    join(chance, peer, (chance.choice("abcde"), chance.choice((None, None, "id")), "sum", chance.choice((0, 0, 50))))
+    agent, launch_id = chance.choice("abcde"), chance.choice((None, None, "id"))
+    command, is_spare = chance.choice((*["sum"] * 9, "other")), chance.random() < 0.1
+    join(chance, peer, (agent, launch_id, command, is_spare, chance.choice((0, 0, 50))))
 
 
 def reclaim(chance, peer):
     world = peer.world
     least, most = world.size if isinstance(world.size, tuple) else (world.size, world.size)
     job_spec = least, most, 1, 1, 60, chance.choice((None, 1)), None
-    spec = f"m{chance.randrange(5)}", "host", None, 5000, None, 1, "default", []
+    spec = f"m{chance.randrange(5)}", "host", None, 5000, None, 1, "default", [], True
     failure = chance.choice(((None, None, ""), (None, None, ""), ("raised", None, ""), ("left", 0, "why")))
-    launch = chance.choice("abcde"), None, chance.choice((None, "sum"))
+    launch = chance.choice((None, (chance.choice("abcde"), None, "sum", False, 0)))
     world.last_generation = max(world.last_generation + (chance.random() < 0.2), 2)
-    claim = world.last_generation, chance.randrange(most), most, 1, *failure, *launch
-    peer.send("reclaim", *job_spec, *spec, *Policy(bench_hosts=True), *claim)
+    claim = world.last_generation, chance.randrange(most), most, 1, *failure
+    peer.send("reclaim", *job_spec, *spec, *claim, Policy(bench_hosts=True), launch)
 
 
 def barrier(chance, peer):
@@ -202,6 +206,7 @@ ACTIONS = {
     "join_launch": join_launch,
     "join_policy": lambda chance, peer: join(chance, peer, has_policy=True),
     "reclaim": reclaim,
+    "quit": lambda chance, peer: peer.send("quit", "Ctrl-C"),
     "fail again": fail_again,
     "give_up": lambda chance, peer: peer.send("give_up", generation_of(peer), "why", "", 42),
     "plan_stop": lambda chance, peer: peer.send(

@@ -30,6 +30,7 @@ class Walk:
         world.last_generation = 1
         self.stock_clients = {}
         self.story = []
+        self.world.rules_seed = seed
         self.first_join = chance.choice(("join", "join_policy", "join_launch", "join_launch", "reclaim"))
         # Each walk has a few kinds of step, so that it goes deep with those.
         own = [self.pass_time, self.restart, self.newcomer, self.worker, self.stock_client, self.come_back]
@@ -159,7 +160,7 @@ def _job(job):
         "store": _store(job.kv.store),
         "standing": ({state: list(marks.items()) for state, marks in job.standing.marks.items()}, job.standing.blame),
         "restarts": membership.seats.by_name
-        and (rules.policy, rules.quick_failures, [round(at, 6) for at in rules.failed_at]),
+        and (rules.policy, rules.first_failure, rules.quick_failures, [round(at, 6) for at in rules.failed_at]),
         "stop": stop and (stop.cause, stop.last_position, stop.stopped_at, stop.has_leaver),
         "sessions": {session.id.hex(): _session(job, session) for session in job.sessions},
         # Without a seated member, all that is left of a generation goes with the connections of its spares.
@@ -183,7 +184,7 @@ def _generation(membership):
     generation = membership.generation
     rounds = {repr(tuple(key)): list(map(_round, queue)) for key, queue in generation.rounds.open.items()}
     return {
-        "state": (generation.number, generation.live, generation.ended, generation.closes_job),
+        "state": (generation.number, generation.live, generation.ended, generation.closes_job, generation.is_last),
         "gone": sorted(generation.gone.items()),
         "cause": not generation.ended and generation.cause and generation.cause._replace(at=0),
         "members": [(m.session.id, m.spec, m.stayed, m in membership.seats) for m in generation.members],

@@ -41,7 +41,7 @@ def bystander(server):
         (framed(b"\x91" * 4000), "speaks the rdzv protocol"),
         (framed(b"\xa3abc"), "must be [id, lane, operation, arguments]"),
         (frame(1, 0, "get", [0, "k"]), "first request must be hello"),
-        (hello(version=2), "version 2, and the server 1"),
+        (hello(version=1), "version 1, and the server 2"),
         (hello(job="evil\n\x1b[2J"), "job must be a string"),
         (hello(ttl=float("nan")), "ttl must be at least"),
         (hello() + b"\xff\xff\xff\xff", "--max-frame-bytes"),

@@ -67,7 +67,7 @@ class Merger:
 
     def start(self, ticket: Ticket, worker: object) -> None:
         name = ticket.command.name
-        if name in _READS or (name == "wait" and self._tunnel.can_fetch):
+        if name in _READS or name == "wait":
             self._add_read(ticket)
         elif name in WAITS:
             self._add(ticket, _Request(ticket.command))
@@ -83,7 +83,8 @@ class Merger:
         if ticket in request.tickets:
             request.tickets.remove(ticket)
             if not request.tickets:
-                self._reads.pop(request.read_key, None)
+                if self._reads.get(request.read_key) is request:
+                    del self._reads[request.read_key]
                 if request.call is None:
                     self._unsent.remove(request)
                 else:
@@ -97,7 +98,9 @@ class Merger:
 
     def _add_read(self, ticket: Ticket, number: int = 0) -> None:
         name, keys, _, _ = ticket.command
-        if (request := self._reads.get(key := (name, number, *keys))) is None:
+        request = self._reads.get(key := (name, number, *keys))
+        # A wait for several keys remembers those that came and went, and a later wait would have seen others.
+        if request is None or (request.call is not None and name == "wait" and len(keys) > 1):
             request = self._reads[key] = _Request(Command("fetch" if name == "wait" else name, keys, [], number), key)
         ticket.joined_at = _BEFORE_SENDING if request.call is None else time.monotonic()
         ticket.after = self._last_write

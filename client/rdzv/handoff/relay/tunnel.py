@@ -24,10 +24,6 @@ class Tunnel:
         self._generation = generation
         self._timeout = timeout
 
-    @property
-    def can_fetch(self) -> bool:
-        return "fetch" in self._link.session.features
-
     def new_call(self, command: Command, done: Callable[[Call], object]) -> Call:
         """`done` may be called within `start`, or from the link's thread."""
         arguments = self._generation, *as_relayed(command)

@@ -27,13 +27,10 @@ _hand_off_counters: WeakKeyDictionary[rdzv.Group, Iterator[int]] = WeakKeyDictio
 
 def open_source(group: rdzv.Group, timeout: timedelta, *, warn: bool) -> RelaySource | PythonSource:
     prefix = f"torch/{next(_hand_off_counters.setdefault(group, count()))}/"
-    if "relay_session" not in group._session.features:
-        problem = "the server lacks the feature relay_session"
-    elif getattr(sys, "frozen", False) or not sys.executable:
-        problem = "this program has no Python to run a relay with"
-    else:
+    if sys.executable and not getattr(sys, "frozen", False):
         return RelaySource(group, prefix, timeout)
     if warn:
+        problem = "this program has no Python to run a relay with"
         warnings.warn(f"{problem}, so NCCL gets a store that needs the GIL", RuntimeWarning, stacklevel=4)
     return PythonSource(group, prefix, timeout)
 
@@ -95,7 +92,7 @@ class RelaySource:
 
 
 class PythonSource:
-    """The fallback without a relay, as on an older server, which lets only members use a generation's store."""
+    """For a program that cannot start a relay."""
 
     def __init__(self, group: rdzv.Group, prefix: str, timeout: timedelta) -> None:
         self.store = TorchStore(group.store, prefix)

@@ -8,13 +8,14 @@ import os
 import sys
 import traceback
 from dataclasses import dataclass
+from typing import Any
 
 from torch.distributed.elastic.rendezvous.api import RendezvousParameters
 
 from rdzv import launchers
 from rdzv.agents import rdzv_conf
 from rdzv.agents.hang_times import HangTimes
-from rdzv.agents.join_options import JoinOptions
+from rdzv.agents.join_options import JoinOptions, agreement
 from rdzv.protocol.messages import HANG_WARNING_SECONDS
 from rdzv.session.arguments import given_or_environment
 from rdzv.tls import Tls
@@ -42,13 +43,14 @@ def read_config(parameters: RendezvousParameters) -> Config:
         log.warning("rdzv: is_host has no effect: no agent hosts the rendezvous without --rdzv-conf serve=1")
     if store == "agent":
         raise ValueError("--rdzv-conf store: under torchrun it is rank0 or relay, and only `rdzv run` has agent")
-    arguments = {
+    arguments: dict[str, Any] = {
         "job": _job(parameters.run_id, parameters.max_nodes),
         "size": (parameters.min_nodes, parameters.max_nodes),
         "endpoint": _endpoint(parameters.endpoint),
         "address": parameters.local_addr or None,
         "slots": _workers_here(),
-        "ttl": 15.0,
+        "command": tuple(_workers_command()),
+        "agree_on": agreement(store),
         "stop_timeout": 0,  # torchrun takes an exit with 0 for the job's end, so its workers cannot stop at a step.
     } | rdzv_conf.join_arguments(given)
     if any(files := Tls(*map(given.get, rdzv_conf.TLS_KEYS))):
@@ -57,7 +59,7 @@ def read_config(parameters: RendezvousParameters) -> Config:
     if not given.get("probe", True) and (notice := hang_times.notice_without_probe()):
         log.warning("rdzv: %s", notice)
     return Config(
-        JoinOptions(arguments, store),
+        JoinOptions(**arguments),
         relay=store == "relay",
         serves=serves and given.get("is_host") is not False,
         is_host=given.get("is_host", False),
@@ -69,7 +71,7 @@ def read_config(parameters: RendezvousParameters) -> Config:
     )
 
 
-def workers_command() -> list[str]:
+def _workers_command() -> list[str]:
     """torchrun does not pass the command to a backend. Its own flags are left out, since hosts may differ in them."""
     main = getattr(sys.modules["__main__"].__spec__, "name", os.path.basename(sys.argv[0]))
     if main in ("torchrun", "torch.distributed.run", "rdzv.handoff.torchrun.__main__"):

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from torch.distributed.elastic.rendezvous import api
 
@@ -15,7 +16,7 @@ import rdzv
 from rdzv.agents.growth import GrowthRule, growth_reason
 from rdzv.handoff.torch.store import as_timedelta, prefer_batched_reads
 from rdzv.handoff.torchrun.agent_store import AgentStore
-from rdzv.handoff.torchrun.config import log, read_config, workers_command
+from rdzv.handoff.torchrun.config import log, read_config
 from rdzv.handoff.torchrun.exit_barrier import pass_exit_barrier
 from rdzv.handoff.torchrun.hang_monitor import HangMonitor
 from rdzv.handoff.torchrun.relay_thread import RelayThread
@@ -25,6 +26,7 @@ from rdzv.protocol.reports import PEER_LOSS, PEER_LOSS_DELAY_SECONDS, TIMED_OUT
 _TORCH_ERRORS: dict[type[rdzv.Error], type[Exception]] = {
     rdzv.Timeout: api.RendezvousTimeoutError,
     rdzv.JobClosed: api.RendezvousClosedError,
+    rdzv.OtherLaunch: api.RendezvousClosedError,
     rdzv.Unavailable: api.RendezvousConnectionError,
     rdzv.StateLost: api.RendezvousStateError,
 }
@@ -62,7 +64,7 @@ class Handler(api.RendezvousHandler):
         with self._as_torch_errors():
             group = self._group = self._next_group()
         self._monitor = HangMonitor(group, self._config.hang_times, self._config.with_probe, _say)
-        self._failure, self._growth = None, GrowthRule(self._config.join.job_spec, group.size)
+        self._failure, self._growth = None, GrowthRule(self._config.join.config.job_spec, group.size)
         group.on_failure(lambda error: self._on_failure(group, error))
 
         store = AgentStore(group, self._pass_exit_barrier)
@@ -125,11 +127,8 @@ class Handler(api.RendezvousHandler):
             self._forget_outer_launch()
             if self._config.serves and self._server is None:
                 self._server = ServerThread(self._config.join, self._config.is_host, _say)
-            group = rdzv.join(**self._config.join.arguments, on_wait=_say, command=workers_command())
-            for settings in (self._config.hang_times, self._config.join):
-                if notice := settings.notice_for(group._session.features):
-                    _say(notice)
-            return group
+            address = self._config.join.address or (self._server.own_address if self._server else None)
+            return rdzv.join(**replace(self._config.join, address=address).arguments(), on_wait=_say)
         if self._failure is None:
             self._report_failure(self._group)
         else:
@@ -224,4 +223,4 @@ def _describe_giving_up(exception: BaseException | None) -> str:
     if not failures:
         return f"its agent ended with {type(exception).__name__}: {exception}" if exception else "its agent ended"
     rank, failure = min(failures.items(), key=lambda item: item[1].timestamp)
-    return f"worker {rank} (pid {failure.pid}) ended with code {failure.exitcode}, and torchrun had no restart left"
+    return f"rank {rank} (pid {failure.pid}) ended with code {failure.exitcode}, and torchrun had no restart left"

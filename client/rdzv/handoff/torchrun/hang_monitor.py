@@ -16,10 +16,10 @@ from rdzv.agents.hang_times import HangTimes
 class HangMonitor:
     def __init__(self, group: rdzv.Group, times: HangTimes, with_probe: bool, say: Callable[[str], object]) -> None:
         from rendezvous.agent.diagnosis.monitor import Monitor, Watched
-        from rendezvous.agent.environment import probe_variables
+        from rendezvous.agent.process import probe
 
         self._folder = Path(tempfile.mkdtemp(prefix="rdzv-"))
-        variables = probe_variables(self._folder, os.environ.get("PYTHONPATH")) if with_probe else {}
+        variables = probe.variables(self._folder) if with_probe else {}
         # An outer agent's rank would stand for all of the workers here.
         self._variables_before = {name: os.environ.pop(name, None) for name in (*variables, "RDZV_PROBE_RANK")}
         os.environ.update(variables)

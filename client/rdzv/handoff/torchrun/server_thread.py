@@ -18,7 +18,7 @@ class ServerThread:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="rdzv-server", daemon=True).start()
         self._run(self._server.start(even_if_not_local=is_host))
-        join.arguments |= self._server.own_address(join.arguments)
+        self.own_address = self._server.own_address
 
     def stop(self, wait_seconds: float) -> None:
         self._run(self._server.wait_for_other_agents(wait_seconds))

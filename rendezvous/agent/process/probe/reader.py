@@ -1,4 +1,4 @@
-"""Reads the file that one worker's probe writes. site/sitecustomize.py describes it."""
+"""Reads the file that one worker's probe writes. site/_rdzv_probe.py describes it."""
 
 from __future__ import annotations
 

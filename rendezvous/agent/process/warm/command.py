@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import re
 from contextlib import suppress
 from typing import NamedTuple
 
-_PYTHON = re.compile(r"python[\d.]*t?")
+from rendezvous.agent.process.probe import is_python, path_variables
+
 _OPTION = re.compile(r"-([bBdEiIOPqRsSuvx]*)(?:([cmWX])(.*))?", re.DOTALL)
 _TRIAL_SECONDS = 30.0
 
@@ -20,7 +20,7 @@ class PythonCommand(NamedTuple):
 
 def parse_python(command: list[str]) -> PythonCommand | None:
     """None for any other program."""
-    if not _PYTHON.fullmatch(os.path.basename(command[0])):
+    if not is_python(command):
         return None
     interpreter, arguments = command[:1], iter(command[1:])
     for argument in arguments:
@@ -41,7 +41,7 @@ async def is_held_by_probe(python: PythonCommand, environment: dict[str, str]) -
         process = await asyncio.create_subprocess_exec(
             *python.interpreter,
             *("-c", ""),
-            env=environment | {"RDZV_STANDBY_SOCKET": ""},
+            env=environment | path_variables(environment.get("PYTHONPATH")) | {"RDZV_STANDBY_SOCKET": ""},
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.DEVNULL,

@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-_LINE = re.compile(r"[!$?]?(\w+(?:\.\w+)*)( .+)?")
+_LINE = re.compile(r"[!$?@.]?(\w+(?:\.\w+)*)( .+)?")
 _LINES_MAX = 50_000
 
 
@@ -19,6 +19,7 @@ class ImportList:
         self._log: Path | None = None
         self._log_bytes = 0
         self.late_variable: str | None = None  # one that shows the list to be out of date
+        self.why_cut: str | None = None
 
     def __len__(self) -> int:
         return len(self._lines)
@@ -41,6 +42,8 @@ class ImportList:
             parts = match[1].split(".")
             if line.startswith("?"):
                 self.late_variable = match[1]
+            elif line.startswith("."):
+                self.why_cut = (match[2] or "").strip()
             elif "__main__" not in parts:
                 self._lines[f"!{parts[0]}" if parts[0] == self._own_package else line] = None
 

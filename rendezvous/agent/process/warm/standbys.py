@@ -7,7 +7,6 @@ import json
 import os
 import signal
 import socket
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from rendezvous.agent.process.probe import path_variables
 from rendezvous.agent.process.supervisor import remove_files
 from rendezvous.agent.process.supervisor_client import SupervisorClient, WorkerSpec
 from rendezvous.agent.process.warm.import_list import ImportList
@@ -26,10 +26,10 @@ _HEAD_START_SECONDS = 0.04
 class Standbys:
     """`on_cold` gets the reason if one is of no use, even after they have become workers."""
 
-    def __init__(self, supervisor: SupervisorClient, on_cold: Callable[[str], None]) -> None:
+    def __init__(self, supervisor: SupervisorClient, temporary_folder: Path, on_cold: Callable[[str], None]) -> None:
         self.supervisor = supervisor
         self._on_cold = on_cold
-        self._folder = Path(tempfile.gettempdir(), f"rdzv-{os.urandom(12).hex()}")  # for each slot's list
+        self._folder = temporary_folder / f"rdzv-{os.urandom(12).hex()}"  # for each slot's list
         self._listed: dict[int, int] = {}  # for each slot, the number of lines in that
         self._environments: list[dict[str, str]] = []
         self._sockets: list[socket.socket] = []
@@ -70,6 +70,7 @@ class Standbys:
                 # Python sets its streams up by their kind, and takes a socket for what it takes a worker's pipes.
                 streams, inherited = [*spec.streams, end, end], {"RDZV_STANDBY_SOCKET": end}
                 own = {"RDZV_STANDBY_LIST": f"{self._folder}/{slot}", "RDZV_STANDBY_UNKNOWN": " ".join(unknown)}
+                own |= path_variables(environment.get("PYTHONPATH"))
                 started.append(WorkerSpec(spec.command, spec.variables | own, spec.cpus, streams, inherited))
             await self.supervisor.start(environment, started, [str(self._folder)], self._on_message, are_workers=False)
 

@@ -6,10 +6,13 @@ It appends lines to the file that RDZV_PROBE_IMPORTS names, in the order in whic
     !NAME        a top-level module of the user's own
     $NAME        a variable that the user's own code has changed
     ?NAME        the same, where that is news and the imports of this worker's standby had read it
+    @CRC FILE    a file of the user's own, as it was
+    .cut TEXT    no library follows, since the program has done something that a standby could not do first
 """
 
 import os
 import sys
+from binascii import crc32
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,6 +28,18 @@ def is_library(file: str) -> bool:
     return "/site-packages/" in file or "/dist-packages/" in file or file.startswith(_PYTHONS_LIBRARY)
 
 
+def _is_own(file: str) -> bool:
+    return file.endswith(".py") and not is_library(file) and os.path.dirname(file) != os.path.dirname(__file__)
+
+
+def checksum(file: str) -> int:
+    try:
+        with open(file, "rb") as source:
+            return crc32(source.read())
+    except OSError:
+        return 0
+
+
 def caller_of_environ() -> "dict[str, Any]":
     """The globals of the code that has used `os.environ`, for a function that this has called."""
     frame = sys._getframe(2)
@@ -34,13 +49,28 @@ def caller_of_environ() -> "dict[str, Any]":
 
 
 class ImportLog:
-    def __init__(self, path: str, is_too_late: "Callable[[str], bool] | None") -> None:
-        self._is_too_late = is_too_late
+    def __init__(self, path: str, standby: "Any") -> None:
+        """`standby` is what this worker has been, if it is warm."""
+        self._standby = standby
+        self._effects = __import__("_rdzv_effects")
+        self._is_cut = False
         self._path = path
         self._pid = os.getpid()
         self._seen: set[str] = set()
         self._complete_at = 0  # the number of modules when all of them were last seen
         os.putenv, os.unsetenv = self._noting(os.putenv), self._noting(os.unsetenv)
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        """Python calls this before each import."""
+        if self._is_cut or name.partition(".")[0] in getattr(sys, "stdlib_module_names", ()):
+            return
+        frame = sys._getframe(1)
+        while frame.f_back is not None and "importlib" in frame.f_code.co_filename:
+            frame = frame.f_back
+        if _is_own(frame.f_code.co_filename) and (place := self._effects.first_before(frame, _is_own)):
+            self.write(f".cut {place}, which may change what a later library does as it is imported")
+            self._is_cut = True
 
     def write(self, *then: str) -> None:
         if os.getpid() != self._pid:
@@ -62,25 +92,32 @@ class ImportLog:
             except AttributeError:
                 attributes = {}
             spec, file = attributes.get("__spec__"), attributes.get("__file__")
+            if isinstance(file, str) and _is_own(file):
+                lines.append(f"@{checksum(file)} {os.path.abspath(file)}")
             if isinstance(file, str) and getattr(spec, "name", None) == name and not name.startswith(_UNLISTED):
                 if not is_library(file):
                     lines.append("!" + name.partition(".")[0])
                 elif getattr(spec, "_initializing", False):
                     self._complete_at = 0
                     continue
-                else:
+                elif not self._is_cut:
                     lines.append(name if "." in name else f"{name} {file}")
-            self._seen.add(name)
+            if name != "__main__" or file:  # Python names the script only when it begins to run it.
+                self._seen.add(name)
         return lines
 
     def _noting(self, change: "Callable[..., None]") -> "Any":
         def note_and_change(name: "Any", *value: "Any") -> None:
             key, caller = os.fsdecode(name), caller_of_environ()
-            is_users = not is_library(str(caller.get("__file__"))) or str(caller.get("__name__")).startswith("dotenv")
+            file, module = str(caller.get("__file__")), str(caller.get("__name__"))
+            is_users = not (is_library(file) or module == "sitecustomize") or module.startswith("dotenv")
             is_new = os.environ.get(key) != (os.fsdecode(value[0]) if value else None)
             if is_users and is_new and "$" + key not in self._seen:
                 self._seen.add("$" + key)
-                self.write(("?" if self._is_too_late and self._is_too_late(key) else "$") + key)
+                is_too_late = self._standby is not None and self._standby.is_too_late_for(key)
+                self.write(("?" if is_too_late else "$") + key)
+                if is_too_late and os.getpid() == self._pid:
+                    self._standby.begin_again_if_early()
             change(name, *value)
 
         return note_and_change

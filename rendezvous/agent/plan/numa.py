@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from rendezvous.agent.devices import output_of, visible_gpus
+from rendezvous.agent.plan.devices import output_of, visible_gpus
 
 MODES = ("node", "socket", "exclusive", "core-complex")
 

@@ -8,7 +8,7 @@ import socket
 
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.session.arguments import given_or_environment
-from rendezvous.agent.devices import output_of
+from rendezvous.agent.plan.devices import output_of
 
 _FIRST_PORT, _PORTS = 20_000, 9000  # below torchrun's ports, and below those that Linux gives to outgoing connections
 _PORTS_A_JOB = 61  # so that neighbouring jobs' steps differ

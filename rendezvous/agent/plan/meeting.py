@@ -11,8 +11,8 @@ from rdzv import launchers
 from rdzv.protocol.endpoints import Endpoint, parse_endpoints
 from rdzv.protocol.messages import DEFAULT_PORT
 from rdzv.session.arguments import given_or_environment
-from rendezvous.agent import slurm
-from rendezvous.agent.options import RunOptions
+from rendezvous.agent.plan import slurm
+from rendezvous.agent.plan.flags import RunFlags
 
 _MASTER_ADDR, _MASTER_PORT = "127.0.0.1", 29500
 _ANY_PORT = re.compile(r":\s*0$")
@@ -29,76 +29,78 @@ class Meeting(NamedTuple):
     style: Literal["static", "c10d", "slurm", "rdzv"] = "rdzv"
 
 
-def choose_meeting(options: RunOptions, say: Callable[[str], None]) -> Meeting:
+def choose_meeting(flags: RunFlags, say: Callable[[str], None]) -> Meeting:
     """Raises `ValueError`, which names the flag or the variable."""
-    meeting, sources = _choose(options, say), options.sources
+    meeting, sources = _choose(flags, say), flags.sources
     (least, most), size_source = meeting.size, sources.get("size", "--nnodes")
     if meeting.rank is not None and least != most:
         raise ValueError(f"{sources['rank']} needs a fixed size, and {size_source} is {least}:{most}")
     if meeting.rank is not None and meeting.rank >= most:
         raise ValueError(f"{sources['rank']} is {meeting.rank}, so {size_source} must be above that, and not {most}")
-    if "size" not in sources and most == 1 and not options.standalone and (tasks := slurm.task_count()):
+    if flags.spare and meeting.serves == "private":
+        raise ValueError("--spare is for a job that runs elsewhere: give it the flags of that job's other hosts")
+    if meeting.style == "static" and (source := sources.get("is_host") or sources.get("serve")):
+        say(f"{source} has no effect with static flags: node rank 0 serves")
+    if "size" not in sources and not flags.standalone and (tasks := slurm.task_count()):
         choice = f"--nnodes {tasks} makes one job of srun's tasks, and --nnodes 1 a job of each"
-        if options.master_addr or (options.rdzv_endpoint and meeting.serves != "private"):
+        if flags.master_addr or (meeting.serves != "private" and (flags.rdzv_endpoint or flags.job or flags.serve)):
             raise ValueError(f"--nnodes is missing: {choice}")
         say(f"this task runs alone, as under torchrun: {choice}")
-    return meeting
+    return meeting._replace(serves="never") if flags.spare else meeting
 
 
-def first_host_serves(options: RunOptions, meeting: Meeting) -> bool:
+def first_host_serves(flags: RunFlags, meeting: Meeting) -> bool:
     """Whether the launch counts on an agent for its server, if none answers."""
-    return meeting.style != "rdzv" or options.serve
+    return meeting.style != "rdzv" or flags.serve
 
 
-def hints_for_a_wait(options: RunOptions, meeting: Meeting, job: str) -> list[str]:
+def hints_for_a_wait(flags: RunFlags, meeting: Meeting, has_scripts_name: bool) -> list[str]:
     hints = {
-        "the first host's agent runs the server, so it must have started": first_host_serves(options, meeting),
-        "with no --rdzv-id, only hosts whose script has the same name meet": meeting.style == "static"
-        and job.startswith("static-"),
-        "the size is srun's number of tasks, unless --nnodes is given": "size" not in options.sources
-        and meeting.size[0] > 1,
+        "the first host's agent runs the server, so it must have started": first_host_serves(flags, meeting),
+        "with no --rdzv-id, only hosts whose script has the same name meet": has_scripts_name,
     }
     return [hint for hint, applies in hints.items() if applies]
 
 
-def _choose(options: RunOptions, say: Callable[[str], None]) -> Meeting:
-    given, sources, backend = options.join_arguments, options.sources, options.rdzv_backend
-    size, rank, endpoint = given["size"], given["rank"], given["endpoint"] or None
-    places = [name for name in _PLACES if getattr(options, name) not in (None, False, "")]
+def _choose(flags: RunFlags, say: Callable[[str], None]) -> Meeting:
+    sources, backend = flags.sources, flags.rdzv_backend
+    size, rank, endpoint = flags.size, flags.rank, flags.endpoint or None
+    if flags.spare and rank is not None:
+        say(f"{sources['rank']} has no effect with --spare: a spare takes the node rank that becomes free")
+        rank = None
+    places = [name for name in _PLACES if getattr(flags, name) not in (None, False, "")]
     typed = [sources[name] for name in places if sources[name].startswith("-")]
     if endpoint and typed:
         raise ValueError(f"--endpoint and {typed[0]} both say where the agents meet: drop one")
     # Under a sidecar, RDZV_ENDPOINT is for the outer job, and the PET variables are for this launch.
     if not typed and not (places and "RDZV_GENERATION" in os.environ):
         endpoint = given_or_environment(endpoint, "RDZV_ENDPOINT")
-    if (backend in ("c10d", "rdzv") or options.standalone) and sources.get("rank") in ("--node-rank", "PET_NODE_RANK"):
+    if (backend in ("c10d", "rdzv") or flags.standalone) and sources.get("rank") in ("--node-rank", "PET_NODE_RANK"):
         if rank:  # Job scripts often give all hosts the same, which torchrun tolerates.
             say(f"{sources['rank']} has no effect here, as under torchrun: to ask for a rank, use --rdzv-conf rank=N")
         rank = None
-    if "size" not in sources and not places and (tasks := slurm.task_count()):
-        size = tasks, tasks
 
-    if options.standalone and not endpoint:
+    if flags.standalone and not endpoint:
         return _alone(size, sources["standalone"])
     if not endpoint and backend == "c10d":
-        if options.master_addr or options.master_port:
+        if flags.master_addr or flags.master_port:
             say("--master-addr and --master-port have no effect with c10d, as under torchrun: it has --rdzv-endpoint")
-        if _ANY_PORT.search(typed_endpoint := options.rdzv_endpoint or "localhost"):
+        if _ANY_PORT.search(typed_endpoint := flags.rdzv_endpoint or "localhost"):
             return _alone(size, f"port 0 in {sources['rdzv_endpoint']}")
         place = _one_endpoint(typed_endpoint, sources.get("rdzv_endpoint"))
-        return Meeting(place, size, rank, _by_is_host(options.is_host), "c10d")
+        return Meeting(place, size, rank, _by_is_host(flags.is_host), "c10d")
     if not endpoint and backend == "rdzv":
-        endpoint = options.rdzv_endpoint or None
-    elif not endpoint and _is_static(options, size):
-        return _static(options, size)
+        endpoint = flags.rdzv_endpoint or None
+    elif not endpoint and _is_static(flags, size):
+        return _static(flags, size)
 
     if endpoint:
-        return Meeting(endpoint, size, rank, _by_is_host(options.is_host) if options.serve else "never")
+        return Meeting(endpoint, size, rank, _by_is_host(flags.is_host) if flags.serve else "never")
     if size == (1, 1):
         return Meeting(None, size, rank, "private")
     if slurm.task_count():
         return Meeting(str(slurm.endpoint()), size, rank, "always" if slurm.is_first_node() else "never", "slurm")
-    return Meeting(f"127.0.0.1:{DEFAULT_PORT}", size, rank, "if local" if options.serve else "never")
+    return Meeting(f"127.0.0.1:{DEFAULT_PORT}", size, rank, "if local" if flags.serve else "never")
 
 
 def _alone(size: tuple[int, int], why: str) -> Meeting:
@@ -111,25 +113,25 @@ def _by_is_host(is_host: bool | None) -> Literal["always", "if local", "never"]:
     return "if local" if is_host is None else "always" if is_host else "never"
 
 
-def _is_static(options: RunOptions, size: tuple[int, int]) -> bool:
+def _is_static(flags: RunFlags, size: tuple[int, int]) -> bool:
     """It is torchrun's default, so a line may have nothing but its size and a node rank."""
-    if options.rdzv_endpoint or options.master_port is not None:
+    if flags.rdzv_endpoint or flags.master_port is not None:
         return True
-    has_name = options.join_arguments["job"] or given_or_environment(None, "RDZV_JOB") or launchers.job_name()
-    is_bare = options.join_arguments["rank"] is not None and not has_name
-    return size[1] > 1 and bool(options.master_addr or options.rdzv_backend or is_bare)
+    has_name = flags.job or given_or_environment(None, "RDZV_JOB") or launchers.job_name()
+    is_bare = (flags.rank is not None or flags.spare) and not has_name
+    return size[1] > 1 and bool(flags.master_addr or flags.rdzv_backend or is_bare)
 
 
-def _static(options: RunOptions, size: tuple[int, int]) -> Meeting:
-    rank, sources = options.join_arguments["rank"] or 0, options.sources
-    if options.master_port == 0:
+def _static(flags: RunFlags, size: tuple[int, int]) -> Meeting:
+    rank, sources = None if flags.spare else flags.rank or 0, flags.sources
+    if flags.master_port == 0:
         return _alone(size, f"port 0 in {sources['master_port']}")
-    if options.rdzv_endpoint:
-        if _ANY_PORT.search(options.rdzv_endpoint):
+    if flags.rdzv_endpoint:
+        if _ANY_PORT.search(flags.rdzv_endpoint):
             return _alone(size, f"port 0 in {sources['rdzv_endpoint']}")
-        endpoint = _one_endpoint(options.rdzv_endpoint, sources["rdzv_endpoint"])
+        endpoint = _one_endpoint(flags.rdzv_endpoint, sources["rdzv_endpoint"])
     else:
-        host, port = (options.master_addr or _MASTER_ADDR).strip("[]"), options.master_port or _MASTER_PORT
+        host, port = (flags.master_addr or _MASTER_ADDR).strip("[]"), flags.master_port or _MASTER_PORT
         if host.count(":") == 1:
             raise ValueError(f"{sources['master_addr']}: {host!r} has a port, which goes in --master-port")
         endpoint = _one_endpoint(str(Endpoint(host, port)), sources.get("master_addr"))

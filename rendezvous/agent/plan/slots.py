@@ -9,9 +9,9 @@ from string import Template
 from typing import NamedTuple
 
 from rdzv.session.arguments import given_or_environment
-from rendezvous.agent import numa
-from rendezvous.agent.devices import gpu_for_each_slot
-from rendezvous.agent.options import RunOptions
+from rendezvous.agent.plan import numa
+from rendezvous.agent.plan.devices import gpu_for_each_slot
+from rendezvous.agent.plan.flags import RunFlags
 
 
 class Slot(NamedTuple):
@@ -20,51 +20,43 @@ class Slot(NamedTuple):
     cpus: list[int] | None
 
 
-def plan_slots(options: RunOptions) -> list[Slot]:
-    command, count = _resolve_command(options), options.join_arguments["slots"]
-    cpus = numa.cpus_by_slot(options.numa_binding, count) if options.numa_binding else None
-    gpus = gpu_for_each_slot(count, options.sources["virtual_local_rank"]) if options.virtual_local_rank else None
-    return [
+def plan_slots(flags: RunFlags) -> tuple[Slot, ...]:
+    command, count = _resolve_command(flags), flags.slots
+    cpus = numa.cpus_by_slot(flags.numa_binding, count) if flags.numa_binding else None
+    gpus = gpu_for_each_slot(count, flags.sources["virtual_local_rank"]) if flags.virtual_local_rank else None
+    return tuple(
         Slot(
-            _with_local_rank(command, slot, options.is_torchrun_line),
+            [command[0], *(Template(each).safe_substitute(local_rank=slot) for each in command[1:])],
             {"LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": gpus[slot]} if gpus else {},
             cpus[slot] if cpus else None,
         )
         for slot in range(count)
-    ]
+    )
 
 
-def _resolve_command(options: RunOptions) -> tuple[str, ...]:
-    command, sources = options.command, options.sources
-    if options.module and (options.no_python or options.run_path):
-        other = sources["no_python" if options.no_python else "run_path"]
+def _resolve_command(flags: RunFlags) -> tuple[str, ...]:
+    command, sources = flags.command, flags.sources
+    if flags.module and (flags.no_python or flags.run_path):
+        other = sources["no_python" if flags.no_python else "run_path"]
         raise ValueError(f"{sources['module']} and {other} are two ways to run the command: drop one")
-    if options.run_path and not os.path.exists(command[0]):
+    if flags.run_path and not os.path.exists(command[0]):
         raise ValueError(f"cannot run {command[0]!r}: there is no such file")
-    if options.run_path:
+    if flags.run_path:
         return sys.executable, *command
-    if not options.module and (options.no_python or not _is_script(command[0], options.is_torchrun_line)):
+    if not flags.module and (flags.no_python or not _is_script(command[0])):
         _check_program(command[0])
         return command
     python = given_or_environment(None, "PYTHON_EXEC") or sys.executable
     if python != sys.executable and not shutil.which(python):
         raise ValueError(f"the variable PYTHON_EXEC is {python!r}, and there is no such program")
-    return python, *["-u"] * options.is_torchrun_line, *["-m"] * options.module, *command
+    return python, "-u", *["-m"] * flags.module, *command
 
 
-def _with_local_rank(command: tuple[str, ...], slot: int, is_torchrun_line: bool) -> list[str]:
-    """torchrun also reads `$local_rank` and `$$`. On other lines those may be a shell's, and are left alone."""
-    if is_torchrun_line:
-        return [command[0], *(Template(each).safe_substitute(local_rank=slot) for each in command[1:])]
-    is_script = len(command) > 1 and command[1].lower().endswith(".py")
-    return [each.replace("${local_rank}", str(slot)) if is_script else each for each in command]
-
-
-def _is_script(program: str, is_torchrun_line: bool) -> bool:
+def _is_script(program: str) -> bool:
     """torchrun gives any file to Python. One that is plainly another kind of program is run as that."""
     if program.lower().endswith(".py") and os.path.isfile(program):
         return True
-    if not is_torchrun_line or not os.path.exists(program):
+    if not os.path.exists(program):
         return False
     if os.path.isdir(program):
         return os.path.exists(os.path.join(program, "__main__.py"))
