@@ -31,7 +31,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       initContainers:
         - name: rdzv
-          image: rdzv:0.1.0
+          image: rdzv:0.2.0
           restartPolicy: Always  # which makes it a sidecar
           command: [rdzv, sidecar]
           # With the uid in it, the name is used once, even if the Job is made again.

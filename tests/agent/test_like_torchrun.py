@@ -165,9 +165,8 @@ def test_its_process_is_set_up_alike_and_imports_the_same(on_both, command):
     def observe(launch):
         launch.write("run.sh", "PYTHONPATH=${PYTHONPATH:-src} python train.py")
         launch.write("src/colorsys.py", "COPY = 'checkout'")
-        launch.start(
-            f"export PYTHONFAULTHANDLER=1; ulimit -Sn 500; umask 027; trap '' USR1; nice -n 3 LAUNCH {command} 77</dev/null"
-        ).succeeds()
+        setting = "export PYTHONFAULTHANDLER=1; ulimit -Sn 500; umask 027; trap '' USR1"
+        launch.start(f"{setting}; nice -n 3 LAUNCH {command} 77</dev/null").succeeds()
         return json.loads(launch.read("facts"))
 
     assert on_both(script, observe)["copy"] == (None if command == "train.py" else "checkout")

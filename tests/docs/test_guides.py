@@ -41,7 +41,7 @@ def test_the_readmes_program_runs(server, processes):
 @pytest.mark.long
 def test_a_launch_on_one_host(processes, tmp_path):
     (tmp_path / "train.py").write_text(shown("launch.md", "all_reduce").text)
-    assert shown("launch.md", "--nproc-per-node 2 train.py").run(processes).count("counts 2 workers") == 2
+    assert shown("launch.md", "--prefix train.py").run(processes).count("counts 2 workers") == 2
 
 
 def test_a_launch_on_several_hosts(processes, head):
@@ -126,7 +126,7 @@ def test_surviving_a_bad_host(processes, tmp_path, monkeypatch, head):
 
 def test_checking_a_host(processes):
     with_no_gpus = {"examples": ROOT / "examples", "8 /scratch 50": "0 . 0"}
-    assert shown("bad-hosts.md", "--check").replacing(with_no_gpus).run(processes) == "[0] rank 0 of 1\n"
+    assert shown("bad-hosts.md", "--check").replacing(with_no_gpus).run(processes) == "rank 0 of 1\n"
 
 
 def test_going_to_production(processes, tmp_path, head):
@@ -143,8 +143,7 @@ def test_going_to_production(processes, tmp_path, head):
 
     (tmp_path / "train.py").write_text("print('training', flush=True); input(); raise SystemExit(42)")
     agent = shown("production.md", "rdzv run").replacing({"head": head, "--nnodes 16": "--nnodes 1"}).start(processes)
-    output = tmp_path / "logs/bert/generation-1/rank-0.stdout"
-    wait_until(lambda: output.exists() and output.read_text())
+    wait_until(lambda: any(each.read_text() for each in tmp_path.glob("logs/bert_*/attempt_0/0/stdout.log")))
     shown("production.md", "rdzv status").replacing({"head": head}).run(processes)
     agent.tell()
     assert agent.wait() == 42

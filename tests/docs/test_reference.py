@@ -78,6 +78,7 @@ def test_the_loop_with_should_stop_saves_at_one_step(server, processes, tmp_path
 first_step, steps = 0, 10**6
 def train_one_step(): group.barrier(); print("step", step); time.sleep(0.01)
 def save_checkpoint(step): print("saved", step)
+model, publish = "published", print
 """
     (tmp_path / "train.py").write_text(opening + shown("recovery.md", "group.should_stop").text)
     agent = processes.agent("--job=job", "--nproc-per-node=2", worker=["train.py"])
@@ -85,7 +86,7 @@ def save_checkpoint(step): print("saved", step)
     agent.process.terminate()
     assert agent.wait() == 143
     first, second = re.findall(r"saved (\d+)", agent.stdout)
-    assert first == second
+    assert (first, "published" in agent.stdout) == (second, False)
 
 
 async def test_the_asyncio_program(server, capsys):
@@ -139,12 +140,12 @@ def test_the_commands_for_slurm(processes, monkeypatch, tmp_path):
     start_slurm(processes, monkeypatch, nodes=2)
     with_a_gpu = {"rdzv run": "env CUDA_VISIBLE_DEVICES=0 rdzv run"}
     output = shown("launch.md", "srun").replacing(with_a_gpu).run(processes)
-    assert sorted(output.splitlines()) == [f"[{rank}] rank {rank} of 2" for rank in range(2)]
+    assert sorted(output.splitlines()) == [f"rank {rank} of 2" for rank in range(2)]
 
     changes = {"16 --gpus-per-node 8": 2, "deploy/": f"{ROOT}/deploy/", "node gpu": "node 1"}
     shown("deploy.md", "sbatch").replacing(changes).run(processes)
     wait_until(lambda: "JobState=COMPLETED" in processes.start("scontrol", "show", "job", 2).succeeds(), pause=0.2)
-    assert "[1] rank 1 of 2" in (tmp_path / "slurm-2.out").read_text()
+    assert "rank 1 of 2" in (tmp_path / "slurm-2.out").read_text()
 
     (tmp_path / "data.tar").touch()
     changes = {"srun": "srun --nodes 2", "/local": "copy-$SLURM_PROCID", "./train": "echo copy-*"}
@@ -227,7 +228,7 @@ def test_a_barrier_through_the_sidecar(server, processes):
 
 
 def test_the_whole_session_of_the_protocol(server):
-    placeholders = {"<16 bytes>": repr(bytes(16)), "<features>": "...", "nil": "None", "false": "False"}
+    placeholders = {"<16 bytes>": repr(bytes(16)), "nil": "None", "false": "False"}
     with Wire(server.port) as wire:
         for line in shown("protocol.md", '"hello"').replacing(placeholders).text.splitlines():
             message = ast.literal_eval(line[2:])
@@ -235,8 +236,6 @@ def test_the_whole_session_of_the_protocol(server):
                 wire.socket.sendall(frame(*message))
                 continue
             received = wire.read()
-            if received[1] == "welcome":
-                received[2][2] = ...
             assert received == message
         assert wire.read_to_end() == []
 

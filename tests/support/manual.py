@@ -11,7 +11,7 @@ from functools import cache
 
 from tests.support.processes import BIN, ROOT
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
 # What differs from one run to the next: times of day, durations, pids, generated names, and a script's folder.
 _VOLATILE = re.compile(
