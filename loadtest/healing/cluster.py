@@ -69,8 +69,8 @@ class Cluster:
                 host, "-m", "torch.distributed.run", *flags, *place, "--rdzv-backend=c10d", C10D_CONF, *self._worker
             )
         else:
-            place = "--job=job", f"--endpoint={self.endpoint}", f"--host={host}", "--prefix"
-            self._start(host, "-m", "rendezvous.cli.main", "run", *flags, *place, *self._rdzv_flags, *self._worker)
+            place = "--job=job", f"--endpoint={self.endpoint}", f"--host={host}"
+            self._start(host, "-m", "rdzv", "run", "--prefix", *flags, *place, *self._rdzv_flags, *self._worker)
 
     def found(self, pattern: str, since: float = 0) -> list[tuple[Line, re.Match[str]]]:
         return [(line, match) for line in self.lines if line.at >= since and (match := re.search(pattern, line.text))]

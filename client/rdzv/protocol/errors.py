@@ -137,8 +137,9 @@ _DETAILS: dict[type[Error], tuple[str, ...]] = {
     GroupFailed: ("rank", "member", "host", "kind", "reason", "detail", "generation"),
     JobClosed: ("failed", "reason", "detail", "exit_code"),
 }
-_BY_NAME = {cls.__name__: cls for cls in [Error, *Error.__subclasses__(), *Conflict.__subclasses__()]}
-for _cls in _BY_NAME.values():
+_CLASSES: list[type[Error]] = [Error, OtherLaunch, *Error.__subclasses__()]
+_BY_NAME = {cls.__name__: cls for cls in _CLASSES}
+for _cls in _CLASSES:
     _cls.__module__ = "rdzv"  # tracebacks show the name that users catch
 
 
