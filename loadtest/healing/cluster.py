@@ -100,6 +100,8 @@ class Cluster:
         assert process.stdout is not None
         with process.stdout:
             for text in process.stdout:
+                if text.startswith("  | "):  # A cause quotes a worker's last lines, which are no news.
+                    continue
                 self.lines.append(line := Line(time.monotonic(), name, text.rstrip()))
                 for listener in self.listeners:
                     listener(line)

@@ -174,9 +174,10 @@ def test_across_namespaces_the_torchrun_backend_serves_too(processes):
 
 
 @pytest.mark.long
-def test_plain_srun_forms_one_job_and_two_steps_do_not_mix(processes, monkeypatch):
+def test_srun_with_no_address_forms_one_job_and_two_steps_do_not_mix(processes, monkeypatch):
     start_slurm(processes, monkeypatch, nodes=2)
-    steps = [processes.start("srun", "-N2", "--oversubscribe", BIN / "rdzv", "run", *GLOO_WORKER) for _ in range(2)]
+    line = ("srun", "-N2", "--oversubscribe", BIN / "rdzv", "run", "--nnodes=2", "--prefix", *GLOO_WORKER)
+    steps = [processes.start(*line) for _ in range(2)]
     for step in steps:
         for rank in range(2):
             reduced(step, 1, rank, 2)

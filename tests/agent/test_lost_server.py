@@ -52,7 +52,7 @@ def test_training_runs_on_and_a_later_failure_restarts_it(processes, daemon, sto
 @pytest.mark.long
 def test_the_job_finishes_in_its_first_generation_after_two_losses_and_its_spare_stays_one(processes, daemon):
     agents, _ = start_gang(processes, 1)
-    spare = processes.agent("--job", "job", worker=UNTIL_FINISH)
+    spare = processes.agent("--job", "job", "--spare", worker=UNTIL_FINISH)
     spare.expect("a spare for now", "stderr")
     for losses in (1, 2):
         daemon = restart(processes, daemon)
@@ -130,7 +130,7 @@ def test_torchruns_agents_outlive_it_too(processes, daemon):
 @pytest.mark.long
 def test_a_spare_does_not_run_a_job_again_that_finished_around_the_loss(processes, daemon):
     agents, _ = start_gang(processes, 1)
-    spare = processes.agent("--job", "job", worker=UNTIL_FINISH)
+    spare = processes.agent("--job", "job", "--spare", worker=UNTIL_FINISH)
     spare.expect("a spare for now", "stderr")
     spare.signal(signal.SIGSTOP)
     restart(processes, daemon)

@@ -182,7 +182,7 @@ def test_the_kubeflow_job_outlasts_a_failure_and_the_loss_of_node_0(network, pro
 
     (cluster.workdir / "raise-1-1").touch()
     training(pods, 2)
-    pods[2].main.expect(r"of job 'train-node-0-[0-9a-f-]{36}' ended: rank 1 .*ValueError: bad batch", "stderr")
+    pods[2].main.expect(r"of job 'train-node-0-[0-9a-f-]{36}' ended: .* rank 1 .*ValueError: bad batch", "stderr")
     (cluster.workdir / "raise-1-1").unlink()
 
     signal_container(pods[0].main, signal.SIGKILL)

@@ -57,7 +57,7 @@ def check_failures(server, processes, failed, fault, survivors_may_end):
         assert not failed
         return
     killed = int((processes.folder / "killed").read_text())
-    assert f"rank {SIZES[fault] - 1} ('pid{killed}-" in causes(server)[0]
+    assert f"rank {SIZES[fault] - 1} (pid {killed} on " in causes(server)[0]
     assert ") died: " in causes(server)[0]
     for child in failed:
         if child.pid != killed:

@@ -93,11 +93,11 @@ def test_a_peer_that_never_starts_is_a_timeout_of_the_kind_that_pytorch_raises(s
 
 @pytest.mark.long
 @can_split
-def test_on_an_older_server_it_is_a_python_store_and_is_still_interrupted(server, processes):
+def test_in_a_frozen_program_it_is_a_python_store_and_is_still_interrupted(server, processes):
     source = """
-        import torch
+        import sys, torch
         from tests.support.backends import split_as_on_gpus
-        group._session.features = ()
+        sys.frozen = True
         print(type(start().underlying_store).__name__)
         split_as_on_gpus()
         subgroup = dist.split_group(split_ranks=[[0, 1]])

@@ -93,7 +93,7 @@ def test_a_lost_peer_breaks_the_exit_barrier_and_that_is_no_success(torchrun, fa
     early.expect("waiting in the exit barrier: 1 of 2 have arrived", "stderr")
     late.signal_tree(fault)
     assert early.wait() == 1
-    assert re.search("the job did not: .* on node1. died", early.stderr.splitlines()[-1])
+    assert re.search("the job did not: .* host node1 .* failed", early.stderr.splitlines()[-1])
 
 
 @pytest.mark.long
@@ -155,10 +155,11 @@ def test_when_a_node_never_arrives_the_others_say_who_did(torchrun, server):
 
 @pytest.mark.long
 @pytest.mark.parametrize(("last_command", "code"), [("true", 0), ("false", 1)])
-def test_a_spare_exits_with_the_jobs_outcome(torchrun, processes, server, last_command, code):
+def test_a_spare_exits_with_the_jobs_outcome(torchrun, processes, server, monkeypatch, last_command, code):
+    monkeypatch.setenv("RDZV_LAUNCH_ID", "one")
     agent = torchrun(0, 1, restarts=0, worker=[*UNTIL_FINISH[:2], f"{UNTIL_FINISH[2]}; {last_command}"])
     agent.expect("running")
-    spare = torchrun(1, 1, worker=["echo", "never"])
+    spare = torchrun(1, 1, restarts=0, worker=["echo", "never"])
     wait_until(lambda: parked(server) == 1)
     (processes.folder / "finish").touch()
     assert (agent.wait(), spare.wait(), spare.stdout) == (code, code, "")

@@ -189,7 +189,7 @@ def test_a_file_that_is_locked_at_the_start_is_checked_all_the_same(processes, f
         server = processes.server(f"--state-dir={folder}")
         server.expect("another program has locked", "stderr")
     assert server.wait() == 1
-    assert "has format version 3" in server.stderr
+    assert "has format version 4" in server.stderr
 
 
 def test_a_full_disk_acknowledges_nothing_and_service_resumes_with_room(processes, folder):

@@ -66,7 +66,7 @@ def test_four_agents_stay_active_and_one_parked_for_100_generations(server, proc
     gate = "while [ ! -e go ]; do sleep 0.01; done;"
     active = [processes.agent(*options, "--host", f"h{rank}", worker=gate + worker) for rank in range(4)]
     active[0].expect("generation 1 ", "stderr")
-    spare = processes.agent(*options, "--host", "a-spare-that-sorts-first", worker=worker)
+    spare = processes.agent(*options, "--spare", "--host", "a-spare-that-sorts-first", worker=worker)
     spare.expect("a spare for now", "stderr")
     (processes.folder / "go").touch()
     for rank, agent in enumerate(active):

@@ -332,7 +332,7 @@ def test_the_loss_of_worker_0s_store_is_explained_on_another_host(server, proces
 def test_worker_0_is_named_for_a_lost_store_only_if_it_has_exited(processes, worker_0):
     loses_the_store = command("raise type('DistNetworkError', (Exception,), {})('Broken pipe')")
     worker = f"[ $RANK = 0 ] && {worker_0}; exec {loses_the_store}"
-    agent = processes.agent("--nproc-per-node", 2, "--max-restarts", 0, worker=worker)
+    agent = processes.agent("--nproc-per-node", 2, "--max-restarts", 0, "--store", "rank0", worker=worker)
     assert (agent.wait(), "--store agent" in agent.stderr) == (1, worker_0 == "exit 0")
 
 

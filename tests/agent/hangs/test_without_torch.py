@@ -126,7 +126,7 @@ def test_the_log_dir_keeps_the_story_of_a_job_with_no_server(processes):
     assert re.search(
         r"  1: it hung: rank 2 on node0 .*\n     \d{4}-.* to .*\n     on node0 \(0-3\)\n     rank 2 on", text
     )
-    assert (folder / "agent-node0.log").read_text() == agent.raw_stderr
+    assert (folder / "agent-node0.log").read_text() == re.sub(r"(?m)^\[\d\] .*\n", "", agent.raw_stderr)
 
 
 def test_the_record_is_written_when_a_scheduler_ends_a_hung_job(processes):

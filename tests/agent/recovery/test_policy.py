@@ -15,9 +15,9 @@ def test_a_final_exit_code_is_every_agents_and_every_pods(node, server, processe
     flags, worker = ("--final-exit-codes", " 42, 78 "), SECOND_EXITS.format(78)
     agents = [node(index, 2, *flags, worker=worker) for index in range(2)]
     agents[1].expect("starting rank 1", "stderr")
-    agents.append(node(2, 2, worker=worker))
+    agents.append(node(2, 2, *flags, "--spare", worker=worker))
     agents[2].expect("a spare for now", "stderr")
-    agents.append((pod := Pod(processes, 3, "--nnodes", 2)).start_main(worker))
+    agents.append((pod := Pod(processes, 3, "--nnodes", 2, "--store", "agent", *flags)).start_main(worker))
     pod.says("a spare for now")
     (processes.folder / "go").touch()
     assert [agent.wait() for agent in agents] == [78] * 4

@@ -29,7 +29,10 @@ def is_library(file: str) -> bool:
 
 
 def _is_own(file: str) -> bool:
-    return file.endswith(".py") and not is_library(file) and os.path.dirname(file) != os.path.dirname(__file__)
+    """rdzv's code is not the user's, even in an editable install."""
+    ours = (__file__, getattr(sys.modules.get("rdzv"), "__file__", None) or __file__)
+    is_ours = file.startswith(tuple(os.path.dirname(each) + os.sep for each in ours))
+    return file.endswith(".py") and not is_library(file) and not is_ours
 
 
 def checksum(file: str) -> int:
