@@ -157,16 +157,20 @@ class LocalWorkers:
                 variables |= probe.path_variables(self.environment.get("PYTHONPATH"))
         if self.plan.warm:
             variables["RDZV_PROBE_IMPORTS"] = str(self.import_logs[slot])
-        worker.stdout, worker.stderr = self.routing.open_streams(log_folder, slot, worker.rank)
-        for stream in filter(None, {worker.stdout, worker.stderr}):
-            self._streams.append(stream)
-            self._close_after_start(stream.writer)
+        opened = list(map(self._own, self.routing.open_streams(log_folder, slot, worker.rank)))
+        worker.stderr, worker.stdout = opened[0], opened[1] if len(opened) > 1 else None
         inherited = {}
         if self._pmi is not None:
             inherited["PMI_FD"] = self._close_after_start(self._pmi.open(worker.rank))
             variables |= self._pmi.variables(worker.rank)
         streams = [_STDIN, STDOUT if worker.stdout is None else worker.stdout.writer, worker.stderr.writer]
         return WorkerSpec(command, variables, cpus, streams, inherited)
+
+    def _own(self, stream: Stream) -> Stream:
+        if stream not in self._streams:
+            self._streams.append(stream)
+            self._close_after_start(stream.writer)
+        return stream
 
     def _close_after_start(self, descriptor: int) -> int:
         self._worker_ends.callback(os.close, descriptor)

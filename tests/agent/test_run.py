@@ -43,8 +43,9 @@ def test_workers_may_be_counted_by_device(processes, monkeypatch, word, variable
     )
 
 
-def test_workers_that_cannot_be_started_are_a_failure_like_any_other(server, processes):
-    limit = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))}
+@pytest.mark.parametrize("descriptors", [64, 66], ids=["at one stream", "at the next"])
+def test_workers_that_cannot_be_started_are_a_failure_like_any_other(server, processes, descriptors):
+    limit = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors,) * 2)}
     agent = processes.agent("--job", "job", "--nproc-per-node", 20, "--max-restarts", 0, worker="true", **limit)
     assert (agent.wait(), "Traceback" in agent.stderr) == (1, False)
     assert agent.stderr.endswith("could not be started: [Errno 24] Too many open files\n")

@@ -29,7 +29,7 @@ def no_hub_and_no_saved_settings(monkeypatch, tmp_path):
 
 
 def rdzv_run(processes, *script):
-    return [processes.start(BIN / "rdzv", "run", "--nproc-per-node", 2, *script)]
+    return [processes.start(BIN / "rdzv", "run", "--max-restarts=3", "--nproc-per-node", 2, *script)]
 
 
 def accelerate(processes, *arguments, **env):

@@ -165,7 +165,7 @@ def test_rdzv_run_runs_a_c_program_on_two_agents(server, processes, tmp_path, co
     changes = {"head": server.endpoint, "--nnodes 4": "--nnodes 2", "./solver": compiled(compiler, tmp_path)}
     command = shown("backends.md", "rdzv run --mpi").replacing(changes)
     agents = [command.replacing({"per-node 8": f"per-node {slots}"}).start(processes) for slots in (1, 2)]
-    assert unprefixed(*agents) == SUMS
+    assert sorted(line for agent in agents for line in agent.succeeds().splitlines()) == SUMS
 
 
 @pytest.mark.parametrize("flags", [(), ("--mpi",)])

@@ -137,6 +137,7 @@ class Copier:
         self._new: SimpleQueue[Stream | None] = SimpleQueue()
         self._bell, self._rope = os.pipe()
         os.set_blocking(self._rope, False)
+        self._selector = selectors.DefaultSelector()  # The thread may find no descriptor left for it.
         self._thread = threading.Thread(target=self._run, name="rdzv-output", daemon=True)
         self._thread.start()
 
@@ -154,7 +155,7 @@ class Copier:
         self._thread.join(seconds)
 
     def _run(self) -> None:
-        selector, is_closing = selectors.DefaultSelector(), False
+        selector, is_closing = self._selector, False
         selector.register(self._bell, selectors.EVENT_READ)
         streams: list[Stream] = []
         while streams or not is_closing:

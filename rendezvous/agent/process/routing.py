@@ -10,6 +10,7 @@ import os
 import re
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
@@ -55,16 +56,15 @@ class Routing:
                 (attempt / f"filtered_{STREAM_NAMES[descriptor]}.log").touch()
         return attempt
 
-    def open_streams(self, folder: Path | None, slot: int, rank: int) -> tuple[Stream | None, Stream]:
-        """For stdout and stderr. None stands for the agent's own."""
-        stderr = self._open(folder, slot, rank, STDERR)
+    def open_streams(self, folder: Path | None, slot: int, rank: int) -> Iterator[Stream]:
+        """stderr's, and then stdout's unless that is the agent's own. The caller has the first if the second fails."""
+        yield (stderr := self._open(folder, slot, rank, STDERR))
         out, err = (self._output.routes[slot, descriptor] for descriptor in STREAM_NAMES)
-        if out.to_console and not out.to_file:
-            if out == err and self._console.is_one_file:
-                return stderr, stderr
-            if not out.prefix:
-                return None, stderr
-        return self._open(folder, slot, rank, STDOUT), stderr
+        is_only_shown = out.to_console and not out.to_file
+        if is_only_shown and out == err and self._console.is_one_file:
+            yield stderr
+        elif out.prefix or not is_only_shown:
+            yield self._open(folder, slot, rank, STDOUT)
 
     def close(self, wait_for_reader: bool) -> None:
         for copier in self._copiers.values():
