@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -19,6 +21,8 @@ from loadtest.side_by_side.contenders import cost_of, in_turn, typical
 from loadtest.side_by_side.driver import Driver
 
 _ROOT = Path(__file__).parent.parent
+_PARTS = "client", "rendezvous", "loadtest"
+_MEASURE = "import json, pathlib, loadtest.compare as its; print(json.dumps(its._measure(pathlib.Path.cwd(), {})))"
 _BARRIERS = 5
 _RATIO_MAX = 1.05
 
@@ -26,7 +30,7 @@ _RATIO_MAX = 1.05
 def compare(earlier: Path, runs: int, hosts: int) -> Figures:
     """Each ratio is the median of those of neighbouring runs, since the machine's speed drifts."""
     prepare_for(hosts)
-    before, now = in_turn({tree: partial(_measure, tree, hosts) for tree in (earlier, _ROOT)}, runs).values()
+    before, now = in_turn({tree: partial(_measure_in, tree, hosts) for tree in (earlier, _ROOT)}, runs).values()
     rows = []
     verdicts: dict[str, bool] = {}
     for name in now[0]:
@@ -34,6 +38,12 @@ def compare(earlier: Path, runs: int, hosts: int) -> Figures:
         rows.append((name, *(spread([run[name] for run in each], 1) for each in (before, now)), f"{ratio:.3f}"))
         verdicts |= at_most(f"the ratio of {name!r}", ratio, _RATIO_MAX)
     return table((f"{hosts} hosts", "Before", "Now", "Ratio"), rows), verdicts
+
+
+def _measure_in(tree: Path, hosts: int) -> dict[str, float]:
+    """Each commit brings its own driver, since the protocol may have changed."""
+    command, variables = [sys.executable, "-c", _MEASURE.format(hosts)], os.environ | {"PYTHONPATH": "client"}
+    return dict(json.loads(subprocess.check_output(command, cwd=tree, env=variables)))
 
 
 def _measure(tree: Path, hosts: int) -> dict[str, float]:
@@ -60,7 +70,7 @@ def _measure(tree: Path, hosts: int) -> dict[str, float]:
 def main(commit: str, runs: int, hosts: int) -> None:
     """Exit with 1 if start-up, a barrier or memory costs over 5% more than at COMMIT."""
     with tempfile.TemporaryDirectory() as earlier:
-        archive = subprocess.run(["git", "archive", commit, "client", "rendezvous"], cwd=_ROOT, capture_output=True)
+        archive = subprocess.run(["git", "archive", commit, *_PARTS], cwd=_ROOT, capture_output=True)
         if archive.returncode:
             raise click.BadParameter(archive.stderr.decode().strip(), param_hint="COMMIT")
         subprocess.run(["tar", "-x", "-C", earlier], input=archive.stdout, check=True)

@@ -148,8 +148,8 @@ class Churn(Host):
 
 def _kill(group: rdzv.Group) -> None:
     """Close the connection without sending `bye`, which is how the server sees a killed process."""
-    link = group._link
-    link._post(link.session.detach)
+    link = group._link  # noqa: SLF001 (No program should be able to do this, so the client has no name for it.)
+    link._post(link.session.detach)  # noqa: SLF001
 
 
 def _survive(group: rdzv.Group, victim: int) -> rdzv.Group:

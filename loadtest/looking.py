@@ -20,10 +20,10 @@ _STATUS_WATCHERS = """
 import sys, time
 from rdzv.blocking.link import Link
 from rdzv.session.options import session_options
-from rdzv.session.status_operations import get_status
+from rendezvous.operations import get_overview
 link = Link(session_options("job", sys.argv[1], None, False, 60))
 while True:
-    print(len(link.call(get_status("job"), None)["ranks"]), flush=True)
+    print(len(link.call(get_overview(), None)["ranks"]), flush=True)
     time.sleep(0.1)
 """
 

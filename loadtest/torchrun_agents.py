@@ -62,7 +62,7 @@ def time_start_up(backend: str, endpoint: str, agents: int, timeout: float) -> f
         parameters = RendezvousParameters(backend, endpoint, "job", agents, agents, "127.0.0.1", is_host="0")
         return IdleAgent(get_rendezvous_handler(parameters), _WORKERS_PER_AGENT).start_up()
 
-    import rdzv.handoff.torchrun.handler  # noqa: F401 (loaded beforehand, as c10d's code is)
+    import rendezvous.agent.torchrun.handler  # noqa: F401 (loaded beforehand, as c10d's code is)
 
     pool = ThreadPoolExecutor(agents)
     futures = [pool.submit(start_up) for _ in range(agents)]

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Iterator
 from concurrent.futures import wait
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import rdzv
 from rdzv import host
@@ -15,12 +15,13 @@ from rdzv.protocol.endpoints import Endpoint, is_loopback, parse_endpoints
 from rdzv.protocol.messages import NO_JOB
 from rdzv.session.arguments import DEFAULT_ENDPOINT, given_or_environment
 from rdzv.session.options import session_options
-from rdzv.session.status_operations import get_status
 from rdzv.tls import Tls, chosen_tls
 from rendezvous.core.base.limits import RESERVED_DESCRIPTORS
 from rendezvous.core.base.wording import counted
 from rendezvous.core.sessions.access import is_job_token
+from rendezvous.core.views.shapes import ServerView
 from rendezvous.exit_codes import NOT_ALLOWED, REFUSED, UNAVAILABLE, USAGE, exit_code
+from rendezvous.operations import get_server
 
 
 class Finding(NamedTuple):
@@ -36,7 +37,7 @@ class Finding(NamedTuple):
 
 class _Reached(NamedTuple):
     own_address: str
-    facts: dict[str, Any]
+    facts: ServerView
 
 
 class Doctor:
@@ -85,7 +86,7 @@ class Doctor:
         options = session_options(self._job, str(endpoint), self._token, self._tls or False, self._timeout)
         try:
             with closing(Link(options)) as link:
-                facts = link.call(get_status("server"), None)
+                facts = link.call(get_server(), None)
         except rdzv.Error as error:
             self._findings.append(self._explain(error))
             return None
@@ -173,7 +174,7 @@ def _check_address(given: str | None, reached: _Reached) -> Finding:
     return Finding("address", f"peers are told to reach this host at {address}")
 
 
-def _check_limits(facts: dict[str, Any], size: int) -> Iterator[Finding]:
+def _check_limits(facts: ServerView, size: int) -> Iterator[Finding]:
     needed = size + facts["connections"] - 1 + RESERVED_DESCRIPTORS
     text = f"the server may open {facts['descriptors']}, and needs {needed} with {counted(size, 'more client')}"
     if needed > facts["descriptors"]:

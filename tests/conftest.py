@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import rendezvous
 from tests import cases
+from tests.support import leaks
 from tests.support.front_ends import Client
 from tests.support.processes import Processes
 from tests.support.proxy import Proxy
@@ -25,7 +26,15 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def clean_environment(monkeypatch):
+def no_leaks():
+    before = leaks.alive()
+    yield
+    if left := leaks.left_since(before):
+        pytest.fail(f"the test left behind {', '.join(left)}", pytrace=False)
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(no_leaks, monkeypatch):
     for name in list(os.environ):
         if name.startswith(("RDZV_", "SLURM", "OMPI_", "PMI", "TORCHELASTIC_", "PET_")) or name in (
             "RANK",
@@ -43,6 +52,7 @@ def server(monkeypatch, caplog):
     with rendezvous.serve() as running:
         monkeypatch.setenv("RDZV_ENDPOINT", running.endpoint)
         yield running
+        leaks.end_clients_of(running.port)
     assert not [record.getMessage() for record in caplog.get_records("call") if record.levelname == "ERROR"]
 
 
@@ -74,8 +84,8 @@ async def client(request, server):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    cases.spread(items)
+def pytest_collection_modifyitems(config, items):
+    cases.spread(items, is_whole=not any("[" in each for each in config.args))
     gc.freeze()  # Each full collection would otherwise look at all of PyTorch.
 
 

@@ -1,14 +1,18 @@
 """The replay of process groups and the largest job, at small sizes."""
 
+import re
+
 import pytest
 
+from loadtest.figures import report
 from loadtest.groups import replay, scripts, traffic
 from loadtest.million import runs
+from loadtest.side_by_side.contenders import Cost
 from loadtest.side_by_side.driver import Driver
-from rdzv.handoff.torchrun.relay_thread import RelayThread
 from rdzv.protocol.tcpstore import CommandReader
 from rendezvous.core.base.limits import Limits
 from tests.support.proxy import Proxy
+from tests.support.relays import RelayThread
 from tests.support.tcpstore import stock_server
 from tests.support.versions import BATCHED_GLOO
 from tests.support.waiting import join_all, on_each
@@ -71,16 +75,34 @@ def test_real_relays_give_the_stock_replies_in_no_more_requests_than_the_replay_
     assert requests <= sum(len(write) for host in range(8) for write in scripts.relayed(job, 8, host))
 
 
+@pytest.mark.parametrize(("relays", "is_met"), [(0.2, True), (0.3, False)])
+def test_a_verdict_follows_from_what_was_measured(monkeypatch, capsys, relays, is_met):
+    monkeypatch.setattr(replay, "prepare_for", lambda hosts: None)
+    monkeypatch.setattr(
+        replay, "_cost", lambda server, _: Cost(1 if server is replay.stock_server else relays, 0, 0, 0)
+    )
+    monkeypatch.setattr(replay, "_get_microseconds", lambda is_merged: 100 if is_merged else 200)
+    assert report(replay.benchmark(1, hosts=8)) is is_met
+    assert capsys.readouterr().out.splitlines()[-3:] == [
+        *(
+            f"{'met' if is_met else 'MISSED'}: {job}: the relays' time over TCPStore's is at most 0.25 ({relays:.2f})"
+            for job in ("Groups of whole hosts", "With groups across hosts")
+        ),
+        "met: a `get` over one that is passed on as it comes is at most 1 (0.50)",
+    ]
+
+
 @pytest.mark.long
-def test_the_benchmarks_come_to_their_verdicts(monkeypatch):
+def test_the_replays_verdicts_are_of_the_figures_that_it_shows(monkeypatch):
     monkeypatch.setattr(replay, "prepare_for", lambda hosts: None)
     monkeypatch.setattr(replay, "_JOBS", {"All groups": traffic.groups_across_hosts})
-    assert len(replay.benchmark(1, hosts=24)[1]) == 2
-    assert list(runs.run(runs.in_memory, 6000)) == [
-        "Start",
-        "Barrier",
-        "A heartbeat",
-        "Mass failure",
-        "Start with `--state-dir`",
-        "Restore",
-    ]
+    text, verdicts = replay.benchmark(1, hosts=24)
+    ratio = re.search(r"relays, 24 hosts \| [^|]+ \| ([\d.]+) \|", text)[1]
+    assert f"All groups: the relays' time over TCPStore's is at most 0.25 ({ratio})" in verdicts
+
+
+@pytest.mark.long
+def test_each_phase_of_a_large_job_is_measured():
+    results = runs.run(runs.in_memory, 6000)
+    assert list(results) == ["Start", "Barrier", "A heartbeat", "Mass failure", "Start with `--state-dir`", "Restore"]
+    assert all(each.cpu_microseconds > 0 for each in results.values())

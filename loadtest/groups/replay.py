@@ -24,13 +24,16 @@ _JOBS = {
     "With groups across hosts": traffic.groups_across_hosts,
 }
 _RELAY = """
-import asyncio, sys, rdzv.aio
+import asyncio, sys
+from rendezvous.agent.session import AgentSession, JoinOptions
 from rdzv.handoff.relay.merging import Merger, _Request
 from rendezvous.agent.bridges.relay import Relay
 if sys.argv[2] == "False":
     Merger._add_read = lambda merger, ticket: merger._add(ticket, _Request(ticket.command, read_key=ticket))
 async def main():
-    relay = Relay(await rdzv.aio.join("job", size=1, endpoint=sys.argv[1]), print)
+    host = AgentSession(JoinOptions(job="job", size=(1, 1), command=(), agree_on="-", endpoint=sys.argv[1]), print)
+    await host.join()
+    relay = Relay(host.tunnel(), print)
     await relay.start()
     print(relay.port, flush=True)
     await asyncio.Event().wait()

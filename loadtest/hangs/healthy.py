@@ -10,6 +10,7 @@ from loadtest.figures import Figures, table
 from loadtest.hangs.watching import agent_command, status_of
 from loadtest.processes import processes, read_line
 from loadtest.server_process import server_process
+from rendezvous.operations import get_overview
 
 KINDS = {"ddp": "DDP", "fsdp2": "FSDP2", "pipeline": "A pipeline", "uneven": "Uneven inputs and evaluation"}
 _WORKERS, _SECONDS_A_RUN = 4, 60
@@ -39,8 +40,8 @@ def soak(endpoint: str, kind: str, seconds: float) -> Soak:
     with processes(command) as (agent,):
         while agent.poll() is None:
             time.sleep(0.5)
-            status = status_of(endpoint, job)
+            status = status_of(endpoint, job, get_overview)
             hangs |= {status["hang"]["since"]} if status["hang"] else set()
             slow_ranks |= {each["rank"] for each in status["slow"]}
-        restarts = status_of(endpoint, job)["failures"]
+        restarts = status_of(endpoint, job, get_overview)["failures"]
         return Soak(0 if agent.returncode else int(read_line(agent).split()[-1]), restarts, len(hangs), slow_ranks)

@@ -14,7 +14,7 @@ from loadtest.figures import Figures, at_most, spread, table
 from loadtest.hangs.watching import agent_command, wait_for_hang
 from loadtest.processes import processes, read_line
 from loadtest.server_process import server_process
-from rendezvous.agent.process import probe
+from rendezvous.agent.watch import probe
 
 _STARTS, _WARNING_SECONDS = 40, 5
 # The steps are as short as they can be, and all in Python, so every turn of the probe's thread delays one.

@@ -18,9 +18,10 @@ from loadtest.figures import Figures, at_most, spread, table
 from loadtest.hangs.watching import wait_for_hang
 from loadtest.run import prepare_for, run_on_new_loop
 from loadtest.server_process import ServerProcess, server_process
-from rdzv.protocol.reports import HostReport, Stack, WorkerReport, WorkerWait
-from rdzv.session.calls import Call
-from rdzv.session.operation import Operation, nothing
+from rdzv.protocol.messages import Progress
+from rdzv.protocol.reports import HostReport, Inspect, Stack, WorkerReport, WorkerWait
+from rendezvous.agent.plan.join_options import JoinOptions
+from rendezvous.agent.session import AgentSession
 
 _FEW, _MANY, _SLOTS, _TTL = 400, 4000, 8, 15
 _WARNING_SECONDS, _HEALTHY_SECONDS = 15, 16
@@ -36,17 +37,17 @@ class Result(NamedTuple):
 
 
 class _Job:
-    def __init__(self, groups: list[rdzv.aio.Group], is_in_step: bool) -> None:
-        self._groups = groups
+    def __init__(self, hosts: list[AgentSession], is_in_step: bool) -> None:
+        groups = self._groups = [host.group for host in hosts]
         self.suspect = len(groups) * _SLOTS // 3
         self._moved_at: float | None = None  # set once it hangs
         self._moves = [0] * len(groups)
         self._loop, chance = asyncio.get_running_loop(), random.Random(0)
         self._is_over = False
-        for group in groups:
-            group._state.on_agent_event(partial(self._answer, group, self._report(group)))
+        for host in hosts:
+            host.on_event(partial(self._answer, host, self._report(host.group)))
             phase = chance.uniform(0, _SUMMARY_SECONDS)
-            self._repeat(group, self._loop.time() + phase - phase % _POLL_SECONDS * is_in_step)
+            self._repeat(host, self._loop.time() + phase - phase % _POLL_SECONDS * is_in_step)
 
     @property
     def bytes_a_host(self) -> float:
@@ -58,26 +59,27 @@ class _Job:
     def stop(self) -> None:
         self._is_over = True
 
-    def _repeat(self, group: rdzv.aio.Group, due: float) -> None:
+    def _repeat(self, host: AgentSession, due: float) -> None:
         def summarize() -> None:
             if not self._is_over:
-                self._summarize(group)
-                self._repeat(group, due + _SUMMARY_SECONDS)
+                self._summarize(host)
+                self._repeat(host, due + _SUMMARY_SECONDS)
 
         self._loop.call_at(due, summarize)
 
-    def _summarize(self, group: rdzv.aio.Group) -> None:
+    def _summarize(self, host: AgentSession) -> None:
+        group = host.group
         self._moves[group.rank] += self._moved_at is None
         still = 0.0 if self._moved_at is None else time.monotonic() - self._moved_at
         facts = self._moves[group.rank], still, True, group.worker_ranks[0], 480, bytes([40] * _SLOTS)
-        _send(group, "progress", _WARNING_SECONDS, math.inf, *facts)
+        host.send_progress(group.generation, Progress(_WARNING_SECONDS, math.inf, *facts))
 
-    def _answer(self, group: rdzv.aio.Group, report: bytes, event: list[Any]) -> None:
-        if event[0] == "inspect":
-            self._summarize(group)
-            _send(group, "report", event[1], report)
+    def _answer(self, host: AgentSession, report: HostReport, event: Inspect | str) -> None:
+        if isinstance(event, Inspect):
+            self._summarize(host)
+            host.send_report(host.group.generation, event.serial, report)
 
-    def _report(self, group: rdzv.aio.Group) -> bytes:
+    def _report(self, group: rdzv.aio.Group) -> HostReport:
         """The suspect's host waits in its own group, and all others in a group of one rank from each host."""
         workers, first, size = [], group.worker_ranks[0], group.world_size
         for rank in group.worker_ranks:
@@ -92,12 +94,7 @@ class _Job:
             workers.append(WorkerReport(rank, "running", where, "", None if rank == self.suspect else wait, counts))
         ranks = list(group.worker_ranks)
         stacks = [Stack("", "\n".join(_LIBRARY), ranks), Stack("data loader", "\n".join(_LIBRARY[:6]), ranks)]
-        return HostReport(workers, stacks).encode()
-
-
-def _send(group: rdzv.aio.Group, name: str, *arguments: object) -> None:
-    operation = Operation(name, (group.generation, *arguments), nothing)
-    group._link.start(Call(operation, math.inf, time.monotonic(), lambda: None))
+        return HostReport(workers, stacks)
 
 
 def benchmark(runs: int) -> Figures:
@@ -121,9 +118,11 @@ def run_once(hosts: int, is_in_step: bool) -> Result:
 
 
 async def _measure(server: ServerProcess, hosts: int, is_in_step: bool) -> Result:
-    options: dict[str, Any] = {"size": hosts, "slots": _SLOTS, "endpoint": server.endpoint, "ttl": _TTL}
-    groups = await asyncio.gather(*(rdzv.aio.join("job", host=f"node{n}", **options) for n in range(hosts)))
-    job = _Job(groups, is_in_step)
+    options: dict[str, Any] = {"size": (hosts, hosts), "slots": _SLOTS, "endpoint": server.endpoint, "ttl": _TTL}
+    plans = (JoinOptions(job="job", command=(), agree_on="-", host=f"node{n}", **options) for n in range(hosts))
+    sessions = [AgentSession(each, lambda text: None) for each in plans]
+    groups = await asyncio.gather(*(each.join() for each in sessions))
+    job = _Job(sessions, is_in_step)
     await asyncio.sleep(2 * _SUMMARY_SECONDS)
     cpu, at_start = server.cpu_seconds(), job.bytes_a_host
     await asyncio.sleep(_HEALTHY_SECONDS)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import closing
-from typing import Any
 
 from loadtest.hosts import CheckFailed
 from rdzv.blocking.link import Link
+from rdzv.session.operation import Operation, T
 from rdzv.session.options import session_options
-from rdzv.session.status_operations import get_status
+from rendezvous.operations import get_summary
 
 _PATIENCE_SECONDS, _POLL_SECONDS = 120, 0.1
 
@@ -31,14 +32,14 @@ def agent_command(endpoint: str, *arguments: str) -> tuple[str, list[str]]:
     ]
 
 
-def status_of(endpoint: str, job: str, view: str = "job") -> dict[str, Any]:
+def status_of(endpoint: str, job: str, view: Callable[[], Operation[T]]) -> T:
     with closing(Link(session_options(job, endpoint, None, False, _PATIENCE_SECONDS))) as link:
-        return link.call(get_status(view), None)
+        return link.call(view(), None)
 
 
 def wait_for_hang(endpoint: str, job: str, suspect: int) -> None:
     give_up_at = time.monotonic() + _PATIENCE_SECONDS
-    while (hang := status_of(endpoint, job, "summary")["hang"]) is None and time.monotonic() < give_up_at:
+    while (hang := status_of(endpoint, job, get_summary)["hang"]) is None and time.monotonic() < give_up_at:
         time.sleep(_POLL_SECONDS)
     if hang is None or [each["rank"] for each in hang["suspects"]] != [suspect]:
         raise CheckFailed(f"rank {suspect} hangs the job, but the status has {hang}")

@@ -22,7 +22,7 @@ from loadtest.server_process import ServerProcess, server_process
 from loadtest.side_by_side.driver import Driver
 from loadtest.side_by_side.native_scripts import TOKEN
 from loadtest.side_by_side.small_job import small_job
-from rendezvous.server.garbage import collect_garbage, defer_garbage_collection
+from rendezvous.server.daemon import collect_garbage_rarely
 from rendezvous.server.server import Server
 from rendezvous.server.system import new_event_loop
 
@@ -58,13 +58,10 @@ def in_memory(count: int, state_dir: Path | None) -> Iterator[Started]:
     loop = new_event_loop()
     server = Server(SettingsWithoutDescriptorLimit(port=0, token=SecretStr(TOKEN), state_dir=state_dir))
     hosts = MemoryHosts(loop, server, count)
-    defer_garbage_collection()
+    collect_garbage_rarely()
     start = phases.measure(ServerProcess(os.getpid(), ":0"), lambda: loop.run_until_complete(server.start()))
-    collecting = loop.create_task(collect_garbage(server))
     process = ServerProcess(os.getpid(), server.endpoint)
     yield Started(hosts, process, start, lambda work: loop.run_until_complete(asyncio.to_thread(work)))
-    collecting.cancel()
-    loop.run_until_complete(asyncio.wait([collecting]))
 
 
 def run(testbed: Testbed, count: int) -> dict[str, Result]:

@@ -7,22 +7,17 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
 import rdzv
-import rdzv.aio
-from rdzv.agents.join_options import JoinOptions
-from rdzv.aio.link import Link
-from rdzv.session.operation import Operation
-from rendezvous.agent.diagnosis.failures import describe_exit
-from rendezvous.agent.process.supervisor_client import SupervisorClient, WorkerSpec
+from rendezvous.agent.session import AgentSession
+from rendezvous.agent.watch.failures import describe_exit
+from rendezvous.agent.workers.supervisor_client import SupervisorClient, WorkerSpec
 
 _OUTPUT_BYTES_MAX = 1500
 _RETRY_SECONDS_MIN, _RETRY_SECONDS_MAX = 1.0, 10.0
-_REPORT_SECONDS = 5.0
 
 
 class HostCheck:
@@ -32,28 +27,24 @@ class HostCheck:
         self._command, self._seconds, self._folder, self._say = command, seconds, folder, say
         self._supervisor = SupervisorClient()
 
-    async def wait_until_passed(self, join: JoinOptions, group: rdzv.aio.Group | None) -> None:
+    async def wait_until_passed(self, session: AgentSession) -> None:
         """Like a spare, a host that fails has no limit while the job runs. Raises the job's outcome, or `Timeout`."""
         if (problem := await self._run()) is None:
             return
-        limit, pause, told = join.session.timeout, _RETRY_SECONDS_MIN, ""
-        give_up_at, host = time.monotonic() + limit, join.config.member_spec.host
-        async with AsyncExitStack() as stack:
-            link = Link(join.session) if group is None else group._link
-            if group is None:
-                stack.push_async_callback(link.close)
-            while problem is not None:
-                headline, *output = problem.splitlines()
-                if headline != told:
-                    self._say("\n  | ".join([f"this host takes no seat, and tries again: {headline}", *output]))
-                told = headline
-                if await _report(link, host, problem):
-                    give_up_at = time.monotonic() + limit
-                elif time.monotonic() >= give_up_at:
-                    raise rdzv.Timeout(f"timed out after {limit:g} s (--join-timeout), as {headline}")
-                await asyncio.sleep(min(pause, max(give_up_at - time.monotonic(), 0)))
-                problem, pause = await self._run(), min(2 * pause, _RETRY_SECONDS_MAX)
-            await _report(link, host, None)  # The job may have closed meanwhile.
+        limit, pause, told = session.options.session.timeout, _RETRY_SECONDS_MIN, ""
+        give_up_at = time.monotonic() + limit
+        while problem is not None:
+            headline, *output = problem.splitlines()
+            if headline != told:
+                self._say("\n  | ".join([f"this host takes no seat, and tries again: {headline}", *output]))
+            told = headline
+            if await session.report_check(problem):
+                give_up_at = time.monotonic() + limit
+            elif time.monotonic() >= give_up_at:
+                raise rdzv.Timeout(f"timed out after {limit:g} s (--join-timeout), as {headline}")
+            await asyncio.sleep(min(pause, max(give_up_at - time.monotonic(), 0)))
+            problem, pause = await self._run(), min(2 * pause, _RETRY_SECONDS_MAX)
+        await session.report_check(None)  # The job may have closed meanwhile.
         self._say("this host's check has passed")
 
     async def close(self) -> None:
@@ -93,10 +84,3 @@ class HostCheck:
             return f"took over {self._seconds:g} s (--check-timeout)"
         finally:
             self._supervisor.stop(signal.SIGKILL, 0)
-
-
-async def _report(link: Link, host: str, problem: str | None) -> bool:
-    """Returns whether the job is running."""
-    with suppress(rdzv.Unavailable, rdzv.Timeout):
-        return await link.call(Operation("host_check", (host, problem), bool, quiet=True), _REPORT_SECONDS)
-    return False

@@ -11,13 +11,11 @@ from contextlib import suppress
 
 import rdzv
 import rendezvous
-from rdzv.aio.link import Link
 from rdzv.host import look_up
 from rdzv.protocol.endpoints import Endpoint, is_loopback
-from rdzv.protocol.messages import NO_JOB
 from rdzv.session.arguments import given_or_environment
-from rdzv.session.options import SessionOptions
-from rdzv.session.status_operations import get_status
+from rendezvous.agent.plan.join_options import JoinOptions
+from rendezvous.agent.session import ask_about_server
 
 _RETRY_SECONDS = 0.5
 _ANSWER_SECONDS = 5.0
@@ -33,11 +31,11 @@ class JobServer:
 
     def __init__(
         self,
-        session: SessionOptions,
+        options: JoinOptions,
         say: Callable[[str], object],
         workers_store: Callable[[], asyncio.Protocol | None] | None = None,
     ) -> None:
-        self._session = session
+        self._options, self._session = options, options.session
         self._say = say
         self._workers_store = workers_store
         self._waiting: asyncio.Task[None] | None = None
@@ -111,10 +109,9 @@ class JobServer:
         if not await _accepts_connections(self._endpoint):
             with suppress(rendezvous.CannotListen):  # Another agent here may have been quicker.
                 return await self._serve()
-        link = Link(self._session._replace(job=NO_JOB, workers_of=0, on_wait=None, is_operator=True))
         try:
             # An rdzv-server that restarts must find its port free, so only another agent's server is replaced.
-            if (await link.call(get_status("server"), _ANSWER_SECONDS))["runs_in_agent"]:
+            if (await ask_about_server(self._options))["runs_in_agent"]:
                 self.is_another_agents = True
                 self._waiting = asyncio.create_task(self._take_over())
         except rdzv.Unavailable:
@@ -124,8 +121,6 @@ class JobServer:
                 raise rdzv.Unavailable(f"{problem}: no rdzv server answers there", "refused") from None
         except rdzv.Error:  # The join gets the same refusal, unless the token is one job's.
             pass
-        finally:
-            await link.close()
 
     async def _take_over(self) -> None:
         while self.server is None:

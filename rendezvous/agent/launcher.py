@@ -12,21 +12,21 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 import rdzv.aio
-from rdzv.protocol.messages import A_SPARE
 from rdzv.session.arguments import DEFAULT_ENDPOINT
-from rendezvous.agent.diagnosis.error_file import write_own_error_file
-from rendezvous.agent.environment import client_variables
+from rendezvous.agent.console import Console
 from rendezvous.agent.job_server import JobServer
 from rendezvous.agent.launch_guard import LaunchGuard
-from rendezvous.agent.lifecycle import Agent, Event, Interrupted, OnExit
+from rendezvous.agent.lifecycle import Agent, Event, Interrupted
 from rendezvous.agent.plan import LaunchPlan
-from rendezvous.agent.process.console import Console
-from rendezvous.agent.process.routing import Routing
-from rendezvous.agent.process.stop_signals import handle_stop_signals, is_ignored
-from rendezvous.agent.process.supervisor_client import SupervisorClient
+from rendezvous.agent.plan.environment import client_variables
 from rendezvous.agent.record_files import RecordFiles
-from rendezvous.agent.warm_starts import WarmStarts
-from rendezvous.agent.workers import LocalWorkers
+from rendezvous.agent.watch.error_file import write_own_error_file
+from rendezvous.agent.watch.failures import OnExit
+from rendezvous.agent.workers.local import LocalWorkers
+from rendezvous.agent.workers.routing import Routing
+from rendezvous.agent.workers.stop_signals import handle_stop_signals, is_ignored
+from rendezvous.agent.workers.supervisor_client import SupervisorClient
+from rendezvous.agent.workers.warm.starts import WarmStarts
 
 # This stands for TERM where a scheduler signals every process, since other programs ignore it.
 _NOTICE_SIGNAL = signal.SIGURG
@@ -46,11 +46,11 @@ class Launcher(Agent):
         self._has_given_hints = False
         self._launch_guard = LaunchGuard(plan.agent.join.command)
         self._supervisor = SupervisorClient()
-        self._warm = WarmStarts(plan, self._environment, console.say)
+        self._warm = WarmStarts(plan, self._environment, console)
         self._token_file = plan.token_file
         shares_port = plan.meeting.style == "static" and plan.agent.store == "agent"
         workers_store = self.workers_store.new_connection if shares_port else None
-        self._server = JobServer(self.join_options.session, console.say, workers_store)
+        self._server = JobServer(self.join_options, console.say, workers_store)
         self._record_files = RecordFiles(console.say)
         self._exit_stack = AsyncExitStack()
 
@@ -59,43 +59,49 @@ class Launcher(Agent):
         with suppress(OSError):  # The start of the workers tries again, and reports the error as their failure.
             await self._supervisor.ensure_running()
 
-    def make_workers(self, group: rdzv.aio.Group, on_exit: OnExit) -> LocalWorkers:
+    def make_workers(self, on_exit: OnExit) -> LocalWorkers:
         if standbys := self._warm.take(self._supervisor):
             self._supervisor = standbys.supervisor
             self.console.say("the workers start warm")
         workers = LocalWorkers(
             self._plan,
             self._environment(),
-            self.workers_store.variables,
+            self.workers_store,
             self._supervisor,
             self._routing,
             self.console,
-            group,
+            self.session,
             on_exit,
             self._on_parents_signal,
             standbys,
         )
-        self._warm.follow(group, workers.import_logs)
+        self._warm.follow(self.session.group, workers.import_logs)
         return workers
 
     async def join(self) -> rdzv.aio.Group:
+        if self._plan.warm and not self.session.has_joined:
+            self._warm.begin(self.session)
         group = await super().join()
         if self._plan.meeting.style == "static" and group.size > 1:
             await self._launch_guard.check(group)
         return group
 
-    async def start(self, group: rdzv.aio.Group) -> asyncio.Queue[Event]:
-        events = await super().start(group)
-        is_writer = group.rank == 0 or self._server.server is not None
-        self._record_files.write_to(self._routing.record_folder if is_writer else None, group._session.options)
+    async def start(self) -> asyncio.Queue[Event]:
+        events = await super().start()
+        is_writer = self.session.group.rank == 0 or self._server.server is not None
+        self._record_files.write_to(self._routing.record_folder if is_writer else None, self.join_options)
         return events
 
     async def stop(self, number: signal.Signals = signal.SIGTERM) -> None:
         self._warm.read_logs()
         await super().stop(number)
 
-    def server_said(self, text: str) -> None:
-        super().server_said(text)
+    def on_standby(self, is_spare: bool) -> None:
+        if is_spare:
+            self._warm.become_spare()
+
+    def on_notice(self, text: str) -> None:
+        super().on_notice(text)
         self._record_files.refresh()
 
     def describe_launch(self) -> list[str]:
@@ -129,11 +135,6 @@ class Launcher(Agent):
 
     async def prepare(self) -> None:
         await self.check()  # so that the supervisor starts up while the server does
-        await self._find_or_start_server()
-        if self._plan.warm:
-            self._warm.begin(self.join_options)
-
-    async def _find_or_start_server(self) -> None:
         server, join, meeting = self._server, self.join_options, self._plan.meeting
         if meeting.serves not in ("private", "never"):
             await server.start(even_if_not_local=meeting.serves == "always")
@@ -153,9 +154,7 @@ class Launcher(Agent):
     def on_wait(self, text: str) -> None:
         """The first wait also gets what may explain it."""
         self.console.say(text)
-        if A_SPARE in text:
-            self._warm.become_spare()
-        if self._group is None and not self._has_given_hints:
+        if not self.session.has_joined and not self._has_given_hints:
             self._has_given_hints = True
             self.console.say("; ".join([*self._plan.hints, self._how_to_look()]))
 

@@ -9,34 +9,47 @@ import asyncio
 import math
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Coroutine
 from contextlib import suppress
-from functools import partial
+from enum import Enum, auto
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import rdzv
 import rdzv.aio
-from rdzv.agents.outage import POLL_SECONDS, OutageTimer
+from rdzv.protocol.messages import Fault
 from rendezvous.agent.bridges.workers_store import WorkersStore
-from rendezvous.agent.diagnosis.failures import Failure
-from rendezvous.agent.diagnosis.monitor import Monitor, Watched
-from rendezvous.agent.diagnosis.reporting import report_failure, report_final_exit
-from rendezvous.agent.exit_barrier import pass_exit_barrier
+from rendezvous.agent.console import Console
 from rendezvous.agent.growth import grow_when_due
 from rendezvous.agent.host_check import HostCheck
 from rendezvous.agent.plan.agent import AgentPlan
-from rendezvous.agent.planned_stop import plan_stop
-from rendezvous.agent.process.console import Console
+from rendezvous.agent.session import AgentSession
+from rendezvous.agent.watch.failures import Failure, OnExit
+from rendezvous.agent.watch.monitor import Monitor, Watched
+from rendezvous.agent.workers.stop_signals import KEYBOARD_SIGNALS
 from rendezvous.core.base.wording import counted
 from rendezvous.exit_codes import exit_code
 
 _LEAVE_SECONDS = 1.0
-_KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)  # Whoever sends these wants the workers to get them.
 
 # What happens in a generation: a worker here succeeds (None) or fails, or the generation ends with an error.
 Event = Failure | rdzv.Error | None
-OnExit = Callable[[Failure | None], None]
+
+
+class Work(Enum):
+    """Where this host's workers are in the current generation."""
+
+    NOT_RUNNING = auto()  # not yet, or the generation is ending
+    RUNNING = auto()
+    SUCCEEDED = auto()  # All have exited with 0.
+
+
+class Stopping(Enum):
+    """How the agent leaves its job after a signal."""
+
+    NO = auto()
+    BY_PLAN = auto()  # The workers get no signal until the generation has ended at a step that they agree on.
+    NOW = auto()
 
 
 class Interrupted(Exception):
@@ -61,6 +74,8 @@ class Workers(Protocol):
 class Agent(ABC):
     """`serve` runs the phases."""
 
+    session: AgentSession  # a new one in each `serve`
+
     def __init__(self, plan: AgentPlan, console: Console, temporary_folder: Path | None = None) -> None:
         self.console = console
         self.join_options = plan.join  # `prepare` may add where the server is
@@ -69,41 +84,32 @@ class Agent(ABC):
         self.last_error: rdzv.Error | None = None
         self._agent_plan = plan
         self._host_check = plan.check and HostCheck(plan.check, plan.check_seconds, temporary_folder, console.say)
-        self._final_exit_code: int | None = None  # that a worker here has exited with
+        self._has_given_up = False  # for a worker here that has exited with one of --final-exit-codes
         self._monitor: Monitor | None = None
-        self._have_succeeded = False  # whether all of this generation's workers here have exited with 0
-        self._group: rdzv.aio.Group | None = None
-        self._running: rdzv.aio.Group | None = None  # the group, during the run phase
-        self._leaving: asyncio.Task[None] | None = None  # waits for a planned stop, after a signal
         self._workers: Workers | None = None
-        self._interruptible: asyncio.Task[None] | None = None
-        self._stop_signal: signal.Signals | None = None
+        self._work, self._stopping = Work.NOT_RUNNING, Stopping.NO
+        self._signal = signal.SIGTERM  # that it is stopping for
+        self._interruptible: list[asyncio.Task[None]] = []
 
     async def _run_generations(self) -> None:
-        await self.prepare()
         while True:
             await self.check()
             if self._host_check:
-                await self._host_check.wait_until_passed(self.join_options, self._group)
-            is_first, group = self._group is None, await self.join()
-            self._group = group
+                await self._host_check.wait_until_passed(self.session)
+            is_first, group = not self.session.has_joined, await self.join()
             start = _describe_start(group, self.join_options.config.member_spec.host)
             self.console.say("; ".join([start, *(self.describe_launch() if is_first else ())]))
-            events = await self.start(group)
-            self._running = group
-            try:
-                trouble = await self.run(group, events)
-            finally:
-                self._running = None
-            if trouble is None or (self._stop_signal is not None and not self._final_code_in(trouble)):
+            events = await self.start()
+            trouble = await self.run(events)
+            if trouble is None or (self._stopping is not Stopping.NO and not self._final_code_in(trouble)):
                 return
-            await self.diagnose(group, trouble, events)
+            await self.diagnose(trouble, events)
             await self.stop()
-            self._have_succeeded = False
+            self._work = Work.NOT_RUNNING
             self.workers_store.generation_ended()
 
     async def prepare(self) -> None:  # noqa: B027
-        """Runs once, before the first generation."""
+        """Runs once, before the session is opened."""
 
     def planned_stop_began(self) -> None:  # noqa: B027
         """This host is leaving, but its workers are to get no signal until the generation has ended."""
@@ -121,64 +127,67 @@ class Agent(ABC):
 
     async def join(self) -> rdzv.aio.Group:
         """Waits until this host is in a generation."""
-        if self._group is not None:
-            return await self._rejoin(self._group)
-        return await rdzv.aio.join(**self.join_options.arguments(), on_wait=self.on_wait)
+        session, is_rigid = self.session, self.join_options.config.job_spec.is_rigid
+        if not session.has_joined or self.is_server_replaceable or not is_rigid or session.is_stopping_by_plan:
+            return await session.join()
+        # The host that has left may have taken the server with it, before that could close the job.
+        if await session.unless_away(session.join(), 0):
+            raise self._failure_without_server(Fault("left", str(session.ending)))
+        return session.group
 
-    async def start(self, group: rdzv.aio.Group) -> asyncio.Queue[Event]:
+    async def start(self) -> asyncio.Queue[Event]:
         """Starts the workers. Each generation has its own queue, so a late event cannot reach the next one."""
         events: asyncio.Queue[Event] = asyncio.Queue()
-        group.on_failure(events.put_nowait)
+        self.session.group.on_failure(events.put_nowait)
         try:
-            await self.workers_store.start(group, lambda reason: events.put_nowait(Failure("raised", reason)))
+            await self.workers_store.start(self.session, lambda reason: events.put_nowait(Failure.of_agent(reason)))
         except OSError as error:
-            events.put_nowait(Failure("raised", f"the workers' store could not be started: {error}"))
+            events.put_nowait(Failure.of_agent(f"the workers' store could not be started: {error}"))
         else:
-            self._workers = self.make_workers(group, events.put_nowait)
+            self._workers = self.make_workers(events.put_nowait)
             await self._workers.start()
-            self._monitor = self._start_monitor(group, self._workers.watched)
+            self._monitor = Monitor(self.session, self._workers.watched, self._agent_plan.hang_times, self.on_notice)
         return events
 
-    async def run(self, group: rdzv.aio.Group, events: asyncio.Queue[Event]) -> Event:
+    async def run(self, events: asyncio.Queue[Event]) -> Event:
         """Returns the first thing that goes wrong, or None once every worker on every host has succeeded."""
-        growth = asyncio.create_task(grow_when_due(group, self.join_options.config.job_spec))
-        for _ in group.worker_ranks:
+        self._work = Work.RUNNING
+        growth = self.console.in_background(grow_when_due(self.session), "growing the job")
+        for _ in self.session.group.worker_ranks:
             try:
                 event = await events.get()
             finally:
                 growth.cancel()  # Once a worker has exited, the job is finishing or will restart anyway.
             if event is not None:
+                self._work = Work.NOT_RUNNING
                 return event
-        self._have_succeeded = True
+        self._work = Work.SUCCEEDED
         await self.stop()
         try:
-            await pass_exit_barrier(group, self._agent_plan.finish_seconds, self.console)
+            await self.session.pass_exit_barrier(self._agent_plan.finish_seconds, "--finish-timeout", self.console.say)
         except rdzv.GroupFailed as failure:
             return failure
         return None
 
-    async def diagnose(self, group: rdzv.aio.Group, event: Event, events: asyncio.Queue[Event]) -> None:
+    async def diagnose(self, event: Event, events: asyncio.Queue[Event]) -> None:
         """Reports this host's failures until the server announces the generation's first cause, and prints that.
 
         The workers run on meanwhile. If they were stopped first, other hosts would report that as a competing cause.
         """
         reports = []
         if isinstance(event, Failure):
-            reports.append(asyncio.create_task(self._give_up_without_server(group, event, events)))
+            reports.append(asyncio.create_task(self._give_up_without_server(event.fault, events)))
         try:
             while not isinstance(event, rdzv.Error):
-                if event is not None and (code := self._final_code_in(event)):
-                    self._final_exit_code = code
-                    reports.append(asyncio.create_task(report_final_exit(group, event, code)))
-                elif event is not None:
-                    reports.append(asyncio.create_task(report_failure(group, event)))
+                if event is not None:
+                    reports.append(self.console.in_background(self._report(event), "the report of a failure"))
                 event = await events.get()
         finally:
             for report in reports:
                 report.cancel()
         if not isinstance(event, rdzv.GroupFailed):
             raise event
-        is_last = self._has_no_restart_left(group) or self._final_exit_code  # The job's outcome then has the detail.
+        is_last = self._has_no_restart_left or self._has_given_up  # The job's outcome then has the detail.
         self.console.say(_with_detail(str(event), "" if is_last else event.detail))
 
     async def stop(self, number: signal.Signals = signal.SIGTERM) -> None:
@@ -186,168 +195,156 @@ class Agent(ABC):
 
         What workers that have succeeded leave running is theirs, as under torchrun: it may be an upload.
         """
+        have_succeeded = self._work is Work.SUCCEEDED
         if self._monitor is not None:
             self._monitor.stop()
             self._monitor = None
         if self._workers is not None:
-            await (self._workers.release() if self._have_succeeded else self._workers.stop(number))
+            await (self._workers.release() if have_succeeded else self._workers.stop(number))
             self._workers = None
-        await self.workers_store.workers_stopped(self._have_succeeded)
+        await self.workers_store.workers_stopped(have_succeeded)
 
     @abstractmethod
-    def make_workers(self, group: rdzv.aio.Group, on_exit: OnExit) -> Workers:
+    def make_workers(self, on_exit: OnExit) -> Workers:
         """They call `on_exit` as each one ends: with its failure, or with None."""
+
+    def on_wait(self, text: str) -> None:
+        self.console.say(text)
+
+    def on_standby(self, is_spare: bool) -> None:  # noqa: B027
+        """Whether its join waits beside a running job."""
+
+    def on_notice(self, text: str) -> None:
+        """Of a hang, or of a planned stop."""
+        self.console.say(text)
+
+    # A failure here
+
+    async def _report(self, failure: Failure) -> None:
+        fault = failure.fault
+        if code := self._final_code_in(failure):
+            self._has_given_up = True
+            reason = f"{fault.reason}; {code} is one of --final-exit-codes"
+            await self.session.give_up(Fault("raised", reason, fault.detail), code)
+            return
+        if not failure.lost_store:
+            await asyncio.sleep(failure.delay_seconds)
+        elif why := await self.workers_store.why_lost(self.session.group, failure.delay_seconds):
+            fault = fault._replace(reason=f"{why}, and {fault.reason}")
+        await self.session.report(fault, failure.final)
+
+    def _final_code_in(self, event: Event) -> int | None:
+        code = event.exit_code if isinstance(event, Failure) else None
+        return code if code in self._agent_plan.final_exit_codes else None
+
+    @property
+    def _has_no_restart_left(self) -> bool:
+        options = self.join_options
+        return self.session.group.restarts == options.max_restarts and options.restart_window in (None, math.inf)
+
+    async def _give_up_without_server(self, fault: Fault, events: asyncio.Queue[Event]) -> None:
+        if self._has_no_restart_left:  # The server has nothing to decide.
+            await self.session.outage(self.join_options.session.ttl if self.is_server_replaceable else 0)
+            events.put_nowait(self._failure_without_server(fault))
+        else:
+            notice = f"the server is away, so the job cannot restart yet after this: {fault.reason}"
+            limit = math.inf if self.is_server_replaceable else self.join_options.session.timeout
+            events.put_nowait(await self.session.outage(limit, lambda: self.console.say(notice)))
+
+    def _failure_without_server(self, fault: Fault) -> rdzv.JobClosed:
+        text = f"job {self.join_options.job!r} failed with no restarts left (--max-restarts), and its server is away"
+        return rdzv.JobClosed(f"{text}: {fault.reason}", True, fault.reason, fault.detail)
+
+    # The whole run, and its end by a signal
 
     async def serve(self) -> int:
         """Takes part in the job until it ends, and returns the exit code. Raises `Interrupted` after `interrupt`."""
-        code = 0
+        self._work, self._stopping, code = Work.NOT_RUNNING, Stopping.NO, 0
         try:
-            await self._run_until_interrupted()
+            await self._until_interrupted(self.prepare())
+            self.session = AgentSession(self.join_options, self.on_wait, self.on_standby)
+            await self._take_part()
         except rdzv.Error as error:
             if isinstance(error, rdzv.JobClosed) and not error.failed:
                 self.console.say("; ".join(filter(None, ["the job has finished without this host", error.reason])))
             else:
                 self.console.say(_with_detail(str(error), getattr(error, "detail", "")))
                 code, self.last_error = exit_code(error), error
-        self._interruptible = asyncio.create_task(self.finish())  # A signal only cuts this short.
-        await asyncio.wait([self._interruptible])
+        with suppress(Interrupted):  # A signal only cuts this short.
+            await self._until_interrupted(self.finish())
         return code
 
     def interrupt(self, number: signal.Signals) -> None:
         """Leaves the job. The workers stop at an agreed step, or get the signal. Their exits are no failures now."""
-        if (work := self._interruptible) is not None and self._stop_signal is None:
-            self._stop_signal = number
-            if self._running is None or self._have_succeeded or number in _KEYBOARD_SIGNALS:
-                work.cancel()
+        if self._interruptible and self._stopping is Stopping.NO:
+            self._signal = number
+            if self._work is Work.RUNNING and number not in KEYBOARD_SIGNALS:
+                self._stopping = Stopping.BY_PLAN
+                self._interruptible.append(asyncio.create_task(self._stop_by_plan()))
             else:
-                self._leaving = asyncio.create_task(self._wait_for_planned_stop(self._running, number))
-                self._leaving.add_done_callback(lambda _: work.cancel())
+                self._stop_now()
 
     def kill_workers(self) -> None:
-        if self._leaving is not None:
-            self._leaving.cancel()
+        if self._stopping is Stopping.BY_PLAN:
+            self._stop_now()
         if self._workers is not None:
             self._workers.kill()
 
-    def on_wait(self, text: str) -> None:
-        self.console.say(text)
-
-    def server_said(self, text: str) -> None:
-        """Of a hang, or of a planned stop."""
-        self.console.say(text)
-
-    def _final_code_in(self, event: Event) -> int | None:
-        code = event.exit_code if isinstance(event, Failure) else None
-        return code if code in self._agent_plan.final_exit_codes else None
-
-    async def _wait_for_planned_stop(self, group: rdzv.aio.Group, number: signal.Signals) -> None:
-        """The run phase ends this wait, when the generation has ended or a worker here has failed."""
-        if await plan_stop(group, "left", _reason_to_leave(number), _LEAVE_SECONDS):
-            self.planned_stop_began()
-            await asyncio.sleep(self.join_options.config.policy.stop_timeout + _LEAVE_SECONDS)
-
-    def _start_monitor(self, group: rdzv.aio.Group, watched: Watched) -> Monitor:
-        loop = asyncio.get_running_loop()
-
-        def in_loop(function: Callable[[Any], object], argument: object) -> None:
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(function, argument)
-
-        return Monitor(
-            group,
-            watched,
-            self._agent_plan.hang_times,
-            partial(in_loop, group._link.start),
-            partial(in_loop, self.server_said),
-        )
-
-    async def _give_up_without_server(
-        self, group: rdzv.aio.Group, failure: Failure, events: asyncio.Queue[Event]
-    ) -> None:
-        if self._has_no_restart_left(group):
-            events.put_nowait(await self._fail_without_server(group, failure.reason, failure.detail))
-            return
-        notice = f"the server is away, so the job cannot restart yet after this: {failure.reason}"
-        limit = math.inf if self.is_server_replaceable else self.join_options.session.timeout
-        events.put_nowait(await _outage(OutageTimer(group, limit, lambda: self.console.say(notice))))
-
-    async def _fail_without_server(self, group: rdzv.aio.Group, reason: str, detail: str = "") -> rdzv.JobClosed:
-        """For a job that cannot restart, so that the server has nothing to decide. Returns once that is away."""
-        limit = self.join_options.session.ttl if self.is_server_replaceable else 0
-        await _outage(OutageTimer(group, limit, lambda: None))
-        text = f"job {group.job!r} failed with no restarts left (--max-restarts), and its server is away: {reason}"
-        return rdzv.JobClosed(text, True, reason, detail)
-
-    def _has_no_restart_left(self, group: rdzv.aio.Group) -> bool:
-        return group.restarts == self.join_options.max_restarts and self.join_options.restart_window in (None, math.inf)
-
-    async def _rejoin(self, group: rdzv.aio.Group) -> rdzv.aio.Group:
-        """The host that has left may have taken the server with it, before that could close the job."""
-        ending, job_spec = group._state.ended, self.join_options.config.job_spec
-        is_rigid = job_spec.max_restarts == 0 and job_spec.smallest == job_spec.largest
-        if self.is_server_replaceable or not is_rigid or group._state.stop.announcement is not None:
-            return await group.rejoin()
-        joining = asyncio.create_task(group.rejoin())
-        failing = asyncio.create_task(self._fail_without_server(group, str(ending)))
+    async def _take_part(self) -> None:
         try:
-            await asyncio.wait([joining, failing], return_when=asyncio.FIRST_COMPLETED)
-            if not joining.done():
-                raise failing.result()
-            return joining.result()
-        finally:
-            joining.cancel()
-            failing.cancel()
-
-    async def _run_until_interrupted(self) -> None:
-        self._group = self._stop_signal = self._leaving = None
-        self._have_succeeded = False
-        self._interruptible = asyncio.create_task(self._run_generations())
-        try:
-            await asyncio.gather(self._interruptible, return_exceptions=True)
-            if self._leaving is not None:
-                self._leaving.cancel()
-            if self._stop_signal is not None and (self._interruptible.cancelled() or not self._final_exit_code):
-                await self._stop_on_signal(self._stop_signal)
-                raise Interrupted(self._stop_signal)
-            self._interruptible.result()
+            await self._until_interrupted(self._run_generations())
+        except Interrupted:
+            # The host stays a member until its workers are gone, so that the next generation does not overlap them.
+            if self._workers is not None and self._work is not Work.SUCCEEDED:
+                self.console.say(f"got {self._signal.name}: passing it to the workers, and leaving the job")
+                await self.session.report(Fault("left", self._reason_to_leave), timeout=_LEAVE_SECONDS)
+                await self.stop(self._signal)
+            raise
         finally:
             await self.stop()
             self.workers_store.generation_ended()
-            if self._group is not None:
-                await self._leave(self._group)
+            await self._leave()
             if self._host_check:
                 await self._host_check.close()
 
-    async def _leave(self, group: rdzv.aio.Group) -> None:
-        with suppress(rdzv.Error):
-            if self._stop_signal is not None and self._have_succeeded and group._state.ended is None:
+    async def _until_interrupted(self, work: Coroutine[object, None, None]) -> None:
+        self._interruptible = [task := asyncio.create_task(work)]
+        await asyncio.gather(task, return_exceptions=True)
+        for each in self._interruptible:
+            each.cancel()
+        if self._stopping is not Stopping.NO and (task.cancelled() or not self._has_given_up):
+            raise Interrupted(self._signal)
+        task.result()
+
+    async def _stop_by_plan(self) -> None:
+        """The run phase ends this wait, when the generation has ended or a worker here has failed."""
+        if await self.session.plan_stop("left", self._reason_to_leave, _LEAVE_SECONDS):
+            self.planned_stop_began()
+            await asyncio.sleep(self.join_options.config.policy.stop_timeout + _LEAVE_SECONDS)
+        self._stop_now()
+
+    def _stop_now(self) -> None:
+        self._stopping = Stopping.NOW
+        self._interruptible[0].cancel()
+
+    async def _leave(self) -> None:
+        session = self.session
+        if self._stopping is not Stopping.NO and session.has_joined:
+            if self._work is Work.SUCCEEDED and session.ending is None:
                 self.console.say("this host's workers have succeeded, so the job goes on without it")
-                await group.close(wait=False)
-            elif self._stop_signal in _KEYBOARD_SIGNALS:
-                await group._link.call(group._operations.quit(_reason_to_leave(self._stop_signal)), _LEAVE_SECONDS)
-        await group.leave()
+                with suppress(rdzv.Error):
+                    await session.group.close(wait=False)
+            elif self._signal in KEYBOARD_SIGNALS:
+                await session.quit(self._reason_to_leave)
+        await session.leave()
 
-    async def _stop_on_signal(self, number: signal.Signals) -> None:
-        """The host stays a member until its workers are gone, so that the next generation does not overlap them."""
-        if self._group is not None and self._workers is not None and not self._have_succeeded:
-            self.console.say(f"got {number.name}: passing it to the workers, and leaving the job")
-            with suppress(rdzv.Error):
-                await self._group.abort(_reason_to_leave(number), kind="left", timeout=_LEAVE_SECONDS)
-            await self.stop(number)
-
-
-def _reason_to_leave(number: signal.Signals) -> str:
-    return f"its agent got {number.name}"
+    @property
+    def _reason_to_leave(self) -> str:
+        return f"its agent got {self._signal.name}"
 
 
 def _with_detail(text: str, detail: str) -> str:
     return "\n  | ".join([text, *detail.splitlines()])
-
-
-async def _outage(timer: OutageTimer) -> rdzv.Unavailable:
-    while not timer.has_expired():
-        await asyncio.sleep(POLL_SECONDS)
-    return timer.error()
 
 
 def _describe_start(group: rdzv.aio.Group, host: str) -> str:

@@ -12,26 +12,23 @@ from collections.abc import Callable
 from pathlib import Path
 
 import rdzv
-from rdzv.aio.link import Link
-from rdzv.session.options import SessionOptions
-from rendezvous.text.fetch import fetch_job_aio
+from rendezvous.agent.plan.join_options import JoinOptions
+from rendezvous.agent.session import ask_for_record
 from rendezvous.text.status import describe_job
 
-_ANSWER_SECONDS = 3.0
 _SETTLE_SECONDS = 1.0  # The workers' start comes first.
 
 
 class RecordFiles:
     def __init__(self, say: Callable[[str], object]) -> None:
         self._say = say
-        self._target: tuple[Path, SessionOptions] | None = None
+        self._target: tuple[Path, JoinOptions] | None = None
         self._writing: asyncio.Task[None] | None = None
         self._has_complained = False
 
-    def write_to(self, folder: Path | None, session: SessionOptions) -> None:
+    def write_to(self, folder: Path | None, options: JoinOptions) -> None:
         """For a new generation. With no folder, another agent writes from now on."""
-        session = session._replace(on_wait=None, is_operator=True, outlives_server=False)
-        self._target = None if folder is None else (folder, session)
+        self._target = None if folder is None else (folder, options)
         self.refresh()
 
     def refresh(self) -> None:
@@ -48,11 +45,10 @@ class RecordFiles:
     async def _write(self, delay: float) -> None:
         if self._target is None:
             return
-        folder, session = self._target
+        folder, options = self._target
         await asyncio.sleep(delay)
-        link = Link(session)
         try:
-            job = await fetch_job_aio(lambda operation: link.call(operation, _ANSWER_SECONDS))
+            job = await ask_for_record(options)
             if job["state"] != "unknown":
                 await asyncio.to_thread(_replace, folder / "record.json", json.dumps(job))
                 await asyncio.to_thread(_replace, folder / "record.txt", describe_job(job, whole=True))
@@ -60,8 +56,6 @@ class RecordFiles:
             if not self._has_complained:
                 self._has_complained = True
                 self._say(f"cannot bring the job's record in {folder} up to date: {error}")
-        finally:
-            await link.close()
 
 
 def _replace(path: Path, text: str) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from rdzv import launchers
-from rdzv.session.status_operations import standalone_barrier
 from rendezvous.cli.common import JOB_OPTION, client_options, session_on
+from rendezvous.operations import standalone_barrier
 
 
 @click.command()

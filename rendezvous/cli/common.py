@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial, reduce
 from pathlib import Path
@@ -14,11 +14,11 @@ import click
 
 import rdzv
 from rdzv import launchers
-from rdzv.agents.join_options import read_token
 from rdzv.blocking.link import Link
-from rdzv.session.arguments import given_or_environment, parse_seconds
+from rdzv.session.arguments import given_or_environment, parse_seconds, read_token
 from rdzv.session.options import session_options
 from rdzv.tls import Tls, chosen_tls
+from rendezvous.core.views.shapes import Summary
 from rendezvous.exit_codes import UnknownJob, exit_code
 from rendezvous.terminal import escape_controls
 
@@ -107,7 +107,7 @@ def session_on(
             raise click.exceptions.Exit(128 + signal.SIGINT) from None
 
 
-def check_is_known(status: Mapping[str, object]) -> None:
+def check_is_known(status: Summary) -> None:
     if status["state"] == "unknown":
         raise UnknownJob(f"this server does not know job {status['job']!r}: `rdzv status` lists those that it does")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from rdzv.agents.join_options import read_token
+from rdzv.session.arguments import read_token
 from rendezvous.cli.common import client_options, tls_flags, usage_errors
 from rendezvous.doctor import Doctor
 from rendezvous.terminal import one_line

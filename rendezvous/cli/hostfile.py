@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from rdzv.protocol.messages import Member
-from rdzv.session.status_operations import live_members
 from rendezvous.cli.common import client_options, session_on
+from rendezvous.operations import live_members
 
 _LINES = {"openmpi": "{host} slots={slots}", "mpich": "{host}:{slots}"}
 _HOST = re.compile(r"\w[\w.%:-]*|::[\w.:]+", re.ASCII)  # Anything else could pass for an option of mpirun or ssh.

@@ -10,11 +10,9 @@ import rdzv
 from rendezvous.cli.common import HELP_OPTIONS
 
 _MODULES = {
-    **{
-        name: name
-        for name in ("abort", "barrier", "doctor", "hostfile", "kv", "run", "sidecar", "stacks", "status", "token")
-    },
-    **dict.fromkeys(("cordon", "restart", "uncordon"), "recovery"),
+    **{name: name for name in ("barrier", "doctor", "hostfile", "kv", "run", "sidecar", "token")},
+    **dict.fromkeys(("abort", "cordon", "restart", "uncordon"), "control"),
+    **dict.fromkeys(("stacks", "status"), "status"),
 }
 
 

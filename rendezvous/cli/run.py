@@ -132,6 +132,8 @@ def run(**flags: Any) -> None:
     rdzv run --job bert --serve --endpoint head --nnodes 2:8 train.py
     srun rdzv run --nnodes 4 --nproc-per-node gpu train.py
     """
+    if flags["command"][1:2] == ("--",):  # torchrun's parser takes this one for its own.
+        flags["command"] = flags["command"][0], *flags["command"][2:]
     with usage_errors():
         launcher = Launcher(plan_launch(RunFlags(**with_sources(flags))))
     sys.exit(launcher.main())

@@ -10,7 +10,7 @@ import click
 from pydantic import ByteSize, SecretStr, ValidationError
 
 import rdzv
-from rdzv.agents.join_options import read_token
+from rdzv.session.arguments import read_token
 from rendezvous.cli.common import EXISTING_FILE, HELP_OPTIONS, usage_errors
 from rendezvous.cli.config_file import read_config
 from rendezvous.cli.logs import LOG_FORMATS, log_to_stderr

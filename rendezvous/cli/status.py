@@ -1,4 +1,4 @@
-"""`rdzv status`: who are we waiting for, and why?"""
+"""`rdzv status` and `rdzv stacks`: who are we waiting for, and where is every worker now?"""
 
 from __future__ import annotations
 
@@ -6,19 +6,21 @@ import json
 import shutil
 import sys
 import time
-from typing import Any
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any, cast
 
 import click
 
 import rdzv
 from rdzv.blocking.link import Link
 from rdzv.protocol.messages import NO_JOB
-from rdzv.session.status_operations import get_status
+from rdzv.session.operation import Operation, T
 from rendezvous.cli.common import check_is_known, client_options, say, session_on
 from rendezvous.core.sessions.access import is_job_token
-from rendezvous.text.fetch import fetch_job
+from rendezvous.operations import Ask, fetch_job, fetch_jobs, get_stacks, get_summary
+from rendezvous.text.hangs import stack_lines
 from rendezvous.text.status import describe_job, describe_jobs
-from rendezvous.text.tables import View
 
 _WATCH_SECONDS = 1.0
 
@@ -43,6 +45,19 @@ def status(job: str | None, watch: bool, whole: bool, as_json: bool, **connectio
             _watch(link, job, as_json, whole)
 
 
+@click.command()
+@click.argument("job")
+@client_options(timeout=30)
+@click.option("--all", "whole", is_flag=True, help="Show every stack and every frame.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with every stack and every frame.")
+def stacks(job: str, whole: bool, as_json: bool, **connection: Any) -> None:
+    """Show the Python stacks of JOB's workers and their data loaders. Equal ones are merged, the rarest first."""
+    with session_on(job, **connection, is_operator=True) as link:
+        check_is_known(link.call(get_summary(), None))
+        found = link.call(get_stacks(), None)
+    click.echo(json.dumps(found) if as_json else "\n".join(stack_lines(found, whole)))
+
+
 def _watch(link: Link, job: str | None, as_json: bool, whole: bool) -> None:
     """Returns when the server is lost, so that the caller can open a new session."""
     try:
@@ -60,18 +75,22 @@ def _watch(link: Link, job: str | None, as_json: bool, whole: bool) -> None:
 
 def _status_text(link: Link, job: str | None, as_json: bool, whole: bool, must_exist: bool) -> str:
     if job is None:
-        found = _all_jobs(link)
-        return json.dumps(found) if as_json else describe_jobs(found["items"])
-    found = fetch_job(lambda operation: link.call(operation, None), whole or as_json)
+        jobs = _fetch(link, fetch_jobs)
+        return json.dumps({"items": jobs}) if as_json else describe_jobs(jobs)
+    found = _fetch(link, partial(fetch_job, whole=whole or as_json))
     if must_exist:
         check_is_known(found)
     return json.dumps(found) if as_json else describe_job(found, whole)
 
 
-def _all_jobs(link: Link) -> View:
-    jobs, offset = {}, 0
-    while offset is not None:
-        page = link.call(get_status("jobs", offset=offset), None)
-        jobs.update({job["job"]: job for job in page["items"]})
-        offset = page["next"]
-    return {"items": list(jobs.values())}
+def _fetch(link: Link, fetch: Callable[[Ask], Coroutine[None, None, T]]) -> T:
+    """The link blocks, so the coroutine never pauses and needs no event loop."""
+
+    async def ask(operation: Operation[T]) -> T:
+        return link.call(operation, None)
+
+    try:
+        fetch(ask).send(None)
+    except StopIteration as done:
+        return cast(T, done.value)
+    raise AssertionError

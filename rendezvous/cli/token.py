@@ -9,9 +9,8 @@ from pathlib import Path
 
 import click
 
-from rdzv.agents.join_options import read_token
 from rdzv.protocol.operations import OPERATIONS
-from rdzv.session.arguments import parse_seconds
+from rdzv.session.arguments import parse_seconds, read_token
 from rendezvous.cli.common import EXISTING_FILE, usage_errors
 from rendezvous.core.sessions.access import is_job_token, job_token
 

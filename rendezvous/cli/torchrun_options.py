@@ -9,10 +9,10 @@ from typing import Any
 
 import click
 
-from rdzv.agents.rdzv_conf import one_of
 from rdzv.session.arguments import parse_seconds
 from rendezvous.agent.plan.flags import StreamChoice
 from rendezvous.agent.plan.numa import MODES
+from rendezvous.agent.plan.rdzv_conf import one_of
 from rendezvous.cli.common import Decorator, together
 
 

@@ -14,7 +14,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from rdzv.protocol.errors import Error
 from rdzv.protocol.tcpstore import Command
-from rendezvous.core import invariants, large_jobs
+from rendezvous.core import invariants
 from rendezvous.core.base.accounts import ENTRY_BYTES
 from rendezvous.core.base.batch import Batch
 from rendezvous.core.base.context import Context
@@ -23,7 +23,6 @@ from rendezvous.core.compat.tcpstore_client import TcpStoreClient
 from rendezvous.core.dispatch import Dispatcher
 from rendezvous.core.handlers import Handlers
 from rendezvous.core.jobs.registry import JobRegistry, Recorder
-from rendezvous.core.large_jobs import LargeJobs
 from rendezvous.core.persistence.changes import ChangeLog
 from rendezvous.core.persistence.server import ServerWriter
 from rendezvous.core.persistence.tree import RowTree
@@ -39,7 +38,9 @@ def _step(method: Callable[Concatenate[Core, P], T]) -> Callable[Concatenate[Cor
     @wraps(method)
     def guarded(core: Core, /, *args: P.args, **kwargs: P.kwargs) -> T:
         try:
-            return method(core, *args, **kwargs)
+            result = method(core, *args, **kwargs)
+            core.jobs.settle()
+            return result
         except Exception as error:
             core._fault = core._fault or error
             raise
@@ -63,8 +64,7 @@ class Core:
         self.jobs = JobRegistry(context, recorder)
         self._manager = SessionManager(self.jobs, self.access, Tombstones(context, recorder.tombstones))
         self.sessions = self._manager.sessions
-        self._dispatcher = Dispatcher(context, self._manager, Handlers(self.jobs, self._manager, facts))
-        self._large_jobs = LargeJobs(self.jobs, self._manager, self._changes)
+        self._dispatcher = Dispatcher(self.jobs, self._manager, Handlers(self.jobs, self._manager, facts))
         self._fault: Exception | None = None
 
     @property
@@ -74,16 +74,6 @@ class Core:
     @property
     def next_deadline(self) -> float:
         return self._context.timers.next_due
-
-    @property
-    def has_work(self) -> bool:
-        """Whether a large job has steps left. Each `take_batch` runs a slice of them."""
-        return self._large_jobs.has_steps
-
-    @property
-    def is_mid_step(self) -> bool:
-        """While it is, a large job's state is half changed, and must not be read."""
-        return self._context.is_pacing
 
     @property
     def used_bytes(self) -> int:
@@ -98,16 +88,6 @@ class Core:
     def greeted(self, connection: int) -> bool:
         return connection in self._manager.connections
 
-    def is_queued(self, connection: int) -> bool:
-        """Whether it belongs to a large job that has steps left."""
-        return self._large_jobs.may_exist and self._large_jobs.has_steps_of(connection)
-
-    def after_queued_steps(self, callback: Callable[[], None]) -> None:
-        self._large_jobs.after_steps(callback)
-
-    def abandon(self) -> None:
-        self._large_jobs.abandon()
-
     def job_of(self, connection: int) -> str:
         known = self._manager.connections.get(connection)
         return "" if known is None else known.job.name
@@ -119,12 +99,17 @@ class Core:
     def take_batch(self) -> Batch:
         if self._fault is not None:
             raise self._fault
-        if self._large_jobs.may_exist or len(self.sessions) >= large_jobs.SESSIONS_MIN:
-            self._large_jobs.advance()
         batch, self._dispatcher.last_checked = self.batch, None
         batch.changes = self._changes.take()
         self.batch = self._context.batch = Batch()
         return batch
+
+    def free(self) -> None:
+        """For a core that is thrown away. Its parts refer to each other, so its values would wait for the collector."""
+        for job in (each for named in self.jobs.by_name.values() for each in named.with_children()):
+            if job.membership.generation is not None:
+                job.membership.generation.kv.store.clear()
+            job.free()
 
     def restore(self, rows: RowTree, now: float) -> None:
         """Take over from the core whose changes left these rows. Its members get a fresh lease.
@@ -138,10 +123,10 @@ class Core:
         """Returns whether the connection is still served: not if it was refused, or has said goodbye."""
         self._context.now = now
         try:  # what `_step` does, without its cost for every request
-            large = self._large_jobs
-            if large.may_exist and large.queue_message(connection, self._dispatcher.receive, message):
-                return True
-            return self._dispatcher.receive(connection, message)
+            is_served = self._dispatcher.receive(connection, message)
+            if self._context.unsettled:
+                self.jobs.settle()
+            return is_served
         except Exception as error:
             self._fault = self._fault or error
             raise
@@ -150,8 +135,6 @@ class Core:
         """After an `Error`, the connection must be closed: TCPStore's protocol has no other way to report one."""
         self._context.now = now
         try:
-            if self._large_jobs.may_exist:
-                self._catch_up_with(client.job_name)
             client.serve(command)
         except Exception as error:
             if not isinstance(error, Error):
@@ -161,14 +144,9 @@ class Core:
     @_step
     def tick(self, now: float) -> None:
         self._context.now = now
-        timers = self._context.timers
-        for timer in timers.take_due(now):
-            if not (self._large_jobs.may_exist and self._large_jobs.queue_for_job(timer.job, timers.run, timer.id)):
-                timers.run(timer.id)
-
-    @_step
-    def finish_work(self) -> None:
-        self._large_jobs.advance(to_the_end=True)
+        for timer in self._context.timers.take_due(now):
+            timer.callback()
+            self.jobs.settle()
 
     @_step
     def stalled(self, seconds: float, now: float) -> None:
@@ -191,7 +169,6 @@ class Core:
     def open_tcpstore(self, connection: int, job: str, unique_id: bytes, now: float) -> TcpStoreClient | Error:
         """Open a session with no greeting, token or lease, for a TCPStore client, or say why not."""
         self._context.now = now
-        self._catch_up_with(job)
         try:
             opened = self._manager.open_without_greeting(connection, job, unique_id)
         except Error as refusal:
@@ -201,25 +178,16 @@ class Core:
     @_step
     def disconnected(self, connection: int, now: float) -> None:
         self._context.now = now
-        self._for_connection(self._manager.disconnected, connection)
+        self._manager.disconnected(connection)
 
     @_step
     def progressed(self, connection: int, now: float) -> None:
         """Part of a large frame has moved. That is a sign of life, and the client needs one in return."""
         self._context.now = now
-        self._for_connection(self._manager.progressed, connection)
+        self._manager.progressed(connection)
 
     @_step
     def refuse(self, connection: int, error: Error, now: float) -> None:
         """Tell a peer what it did wrong, and hang up."""
         self._context.now = now
-        self._for_connection(self._manager.refuse, connection, error)
-
-    def _for_connection(self, step: Callable[..., None], connection: int, *arguments: object) -> None:
-        if not (self._large_jobs.may_exist and self._large_jobs.queue_for_connection(connection, step, *arguments)):
-            step(connection, *arguments)
-
-    def _catch_up_with(self, job: str) -> None:
-        """A TCPStore client's commands cannot be queued, since an error must be raised to its connection."""
-        if self._large_jobs.has_steps_for(job):
-            self._large_jobs.advance(to_the_end=True)
+        self._manager.refuse(connection, error)

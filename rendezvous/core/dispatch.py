@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from rdzv.protocol.errors import Error, InvalidRequest
-from rdzv.protocol.messages import LANES
+from rdzv.protocol.messages import LANES, Fault
 from rdzv.protocol.operations import OPERATIONS, SIGNATURES
-from rendezvous.core.base.context import Context
 from rendezvous.core.base.requests import PONG, Reply
 from rendezvous.core.handlers import Handlers
+from rendezvous.core.jobs.registry import JobRegistry
 from rendezvous.core.session_manager import Connection, SessionManager
 
 _SESSION_OPERATIONS = frozenset({"ping", "cancel", "explain", "bye", "hello"})  # these take no lane, and get no reply
@@ -22,8 +22,9 @@ _NO_MOVES = frozenset(
 
 
 class Dispatcher:
-    def __init__(self, context: Context, sessions: SessionManager, handlers: Handlers) -> None:
-        self._context = context
+    def __init__(self, jobs: JobRegistry, sessions: SessionManager, handlers: Handlers) -> None:
+        self._context = jobs.context
+        self._jobs = jobs
         self._sessions = sessions
         self._handlers: dict[str, Callable[..., None]] = {
             name: getattr(handlers, name) for name in OPERATIONS.keys() - _SESSION_OPERATIONS
@@ -63,6 +64,8 @@ class Dispatcher:
                     if operation not in SIGNATURES or not SIGNATURES[operation].accepts(arguments):
                         raise self._context.limits.refusal_of(operation, arguments)
                     self.last_checked = message
+                if self._context.unsettled:  # The end of the lane's last request is a step of its own.
+                    self._jobs.settle()
                 if job.viewers:
                     job.viewers.discard(session)
                 self._handlers[operation](request, job, *arguments)
@@ -86,6 +89,6 @@ class Dispatcher:
         elif operation == "explain":
             session.explain(request_id, lane)
         elif operation == "bye":
-            self._sessions.say_goodbye(session, *arguments)
+            self._sessions.say_goodbye(session, arguments[0] and Fault(*arguments[0]), arguments[1])
         else:
             raise InvalidRequest("hello may be sent only once on a connection")

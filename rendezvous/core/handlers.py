@@ -14,6 +14,7 @@ from rdzv.protocol.messages import (
     JOB_STORE,
     LIVE_GENERATION,
     Claim,
+    Fault,
     JobSpec,
     Launch,
     MemberSpec,
@@ -26,8 +27,8 @@ from rdzv.protocol.reports import decode_report
 from rendezvous.core.base.requests import PONG, Reply
 from rendezvous.core.compat.pmi import Pmi
 from rendezvous.core.compat.tcpstore import TcpStore
-from rendezvous.core.jobs import operator, recovery
-from rendezvous.core.jobs.fence import check_has_no_parent, live_member, unended_generation, unended_member
+from rendezvous.core.jobs import agent_requests, operator
+from rendezvous.core.jobs.fence import live_member, named, unended_generation, unended_member
 from rendezvous.core.jobs.job import Job
 from rendezvous.core.jobs.planned_stop import ANSWERS
 from rendezvous.core.jobs.reclaims import Claimant
@@ -79,17 +80,19 @@ class Handlers:
     def join(self, request: LaneRequest, job: Job, *arguments: Any) -> None:
         session = request.session
         assert session.connection is not None
-        job.join(request, self._application(request, job, arguments), arguments[_MEMBER_SPEC_END])
+        fault = arguments[_MEMBER_SPEC_END]
+        job.join(request, self._application(request, job, arguments), fault and Fault(*fault))
         if session.attempt == 1:
             job.context.batch.first_joins[session.connection] = session.ttl
 
     def reclaim(self, request: LaneRequest, job: Job, *arguments: Any) -> None:
         job_spec, spec, policy, launch = self._application(request, job, arguments)
-        claim = Claim(*arguments[_MEMBER_SPEC_END:-2])
+        *seat, fault = arguments[_MEMBER_SPEC_END:-2]
+        claim = Claim._make([*seat, fault and Fault(*fault)])
         is_possible = job_spec.min_size <= claim.size == job_spec.usable(claim.size) and spec.rank in (None, claim.seat)
         if not is_possible or max(claim.seat, claim.failed_rank or 0) >= claim.size:
             raise InvalidRequest(f"no generation of {job_spec.describe_size()} could have had that seat")
-        job.reclaim(Claimant(request, job_spec, spec, policy, launch, claim))
+        named(job).reclaim(Claimant(request, job_spec, spec, policy, launch, claim))
 
     def _application(self, request: LaneRequest, job: Job, arguments: tuple[Any, ...]) -> Application:
         """The arguments that a join and a claim begin and end with."""
@@ -106,11 +109,10 @@ class Handlers:
         return make_record(Application, (job_spec, spec, policy, launch))
 
     def quit(self, request: LaneRequest, job: Job, reason: str) -> None:
-        check_has_no_parent(job)
-        recovery.quit_job(request, job, reason)
+        agent_requests.quit_job(request, named(job), reason)
 
     def reclaim_spare(self, request: LaneRequest, job: Job) -> None:
-        job.reclaim_spare(request)
+        named(job).reclaim_spare(request)
 
     def members(self, request: LaneRequest, job: Job, number: int) -> None:
         if number == LIVE_GENERATION:
@@ -120,35 +122,37 @@ class Handlers:
 
     def close(self, request: LaneRequest, job: Job, number: int) -> None:
         if member := live_member(request, job, number, is_close=True):
-            job.membership.close(request, member)
+            member.generation.close(request, member)
+            if member.generation.waiting:
+                job.membership.tell_waiting()
 
-    def abort(
-        self, request: LaneRequest, job: Job, number: int, kind: FailureKind, reason: str, detail: str, final: bool
-    ) -> None:
+    def abort(self, request: LaneRequest, job: Job, number: int, fault: list[Any], final: bool) -> None:
         member = job.membership.seats.by_session.get(request.session)
         if member is not None and member.generation.number == number:
-            job.abort(member, kind, reason, detail, final)
+            job.abort(member, Fault(*fault), final)
         live_member(request, job, number)  # it waits for the first cause, like any request on a failing generation
 
-    def give_up(self, request: LaneRequest, job: Job, number: int, reason: str, detail: str, exit_code: int) -> None:
-        check_has_no_parent(job)
+    def give_up(self, request: LaneRequest, job: Job, number: int, fault: list[Any], exit_code: int) -> None:
         member = job.membership.seats.by_session.get(request.session)
         if member is not None and member.generation.number == number:
-            recovery.give_up(job, member, reason, detail, exit_code)
+            agent_requests.give_up(named(job), member, Fault(*fault), exit_code)
         live_member(request, job, number)
 
     def host_check(self, request: LaneRequest, job: Job, host: str, problem: str | None) -> None:
-        check_has_no_parent(job)
-        recovery.note_check(request, job, host, problem)
+        if kept := job.participants.kept_outcomes.get(request.session):
+            request.answer(kept)
+            return
+        agent_requests.note_check(request.session, named(job), host, problem)
+        self._jobs.settle()  # The answer is whether the job goes on without this host.
+        request.answer(ANSWERS[job.state == "running" or job.membership.backoff_seconds_left > 0])
 
     def plan_stop(self, request: LaneRequest, job: Job, number: int, kind: FailureKind, reason: str) -> None:
-        check_has_no_parent(job)
         if member := live_member(request, job, number):
             cause = Cause(member.rank, kind, reason, job.context.now)
-            request.commit(ANSWERS[recovery.plan_stop(job, member.generation, cause)])
+            request.commit(ANSWERS[named(job).plan_stop(member.generation, cause)])
 
     def should_stop(self, request: LaneRequest, job: Job, number: int, rewinds: int, step: int | None) -> None:
-        stop = (job.parent or job).planned_stop
+        stop = job.root.planned_stop
         if stop is not None and stop.has_asked(request.session, number):
             stop.note_position(request, None if step is None else (rewinds, step))
         elif live_member(request, job, number):
@@ -227,6 +231,7 @@ class Handlers:
     def status(self, request: LaneRequest, job: Job, view: str, of_workers: bool, offset: int, limit: int) -> None:
         assert request.session.connection is not None
         job.viewers.add(request.session)
+        found: object
         if view == "server":
             found = status.server(self._server_facts, job.context.limits, len(self._sessions.connections))
         elif view != "jobs":
@@ -252,13 +257,13 @@ class Handlers:
         operator.abort_job(request, job, reason)
 
     def drop_job(self, request: LaneRequest, job: Job, reason: str) -> None:
-        operator.drop_job(request, job, reason, self._jobs, self._sessions.evict)
+        operator.drop_job(request, named(job), reason, self._jobs, self._sessions.evict)
 
     def restart_job(self, request: LaneRequest, job: Job, reason: str) -> None:
-        operator.restart_job(request, job, reason)
+        operator.restart_job(request, named(job), reason)
 
     def cordon(self, request: LaneRequest, job: Job, host: str, reason: str) -> None:
-        operator.cordon(request, job, host, reason)
+        operator.cordon(request, named(job), host, reason)
 
     def uncordon(self, request: LaneRequest, job: Job, host: str) -> None:
-        operator.uncordon(request, job, host)
+        operator.uncordon(request, named(job), host)

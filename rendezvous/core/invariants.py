@@ -9,6 +9,7 @@ from collections import Counter
 
 from rendezvous.core.base.accounts import ENTRY_BYTES
 from rendezvous.core.jobs.job import Job
+from rendezvous.core.jobs.named_job import NamedJob
 from rendezvous.core.jobs.registry import JOB_BYTES, JobRegistry
 from rendezvous.core.membership.generation import Generation
 from rendezvous.core.session_manager import SessionManager
@@ -21,6 +22,7 @@ class BrokenInvariant(Exception):
 def check_server(jobs: JobRegistry, manager: SessionManager) -> None:
     for job in jobs.by_name.values():
         check_job(job)
+    _require(None, not jobs.context.unsettled, "a job has not settled")
     charged = sum(JOB_BYTES + job.account.used for job in jobs.by_name.values())
     sessions = {each.id: each for top in jobs.by_name.values() for job in top.with_children() for each in job.sessions}
     connected = {each.connection: each for each in sessions.values() if each.connection is not None}
@@ -30,10 +32,15 @@ def check_server(jobs: JobRegistry, manager: SessionManager) -> None:
     _require(None, connected == by_connection, "its connections and its sessions disagree")
 
 
-def check_job(job: Job) -> None:
+def check_job(job: NamedJob) -> None:
+    claimants, membership = job.reclaims.by_session, job.membership
+    is_parked = all(each.request.wait is job.reclaims for each in claimants.values())
+    _require(job, is_parked and not (claimants and membership.generation), "a claim outlives its request or its use")
+    _require(job, membership.is_paused == bool(claimants), "it seals during a claim, or is paused without one")
+    for child in job.children.values():
+        _require(child, child.sessions or not child.is_orphan, "it outlives its agents and its sessions")
     for each in job.with_children():
         _require(each, each.account.used >= 0, "more memory was freed than was held")
-        _require(each, each.sessions or not each.is_orphan, "it outlives its agents and its sessions")
         _check_sessions(each)
         _check_membership(each)
         if each.membership.generation is not None:
@@ -83,9 +90,6 @@ def _check_membership(job: Job) -> None:
     _require(job, unblocked == queue.by_name, "its lists of candidates disagree")
     is_parked = all(each.request.wait is each for each in queue.by_session.values())
     _require(job, is_parked, "a candidate has no join waiting")
-    claimants = job.reclaims.by_session
-    is_parked = all(each.request.wait is job.reclaims for each in claimants.values())
-    _require(job, is_parked and not (claimants and membership.generation), "a claim outlives its request or its use")
     has_joined = seats.by_session.keys() | queue.by_session.keys() <= job.participants.generations.keys()
     _require(job, has_joined, "a member or a candidate has no session that asked to join")
 

@@ -6,12 +6,12 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from rdzv.protocol.errors import AuthError, Error, FailureKind, InvalidRequest, LimitError, StateLost
-from rdzv.protocol.messages import OPERATOR, SESSION_LINGER_SECONDS, VERSION
+from rdzv.protocol.errors import AuthError, Error, InvalidRequest, LimitError, StateLost
+from rdzv.protocol.messages import OPERATOR, SESSION_LINGER_SECONDS, VERSION, Fault
 from rdzv.protocol.operations import SIGNATURES
 from rendezvous.core.base.batch import HangUp
 from rendezvous.core.base.requests import PONG, Reply
-from rendezvous.core.base.timers import NO_OWNER, Timer
+from rendezvous.core.base.timers import Timer
 from rendezvous.core.jobs.job import Job
 from rendezvous.core.jobs.registry import JobRegistry
 from rendezvous.core.jobs.session_limits import SessionLimits
@@ -47,7 +47,7 @@ class SessionManager:
         self._session_limits = SessionLimits(context.limits, self.sessions, self.connections)
         self._welcome = 0, Reply("welcome", (VERSION, context.limits.max_frame_bytes))
         self._ungreeted: dict[int, float] = {}  # new connections, and when they came, oldest first
-        self._greeting_timer = Timer(self._hang_up_on_ungreeted, NO_OWNER)
+        self._greeting_timer = Timer(self._hang_up_on_ungreeted)
 
     def adopt_restored(self, sessions: Iterable[Session]) -> None:
         for session in sessions:
@@ -98,6 +98,7 @@ class SessionManager:
                 raise AuthError("that session belongs to another job")
             if session.connection is not None:
                 self.hang_up(session)
+                self._jobs.settle()  # The end of the old connection is a step of its own.
 
         session.attempt = attempt
         self._attach(number, session, job, address, opens_all)
@@ -180,16 +181,16 @@ class SessionManager:
         return session in self._jobs.job_of(session).membership.seats.by_session
 
     def declare_dead(self, session: Session, reason: str, at: float) -> None:
-        self._jobs.job_of(session).membership.died(session, reason, at)
+        self._jobs.job_of(session).member_died(session, reason, at)
 
     # A session ends
 
-    def say_goodbye(self, session: Session, kind: FailureKind | None, reason: str) -> None:
+    def say_goodbye(self, session: Session, fault: Fault | None, reason: str) -> None:
         assert session.connection is not None
         self._context.batch.hang_ups.append(HangUp(session.connection, None))
         del self.connections[session.connection]
         session.connection = None
-        self.end(session, kind, reason)
+        self.end(session, fault, reason)
         if session.attempt > 1:
             self.tombstones.add(session.id)
 
@@ -199,12 +200,12 @@ class SessionManager:
             self.hang_up(session)
         self.end(session)
 
-    def end(self, session: Session, kind: FailureKind | None = None, reason: str = "") -> None:
+    def end(self, session: Session, fault: Fault | None = None, reason: str = "") -> None:
         job = self._jobs.job_of(session)
         session.forget_requests()
         del self.sessions[session.id]
         self.leases.unwatch(session)
         self._session_limits.operators.discard(session)
-        job.remove_session(session, kind, reason)
+        job.remove_session(session, fault, reason)
         session.scope.recorder.session_ended(session)
-        self._jobs.drop_when_idle(job)
+        self._jobs.drop_when_idle(job.name)

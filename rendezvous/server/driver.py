@@ -31,7 +31,6 @@ _TICK_SECONDS_MIN = 0.002
 _STALL_SECONDS_LOGGED = 1.0
 _SLOW_COMMIT_SECONDS = 0.25
 _BACKLOG_BYTES_MAX = 16 * 2**20
-_UNHURRIED_KINDS = ("pong", "welcome")
 _DRAIN_SECONDS = 5.0
 _DRAIN_CHECK_SECONDS = 0.005
 
@@ -52,7 +51,6 @@ class Driver:
         self.max_items = max(core.limits.max_request_keys, core.limits.max_job_members + 1)
         self.tcpstore_bounds = core.limits.tcpstore_bounds
         self.is_congested = False  # the journal is behind, so a peer's requests must be stored before more are read
-        self.has_answered = False  # set when a client gets a reply that it may have been waiting for
         self._journal = journal
         self._on_fault = on_fault
         self._loop = asyncio.get_running_loop()
@@ -126,7 +124,6 @@ class Driver:
         """Take no more requests, deliver what is pending, and close every connection."""
         self._stop_serving()
         flushed = asyncio.Event()
-        self.in_one_batch(self._finish_work)
         self.flush_soon(flushed.set)
         give_up_at = time.monotonic() + _DRAIN_SECONDS
         with suppress(asyncio.TimeoutError):
@@ -142,15 +139,10 @@ class Driver:
     def abandon(self) -> None:
         """The journal is lost or the core is broken, so what is pending must never be delivered."""
         self._abandoned = True
-        self.core.abandon()
+        self._loop.call_soon(self.core.free)  # A step may be under way.
         self._stop_serving()
         for connection in list(self.connections.values()):
             connection.hang_up()
-
-    def _finish_work(self) -> None:
-        with suppress(Exception):  # The core raises it again for the batch.
-            self.begin_serving()
-            self.core.finish_work()
 
     def _stop_serving(self) -> None:
         self._stopped = True
@@ -181,29 +173,24 @@ class Driver:
         self._flush_scheduled = False
         if self._abandoned:
             return
-        batch = self.core.take_batch()
-        batch.callbacks += self._after_flush
-        self._after_flush = []
-        self.has_answered = self.has_answered or _has_answer(batch)
-        if self.core.has_work:
-            self.flush_soon()
+        batch, callbacks, self._after_flush = self.core.take_batch(), self._after_flush, []
         if self.core.next_deadline < self._timer_due and not self._stopped:
             self._set_timer()
         if self._journal is None:
-            self._deliver(batch)
+            self._deliver(batch, callbacks)
             return
         self._commits_began_at.append(time.monotonic())
         acknowledges = any(reply is not PONG for replies in batch.sends.values() for _, reply in replies)
-        self._journal.commit(batch.changes, acknowledges, partial(self._committed, batch))
+        self._journal.commit(batch.changes, acknowledges, partial(self._committed, batch, callbacks))
 
-    def _committed(self, batch: Batch) -> None:
+    def _committed(self, batch: Batch, callbacks: list[Callable[[], None]]) -> None:
         self._commits_began_at.popleft()
         try:
-            self._deliver(batch)
+            self._deliver(batch, callbacks)
         except Exception as fault:
             self._fail(fault)
 
-    def _deliver(self, batch: Batch) -> None:
+    def _deliver(self, batch: Batch, callbacks: list[Callable[[], None]]) -> None:
         self._welcomes.rearrange(batch, self.clock.now())
         self._fan_out.send(batch.sends)
         for number, fault in batch.hang_ups:
@@ -213,7 +200,7 @@ class Driver:
                 self.hang_up_after_replies(connection)
         for text, level, event, job in batch.log_lines:
             log.log(level, "%s", text, extra={"event": event, "job": job})
-        for callback in batch.callbacks:
+        for callback in callbacks:
             callback()
 
     def _set_timer(self) -> None:
@@ -256,7 +243,3 @@ class Driver:
             if stall >= _STALL_SECONDS_LOGGED:
                 text = "the server was paused or held up for %.1f s, which counts against no lease"
                 log.warning(text, stall, extra={"event": "stalled"})
-
-
-def _has_answer(batch: Batch) -> bool:
-    return any(reply.kind not in _UNHURRIED_KINDS for replies in batch.sends.values() for _, reply in replies)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
-import threading
 from typing import Any
 
+from rendezvous.loop_thread import LoopThread
 from rendezvous.server.driver import log
 from rendezvous.server.server import Server
 from rendezvous.server.settings import Settings
@@ -22,14 +21,12 @@ class EmbeddedServer:
 
     def __init__(self, settings: Settings) -> None:
         self.server = Server(settings)
-        self._loop = new_event_loop()
-        self._loop.set_exception_handler(self.server.handle_loop_error)
-        self._thread = threading.Thread(target=self._loop.run_forever, name="rdzv-server", daemon=True)
-        self._thread.start()
+        self._thread = LoopThread(new_event_loop(), "rdzv-server")
+        self._thread.loop.set_exception_handler(self.server.handle_loop_error)
         try:
-            asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
+            self._thread.run(self._start())
         except BaseException:
-            self._end_thread()
+            self._thread.close()
             raise
 
     @property
@@ -57,17 +54,12 @@ class EmbeddedServer:
         self.stop()
 
     def stop(self) -> None:
-        if self._thread.is_alive():
-            asyncio.run_coroutine_threadsafe(self.server.stop(), self._loop).result()
-            self._end_thread()
+        if not self._thread.loop.is_closed():
+            self._thread.run(self.server.stop())
+            self._thread.close()
 
     async def _start(self) -> None:
         await self.server.start()
         self.server.role.failure.add_done_callback(
             lambda failure: log.error("the server has failed: %s", failure.result())
         )
-
-    def _end_thread(self) -> None:
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()

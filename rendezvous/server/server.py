@@ -164,13 +164,11 @@ class Server:
         connections = 0 if role.driver is None else len(role.driver.connections)
         return ServerState(self.core, role.why_not, role.is_standby, connections, self.drop_log.total)
 
-    def _in_one_batch(self, work: Callable[[], None]) -> bool:
+    def _in_one_batch(self, work: Callable[[], None]) -> None:
         if (driver := self.role.driver) is None:
             work()
-            return True
-        driver.in_one_batch(work)
-        has_answered, driver.has_answered = driver.has_answered, False
-        return has_answered
+        else:
+            driver.in_one_batch(work)
 
     def _note_queue(self, seconds: float) -> None:
         if (driver := self.role.driver) is not None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from rendezvous.core.views.shapes import HangView, SlowView, StacksView, SuspectView
 from rendezvous.frames import innermost_own, is_users
 from rendezvous.terminal import one_line
-from rendezvous.text.tables import View, duration, named_ranks, table, time_of_day
+from rendezvous.text.tables import duration, named_ranks, table, time_of_day
 
 _STACKS_SHOWN, _OWN_FRAMES_SHOWN, _SUSPECTS_SHOWN = 6, 5, 8
 _VERDICTS = {
@@ -16,7 +17,7 @@ _VERDICTS = {
 }
 
 
-def hang_lines(hang: View, whole: bool) -> Iterator[str]:
+def hang_lines(hang: HangView, whole: bool) -> Iterator[str]:
     yield f"hung since {time_of_day(hang['since'])}: nothing has moved for {duration(hang['seconds'])}"
     suspects = hang["suspects"] if whole else hang["suspects"][:_SUSPECTS_SHOWN]
     for suspect in suspects:
@@ -33,7 +34,7 @@ def hang_lines(hang: View, whole: bool) -> Iterator[str]:
             yield one_line(f"           at {each['where']}")
 
 
-def slow_lines(slow: Sequence[View]) -> Iterator[str]:
+def slow_lines(slow: Sequence[SlowView]) -> Iterator[str]:
     rows = [
         (
             each["rank"],
@@ -47,7 +48,7 @@ def slow_lines(slow: Sequence[View]) -> Iterator[str]:
     yield from table(("RANK", "HOST", "OTHERS WAIT FOR IT", "LATELY"), rows, "  ")
 
 
-def stack_lines(view: View, whole: bool) -> Iterator[str]:
+def stack_lines(view: StacksView, whole: bool) -> Iterator[str]:
     """Unless `whole`, it keeps to about a screen: the smallest sets and the largest, without most libraries' frames."""
     stacks = shown = view["stacks"]
     if not whole and len(stacks) > _STACKS_SHOWN:
@@ -63,7 +64,7 @@ def stack_lines(view: View, whole: bool) -> Iterator[str]:
         yield f"and {view['stacks_left_out']} other stacks, for which the server had no room"
 
 
-def _rank_lines(title: str, each: View) -> Iterator[str]:
+def _rank_lines(title: str, each: SuspectView) -> Iterator[str]:
     yield one_line(f"  {title}: rank {each['rank']} on {each['host']}")
     for line in filter(None, [each["where"] and f"at {each['where']}", each["note"]]):
         yield one_line(f"           {line}")

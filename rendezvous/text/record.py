@@ -1,18 +1,19 @@
-"""A job's generations and its members, for a terminal."""
+"""A job's generations, its members and its hosts' standing, for a terminal."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from rdzv.protocol.names import shown_name
+from rendezvous.core.views.shapes import GenerationView, MemberView, Overview, StandingView, WholeJob
 from rendezvous.terminal import escape_controls, one_line
 from rendezvous.text.hangs import stack_lines
-from rendezvous.text.tables import View, duration, rank_list, table, time_of_day
+from rendezvous.text.tables import duration, rank_list, table, time_of_day
 
 _HOSTS_SHOWN, _MEMBERS_SHOWN = 8, 16
 
 
-def run_lines(job: View) -> Iterator[str]:
+def run_lines(job: Overview) -> Iterator[str]:
     if job["started_at"] is not None:
         facts = [f"started {time_of_day(job['started_at'])}"]
         facts += [f"ended {time_of_day(job['ended_at'])}"] if job["ended_at"] is not None else []
@@ -21,7 +22,7 @@ def run_lines(job: View) -> Iterator[str]:
         yield ", ".join(facts)
 
 
-def generation_lines(job: View, whole: bool) -> Iterator[str]:
+def generation_lines(job: Overview, whole: bool) -> Iterator[str]:
     """Unless `whole`, only the latest cause has its traceback and its stacks."""
     generations = job["generations"]
     if not any(each["cause"] or each["started_at"] is not None for each in generations):
@@ -31,9 +32,9 @@ def generation_lines(job: View, whole: bool) -> Iterator[str]:
     for each in generations:
         yield one_line(f"  {each['generation']}: {each['cause']['text'] if each['cause'] else each['state']}")
         if each["started_at"] is not None:
-            yield f"     {_span(each)}"
+            yield f"     {_span(each['started_at'], each['ended_at'])}"
             yield one_line(f"     on {_hosts(each, whole)}")
-        if each["hang"] and (each["cause"] or {}).get("kind") != "hung":
+        if each["hang"] and not (each["cause"] and each["cause"]["kind"] == "hung"):
             yield one_line(f"     hung since {time_of_day(each['hang']['since'])}: {each['hang']['text']}")
         if whole or each is latest:
             detail = escape_controls(each["cause"]["detail"]).splitlines() if each["cause"] else []
@@ -43,9 +44,9 @@ def generation_lines(job: View, whole: bool) -> Iterator[str]:
         yield f"  and {more} earlier ones, which --all shows"
 
 
-def member_lines(job: View, whole: bool) -> Iterator[str]:
+def member_lines(job: WholeJob, whole: bool) -> Iterator[str]:
     """In a long list, those that are not simply running come first."""
-    members = shown = job.get("members", [])
+    members = shown = job["members"]
     if not whole and len(members) > _MEMBERS_SHOWN:
         shown = sorted(members, key=lambda each: each["state"] in ("running", "arrived"))[:_MEMBERS_SHOWN]
     if shown:
@@ -54,24 +55,36 @@ def member_lines(job: View, whole: bool) -> Iterator[str]:
             (_ranks(m), _cell(m["rank"]), m["host"], shown_name(m["name"]), m["state"], m["activity"]) for m in shown
         ]
         yield from table(("RANKS", "NODE RANK", "HOST", "NAME", "STATE", "DOING"), rows, "  ")
-    if (more := job.get("member_count", 0) - len(shown)) > 0:
+    if (more := job["member_count"] - len(shown)) > 0:
         yield f"  and {more} more, which --all shows"
 
 
-def _span(generation: View) -> str:
-    start, end = generation["started_at"], generation["ended_at"]
+def standing_lines(job: Overview) -> Iterator[str]:
+    if standing := job["standing"]:
+        yield "\nhosts' standing:"
+        yield from table(("HOST", "STANDING", "SINCE", "WHY"), list(map(_standing_row, standing)), "  ")
+        if (more := job["standing_count"] - len(standing)) > 0:
+            yield f"  and {more} more, which --all shows"
+
+
+def _standing_row(host: StandingView) -> tuple[str, ...]:
+    state = host["state"] + ", with a seat" * host["has_seat"]
+    return host["host"], state, time_of_day(host["since"]), " | ".join(host["reason"].splitlines())
+
+
+def _span(start: float, end: float | None) -> str:
     if end is None:
         return f"since {time_of_day(start)}"
     return f"{time_of_day(start)} to {time_of_day(end)} ({duration(max(end - start, 0))})"
 
 
-def _hosts(generation: View, whole: bool) -> str:
+def _hosts(generation: GenerationView, whole: bool) -> str:
     hosts = generation["hosts"] if whole else generation["hosts"][:_HOSTS_SHOWN]
     text = ", ".join(f"{each['host']} ({rank_list([each['worker_ranks']])})" for each in hosts)
-    return f"{text} and {more} more" if (more := generation["size"] - len(hosts)) else text
+    return f"{text} and {more} more" if (more := (generation["size"] or 0) - len(hosts)) else text
 
 
-def _ranks(member: View) -> str:
+def _ranks(member: MemberView) -> str:
     return rank_list([member["worker_ranks"]]) if member["worker_ranks"] else "-"
 
 

@@ -8,20 +8,19 @@ from collections.abc import Iterator, Sequence
 from rdzv.protocol.names import shown_name
 from rdzv.protocol.ranges import format_ranges, to_ranges
 from rendezvous.core.base.wording import rank_noun
-from rendezvous.core.views.status import RANK_STATES
+from rendezvous.core.views.shapes import RANK_STATES, Overview, Summary, WaitView, WholeJob
 from rendezvous.terminal import one_line
 from rendezvous.text.hangs import hang_lines, slow_lines
-from rendezvous.text.record import generation_lines, member_lines, run_lines
-from rendezvous.text.recovery import recovery_lines
-from rendezvous.text.tables import View, duration, rank_list, table, time_of_day
+from rendezvous.text.record import generation_lines, member_lines, run_lines, standing_lines
+from rendezvous.text.tables import duration, rank_list, table, time_of_day
 
 
-def describe_jobs(jobs: Sequence[View]) -> str:
+def describe_jobs(jobs: Sequence[Summary]) -> str:
     rows = [
         (
             job["job"],
             _state(job),
-            *(job[field] for field in ("generation", "size", "spares", "restarts", "bytes")),
+            *(job["generation"], job["size"], job["spares"], job["restarts"], job["bytes"]),
             "-" if job["waited_seconds"] is None else duration(job["waited_seconds"]),
             "-" if job["ended_at"] is None else time_of_day(job["ended_at"]),
         )
@@ -31,23 +30,26 @@ def describe_jobs(jobs: Sequence[View]) -> str:
     return "\n".join(table(titles, rows)) if jobs else "no jobs"
 
 
-def describe_job(job: View, whole: bool = False) -> str:
+def describe_job(job: WholeJob, whole: bool = False) -> str:
     """Unless `whole`, long lists are cut, with a word on what is left out."""
-    return "\n".join(_job_lines(job, f"job {job['job']}", whole))
+    lines = [*_job_lines(job, f"job {job['job']}", whole), *member_lines(job, whole)]
+    if job["workers"]:
+        lines += ["", *_job_lines(job["workers"], "its workers", whole)]
+    return "\n".join(lines)
 
 
-def _state(job: View) -> str:
-    return "hung" if job["hang"] else str(job["state"])
+def _state(job: Summary) -> str:
+    return "hung" if job["hang"] else job["state"]
 
 
-def _job_lines(job: View, title: str, whole: bool) -> Iterator[str]:
+def _job_lines(job: Overview, title: str, whole: bool) -> Iterator[str]:
     noun = rank_noun(of_nodes := job["of_agents"] or job["world_size"] > job["size"])
     counts = {"host" if job["of_agents"] else "member": job["size"], "worker": job["world_size"] * of_nodes}
     counts |= {"spare": job["spares"], "restart": job["restarts"], "key": job["keys"]}
     facts = [_state(job), *[f"generation {job['generation']}"] * bool(job["generation"])]
     facts += [f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count]
     yield one_line(f"{title}: {', '.join(facts)}")
-    if job["state"] == "failed":
+    if job["state"] == "failed" and job["outcome"]:
         yield one_line(f"reason: {job['outcome']['reason']}")
     yield from run_lines(job)
     if job["ranks"]:
@@ -57,13 +59,17 @@ def _job_lines(job: View, title: str, whole: bool) -> Iterator[str]:
         yield from ["", *hang_lines(job["hang"], whole)]
     if job["slow"]:
         yield from ["", *slow_lines(job["slow"])]
-    yield from recovery_lines(job)
+    if stop := job["planned_stop"]:
+        step = "at a step that is not yet agreed" if stop["after_step"] is None else f"after step {stop['after_step']}"
+        yield "\n" + one_line(f"stopping {step}, for {duration(stop['seconds'])} now: {stop['reason']}")
+    yield from standing_lines(job)
 
     if job["joining"]:
-        yield from _wait_lines(job["joining"] | {"title": "the next generation"}, noun)
+        yield from _wait_lines(job["joining"], "the next generation", noun)
     for barrier in job["barriers"]:
-        yield from _wait_lines(barrier, "rank" if barrier["kind"] in ("pmi", "meeting") else noun)
-    if (unshown := job["open_barriers"] - len(job["barriers"]) - (job["workers"] or {}).get("open_barriers", 0)) > 0:
+        yield from _wait_lines(barrier, barrier["title"], "rank" if barrier["kind"] in ("pmi", "meeting") else noun)
+    of_workers = job["workers"]["open_barriers"] if job["workers"] else 0
+    if (unshown := job["open_barriers"] - len(job["barriers"]) - of_workers) > 0:
         yield f"\nand {unshown} newer barriers"
     yield from _key_wait_lines(job, noun)
     yield from _unreachable_lines(job, noun)
@@ -72,14 +78,10 @@ def _job_lines(job: View, title: str, whole: bool) -> Iterator[str]:
         rows = [(m["rank"], shown_name(m["name"]), m["host"], m["times"], duration(m["seconds"])) for m in job["late"]]
         yield from table((noun.upper(), "NAME", "HOST", "TIMES", "IN ALL"), rows, "  ")
     yield from generation_lines(job, whole)
-    yield from member_lines(job, whole)
-    if job["workers"]:
-        yield ""
-        yield from _job_lines(job["workers"], "its workers", whole)
 
 
-def _wait_lines(wait: View, noun: str) -> Iterator[str]:
-    line = f"{wait['title']}, open for {duration(wait['seconds'])}: {wait['arrived']} of {wait['size']} have arrived"
+def _wait_lines(wait: WaitView, title: str, noun: str) -> Iterator[str]:
+    line = f"{title}, open for {duration(wait['seconds'])}: {wait['arrived']} of {wait['size']} have arrived"
     if wait["missing"]:
         line += f"; missing {noun}s {rank_list(wait['missing'])}"
     yield "\n" + one_line(line)
@@ -93,7 +95,7 @@ def _wait_lines(wait: View, noun: str) -> Iterator[str]:
         yield "  " + one_line(wait["text"])
 
 
-def _unreachable_lines(job: View, noun: str) -> Iterator[str]:
+def _unreachable_lines(job: Overview, noun: str) -> Iterator[str]:
     for mark in "sx":
         if ranks := [rank for rank, each in enumerate(job["ranks"]) if each == mark]:
             hosts = ", ".join(each["host"] for each in job["silent"] if mark == "s")
@@ -103,7 +105,7 @@ def _unreachable_lines(job: View, noun: str) -> Iterator[str]:
             )
 
 
-def _key_wait_lines(job: View, noun: str) -> Iterator[str]:
+def _key_wait_lines(job: Overview, noun: str) -> Iterator[str]:
     for wait in job["key_waits"]:
         who = f": {noun}{'s' * (wait['count'] > 1)} {rank_list(wait['ranks'])}" if wait["ranks"] else ""
         yield "\n" + one_line(f"{wait['count']} wait{'s' * (wait['count'] == 1)} {wait['title']}{who}")

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from rdzv.protocol.ranges import format_ranges
+from rendezvous.core.views.shapes import RanksView
 from rendezvous.terminal import one_line
-
-View = dict[str, Any]
 
 
 def table(titles: Sequence[str], rows: Sequence[Sequence[object]], indent: str = "") -> Iterator[str]:
@@ -35,8 +33,7 @@ def rank_list(pairs: Sequence[Sequence[int]]) -> str:
     return format_ranges([end for first, last in pairs for end in (first, last + 1)])
 
 
-def named_ranks(view: View, pairs_max: int = 8) -> str:
-    """For a view with `ranks` and their `count`."""
+def named_ranks(view: RanksView, pairs_max: int = 8) -> str:
     pairs, count = view["ranks"][:pairs_max], view["count"]
     is_cut = sum(last + 1 - first for first, last in pairs) < count
     return f"rank {rank_list(pairs)}" if count == 1 else f"{count} ranks ({rank_list(pairs)}{', ...' * is_cut})"

@@ -16,7 +16,7 @@ from rendezvous.core.core import Core
 from rendezvous.core.jobs.job import JOB_STATES
 from rendezvous.core.sessions.access import Access
 from rendezvous.core.sync.round import EXIT, Round
-from rendezvous.core.views import recovery, status
+from rendezvous.core.views import status
 from rendezvous.web.common import check_opens_all
 from rendezvous.web.state import ServerState
 
@@ -71,7 +71,7 @@ def _job_gauges(core: Core) -> Iterator[Metric]:
         "slow_jobs", "Jobs with a rank that others keep waiting for.", sum(bool(w.stragglers()) for w in watches)
     )
     hosts = GaugeMetricFamily("rdzv_hosts", "Hosts that are held back from a seat, by standing.", labels=["state"])
-    held_back = Counter(state for job in jobs for state, _ in recovery.marks(job))
+    held_back = Counter(state for job in jobs for state, _ in status.marks(job))
     yield _labelled(hosts, ("benched", "cordoned", "unfit"), held_back)
     yield _gauge("record_bytes", "Memory that counts against --max-record-bytes.", core.jobs.records.used_bytes)
     yield _gauge("held_bytes", "Memory that counts against --max-total-bytes.", core.used_bytes)

@@ -25,7 +25,6 @@ log = logging.getLogger("rendezvous")
 
 
 _PROBES = ("/healthz", "/readyz")
-_STEP_POLL_SECONDS = 0.01
 _PAGE_FOLDER = files(__package__) / "page"
 _CONTENT_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _HEADERS = {
@@ -101,8 +100,6 @@ class HttpPort:
         try:
             if request.path not in _PROBES:
                 self._check_origin(request)
-                while (core := self._state().core) is not None and core.is_mid_step:
-                    await asyncio.sleep(_STEP_POLL_SECONDS)
             response = await handler(request)
         except Refusal as refusal:
             response = web.json_response({"error": str(refusal)}, status=refusal.status)

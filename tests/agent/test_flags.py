@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import signal
+from unittest.mock import Mock
 
 import pytest
 from click.testing import CliRunner
@@ -32,6 +33,7 @@ def parse(monkeypatch, tmp_path):
     made = []
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Launcher, "main", lambda launcher: made.append(launcher._plan))
+    monkeypatch.setattr("rendezvous.agent.launcher.Console", Mock)  # A real one has a thread.
     monkeypatch.setattr("warnings.showwarning", None)
     (tmp_path / "train.py").touch()
 
@@ -108,6 +110,7 @@ def test_the_keys_of_rdzv_conf_reach_the_join(parse):
 
 def test_making_a_plan_leaves_the_variables_alone(monkeypatch, tmp_path):
     monkeypatch.setattr(Launcher, "main", lambda launcher: 0)
+    monkeypatch.setattr("rendezvous.agent.launcher.Console", Mock)
     monkeypatch.setattr("warnings.showwarning", None)
     for name, value in {"RDZV_GENERATION": "1", "RDZV_JOB": "outer", "RDZV_TLS": "0"}.items():
         monkeypatch.setenv(name, value)

@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from rdzv.agents.growth import GrowthRule
 from rdzv.protocol.messages import JobSpec
+from rendezvous.agent.growth import GrowthRule
 
 
 def rule(last_call=5):

@@ -7,11 +7,14 @@ import socket
 import psutil
 import pytest
 
+from rdzv.protocol.endpoints import Endpoint
+from rendezvous.agent.bridges.hosted_store import HostedStore
 from tests.support.gangs import GLOO_WORKER, finish, reduced
 from tests.support.network import SUBNET, bridged_hosts, inside, ip, with_hosts_file
-from tests.support.processes import BIN
+from tests.support.processes import BIN, ROOT
 from tests.support.service import unassignable_port
 from tests.support.slurm import start_slurm
+from tests.support.waiting import until
 
 UNTIL_FINISH = "echo $RDZV_JOB $RANK of $WORLD_SIZE $0; until [ -e finish$0 ]; do sleep 0.01; done"
 SERVES = "this agent runs the job's server at"
@@ -131,7 +134,6 @@ LINES = {
 
 @pytest.mark.long
 @pytest.mark.parametrize("line", LINES)
-@pytest.mark.cases(long=2)
 def test_across_namespaces_the_first_host_is_killed_and_comes_back(processes, line):
     def start(index):
         names = f"{ALIAS} alias\n{'127.0.1.1' if index == 0 else f'{SUBNET}.10'} head\n"
@@ -209,3 +211,22 @@ def test_an_edited_launch_does_not_mix_with_an_agent_of_the_last(processes):
 def test_an_agent_that_waits_says_what_may_be_the_reason_and_how_to_look(processes):
     agent = processes.agent("--nnodes", 2, "--master-port", unassignable_port(), "--node-rank", 1, worker="true")
     agent.expect("first host's agent runs the server.*script has the same name.*to look: rdzv status sh ", "stderr")
+
+
+async def test_the_workers_store_frees_thousands_of_sessions_that_close_at_once(processes):
+    store = HostedStore(pytest.fail, pytest.fail)
+    await store.listen(Endpoint("127.0.0.1", port := unassignable_port()))
+    workers = processes.python(
+        f"""
+        from rendezvous.server.system import raise_descriptor_limit
+        from tests.support.tcpstore import RawClient
+        raise_descriptor_limit()
+        clients = [RawClient({port}) for _ in range(6000)]
+        input()
+    """,
+        cwd=ROOT,
+    )
+    await until(lambda: len(store._driver.core.sessions) == 6000)
+    workers.tell()
+    await until(lambda: not (store._driver.core.sessions or store._driver.connections))
+    store.stop()

@@ -12,6 +12,7 @@ import signal
 import struct
 import termios
 import textwrap
+import time
 from contextlib import suppress
 
 import pytest
@@ -256,3 +257,69 @@ def test_a_host_that_is_stopped_ends_the_job_and_nothing_starts_over(on_both, le
         return hosts[1 - leaver].wait(), launch.read("starts0"), launch.read("starts1")
 
     assert on_both(script, observe) == (1, b"start\n", b"start\n")
+
+
+@long
+def test_a_second_term_cuts_no_save_short_nor_the_upload_that_it_starts(on_both):
+    script = """
+        import os, signal, subprocess, sys, time
+        def save(*_):
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            print("saving", file=open("saving", "w"), flush=True)
+            while not os.path.exists("go"):
+                time.sleep(0.01)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            subprocess.Popen("sleep 1; echo uploaded >uploaded", shell=True, start_new_session=True)
+            sys.exit()
+        signal.signal(signal.SIGTERM, save)
+        print("up", file=open("up", "w"), flush=True)
+        time.sleep(600)
+    """
+
+    def observe(launch):
+        job = launch.start("exec LAUNCH train.py")
+        launch.read("up")
+        job.signal(signal.SIGTERM)
+        launch.read("saving")
+        time.sleep(2.1)  # so that it cannot pass for a duplicate
+        job.signal(signal.SIGTERM)
+        wait_until(
+            lambda: "SIGTERM again" in job.stderr or job.process.poll() is not None or "SignalException" in job.stderr
+        )
+        launch.write("go")
+        return launch.read("uploaded")
+
+    assert on_both(script, observe) == b"uploaded\n"
+
+
+@long
+def test_curses_gets_its_keys_and_leaves_the_terminal_as_it_was(on_both):
+    script = """
+        import curses
+        def ask(screen):
+            screen.addstr("Press a key")
+            return screen.getch()
+        print(curses.wrapper(ask), file=open("key", "w"))
+    """
+
+    def observe(launch):
+        keyboard, terminal = pty.openpty()
+        before, name = termios.tcgetattr(terminal), os.ttyname(terminal)
+        job = launch.start(f"TERM=xterm exec LAUNCH train.py <{name} >{name} 2>&1")
+        wait_until(lambda: not termios.tcgetattr(terminal)[3] & termios.ICANON)
+        os.write(keyboard, b"q")
+        job.succeeds()
+        after = termios.tcgetattr(terminal)
+        os.close(terminal)
+        os.close(keyboard)
+        return launch.read("key"), after == before
+
+    assert on_both(script, observe) == (b"113\n", True)
+
+
+@long
+def test_two_dashes_just_after_the_script_are_the_launchers(on_both):
+    def observe(launch):
+        return launch.start("LAUNCH train.py -- --lr -- x").succeeds()
+
+    assert on_both("import sys; print(sys.argv[1:])", observe) == "['--lr', '--', 'x']\n"

@@ -68,6 +68,9 @@ def test_the_server_takes_them_in_a_flag_a_variable_and_a_file(processes):
         "\ufeffRDZV_TOKEN=a=b==\n",
         "# for the cluster\n\na=b==\n",
         "RDZV_ENDPOINT=head\nexport RDZV_TOKEN='a=b=='  # rotated in May\n",
+        "a=b== # prod",
+        "TOKEN=a=b==",
+        'RDZV_TOKEN="a=b==";',
     ],
 )
 def test_a_token_file(tmp_path, text):
@@ -76,7 +79,13 @@ def test_a_token_file(tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    ("text", "told"), [("one\ntwo", "several lines"), ("RDZV_TOKEN=", "no token"), ('""', "no token")]
+    ("text", "told"),
+    [
+        ("one\ntwo", "several lines"),
+        ("RDZV_TOKEN=", "no token"),
+        ('""', "no token"),
+        ("# put your token here", "no token"),
+    ],
 )
 def test_a_file_without_one_token_is_refused(tmp_path, text, told):
     (tmp_path / "token").write_text(text)

@@ -10,7 +10,7 @@ import pytest
 import rdzv
 from rdzv.aio.link import Link
 from rdzv.session.options import session_options
-from rdzv.session.status_operations import restart_job
+from rendezvous.operations import restart_job
 from tests.support.waiting import in_background, join_all, peek, until
 
 

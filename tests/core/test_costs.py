@@ -271,3 +271,34 @@ def test_what_is_appended_takes_few_rows_and_is_restored_whole(world):
     peer.on_job("set", "log", b"short")
     world.restart()
     assert peer.on_job("get", "log").result == b"short"
+
+
+@pytest.fixture
+def traced_megabytes():
+    """With no collector, as in a server that makes few objects."""
+    gc.disable()
+    tracemalloc.start()
+    yield lambda: [each / 2**20 for each in tracemalloc.get_traced_memory()]
+    tracemalloc.stop()
+    gc.enable()
+
+
+@pytest.mark.parametrize("end", ["it expires", "the core is thrown away"])
+def test_a_jobs_values_are_freed_without_the_collector(traced_megabytes, end):
+    world = World(keep_rows=False, idle_job_seconds=1)
+    for job in "abcd":
+        (peer := world.peer(job)).on_job("set", "value", bytes(2**22))
+        peer.on_job("queue_push", "queue", bytes(2**22))
+        peer.bye()
+    assert traced_megabytes()[0] > 32
+    world.advance(2) if end == "it expires" else world.core.free()
+    assert traced_megabytes()[0] < 1
+
+
+def test_the_stacks_of_a_member_do_not_cost_more_for_its_slots(traced_megabytes):
+    world = World(keep_rows=False)
+    world.group(1, slots=10**6)
+    stacks = world.peer().send("stacks")
+    world.advance(5)
+    assert [(each["count"], each["ranks"]) for each in stacks.result["stacks"]] == [(10**6, [[0, 10**6 - 1]])]
+    assert traced_megabytes()[1] < 1

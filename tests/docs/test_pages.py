@@ -9,17 +9,15 @@ import pytest
 import rdzv
 from rdzv.protocol.messages import RankAssignment
 from rdzv.protocol.operations import OPERATIONS
-from rendezvous.cli.abort import abort
 from rendezvous.cli.barrier import barrier
+from rendezvous.cli.control import abort, cordon, restart
 from rendezvous.cli.doctor import doctor
 from rendezvous.cli.hostfile import hostfile
 from rendezvous.cli.kv import kv
-from rendezvous.cli.recovery import cordon, restart
 from rendezvous.cli.run import run as run_command
 from rendezvous.cli.server import main as server_command
 from rendezvous.cli.sidecar import sidecar
-from rendezvous.cli.stacks import stacks
-from rendezvous.cli.status import status
+from rendezvous.cli.status import stacks, status
 from rendezvous.cli.token import token
 from tests.support import manual
 from tests.support.processes import ROOT
@@ -111,7 +109,7 @@ def test_links_lead_somewhere(path):
 
 
 def test_the_pytorch_page_has_every_key_of_rdzv_conf():
-    from rdzv.agents.rdzv_conf import KEYS
+    from rendezvous.agent.plan.rdzv_conf import KEYS
 
     assert not {key for key in KEYS if f"`{key}`" not in page("docs/pytorch.md")}
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.torch_version import TorchVersion
 
 import rdzv
+from rdzv.handoff.helper_process import _running
 from rdzv.handoff.torch import init_process_group
 from tests.support.waiting import on_each
 
@@ -35,7 +36,10 @@ def current(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", made_current.append)
     monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
     monkeypatch.setattr(dist, "init_process_group", start)
-    return made_current
+    before = set(_running)
+    yield made_current
+    for relay in set(_running) - before:
+        relay.kill()
 
 
 def device_given(group, *arguments, **options):

@@ -76,13 +76,18 @@ def test_a_node_is_killed_and_replaced_later(torchrun, processes):
 
 
 @pytest.mark.long
-def test_a_frozen_node_is_dropped_without_spending_a_restart(torchrun, processes):
-    agents = [torchrun(index, "1:2", restarts=0, conf=",last_call_timeout=600") for index in range(2)]
+@pytest.mark.parametrize("restarts", [1, 0])
+def test_a_frozen_node_is_dropped_and_spends_one_of_the_jobs_restarts(torchrun, processes, restarts):
+    conf = ",last_call_timeout=600,ttl=5"
+    agents = [torchrun(index, "1:2", restarts=restarts, conf=conf) for index in range(2)]
     running(agents)
     agents.pop(0).signal_tree(signal.SIGSTOP)
-    running(agents)
-    assert re.search("host node0 .* failed: nothing heard from it for 15 s", agents[0].stderr)
-    assert finish(processes, agents)
+    agents[0].expect("host node0 .* failed: nothing heard from it for 5 s", "stderr")
+    if restarts:
+        running(agents)
+        assert finish(processes, agents)
+    else:
+        assert (agents[0].wait(), "no restarts left (--max-restarts is 0" in agents[0].stderr) == (1, True)
 
 
 @pytest.mark.long
@@ -99,16 +104,19 @@ def test_a_lost_peer_breaks_the_exit_barrier_and_that_is_no_success(torchrun, fa
 @pytest.mark.long
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
 def test_with_no_server_an_agent_whose_workers_succeeded_says_so_and_gives_up(torchrun, daemon, processes, fault):
-    agent = torchrun(0, 1, f"--rdzv-endpoint={daemon.endpoint}", conf=",finish_timeout=1", worker=UNTIL_FINISH)
-    agent.expect("running")
+    """As under `rdzv run`, only a job of one host knows its outcome."""
+    options, settings = [f"--rdzv-endpoint={daemon.endpoint}"], {"conf": ",finish_timeout=1", "worker": UNTIL_FINISH}
+    alone, *pair = (
+        torchrun(index, size, *options, job=f"job{size}", **settings) for index, size in enumerate((1, 2, 2))
+    )
+    for agent in (alone, *pair):
+        agent.expect("running")
     daemon.signal(fault)
     (processes.folder / "finish").touch()
-    assert agent.wait() == 1
-    assert "the workers here have succeeded, but no server answers: waiting up to 1 s" in agent.stderr
-    assert re.search(
-        "outcome is unknown: in the exit barrier, no rdzv server answered within 1 s: 127.0.0.1",
-        agent.stderr.splitlines()[-1],
-    )
+    assert [agent.wait() for agent in (alone, *pair)] == [0, 1, 1]
+    assert "all of the job's workers have succeeded, but the server could not be told" in alone.stderr
+    assert "the server is away: waiting for it up to 1 s (--rdzv-conf finish_timeout)" in pair[0].stderr
+    assert "outcome is not known: no rdzv server answered within 1 s: 127.0.0.1" in pair[0].stderr.splitlines()[-1]
 
 
 @pytest.mark.long
@@ -125,7 +133,7 @@ def test_an_agent_in_the_exit_barrier_succeeds_when_the_server_is_back_in_time(t
     agent.expect("running")
     daemon.signal(signal.SIGSTOP)
     (processes.folder / "finish").touch()
-    agent.expect("no server answers: waiting up to 300 s", "stderr")
+    agent.expect("the server is away: waiting for it up to 300 s", "stderr")
     daemon.signal(signal.SIGCONT)
     agent.succeeds()
 
@@ -180,7 +188,6 @@ def test_sigterm_to_one_agent_closes_nothing(torchrun, processes):
 
 @pytest.mark.long
 @pytest.mark.parametrize(("store", "master"), [("rank0", "localhost"), ("relay", "127.0.0.1")])
-@pytest.mark.cases(long=1)
 def test_two_jobs_with_one_script_never_mix(torchrun, server, monkeypatch, store, master):
     monkeypatch.setenv("RDZV_ENDPOINT", server.endpoint)
     worker = python("""

@@ -10,7 +10,7 @@ import rdzv
 import rendezvous
 from loadtest.torchrun_agents import IdleAgent
 from rdzv.handoff.torchrun import register
-from rdzv.handoff.torchrun.config import read_config
+from rendezvous.agent.torchrun.config import read_config
 from tests.support.versions import torch_lacks
 from tests.support.waiting import in_background, on_each, wait_until
 
@@ -41,9 +41,12 @@ def test_loading_the_entry_point_imports_neither_the_handler_nor_the_service(pro
         import sys
         from torch.distributed.elastic.rendezvous import rendezvous_handler_registry as registry
         print("rdzv" in registry._registry, end=" ")
-        print([name for name in sys.modules if name.startswith(("rdzv.handoff.", "rendezvous"))])
+        print([name for name in sys.modules if name.startswith(("rdzv", "rendezvous"))])
     """)
-    assert (child.succeeds(), child.stderr) == ("True ['rdzv.handoff.torchrun']\n", "")
+    assert (child.succeeds(), child.stderr) == (
+        "True ['rendezvous', 'rendezvous.agent', 'rendezvous.agent.torchrun']\n",
+        "",
+    )
 
 
 def test_several_handlers_live_in_one_process(server):
@@ -79,13 +82,17 @@ def test_polling_costs_no_round_trip_and_growth_waits_for_the_last_call(server):
     assert joining.result(60).world_size == 1
 
     newcomers = [in_background(rdzv.join, "job", **options)]
-    wait_until(lambda: own._group.waiting)
-    sent = own._group.traffic.messages_sent
-    assert ([own.num_nodes_waiting() for _ in range(100)], own._group.traffic.messages_sent) == ([0] * 100, sent)
+    wait_until(lambda: own._host.session.group.waiting)
+    sent = own._host.session.group.traffic.messages_sent
+    assert ([own.num_nodes_waiting() for _ in range(100)], own._host.session.group.traffic.messages_sent) == (
+        [0] * 100,
+        sent,
+    )
     newcomers.append(in_background(rdzv.join, "job", **options))
-    assert wait_until(own.num_nodes_waiting) == 2
+    assert wait_until(own.num_nodes_waiting) == 1
     assert own.next_rendezvous().world_size == 3
     own.set_closed()
+    own.shutdown()
     with pytest.raises(rdzv.JobClosed):
         newcomers[0].result(60).rejoin()
 
@@ -107,7 +114,7 @@ def test_c10ds_keys_are_understood(caplog, tmp_path):
 @pytest.mark.parametrize(
     ("options", "advice"),
     [
-        ({"job": "none", "nodes": (1, 2)}, "give every agent the same --rdzv-id"),
+        ({"job": "none", "nodes": (1, 2)}, "give every host the same --rdzv-id"),
         ({"join_timeout": "soon"}, "--rdzv-conf join_timeout: 'soon' is not a time"),
         ({"finish_timeout": "0"}, "--rdzv-conf finish_timeout: it must be above 0"),
         ({"store": "etcd"}, "not rank0, relay or agent"),
@@ -133,9 +140,9 @@ def test_launches_on_one_host_with_no_id_never_meet(server, variables):
 @pytest.mark.parametrize("under_a_script", [False, True])
 def test_the_hosts_of_a_slurm_step_need_no_id_and_are_warned_if_it_may_hold_other_launches(caplog, under_a_script):
     task = os.getppid() if under_a_script else os.getpid()
-    os.environ.update(SLURM_JOB_ID="7", SLURM_STEP_ID="0", SLURM_TASK_PID=str(task))
+    os.environ.update(SLURM_JOB_ID="7", SLURM_STEP_ID="0", SLURM_TASK_PID=str(task), SLURM_PROCID="0", SLURM_NTASKS="2")
     assert handler((2, 2), "none").get_run_id() == "slurm-7.0"
-    assert ("another launch beside this one must have an id" in caplog.text) == under_a_script
+    assert ("another launch beside this one must have a --rdzv-id" in caplog.text) == under_a_script
 
 
 def test_no_server_is_torchruns_connection_error():
@@ -153,5 +160,6 @@ def test_a_late_host_exits_with_the_outcome_and_an_old_one_runs_again(server, mo
         agent = IdleAgent(own := handler((1, 2), host="a", last_call_timeout=0), workers=1)
         assert (agent.run().is_failed(), own.shutdown()) == (False, True)
     with pytest.raises(SystemExit, match="0"):
-        handler((1, 2), host="b").next_rendezvous()
+        (late := handler((1, 2), host="b")).next_rendezvous()
+    late.shutdown()
     assert "this host came too late" in caplog.text

@@ -8,8 +8,8 @@ import sys
 from unittest.mock import patch
 
 from rdzv.session.reconnect import ReconnectPolicy
-from rendezvous.core.membership.membership import Membership
 from rendezvous.core.persistence.generations import RoundWriter
+from rendezvous.core.persistence.jobs import JobWriter
 from rendezvous.core.sessions.session import LaneRequest
 from rendezvous.core.sync.round import Round
 from rendezvous.journal import Journal
@@ -67,13 +67,7 @@ def reply_kept_for_a_departed_member():
 
 
 def size_outlives_a_restart():
-    reset = Membership.reset_if_deserted
-
-    def except_in_a_restore(self):
-        if "persistence" not in sys._getframe(1).f_globals["__name__"]:
-            reset(self)
-
-    return patch.object(Membership, "reset_if_deserted", except_in_a_restore)
+    return patch.object(JobWriter, "repair", lambda self, node: self.sessions.drop_orphans(node))
 
 
 def arrival_is_not_stored():
@@ -101,7 +95,7 @@ def nobody_is_benched():
 
 
 def cordon_is_not_stored():
-    return patch("rendezvous.core.persistence.recovery.StandingWriter.marked", lambda *_: None)
+    return patch("rendezvous.core.persistence.restarts.StandingWriter.marked", lambda *_: None)
 
 
 if __name__ == "__main__":

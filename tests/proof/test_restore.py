@@ -4,7 +4,6 @@ from rdzv.protocol.operations import OPERATIONS
 from tests.proof import planted_bugs
 from tests.proof.restore.actions import ACTIONS
 from tests.proof.restore.walk import walk
-from tests.support.world import call_jobs_large
 
 
 @pytest.mark.parametrize(
@@ -14,14 +13,6 @@ from tests.support.world import call_jobs_large
 def test_a_core_can_be_restored_after_any_step(first):
     for seed in range(first, first + (50 if first < 200 else 100)):
         walk(seed)
-
-
-@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.long) for first in (50, 100, 150))])
-@pytest.mark.cases(long=1)
-def test_and_while_a_large_jobs_step_is_paused(first, monkeypatch):
-    call_jobs_large(monkeypatch, sessions=2, items_a_slice=1)
-    for seed in range(first, first + 50):
-        walk(seed, finishes_work=False)
 
 
 def test_the_walk_has_every_operation():

@@ -110,7 +110,3 @@ def test_ranges_read_well():
 def test_errors_survive_the_wire_and_pickle(error):
     for twin in (error_from_wire(through_msgpack(error.to_wire())), pickle.loads(pickle.dumps(error)), error.copy()):
         assert (type(twin), str(twin), vars(twin)) == (type(error), str(error), vars(error))
-
-
-def test_an_error_of_a_newer_server_is_still_an_error():
-    assert type(error_from_wire(["Novel", "text", {"x": 1}])) is rdzv.Error

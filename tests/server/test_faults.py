@@ -80,6 +80,7 @@ def test_a_change_that_cannot_be_stored_stops_the_server(monkeypatch, tmp_path, 
         monkeypatch.setattr(ChangeLog, "put", lambda self, *_: self._changes.append(self))
         wire.send("queue_push", 0, "queue", b"")
         assert wire.read_to_end() == []
-        with pytest.raises(rdzv.Unavailable, match="is not active: it has failed"):
-            rdzv.Store("job", endpoint=server.endpoint).check("key", timeout=1)
+        store = rdzv.Store("job", endpoint=server.endpoint)
+        with store, pytest.raises(rdzv.Unavailable, match="is not active: it has failed"):
+            store.check("key", timeout=1)
     assert "the server has failed: a fault in rdzv itself: TypeError" in caplog.text

@@ -28,9 +28,9 @@ class Fleet:
     def standing(self):
         return {each["host"]: each["state"] for each in look(self.world)["standing"]}
 
-    def fail(self, host, kind="raised", reason="bad"):
+    def fail(self, host, kind="raised", reason="bad", symptom=None):
         """Returns who has a seat 0.2 s later."""
-        self.agents[host].abort(kind, reason)
+        self.agents[host].abort(kind, reason, symptom=symptom)
         return self.rejoin()
 
     def rejoin(self):

@@ -6,11 +6,11 @@ from contextlib import closing
 
 from rdzv.blocking.link import Link
 from rdzv.session.options import session_options
-from rdzv.session.status_operations import get_status
+from rendezvous.operations import get_overview
 from tests.support.processes import ROOT
 from tests.support.waiting import peek, wait_until
 
-WORKER = ROOT / "tests/agent/hangs/hanging_worker.py"
+WORKER = ROOT / "tests/agent/watch/hanging_worker.py"
 PATIENCE = 120
 
 
@@ -29,7 +29,7 @@ def start_gang(processes, *options, faults, backend="gloo", env=None):
 
 def status(job="job"):
     with closing(Link(session_options(job, None, None, None, 30)._replace(is_operator=True))) as link:
-        return link.call(get_status("job"), None)
+        return link.call(get_overview(), None)
 
 
 def watch_status(condition, job="job"):
@@ -38,7 +38,7 @@ def watch_status(condition, job="job"):
         seen = []
 
         def look():
-            seen[:] = [link.call(get_status("job"), None)]
+            seen[:] = [link.call(get_overview(), None)]
             return condition(seen[0])
 
         try:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.leaks import end_clients_of
 from tests.support.waiting import PATIENCE, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -44,6 +45,8 @@ def python(source):
 
 
 class Child:
+    port = None  # of a server
+
     def __init__(self, command, stem, env, **options):
         self._stdout, self._stderr = stem.with_suffix(".out"), stem.with_suffix(".err")
         environment = os.environ | {"PYTHONUNBUFFERED": "1"} | {k: str(v) for k, v in (env or {}).items()}
@@ -133,6 +136,7 @@ class Processes:
     def __exit__(self, *exc_info):
         for child in self._children:
             child.end()
+            end_clients_of(child.port)
 
     def start(self, *command, env=None, **options):
         options.setdefault("cwd", self.folder)

@@ -4,6 +4,8 @@ import asyncio
 import struct
 import threading
 
+from tests.support.leaks import end_clients_of
+
 
 class Proxy:
     def __init__(self, upstream_port, framed=True):
@@ -39,6 +41,7 @@ class Proxy:
                 await self._cut()
                 await asyncio.wait(tasks, timeout=0.1)
 
+        end_clients_of(self._server.sockets[0].getsockname()[1])
         self._run(stop())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()

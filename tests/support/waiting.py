@@ -57,7 +57,7 @@ def peek(server, look):
     async def run():
         return look(server.server.core)
 
-    return asyncio.run_coroutine_threadsafe(run(), server._loop).result(PATIENCE)
+    return asyncio.run_coroutine_threadsafe(run(), server._thread.loop).result(PATIENCE)
 
 
 def parked(server):

@@ -7,7 +7,7 @@ import msgpack
 
 from rdzv.protocol.errors import error_from_wire
 from rdzv.protocol.framing import decode_reply
-from rdzv.protocol.messages import VERSION, Policy, RankAssignment
+from rdzv.protocol.messages import VERSION, Fault, Policy, RankAssignment
 from rendezvous.core.base.limits import Limits
 from rendezvous.core.core import Core
 from rendezvous.core.persistence.tree import RowTree
@@ -21,11 +21,6 @@ def through_msgpack(value):
     return msgpack.unpackb(msgpack.packb(value))
 
 
-def call_jobs_large(monkeypatch, sessions, items_a_slice):
-    monkeypatch.setattr("rendezvous.core.large_jobs.SESSIONS_MIN", sessions)
-    monkeypatch.setattr("rendezvous.core.large_jobs.ITEMS_A_SLICE", items_a_slice)
-
-
 class World:
     def __init__(self, token=None, keep_rows=True, **limits):
         self.core = Core(Limits(**limits), Access(token, lambda: self.now), keeps_rows=keep_rows)
@@ -35,7 +30,6 @@ class World:
         self.log = []
         self.by_connection = {}
         self.numbers = count(1)
-        self.finishes_work = True  # or else each event gives a large job's steps one slice
 
     def peer(self, job="job", **options):
         peer = Peer(self, job, **options)
@@ -65,21 +59,11 @@ class World:
 
     def take_batch(self):
         self.steps += 1
-        is_due = len(self.core.sessions) <= MANY_SESSIONS or self.steps % MANY_SESSIONS == 0
-        if is_due and not self.core.is_mid_step:
+        if len(self.core.sessions) <= MANY_SESSIONS or self.steps % MANY_SESSIONS == 0:
             self.core.check_invariants()
         return self.core.take_batch()
 
     def settle(self):
-        self.carry_out_batch()
-        if self.finishes_work:
-            self.finish_work()
-
-    def finish_work(self):
-        while self.core.has_work:
-            self.carry_out_batch()
-
-    def carry_out_batch(self):
         batch = self.take_batch()
         self.log += [line.text for line in batch.log_lines]
         for path, row in batch.changes:
@@ -200,7 +184,7 @@ class Peer:
 
     def bye(self, kind=None, reason=""):
         self.has_said_goodbye = True
-        self.transmit([0, 0, "bye", [kind, reason]])
+        self.transmit([0, 0, "bye", [kind and Fault(kind, reason), reason]])
 
     def join(
         self,
@@ -243,12 +227,13 @@ class Peer:
         """As the new session of `old`, a peer in another world."""
         self._application, self._policy, self._last_seat = old._application, old._policy, old.seat._replace(**changes)
         seat, self.joining = self._last_seat, Pending(self, 0, 0, "join", ())
-        claim = seat.generation, seat.rank, seat.size, seat.restarts, *failure
+        kind, rank, reason = failure
+        claim = seat.generation, seat.rank, seat.size, seat.restarts, rank, kind and Fault(kind, reason)
         return self.send("reclaim", *self._application, *claim, self._policy, launch)
 
     def rejoin(self, reason=None):
         self._last_seat = self.seat
-        self.joining = self.send("join", *self._application, reason, self._policy, None)
+        self.joining = self.send("join", *self._application, reason and Fault("raised", reason), self._policy, None)
         return self.joining
 
     @property
@@ -269,8 +254,8 @@ class Peer:
     def close(self, **options):
         return self.on_group("close", **options)
 
-    def abort(self, kind="aborted", reason="", detail="", final=False):
-        return self.on_group("abort", kind, reason, detail, final)
+    def abort(self, kind="aborted", reason="", detail="", final=False, symptom=None):
+        return self.on_group("abort", Fault(kind, reason, detail, symptom), final)
 
     def told(self, kind):
         return [payload for event, payload in self.events if event == kind]

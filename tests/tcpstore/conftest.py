@@ -10,7 +10,7 @@ from tests.support.processes import python
 
 OPENER = """
     import json, sys, rdzv, rendezvous
-    from rdzv.handoff.torchrun.relay_thread import RelayThread
+    from tests.support.relays import RelayThread
 
     for line in sys.stdin:
         with rendezvous.serve(tcpstore_port=0, token="secret", **json.loads(line)) as server:

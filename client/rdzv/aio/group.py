@@ -9,7 +9,7 @@ from typing import Any
 from rdzv.aio.link import Link
 from rdzv.aio.store import GenerationStore, Store
 from rdzv.protocol.errors import Error, FailureKind, GroupFailed, JobClosed, Timeout
-from rdzv.protocol.messages import Member, RankAssignment
+from rdzv.protocol.messages import Fault, Member, RankAssignment
 from rdzv.session import causes, close_reason
 from rdzv.session.arguments import Duration
 from rdzv.session.base_group import BaseGroup
@@ -152,7 +152,7 @@ class Group(BaseGroup):
         try:
             if latest._state.ended is None:
                 with suppress(Error):
-                    await self._link.call(latest._operations.abort("left", ""), causes.CAUSE_SECONDS)
+                    await self._link.call(latest._operations.abort(Fault("left")), causes.CAUSE_SECONDS)
         finally:
             await self._link.close(latest._left_reason())
 
@@ -166,7 +166,7 @@ class Group(BaseGroup):
         timeout: Duration | None = None,
     ) -> None:
         with suppress(GroupFailed, JobClosed):
-            await self._link.call(self._operations.abort(kind, str(reason), str(detail), final), timeout)
+            await self._link.call(self._operations.abort(Fault(kind, str(reason), str(detail)), final), timeout)
 
     async def rejoin(self, *, timeout: Duration | None = None) -> Group:
         latest = self._latest()

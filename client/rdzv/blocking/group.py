@@ -9,7 +9,7 @@ from typing import Any
 from rdzv.blocking.link import Link
 from rdzv.blocking.store import GenerationStore, Store
 from rdzv.protocol.errors import Error, FailureKind, GroupFailed, JobClosed, Timeout
-from rdzv.protocol.messages import Member, RankAssignment
+from rdzv.protocol.messages import Fault, Member, RankAssignment
 from rdzv.session import causes, close_reason
 from rdzv.session.arguments import Duration
 from rdzv.session.base_group import BaseGroup
@@ -145,7 +145,7 @@ class Group(BaseGroup):
         try:
             if latest._state.ended is None:
                 with suppress(Error):
-                    self._link.call(latest._operations.abort("left", ""), causes.CAUSE_SECONDS)
+                    self._link.call(latest._operations.abort(Fault("left")), causes.CAUSE_SECONDS)
         finally:
             self._link.close(latest._left_reason())
 
@@ -160,7 +160,7 @@ class Group(BaseGroup):
     ) -> None:
         """End this generation for everyone. With `final`, also close the job as failed."""
         with suppress(GroupFailed, JobClosed):
-            self._link.call(self._operations.abort(kind, str(reason), str(detail), final), timeout)
+            self._link.call(self._operations.abort(Fault(kind, str(reason), str(detail)), final), timeout)
 
     def rejoin(self, *, timeout: Duration | None = None) -> Group:
         """Return the group of the next generation, ending this one if it is still live."""

@@ -12,16 +12,14 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from importlib.metadata import entry_points
+from typing import Any
 
 from distributed import SchedulerPlugin
 from distributed.comm import get_address_host, parse_address
 
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.tls import TlsArgument
-
-if TYPE_CHECKING:
-    from rendezvous import EmbeddedServer
 
 
 @dataclass(frozen=True)
@@ -56,11 +54,10 @@ def private_server(client: Any) -> Iterator[Server]:
 
 
 async def _start_server(name: str, client_id: str, dask_scheduler: Any) -> tuple[str, str, int]:
-    import rendezvous
-
+    serve = entry_points(group="rdzv")["serve"].load()
     token = secrets.token_urlsafe(32)  # made here, since Dask logs the arguments of a call that fails
     interface = network_host(dask_scheduler.listen_address) or "127.0.0.1"
-    server = await asyncio.to_thread(rendezvous.serve, interface, token=token)
+    server = await asyncio.to_thread(serve, interface, token=token)
     dask_scheduler.add_plugin(_ServerOwner(name, client_id, server), name=name)
     return str(Endpoint(network_host(dask_scheduler.address) or interface, server.port)), token, server.port
 
@@ -74,7 +71,7 @@ async def _stop_server(name: str, dask_scheduler: Any) -> None:
 class _ServerOwner(SchedulerPlugin):  # type: ignore[misc]
     """Ends the server with the scheduler, or when the driver disconnects without stopping it."""
 
-    def __init__(self, name: str, client_id: str, server: EmbeddedServer) -> None:
+    def __init__(self, name: str, client_id: str, server: Any) -> None:
         self.name = name
         self._client_id = client_id
         self._server = server

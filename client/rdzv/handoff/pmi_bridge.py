@@ -31,7 +31,8 @@ _UNANSWERED_MAX = 64  # MPI waits for each reply
 class Bridge:
     """`on_error` gets each error that leaves MPI without a reply.
 
-    With `reports_waits`, the session's `on_wait` is told what this process waits for.
+    With `reports_waits`, the session's `on_wait` is told what this process waits for. A `mapping` of processes to
+    hosts takes the place of the server's.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Bridge:
         connection: socket.socket,
         on_error: Callable[[Error], object],
         reports_waits: bool = False,
+        mapping: str | None = None,
     ) -> None:
         self._link = link
         self._generation = generation
@@ -49,6 +51,7 @@ class Bridge:
         self._connection = connection
         self._on_error = on_error
         self._reports_waits = reports_waits
+        self._mapping = mapping
         self._reader = pmi.LineReader()
         self._sequence = count()
         self._unanswered: set[asyncio.Task[None]] = set()
@@ -89,7 +92,10 @@ class Bridge:
         return bool(data)
 
     def _forward(self, line: bytes) -> None:
-        command = pmi.decode_line(line).get("cmd")
+        command, key = map(pmi.decode_line(line).get, ("cmd", "key"))
+        if self._mapping is not None and (command, key) == ("get", "PMI_process_mapping"):
+            self._write(pmi.encode_line("get_result", rc=0, msg="success", value=self._mapping))
+            return
         self.aborted |= command == "abort"
         # MPI may finalize as late as the exit of its process, when the job and even the server are gone.
         is_last = line == pmi.EXITED or command == "finalize"

@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 from rdzv.protocol.ranges import from_ranges
 
 FailureKind = Literal["died", "raised", "aborted", "left", "resize", "hung"]
+# A member that only gave up on another, or lost it, is not the cause of the failure that it reports.
+Symptom = Literal["timed_out", "lost_peer"]
 Outage = Literal["dns", "refused", "silence"]
 WireError = tuple[str, str, dict[str, Any]]
 
@@ -71,6 +73,7 @@ class GroupFailed(Error):
         reason: str = "",
         detail: str = "",
         generation: int = 0,
+        symptom: Symptom | None = None,
     ) -> None:
         super().__init__(message)
         self.rank = rank
@@ -78,6 +81,7 @@ class GroupFailed(Error):
         self.host = host
         self.kind = kind
         self.generation = generation
+        self.symptom = symptom
         self.reason = reason
         self.detail = detail
 
@@ -134,7 +138,7 @@ class InvalidRequest(Error, ValueError):
 
 
 _DETAILS: dict[type[Error], tuple[str, ...]] = {
-    GroupFailed: ("rank", "member", "host", "kind", "reason", "detail", "generation"),
+    GroupFailed: ("rank", "member", "host", "kind", "reason", "detail", "generation", "symptom"),
     JobClosed: ("failed", "reason", "detail", "exit_code"),
 }
 _CLASSES: list[type[Error]] = [Error, OtherLaunch, *Error.__subclasses__()]
@@ -145,9 +149,9 @@ for _cls in _CLASSES:
 
 def error_from_wire(wire: Sequence[Any]) -> Error:
     """An error from a stored state may lack details that were added later."""
-    name, message, details = wire[:3]
-    cls = _BY_NAME.get(name, Error)
+    name, message, details = wire
+    cls = _BY_NAME[name]
     if cls is Timeout:
-        absent = [Absentee(*row[: len(Absentee._fields)]) for row in details["absent"]]
+        absent = [Absentee(*row) for row in details["absent"]]
         return Timeout(message, details["missing"], absent)
     return cls(message, *(details.get(field) for field in _DETAILS.get(cls, ())))

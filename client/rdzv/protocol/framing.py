@@ -27,20 +27,6 @@ _REPLY_HEAD_LENGTH = _REPLY_HEAD.size - _LENGTH_BYTES
 _pack_reply_head = _REPLY_HEAD.pack
 _KINDS: dict[str, bytes] = {}
 
-# Making a packer takes longer than packing. One that is in use, by any thread, is not in this list.
-_idle_packers: list[msgpack.Packer] = []
-
-
-def _pack(value: object) -> bytes:
-    try:
-        packer = _idle_packers.pop()
-    except IndexError:
-        packer = msgpack.Packer()
-    packed: bytes = packer.pack(value)
-    if len(packed) <= COPY_BYTES_MAX:  # else it would keep its grown buffer
-        _idle_packers.append(packer)
-    return packed
-
 
 class FrameReader:
     """Cuts a byte stream into frames, however it was split on the way."""
@@ -84,7 +70,7 @@ class FrameReader:
 
 
 def encode_request(operation: str, arguments: Sequence[Any] = ()) -> bytes:
-    return _pack(operation) + _pack(arguments)
+    return msgpack.packb(operation) + msgpack.packb(arguments)
 
 
 def request_frame(request_id: int, lane: int, encoded: bytes) -> bytes:
@@ -121,10 +107,10 @@ def decode_short_read(data: bytes) -> tuple[Any, ...] | None:
 
 def encode_reply(kind: str, payload: Any) -> tuple[bytes, bytes]:
     """All of a reply but its head, in two parts. The second is empty, or too large to copy for each receiver."""
-    packed_kind = _KINDS.get(kind) or _KINDS.setdefault(kind, _pack(kind))
+    packed_kind = _KINDS.get(kind) or _KINDS.setdefault(kind, msgpack.packb(kind))
     if type(payload) is bytes and len(payload) > COPY_BYTES_MAX:
         return packed_kind + _BINARY_HEAD.pack(_BINARY32, len(payload)), payload
-    packed = _pack(payload)
+    packed = msgpack.packb(payload)
     return (packed_kind, packed) if len(packed) > COPY_BYTES_MAX else (packed_kind + packed, b"")
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rdzv.protocol.errors import FailureKind
+from rdzv.protocol.errors import FailureKind, Symptom
 
 VERSION = 2
 DEFAULT_PORT = 29400
@@ -27,7 +27,6 @@ WATCHED_WORKERS_MAX = 1024  # of one agent
 RESTARTS_WITHOUT_LIMIT = 2**31 - 1  # as `max_restarts`, since workers expect a number
 PLANNED_STOP_SECONDS = 600.0
 WINDOW_RESTARTS_MAX = 1000  # the time of each restart in a window is kept
-A_SPARE = "a spare for now"  # in the words that tell a spare what it waits for
 
 # `make_record(Type, values)` is `Type(*values)` in a third of the time, for records that are made for every member.
 make_record = tuple.__new__
@@ -70,6 +69,11 @@ class JobSpec(NamedTuple):
     @property
     def largest(self) -> int:
         return self.usable(self.max_size)
+
+    @property
+    def is_rigid(self) -> bool:
+        """Whether it may neither restart nor change its size."""
+        return self.max_restarts == 0 and self.smallest == self.largest
 
     def usable(self, count: int) -> int:
         """How many of `count` members a generation can take."""
@@ -117,6 +121,16 @@ class Launch(NamedTuple):
     command: str  # a checksum
     is_spare: bool  # whether the user has said that it is for a job that may be running already
     age: float = 0.0  # for how many seconds it has been trying to join
+    is_id_given: bool = False  # by the user. One launch may span several of a scheduler's steps.
+
+
+class Fault(NamedTuple):
+    """What a member says has gone wrong. The server acts on `kind` and `symptom`, and only shows the texts."""
+
+    kind: FailureKind
+    reason: str = ""
+    detail: str = ""
+    symptom: Symptom | None = None
 
 
 class Claim(NamedTuple):
@@ -126,9 +140,8 @@ class Claim(NamedTuple):
     seat: int  # its rank
     size: int
     restarts: int
-    failure_kind: FailureKind | None  # if the generation has failed, or this agent is about to report a failure
     failed_rank: int | None  # if the first cause was announced
-    failure_reason: str
+    fault: Fault | None  # if the generation has failed, or this agent is about to report a failure
 
 
 class Progress(NamedTuple):

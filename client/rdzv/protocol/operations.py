@@ -7,8 +7,9 @@ import reprlib
 import sys
 from collections.abc import Callable, Collection, Sequence
 from types import NoneType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
+from rdzv.protocol.errors import FailureKind, Symptom
 from rdzv.protocol.messages import (
     DETAIL_LENGTH_MAX,
     HANG_SECONDS_MIN,
@@ -47,15 +48,11 @@ class Rule(NamedTuple):
         return self._replace(types=(*self.types, NoneType))
 
     def accepts(self, value: Any) -> bool:
-        if value is None or type(value) not in self.types:
-            return type(value) in self.types
-        least, most = self.bounds
-        amount = value if isinstance(value, int | float) else len(value)
-        return least <= amount <= most and (self.condition is None or bool(self.condition(value)))
+        return Signature([self]).accepts([value])
 
 
 class Signature:
-    """An operation's rules, with the numbers apart. That halves the cost of checking a join, which every host sends."""
+    """An operation's rules, with the numbers apart. A loop over plain rules makes a start a sixth slower."""
 
     def __init__(self, rules: Collection[Rule]) -> None:
         self._length = len(rules)
@@ -105,8 +102,8 @@ def _one_of(*choices: str) -> Rule:
 
 
 def _record(rules: dict[str, Rule]) -> Rule:
-    """A record that travels as one array, or nil."""
-    return Rule((list, NoneType), f"[{', '.join(rules)}]", Signature(rules.values()).accepts, fields=rules)
+    """A record that travels as one array."""
+    return Rule((list,), f"[{', '.join(rules)}]", Signature(rules.values()).accepts, fields=rules)
 
 
 def _are_names(levels: list[Any]) -> bool:
@@ -124,7 +121,6 @@ _VALUE = Rule((bytes,), "bytes")
 _FLAG = Rule((bool,), "True or False", bounds=(False, True))
 _GENERATION = _integer(0, INT64_MAX)
 _REASON = _text(REASON_LENGTH_MAX)
-_FAILURE_KIND = _one_of("died", "raised", "aborted", "left", "resize", "hung")
 _ONE_KEY = {"generation": _GENERATION, "key": _KEY}
 _MANY_KEYS = {"generation": _GENERATION, "keys": _list_of(str)}
 _MEMBER = {
@@ -161,8 +157,17 @@ LAUNCH = {
     "command": _NAME,
     "is_spare": _FLAG,
     "age": _seconds(0),
+    "is_id_given": _FLAG,
 }
-_RECORDS = {"policy": _record(_POLICY), "launch": _record(LAUNCH)}
+_RECORDS = {"policy": _record(_POLICY).or_none(), "launch": _record(LAUNCH).or_none()}
+_FAULT = _record(
+    {
+        "kind": _one_of(*get_args(FailureKind)),
+        "reason": _REASON,
+        "detail": _text(DETAIL_LENGTH_MAX),
+        "symptom": _one_of(*get_args(Symptom)).or_none(),
+    }
+)
 
 OPERATIONS: dict[str, dict[str, Rule]] = {
     "hello": {
@@ -180,17 +185,16 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
     "ping": {},
     "cancel": {},
     "explain": {},
-    "bye": {"kind": _FAILURE_KIND.or_none(), "reason": _REASON},
-    "join": {**_MEMBER, "reason": _REASON.or_none(), **_RECORDS},
+    "bye": {"fault": _FAULT.or_none(), "reason": _REASON},
+    "join": {**_MEMBER, "fault": _FAULT.or_none(), **_RECORDS},
     "reclaim": {
         **_MEMBER,
         "generation": _integer(1),
         "seat": _integer(0),
         "size": _integer(1),
         "restarts": _integer(0),
-        "failure_kind": _FAILURE_KIND.or_none(),
         "failed_rank": _integer(0).or_none(),
-        "failure_reason": _REASON,
+        "fault": _FAULT.or_none(),
         **_RECORDS,
     },
     "reclaim_spare": {},
@@ -228,19 +232,8 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         "size": _integer(0, INT64_MAX),
     },
     "close": {"generation": _GENERATION},
-    "abort": {
-        "generation": _GENERATION,
-        "kind": _FAILURE_KIND,
-        "reason": _REASON,
-        "detail": _text(DETAIL_LENGTH_MAX),
-        "final": _FLAG,
-    },
-    "give_up": {
-        "generation": _GENERATION,
-        "reason": _REASON,
-        "detail": _text(DETAIL_LENGTH_MAX),
-        "exit_code": _integer(1, 255),
-    },
+    "abort": {"generation": _GENERATION, "fault": _FAULT, "final": _FLAG},
+    "give_up": {"generation": _GENERATION, "fault": _FAULT, "exit_code": _integer(1, 255)},
     "plan_stop": {"generation": _GENERATION, "kind": _one_of("left", "resize"), "reason": _REASON},
     "should_stop": {
         "generation": _GENERATION,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, cast, get_args
 
@@ -14,20 +13,9 @@ NOTE_LENGTH_MAX = 500
 STACK_LENGTH_MAX = 16_000
 UNKNOWN_SHARE = 255  # in place of a worker's percentage of waiting
 
-# A failure whose reason matches one of these may be another rank's fault. An agent adds the first words of each.
-TIMED_OUT = re.compile(
-    r"which timed out waiting for others|Timed out waiting \d+ms|Timed out after \d+ seconds waiting"
-    r"|wait timeout after|collective operation timeout|failed to pass monitoredBarrier|Timeout: timed out after"
-    r"|client socket has timed out"
-)
-LOST_A_PEER = re.compile(r"which seems to have lost a peer|Connection closed by peer|pair closure")
-# What the backends and rdzv say when the trouble is with a peer. A bare "reset by peer" may be about anything.
-PEER_LOSS = re.compile(
-    r"gloo/transport|Connection closed by peer|pair closure|ncclRemoteError|DistNetworkError"
-    r"|rdzv\.GroupFailed|first cause is elsewhere"
-)
-PEER_LOSS_DELAY_SECONDS = 5.0  # A worker that raised may be slower to exit than the peers that it brought down.
-
+# Why agents are asked. For a "hang", one whose workers have moved need not look. For a "failure", it tells of the
+# wait that came before.
+Purpose = Literal["hang", "stacks", "failure"]
 WorkerState = Literal[
     "running",  # its probe has answered; it may be waiting
     "in_loop",  # the same, and its main thread is in an event loop, whose tasks may be waiting for others
@@ -43,6 +31,14 @@ WaitKind = Literal[
     "rdzv",
     "other",  # a call of PyTorch's that does not show whom it waits for
 ]
+
+
+class Inspect(NamedTuple):
+    """The server's question to an agent: where are your workers now?"""
+
+    serial: int
+    purpose: Purpose
+    still_seconds: float
 
 
 class WorkerWait(NamedTuple):
@@ -79,9 +75,8 @@ class HostReport(NamedTuple):
 
 
 def decode_report(data: bytes) -> HostReport:
-    """Fields that a newer agent adds are left out."""
     try:
-        workers, stacks, has_timed_out, *_ = msgpack.unpackb(data, use_list=False)
+        workers, stacks, has_timed_out = msgpack.unpackb(data, use_list=False)
         return HostReport(list(map(_worker, workers)), list(map(_stack, stacks)), has_timed_out is True)
     except (ValueError, TypeError, msgpack.UnpackException):
         raise InvalidRequest("report must be an agent's report of its workers, in msgpack") from None
@@ -93,7 +88,7 @@ _RANK_MAX = 2**31
 
 def _worker(fields: object) -> WorkerReport:
     match fields:
-        case (int(rank), str(state), str(where), str(note), wait, dict() | None as counts, *_) if (
+        case (int(rank), str(state), str(where), str(note), wait, dict() | None as counts) if (
             0 <= rank < _RANK_MAX and state in _STATES and _are_numbers((counts or {}).values())
         ):
             where, note, waiting = (
@@ -107,7 +102,7 @@ def _worker(fields: object) -> WorkerReport:
 
 def _wait(fields: object) -> WorkerWait:
     match fields:
-        case (str(kind), str(operation), str(group), int(number), tuple(runs), *_) if (
+        case (str(kind), str(operation), str(group), int(number), tuple(runs)) if (
             kind in _WAIT_KINDS and _are_numbers(runs) and not len(runs) % 3 and all(runs[2::3])
         ):
             return WorkerWait(cast(WaitKind, kind), operation[:NOTE_LENGTH_MAX], group[:NOTE_LENGTH_MAX], number, runs)
@@ -116,7 +111,7 @@ def _wait(fields: object) -> WorkerWait:
 
 def _stack(fields: object) -> Stack:
     match fields:
-        case (str(title), str(frames), tuple(ranks), *_) if ranks and _are_numbers(ranks):
+        case (str(title), str(frames), tuple(ranks)) if ranks and _are_numbers(ranks):
             return Stack(title[:NOTE_LENGTH_MAX], frames[-STACK_LENGTH_MAX:], ranks)
     raise ValueError
 

@@ -74,21 +74,16 @@ def unquoted(text: str) -> str:
     return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
 
 
-def token_in_environment() -> str | None:
-    return unquoted(os.environ.get("RDZV_TOKEN", "")) or None
-
-
 def token_in_file(path: str | os.PathLike[str]) -> str:
     """The file holds the token alone, or sets RDZV_TOKEN as a shell or systemd would read it."""
     lines = [line for each in secret_in_file(path, "token").splitlines() if (line := each.strip())]
-    settings = (re.fullmatch(r"(?:export\s+)?RDZV_TOKEN\s*=\s*(.*?)(?:\s+#.*)?", line) for line in lines)
-    tokens = (
-        [each[1] for each in settings if each][-1:] or [line for line in lines if not line.startswith("#")] or lines
-    )
+    lines = [re.sub(r"(?<=['\"]);$", "", re.sub(r"\s+#.*", "", line)) for line in lines if not line.startswith("#")]
+    settings = (re.fullmatch(r"(?:export\s+)?(?:RDZV_)?TOKEN\s*=\s*(.*)", line) for line in lines)
+    tokens = [each[1] for each in settings if each][-1:] or lines or [""]
     if len(tokens) > 1:
         raise ValueError(f"{path} has several lines: it must hold the token alone, or a line RDZV_TOKEN=...")
     if not (token := unquoted(tokens[0])):
-        raise ValueError(f"{path} holds no token")
+        raise ValueError(f"{path} holds no token: a line that starts with # is a comment")
     return token
 
 
@@ -145,7 +140,8 @@ def trimmed(text: str) -> str:
 
 
 def given_or_environment(given: str | None, variable: str) -> str | None:
-    return trimmed(given) if given is not None else os.environ.get(variable, "").strip() or None
+    """`docker run --env-file` leaves a value's quotes in it."""
+    return trimmed(given) if given is not None else unquoted(os.environ.get(variable, "")) or None
 
 
 def clipped(text: str, length_max: int) -> str:
@@ -162,3 +158,8 @@ def without_middle(text: str, length_max: int) -> str:
     room = length_max - _CUT_MARK_LENGTH_MAX
     start, end = text[: room // 4], text[room // 4 - room :]
     return f"{start}\n[... {len(text) - room} characters cut ...]\n{end}"
+
+
+def read_token(token_file: str | os.PathLike[str] | None) -> str | None:
+    """From the file, or else from RDZV_TOKEN. No flag takes the token itself, as it would show in the process list."""
+    return given_or_environment(None, "RDZV_TOKEN") if token_file is None else token_in_file(token_file)

@@ -9,10 +9,10 @@ from typing import Protocol, TypeVar, cast
 
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.errors import GroupFailed, JobClosed
-from rdzv.protocol.messages import RankAssignment
+from rdzv.protocol.messages import Fault, RankAssignment
 from rdzv.session.arguments import function, integer
 from rdzv.session.calls import Call
-from rdzv.session.causes import reason_for_rejoining
+from rdzv.session.causes import fault_being_handled
 from rdzv.session.close_reason import CloseReason
 from rdzv.session.generation_state import FailureCallback
 from rdzv.session.group_operations import GroupOperations
@@ -180,7 +180,7 @@ class BaseGroup:
         return math.inf if self._state.stop.is_reached else self._config.exit_timeout
 
     def _next_join(self) -> Operation[RankAssignment]:
-        return self._config.join(reason_for_rejoining())
+        return self._config.join(fault_being_handled())
 
     def _slots_from(self, first: int) -> range:
         return range(first, first + self._config.member_spec.slots)
@@ -193,4 +193,4 @@ class BaseGroup:
         error = GroupFailed(
             message, self.rank, self.name, self._config.member_spec.host, "left", generation=self.generation
         )
-        return CloseReason(error, "left")
+        return CloseReason(error, Fault("left"))

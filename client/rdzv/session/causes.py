@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 
 from rdzv.protocol.errors import Error, GroupFailed
-from rdzv.protocol.messages import REASON_LENGTH_MAX
-from rdzv.session.arguments import clipped
+from rdzv.protocol.messages import DETAIL_LENGTH_MAX, REASON_LENGTH_MAX, Fault
+from rdzv.session.arguments import clipped, without_middle
+from rdzv.session.symptoms import Raised, symptom_of
 
 CAUSE_SECONDS = 3.0  # how long a member that is failing or leaving waits to hear the first cause
+_CHAIN_LENGTH_MAX = 16
 
 
 def is_normal_exit(exception: BaseException | None) -> bool:
@@ -16,12 +19,12 @@ def is_normal_exit(exception: BaseException | None) -> bool:
 
 
 def describe_exception(exception: BaseException) -> str:
-    name = type(exception).__name__
-    try:
-        text = str(exception)
-    except Exception:
-        text = ""
+    name, text = type(exception).__name__, _text_of(exception)
     return clipped(f"{name}: {text}" if text else name, REASON_LENGTH_MAX)
+
+
+def fault_of(exception: BaseException, detail: str = "") -> Fault:
+    return Fault("raised", describe_exception(exception), detail, symptom_of(_chain(exception)))
 
 
 def format_traceback(exception: BaseException) -> str:
@@ -30,17 +33,42 @@ def format_traceback(exception: BaseException) -> str:
     return "".join(traceback.format_exception(exception))
 
 
-def reason_for_rejoining() -> str | None:
-    """The exception being handled, if `rejoin()` is called from an `except` block."""
+def to_wire(fault: Fault) -> list[object]:
+    reason, detail = clipped(fault.reason, REASON_LENGTH_MAX), without_middle(fault.detail, DETAIL_LENGTH_MAX)
+    return list(fault._replace(reason=reason, detail=detail))
+
+
+def fault_being_handled() -> Fault | None:
+    """For a `rejoin()` that is called from an `except` block."""
     exception = sys.exc_info()[1]
-    return None if exception is None or isinstance(exception, GroupFailed) else describe_exception(exception)
+    return None if exception is None or isinstance(exception, GroupFailed) else fault_of(exception)
 
 
 def note_first_cause(exception: BaseException, cause: Error, own_rank: int) -> None:
     """A backend's error is often only a result of a peer's failure, so name that failure under the traceback."""
     if isinstance(cause, GroupFailed) and cause.rank != own_rank and not isinstance(exception, GroupFailed):
+        exception.__dict__["rdzv_first_cause"] = cause
         add_note(exception, f"the first cause is elsewhere: {cause}")
 
 
 def add_note(exception: BaseException, text: str) -> None:
     exception.__dict__.setdefault("__notes__", []).append(f"rdzv: {text}")  # Python 3.10 has no `add_note`
+
+
+def _text_of(exception: BaseException) -> str:
+    try:
+        return str(exception)
+    except Exception:
+        return ""
+
+
+def _chain(exception: BaseException | None) -> Iterator[Raised]:
+    import traceback
+
+    for _ in range(_CHAIN_LENGTH_MAX):
+        if exception is None:
+            return
+        kind, frames = type(exception), [frame for frame, _ in traceback.walk_tb(exception.__traceback__)]
+        origin = frames[-1].f_code.co_filename if frames else ""
+        yield Raised(f"{kind.__module__}.{kind.__qualname__}", origin, _text_of(exception))
+        exception = exception.__cause__ if exception.__suppress_context__ else exception.__context__

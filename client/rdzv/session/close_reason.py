@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from rdzv.protocol.errors import Error, FailureKind, Timeout
-from rdzv.session.causes import describe_exception
+from rdzv.protocol.errors import Error, Timeout
+from rdzv.protocol.messages import Fault
+from rdzv.session.causes import fault_of
 
 
 class CloseReason(NamedTuple):
-    """Without a `kind`, the member counts as having left, unless it has already arrived in the exit barrier."""
+    """Without a `fault`, the member has left for `reason`, unless it has already arrived in the exit barrier."""
 
     error: Error  # later calls raise a copy of it
-    kind: FailureKind | None = None
+    fault: Fault | None = None
     reason: str = ""
 
 
@@ -24,7 +25,7 @@ def process_exited(uncaught: BaseException | None) -> CloseReason:
 
 
 def raised(exception: BaseException) -> CloseReason:
-    return CLOSED._replace(kind="raised", reason=describe_exception(exception))
+    return CLOSED._replace(fault=fault_of(exception))
 
 
 def exit_barrier_raised(exception: BaseException) -> CloseReason:

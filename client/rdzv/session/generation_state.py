@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from rdzv.protocol.errors import Error
+from rdzv.protocol.reports import Inspect
 from rdzv.session.stop_state import StopState
 
-AgentEvent = list[Any]  # its kind, and then its payload without the generation
+AgentEvent = Inspect | str  # a question, or a notice to show
 FailureCallback = Callable[[Error], object]
 RunCallback = Callable[[Callable[[Any], object], Any], None]  # runs a user's callback in its own thread or task
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, MutableSequence, Sequence
 from typing import Any, cast
 
-from rdzv.protocol.errors import FailureKind, GroupFailed, error_from_wire
+from rdzv.protocol.errors import GroupFailed, error_from_wire
 from rdzv.protocol.framing import encode_request
-from rdzv.protocol.messages import DETAIL_LENGTH_MAX, REASON_LENGTH_MAX, Member, RankAssignment
+from rdzv.protocol.messages import Fault, Member, RankAssignment
 from rdzv.protocol.ranges import to_ranges
-from rdzv.session.arguments import as_text, clipped, integer, without_middle
-from rdzv.session.causes import describe_exception, format_traceback
+from rdzv.session.arguments import as_text, integer
+from rdzv.session.causes import fault_of, format_traceback, to_wire
 from rdzv.session.generation_state import GenerationState
 from rdzv.session.operation import Operation, T, nothing
 from rdzv.session.values import decode_value, encode_value
@@ -77,26 +77,12 @@ class GroupOperations:
     def close(self) -> Operation[None]:
         return self._build("close", (), nothing, round_key=())
 
-    def abort(self, kind: FailureKind, reason: str, detail: str = "", final: bool = False) -> Operation[None]:
+    def abort(self, fault: Fault, final: bool = False) -> Operation[None]:
         """Raises `GroupFailed` once the first cause is known. It is sent even after a failure, for `final`'s sake."""
-        reason, detail = clipped(reason, REASON_LENGTH_MAX), without_middle(detail, DETAIL_LENGTH_MAX)
-        return Operation("abort", (self._assignment.generation, kind, reason, detail, bool(final)), nothing)
-
-    def give_up(self, reason: str, detail: str, exit_code: int) -> Operation[None]:
-        """A final abort, after which every agent exits with this code."""
-        reason, detail = clipped(reason, REASON_LENGTH_MAX), without_middle(detail, DETAIL_LENGTH_MAX)
-        return Operation("give_up", (self._assignment.generation, reason, detail, exit_code), nothing)
-
-    def plan_stop(self, kind: FailureKind, reason: str) -> Operation[bool]:
-        """The result is whether the workers are asked to agree on a step. If not, the generation is ending now."""
-        return self._build("plan_stop", (kind, reason), bool)
-
-    def quit(self, reason: str) -> Operation[None]:
-        """Leaves for good. The job closes with the last agent that does."""
-        return Operation("quit", (reason,), nothing, quiet=True)
+        return Operation("abort", (self._assignment.generation, to_wire(fault), bool(final)), nothing)
 
     def report(self, exception: BaseException) -> Operation[None]:
-        operation = self.abort("raised", describe_exception(exception), format_traceback(exception))
+        operation = self.abort(fault_of(exception, format_traceback(exception)))
         operation.generation = self._assignment.generation  # unlike an abort, it is not sent after a failure
         return operation
 
@@ -141,7 +127,7 @@ class GroupOperations:
 
 
 def decode_members(rows: list[list[Any]]) -> list[Member]:
-    return [Member(*row[: len(Member._fields)]) for row in rows]
+    return [Member(*row) for row in rows]
 
 
 def _decode_each(parts: list[bytes], pickle: bool) -> list[Any]:

@@ -11,17 +11,18 @@ import socket
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ParamSpec
+from typing import ParamSpec
 
 from rdzv.host import free_port
 from rdzv.launchers import agent_generation, rank_and_size, slurm_job_name
 from rdzv.launchers import topology as launcher_topology
 from rdzv.protocol.endpoints import Endpoint, parse_host
 from rdzv.protocol.framing import encode_request
-from rdzv.protocol.messages import PLANNED_STOP_SECONDS, JobSpec, Launch, MemberSpec, Policy, RankAssignment
+from rdzv.protocol.messages import PLANNED_STOP_SECONDS, Fault, JobSpec, Launch, MemberSpec, Policy, RankAssignment
 from rdzv.protocol.names import generated_name
 from rdzv.protocol.operations import LAUNCH, check_arguments, check_join
 from rdzv.session.arguments import Duration, function, given_or_environment, integer, seconds, trimmed
+from rdzv.session.causes import to_wire
 from rdzv.session.operation import Operation, T
 from rdzv.session.options import RECONNECT_GRACE, TTL, session_options
 from rdzv.tls import TlsArgument
@@ -119,16 +120,17 @@ class JoinConfig:
             spec = self.member_spec
             agent = f"{spec.host}/{'' if name is None else spec.name}/{'' if rank is None else rank}"
             checksum = zlib.crc32(ascii((list(command), self.job_spec.sizes)).encode())
-            self._launch = Launch(agent, launch_id, f"{checksum:08x}", spare)
+            is_given = given_or_environment(None, "RDZV_LAUNCH_ID") is not None
+            self._launch = Launch(agent, launch_id, f"{checksum:08x}", spare, is_id_given=is_given)
         self.latest_group: object = None  # the group of the latest generation that this member was in
         check_arguments("join", self._arguments(None, self._launch))
         check_join(self.job_spec, self.member_spec, self.policy)
 
-    def join(self, reason: str | None = None, launch: Launch | None = None) -> Operation[RankAssignment]:
+    def join(self, fault: Fault | None = None, launch: Launch | None = None) -> Operation[RankAssignment]:
         """Any member may become rank 0, so each offers a master port. It differs from the last, which may be in use."""
         if not self._has_fixed_port:
             self.member_spec = self.member_spec._replace(port=free_port(other_than=self.member_spec.port))
-        return Operation("join", self._arguments(reason, launch), _decode_assignment, resume_key="join")
+        return Operation("join", self._arguments(fault, launch), RankAssignment._make, resume_key="join")
 
     def first_join(self) -> Operation[RankAssignment]:
         """An agent also names its launch, so that the server can keep two launches apart."""
@@ -137,10 +139,10 @@ class JoinConfig:
             operation.with_age = lambda age: encode_request("join", self._arguments(None, launch._replace(age=age)))
         return operation
 
-    def _arguments(self, reason: str | None, launch: Launch | None) -> tuple[object, ...]:
+    def _arguments(self, fault: Fault | None, launch: Launch | None) -> tuple[object, ...]:
         has_policy = self.member_spec.is_agent or self.policy != Policy()
         records = list(self.policy) if has_policy else None, launch and list(launch)
-        return *self.job_spec, *self.member_spec, reason, *records
+        return *self.job_spec, *self.member_spec, fault and to_wire(fault), *records
 
 
 def _with_arguments_of(
@@ -182,10 +184,6 @@ def _launch_id() -> str | None:
     if given_or_environment(None, "SLURM_STEP_ID"):
         return f"{slurm_job_name()}/{given_or_environment(None, 'SLURM_RESTART_COUNT') or 0}"
     return None
-
-
-def _decode_assignment(payload: list[Any]) -> RankAssignment:
-    return RankAssignment(*payload[: len(RankAssignment._fields)])
 
 
 def _size_range(size: object) -> tuple[int, int]:

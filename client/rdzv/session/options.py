@@ -17,7 +17,6 @@ from rdzv.session.arguments import (
     clipped,
     given_or_environment,
     seconds,
-    token_in_environment,
     trimmed,
     unless_default,
 )
@@ -36,6 +35,7 @@ class SessionOptions(NamedTuple):
     server_timeout: float = math.inf
     workers_of: int = 0  # for a worker of `rdzv run`, the generation of its agent
     on_wait: Callable[[str], object] | None = None
+    on_standby: Callable[[bool], object] | None = None  # is told whether a join waits as a spare
     tls: Tls | None = None
     is_operator: bool = False  # a server at its limit of sessions still admits an operator
     outlives_server: bool = False  # it claims its seat again from a server that has lost its state
@@ -65,7 +65,7 @@ def session_options(
     options = SessionOptions(
         job,
         parse_endpoints(DEFAULT_ENDPOINT if endpoint is None else endpoint),
-        token_in_environment() if token is None else trimmed(token),
+        given_or_environment(None, "RDZV_TOKEN") if token is None else trimmed(token),
         seconds("timeout", timeout),
         seconds("ttl", unless_default(ttl, "RDZV_TTL")),
         seconds("reconnect_grace", unless_default(reconnect_grace, "RDZV_RECONNECT_GRACE")),

@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterable
 
 from rdzv.protocol.errors import GroupFailed, StateLost
-from rdzv.protocol.messages import REASON_LENGTH_MAX, JobSpec, MemberSpec, RankAssignment
+from rdzv.protocol.messages import Fault, JobSpec, MemberSpec, RankAssignment
 from rdzv.session.calls import Call
+from rdzv.session.causes import to_wire
 from rdzv.session.generation_state import GenerationState
 from rdzv.session.operation import Operation, nothing
 
@@ -38,14 +39,15 @@ class Reclaim:
         """`state` is that of the seat's generation."""
         operation = Operation("reclaim_spare", (), nothing)
         if (seat := self.seat) is not None and state is not None and not self.is_spare:
-            failure: tuple[object, ...] = None, None, ""
+            rank, fault = None, None
             if isinstance(ending := state.ended, GroupFailed) and ending.rank >= 0:
-                failure = ending.kind, ending.rank, ending.reason[:REASON_LENGTH_MAX]
+                rank, fault = ending.rank, Fault(ending.kind, ending.reason, symptom=ending.symptom)
             elif state.stop.announcement is not None:  # Workers that exit with 0 at the agreed step have not finished.
-                failure = "resize", seat.rank, state.stop.announcement[:REASON_LENGTH_MAX]
+                rank, fault = seat.rank, Fault("resize", state.stop.announcement)
             elif any(call.operation.name in ("abort", "give_up") for call in waiting):
-                failure = "raised", None, ""
-            claim = seat.generation, seat.rank, seat.size, seat.restarts, *failure, self._policy, self._launch
+                fault = Fault("raised")
+            place = seat.generation, seat.rank, seat.size, seat.restarts
+            claim = *place, rank, fault and to_wire(fault), self._policy, self._launch
             operation, self._lost_generation = Operation("reclaim", (*self._specs, *claim), nothing), seat.generation
         self.claim = Call(operation, math.inf, now, lambda: None)
         return self.claim

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple, NoReturn
 from rdzv.protocol.errors import (
     AuthError,
     Error,
-    FailureKind,
     GroupFailed,
     InvalidRequest,
     LimitError,
@@ -33,8 +32,10 @@ from rdzv.protocol.framing import (
     request_frame,
     request_length,
 )
-from rdzv.protocol.messages import SESSION_LINGER_SECONDS
+from rdzv.protocol.messages import SESSION_LINGER_SECONDS, Fault
+from rdzv.protocol.reports import Inspect
 from rdzv.session.calls import Call, Calls
+from rdzv.session.causes import to_wire
 from rdzv.session.generation_state import GenerationState, RunCallback
 from rdzv.session.liveness import Liveness
 from rdzv.session.options import SessionOptions
@@ -92,6 +93,11 @@ class Session:
     def traffic(self) -> Traffic:
         return Traffic(self._messages_sent, self._messages_received, self._bytes_sent, self._bytes_received)
 
+    @property
+    def unreachable_since(self) -> float:
+        """When the server began to leave heartbeats unanswered, or infinity."""
+        return self._liveness.unreachable_since
+
     def generation_state(self, generation: int) -> GenerationState:
         return self._generations.get(generation) or self._generations.setdefault(
             generation, GenerationState(self._run_callback)
@@ -126,12 +132,12 @@ class Session:
             self._cancel(call)
             self._calls.remove(call, resumable=True)
 
-    def end(self, error: Error, kind: FailureKind | None = None, reason: str = "", *, failed: bool = False) -> None:
+    def end(self, error: Error, fault: Fault | None = None, reason: str = "", *, failed: bool = False) -> None:
         """Send `bye` if there is a connection. Every call, waiting or later, raises `error`."""
         if self.ended is not None:
             return
         if self._connected:
-            self._output.append(request_frame(0, 0, encode_request("bye", (kind, reason))))
+            self._output.append(request_frame(0, 0, encode_request("bye", (fault and to_wire(fault), reason))))
         for state in list(self._generations.values()):
             state.end(error, failed=failed)
         self.closed = not failed
@@ -229,7 +235,7 @@ class Session:
                 self._request_explanation(call, now)
         if now >= self._liveness.give_up_at:
             error = self.reconnect.unavailable(self.options.server_timeout, now)
-            self.end(error, "left", "it could not reach the server", failed=True)
+            self.end(error, Fault("left", "it could not reach the server"), failed=True)
             return
         silent = now >= self._liveness.reconnect_at
         if silent:
@@ -363,17 +369,21 @@ class Session:
             if self._reclaim is not None:
                 self._reclaim.is_spare = payload
             self._set_standby(payload, now)
+            if self.options.on_standby is not None:
+                self._run_callback(self.options.on_standby, payload)
         elif kind == "waiting":
             self.generation_state(payload[0]).set_waiting(payload[1])
-        elif kind in ("inspect", "hang"):
-            self.generation_state(payload[0]).tell_agent([kind, *payload[1:]])
+        elif kind == "inspect":
+            self.generation_state(payload[0]).tell_agent(Inspect(*payload[1:]))
+        elif kind == "hang":
+            self.generation_state(payload[0]).tell_agent(payload[1])
         elif kind == "stop":
             stop = self.generation_state(payload[0]).stop
             stop.is_asked = True
             self.submit(Call(stop.question(payload[0]), math.inf, now, lambda: None), now)
         elif kind == "stopping":
             self.generation_state(payload[0]).stop.announcement = payload[1]
-            self.generation_state(payload[0]).tell_agent([kind, payload[1]])
+            self.generation_state(payload[0]).tell_agent(payload[1])
         elif kind == "holdup" and payload[0] in self._calls.in_flight:
             self._report_wait(payload[1])
         elif kind == "ended":

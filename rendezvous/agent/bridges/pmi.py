@@ -10,32 +10,15 @@ from contextlib import suppress
 from functools import partial
 
 import rdzv
-import rdzv.aio
 from rdzv.handoff import open_mpi
 from rdzv.handoff.pmi_bridge import Bridge
 from rdzv.protocol import pmi
-
-
-class _PodBridge(Bridge):
-    """Pods of one node share no memory, so each counts as a host of its own, whatever the server would say."""
-
-    def __init__(
-        self, group: rdzv.aio.Group, connection: socket.socket, on_error: Callable[[rdzv.Error], object]
-    ) -> None:
-        super().__init__(group._link, group.generation, group.worker_ranks[0], connection, on_error, reports_waits=True)
-        self._mapping = f"(vector,(0,{group.world_size},1))"
-
-    def _forward(self, line: bytes) -> None:
-        fields = pmi.decode_line(line)
-        if (fields.get("cmd"), fields.get("key")) == ("get", "PMI_process_mapping"):
-            self._write(pmi.encode_line("get_result", rc=0, msg="success", value=self._mapping))
-        else:
-            super()._forward(line)
+from rendezvous.agent.session import AgentSession
 
 
 class PmiConnections:
-    def __init__(self, group: rdzv.aio.Group, on_failure: Callable[[str], None]) -> None:
-        self._group = group
+    def __init__(self, session: AgentSession, on_failure: Callable[[str], None]) -> None:
+        self._session, self._group = session, session.group
         self._on_failure = on_failure
         self._bridges: dict[int, Bridge] = {}
         self._accepting: asyncio.Task[None] | None = None
@@ -44,9 +27,7 @@ class PmiConnections:
     def open(self, rank: int) -> int:
         """Returns the descriptor of the worker's end."""
         ours, theirs = socket.socketpair()
-        group, on_error = self._group, partial(self._on_error, rank)
-        is_first = rank == group.worker_ranks[0]
-        self._bridges[rank] = Bridge(group._link, group.generation, rank, ours, on_error, reports_waits=is_first)
+        self._bridges[rank] = self._session.pmi_bridge(rank, ours, partial(self._on_error, rank))
         return theirs.detach()
 
     def listen(self) -> dict[str, str]:
@@ -104,7 +85,9 @@ class PmiConnections:
             facts = {"size": self._group.world_size, "rank": rank, "debug": 0}
             answer = [pmi.encode_line("set", **{name: value}) for name, value in facts.items()]
             await loop.sock_sendall(connection, b"".join([pmi.encode_line("initack"), *answer]))
-            self._bridges[rank] = _PodBridge(self._group, connection.dup(), partial(self._on_error, rank))
+            # Pods of one node share no memory, so each counts as a host of its own, whatever the server would say.
+            mapping, on_error = f"(vector,(0,{self._group.world_size},1))", partial(self._on_error, rank)
+            self._bridges[rank] = self._session.pmi_bridge(rank, connection.dup(), on_error, mapping)
 
     def _on_error(self, rank: int, error: rdzv.Error) -> None:
         if not isinstance(error, rdzv.GroupFailed):  # The agent learns of that from its group.

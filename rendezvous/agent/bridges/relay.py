@@ -13,7 +13,6 @@ from rdzv.handoff.relay.listener import RelayListener
 from rdzv.handoff.relay.tunnel import Tunnel
 from rdzv.protocol.errors import Error, GroupFailed, JobClosed
 from rdzv.protocol.tcpstore import Command
-from rdzv.session.base_group import BaseGroup
 from rendezvous.agent.bridges.relay_rounds import History, RoundKeys
 from rendezvous.core.base.limits import Limits
 from rendezvous.server.system import largest_backlog
@@ -24,8 +23,8 @@ _DRAIN_SECONDS = 5.0
 
 
 class Relay(RelayListener):
-    def __init__(self, group: BaseGroup, on_error: Callable[[str], object], in_pod: bool = False) -> None:
-        super().__init__(Tunnel(group._link, group.generation), Limits().tcpstore_bounds, on_error)
+    def __init__(self, tunnel: Tunnel, on_error: Callable[[str], object], in_pod: bool = False) -> None:
+        super().__init__(tunnel, Limits().tcpstore_bounds, on_error)
         self._histories: dict[psutil.Process | int, History] = {}
         self._in_pod = in_pod
 

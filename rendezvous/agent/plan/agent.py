@@ -2,16 +2,35 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from rdzv.agents.hang_times import HangTimes
-from rdzv.agents.join_options import JoinOptions, agreement, read_token
+from rdzv.protocol.messages import HANG_SECONDS_MIN, HANG_WARNING_SECONDS
+from rdzv.session.arguments import parse_seconds, read_token
 from rdzv.tls import Tls
 from rendezvous.agent.plan.flags import AgentFlags
+from rendezvous.agent.plan.join_options import JoinOptions, agreement
 
 _STOP_SECONDS = _CHECK_SECONDS = 30.0
 _REJOIN_SECONDS = 30.0  # what a host gets to rejoin beyond the time for its workers' stop and its check
+
+
+class HangTimes(NamedTuple):
+    warning: float = HANG_WARNING_SECONDS
+    timeout: float = math.inf
+
+    def notice_without_probe(self) -> str | None:
+        if self == HangTimes():
+            return None
+        return "with no probe, the hang warning and the hang timeout see only rdzv's own barriers, and not PyTorch's"
+
+
+def parse_hang_seconds(text: str) -> float:
+    if (seconds := parse_seconds(text)) < HANG_SECONDS_MIN:
+        raise ValueError(f"it must be at least {HANG_SECONDS_MIN:g} s, or 'inf' for never")
+    return seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +62,8 @@ def plan_agent(
     hang_times, final_exit_codes = HangTimes(flags.hang_warning, flags.hang_timeout), flags.final_exit_codes or ()
     if flags.no_probe and (notice := hang_times.notice_without_probe()):
         say(notice)
+    if flags.no_probe and flags.linger_timeout is not None:
+        say(f"{flags.sources['linger_timeout']} has no effect with no probe")
     if not flags.max_restarts:
         for source in filter(None, map(flags.sources.get, ("restart_backoff", "restart_window"))):
             say(f"{source} has no effect without --max-restarts")

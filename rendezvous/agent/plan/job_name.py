@@ -10,7 +10,7 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rdzv import launchers
@@ -34,9 +34,7 @@ def choose_names(flags: RunFlags, meeting: Meeting, say: Callable[[str], None]) 
     is_id_typed = rdzv_id is not None and flags.sources["rdzv_id"].startswith("-")
     if flags.job and is_id_typed and flags.job.strip() != rdzv_id:
         raise ValueError("--job and --rdzv-id are one setting, and differ: drop one")
-    # An agent that a worker has started must not join the outer job.
-    inherited = None if os.environ.get("RDZV_GENERATION") else given_or_environment(None, "RDZV_JOB")
-    if job := (rdzv_id if is_id_typed else (flags.job or "").strip() or inherited or rdzv_id):
+    if job := (rdzv_id if is_id_typed else (flags.job or "").strip() or inherited_name() or rdzv_id):
         return Names(job, job, flags.name)
     if meeting.serves == "private":
         has_port_0 = (flags.rdzv_endpoint or flags.master_port is not None) and not flags.standalone
@@ -47,32 +45,40 @@ def choose_names(flags: RunFlags, meeting: Meeting, say: Callable[[str], None]) 
         return Names(script if script and script.isprintable() else ascii(script), "none", flags.name, is_scripts=True)
     if meeting.size[1] > 1 and flags.master_addr:  # The server is shared, and the master's address is this job's own.
         return Names(":".join(map(str, filter(None, [flags.master_addr, flags.master_port]))), "none", flags.name)
-    job, agent = _names_under_launcher(flags, meeting, say)
+    # An empty --job is a mistake, such as an unset variable.
+    is_alone = meeting.size == (1, 1) and flags.job is None and not flags.spare
+    job, agent = names_under_launcher(meeting.size, is_alone, flags.command, "--job", say)
     return Names(job, "none" if meeting.style in ("static", "c10d") else job, flags.name or agent)
 
 
-def _names_under_launcher(flags: RunFlags, meeting: Meeting, say: Callable[[str], None]) -> tuple[str, str | None]:
-    """The job's, and the agent's where it needs a fixed one."""
+def inherited_name() -> str | None:
+    """An agent that a worker has started must not join the outer job."""
+    return None if os.environ.get("RDZV_GENERATION") else given_or_environment(None, "RDZV_JOB")
+
+
+def names_under_launcher(
+    hosts: tuple[int, int], is_alone: bool, command: Sequence[str], flag: str, say: Callable[[str], object]
+) -> tuple[str, str | None]:
+    """The job's, and the agent's where it needs a fixed one. `flag` is how the user could have named the job."""
     outer, step_tasks = launchers.job_name(), os.environ.get("SLURM_STEP_NUM_TASKS")
-    # An empty --job is a mistake, such as an unset variable.
-    if meeting.size == (1, 1) and flags.job is None and not flags.spare:
+    if is_alone:
         if outer is not None and _is_slurm_task() and step_tasks == "1":
             return outer, None
         return f"{outer or 'local'}-{os.urandom(_SUFFIX_LENGTH // 2).hex()}", None
-    if outer is None or meeting.size == (1, 1):
-        raise ValueError("the job has no name: give every host the same --job, or set RDZV_JOB")
+    if outer is None or hosts == (1, 1):
+        raise ValueError(f"the job has no name: give every host the same {flag}, or set RDZV_JOB")
     if _is_slurm_task():
         return outer, None
 
     # An outer launcher that starts one task on each host has named this launch, and the hosts' commands may differ.
     rank, size = launchers.rank_and_size() or (0, 1)
     if size > 1:
-        say(f"with no --job, the job is {outer!r}, so another launch beside this one must have a --job")
+        say(f"with no {flag}, the job is {outer!r}, so another launch beside this one must have a {flag}")
         return outer, f"task-{rank}"  # The server refuses a second one of that name.
     if "SLURM_STEP_ID" in os.environ and step_tasks != "1":
         return outer, None
-    job = f"{outer}-{hashlib.sha256(json.dumps(flags.command).encode()).hexdigest()[:_SUFFIX_LENGTH]}"
-    say(f"with no --job, the job is {job!r}, which only hosts with the very same command will join")
+    job = f"{outer}-{hashlib.sha256(json.dumps(command).encode()).hexdigest()[:_SUFFIX_LENGTH]}"
+    say(f"with no {flag}, the job is {job!r}, which only hosts with the very same command will join")
     return job, None
 
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rdzv.tls import chosen_tls, tls_variables
-from rendezvous.agent.environment import default_variables, inherited_variables
 from rendezvous.agent.plan.agent import AgentPlan, plan_agent
+from rendezvous.agent.plan.environment import default_variables, inherited_variables
 from rendezvous.agent.plan.flags import RunFlags
 from rendezvous.agent.plan.job_name import choose_names
 from rendezvous.agent.plan.meeting import Meeting, choose_meeting, first_host_serves, hints_for_a_wait

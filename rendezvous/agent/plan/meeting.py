@@ -37,6 +37,8 @@ def choose_meeting(flags: RunFlags, say: Callable[[str], None]) -> Meeting:
         raise ValueError(f"{sources['rank']} needs a fixed size, and {size_source} is {least}:{most}")
     if meeting.rank is not None and meeting.rank >= most:
         raise ValueError(f"{sources['rank']} is {meeting.rank}, so {size_source} must be above that, and not {most}")
+    if flags.multiple_of and most - most % flags.multiple_of < least:
+        raise ValueError(f"{size_source} allows no number of hosts that {sources['multiple_of']} divides")
     if flags.spare and meeting.serves == "private":
         raise ValueError("--spare is for a job that runs elsewhere: give it the flags of that job's other hosts")
     if meeting.style == "static" and (source := sources.get("is_host") or sources.get("serve")):
@@ -132,6 +134,8 @@ def _static(flags: RunFlags, size: tuple[int, int]) -> Meeting:
         endpoint = _one_endpoint(flags.rdzv_endpoint, sources["rdzv_endpoint"])
     else:
         host, port = (flags.master_addr or _MASTER_ADDR).strip("[]"), flags.master_port or _MASTER_PORT
+        if "://" in host:
+            raise ValueError(f"{sources['master_addr']}: {host!r} is a URL, so give only its host")
         if host.count(":") == 1:
             raise ValueError(f"{sources['master_addr']}: {host!r} has a port, which goes in --master-port")
         endpoint = _one_endpoint(str(Endpoint(host, port)), sources.get("master_addr"))

@@ -52,5 +52,8 @@ def plan_output(flags: RunFlags, say: Callable[[str], None]) -> OutputPlan:
             say(f"{flags.sources[f'duplicate_{name}_filters']} copies only teed lines, so add --tee {descriptor}")
     if flags.local_ranks_filter and flags.local_ranks_filter.isdisjoint(slots):
         say(f"{flags.sources['local_ranks_filter']} names none of the local ranks here, so no output is shown")
+    for name, choice in (("tee", tee), ("redirects", redirects)):
+        if choice.by_slot and choice.by_slot.keys().isdisjoint(slots):
+            say(f"{flags.sources[name]} names none of the local ranks here, so it has no effect")
     routes = {(slot, descriptor): route(slot, descriptor) for slot in slots for descriptor in STREAM_NAMES}
     return OutputPlan(log_dir, routes, filters)

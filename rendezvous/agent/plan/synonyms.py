@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from rdzv.agents import rdzv_conf
 from rdzv.session.arguments import given_or_environment, parse_seconds
 from rdzv.tls import Tls
+from rendezvous.agent.plan import rdzv_conf
 from rendezvous.agent.plan.flags import RunFlags
 
 _STOP_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"

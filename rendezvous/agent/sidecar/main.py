@@ -7,9 +7,9 @@ import signal
 from contextlib import suppress
 
 from rendezvous.agent.lifecycle import Interrupted
-from rendezvous.agent.process.stop_signals import handle_stop_signals
 from rendezvous.agent.sidecar.http import serve_http
 from rendezvous.agent.sidecar.pod import PodAgent
+from rendezvous.agent.workers.stop_signals import handle_stop_signals
 
 
 def run_sidecar(agent: PodAgent) -> None:

@@ -7,16 +7,18 @@ import signal
 
 import rdzv.aio
 from rendezvous.agent.bridges.workers_store import WorkersStore
-from rendezvous.agent.environment import client_variables
-from rendezvous.agent.lifecycle import Agent, OnExit
+from rendezvous.agent.console import Console
+from rendezvous.agent.lifecycle import Agent
+from rendezvous.agent.plan.environment import client_variables
 from rendezvous.agent.plan.sidecar import SidecarPlan
-from rendezvous.agent.process.console import Console
-from rendezvous.agent.sidecar.outcome import join_unless_closed
+from rendezvous.agent.session import ask_for_outcome
 from rendezvous.agent.sidecar.volume import Volume, until
 from rendezvous.agent.sidecar.workers import ContainerWorkers, stop_command
+from rendezvous.agent.watch.failures import OnExit
 
 # The token is left out because the volume is no secret, and the host because pods of one node share no loopback.
 _PASSED_TO_COMMAND = ("endpoint", "address", "ttl", "reconnect_grace")
+_RECHECK_SECONDS = 2.0
 
 
 class PodAgent(Agent):
@@ -35,9 +37,8 @@ class PodAgent(Agent):
     async def check(self) -> None:
         """A pod with no main container must not join: its image may never arrive, or it may be terminating."""
         volume, self.running_group = self.volume, None
-        await stop_command(
-            volume, self.plan.agent.stop_seconds, self.console
-        )  # An earlier sidecar may have started one.
+        # An earlier sidecar may have started a command.
+        await stop_command(volume, self.plan.agent.stop_seconds, self.console)
         volume.unpublish()
         if volume.report() is None and not self.plan.join_at_once:
             self.console.say(f"this pod joins once its main container has started {volume.wrapper}")
@@ -45,22 +46,22 @@ class PodAgent(Agent):
         elif volume.wrapper_is_gone() or volume.wrapper_is_leaving():
             self.console.say("the main container has ended: this pod stays out of the job until it is back")
             await until(volume.wrapper_is_ready)
-        self._wrapper_watch = self._wrapper_watch or asyncio.create_task(self._leave_with_wrapper())
+        self._wrapper_watch = self._wrapper_watch or self.console.in_background(
+            self._leave_with_wrapper(), "watching the wrapper"
+        )
 
     async def join(self) -> rdzv.aio.Group:
         self._is_joining = True
         try:
-            if self.plan.once and self._group is None:
-                return await join_unless_closed(super().join, self.join_options.session)
+            if self.plan.once and not self.session.has_joined:
+                return await self._join_unless_closed()
             return await super().join()
         finally:
             self._is_joining = False
 
-    def make_workers(self, group: rdzv.aio.Group, on_exit: OnExit) -> ContainerWorkers:
-        self.running_group = group
-        return ContainerWorkers(
-            self.plan.agent, self.variables | self.workers_store.variables, self.volume, self.console, group, on_exit
-        )
+    def make_workers(self, on_exit: OnExit) -> ContainerWorkers:
+        self.running_group, variables = self.session.group, self.variables | self.workers_store.variables
+        return ContainerWorkers(self.plan.agent, variables, self.volume, self.console, self.session, on_exit)
 
     def planned_stop_began(self) -> None:
         launch, verb = self.volume.last_order()
@@ -74,6 +75,28 @@ class PodAgent(Agent):
             if self._wrapper_watch is not None:
                 self._wrapper_watch.cancel()
             self.running_group = self._wrapper_watch = None
+
+    async def _join_unless_closed(self) -> rdzv.aio.Group:
+        """For `--once`: a pod that comes after its job has closed takes the outcome, and does not start it again."""
+        await self._raise_outcome(0)
+        joining = asyncio.create_task(self.session.join())
+        rechecking = asyncio.create_task(self._raise_outcome(_RECHECK_SECONDS))  # It may have closed in between.
+        try:
+            await asyncio.wait([joining, rechecking], return_when=asyncio.FIRST_COMPLETED)
+            if not joining.done() and isinstance(closed := rechecking.exception(), rdzv.JobClosed):
+                raise closed
+            return await joining
+        finally:
+            joining.cancel()
+            rechecking.cancel()
+            await asyncio.gather(joining, rechecking, return_exceptions=True)
+
+    async def _raise_outcome(self, delay: float) -> None:
+        await asyncio.sleep(delay)
+        if (outcome := await ask_for_outcome(self.join_options)) is not None:
+            failed, reason = outcome["failed"], outcome["reason"]
+            ending = f"failed: {reason}" if failed else "finished"
+            raise rdzv.JobClosed(f"job {self.join_options.job!r} has already {ending}", failed, reason)
 
     async def _leave_with_wrapper(self) -> None:
         """The kubelet stops a sidecar only after the main container, so the wrapper learns of a stop first.

@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 
 import rdzv.aio
 from rdzv.tls import Tls
-from rendezvous.agent.process import probe
+from rendezvous.agent.watch import probe
 
 NO_LAUNCH = "-"
 _POLL_SECONDS = 0.05

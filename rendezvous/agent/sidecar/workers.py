@@ -7,17 +7,17 @@ import os
 import signal
 from dataclasses import dataclass
 
-import rdzv.aio
 from rdzv.handoff import open_mpi
+from rdzv.protocol.messages import Fault
 from rendezvous.agent.bridges.pmi import PmiConnections
-from rendezvous.agent.diagnosis.failures import Failure
-from rendezvous.agent.diagnosis.monitor import Watched
-from rendezvous.agent.environment import command_variables, default_variables
-from rendezvous.agent.lifecycle import OnExit
+from rendezvous.agent.console import Console
 from rendezvous.agent.plan.agent import AgentPlan
-from rendezvous.agent.process.console import Console
-from rendezvous.agent.process.probe.reader import ProbeReader
+from rendezvous.agent.plan.environment import command_variables, default_variables
+from rendezvous.agent.session import AgentSession
 from rendezvous.agent.sidecar.volume import Report, Volume, describe_ranks, until
+from rendezvous.agent.watch.failures import Failure, OnExit
+from rendezvous.agent.watch.monitor import Watched
+from rendezvous.agent.watch.probe.reader import ProbeReader
 
 _STDERR_SECONDS = 1.0  # The wrapper saves the end of stderr only when the command's children have gone too.
 
@@ -30,15 +30,16 @@ class ContainerWorkers:
     variables: dict[str, str]
     volume: Volume
     console: Console
-    group: rdzv.aio.Group
+    session: AgentSession
     on_exit: OnExit
 
     def __post_init__(self) -> None:
+        self.group = self.session.group
         self._launch = f"{self.group.generation}-{os.urandom(4).hex()}"  # Generation numbers may repeat.
         self._had_wrapper = self.volume.report() is not None
         self._probe = ProbeReader(self.volume.probe_file, self._pid)
         self._is_stalled = False  # whether the command has failed, and is taking too long to exit
-        self._pmi = PmiConnections(self.group, lambda reason: self.on_exit(Failure("raised", reason)))
+        self._pmi = PmiConnections(self.session, lambda reason: self.on_exit(Failure.of_agent(reason)))
         self._watching: asyncio.Task[None] | None = None
         self.watched = Watched(self.volume.probe_folder, self.group.worker_ranks)
 
@@ -52,7 +53,7 @@ class ContainerWorkers:
         volume.order(self._launch, "start")
         if not volume.wrapper_is_alive():
             self.console.say(f"waiting for the main container to start its command with {volume.wrapper}")
-        self._watching = asyncio.create_task(self._watch())
+        self._watching = self.console.in_background(self._watch(), "watching the command")
 
     async def stop(self, number: signal.Signals) -> None:
         """The wrapper always sends TERM."""
@@ -88,7 +89,7 @@ class ContainerWorkers:
         self.on_exit(Failure.of_stalled_exit("its command", error, seconds, b""))
 
     async def _watch(self) -> None:
-        probing = asyncio.create_task(self._report_stalled_exit())
+        probing = self.console.in_background(self._report_stalled_exit(), "watching the command's exit")
         try:
             await until(self._has_exited)
         finally:
@@ -97,12 +98,12 @@ class ContainerWorkers:
         if self.volume.wrapper_is_leaving() and self.volume.last_order() != (self._launch, "hold"):
             return  # The pod is being stopped, so the command's exit is no failure.
         if report is None or report.code is None:
-            self.on_exit(Failure("died", "its main container was killed, perhaps for lack of memory"))
+            self.on_exit(Failure(Fault("died", "its main container was killed, perhaps for lack of memory")))
         elif report.code:
             await until(lambda: _is_over(self.volume, self._launch), _STDERR_SECONDS)
             stderr, error_file = self.volume.stderr_tail(), self.volume.error_file
             if self.plan.mpi and open_mpi.has_refused(stderr.decode(errors="replace")):
-                self.on_exit(Failure("raised", open_mpi.NEEDS_MPIRUN, final=True))
+                self.on_exit(Failure.of_agent(open_mpi.NEEDS_MPIRUN, final=True))
             else:
                 self.on_exit(Failure.of_exit("its command", report.code, stderr, self._probe, error_file))
         else:

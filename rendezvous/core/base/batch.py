@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rendezvous.core.base.requests import Reply
@@ -29,23 +28,12 @@ class HangUp(NamedTuple):
 class Batch:
     """Persist `changes` first, then write `sends`, then close `hang_ups`."""
 
-    __slots__ = ("callbacks", "changes", "first_joins", "hang_ups", "log_lines", "reply_bytes", "sends")
+    __slots__ = ("changes", "first_joins", "hang_ups", "log_lines", "reply_bytes", "sends")
 
     def __init__(self) -> None:
         self.changes: list[Change] = []
         self.sends: dict[int, Replies] = {}  # by connection
         self.hang_ups: list[HangUp] = []
         self.log_lines: list[LogLine] = []
-        self.callbacks: list[Callable[[], None]] = []  # for when it has been carried out
         self.reply_bytes = 0
         self.first_joins: dict[int, float] = {}  # the ttl of each session that asked to join on its first connection
-
-    def take_over(self, later: Batch) -> None:
-        """Adds what a batch holds that may be far larger."""
-        for number, replies in self.sends.items():
-            later.sends[number] = replies + later.sends.get(number, [])
-        self.sends = later.sends
-        self.hang_ups += later.hang_ups
-        self.log_lines += later.log_lines
-        self.callbacks += later.callbacks
-        self.first_joins |= later.first_joins

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -28,44 +29,41 @@ class Counters:
 class Context:
     def __init__(self, limits: Limits, unix_time: Callable[[], float]) -> None:
         self.limits = limits
-        self.unix_clock = unix_time
+        self.unix_time = unix_time  # for the record alone: no rule goes by it
         self.now = 0.0
-        self.unix_lead: float | None = None  # over `now`, during a large job's step, whose `now` is when it was queued
         self.batch = Batch()
-        self.is_pacing = False  # whether a large job's step has begun and not ended
         # An agent's server ends with that agent's job. This is the job's name, until the job is over.
         self.host_job: str | None = None
         self.timers = TimerQueue()
+        self.unsettled: dict[JobScope, None] = {}
         self.counters = Counters()
         self.account = Account(None, "the server", "max_total_bytes", limits.max_total_bytes)
-
-    def unix_time(self) -> float:
-        """Of `now`. It is for the record alone: no rule goes by it."""
-        return self.unix_clock() if self.unix_lead is None else self.now + self.unix_lead
 
     def unix_time_of(self, moment: float) -> float:
         return self.unix_time() - (self.now - moment)
 
 
-class JobScope:
+class JobScope(ABC):
     """A job as the packages below `jobs` know it: a name, memory accounts and the time of its last move."""
 
-    def __init__(self, context: Context, name: str, parent: JobScope | None, parent_generation: int) -> None:
+    parent_generation = 0  # except in a workers' job
+
+    def __init__(self, context: Context, name: str, title: str, account: Account) -> None:
         self.context = context
         self.name = name
-        self.parent_generation = parent_generation  # 0, except in a workers' job
-        if parent is None:
-            self.title = f"job {name!r}"
-            self.account = Account(context.account, self.title, "max_job_bytes", context.limits.max_job_bytes)
-        else:
-            self.title, self.account = workers_job_title(name), Account(parent.account)
-        self.waits_account = Account(self.account)
-        self.root: JobScope = parent or self
+        self.title = title
+        self.account = account
+        self.waits_account = Account(account)
+        self.root: JobScope = self  # the named job
         self.moved_at = context.now  # of the root: when a worker last changed something or began to wait
+
+    def settle_later(self) -> None:
+        """Members have come or gone, so the job settles when the step ends."""
+        self.context.unsettled[self] = None
+
+    @abstractmethod
+    def settle(self) -> None:
+        """Draws the conclusions: who may have a seat now, whether to seal, and whether all have gone."""
 
     def log(self, event: str, text: str, level: int = logging.INFO) -> None:
         self.context.batch.log_lines.append(LogLine(f"{self.title}: {text}", level, event, self.name))
-
-
-def workers_job_title(name: str) -> str:
-    return f"the workers' job of {name!r}"

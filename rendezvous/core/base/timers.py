@@ -6,21 +6,15 @@ import heapq
 import math
 from collections.abc import Callable, Iterator
 
-NO_OWNER = ""
-
 _STALE_ENTRIES_MIN = 1024
 
 
 class Timer:
-    """Runs `callback` once, no later than asked. It may run early, so the callback checks and sets it again.
+    """Runs `callback` once, no later than asked. It may run early, so the callback checks and sets it again."""
 
-    `job` names the job whose state the callback touches, or is `NO_OWNER`.
-    """
+    __slots__ = ("callback", "due", "id")
 
-    __slots__ = ("callback", "due", "id", "job")
-
-    def __init__(self, callback: Callable[[], None], job: str) -> None:
-        self.job = job
+    def __init__(self, callback: Callable[[], None]) -> None:
         self.callback = callback
         self.due = math.inf
         self.id = 0
@@ -57,12 +51,7 @@ class TimerQueue:
             self.cancel(timer)
 
     def take_due(self, now: float) -> Iterator[Timer]:
-        """Each stays set until `run` is called with its id, so it can still be cancelled."""
         while self._heap and self._heap[0][0] <= now:
-            if (timer := self._by_id.get(heapq.heappop(self._heap)[1])) is not None:
+            if (timer := self._by_id.pop(heapq.heappop(self._heap)[1], None)) is not None:
+                timer.due = math.inf
                 yield timer
-
-    def run(self, timer_id: int) -> None:
-        if (timer := self._by_id.pop(timer_id, None)) is not None:
-            timer.due = math.inf
-            timer.callback()

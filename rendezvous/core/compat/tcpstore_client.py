@@ -30,10 +30,9 @@ class _ReusedRequest(LaneRequest):
 
 
 class TcpStoreClient:
-    __slots__ = ("_request", "_session", "_store", "job_name")
+    __slots__ = ("_request", "_session", "_store")
 
     def __init__(self, session: Session, kv: KeyValueService) -> None:
-        self.job_name = session.scope.job.name
         self._session = session
         self._store = TcpStore.of(kv)
         self._request = session.lanes[0] = _ReusedRequest(session, 0, 0)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 
 from rdzv.protocol.tcpstore import READY
 from rendezvous.core.base.accounts import ENTRY_BYTES
-from rendezvous.core.base.pacing import paced
 from rendezvous.core.base.requests import Reply, Request, Wait
 from rendezvous.core.base.wording import listing, quote
 from rendezvous.core.kv.service import KeyValueService
@@ -85,8 +84,8 @@ class TcpStoreWaits:
 
     def answer_all(self, reply: Reply) -> None:
         self._promised.clear()
-        for waiters in paced(list(self.by_key.values())):
-            for wait in paced([*waiters.poppers, *waiters.watchers]):
+        for waiters in list(self.by_key.values()):
+            for wait in [*waiters.poppers, *waiters.watchers]:
                 wait.withdraw(wait.request)
                 wait.request.answer(reply)
             for count_wait in list(waiters.by_count.values()):
@@ -101,7 +100,7 @@ class TcpStoreWaits:
             del self.by_key[key]
 
     def _wake(self, waits: list[_KeyWait]) -> None:
-        for wait in paced(waits):
+        for wait in waits:
             wait.unfile()
             wait.advance()
 
@@ -175,7 +174,7 @@ class _CountWait(Wait):
     def answer_all(self, reply: Reply) -> None:
         self._waits.account.adjust(-(_WAIT_BYTES + len(self._key)) * len(self.requests))
         self._unfile()
-        for request in paced(self.requests):
+        for request in self.requests:
             request.answer(reply)
 
     def withdraw(self, request: Request) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from rdzv.protocol.errors import InvalidRequest, JobClosed
 from rendezvous.core.base.requests import OK, Reply
 from rendezvous.core.jobs.job import Job
+from rendezvous.core.jobs.named_job import NamedJob
 from rendezvous.core.membership.generation import Generation, Member
 from rendezvous.core.sessions.session import LaneRequest
 
@@ -40,6 +41,7 @@ def unended_generation(request: LaneRequest, job: Job, number: int) -> Generatio
     return job.membership.generation
 
 
-def check_has_no_parent(job: Job) -> None:
-    if job.parent is not None:
+def named(job: Job) -> NamedJob:
+    if not isinstance(job, NamedJob):
         raise InvalidRequest("a worker's session cannot do this, which is for its agent or an operator")
+    return job

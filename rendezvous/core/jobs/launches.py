@@ -14,7 +14,6 @@ from rdzv.protocol.errors import Error, JobClosed, OtherLaunch
 from rdzv.protocol.messages import Launch
 from rendezvous.core.base.accounts import ENTRY_BYTES, Account
 from rendezvous.core.base.context import JobScope
-from rendezvous.core.base.pacing import paced
 from rendezvous.core.base.requests import Reply, Request, Wait, WaitReport
 from rendezvous.core.base.timers import Timer
 from rendezvous.core.membership.join_queue import Candidate
@@ -53,13 +52,14 @@ class Launches(Wait):
         self._ended_at = -math.inf  # unknown after a restore
         self._in_doubt: dict[Request, AgentJoin] = {}
         self._doubt_ends_at = 0.0
-        self._doubt_timer = Timer(self._end_doubt, job.name)
-        self._expiry_timer = Timer(self.forget, job.name)
+        self._doubt_timer = Timer(self._end_doubt)
+        self._expiry_timer = Timer(self.forget)
 
     def is_stranger(self, launch: Launch) -> bool:
         """Whether nothing ties it to the members."""
         is_known = not self._commands or not self._commands.isdisjoint((launch.command, UNKNOWN_LAUNCH.command))
-        return not (is_known or self._is_vouched_for(launch))
+        has_other_id = launch.is_id_given and bool(self._launch_ids)
+        return not ((is_known and not has_other_id) or self._is_vouched_for(launch))
 
     def arrive_after_end(self, agent_join: AgentJoin) -> None:
         launch = agent_join.launch
@@ -120,7 +120,7 @@ class Launches(Wait):
         self.agents, self._launch_ids, self._commands, self.late_reply = set(), set(), set(), None
         self._account.clear()
         self._context.timers.cancel(self._expiry_timer)
-        for agent_join in paced(self._take_those_in_doubt()):
+        for agent_join in self._take_those_in_doubt():
             try:
                 agent_join.join()
             except Error as error:

@@ -6,12 +6,10 @@ from collections.abc import Callable
 from difflib import get_close_matches
 
 from rdzv.protocol.errors import Error, InvalidRequest, JobClosed
-from rendezvous.core.base.pacing import paced
 from rendezvous.core.base.requests import OK, Reply
 from rendezvous.core.base.wording import counted, listing
-from rendezvous.core.jobs.fence import check_has_no_parent
 from rendezvous.core.jobs.job import Job
-from rendezvous.core.jobs.recovery import plan_stop
+from rendezvous.core.jobs.named_job import NamedJob
 from rendezvous.core.jobs.registry import JobRegistry
 from rendezvous.core.jobs.standing import is_same_host
 from rendezvous.core.membership.causes import Cause
@@ -29,18 +27,16 @@ def abort_job(request: LaneRequest, job: Job, reason: str) -> None:
 
 
 def drop_job(
-    request: LaneRequest, job: Job, reason: str, jobs: JobRegistry, evict: Callable[[Session, Error], None]
+    request: LaneRequest, job: NamedJob, reason: str, jobs: JobRegistry, evict: Callable[[Session, Error], None]
 ) -> None:
     """Abort the job, and free its sessions too, its record, and any of its rows that are kept aside."""
-    if job.parent is not None:
-        raise InvalidRequest("a worker's session cannot drop a job")
     others = [session for each in job.with_children() for session in each.sessions if session is not request.session]
     is_remembered = job.name in jobs.set_aside or job.name in jobs.records.by_name or job.standing.cordoned
     if not (job.is_in_use or others or is_remembered):
         raise InvalidRequest(f"there is nothing to drop: {job.title} holds no keys and no sessions on this server")
     job.abort_from_outside(reason)
     text = f"an operator dropped it{': ' * bool(reason)}{reason}"
-    for session in paced(others):
+    for session in others:
         evict(session, JobClosed(f"{job.title} failed: {text}", True, text))
     job.standing.forget("cordoned")
     jobs.drop_set_aside(job.name)
@@ -48,24 +44,20 @@ def drop_job(
     request.commit(OK)
 
 
-def restart_job(request: LaneRequest, job: Job, reason: str) -> None:
-    check_has_no_parent(job)
+def restart_job(request: LaneRequest, job: NamedJob, reason: str) -> None:
     if job.state != "running":
         raise InvalidRequest(f"there is nothing to restart: {job.title} is {job.state}")
     how = _plan_restart(job, f"an operator asked for a restart{': ' * bool(reason)}{reason}")
     request.commit(Reply("ok", f"{job.title} restarts {how}"))
 
 
-def cordon(request: LaneRequest, job: Job, host: str, reason: str) -> None:
+def cordon(request: LaneRequest, job: NamedJob, host: str, reason: str) -> None:
     """A name that the job does not know is cordoned too, since that host may yet come."""
-    check_has_no_parent(job)
     membership = job.membership
-    specs = {each.session: each.spec for each in paced(membership.seats.by_name.values())}
-    specs |= {each.session: each.spec for each in paced(membership.queue.by_session.values())}
-    hosts = {spec.host.casefold() for spec in paced(specs.values())} | {
-        m.host.casefold() for m in job.standing.unfit.values()
-    }
-    matches = sorted(each for each in paced(hosts) if is_same_host(each, host))
+    specs = {each.session: each.spec for each in membership.seats.by_name.values()}
+    specs |= {each.session: each.spec for each in membership.queue.by_session.values()}
+    hosts = {spec.host.casefold() for spec in specs.values()} | {m.host.casefold() for m in job.standing.unfit.values()}
+    matches = sorted(each for each in hosts if is_same_host(each, host))
     if len(matches) > 1 and host.casefold() not in matches:
         raise InvalidRequest(f"{host} could be any of {listing(matches, len(matches))}: give the whole name")
     job.standing.cordon(host, reason)
@@ -73,20 +65,19 @@ def cordon(request: LaneRequest, job: Job, host: str, reason: str) -> None:
     clauses = [f"{host} is cordoned"]
     if not matches:
         clauses.append(f"{job.title} has no host of that name now{_suggestion(host, hosts)}")
-    is_seated = any(job.standing.is_cordoned(each.spec) for each in paced(membership.seats.by_name.values()))
+    is_seated = any(job.standing.is_cordoned(each.spec) for each in membership.seats.by_name.values())
     if is_seated and job.state == "running":
         how = _plan_restart(job, f"an operator cordoned {host}{': ' * bool(reason)}{reason}")
         clauses.append(f"{job.title} stops {how}, to go on without it")
-    others = sum(not job.standing.is_cordoned(spec) for spec in paced(specs.values()))
+    others = sum(not job.standing.is_cordoned(spec) for spec in specs.values())
     if membership.job_spec is not None and (lack := membership.job_spec.smallest - others) > 0:
         clauses.append(f"the job then lacks {counted(lack, 'host')}, and waits for as long as its --join-timeout")
     membership.standing_changed()
     request.commit(Reply("ok", "; ".join(clauses)))
 
 
-def uncordon(request: LaneRequest, job: Job, host: str) -> None:
+def uncordon(request: LaneRequest, job: NamedJob, host: str) -> None:
     """It also takes a host off the bench."""
-    check_has_no_parent(job)
     marked = {name for marks in job.standing.marks.values() for name in marks}
     if not any(is_same_host(each, host) for each in marked):
         raise InvalidRequest(f"{host} is neither cordoned nor benched in {job.title}{_suggestion(host, marked)}")
@@ -96,9 +87,9 @@ def uncordon(request: LaneRequest, job: Job, host: str) -> None:
     request.commit(Reply("ok", f"{host} was {' and '.join(states)}, and may take a seat again"))
 
 
-def _plan_restart(job: Job, reason: str) -> str:
+def _plan_restart(job: NamedJob, reason: str) -> str:
     assert job.membership.generation is not None
-    is_planned = plan_stop(job, job.membership.generation, Cause(-1, "resize", reason, job.context.now))
+    is_planned = job.plan_stop(job.membership.generation, Cause(-1, "resize", reason, job.context.now))
     return "once the workers that call should_stop have stopped" if is_planned else "now"
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from rendezvous.core.base.pacing import paced
 from rendezvous.core.base.requests import Reply
 from rendezvous.core.sessions.session import Session, SessionScope
 
@@ -27,14 +26,12 @@ class Participants:
             self._scope.release(outcome)
 
     def sealed(self, number: int, sessions: Collection[Session]) -> None:
-        for session in paced(sessions):
+        for session in sessions:
             self.generations[session] = (*self.generations[session][-1:], number)
         self._scope.recorder.sessions_changed(*sessions)
 
     def job_closed(self, outcome: Reply) -> None:
-        self.keep_outcome(
-            [session for session in paced(self.generations) if session not in self.kept_outcomes], outcome
-        )
+        self.keep_outcome([session for session in self.generations if session not in self.kept_outcomes], outcome)
 
     def keep_outcome(self, sessions: Collection[Session], outcome: Reply) -> None:
         self.kept_outcomes |= dict.fromkeys(sessions, outcome)

@@ -6,7 +6,6 @@ program waits for the answer here. The highest of those steps is the last that g
 
 from __future__ import annotations
 
-from rendezvous.core.base.pacing import paced
 from rendezvous.core.base.requests import Reply, Request, Wait
 from rendezvous.core.base.timers import Timer
 from rendezvous.core.membership.causes import Cause
@@ -44,7 +43,7 @@ class PlannedStop(Wait):
         self._positions: dict[Session, Position] = {}  # of the workers that call `should_stop`
         self._without_step: set[Session] = set()
         self._requests: dict[Request, None] = {}
-        self._timer = Timer(self._poll, generation.job.name)
+        self._timer = Timer(self._poll)
 
     @property
     def is_taken(self) -> bool:
@@ -59,7 +58,7 @@ class PlannedStop(Wait):
             self._question = Reply("stop", (workers.generation.number,))
             self._asked = set(workers.seats.by_session)
             self._unanswered = set(self._asked)
-            for session in paced(workers.seats.by_session):
+            for session in workers.seats.by_session:
                 session.send(self._question)
         self._context.timers.set(self._timer, self._context.now + _POLL_SECONDS)
         self._recorder.changed(self)
@@ -122,7 +121,7 @@ class PlannedStop(Wait):
         self._recorder.changed(self)
         self._answer_all(ANSWERS[False])
         announcement = self._announcement()
-        for member in paced(self._generation.members):
+        for member in self._generation.members:
             if member.session not in self._asked:
                 member.session.send(announcement)
 
@@ -134,13 +133,13 @@ class PlannedStop(Wait):
 
     def _answer_all(self, reply: Reply) -> None:
         requests, self._requests = self._requests, {}
-        for request in paced(requests):
+        for request in requests:
             request.answer(reply)
 
     def _poll(self) -> None:
         now = self._context.now
         if self.last_position is None:
-            self._unanswered = {session for session in paced(self._unanswered) if not self._has_left(session)}
+            self._unanswered = {session for session in self._unanswered if not self._has_left(session)}
             self._agree_if_complete()
         if not self._generation.live:
             return

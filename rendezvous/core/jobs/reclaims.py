@@ -14,7 +14,6 @@ from rdzv.protocol.errors import Conflict, Error, GroupFailed, StateLost
 from rdzv.protocol.messages import Claim, JobSpec, Launch, MemberSpec, Policy
 from rdzv.protocol.names import generated_name
 from rendezvous.core.base.context import JobScope
-from rendezvous.core.base.pacing import paced
 from rendezvous.core.base.requests import OK, Reply, Request, Wait, WaitList
 from rendezvous.core.base.timers import Timer
 from rendezvous.core.jobs.launches import UNKNOWN_LAUNCH
@@ -54,9 +53,9 @@ class Reclaims(Wait):
         self._by_rank: dict[int, Claimant] = {}
         self._names: set[str] = set()
         self._is_failing = False
-        self._timer = Timer(self._resume, job.name)
+        self._timer = Timer(self._resume)
         self._spares = WaitList("for the members to return to a server that lost its state")
-        self._spares_timer = Timer(self.release_spares, job.name)
+        self._spares_timer = Timer(self.release_spares)
 
     def add(self, claimant: Claimant) -> None:
         """Of claims that cannot be of one generation, the later generation's count, or else the first."""
@@ -72,9 +71,9 @@ class Reclaims(Wait):
                 raise superseded(self._job, claim)
         self.by_session[request.session] = self._by_rank[claim.seat] = claimant
         self._names.add(claimant.spec.name)
-        self._is_failing |= claim.failure_kind is not None
+        self._is_failing |= claim.fault is not None
         request.wait = self
-        self._owner.membership.pause_sealing()
+        self._owner.membership.pause_sealing(True)
         context = self._job.context
         context.timers.cancel(self._timer)
         context.timers.set(self._timer, _return_deadline(request.session))
@@ -107,7 +106,7 @@ class Reclaims(Wait):
         self._names.remove(claimant.spec.name)
         if not self.by_session:
             self._take_all()
-            self._owner.membership.resume_sealing()
+            self._owner.membership.pause_sealing(False)
 
     def describe(self) -> str:
         return (
@@ -132,13 +131,13 @@ class Reclaims(Wait):
                 raise StateLost(f"the server has lost its state, and nearly all of {self._job.title} is gone")
         except Error as error:
             self.refuse_all(error)
-            self._owner.membership.resume_sealing()
+            self._owner.membership.pause_sealing(False)
             return
         names, claimants = self._names, self._take_all()
         first = next(iter(claimants.values()))
         generation = self._owner.resume_generation(first.claim, first.policy, claimants.values())
         nobody = Session(self._owner.session_scope, b"", 0, 0)
-        for rank in paced(range(generation.size)):
+        for rank in range(generation.size):
             each = claimants.get(rank)
             session, spec = (each.request.session, each.spec) if each else (nobody, _unknown_member(rank, names))
             generation.members.append(Member(generation, rank, session, spec, stayed=False))
@@ -147,12 +146,12 @@ class Reclaims(Wait):
         self._owner.membership.adopt(first.job_spec, generation, absent, launches)
 
         now = self._job.context.now
-        for claimant in paced(claimants.values()):
+        for claimant in claimants.values():
             claimant.request.commit(OK)
         announced = [  # a cause never changes
-            Cause(claim.failed_rank, claim.failure_kind, claim.failure_reason, now)
+            Cause.of(claim.failed_rank, claim.fault, now)
             for *_, claim in claimants.values()
-            if claim.failure_kind is not None and claim.failed_rank is not None
+            if claim.fault is not None and claim.failed_rank is not None
         ]
         for cause in announced[:1] or [Cause(member.rank, "died", _NOT_BACK, now) for member in absent]:
             generation.report(cause)

@@ -10,8 +10,7 @@ from typing import NamedTuple
 from rdzv.protocol.errors import GroupFailed, JobClosed
 from rendezvous.core.base.accounts import ENTRY_BYTES
 from rendezvous.core.base.context import Context
-from rendezvous.core.base.pacing import paced
-from rendezvous.core.base.timers import NO_OWNER, Timer
+from rendezvous.core.base.timers import Timer
 from rendezvous.core.jobs.hangs.blame import Hang
 from rendezvous.core.jobs.history import HISTORY_LENGTH
 from rendezvous.core.membership.generation import Ending, Generation
@@ -84,14 +83,14 @@ class Records:
         self._over: dict[str, None] = {}  # in the order of their ends
         self._with_past: dict[str, None] = {}  # the other jobs that have ended generations
         self.used_bytes = 0
-        self._timer = Timer(self.trim, NO_OWNER)
+        self._timer = Timer(self.trim)
 
     def generation_sealed(self, name: str, generation: Generation) -> None:
         now, record = self._context.unix_time(), self.by_name.get(name)
         run = Run(now, now) if record is None or record.run.is_over else _resumed(record.run, now)
-        specs = [member.spec for member in paced(generation.members)]
-        slots = [spec.slots for spec in paced(specs)]
-        hosts = "\n".join([spec.host for spec in paced(specs)])
+        specs = [member.spec for member in generation.members]
+        slots = [spec.slots for spec in specs]
+        hosts = "\n".join([spec.host for spec in specs])
         self.put_run(name, run)
         self.put_generation(
             name, generation.number, GenerationRecord(now, hosts, slots[:1] if len({*slots}) == 1 else slots)
@@ -100,7 +99,7 @@ class Records:
 
     def generation_ended(self, name: str, generation: Generation, ending: Ending, hang: Hang | None) -> None:
         record = self.by_name.get(name)
-        if record is None or generation.number not in record.generations:  # An older server had sealed it.
+        if record is None or generation.number not in record.generations:  # Stored format 1 has no records.
             return
         now, cause = self._context.unix_time(), generation.cause
         run = record.run._replace(changed_at=now)
@@ -152,9 +151,6 @@ class Records:
 
     def trim(self) -> None:
         context, limits = self._context, self._context.limits
-        if context.is_pacing:  # The rows of a record would be stored out of order.
-            context.timers.set(self._timer, context.now + 1)
-            return
         while self.used_bytes > limits.max_record_bytes and (self._over or self._with_past):
             name = next(chain(self._over, self._with_past))
             if name in self._with_past:

@@ -7,10 +7,12 @@ from functools import partial
 
 from rdzv.protocol.errors import JobClosed
 from rdzv.protocol.messages import NO_JOB
-from rendezvous.core.base.context import Context, workers_job_title
+from rendezvous.core.base.context import Context
 from rendezvous.core.base.timers import Timer
-from rendezvous.core.jobs.job import Job, JobRecorder, closed_with_parent
+from rendezvous.core.jobs.job import Job, JobRecorder
+from rendezvous.core.jobs.named_job import NamedJob
 from rendezvous.core.jobs.records import RecordRecorder, Records
+from rendezvous.core.jobs.workers_job import WorkersJob, closed_with_agents
 from rendezvous.core.sessions.session import Session
 from rendezvous.core.sessions.tombstones import TombstoneRecorder
 
@@ -40,9 +42,10 @@ class JobRegistry:
     def __init__(self, context: Context, recorder: Recorder) -> None:
         self.context = context
         self._recorder = recorder
-        self.by_name: dict[str, Job] = {}
+        self.by_name: dict[str, NamedJob] = {}
         self.records = Records(context, recorder.records)
-        self._drop_timers: dict[Job, Timer] = {}
+        self._drop_timers: dict[NamedJob, Timer] = {}
+        self._left: dict[NamedJob, None] = {}  # the jobs that have lost a session in this step
         # A generation number is never used twice, even after its job is dropped. Names are remembered up to a
         # bound; past it, every unknown name starts above the highest number forgotten.
         self.retired: dict[str, int] = {}
@@ -58,10 +61,10 @@ class JobRegistry:
         """A job of which only the record is left is shown as an empty one with that record."""
         job = self.by_name.get(name)
         if name in self.records.by_name:
-            return job or Job(self.context, Recorder().for_job, self.records, name)
+            return job or NamedJob(self.context, Recorder().for_job, self.records, name)
         return job if job is not None and job.is_known else None
 
-    def open(self, name: str, even_if_full: bool = False) -> Job:
+    def open(self, name: str, even_if_full: bool = False) -> NamedJob:
         job = self.by_name.get(name)
         if job is None:
             if name != NO_JOB and not even_if_full:  # a full server must still say who has filled it
@@ -78,19 +81,18 @@ class JobRegistry:
         if parent is None or generation > parent.last_generation:
             raise JobClosed(f"job {name!r} has no generation {generation} on this server, and so no workers", True)
         if ending := parent.ending_of(generation):
-            raise closed_with_parent(workers_job_title(name), ending)
+            raise closed_with_agents(name, ending)
         return parent.children.get(generation) or self.add_child(parent, generation)
 
-    def add(self, name: str, last_generation: int) -> Job:
+    def add(self, name: str, last_generation: int) -> NamedJob:
         self.context.account.adjust(JOB_BYTES)
-        job = self.by_name[name] = Job(self.context, self._recorder.for_job, self.records, name)
+        job = self.by_name[name] = NamedJob(self.context, self._recorder.for_job, self.records, name)
         job.last_generation = last_generation
         job.recorder.changed()
         return job
 
-    def add_child(self, parent: Job, generation: int) -> Job:
-        child = Job(self.context, self._recorder.for_job, self.records, parent.name, parent, generation)
-        parent.children[generation] = child
+    def add_child(self, parent: NamedJob, generation: int) -> WorkersJob:
+        child = parent.children[generation] = WorkersJob(parent, self._recorder.for_job, generation)
         child.recorder.changed()
         return child
 
@@ -98,9 +100,20 @@ class JobRegistry:
         self.set_aside.discard(name)
         self._recorder.set_aside_dropped(name)
 
-    def drop_when_idle(self, job: Job) -> None:
-        job.drop_if_unused_orphan()
-        job = job.parent or job
+    def drop_when_idle(self, name: str) -> None:
+        self._left[job := self.by_name[name]] = None
+        job.settle_later()
+
+    def settle(self) -> None:
+        """Ends a step. A job that settles may lose members by that, and then settles again."""
+        unsettled = self.context.unsettled
+        while unsettled:
+            del unsettled[job := next(iter(unsettled))]
+            job.settle()
+        while self._left:
+            self._drop_if_idle(self._left.popitem()[0])
+
+    def _drop_if_idle(self, job: NamedJob) -> None:
         if job.sessions or job.children:
             return
         idle_seconds = self.context.limits.idle_job_seconds
@@ -110,10 +123,10 @@ class JobRegistry:
         if not job.kv.store and not job.standing.cordoned and job.outcome is not None:
             idle_seconds = min(idle_seconds, OUTCOME_SECONDS)
         if idle_seconds < math.inf:
-            timer = self._drop_timers[job] = Timer(partial(self._drop, job), job.name)
+            timer = self._drop_timers[job] = Timer(partial(self._drop, job))
             self.context.timers.set(timer, job.used_at + idle_seconds)
 
-    def _drop(self, job: Job) -> None:
+    def _drop(self, job: NamedJob) -> None:
         del self.by_name[job.name]
         self._drop_timers.pop(job, None)
         job.free()

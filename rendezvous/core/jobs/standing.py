@@ -119,7 +119,7 @@ class Standing:
     def note_failure(self, generation: Generation, cause: Cause, spares: Iterable[MemberSpec]) -> None:
         """A worker that only lost a peer says nothing of its host, and neither does a hang with no suspect."""
         member = generation.members[cause.rank]
-        if cause.rank < 0 or cause.is_complaint or not member.session.id:
+        if cause.rank < 0 or cause.symptom or not member.session.id:
             return
         host, last = member.spec.host, self.blame
         blame = Blame(host.casefold(), cause.rank, cause.rank == generation.size - 1, cause.kind)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from itertools import chain, filterfalse
 
 from rendezvous.core.base.accounts import ENTRY_BYTES, Account
-from rendezvous.core.base.pacing import paced
 from rendezvous.core.base.requests import Reply, Request, Wait
 from rendezvous.core.base.wording import listing, quote
 from rendezvous.core.kv.store import Store
@@ -39,7 +38,7 @@ class StoreWaits:
         wait.requests[request], request.wait = None, wait
 
     def on_write(self, key: str) -> None:
-        for wait in paced(self.by_next_key.pop(key)):
+        for wait in self.by_next_key.pop(key):
             wait.advance()
 
     def take_longest_waiting(self, key: str) -> Request:
@@ -49,8 +48,8 @@ class StoreWaits:
 
     def answer_all(self, reply: Reply) -> None:
         waits: list[_KeyWait | _QueueWait] = [*chain.from_iterable(self.by_next_key.values()), *self.by_queue.values()]
-        for wait in paced(waits):
-            for request in paced(list(wait.requests)):
+        for wait in waits:
+            for request in list(wait.requests):
                 wait.withdraw(request)
                 request.answer(reply)
 
@@ -104,7 +103,7 @@ class _KeyWait(Wait):
         reply = self.read(self.keys)
         waits.account.adjust(-ENTRY_BYTES * (len(self.requests) - 1))
         self._end()
-        for request in paced(self.requests):
+        for request in self.requests:
             request.answer(reply)
 
     def withdraw(self, request: Request) -> None:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from rdzv.protocol.errors import FailureKind, GroupFailed
-from rdzv.protocol.messages import MemberSpec
+from rdzv.protocol.errors import FailureKind, GroupFailed, Symptom
+from rdzv.protocol.messages import Fault, MemberSpec
 from rdzv.protocol.ranges import format_ranges, to_ranges
-from rdzv.protocol.reports import LOST_A_PEER, TIMED_OUT
 from rendezvous.core.base.wording import counted, rank_noun, seated
 
 # A death often shows first as errors in its peers. The server waits this long for a report of the death itself.
@@ -26,23 +25,21 @@ _VERBS: dict[FailureKind, str] = {
 
 
 class Cause(NamedTuple):
+    """A `Fault` with its place and time. It is stored as it is, so a new field goes last and has a default."""
+
     rank: int  # -1 for a hang with no suspect, and for an operator's restart
     kind: FailureKind
     reason: str
     at: float
     detail: str = ""
+    symptom: Symptom | None = None
+
+    @classmethod
+    def of(cls, rank: int, fault: Fault, at: float) -> Cause:
+        return cls(rank=rank, at=at, **fault._asdict())
 
     def outranks(self, other: Cause) -> bool:
         return (self.kind not in _ROOT_KINDS, self.at) < (other.kind not in _ROOT_KINDS, other.at)
-
-    @property
-    def is_timeout(self) -> bool:
-        return self.kind in ("raised", "died") and TIMED_OUT.search(self.reason) is not None
-
-    @property
-    def is_complaint(self) -> bool:
-        """Whether the worker only gave up on another, or lost it."""
-        return self.is_timeout or (self.kind in ("raised", "died") and LOST_A_PEER.search(self.reason) is not None)
 
     @property
     def spends_restart(self) -> bool:
@@ -71,4 +68,6 @@ class Cause(NamedTuple):
     def as_error(self, job_title: str, generation: int, culprit: MemberSpec) -> GroupFailed:
         message = f"generation {generation} of {job_title} ended: {self.describe(culprit)}"
         name, host = (culprit.name, culprit.host) if self.rank >= 0 else ("", "")
-        return GroupFailed(message, self.rank, name, host, self.kind, self.reason, self.detail, generation)
+        return GroupFailed(
+            message, self.rank, name, host, self.kind, self.reason, self.detail, generation, self.symptom
+        )

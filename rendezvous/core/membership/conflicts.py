@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Reversible
 
 from rdzv.protocol.errors import Conflict, OtherLaunch
-from rdzv.protocol.messages import RESTARTS_WITHOUT_LIMIT, JobSpec, Policy
+from rdzv.protocol.messages import PLANNED_STOP_SECONDS, RESTARTS_WITHOUT_LIMIT, JobSpec, Policy
 from rendezvous.core.base.wording import rank_noun, who
 from rendezvous.core.membership.generation import Generation, Member
 from rendezvous.core.membership.join_queue import Blocker, Candidate, JoinQueue
@@ -15,15 +15,18 @@ from rendezvous.core.membership.seats import Seats
 def find_other_terms(
     candidate: Candidate, job_spec: JobSpec, policy: Policy, is_stranger: bool, queue: JoinQueue, seats: Seats
 ) -> Blocker | None:
-    """`is_stranger` says that the candidate is an agent whose command no member has."""
+    """`is_stranger` says that the candidate is an agent of another launch than the members'."""
     difference = _difference(candidate, job_spec, policy)
+    if difference is None and (rival := _of_another_launch(candidate, queue)) is not None:
+        text = f"{who(rival.spec)} has joined {candidate.session.scope.job.title} with another RDZV_LAUNCH_ID"
+        return Blocker(rival.session, OtherLaunch(f"{text}: give each launch a name of its own"))
     if difference is None and not is_stranger:
         return None
     present: Reversible[Candidate | Member] = queue.by_name.values() or seats.by_name.values()
     other, title = next(reversed(present)), candidate.session.scope.job.title
     if difference is None:
-        text = f"{title} is in use by a launch with another command: give this one a name of its own, or pass --spare"
-        return Blocker(other.session, OtherLaunch(f"{text} if this host is meant for that job"))
+        text = f"{title} is in use by a launch with another command or id: give this one a name of its own"
+        return Blocker(other.session, OtherLaunch(f"{text}, or pass --spare if this host is meant for that job"))
     ours, theirs = difference
     text = f"{who(candidate.spec)} joined {title} with {ours}, but {who(other.spec)} joined it with {theirs}"
     return Blocker(other.session, Conflict(text))
@@ -56,6 +59,16 @@ def other_restart_rules(candidate: Candidate, theirs: JobSpec, policy: Policy) -
     return (", ".join(each[0] for each in differing), ", ".join(each[1] for each in differing)) if differing else None
 
 
+def _of_another_launch(candidate: Candidate, queue: JoinQueue) -> Candidate | None:
+    """Those in the queue agree with each other, so one comparison is enough."""
+
+    def given_id(each: Candidate) -> str | None:
+        return each.launch.launch_id if each.launch and each.launch.is_id_given and not each.launch.is_spare else None
+
+    other = next(filter(given_id, queue.by_name.values()), None) if given_id(candidate) else None
+    return other if other is not None and given_id(other) != given_id(candidate) else None
+
+
 def _difference(candidate: Candidate, theirs: JobSpec, policy: Policy) -> tuple[str, str] | None:
     ours = candidate.job_spec
     if ours.sizes != theirs.sizes:
@@ -68,6 +81,8 @@ def _difference(candidate: Candidate, theirs: JobSpec, policy: Policy) -> tuple[
 def _setting(name: str, value: float, as_flag: bool) -> str:
     if isinstance(value, bool):
         return f"{'no ' * value}--no-bench" if as_flag else f"{name}={value}"
+    if as_flag and (name, value) == ("stop_timeout", PLANNED_STOP_SECONDS):
+        return "no --stop-timeout"
     text = "inf" if value == RESTARTS_WITHOUT_LIMIT else f"{value:.10g}"
     return f"--{name.replace('_', '-')} {text}" if as_flag else f"{name}={text}"
 

@@ -13,11 +13,10 @@ from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 from rdzv.protocol.errors import Absentee, FailureKind, GroupFailed, JobClosed, LimitError
+from rdzv.protocol.messages import Fault, MemberSpec
 from rdzv.protocol.messages import Member as ListedMember
-from rdzv.protocol.messages import MemberSpec
 from rdzv.protocol.ranges import format_ranges, to_ranges
 from rendezvous.core.base.context import JobScope
-from rendezvous.core.base.pacing import paced
 from rendezvous.core.base.requests import Reply, Request, WaitList, WaitReport
 from rendezvous.core.base.timers import Timer
 from rendezvous.core.base.wording import rank_noun
@@ -43,6 +42,9 @@ class Member:
         self.session = session
         self.spec = spec
         self.stayed = stayed  # whether its session was in the generation before
+
+    def report(self, fault: Fault, final: bool = False) -> None:
+        self.generation.report(Cause.of(self.rank, fault, self.generation.context.now), final)
 
 
 class GenerationRecorder:
@@ -103,8 +105,8 @@ class Generation:
         self.held = WaitList("for the first cause of the group's failure")
         self._away: dict[int, float] = {}  # ranks within their reconnect grace, and since when, oldest first
         self._reports_close_at = 0.0
-        self._announce_timer = Timer(self.announce_when_sure, job.name)
-        self._worker_timer = Timer(self._report_worker_cause, job.name)
+        self._announce_timer = Timer(self.announce_when_sure)
+        self._worker_timer = Timer(self._report_worker_cause)
         self._member_list: Reply | None = None
 
     # Its members
@@ -119,7 +121,7 @@ class Generation:
 
     @cached_property
     def _slot_ends(self) -> list[int]:
-        return list(accumulate(member.spec.slots for member in paced(self.members)))
+        return list(accumulate(member.spec.slots for member in self.members))
 
     def worker_ranks(self, rank: int) -> range:
         return range(self._slot_ends[rank] - self.members[rank].spec.slots, self._slot_ends[rank])
@@ -146,15 +148,18 @@ class Generation:
                 ListedMember(
                     m.rank, (spec := m.spec).name, spec.host, spec.address or "", m.stayed, spec.slots, spec.role
                 )
-                for m in paced(self.members)
+                for m in self.members
             ]
-            size = sum(_LISTED_MEMBER_BYTES + len(f"{r.name}{r.host}{r.address}{r.role}".encode()) for r in paced(rows))
+            size = sum(_LISTED_MEMBER_BYTES + len(f"{r.name}{r.host}{r.address}{r.role}".encode()) for r in rows)
             try:
                 self.context.limits.check("max_frame_bytes", size, "the size of the member list")
                 self._member_list = Reply("ok", rows, size)
             except LimitError as error:
                 self._member_list = Reply.of_error(error)
         request.answer(self._member_list)
+
+    def waiting_event(self) -> Reply:
+        return Reply("waiting", (self.number, self.waiting))
 
     def disconnected(self, member: Member) -> None:
         if not self.has_finished(member):
@@ -246,14 +251,14 @@ class Generation:
         self.context.timers.cancel(self._announce_timer)
         self.expect_worker_exit(None)
         event, reply = ended_event(self.number, ending), Reply.of_error(ending)
-        for member in paced(self.members) if len(already_told) < self.size else ():
+        for member in self.members if len(already_told) < self.size else ():
             if member.session not in already_told:
                 member.session.send(event)
         self.kv.clear(reply)
         self.rounds.clear(reply)
         if self.process_manager is not None:
             self.process_manager.clear(reply)
-        for request in paced(self.held.take_all()):
+        for request in self.held.take_all():
             request.answer(reply)
         self._member_list = None
         self._away.clear()

@@ -1,4 +1,7 @@
-"""Who belongs to a job: sessions join the queue, are sealed into a generation, and keep or lose their seats."""
+"""Who belongs to a job: sessions join the queue, are sealed into a generation, and keep or lose their seats.
+
+Its methods only note who came or went. What follows from that is worked out in `settle`, at the end of the step.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +10,13 @@ from collections.abc import Container, Iterable, Mapping
 from itertools import chain, islice
 from typing import Protocol
 
-from rdzv.protocol.errors import Conflict, FailureKind, LimitError
-from rdzv.protocol.messages import A_SPARE, JobSpec, Launch, MemberSpec, Policy
+from rdzv.protocol.errors import Conflict, LimitError
+from rdzv.protocol.messages import JobSpec, Launch, MemberSpec, Policy
 from rendezvous.core.base.context import JobScope
-from rendezvous.core.base.pacing import let_go, paced
 from rendezvous.core.base.requests import Reply, Request, WaitReport
 from rendezvous.core.base.timers import Timer
 from rendezvous.core.base.wording import DETAILED_MEMBERS, counted, describe_absentees
 from rendezvous.core.membership import worker_limit
-from rendezvous.core.membership.causes import Cause
 from rendezvous.core.membership.conflicts import find_holder, find_other_terms, other_restart_rules
 from rendezvous.core.membership.generation import Generation, Member
 from rendezvous.core.membership.join_queue import Application, Blocker, Candidate, JoinQueue
@@ -50,7 +51,6 @@ class MembershipOwner(Protocol):
     def describe_inheritance(self) -> str: ...
     def next_generation(self, size: int) -> Generation: ...
     def generation_sealed(self, generation: Generation, launches: Iterable[Launch]) -> None: ...
-    def deserted(self) -> None: ...
 
 
 class _Join(Candidate):
@@ -81,9 +81,10 @@ class Membership:
         self.joining_since = 0.0  # when the wait for the next generation began
         self._last_call_ends_at: float | None = None
         self._backoff_ends_at: float | None = None
-        self._is_paused = False
-        self._seal_timer = Timer(self._seal_when_ready, job.name)
-        self._waiting_timer = Timer(self._tell_waiting, job.name)
+        self.is_paused = False  # while a generation that the server had lost is being claimed
+        self._gone: list[Session] = []  # that gave up a seat or a place in the queue in this step
+        self._seal_timer = Timer(job.settle_later)
+        self._waiting_timer = Timer(self.tell_waiting)
 
     # Joining
 
@@ -105,15 +106,13 @@ class Membership:
                     self.newcomer_refused(error)
                 raise
 
-    def join(self, request: LaneRequest, application: Application, reason: str | None) -> None:
-        """For a join that has passed `check_join`. If it comes from a member, it ends that member's generation."""
-        if (member := self.seats.by_session.get(request.session)) is not None:
-            self._report(member, "raised" if reason else "resize", reason or "")
+    def join(self, request: LaneRequest, application: Application) -> None:
+        """For a join that has passed `check_join`."""
         candidate = request.wait = _Join(request, application)
         candidate.membership = self
         self._admit(candidate)
         if self.generation is not None or len(self.queue.by_name) >= candidate.job_spec.min_size:
-            self._seal_when_ready()
+            self._job.settle_later()
 
     def withdraw(self, candidate: Candidate, timed_out: bool) -> None:
         self.queue.remove(candidate, timed_out)
@@ -121,10 +120,15 @@ class Membership:
         member = self.seats.by_session.get(candidate.session)
         if member is not None and not timed_out:
             self.seats.awaited[member.spec.name] = member
-            return
-        if member is not None:
+        else:
+            self.release(candidate.session)
+
+    def release(self, session: Session) -> None:
+        """It gives up its seat, if it has one, and is in nobody's way any more."""
+        if (member := self.seats.by_session.get(session)) is not None:
             self.seats.remove(member)
-        self._unblock(candidate.session)
+        self._gone.append(session)
+        self._job.settle_later()
 
     def newcomer_refused(self, error: LimitError) -> None:
         """If those who wait for a seat are too few without it, they are refused too."""
@@ -141,7 +145,7 @@ class Membership:
         if candidate in self.queue.cordoned:
             return WaitReport(f"{opening}: {why_no_seat}")
         if generation is not None and generation.live:
-            text = f"{opening}: {A_SPARE}, beside the {generation.size} of generation {generation.number}"
+            text = f"{opening}: a spare for now, beside the {generation.size} of generation {generation.number}"
             return WaitReport(f"{text}; {why_no_seat}" if why_no_seat else text)
         report = self.who_is_missing(candidate.job_spec)
         return report._replace(text=f"{opening}: {report.text}")
@@ -167,6 +171,10 @@ class Membership:
         return any(each.spec.is_agent for each in islice(self.queue.by_session.values(), 1))
 
     @property
+    def is_deserted(self) -> bool:
+        return self.job_spec is not None and not self.seats.by_name and not self.queue
+
+    @property
     def backoff_seconds_left(self) -> float:
         return 0 if self._backoff_ends_at is None else max(self._backoff_ends_at - self._context.now, 0)
 
@@ -180,7 +188,7 @@ class Membership:
             self._last_call_ends_at = None
         for candidate in moved:
             self._admit(candidate)
-        self._seal_when_ready()
+        self._job.settle_later()
 
     def _admit(self, candidate: Candidate) -> None:
         name, seats = candidate.spec.name, self.seats
@@ -222,9 +230,7 @@ class Membership:
         self._tell_why(candidate)
         if self.generation is not None and (self.generation.live or self._backoff_ends_at is not None):
             _tell_standby([candidate], True)
-        if (member := self.seats.by_session.get(candidate.session)) is not None:
-            self.seats.remove(member)
-        self._unblock(candidate.session)
+        self.release(candidate.session)
 
     def _tell_why(self, candidate: Candidate) -> None:
         candidate.session.explain(candidate.request.id, candidate.request.lane)
@@ -232,71 +238,23 @@ class Membership:
     def _tell_candidates(self, is_spare: bool) -> None:
         _tell_standby(chain(self.queue.by_name.values(), self.queue.cordoned), is_spare)
 
-    def _unblock(self, gone: Session) -> None:
-        """Let in those who wanted what `gone` held, before any spare can take it."""
-        self.reset_if_deserted()
-        for candidate, _ in self.queue.take_blocked_by(gone):
-            self._admit(candidate)
-        self._seal_when_ready()
-
     def _refuse_all(self, error: LimitError) -> None:
         refusal = Reply.of_error(error)
-        for candidate in paced(self.queue.take_all()):
+        for candidate in self.queue.take_all():
             candidate.request.answer(refusal)
-            if (member := self.seats.by_session.get(candidate.session)) is not None:
-                self.seats.remove(member)
+            self.release(candidate.session)
         self._last_call_ends_at = None
-        self.reset_if_deserted()
 
     # What happens to a member's session
-
-    def close(self, request: LaneRequest, member: Member) -> None:
-        member.generation.close(request, member)
-        if member.generation.waiting:
-            self._tell_waiting()
 
     def disconnected(self, session: Session) -> None:
         if (member := self.seats.by_session.get(session)) is not None and not member.generation.ended:
             member.generation.disconnected(member)
 
-    def reconnected(self, session: Session) -> None:
-        self.heard_from(session)
-        if (member := self.seats.by_session.get(session)) is not None and not member.generation.ended:
-            session.send(_waiting_event(member.generation))
-            member.generation.accounted_for(member)
-
     def heard_from(self, session: Session) -> None:
         for candidate, conflict in self.queue.take_blocked_by(session):
             self.queue.note_conflict(str(conflict))
             candidate.request.answer(Reply.of_error(conflict))
-
-    def died(self, session: Session, reason: str, at: float) -> None:
-        if (member := self.seats.by_session.get(session)) is None:
-            return
-        if member.generation.has_finished(member):
-            self.departed(session, None, reason)
-            return
-        known = member.generation.cause
-        if known is None or (known.rank, known.kind) != (member.rank, "aborted"):  # an exit after an abort is no news
-            member.generation.report(Cause(member.rank, "died", reason, at))
-        self.seats.remove(member)
-        member.generation.announce()  # no later report can outrank a death
-        self._unblock(session)
-
-    def departed(self, session: Session, kind: FailureKind | None, reason: str) -> None:
-        if (member := self.seats.by_session.get(session)) is None:
-            return
-        generation = member.generation
-        if kind is not None or not generation.rounds.is_closing(member.rank):
-            self._report(member, kind or "left", reason)
-        self.seats.remove(member)
-        if not self.seats.by_name:
-            generation.announce()
-        generation.accounted_for(member)
-        self._unblock(session)
-
-    def _report(self, member: Member, kind: FailureKind, reason: str) -> None:
-        member.generation.report(Cause(member.rank, kind, reason, self._context.now))
 
     # After a generation
 
@@ -305,27 +263,20 @@ class Membership:
         assert self.job_spec is not None
         self.joining_since = self._context.now
         self.seats.kept_until = self._context.now + self.job_spec.rejoin_timeout
-        self._context.timers.set(self._seal_timer, self._context.now)
+        self._job.settle_later()
         if backoff_seconds:
             self._backoff_ends_at = self._context.now + backoff_seconds
         else:
             self._tell_candidates(False)
 
     def job_closed(self, outcomes: Mapping[Session, Reply]) -> None:
-        for candidate in paced(self.queue.take_all()):
+        for candidate in self.queue.take_all():
             candidate.request.answer(outcomes[candidate.session])
-        self._is_paused = False
-        self._reset()
+        self.is_paused = False
+        self.reset()
 
-    def reset_if_deserted(self) -> None:
-        if self.job_spec is not None and not self.seats.by_name and not self.queue:
-            if self.generation is not None:
-                self.generation.announce()
-            self._end_backoff()
-            self._reset()
-            self._owner.deserted()
-
-    def _reset(self) -> None:
+    def reset(self) -> None:
+        self._end_backoff()
         self._drop_generation()
         self.job_spec = None
         self._context.timers.cancel(self._seal_timer)
@@ -334,18 +285,15 @@ class Membership:
     def _drop_generation(self) -> None:
         if self.generation is not None:
             self.generation.recorder.dropped()
-            let_go(self.generation.members)  # each refers to the generation, so they would wait for the collector
+            self.generation.members.clear()  # each refers to the generation, so they would wait for the collector
         self.generation, self.seats, self._last_call_ends_at, self._backoff_ends_at = None, Seats(), None, None
         self.queue.forget_past()
 
     # A generation that the server had lost
 
-    def pause_sealing(self) -> None:
-        self._is_paused = True
-
-    def resume_sealing(self) -> None:
-        self._is_paused = False
-        self._context.timers.set(self._seal_timer, self._context.now)
+    def pause_sealing(self, is_paused: bool) -> None:
+        self.is_paused = is_paused
+        self._job.settle_later()
 
     def adopt(
         self, job_spec: JobSpec, generation: Generation, absent: Container[Member], launches: Iterable[Launch]
@@ -355,7 +303,7 @@ class Membership:
         self._drop_generation()
         self.job_spec, self.generation = job_spec, generation
         generation.recorder.sealed(generation)
-        for member in paced(generation.members):
+        for member in generation.members:
             self.seats.last_ranks[member.spec.name] = member.rank
             self.seats.add(member)
             if member in absent:
@@ -364,13 +312,22 @@ class Membership:
         for candidate in newcomers:
             candidate.blocker = None
             self._admit(candidate)
-        self.resume_sealing()
+        self.pause_sealing(False)
 
     # Sealing
 
+    def settle(self) -> None:
+        """Those who wanted what another has given up are let in first, before any spare can take it."""
+        gone, self._gone = self._gone, []
+        for session in gone:
+            for candidate, _ in self.queue.take_blocked_by(session):
+                self._admit(candidate)
+        if not self._gone:
+            self._seal_when_ready()
+
     def _seal_when_ready(self) -> None:
         job_spec, context = self.job_spec, self._context
-        if job_spec is None or self._is_paused:
+        if job_spec is None or self.is_paused:
             return
         if self.generation is not None and not self.generation.ended:
             context.timers.set(self._waiting_timer, context.now + _WAITING_DELAY_SECONDS)
@@ -383,7 +340,8 @@ class Membership:
             if context.now < self.seats.kept_until:
                 context.timers.set(self._seal_timer, self.seats.kept_until)
             else:
-                self._give_up_kept_seats()
+                for member in list(self.seats.awaited.values()):
+                    self.release(member.session)
             return
         came = len(self.queue.by_name)
         if came < job_spec.min_size or (size := job_spec.usable(came)) < job_spec.min_size:
@@ -409,17 +367,10 @@ class Membership:
             self._backoff_ends_at = None
             self._tell_candidates(False)
 
-    def _give_up_kept_seats(self) -> None:
-        late = list(self.seats.awaited.values())
-        for member in paced(late):
-            self.seats.remove(member)
-        for member in paced(late):
-            self._unblock(member.session)
-
     def _seal(self, job_spec: JobSpec) -> None:
         """Benched hosts count until now, so that they never make the job wait."""
         last_ranks, survivors = self.seats.last_ranks, self.seats.by_session
-        specs = [each.spec for each in paced(self.queue.by_name.values())]
+        specs = [each.spec for each in self.queue.by_name.values()]
         specs = self._standing.choose(specs, job_spec, last_ranks)
         size = job_spec.usable(len(specs))
         if (spares := self.queue.meant_as_spares) and self.generation is None:
@@ -432,17 +383,17 @@ class Membership:
         names = column("name", ordered)
 
         seats = self.seats
-        ranks = seats.last_ranks = dict(paced(zip(names, range(size), strict=True)))
+        ranks = seats.last_ranks = dict(zip(names, range(size), strict=True))
         taken = self.queue.take(ranks)
-        for name, candidate in paced(taken.items()):  # in order of arrival, as they lie in memory
+        for name, candidate in taken.items():  # in order of arrival, as they lie in memory
             session, rank = candidate.session, ranks[name]
             member = Member(generation, rank, session, candidate.spec, session in survivors)
             seats.by_name[name] = seats.by_session[session] = member
             candidate.request.commit(Reply("ok", assignments[rank]))
-        generation.members += map(seats.by_name.__getitem__, paced(names))
-        seats.awaited = dict(paced(zip(names, generation.members, strict=True)))  # by rank: timeouts list the first few
+        generation.members += map(seats.by_name.__getitem__, names)
+        seats.awaited = dict(zip(names, generation.members, strict=True))  # by rank: timeouts list the first few
         generation.recorder.sealed(generation)
-        self._owner.generation_sealed(generation, (each.launch for each in paced(taken.values()) if each.launch))
+        self._owner.generation_sealed(generation, (each.launch for each in taken.values() if each.launch))
 
         self._tell_candidates(True)
         for candidate in self.queue.by_name.values():
@@ -458,12 +409,12 @@ class Membership:
 
     def _describe_launch(self, specs: list[MemberSpec]) -> str:
         """What may surprise the user in a job's first generation."""
-        launches = (self.queue.by_name[spec.name].launch for spec in paced(specs))
+        launches = (self.queue.by_name[spec.name].launch for spec in specs)
         commands = len({launch.command for launch in launches if launch is not None and not launch.is_spare})
         mixture = f"the hosts run {commands} different commands: if they are of separate launches, give each a name"
         return "; ".join(filter(None, [mixture * (commands > 1), self._owner.describe_inheritance()]))
 
-    def _tell_waiting(self) -> None:
+    def tell_waiting(self) -> None:
         """Tell the members how many spares could be admitted now, if that has changed."""
         generation, job_spec = self.generation, self.job_spec
         if generation is None or job_spec is None or not generation.live:
@@ -473,15 +424,11 @@ class Membership:
         waiting = 0 if is_finishing else job_spec.usable(generation.size + spares) - generation.size
         if waiting != generation.waiting:
             generation.waiting = waiting
-            event = _waiting_event(generation)
-            for member in paced(generation.members):
+            event = generation.waiting_event()
+            for member in generation.members:
                 member.session.send(event)
 
 
-def _waiting_event(generation: Generation) -> Reply:
-    return Reply("waiting", (generation.number, generation.waiting))
-
-
 def _tell_standby(candidates: Iterable[Candidate], is_spare: bool) -> None:
-    for candidate in paced(candidates):
+    for candidate in candidates:
         candidate.session.send(_STANDBY[is_spare])

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate, chain, count, repeat
+from itertools import accumulate, count, repeat
 from operator import concat, itemgetter
 from typing import Any
 
 from rdzv.protocol.endpoints import is_loopback
 from rdzv.protocol.messages import MemberSpec, RankAssignment, make_record
-from rendezvous.core.base.pacing import in_slices, paced
 from rendezvous.core.base.wording import seated
 
 _NUMBER = re.compile(r"0*([0-9]+)")
@@ -18,23 +17,22 @@ _END, _MORE = "\0", "\1"  # both sort before any printable character
 
 
 def column(field: str, specs: Iterable[MemberSpec]) -> list[Any]:
-    return list(map(itemgetter(MemberSpec._fields.index(field)), paced(specs)))
+    return list(map(itemgetter(MemberSpec._fields.index(field)), specs))
 
 
 def order_members(
     specs: Sequence[MemberSpec], size: int, last_ranks: Mapping[str, int], last_size: int
 ) -> list[MemberSpec]:
     """The `size` members of the next generation by rank. `last_ranks` has those of the one before, by name."""
-    survivors = [p for p in paced(specs) if p.name in last_ranks] if last_ranks else []
-    survivors = _sorted_by(survivors, [last_ranks[p.name] for p in paced(survivors)])
-    newcomers = _by_location([p for p in paced(specs) if p.name not in last_ranks] if survivors else specs)
+    survivors = sorted((p for p in specs if p.name in last_ranks), key=lambda p: last_ranks[p.name])
+    newcomers = _by_location([p for p in specs if p.name not in last_ranks] if survivors else specs)
     admitted = (survivors + newcomers)[:size]
 
-    by_rank = {spec.rank: spec for spec in paced(admitted) if spec.rank is not None}
+    by_rank = {spec.rank: spec for spec in admitted if spec.rank is not None}
     if not by_rank and size != last_size:
         return admitted
     unplaced = []
-    for spec in paced(admitted):
+    for spec in admitted:
         if spec.rank is None:
             last_rank = last_ranks.get(spec.name) if size == last_size else None
             if last_rank is None or last_rank in by_rank:
@@ -42,7 +40,7 @@ def order_members(
             else:
                 by_rank[last_rank] = spec
     fillers = iter(unplaced)
-    return [by_rank.get(rank) or next(fillers) for rank in paced(range(size))]
+    return [by_rank.get(rank) or next(fillers) for rank in range(size)]
 
 
 def assign_ranks(
@@ -51,7 +49,7 @@ def assign_ranks(
     """It works column by column, which saves several calls for each member."""
     size, master = len(members), members[0]
     hosts, slots, roles = column("host", members), column("slots", members), column("role", members)
-    host_count = len(set(paced(hosts)))
+    host_count = len(set(hosts))
     warnings = [loopback_warning(members), shared_name_warning(members) if host_count < size else None, remark]
     columns: dict[str, Iterable[object]] = {
         "generation": repeat(generation),
@@ -69,7 +67,7 @@ def assign_ranks(
     columns["first_local_worker"], columns["local_world_size"] = _count_within(hosts, host_count, slots)
     columns["first_role_worker"], columns["role_world_size"] = _count_within(roles, len(set(roles)), slots)
     rows = zip(*map(columns.__getitem__, RankAssignment._fields), strict=False)
-    return list(map(make_record, repeat(RankAssignment), paced(rows)))
+    return list(map(make_record, repeat(RankAssignment), rows))
 
 
 def _numbers_by_first_use(hosts: Sequence[str]) -> Iterable[int]:
@@ -91,7 +89,7 @@ def _count_within(scopes: Sequence[str], distinct: int, amounts: Sequence[int]) 
 
 def loopback_warning(members: Sequence[MemberSpec]) -> str | None:
     """A member next to the server often reaches it by loopback, and so advertises an address of no use."""
-    if not any(map(is_loopback, paced(column("address", members)))):
+    if not any(map(is_loopback, column("address", members))):
         return None
     routed_hosts = {member.host for member in members if not is_loopback(member.address)}
     if not routed_hosts:
@@ -123,20 +121,12 @@ def shared_name_warning(members: Sequence[MemberSpec]) -> str | None:
 
 def _by_location(specs: Sequence[MemberSpec]) -> list[MemberSpec]:
     """By topology, then host, then name, with one string as the key of each."""
-    hosts, paths = column("host", specs), list(map(tuple, paced(column("topology", specs))))
-    path_keys = {
-        path: "".join(f"{_MORE}{key}" for key in _natural_keys(path)) + _END for path in paced(set(paced(paths)))
-    }
-    keys: list[Any] = list(map(concat, map(path_keys.__getitem__, paced(paths)), _natural_keys(hosts)))
-    if len(set(paced(hosts))) < len(hosts):
+    hosts, paths = column("host", specs), list(map(tuple, column("topology", specs)))
+    path_keys = {path: "".join(f"{_MORE}{key}" for key in _natural_keys(path)) + _END for path in set(paths)}
+    keys: list[Any] = list(map(concat, map(path_keys.__getitem__, paths), _natural_keys(hosts)))
+    if len(set(hosts)) < len(hosts):
         keys = list(map(concat, keys, _natural_keys(column("name", specs))))
-    return _sorted_by(specs, keys)
-
-
-def _sorted_by(specs: Sequence[MemberSpec], keys: Sequence[Any]) -> list[MemberSpec]:
-    """Python's sort finds the sorted slices, so its last pass only merges them."""
-    runs = chain.from_iterable(sorted(some, key=keys.__getitem__) for some in in_slices(range(len(keys))))
-    return list(map(specs.__getitem__, paced(sorted(runs, key=keys.__getitem__))))
+    return [specs[index] for index in sorted(range(len(keys)), key=keys.__getitem__)]
 
 
 def _natural_keys(texts: Sequence[str]) -> list[str]:
@@ -144,9 +134,6 @@ def _natural_keys(texts: Sequence[str]) -> list[str]:
 
     Each number is prefixed with its length, and the text itself breaks ties. One split for many texts is far quicker.
     """
-    keys = []
-    for some in in_slices(texts):
-        parts = _NUMBER.split("\n".join(some))
-        parts[1::2] = [f"{_MORE}{chr(32 + len(digits))}{digits}" for digits in parts[1::2]]
-        keys += [f"{key}{_END}{text}{_END}" for text, key in zip(some, "".join(parts).split("\n"), strict=False)]
-    return keys
+    parts = _NUMBER.split("\n".join(texts))
+    parts[1::2] = [f"{_MORE}{chr(32 + len(digits))}{digits}" for digits in parts[1::2]]
+    return [f"{key}{_END}{text}{_END}" for text, key in zip(texts, "".join(parts).split("\n"), strict=False)]

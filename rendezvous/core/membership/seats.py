@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from rendezvous.core.base.pacing import paced
 from rendezvous.core.membership.generation import Member
 from rendezvous.core.sessions.session import Session
 
@@ -24,7 +23,7 @@ class Seats:
         return self.by_session.get(member.session) is member
 
     def silent_ranks(self) -> Iterator[int]:
-        return (member.rank for member in paced(self.by_name.values()) if member.session.is_silent)
+        return (member.rank for member in self.by_name.values() if member.session.is_silent)
 
     def add(self, member: Member) -> None:
         name = member.spec.name

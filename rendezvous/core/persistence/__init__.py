@@ -15,7 +15,7 @@ order of its fields is part of the format.
       ending/NUMBER       EndingRow
       launch              MarkRow, once the latest launch has ended
         AGENT             AgentRow
-      restarts            RestartsRow       recovery.py
+      restarts            RestartsRow       restarts.py
       host/STATE/HOST     HostRow
       host/blame          Blame
       stop                StopRow

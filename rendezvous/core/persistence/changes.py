@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from rendezvous.core.base.batch import Change, Path, Row
@@ -13,9 +13,6 @@ class MarkRow(NamedTuple):
     """For a row whose presence says it all."""
 
     is_set: bool = True
-
-
-Part = tuple[list[Change], dict[Path, int]]  # changes, and where `put_latest` has put some
 
 
 class ChangeLog:
@@ -51,25 +48,15 @@ class ChangeLog:
         self._last_serial = max(self._last_serial, serial)
         return serial
 
-    def new_part(self) -> Part:
-        return [], {}
-
     @contextmanager
-    def going_to(self, part: Part) -> Iterator[None]:
+    def muted(self) -> Iterator[None]:
+        """For building the state from rows that are already stored."""
         before = self._changes, self._positions
-        self._changes, self._positions = part
+        self._changes, self._positions = [], {}
         try:
             yield
         finally:
             self._changes, self._positions = before
-
-    def take_over(self, part: Part) -> None:
-        self._changes += part[0]
-        self._positions = {}
-
-    def muted(self) -> AbstractContextManager[None]:
-        """For building the state from rows that are already stored."""
-        return self.going_to(self.new_part())
 
 
 class Writer:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from rdzv.protocol.errors import FailureKind, WireError, error_from_wire
 from rdzv.protocol.messages import MemberSpec
 from rendezvous.core.base.batch import Path
-from rendezvous.core.base.pacing import paced
 from rendezvous.core.compat.pmi import Pmi
 from rendezvous.core.jobs.job import Job
 from rendezvous.core.membership.causes import Cause
@@ -106,7 +105,7 @@ class GenerationWriter(Writer, GenerationRecorder):
 
     def sealed(self, generation: Generation) -> None:
         self.changed(generation)
-        for member in paced(generation.members):
+        for member in generation.members:
             self._put_member(member, is_seated=True)
 
     def changed(self, generation: Generation) -> None:

@@ -10,10 +10,11 @@ from rendezvous.core.base.batch import Path
 from rendezvous.core.jobs.history import HistoryRecorder
 from rendezvous.core.jobs.job import Job, JobRecorder
 from rendezvous.core.jobs.launches import LaunchRecorder
+from rendezvous.core.jobs.named_job import NamedJob
 from rendezvous.core.membership.generation import Ending
 from rendezvous.core.persistence.changes import ChangeLog, MarkRow, Writer
 from rendezvous.core.persistence.generations import GenerationWriter
-from rendezvous.core.persistence.recovery import RestartWriter, StandingWriter, StopWriter
+from rendezvous.core.persistence.restarts import RestartWriter, StandingWriter, StopWriter
 from rendezvous.core.persistence.sessions import SessionWriter
 from rendezvous.core.persistence.stores import StoreWriter
 from rendezvous.core.persistence.tree import RowTree
@@ -53,11 +54,18 @@ class LaunchWriter(Writer, LaunchRecorder):
     def forgotten(self) -> None:
         self._log.drop(self._path)
 
+    def restore(self, node: RowTree, job: NamedJob) -> None:
+        for agent, child in node.children.items():
+            job.launches.remember(agent, *AgentRow(*child.row))
+        if node.row and job.outcome is not None:
+            job.launches.resume_ended(job.outcome)
+
 
 class JobWriter(Writer, JobRecorder):
     store: StoreWriter
     sessions: SessionWriter
     generation: GenerationWriter
+    launch: LaunchWriter
     restarts: RestartWriter
     standing: StandingWriter
     stop: StopWriter
@@ -89,14 +97,10 @@ class JobWriter(Writer, JobRecorder):
             ending = error_from_wire(EndingRow(*child.row).error)
             assert isinstance(ending, GroupFailed | JobClosed), "a generation's ending is of an unknown kind"
             job.history.add(number, ending)
-        for agent, child in node["launch"].children.items():
-            job.launches.remember(agent, *AgentRow(*child.row))
         if row.outcome is not None:
             outcome = error_from_wire(row.outcome)
             assert isinstance(outcome, JobClosed), "the outcome is of an unknown kind"
             job.outcome = outcome
-            if node["launch"].row:
-                job.launches.resume_ended(outcome)
         self.restarts.restore(node["restarts"], job.restart_rules)
         self.standing.restore(node["host"], job.standing)
         self.store.restore(node["store"], job.kv.store)
@@ -107,4 +111,4 @@ class JobWriter(Writer, JobRecorder):
 
     def repair(self, node: RowTree) -> None:
         self.sessions.drop_orphans(node)
-        self._job.membership.reset_if_deserted()  # Spares have no rows, so a job of only spares is now empty.
+        self._job.settle_later()  # Spares have no rows, so a job of only spares is now empty.

@@ -77,10 +77,12 @@ class ServerWriter(Recorder):
                 self._restore_job(jobs, name, node)
             except Exception as error:  # one job's rows must not stop the others
                 context.timers.cancel_all_after(last_timer)
+                context.unsettled.clear()
                 context.account.used = used_bytes
                 self._set_aside(jobs, name, root, error)
-        for job in list(jobs.by_name.values()):
-            jobs.drop_when_idle(job)
+        for name in jobs.by_name:
+            jobs.drop_when_idle(name)
+        jobs.settle()
         jobs.records.trim()
         for job in jobs.by_name.values():
             manager.adopt_restored(session for each in job.with_children() for session in each.sessions)
@@ -91,12 +93,15 @@ class ServerWriter(Recorder):
     def _restore_job(self, jobs: JobRegistry, name: str, node: RowTree) -> None:
         with self._log.muted():
             job = jobs.add(name, 0)
-            nodes = {job: node} | {jobs.add_child(job, n): child for n, child in node["child"].children.items()}
+            nodes: dict[Job, RowTree] = {job: node}
+            nodes |= {jobs.add_child(job, n): child for n, child in node["child"].children.items()}
             for each, its_node in nodes.items():
                 _writer_of(each).restore(its_node)
+            _writer_of(job).launch.restore(node["launch"], job)
             _writer_of(job).stop.restore(node["stop"], job)
         for each, its_node in nodes.items():
             _writer_of(each).repair(its_node)
+        jobs.settle()
         check_job(job)
 
     def _set_aside(self, jobs: JobRegistry, name: str, root: RowTree, error: Exception) -> None:

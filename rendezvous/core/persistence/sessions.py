@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from rdzv.protocol.errors import WireError
 from rendezvous.core.base.batch import Path
-from rendezvous.core.base.pacing import paced
 from rendezvous.core.base.requests import Reply
 from rendezvous.core.jobs.job import Job
 from rendezvous.core.persistence.changes import ChangeLog, Writer
@@ -49,7 +48,7 @@ class SessionWriter(Writer, SessionRecorder):
 
     def sessions_changed(self, *sessions: Session) -> None:
         participants = self._job.participants
-        for each in paced(sessions):
+        for each in sessions:
             generations, kept = participants.generations.get(each), participants.kept_outcomes.get(each)
             outcome = None if kept is None else self._serials.get(kept, kept.payload)
             row = SessionRow(

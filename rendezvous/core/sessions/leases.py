@@ -8,7 +8,6 @@ from typing import NamedTuple, Protocol
 
 from rdzv.protocol.messages import SESSION_LINGER_SECONDS
 from rendezvous.core.base.context import Context
-from rendezvous.core.base.pacing import paced
 from rendezvous.core.base.timers import Timer
 from rendezvous.core.sessions.session import Session
 
@@ -26,7 +25,7 @@ class LeaseOwner(Protocol):
 
 
 class _Cohort(NamedTuple):
-    """A job's sessions whose deadlines are far off and in one second. They share a timer, as thousands come at once."""
+    """Sessions whose deadlines are far off and in one second. They share a timer, as thousands come at once."""
 
     sessions: dict[Session, None]
     timer: Timer
@@ -39,7 +38,7 @@ class Leases:
     def __init__(self, context: Context, owner: LeaseOwner) -> None:
         self._context = context
         self._owner = owner
-        self._cohorts: dict[tuple[str, float], _Cohort] = {}  # by their job, and when they are looked at next
+        self._cohorts: dict[float, _Cohort] = {}  # by when they are looked at next
         self._stall_ended_at = self._queue_ends_at = -math.inf
         self._stall_seconds = 0.0
         self._restored: set[Session] = set()  # restored from rows, and not connected since
@@ -55,8 +54,8 @@ class Leases:
             due -= due % 1
         if session.lease_check_at < math.inf:
             self._leave_cohort(session)
-        if (cohort := self._cohorts.get(key := (session.scope.job.name, due))) is None:
-            cohort = self._cohorts[key] = _Cohort({}, Timer(partial(self._check_cohort, key), key[0]))
+        if (cohort := self._cohorts.get(due)) is None:
+            cohort = self._cohorts[due] = _Cohort({}, Timer(partial(self._check_cohort, due)))
             self._context.timers.set(cohort.timer, due)
         cohort.sessions[session], session.lease_check_at = None, due
 
@@ -98,14 +97,14 @@ class Leases:
         return max(session.reconnect_grace, min(max(session.ttl, _FRESH_LEASE_SECONDS_MIN), _FRESH_LEASE_SECONDS_MAX))
 
     def _leave_cohort(self, session: Session) -> None:
-        cohort = self._cohorts[key := (session.scope.job.name, session.lease_check_at)]
+        cohort = self._cohorts[session.lease_check_at]
         del cohort.sessions[session]
         if not cohort.sessions:
-            self._context.timers.cancel(self._cohorts.pop(key).timer)
+            self._context.timers.cancel(self._cohorts.pop(session.lease_check_at).timer)
         session.lease_check_at = math.inf
 
-    def _check_cohort(self, key: tuple[str, float]) -> None:
-        for session in paced(self._cohorts.pop(key).sessions):
+    def _check_cohort(self, due: float) -> None:
+        for session in self._cohorts.pop(due).sessions:
             session.lease_check_at = math.inf
             self._check(session)
 

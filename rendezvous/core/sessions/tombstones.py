@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from rdzv.protocol.messages import SESSION_LINGER_SECONDS
 from rendezvous.core.base.context import Context
-from rendezvous.core.base.timers import NO_OWNER, Timer
+from rendezvous.core.base.timers import Timer
 
 _SWEEP_SECONDS = 10.0
 
@@ -23,7 +23,7 @@ class Tombstones:
         self._context = context
         self._recorder = recorder
         self.kept_until: dict[bytes, float] = {}  # oldest first
-        self._timer = Timer(self._sweep, NO_OWNER)
+        self._timer = Timer(self._sweep)
 
     def add(self, session_id: bytes) -> None:
         context = self._context

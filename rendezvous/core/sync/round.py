@@ -14,7 +14,6 @@ from typing import NamedTuple, Protocol
 
 from rdzv.protocol.errors import Absentee, Error
 from rdzv.protocol.ranges import format_ranges
-from rendezvous.core.base.pacing import paced
 from rendezvous.core.base.rank_set import RankSet
 from rendezvous.core.base.requests import Reply, Wait, WaitReport
 from rendezvous.core.base.wording import DETAILED_MEMBERS, describe_absentees, rank_noun
@@ -67,7 +66,7 @@ class Round(Wait):
         request.wait = self
 
     def commit_all(self, reply: Reply) -> None:
-        for request in paced(self.requests.values()):
+        for request in self.requests.values():
             request.commit(reply)
         self.requests.clear()
 

@@ -12,7 +12,6 @@ from rdzv.protocol.ranges import in_ranges
 from rendezvous.core.base.accounts import ENTRY_BYTES, Account
 from rendezvous.core.base.context import JobScope
 from rendezvous.core.base.limits import past_limit
-from rendezvous.core.base.pacing import paced
 from rendezvous.core.base.requests import OK, Reply
 from rendezvous.core.base.wording import seated
 from rendezvous.core.sessions.session import LaneRequest
@@ -107,7 +106,7 @@ class Rounds:
     def clear(self, reply: Reply) -> None:
         """Drop every round, and give `reply` to those who wait."""
         for round_ in self:
-            for request in paced(round_.requests.values()):
+            for request in round_.requests.values():
                 request.answer(reply)
         self.open.clear()
         self.exit = None
@@ -190,7 +189,7 @@ class Rounds:
         except LimitError as error:
             round_.commit_all(Reply.of_error(error))
             return
-        for (rank, _), request in paced(round_.requests.items()):
+        for (rank, _), request in round_.requests.items():
             request.commit(reply_for(rank))
 
     def _forget(self, round_: Round) -> None:

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from rdzv.protocol.errors import Conflict, InvalidRequest
 from rdzv.protocol.ranges import format_ranges
 from rendezvous.core.base.context import Context
-from rendezvous.core.base.pacing import paced
 from rendezvous.core.base.rank_set import RankSet
 from rendezvous.core.base.requests import OK, Reply, Request, Wait, WaitReport
 from rendezvous.core.base.wording import listing
@@ -105,11 +104,11 @@ class StandaloneBarriers:
         barrier.arrive(request, _Arrival(rank, host))
         if len(barrier.arrivals) == size:
             del self.open[name]
-            for each in paced(barrier.arrivals):
+            for each in barrier.arrivals:
                 each.commit(OK)
 
     def fail_all(self, ending: Reply) -> None:
         barriers, self.open = self.open, {}
         for barrier in barriers.values():
-            for request in paced(barrier.arrivals):
+            for request in barrier.arrivals:
                 request.answer(ending)

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from rendezvous.core.jobs.hangs.blame import Hang
 from rendezvous.core.jobs.hangs.diagnosis import Suspect
 from rendezvous.core.jobs.hangs.stacks import MergedStacks, Ranks
 from rendezvous.core.jobs.job import Job
-from rendezvous.core.views.pages import View, rank_pairs
+from rendezvous.core.views.shapes import HangView, RanksView, SlowView, StacksView, SuspectView, runs_of
 
 
-def current(job: Job, with_stacks: bool) -> View | None:
+def current(job: Job, with_stacks: bool) -> HangView | None:
     if job.watch is None or (hang := job.watch.hang) is None:
         return None
     view = describe(hang, job.context.now - hang.began_at)
-    return view | stacks(hang.stacks) if with_stacks else view
+    return cast(HangView, {**view, **stacks(hang.stacks)}) if with_stacks else view
 
 
-def describe(hang: Hang, seconds: float) -> View:
+def describe(hang: Hang, seconds: float) -> HangView:
     diagnosis = hang.diagnosis
     return {
         "since": round(hang.since, 3),
@@ -26,29 +28,27 @@ def describe(hang: Hang, seconds: float) -> View:
         "suspects": list(map(_suspect, diagnosis.suspects)),
         "suspect_count": diagnosis.suspect_count,
         "unseen": list(map(_suspect, diagnosis.unseen)),
-        "waiting": [
-            {**_ranks(each.ranks), "title": each.title, "where": each.where or None} for each in diagnosis.waiting
-        ],
+        "waiting": [{**_ranks(each.ranks, each.title), "where": each.where or None} for each in diagnosis.waiting],
     }
 
 
-def slow(job: Job) -> list[View]:
-    return [] if job.watch is None else [each._asdict() for each in job.watch.stragglers()]
+def slow(job: Job) -> list[SlowView]:
+    return [] if job.watch is None else [cast(SlowView, each._asdict()) for each in job.watch.stragglers()]
 
 
-def stacks(merged: MergedStacks) -> View:
+def stacks(merged: MergedStacks) -> StacksView:
     return {
         "stacks": [
-            {**_ranks(each.ranks), "host": each.host, "title": each.title, "frames": each.frames.splitlines()}
+            {**_ranks(each.ranks, each.title), "host": each.host, "frames": each.frames.splitlines()}
             for each in merged.stacks
         ],
         "stacks_left_out": merged.left_out,
     }
 
 
-def _suspect(suspect: Suspect) -> View:
-    return suspect._asdict() | {"where": suspect.where or None}
+def _suspect(suspect: Suspect) -> SuspectView:
+    return {"rank": suspect.rank, "host": suspect.host, "where": suspect.where or None, "note": suspect.note}
 
 
-def _ranks(ranks: Ranks) -> View:
-    return {"count": ranks.size, "ranks": rank_pairs(ranks.ranges)}
+def _ranks(ranks: Ranks, title: str) -> RanksView:
+    return {"title": title, "count": ranks.size, "ranks": runs_of(ranks.ranges)}

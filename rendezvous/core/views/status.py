@@ -11,31 +11,29 @@ from heapq import nlargest, nsmallest
 from itertools import chain, islice
 from typing import cast
 
-from rdzv.protocol.errors import InvalidRequest
+from rdzv.protocol.errors import Absentee, InvalidRequest
 from rdzv.protocol.messages import MemberSpec
 from rendezvous.core.base.limits import Limits
-from rendezvous.core.base.pacing import paced, without_pauses
 from rendezvous.core.base.rank_set import RankSet
 from rendezvous.core.base.requests import WaitReport
 from rendezvous.core.base.wording import DETAILED_MEMBERS
 from rendezvous.core.jobs.hangs.stacks import Ranks
 from rendezvous.core.jobs.job import Job
 from rendezvous.core.jobs.registry import JobRegistry
+from rendezvous.core.jobs.standing import Mark, is_same_host
 from rendezvous.core.membership.generation import Member, ProcessManagerWait
 from rendezvous.core.membership.join_queue import Candidate
 from rendezvous.core.sync.round import Round
 from rendezvous.core.sync.standalone import StandaloneBarrier
-from rendezvous.core.views import hangs, record, recovery
-from rendezvous.core.views.pages import View, page, rank_pairs
+from rendezvous.core.views import hangs, record, shapes
+from rendezvous.core.views.shapes import RANK_STATES, Overview, Page, Summary, page, runs_of
 
 OpenWait = Round | StandaloneBarrier | ProcessManagerWait
-
-RANK_STATES = {".": "running", "+": "arrived", "?": "awaited", "s": "silent", "x": "dead"}
 
 _SHOWN = 10  # barriers, late members and generations in a job's overview
 
 
-def summary(job: Job) -> View:
+def summary(job: Job) -> Summary:
     membership, generation = job.membership, job.membership.generation
     job_spec, state, outcome = membership.job_spec, job.state, job.outcome
     if not job.is_known and (outcome := record.outcome(job)):
@@ -59,40 +57,40 @@ def summary(job: Job) -> View:
         "sessions": job.session_count,
         "keys": len(job.kv.store.values),
         "bytes": job.account.used,
-        "outcome": outcome and outcome.to_wire()[2],
+        "outcome": None if outcome is None else cast(shapes.Outcome, outcome.to_wire()[2]),
         "hang": hangs.current(job, with_stacks=False),
         **record.times(job),
     }
 
 
-def overview(job: Job) -> View:
+def overview(job: Job) -> Overview:
     workers, ranks = job.workers_job, _rank_states(job, range(len(_members(job))))
-    generations, standing = record.history(job, 0, _SHOWN), recovery.standing(job, 0, DETAILED_MEMBERS)
-    return summary(job) | {
+    generations, hosts = record.history(job, 0, _SHOWN), standing(job, 0, DETAILED_MEMBERS)
+    return {
+        **summary(job),
         "ranks": ranks,
         "silent": _silent(job, ranks),
         "hang": hangs.current(job, with_stacks=True),
         "slow": hangs.slow(job),
-        "planned_stop": recovery.planned_stop(job),
-        "standing": standing["items"],
-        "standing_count": standing["total"],
+        "planned_stop": _planned_stop(job),
+        "standing": hosts["items"],
+        "standing_count": hosts["total"],
         "key_waits": _key_waits(job),
         "joining": _joining(job),
         "barriers": barriers(job, 0, _SHOWN)["items"],
         "late": _late(job),
         "generations": generations["items"],
         "generation_count": generations["total"],
-        "workers": workers and overview(workers),
+        "workers": None if workers is None else overview(workers),
     }
 
 
-def jobs(all_jobs: JobRegistry, offset: int, limit: int) -> View:
+def jobs(all_jobs: JobRegistry, offset: int, limit: int) -> Page[Summary]:
     shown = sorted({name for name, job in all_jobs.by_name.items() if job.is_known} | all_jobs.records.by_name.keys())
-    with without_pauses():
-        return page(shown, offset, limit, lambda name: summary(cast(Job, all_jobs.for_view(name))))
+    return page(shown, offset, limit, lambda name: summary(cast(Job, all_jobs.for_view(name))))
 
 
-def members(job: Job, offset: int, limit: int, find: str = "") -> View:
+def members(job: Job, offset: int, limit: int, find: str = "") -> Page[shapes.MemberView]:
     """By rank, and then those who wait for a seat. `find` is a worker's rank, or a part of a host or a name."""
     seated, candidates = _members(job), job.membership.queue.by_name
     span = range(len(seated)) if find else range(len(seated))[offset : offset + limit]
@@ -105,13 +103,18 @@ def members(job: Job, offset: int, limit: int, find: str = "") -> View:
             return "cordoned"
         return "joining" if job.state != "running" else "benched" if job.standing.is_benched(spec) else "spare"
 
-    def describe(each: Member | Candidate) -> View:
+    def describe(each: Member | Candidate) -> shapes.MemberView:
         rank, spec = each.rank if isinstance(each, Member) else None, each.spec
         return {
             "rank": rank,
             "worker_ranks": _worker_ranks(each) if isinstance(each, Member) else None,
             "state": other_state(spec) if rank is None else RANK_STATES[states[rank - span.start]],
-            **{field: getattr(spec, field) for field in ("name", "host", "address", "slots", "role", "topology")},
+            "name": spec.name,
+            "host": spec.host,
+            "address": spec.address,
+            "slots": spec.slots,
+            "role": spec.role,
+            "topology": spec.topology,
             "silent_seconds": _age(job, each.session.heard_at),
             "activity": each.session.activity(),
         }
@@ -120,34 +123,62 @@ def members(job: Job, offset: int, limit: int, find: str = "") -> View:
     return page(_matching(everyone, find) if find else everyone, offset, limit, describe)
 
 
-def barriers(job: Job, offset: int, limit: int) -> View:
+def barriers(job: Job, offset: int, limit: int) -> Page[shapes.BarrierView]:
     """Oldest first."""
 
-    def describe(wait: OpenWait) -> View:
+    def describe(wait: OpenWait) -> shapes.BarrierView:
         if isinstance(wait, ProcessManagerWait):
             size = _members(job)[0].generation.world_size
-            counts = {"size": size, "arrived": size - len(RankSet(wait.report.missing))}
-            return {"kind": "pmi", "title": "MPI's start or end", **counts, **_wait_view(job, *wait)}
+            arrived = size - len(RankSet(wait.report.missing))
+            return {"kind": "pmi", "title": "MPI's start or end", **_wait_view(job, size, arrived, *wait)}
+        arrived = wait.size - len(wait.absent) if isinstance(wait, Round) else len(wait.arrivals)
         return {
             "kind": wait.key.kind if isinstance(wait, Round) else "meeting",
             "title": wait.describe().removeprefix("in "),
-            "size": wait.size,
-            "arrived": wait.size - len(wait.absent) if isinstance(wait, Round) else len(wait.arrivals),
-            **_wait_view(job, wait.explain(), wait.opened_at),
+            **_wait_view(job, wait.size, arrived, wait.explain(), wait.opened_at),
         }
 
     return page(sorted(open_waits(job), key=lambda wait: wait.opened_at), offset, limit, describe)
 
 
-PAGED_VIEWS: dict[str, Callable[[Job, int, int], View]] = {
+def marks(job: Job) -> Iterator[tuple[str, Mark]]:
+    yield from (("unfit", mark) for mark in job.standing.unfit_marks())
+    for state, by_host in job.standing.marks.items():
+        yield from ((state, mark) for mark in by_host.values())
+
+
+def standing(job: Job, offset: int, limit: int) -> Page[shapes.StandingView]:
+    found = list(marks(job))
+    seated = {member.spec.host.casefold() for member in job.membership.seats.by_name.values()} if found else set()
+
+    def describe(each: tuple[str, Mark]) -> shapes.StandingView:
+        state, (host, reason, since) = each
+        has_seat = job.state == "running" and any(is_same_host(host, each) for each in seated)
+        return {"host": host, "state": state, "reason": reason, "since": round(since, 3), "has_seat": has_seat}
+
+    return page(found, offset, limit, describe)
+
+
+def _planned_stop(job: Job) -> shapes.StopView | None:
+    stop, generation = job.planned_stop, job.membership.generation
+    if stop is None or generation is None:
+        return None
+    return {
+        "reason": stop.cause.describe(generation.members[stop.cause.rank].spec),
+        "after_step": stop.last_position and stop.last_position[1],
+        "seconds": round(job.context.now - stop.asked_at, 3),
+    }
+
+
+PAGED_VIEWS: dict[str, Callable[[Job, int, int], object]] = {
     "members": members,
     "barriers": barriers,
     "history": record.history,
-    "standing": recovery.standing,
+    "standing": standing,
 }
 
 
-def of_job(job: Job, view: str, of_workers: bool, offset: int, limit: int) -> View:
+def of_job(job: Job, view: str, of_workers: bool, offset: int, limit: int) -> object:
     """The view that the operation `status` names."""
     shown = job.workers_job if of_workers else job
     if shown is None:
@@ -156,16 +187,13 @@ def of_job(job: Job, view: str, of_workers: bool, offset: int, limit: int) -> Vi
         return PAGED_VIEWS[view](shown, offset, limit)
     found = summary(shown) if view == "summary" else overview(shown)
     # A sidecar reads the summary for the outcome, which a job's name keeps for a shorter time than its record.
-    is_known = shown.is_known or (view == "job" and shown.name in job.records.by_name)
-    return found if is_known else found | {"state": "unknown", "outcome": None}
+    is_known = shown.is_known or (view == "job" and job.root.record is not None)
+    return found if is_known else {**found, "state": "unknown", "outcome": None}
 
 
-def server(facts: View, limits: Limits, connections: int) -> View:
-    return facts | {
-        "descriptors": limits.descriptors,
-        "max_job_members": limits.max_job_members,
-        "connections": connections,
-    }
+def server(facts: dict[str, object], limits: Limits, connections: int) -> shapes.ServerView:
+    own = {"descriptors": limits.descriptors, "max_job_members": limits.max_job_members, "connections": connections}
+    return cast(shapes.ServerView, facts | own)
 
 
 def spares_of(job: Job) -> int:
@@ -205,7 +233,7 @@ def _rank_states(job: Job, ranks: range) -> str:
         states.update(dict.fromkeys(RankSet(round_.key.ranges or (0, round_.size)).within(ranks), "+"))
     for round_ in rounds:
         states.update(dict.fromkeys(round_.absent.within(ranks), "?"))
-    for rank in paced(ranks):
+    for rank in ranks:
         member = generation.members[rank]
         if member not in job.membership.seats:
             states[rank] = "+" if generation.rounds.is_closing(rank) and generation.live else "x"
@@ -216,7 +244,7 @@ def _rank_states(job: Job, ranks: range) -> str:
     return "".join(states.values())
 
 
-def _joining(job: Job) -> View | None:
+def _joining(job: Job) -> shapes.WaitView | None:
     membership, began_at = job.membership, joining_since(job)
     if began_at is None or membership.job_spec is None:
         return None
@@ -228,17 +256,23 @@ def _joining(job: Job) -> View | None:
             report = report._replace(
                 text=f"enough have come: it starts when the last call of {job_spec.last_call:g} s ends"
             )
-    return {"size": size, "arrived": arrived, **_wait_view(job, report, began_at)}
+    return _wait_view(job, size, arrived, report, began_at)
 
 
-def _wait_view(job: Job, report: WaitReport, began_at: float) -> View:
+def _wait_view(job: Job, size: int, arrived: int, report: WaitReport, began_at: float) -> shapes.WaitView:
     text, ranges, absent = report
     return {
+        "size": size,
+        "arrived": arrived,
         "seconds": _age(job, began_at),
-        "missing": rank_pairs(ranges),
-        "absent": [absentee._asdict() for absentee in absent],
+        "missing": runs_of(ranges),
+        "absent": list(map(_absent, absent)),
         "text": text.partition("\n")[0].rstrip(":"),
     }
+
+
+def _absent(absentee: Absentee) -> shapes.AbsentView:
+    return cast(shapes.AbsentView, absentee._asdict())
 
 
 def _worker_ranks(member: Member) -> list[int]:
@@ -256,18 +290,18 @@ def _matching(everyone: list[Member | Candidate], find: str) -> list[Member | Ca
     return found + [each for each in named if each not in found]
 
 
-def _silent(job: Job, states: str) -> list[View]:
+def _silent(job: Job, states: str) -> list[shapes.SilentView]:
     silent = (member for member, state in zip(_members(job), states, strict=True) if state == "s")
     return [
-        {**member.generation.absentee(member.rank)._asdict(), "worker_ranks": _worker_ranks(member)}
+        {**_absent(member.generation.absentee(member.rank)), "worker_ranks": _worker_ranks(member)}
         for member in islice(silent, DETAILED_MEMBERS if "s" in states else 0)
     ]
 
 
-def _key_waits(job: Job) -> list[View]:
+def _key_waits(job: Job) -> list[shapes.KeyWaitView]:
     """Those with the most waiters first. A client that has not joined has no rank."""
     waiters: dict[str, list[Member | None]] = defaultdict(list)
-    for session in paced(job.sessions) if job.waits_account.used else ():
+    for session in job.sessions if job.waits_account.used else ():
         for request in session.parked():
             if request.wait is not None and request.wait.is_for_keys:
                 waiters[request.wait.describe()].append(job.membership.seats.by_session.get(session))
@@ -275,14 +309,14 @@ def _key_waits(job: Job) -> list[View]:
         {
             "title": title,
             "count": len(found),
-            "ranks": rank_pairs(Ranks.of(member.rank for member in found if member).ranges),
+            "ranks": runs_of(Ranks.of(member.rank for member in found if member).ranges),
             "hosts": list(islice({member.spec.host: None for member in found if member}, _SHOWN)),
         }
         for title, found in nlargest(_SHOWN, waiters.items(), key=lambda item: len(item[1]))
     ]
 
 
-def _late(job: Job) -> list[View]:
+def _late(job: Job) -> list[shapes.LateView]:
     seated = job.membership.seats.by_name
     return [
         {"rank": m.rank, "name": name, "host": m.spec.host, "times": times, "seconds": round(seconds, 3)}

@@ -11,7 +11,6 @@ from rendezvous.server.net.transports import describe_peer, has_delivered
 from rendezvous.server.peer import REPLY_BYTES_A_TURN
 
 _REQUESTS_A_TURN = 256
-_QUEUED_REQUESTS_A_TURN = 16  # of a large job, whose replies are made later and so cannot end the turn
 _SECONDS_A_TURN = 0.005
 
 
@@ -72,16 +71,13 @@ class PeerConnection(asyncio.Protocol):
             served += 1
             if served == _REQUESTS_A_TURN or batch.reply_bytes > reply_bytes_max:
                 break
-            if served == _QUEUED_REQUESTS_A_TURN and driver.core.is_queued(self.number):
-                break
             if served == 2:  # most turns end sooner, and so never read the clock
                 ends_at = time.monotonic() + _SECONDS_A_TURN
             elif served > 2 and time.monotonic() > ends_at:
                 break
         if not self.serving:
             return
-        is_behind = driver.is_congested or driver.core.is_queued(self.number)
-        if has_more or batch.reply_bytes > reply_bytes_max or (is_behind and not has_just_waited):
+        if has_more or batch.reply_bytes > reply_bytes_max or (driver.is_congested and not has_just_waited):
             self.wait_for_turn()
         elif not self._reading:
             self._set_reading(True)
@@ -89,10 +85,7 @@ class PeerConnection(asyncio.Protocol):
     def wait_for_turn(self) -> None:
         self._set_reading(False)
         self._waiting_for_turn = True
-        if self._driver.core.is_queued(self.number):
-            self._driver.core.after_queued_steps(self._take_turn)
-        else:
-            self._driver.flush_soon(self._take_turn)
+        self._driver.flush_soon(self._take_turn)
 
     def _take_turn(self) -> None:
         self._waiting_for_turn = False

@@ -42,9 +42,6 @@ class TcpStorePortConnection(PeerConnection):
                 self._serve()
 
     def send(self, replies: Replies) -> None:
-        if len(replies) == 1 and (reply := replies[0][1]).kind == "ok" and not self._is_lost:
-            self._transport.write(reply.payload)
-            return
         data = []
         for _, reply in replies:
             if reply.kind == "ok":

@@ -15,43 +15,32 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from rendezvous.server.net.coalescing import Coalescing
-
 Factory = Callable[[], asyncio.Protocol]
 
 _ACCEPTS_A_TURN = 512  # many, since a host that finds the backlog full waits a second
 _ADMISSIONS_A_TURN = 128  # fewer than are read, so that open connections do not wait behind thousands of new ones
 EVENTS_A_TURN = 256
 _READ_BYTES = 64 * 1024
-_LIGHT_EVENTS_MAX, _LIGHT_READ_BYTES_MAX = 128, 4096
 _ACCEPT_PAUSE_SECONDS = 0.1  # when out of descriptors or memory
 
 
 class EpollSockets:
     def __init__(
         self,
-        in_one_batch: Callable[[Callable[[], None]], bool],
+        in_one_batch: Callable[[Callable[[], None]], None],
         note_queue: Callable[[float], None],
         log_drop: Callable[[str], object],
     ) -> None:
-        """`in_one_batch` returns whether a client has been given an answer since its last call.
-
-        `note_queue` is told for how many seconds those who are now admitted have waited.
-        """
-        self._in_one_batch = in_one_batch
+        """`note_queue` is told for how many seconds those who are now admitted have waited."""
         self._note_queue = note_queue
         self._log_drop = log_drop
         self._loop = asyncio.get_running_loop()
         self._epoll = select.epoll()
         self._listeners: dict[socket.socket, Factory] = {}
-        self._accepting: set[socket.socket] = set()
         self._accepted: deque[tuple[int, object, Factory, float]] = deque()  # descriptor, peer, factory and time
         self._transports: dict[int, _Transport] = {}
         self._ended: list[_Transport] = []
-        self._coalescing = Coalescing()
-        self._pause: asyncio.TimerHandle | None = None
-        self._turn_events = 0
-        self._loop.add_reader(self._epoll.fileno(), self._wake_up)
+        self._loop.add_reader(self._epoll.fileno(), in_one_batch, self._take_turn)
 
     async def listen(self, listener: socket.socket, factory: Factory) -> None:
         listener.setblocking(False)
@@ -63,7 +52,6 @@ class EpollSockets:
         while self._listeners:
             listener, _ = self._listeners.popitem()
             self._loop.remove_reader(listener.fileno())
-            self._accepting.discard(listener)
             listener.close()
         while self._accepted:
             os.close(self._accepted.pop()[0])
@@ -73,46 +61,16 @@ class EpollSockets:
         for transport in self._transports.values():
             transport.abort()
         self._close_ended()
-        if self._pause is not None:
-            self._pause.cancel()
         self._loop.remove_reader(self._epoll.fileno())
         self._epoll.close()
-
-    def _wake_up(self) -> None:
-        try:
-            for listener in list(self._accepting) if self._pause is not None else ():
-                self._accept(listener)
-            if self._in_one_batch(self._take_turn):
-                self._coalescing.interrupt()
-        finally:
-            self._pause_for(self._coalescing.pause_after_turn(self._turn_events, time.monotonic()))
-
-    def _pause_for(self, seconds: float) -> None:
-        """With 0, the next event wakes the server."""
-        was_paused = self._pause is not None
-        self._pause = self._loop.call_later(seconds, self._wake_up) if seconds else None
-        if seconds and not was_paused:
-            self._loop.remove_reader(self._epoll.fileno())
-            for listener in self._accepting:
-                self._loop.remove_reader(listener.fileno())
-        elif was_paused and not seconds:
-            self._loop.add_reader(self._epoll.fileno(), self._wake_up)
-            for listener in list(self._accepting):
-                self._start_accepting(listener)
 
     def _take_turn(self) -> None:
         """All reads come first, since switching between the kernel and the protocols would empty the CPU's caches."""
         arrivals, readable = [], select.EPOLLIN
-        ready = self._epoll.poll(0, EVENTS_A_TURN)
-        self._turn_events = len(ready)
-        if len(ready) > _LIGHT_EVENTS_MAX:
-            self._coalescing.interrupt()
-        for descriptor, events in ready:
+        for descriptor, events in self._epoll.poll(0, EVENTS_A_TURN):
             transport = self._transports[descriptor]
             if events != readable:
                 transport.write_unsent()
-                if events & select.EPOLLOUT:
-                    self._coalescing.interrupt()
                 if events == select.EPOLLOUT or not transport.events & readable:
                     continue
             try:
@@ -122,8 +80,6 @@ class EpollSockets:
             except OSError:
                 transport.abort()
         for transport, data in arrivals:
-            if len(data) > _LIGHT_READ_BYTES_MAX:
-                self._coalescing.interrupt()
             try:
                 if not data:
                     transport.close()
@@ -138,14 +94,13 @@ class EpollSockets:
         try:
             for _ in range(_ACCEPTS_A_TURN):
                 # Unlike `accept`, this makes no socket object, which takes as long again.
-                descriptor, peer = listener._accept()  # type: ignore[attr-defined]
+                descriptor, peer = listener._accept()  # type: ignore[attr-defined]  # noqa: SLF001
                 self._accepted.append((descriptor, peer, factory, now))
         except (BlockingIOError, ConnectionError):
             pass
         except OSError as error:
             self._log_drop(f"cannot accept a connection: {error}")
             self._loop.remove_reader(listener.fileno())
-            self._accepting.remove(listener)
             self._loop.call_later(_ACCEPT_PAUSE_SECONDS, self._start_accepting, listener)
         if not is_admitting:
             self._admit()
@@ -177,9 +132,7 @@ class EpollSockets:
 
     def _start_accepting(self, listener: socket.socket) -> None:
         if listener in self._listeners:
-            self._accepting.add(listener)
-            if self._pause is None:
-                self._loop.add_reader(listener.fileno(), self._accept, listener)
+            self._loop.add_reader(listener.fileno(), self._accept, listener)
 
     def watch(self, transport: _Transport, events: int) -> None:
         """A transport with no events is unregistered, or epoll would report its hang-up again and again."""

@@ -11,13 +11,13 @@ import torch.distributed as dist
 
 import rdzv
 from rdzv.handoff.relay.merging import Merger
-from rdzv.handoff.torchrun.relay_thread import RelayThread
 from rdzv.protocol.framing import FrameReader, decode_request
 from rdzv.protocol.tcpstore import READY, decode_blobs, encode_blob
 from rendezvous.agent.bridges.relay import Relay
 from tests.support.gangs import GLOO_WORKER, cause, finish, reduced
 from tests.support.processes import python
 from tests.support.proxy import Proxy
+from tests.support.relays import RelayThread, tunnel_of
 from tests.support.tcpstore import APPEND, GET, SET, WAIT, RawClient, stock_client
 from tests.support.versions import BATCHED_GLOO
 from tests.support.waiting import in_background, join_all, on_each, parked, peek, until, wait_until
@@ -127,7 +127,7 @@ def test_a_workers_timeout_holds_while_the_server_is_frozen(daemon, relayed):
 async def test_the_last_writes_of_a_finished_host_arrive_though_the_server_was_frozen(daemon, monkeypatch):
     monkeypatch.setattr("rendezvous.agent.bridges.relay._DRAIN_SECONDS", 0)
     finished, running = join_all(2)
-    relay = Relay(finished, pytest.fail)
+    relay = Relay(tunnel_of(finished), pytest.fail)
     await relay.start()
     daemon.signal(signal.SIGSTOP)
     with RawClient(relay.port) as worker:

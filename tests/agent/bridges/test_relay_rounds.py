@@ -8,8 +8,8 @@ import json
 import pytest
 
 import rdzv
-from rdzv.handoff.torchrun.relay_thread import RelayThread
 from tests.support.processes import ROOT, python
+from tests.support.relays import RelayThread
 from tests.support.tcpstore import ADD, CHECK, PING, SET, RawClient
 from tests.support.versions import torch_lacks
 

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from rendezvous.agent.process.warm.command import parse_python
-from rendezvous.agent.process.warm.import_list import ImportList
-from rendezvous.agent.process.warm.memory import free_bytes
+from rendezvous.agent.workers.warm.command import parse_python
+from rendezvous.agent.workers.warm.import_list import ImportList
+from rendezvous.agent.workers.warm.memory import free_bytes
 from tests.support.processes import is_gone, python
 from tests.support.programs import need
 from tests.support.waiting import wait_until
@@ -268,9 +268,9 @@ def test_another_kind_of_program_runs_once_and_cold(processes, worker, reason):
 def test_too_little_memory_makes_it_cold(processes, project):
     project()
     short = python("""
-        from rendezvous.agent import warm_starts
+        from rendezvous.agent.workers.warm import starts
         from rendezvous.cli.main import main
-        warm_starts.free_bytes = lambda: 7 * 10**8
+        starts.free_bytes = lambda: 7 * 10**8
         main(["run", "--prefix", "--max-restarts=1", "--warm", "train.py"])
     """)
     agent = processes.start(*short)

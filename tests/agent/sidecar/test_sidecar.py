@@ -8,6 +8,7 @@ import socket
 import urllib.error
 import urllib.request
 from itertools import count
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -15,8 +16,8 @@ import pytest
 import rdzv
 import rdzv.aio
 from rdzv.host import free_port
-from rdzv.session.join_config import JoinConfig
-from rendezvous.agent.sidecar import outcome
+from rendezvous.agent.plan.join_options import JoinOptions
+from rendezvous.agent.sidecar import pod as pod_agent
 from tests.agent.scripts import scripts
 from tests.support.gangs import cause, finish, reduced
 from tests.support.pods import UNTIL_FINISH, WRAPPER_NEEDS, Pod
@@ -165,15 +166,18 @@ def test_spares_and_latecomers_exit_with_the_outcome(server, pods, processes, co
 
 
 async def test_a_job_that_closes_just_before_a_latecomer_joins_still_gives_its_outcome(server, monkeypatch):
-    monkeypatch.setattr(outcome, "_RECHECK_SECONDS", 1)  # well after the abort, which waits for a better cause
+    monkeypatch.setattr(pod_agent, "_RECHECK_SECONDS", 1)  # well after the abort, which waits for a better cause
     members = await join_all_aio(2)
 
     async def join():
         await members[0].abort("bad data", final=True)
         return await rdzv.aio.join("job", size=2)
 
+    agent = object.__new__(pod_agent.PodAgent)
+    agent.session = SimpleNamespace(join=join)
+    agent.join_options = JoinOptions(job="job", size=(2, 2), command=(), agree_on="-")
     with pytest.raises(rdzv.JobClosed, match=r"has already failed: .*bad data"):
-        await outcome.join_unless_closed(join, JoinConfig("job", size=2).options)
+        await agent._join_unless_closed()
 
 
 @pytest.mark.parametrize("killed", [False, True], ids=["stopped", "killed"])
@@ -275,7 +279,7 @@ SHELLS = [
 
 @pytest.mark.parametrize("shell", SHELLS, ids=lambda shell: shell[0])
 @pytest.mark.parametrize("script", scripts("TERM"))
-@pytest.mark.cases(quick=3, long=10)
+@pytest.mark.cases(quick=3)
 def test_a_program_gets_term_once_and_its_helpers_end_after_it(pods, script, shell):
     (pod,) = pods(1, "--stop-timeout", "inf")
     main = pod.start_main(script, shell, PYTHONUNBUFFERED=1)

@@ -68,7 +68,6 @@ def test_on_the_relay_a_rank_that_is_ahead_waits_for_the_next_rounds_addresses(s
     ("launcher", "store"),
     [*(("torchrun", store) for store in ("rank0", "relay", "agent")), ("rdzv run", "rank0"), ("rdzv run", "relay")],
 )
-@pytest.mark.cases(long=3)
 def test_a_bare_launcher_starts_a_pods_workers(server, processes, launcher, store):
     options = ("--store", store, "--nproc-per-node", 2, "--max-restarts", 0)
     program, *words = launcher.split()

@@ -6,8 +6,8 @@ from rdzv.protocol.errors import Conflict, JobClosed, OtherLaunch
 from rdzv.protocol.messages import RESTARTS_WITHOUT_LIMIT, Policy
 
 
-def agent(world, host, size=(1, 3), launch_id=None, command="sum", spare=False, age=0, **options):
-    launch = host, launch_id, command, spare, age
+def agent(world, host, size=(1, 3), launch_id=None, command="sum", spare=False, age=0, given=False, **options):
+    launch = host, launch_id, command, spare, age, given
     return world.applicant(f"{host}-{len(world.peers)}", size, host=host, launch=launch, **options)
 
 
@@ -255,3 +255,16 @@ def test_keys_go_with_the_last_agent_that_quits_and_a_launch_that_inherits_some_
     again = [agent(world, host, size=2) for host in "xy"]
     assert bool(world.core.jobs.by_name["job"].kv.store.values) == is_inherited
     assert ["has 1 key from before this launch" in (each.seat.warning or "") for each in again] == [is_inherited] * 2
+
+
+@pytest.mark.parametrize("seconds_later", [0, 10], ids=["while it forms", "while it runs"])
+def test_launches_that_the_user_has_told_apart_never_mix_but_a_schedulers_steps_may(world, seconds_later):
+    agent(world, "a", launch_id="one", given=True)
+    world.advance(seconds_later)
+    assert is_refused(agent(world, "b", launch_id="two", given=True))
+    others = [
+        {"launch_id": "one", "given": True},
+        {"launch_id": "two", "given": True, "spare": True},
+        {"launch_id": "7.1"},
+    ]
+    assert [agent(world, "c", **options).joining.error for options in others] == [None] * 3

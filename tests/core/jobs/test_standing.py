@@ -32,8 +32,14 @@ def test_only_failures_count_and_only_those_that_are_the_hosts_own(world):
     fleet = Fleet(world, "abs", 2)
     assert [fleet.fail(host) for host in "abab"] == ["ab"] * 4
     assert [fleet.fail("a", "resize") for _ in range(2)] == ["ab"] * 2
-    assert [fleet.fail("a", reason="Connection closed by peer") for _ in range(2)] == ["ab"] * 2
+    assert [fleet.fail("a", symptom=each) for each in ("lost_peer", "timed_out")] == ["ab"] * 2
     assert fleet.fail("b") == "as"
+
+
+@pytest.mark.parametrize("reason", ["Lock wait timeout after 50 s", "SFTPError: Connection closed by peer"])
+def test_the_words_of_a_reason_excuse_no_host(world, reason):
+    fleet = Fleet(world, "abs", 2)
+    assert [fleet.fail("a", reason=reason) for _ in range(2)] == ["ab", "sb"]
 
 
 def test_members_that_have_not_asked_for_it_keep_their_seats(world):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -158,7 +160,7 @@ def test_arguments_have_a_fault_unless_they_keep_all_rules(message):
     *_, name, arguments = message
     keeps_all = all(rule.accepts(value) for rule, value in zip(OPERATIONS[name].values(), arguments, strict=True))
     assert SIGNATURES[name].accepts(arguments) == keeps_all
-    assert keeps_all or " must be " in str(fault_in(name, arguments))
+    assert keeps_all or re.search(" must be |^(fault|policy|launch) takes ", str(fault_in(name, arguments)))
     assert not SIGNATURES[name].accepts([*arguments, None])
     assert " takes " in str(fault_in(name, [*arguments, None]))
 

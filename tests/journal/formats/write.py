@@ -45,7 +45,7 @@ def write(folder):
         (finished,) = group("finished", 1)
         finished.call("close", 1)
         failed = group("failed", 2)
-        failed[1].call("abort", 1, "raised", "bad batch", "traceback", False)
+        failed[1].call("abort", 1, ["raised", "bad batch", "traceback", "lost_peer"], False)
         with patch("rendezvous.journal.journal._GARBAGE_BYTES_MIN", 0):
             for _ in range(20):
                 keys.call("add", 0, "count", 1)
@@ -67,7 +67,7 @@ def write(folder):
         log.call("set", 0, "log", 2 * LARGE)
         log.call("append", 0, "log", b"end")
         agent = session("aborted", "agent")
-        agent.send("join", *join_arguments(2, "m0", policy=Policy(), launch=["node0", "id", "sum", False, 0]))
+        agent.send("join", *join_arguments(2, "m0", policy=Policy(), launch=["node0", "id", "sum", False, 0, False]))
         settle(agent)
         session("aborted", "operator").call("abort_job", 30 * "wrong data")
         policy = Policy(bench_hosts=True)
@@ -78,7 +78,7 @@ def write(folder):
             for wire in hosts:
                 wait_until(lambda wire=wire: wire.read()[1] == "ok")
             if number < 3:
-                hosts[1].send("abort", number, "raised", "bad memory", "", False)
+                hosts[1].send("abort", number, ["raised", "bad memory", "", None], False)
                 wait_until(lambda: hosts[1].read()[1] == "error")
         for operation, *arguments in [("cordon", "node9", "new disks"), ("restart_job", "new code")]:
             session("benched", operation).call(operation, *arguments)
@@ -88,12 +88,12 @@ def write(folder):
         agents = [session("deserted", f"agent{index}") for index in range(2)]
         for index, wire in enumerate(agents):
             arguments = join_arguments(
-                2, f"m{index}", f"node{index}", Policy(), [f"node{index}", None, "sum", False, 0]
+                2, f"m{index}", f"node{index}", Policy(), [f"node{index}", None, "sum", False, 0, False]
             )
             wire.send("join", *arguments[:5], 0, *arguments[6:])
         for wire in agents:
             wait_until(lambda wire=wire: wire.read()[1] == "ok")
-        agents[1].send("abort", 1, "left", "its agent got SIGTERM", "", False)
+        agents[1].send("abort", 1, ["left", "its agent got SIGTERM", "", None], False)
         wait_until(lambda: agents[1].read()[1] == "error")
         departed = session("keys", "departed", attempt=2)
         departed.socket.sendall(frame(0, 0, "bye", [None, ""]))

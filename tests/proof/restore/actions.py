@@ -3,7 +3,7 @@
 import math
 import random
 
-from rdzv.protocol.messages import Policy
+from rdzv.protocol.messages import Fault, Policy
 from rdzv.protocol.reports import HostReport, Stack, WorkerReport, WorkerWait
 from rdzv.protocol.tcpstore import Command, as_relayed
 
@@ -87,7 +87,7 @@ def join(chance, peer, launch=None, has_policy=False):
 def join_launch(chance, peer):
     agent, launch_id = chance.choice("abcde"), chance.choice((None, None, "id"))
     command, is_spare = chance.choice((*["sum"] * 9, "other")), chance.random() < 0.1
-    join(chance, peer, (agent, launch_id, command, is_spare, chance.choice((0, 0, 50))))
+    join(chance, peer, (agent, launch_id, command, is_spare, chance.choice((0, 0, 50)), launch_id is not None))
 
 
 def reclaim(chance, peer):
@@ -95,8 +95,8 @@ def reclaim(chance, peer):
     least, most = world.size if isinstance(world.size, tuple) else (world.size, world.size)
     job_spec = least, most, 1, 1, 60, chance.choice((None, 1)), None
     spec = f"m{chance.randrange(5)}", "host", None, 5000, None, 1, "default", [], True
-    failure = chance.choice(((None, None, ""), (None, None, ""), ("raised", None, ""), ("left", 0, "why")))
-    launch = chance.choice((None, (chance.choice("abcde"), None, "sum", False, 0)))
+    failure = chance.choice(((None, None), (None, None), (None, Fault("raised")), (0, Fault("left", "why"))))
+    launch = chance.choice((None, (chance.choice("abcde"), None, "sum", False, 0, False)))
     world.last_generation = max(world.last_generation + (chance.random() < 0.2), 2)
     claim = world.last_generation, chance.randrange(most), most, 1, *failure
     peer.send("reclaim", *job_spec, *spec, *claim, Policy(bench_hosts=True), launch)
@@ -120,12 +120,17 @@ def close_without_waiting(chance, peer):
 
 def abort(chance, peer):
     kind = chance.choice(("died", "raised", "aborted", "left", "resize"))
-    peer.send("abort", generation_of(peer), kind, "why", chance.choice(("", "a traceback" * 50)), chance.random() < 0.1)
+    peer.send(
+        "abort",
+        generation_of(peer),
+        [kind, "why", chance.choice(("", "a traceback" * 50)), None],
+        chance.random() < 0.1,
+    )
 
 
 def fail_again(chance, peer):
     for _ in range(2):
-        peer.send("abort", generation_of(peer), "raised", "why", "", False)
+        peer.send("abort", generation_of(peer), ["raised", "why", "", None], False)
         peer.world.advance(0.2)
         for each in peer.world.peers:
             if each.joining and each.joining.done:
@@ -162,8 +167,8 @@ def hang(chance, peer):
         progress(chance, each)
     peer.world.advance(chance.choice((0, 3)))
     if chance.random() < 0.5:
-        reason = chance.choice(("Timed out waiting 5ms", "Connection closed by peer"))
-        peer.send("abort", generation_of(peer), "raised", reason, "", False)
+        symptom = chance.choice(("timed_out", "lost_peer"))
+        peer.send("abort", generation_of(peer), ["raised", "why", "", symptom], False)
     peer.world.advance(0.2)
     report(chance, peer)
 
@@ -208,7 +213,7 @@ ACTIONS = {
     "reclaim": reclaim,
     "quit": lambda chance, peer: peer.send("quit", "Ctrl-C"),
     "fail again": fail_again,
-    "give_up": lambda chance, peer: peer.send("give_up", generation_of(peer), "why", "", 42),
+    "give_up": lambda chance, peer: peer.send("give_up", generation_of(peer), Fault("raised", "why"), 42),
     "plan_stop": lambda chance, peer: peer.send(
         "plan_stop", generation_of(peer), chance.choice(("left", "resize")), ""
     ),

@@ -50,13 +50,7 @@ class Walk:
                 peer = self.chance.choice(connected)
                 self.story.append(f"{self.world.peers.index(peer)}: {step}")
                 ACTIONS[step](self.chance, peer)
-            if not self.world.core.has_work or self.chance.random() < 0.3:
-                self.world.finish_work()
-                self.compare_with_restored()
-            else:
-                self.restore()
-        self.world.finishes_work = True
-        self.world.finish_work()
+            self.compare_with_restored()
         self.end()
 
     def newcomer(self, **options):
@@ -73,7 +67,6 @@ class Walk:
         self.world.advance(self.chance.choice((0.05, 0.2, 0.2, 1.5, 3, 20, 100, 700)))
 
     def restart(self):
-        self.world.finish_work()  # or a goodbye might be lost, after which the walk could not end its session
         for peer in self.world.peers:
             if self.chance.random() < 0.2:  # it is not back at once, and perhaps never
                 peer.connection = None
@@ -150,13 +143,14 @@ def _record(record):
 
 
 def _job(job):
-    membership, launches, rules, stop = job.membership, job.launches, job.restart_rules, job.planned_stop
+    membership, rules, stop = job.membership, job.restart_rules, job.planned_stop
+    launches = job.launches if job is job.root else None
     return {
         "last generation": job.last_generation,
         "outcome": job.outcome and job.outcome.to_wire(),
         "history": [(number, ending.to_wire()) for number, ending in job.history.endings.items()],
-        "launch": (membership.seats.by_name or launches.late_reply) and sorted(launches.agents),
-        "late": launches.late_reply and launches.late_reply.payload,
+        "launch": launches and (membership.seats.by_name or launches.late_reply) and sorted(launches.agents),
+        "late": launches and launches.late_reply and launches.late_reply.payload,
         "store": _store(job.kv.store),
         "standing": ({state: list(marks.items()) for state, marks in job.standing.marks.items()}, job.standing.blame),
         "restarts": membership.seats.by_name
@@ -197,9 +191,8 @@ def _round(round_):
     return sorted(round_.absent), sorted(round_.parts.items()), round_.refusal and round_.refusal.to_wire()
 
 
-def walk(seed, finishes_work=True):
+def walk(seed):
     one = Walk(seed)
-    one.world.finishes_work = finishes_work
     try:
         one.run()
     except Exception as error:

@@ -9,10 +9,11 @@ import rdzv
 import rdzv.aio
 from rdzv.aio.group import _join
 from rdzv.aio.link import Link
-from rdzv.session import status_operations
+from rdzv.protocol.messages import Fault
 from rdzv.session.join_config import JoinConfig
+from rdzv.session.operation import Operation
 from rdzv.session.options import session_options
-from rendezvous.agent.planned_stop import plan_stop
+from rendezvous import operations
 from tests.proof.simulator.guarantees import SIZES
 from tests.proof.simulator.programs import take_part
 
@@ -60,17 +61,23 @@ async def _run_generation(run, group):
 async def _run_worker(run, group):
     ended = asyncio.get_running_loop().create_future()
     group.on_failure(lambda error: ended.done() or ended.set_result(error))
-    group.on_waiting(lambda waiting: waiting and plan_stop(group, "resize", "more can join", PATIENCE))
+    group.on_waiting(lambda waiting: waiting and _grow(group))
     worker = asyncio.ensure_future(_worker(run, group))
     await asyncio.wait([worker, ended], return_when=asyncio.FIRST_COMPLETED)
     if not worker.done():
         worker.cancel()
     elif isinstance(error := worker.exception(), rdzv.Error | ValueError):
-        reason = "bad memory" if type(error) is ValueError else "Connection closed by peer"
-        await group.abort(reason, kind="raised", timeout=PATIENCE)
+        fault = Fault("raised", repr(error), symptom=None if type(error) is ValueError else "lost_peer")
+        with suppress(rdzv.GroupFailed, rdzv.JobClosed):
+            await group._link.call(group._operations.abort(fault), PATIENCE)
     else:
         return worker.result()
     raise await ended
+
+
+async def _grow(group):
+    with suppress(rdzv.Error):
+        await group._link.call(Operation("plan_stop", (group.generation, "resize", "more can join"), bool), PATIENCE)
 
 
 async def _worker(run, agents):
@@ -100,17 +107,17 @@ async def _operator_asks(run, operation):
 
 
 async def planned_restart(run, random):
-    await _operator_asks(run, status_operations.restart_job(""))
+    await _operator_asks(run, operations.restart_job(""))
     await asyncio.sleep(random.choice([0, 3]))
 
 
 async def cordon(run, random):
     host = random.choice([each.name for each in run.members if each.name != BAD_HOST])
-    await _operator_asks(run, status_operations.cordon(host, ""))
+    await _operator_asks(run, operations.cordon(host, ""))
     run.gang.cordons[host] = object()
     await asyncio.sleep(random.choice([1, 5]))
     del run.gang.cordons[host]
-    await _operator_asks(run, status_operations.uncordon(host))
+    await _operator_asks(run, operations.uncordon(host))
 
 
 OF_AN_OPERATOR = [planned_restart, planned_restart, cordon]

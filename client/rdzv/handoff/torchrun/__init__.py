@@ -1,29 +1,10 @@
-"""`torchrun --rdzv-backend=rdzv`.
-
-PyTorch loads this entry point in the middle of its own import, whichever backend is in use. So it imports nothing.
-"""
-
-from __future__ import annotations
-
-from collections.abc import Callable
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from torch.distributed.elastic.rendezvous.api import RendezvousHandler, RendezvousParameters
-
-
-def entry_point() -> Callable[[RendezvousParameters], RendezvousHandler]:
-    return create_handler
-
-
-def create_handler(parameters: RendezvousParameters) -> RendezvousHandler:
-    from rdzv.handoff.torchrun.handler import Handler
-
-    return Handler(parameters)
+"""`torchrun --rdzv-backend=rdzv` on PyTorch 2.4 and 2.5, which read no entry point."""
 
 
 def register() -> None:
-    """Does what the entry point does from PyTorch 2.6 on. Doing it twice is harmless."""
+    """Does what PyTorch itself does from 2.6 on. Doing it twice is harmless."""
+    from importlib.metadata import entry_points
+
     from torch.distributed.elastic.rendezvous import rendezvous_handler_registry
 
-    rendezvous_handler_registry.register("rdzv", create_handler)
+    rendezvous_handler_registry.register("rdzv", entry_points(group="torchrun.handlers")["rdzv"].load()())

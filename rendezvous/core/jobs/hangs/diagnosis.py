@@ -11,7 +11,6 @@ from typing import Literal, NamedTuple
 
 from rdzv.protocol.ranges import format_ranges
 from rdzv.protocol.reports import WorkerReport, WorkerWait
-from rendezvous.core.base.pacing import paced
 from rendezvous.core.jobs.hangs.stacks import Ranks
 
 Verdict = Literal["suspects", "deadlock", "unclear"]
@@ -115,7 +114,7 @@ def _odd_ones_out(idle: set[int], workers: Mapping[int, WorkerReport]) -> set[in
 def _most_likely(awaited: set[int], workers: Mapping[int, WorkerReport]) -> set[int]:
     """A rank that has left may have done its part first. Ranks with no probe may be waiting for each other."""
     by_state = defaultdict(set)
-    for rank in paced(awaited):
+    for rank in awaited:
         state = workers[rank].state
         by_state[state if state in ("left", "failed", "unknown") else "seen"].add(rank)
     if by_state["seen"] or by_state["failed"]:
@@ -146,7 +145,7 @@ class _WaitGraph:
     def add_reported_waits(self) -> None:
         collectives: dict[tuple[str, Sequence[int]], set[tuple[int, str]]] = defaultdict(set)
         titles: dict[WorkerWait, str] = {}
-        for rank, worker in paced(self._workers.items()):
+        for rank, worker in self._workers.items():
             if (wait := worker.wait) is None or rank in self.titles:
                 continue
             if wait not in titles:
@@ -168,7 +167,7 @@ class _WaitGraph:
 
     def waiting_sets(self) -> list[WaitingSet]:
         ranks = defaultdict(list)
-        for rank, title in paced(self.titles.items()):
+        for rank, title in self.titles.items():
             ranks[title, self._workers[rank].where].append(rank)
         ordered = sorted(ranks.items(), key=lambda item: (len(item[1]), min(item[1])))
         kept = ordered if len(ordered) <= _SETS_MAX else [*ordered[: _SETS_MAX - 1], ordered[-1]]
@@ -183,7 +182,7 @@ class _WaitGraph:
 
     def _await_members(self, group: str, runs: Sequence[int], number: int) -> None:
         """A member that cannot say how far it is counts as absent."""
-        for rank in paced(self._ranks_in(runs or (0, 2**31, 1))):
+        for rank in self._ranks_in(runs or (0, 2**31, 1)):
             counts = self._workers[rank].counts
             is_member = runs or counts is None or group in counts
             if is_member and (counts or {}).get(group, 0) < number:

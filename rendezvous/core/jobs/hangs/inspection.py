@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from rdzv.protocol.errors import LimitError
 from rdzv.protocol.reports import HostReport, WorkerReport
 from rendezvous.core.base.accounts import ENTRY_BYTES, Account
-from rendezvous.core.base.pacing import paced
 from rendezvous.core.base.requests import Reply
 from rendezvous.core.base.timers import Timer
 from rendezvous.core.jobs.hangs.stacks import StackMerger
@@ -26,13 +25,13 @@ class Inspection:
         self._context = generation.context
         self._account = Account(generation.job.account)
         self._on_done = on_done
-        self._timer = Timer(self._finish, generation.job.name)
+        self._timer = Timer(self._finish)
         self.unanswered = set(expected)
         self.workers: dict[int, list[WorkerReport]] = {}  # by node rank
         self.stacks = StackMerger()
         self.has_timed_out = False
         self.is_partial = False  # whether a report did not fit into the job's memory
-        for member in paced(generation.members):
+        for member in generation.members:
             member.session.send(question)
         patience = _ANSWER_SECONDS + _SECONDS_FOR_EACH_HOST * generation.size
         self._context.timers.set(self._timer, self._context.now + patience * bool(self.unanswered))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from rdzv.protocol.ranges import to_ranges
 from rdzv.protocol.reports import Stack
 
 _DISTINCT_MAX = 4096
@@ -20,8 +19,18 @@ class Ranks(NamedTuple):
 
     @classmethod
     def of(cls, ranks: Iterable[int]) -> Ranks:
-        distinct = sorted(set(ranks))
-        return cls(len(distinct), to_ranges(distinct)[: 2 * _RANGES_MAX])
+        return cls.of_runs(range(rank, rank + 1) for rank in ranks)
+
+    @classmethod
+    def of_runs(cls, runs: Iterable[range]) -> Ranks:
+        """Its cost does not grow with a run's length, since one member may stand for a million workers."""
+        bounds: list[int] = []
+        for start, stop in sorted((run.start, run.stop) for run in runs):
+            if bounds and start <= bounds[-1]:
+                bounds[-1] = max(bounds[-1], stop)
+            else:
+                bounds += start, stop
+        return cls(sum(bounds[1::2]) - sum(bounds[::2]), bounds[: 2 * _RANGES_MAX])
 
 
 class MergedStack(NamedTuple):
@@ -42,7 +51,7 @@ class MergedStacks(NamedTuple):
 
 class StackMerger:
     def __init__(self) -> None:
-        self._ranks: dict[tuple[str, str], list[int]] = {}
+        self._ranks: dict[tuple[str, str], list[range]] = {}
         self._firsts: dict[tuple[str, str], tuple[int, str]] = {}
         self._left_out = 0
 
@@ -50,16 +59,17 @@ class StackMerger:
         return sum(len(each.title) + len(each.frames) for each in stacks if each[:2] not in self._ranks)
 
     def add(self, stack: Stack, host: str) -> None:
-        key, first = (stack.title, stack.frames), (min(stack.ranks), host)
+        runs = [stack.ranks] if isinstance(stack.ranks, range) else [range(each, each + 1) for each in stack.ranks]
+        key, first = (stack.title, stack.frames), (min(run.start for run in runs), host)
         if key in self._ranks or len(self._ranks) < _DISTINCT_MAX:
-            self._ranks.setdefault(key, []).extend(stack.ranks)
+            self._ranks.setdefault(key, []).extend(runs)
             self._firsts[key] = min(self._firsts.get(key, first), first)
         else:
             self._left_out += 1
 
     def merged(self, bytes_max: int, first_rank: int = -1) -> MergedStacks:
         """What does not fit is left out from the middle: the largest set shows what most ranks do."""
-        stacks = [MergedStack(Ranks.of(ranks), self._firsts[key][1], *key) for key, ranks in self._ranks.items()]
+        stacks = [MergedStack(Ranks.of_runs(runs), self._firsts[key][1], *key) for key, runs in self._ranks.items()]
         stacks.sort(key=lambda each: (each.ranks.size, each.ranks.ranges[0] != first_rank, each.ranks.ranges[0]))
         main_threads = [each for each in stacks if not each.title]
         kept: set[int] = set()

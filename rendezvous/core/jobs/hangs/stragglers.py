@@ -7,7 +7,6 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from rdzv.protocol.reports import UNKNOWN_SHARE
-from rendezvous.core.base.pacing import paced
 
 _SAMPLES_MIN = 20
 _SAMPLES_A_SECOND = 4
@@ -42,7 +41,7 @@ def find_stragglers(hosts: Collection[Shares]) -> list[Straggler]:
     typical = min(percents[len(percents) // 2], 100)
     deviations = math.sqrt(2 * math.log(_FALSE_ALARM_ODDS * len(percents)))
     found = []
-    for host, first_rank, samples, own in paced(measured):
+    for host, first_rank, samples, own in measured:
         for slot, percent in enumerate(own) if 2 * min(own, default=100) <= typical else ():
             if 2 * percent > typical:  # as an unknown share always is
                 continue

@@ -14,9 +14,8 @@ from functools import partial
 from itertools import chain, count, filterfalse
 from typing import Literal, NamedTuple
 
-from rdzv.protocol.messages import HANG_WARNING_SECONDS, Progress
-from rdzv.protocol.reports import HostReport, Stack, WorkerReport
-from rendezvous.core.base.pacing import paced
+from rdzv.protocol.messages import HANG_WARNING_SECONDS, WATCHED_WORKERS_MAX, Progress
+from rdzv.protocol.reports import HostReport, Purpose, Stack, WorkerReport, WorkerState
 from rendezvous.core.base.requests import Reply, Request, WaitList
 from rendezvous.core.base.timers import Timer
 from rendezvous.core.base.wording import quote
@@ -28,10 +27,6 @@ from rendezvous.core.jobs.hangs.stacks import MergedStacks
 from rendezvous.core.jobs.hangs.stragglers import Shares, Straggler, find_stragglers
 from rendezvous.core.membership.causes import Cause
 from rendezvous.core.membership.generation import Generation, Member
-
-# Why agents are asked. For a "hang", one whose workers have moved need not look. For a "failure", it tells of the
-# wait that came before.
-Purpose = Literal["hang", "stacks", "failure"]
 
 _KEPT_STACKS_BYTES, _SHOWN_STACKS_BYTES = 32 * 1024, 1024 * 1024
 _CLEAR_SECONDS = 1.0
@@ -60,7 +55,7 @@ class HangWatch:
         self._checked_at = -math.inf
         self._review: Literal["not begun", "open", "done"] = "not begun"
         self._stack_requests = WaitList("for the agents to send their workers' stacks")
-        self._timer = Timer(self._check, generation.job.name)
+        self._timer = Timer(self._check)
         self._hang: Hang | None = None
         self._fatal: Hang | None = None  # the hang that was offered as the generation's cause
         self._job.moved_at = self._context.now
@@ -82,10 +77,7 @@ class HangWatch:
     def stragglers(self) -> list[Straggler]:
         members = self._generation.members
         return find_stragglers(
-            [
-                Shares(members[rank].spec.host, p.first_rank, p.samples, p.shares)
-                for rank, p in paced(self._progress.items())
-            ]
+            [Shares(members[rank].spec.host, p.first_rank, p.samples, p.shares) for rank, p in self._progress.items()]
         )
 
     def stop(self, ending: Reply) -> None:
@@ -185,16 +177,16 @@ class HangWatch:
 
     def _tell_agents(self, text: str) -> None:
         event = Reply("hang", (self._generation.number, text))
-        for rank in paced(self._progress):
+        for rank in self._progress:
             self._generation.members[rank].session.send(event)
 
     # A failure that may be another rank's fault
 
     def is_reviewing(self, cause: Cause) -> bool:
         """Whether the announcement of this cause must wait. It is then made from here."""
-        if self._review == "not begun" and self.has_agents and cause.is_complaint:
+        if self._review == "not begun" and self.has_agents and cause.symptom:
             self._review = "open"
-            if (hang := self.hang) is not None and cause.is_timeout:
+            if (hang := self.hang) is not None and cause.symptom == "timed_out":
                 self._blame(hang, hang.cause_behind(cause))
                 self._review = "done"
             else:
@@ -203,9 +195,9 @@ class HangWatch:
 
     def _finish_review(self, inspection: Inspection) -> None:
         self._review, cause = "done", self._generation.cause
-        if cause is not None and cause.is_complaint:
+        if cause is not None and cause.symptom:
             evidence = self._evidence(inspection)
-            if cause.is_timeout or inspection.has_timed_out:
+            if cause.symptom == "timed_out" or inspection.has_timed_out:
                 diagnosis = None if self.hang else self._diagnose(evidence)
                 if hang := self.hang or (diagnosis and self._as_hang(diagnosis, evidence, inspection)):
                     self._blame(hang, hang.cause_behind(cause))
@@ -231,7 +223,9 @@ class HangWatch:
 
     def _send_stacks(self, as_reply: Callable[[MergedStacks], Reply], inspection: Inspection) -> None:
         self._is_listing = False
-        self._evidence(inspection)
+        for member in self._generation.members:
+            if not inspection.workers.get(member.rank):
+                self._unreported(member, inspection)
         reply = as_reply(inspection.stacks.merged(min(_SHOWN_STACKS_BYTES, self._context.limits.max_frame_bytes // 8)))
         for request in self._stack_requests.take_all():
             request.answer(reply)
@@ -254,19 +248,10 @@ class HangWatch:
 
     def _evidence(self, inspection: Inspection | None) -> _Evidence:
         """Fills in the workers of the members that did not answer, in the inspection's stacks too."""
-        generation, workers, members, first_rank = self._generation, {}, {}, 0
-        for member in paced(generation.members):
-            progress = self._progress.get(member.rank)
-            reports = inspection and inspection.workers.get(member.rank)
-            if not reports:
-                start = first_rank if progress is None else progress.first_rank
-                size = member.spec.slots if progress is None else len(progress.shares)
-                reports = [self._unreported(member, rank, inspection) for rank in range(start, start + size)]
-                if inspection is not None and reports:
-                    inspection.stacks.add(Stack(reports[0].note, "", range(start, start + size)), member.spec.host)
-            for report in reports:
+        generation, workers, members = self._generation, {}, {}
+        for member in generation.members:
+            for report in (inspection and inspection.workers.get(member.rank)) or self._unreported(member, inspection):
                 workers[report.rank], members[report.rank] = report, member
-            first_rank = reports[-1].rank + 1 if reports else first_rank
         if (meeting := self._meeting(self.has_agents)) is not None:
             for rank in workers.keys() & own_waits.finished_ranks(meeting):
                 workers[rank] = WorkerReport(rank, "left", workers[rank].where, "is in the exit barrier")
@@ -274,20 +259,29 @@ class HangWatch:
         is_whole &= inspection is None or not inspection.is_partial
         return _Evidence(workers, members, is_whole)
 
-    def _unreported(self, member: Member, rank: int, inspection: Inspection | None) -> WorkerReport:
-        if self._generation.rounds.is_closing(member.rank):
-            return WorkerReport(rank, "left", note="has finished")
+    def _unreported(self, member: Member, inspection: Inspection | None) -> Iterator[WorkerReport]:
+        """Notes the member's workers in the inspection's stacks. Like an agent, it reports only the first ones."""
+        ranks, progress = self._generation.worker_ranks(member.rank), self._progress.get(member.rank)
+        if progress is not None:
+            ranks = range(progress.first_rank, progress.first_rank + len(progress.shares))
         has_not_answered = inspection is not None and member.rank in inspection.unanswered
-        if member.session.is_silent or (has_not_answered and member.rank in self._progress):
-            return WorkerReport(rank, "held", note="is on a host that does not answer")
-        return WorkerReport(rank, "unknown", note="is not watched by an agent")
+        state: WorkerState
+        if self._generation.rounds.is_closing(member.rank):
+            state, note = "left", "has finished"
+        elif member.session.is_silent or (has_not_answered and progress is not None):
+            state, note = "held", "is on a host that does not answer"
+        else:
+            state, note = "unknown", "is not watched by an agent"
+        if inspection is not None and ranks:
+            inspection.stacks.add(Stack(note, "", ranks), member.spec.host)
+        return (WorkerReport(rank, state, note=note) for rank in ranks[:WATCHED_WORKERS_MAX])
 
     def _own_waits(self) -> Iterator[OwnWait]:
         meeting = self._meeting(self.has_agents)
         return chain(own_waits.waits_in_mpi(self._generation), own_waits.waits_among(meeting) if meeting else ())
 
     def _diagnose(self, evidence: _Evidence) -> Diagnosis | None:
-        hosts = {rank: member.spec.host for rank, member in paced(evidence.members.items())}
+        hosts = {rank: member.spec.host for rank, member in evidence.members.items()}
         return diagnose(evidence.workers, hosts, self._own_waits())
 
     def _as_hang(self, diagnosis: Diagnosis, evidence: _Evidence, inspection: Inspection | None) -> Hang:

@@ -123,7 +123,7 @@ def test_when_the_backends_timeout_comes_first_the_cause_is_still_the_suspect(wo
     gang = Gang(world, warning=5)
     gang.move(sleeper=2)
     gang.run(seconds)
-    gang.agents[0].abort("raised", TIMEOUT, "its traceback")
+    gang.agents[0].abort("raised", TIMEOUT, "its traceback", symptom="timed_out")
     gang.run(1)
     ending = gang.agents[1].ending
     assert (ending.kind, ending.host, ending.detail) == ("hung", "node1", "its traceback")
@@ -135,7 +135,7 @@ def test_so_it_is_if_the_first_report_is_of_a_worker_that_lost_the_one_that_time
     gang = Gang(world)
     gang.move(sleeper=2)
     gang.has_timed_out = True
-    gang.agents[0].abort("raised", LOST)
+    gang.agents[0].abort("raised", LOST, symptom="lost_peer")
     gang.run(1)
     assert (gang.agents[1].ending.kind, gang.agents[1].ending.host) == ("hung", "node1")
 
@@ -156,7 +156,7 @@ def test_another_failure_during_a_hang_keeps_its_cause_and_the_record_has_both(w
 def test_a_rank_that_left_early_is_the_cause_of_its_peers_failure(world, left, host):
     gang = Gang(world)
     gang.states = {0: "failed"} | dict.fromkeys(left, "left")
-    gang.agents[0].abort("raised", LOST)
+    gang.agents[0].abort("raised", LOST, symptom="lost_peer")
     gang.run(1)
     ending = gang.agents[1].ending
     assert (ending.kind, ending.host, "rank 2 left early" in ending.reason) == ("raised", host, host == "node1")
@@ -164,11 +164,11 @@ def test_a_rank_that_left_early_is_the_cause_of_its_peers_failure(world, left, h
 
 def test_a_review_waits_only_a_few_seconds_and_not_for_a_death(world):
     gang = Gang(world)
-    gang.agents[0].abort("raised", TIMEOUT)
+    gang.agents[0].abort("raised", TIMEOUT, symptom="timed_out")
     world.advance(5)
     assert gang.agents[1].ending.reason == TIMEOUT
     gang.rejoin()
-    gang.agents[0].abort("raised", TIMEOUT)
+    gang.agents[0].abort("raised", TIMEOUT, symptom="timed_out")
     world.advance(0.5)
     gang.agents[1].disconnect()
     world.advance(1.1)

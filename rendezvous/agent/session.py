@@ -1,0 +1,218 @@
+"""All that an agent says to the server. The rest of the agent knows only this, and the public side of a group."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import socket
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+
+import rdzv
+import rdzv.aio
+from rdzv.aio.link import Link
+from rdzv.handoff.pmi_bridge import Bridge
+from rdzv.handoff.relay.tunnel import Tunnel
+from rdzv.protocol.errors import FailureKind
+from rdzv.protocol.messages import JOB_STORE, NO_JOB, OWN_KEYS, Fault, Progress
+from rdzv.protocol.reports import HostReport
+from rdzv.session.calls import Call
+from rdzv.session.causes import to_wire
+from rdzv.session.generation_state import AgentEvent, GenerationState
+from rdzv.session.join_config import JoinConfig
+from rdzv.session.operation import Operation, T, nothing
+from rendezvous import operations
+from rendezvous.agent.plan.join_options import JoinOptions
+from rendezvous.core.views.shapes import Outcome, ServerView, WholeJob
+
+_CALL_SECONDS, _LEAVE_SECONDS, _STATUS_SECONDS = 5.0, 1.0, 3.0
+_POLL_SECONDS = 0.25
+_OUTAGE_SECONDS_MIN = 2.0  # A heartbeat that is unanswered for a shorter time does not show that the server is away.
+_SUCCEEDED = "this host's workers have succeeded"
+
+Say = Callable[[str], object]
+
+
+class AgentSession:
+    """It belongs to one event loop. Most calls raise nothing, since `group.on_failure` tells of a lost session."""
+
+    group: rdzv.aio.Group  # of the latest generation, once it `has_joined`
+    _state: GenerationState
+
+    def __init__(self, options: JoinOptions, on_wait: Say, on_standby: Callable[[bool], object] | None = None) -> None:
+        self.options = options
+        self.has_joined = False
+        self._config = JoinConfig(**options.arguments(), on_wait=on_wait)
+        self._link = Link(self._config.options._replace(on_standby=on_standby))
+        self._progress: Call | None = None
+
+    # Its seat
+
+    async def join(self) -> rdzv.aio.Group:
+        """Waits until this host is in the next generation."""
+        if self.has_joined:
+            self.group = await self.group.rejoin()
+        else:
+            self.group = rdzv.aio.Group(
+                self._config, self._link, await self._link.call(self._config.first_join(), None)
+            )
+        self._state, self.has_joined = self._link.session.generation_state(self.group.generation), True
+        return self.group
+
+    async def report_check(self, problem: str | None) -> bool:
+        """With a problem, it gives up its seat. Returns whether the job is running, or raises its outcome."""
+        operation = Operation("host_check", (self._config.member_spec.host, problem), bool, quiet=True)
+        with suppress(rdzv.Unavailable, rdzv.Timeout):
+            return await self._link.call(operation, _CALL_SECONDS)
+        return False
+
+    async def quit(self, reason: str) -> None:
+        """Leaves for good. The job closes with the last agent that does."""
+        await self._try(Operation("quit", (reason,), nothing, quiet=True), _LEAVE_SECONDS)
+
+    async def leave(self) -> None:
+        await (self.group.leave() if self.has_joined else self._link.close())
+
+    # The end of a generation
+
+    @property
+    def ending(self) -> rdzv.Error | None:
+        return self._state.ended
+
+    @property
+    def is_stopping_by_plan(self) -> bool:
+        """Whether the workers have agreed on a step to stop at."""
+        return self._state.stop.announcement is not None
+
+    async def report(self, fault: Fault, final: bool = False, timeout: float = math.inf) -> None:
+        """Returns once the first cause is known. With `final`, the job closes as failed."""
+        await self._try(Operation("abort", (self.group.generation, to_wire(fault), final), nothing), timeout)
+
+    async def give_up(self, fault: Fault, exit_code: int) -> None:
+        """A final report, after which every agent exits with this code."""
+        await self._try(Operation("give_up", (self.group.generation, to_wire(fault), exit_code), nothing), math.inf)
+
+    async def plan_stop(self, kind: FailureKind, reason: str, timeout: float = math.inf) -> bool:
+        """Returns whether the workers are asked to agree on a step. If not, the generation is ending now."""
+        number = self.group.generation
+        return bool(await self._try(Operation("plan_stop", (number, kind, reason), bool, generation=number), timeout))
+
+    async def pass_exit_barrier(self, seconds: float, setting: str, say: Say) -> None:
+        """Waits for as long as the peers live, but without the server only for `seconds`, which `setting` names."""
+        limit = f"up to {seconds:g} s" if seconds < math.inf else "with no limit"
+        notice = f"{_SUCCEEDED}, but the server is away: waiting for it {limit} ({setting})"
+        try:
+            if outage := await self.unless_away(self.group.close(), seconds, lambda: say(notice)):
+                with suppress(rdzv.Unavailable):  # Unlike `leave`, this keeps an arrival that has reached the server.
+                    return await self.group.close(wait=False)
+                raise outage
+        except (rdzv.Unavailable, rdzv.StateLost) as error:
+            if self.is_stopping_by_plan:
+                raise type(error)(f"the workers have stopped as planned, and the job cannot go on: {error}") from None
+            if self.group.size > 1:
+                raise type(error)(f"{_SUCCEEDED}, but the job's outcome is not known: {error}") from None
+            say(f"all of the job's workers have succeeded, but the server could not be told: {error}")
+
+    async def outage(self, seconds: float, on_outage: Callable[[], object] = lambda: None) -> rdzv.Unavailable:
+        """Returns once the server has been away for that long from now on. `on_outage` is called as each one begins."""
+        session, began_at, was_away = self._link.session, time.monotonic(), False
+        while True:
+            away_seconds = time.monotonic() - max(session.unreachable_since, began_at)
+            if (is_away := away_seconds >= _OUTAGE_SECONDS_MIN) and not was_away:
+                on_outage()
+            if (was_away := is_away) and away_seconds >= seconds:
+                return session.reconnect.unavailable(seconds, time.monotonic())
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def unless_away(
+        self, work: Awaitable[object], seconds: float, on_outage: Callable[[], object] = lambda: None
+    ) -> rdzv.Unavailable | None:
+        """Awaits `work`, or cancels it and returns the outage."""
+        working, waiting = asyncio.ensure_future(work), asyncio.create_task(self.outage(seconds, on_outage))
+        try:
+            await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            working.cancel()
+            waiting.cancel()
+        await asyncio.wait([working])
+        if working.cancelled():
+            return waiting.result()
+        working.result()
+        return None
+
+    # Its workers
+
+    def on_event(self, callback: Callable[[AgentEvent], object]) -> None:
+        """For this generation's questions and notices from the server."""
+        self._state.on_agent_event(callback)
+
+    @property
+    def is_progress_unanswered(self) -> bool:
+        return self._progress is not None and not self._progress.done
+
+    def send_progress(self, generation: int, progress: Progress) -> None:
+        self._progress = self._send("progress", generation, *progress)
+
+    def send_report(self, generation: int, serial: int, report: HostReport) -> None:
+        self._send("report", generation, serial, report.encode())
+
+    def tunnel(self) -> Tunnel:
+        """For a relay to this generation's store."""
+        return Tunnel(self._link, self.group.generation)
+
+    def pmi_bridge(
+        self, rank: int, connection: socket.socket, on_error: Callable[[rdzv.Error], object], mapping: str | None = None
+    ) -> Bridge:
+        is_first = rank == self.group.worker_ranks[0]
+        return Bridge(self._link, self.group.generation, rank, connection, on_error, is_first, mapping)
+
+    async def publish(self, topic: str, text: str) -> bool:
+        """For the job's other agents, spares included. Returns whether the server has it."""
+        arguments = JOB_STORE, OWN_KEYS + topic, text.encode(errors="replace")
+        return bool(await self._try(Operation("set", arguments, lambda _: True, quiet=True), _CALL_SECONDS))
+
+    async def fetch(self, topic: str) -> str | None:
+        """What another agent has published, if any has."""
+        key = OWN_KEYS + topic
+        if not await self._try(Operation("check", (JOB_STORE, [key]), bool, quiet=True), _CALL_SECONDS):
+            return None
+        return await self._try(Operation("get", (JOB_STORE, key), bytes.decode, quiet=True), _CALL_SECONDS)
+
+    async def _try(self, operation: Operation[T], timeout: float) -> T | None:
+        with suppress(rdzv.Error):
+            return await self._link.call(operation, timeout)
+        return None
+
+    def _send(self, name: str, generation: int, *arguments: object) -> Call:
+        """Nobody waits for the reply. If the server is away, the next summary says it all again."""
+        operation = Operation(name, (generation, *arguments), nothing, generation=generation, quiet=True)
+        self._link.start(call := Call(operation, 2 * _CALL_SECONDS, time.monotonic(), lambda: None))
+        return call
+
+
+# Questions from outside the job, each on a session of its own. They raise what the client does.
+
+
+async def ask_about_server(options: JoinOptions) -> ServerView:
+    async with _operator(options, NO_JOB) as link:
+        return await link.call(operations.get_server(), _CALL_SECONDS)
+
+
+async def ask_for_outcome(options: JoinOptions) -> Outcome | None:
+    async with _operator(options, options.job) as link:
+        return (await link.call(operations.get_summary(), None))["outcome"]
+
+
+async def ask_for_record(options: JoinOptions) -> WholeJob:
+    async with _operator(options, options.job) as link:
+        return await operations.fetch_job(lambda operation: link.call(operation, _STATUS_SECONDS), whole=True)
+
+
+@asynccontextmanager
+async def _operator(options: JoinOptions, job: str) -> AsyncIterator[Link]:
+    link = Link(options.session._replace(job=job, is_operator=True, outlives_server=False))
+    try:
+        yield link
+    finally:
+        await link.close()

@@ -1,0 +1,64 @@
+"""Sums up the probes' samples on one host: when a worker last moved, and how much of its time each one waits."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Mapping
+from itertools import chain
+from typing import NamedTuple
+
+from rdzv.protocol.reports import UNKNOWN_SHARE
+from rendezvous.agent.watch.probe.folder import ProbedProcess, Sample
+
+_POLLS_KEPT = 240
+_NO_SAMPLE = Sample(0, 0, 0, "", None)
+
+
+class _Poll(NamedTuple):
+    """What was new, by rank."""
+
+    moved: set[int]
+    samples: Counter[int]
+    waits: Counter[int]
+
+
+class HostProgress:
+    def __init__(self, now: float) -> None:
+        self.moves = 0
+        self.moved_at = now
+        self.wait_kinds: set[str] = set()  # of the workers that may be waiting
+        self._last: dict[ProbedProcess, Sample] = {}
+        self._polls: deque[_Poll] = deque(maxlen=_POLLS_KEPT)
+
+    def note(self, ranks: Mapping[ProbedProcess, int], now: float) -> None:
+        poll = _Poll(set(), Counter(), Counter())
+        samples = {process: process.sample for process in ranks if process.sample is not None}
+        for process, sample in samples.items():
+            last, rank = self._last.get(process, _NO_SAMPLE), ranks[process]
+            if sample.moves != last.moves:
+                poll.moved.add(rank)
+            poll.samples[rank] += max(sample.samples - last.samples, 0)
+            poll.waits[rank] += max(sample.waiting_samples - last.waiting_samples, 0)
+        self._last = {process: sample for process, sample in samples.items() if process.is_alive}
+        self.wait_kinds = {sample.wait_kind for sample in self._last.values()} - {""}
+        self._polls.append(poll)
+        if poll.moved:
+            self.moves, self.moved_at = self.moves + 1, now
+
+    def shares(self, ranks: range) -> tuple[int, bytes]:
+        """The number of samples, and each rank's percentage of waiting in them.
+
+        The longest standstill is left out: one checkpoint, or a hang, makes no straggler.
+        """
+        stretches: list[list[_Poll]] = [[]]
+        for poll in self._polls:
+            stretches[-1].append(poll)
+            if poll.moved:
+                stretches.append([])
+        polls = list(chain.from_iterable(sorted(stretches, key=len)[:-1]))
+        samples = {rank: sum(poll.samples[rank] for poll in polls) for rank in ranks}
+        known = [rank for rank in ranks if samples[rank] and any(rank in poll.moved for poll in polls)]
+        percents = {rank: min(100 * sum(poll.waits[rank] for poll in polls) // samples[rank], 100) for rank in known}
+        return min(map(samples.__getitem__, known), default=0), bytes(
+            percents.get(each, UNKNOWN_SHARE) for each in ranks
+        )

@@ -1,0 +1,189 @@
+"""Carries workers' output through the agent, which keeps the end of it for the cause of a failure."""
+
+from __future__ import annotations
+
+import fcntl
+import math
+import os
+import selectors
+import subprocess
+import sys
+import termios
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from queue import SimpleQueue
+
+from rendezvous.agent.watch.detail import TAIL_BYTES
+from rendezvous.agent.workers.sinks import Sink
+
+_READ_BYTES = 64 * 1024
+_TERMINAL_READ_BYTES = 4095  # A terminal gives no more at once, wherever that cuts a line.
+_READS_MAX = 16
+_PAUSE_SECONDS = 0.25  # A worker that stops this long within a line has shown a prompt or a progress bar.
+_KEEP_COPYING = "import os\nwhile data := os.read(0, 65536):\n while data: data = data[os.write(1, data):]"
+
+
+class Stream:
+    """A channel from one worker to `sink`. `home` is the file, or the agent's descriptor, that it stands for.
+
+    It is a terminal if that is one, and else a pipe.
+    """
+
+    def __init__(self, sink: Sink, home: Path | int, copier: Copier) -> None:
+        self._terminal = home if isinstance(home, int) and os.isatty(home) else None
+        self.reader, self.writer = os.pipe() if self._terminal is None else _open_terminal(self._terminal)
+        self._modes = None if self._terminal is None else termios.tcgetattr(self.reader)
+        os.set_blocking(self.reader, False)
+        self._sink, self._home, self._copier = sink, home, copier
+        self._reading = threading.Lock()
+        self._backlog: deque[bytes] = deque()  # read, and not yet given to the sink
+        self._tail = b""
+        self.written_at = -math.inf
+        self._ended = self._is_finishing = self._has_heirs = False
+        self.drained: Future[None] = Future()
+        self.drained.set_running_or_notify_cancel()
+        self._follow_terminal()
+        copier.add(self)
+
+    def tail(self) -> bytes:
+        """The end of what the worker has written, including what the sink has not had yet."""
+        self._read_all()
+        self._copier.wake()
+        return self._tail
+
+    def finish(self, has_heirs: bool) -> None:
+        """Stops copying once the channel is empty. With `has_heirs`, processes that still hold it can go on writing."""
+        self._has_heirs, self._is_finishing = has_heirs, True
+        self._copier.wake()
+
+    # On the copier's thread
+
+    def copy(self) -> None:
+        for _ in range(_READS_MAX):
+            if self._read() < _TERMINAL_READ_BYTES:
+                break
+        self._write_backlog()
+
+    def tend(self) -> bool:
+        """Returns whether it is time to close."""
+        if is_finishing := self._is_finishing:
+            self._read_all()
+        self._write_backlog()
+        if time.monotonic() - self.written_at >= _PAUSE_SECONDS:
+            self._sink.flush()
+        self._follow_terminal()
+        return self._ended or is_finishing
+
+    def close(self) -> None:
+        with self._reading:
+            is_held, self._ended = not self._ended, True
+        self._write_backlog()
+        self._sink.close()
+        if is_held and self._has_heirs:
+            self._hand_over()
+        os.close(self.reader)
+        self.drained.set_result(None)
+
+    def _read_all(self) -> None:
+        for _ in range(_READS_MAX):
+            if not self._read():
+                break
+
+    def _read(self) -> int:
+        with self._reading:
+            try:
+                data = b"" if self._ended else os.read(self.reader, _READ_BYTES)
+            except BlockingIOError:
+                return 0
+            except OSError:  # That is how a terminal ends.
+                data = b""
+            if data:
+                self._tail, self.written_at = (self._tail + data)[-TAIL_BYTES:], time.monotonic()
+                self._backlog.append(data)
+            self._ended = not data
+            return len(data)
+
+    def _write_backlog(self) -> None:
+        try:
+            while self._backlog:
+                self._sink.write(self._backlog.popleft())
+        except BrokenPipeError:
+            with self._reading:
+                self._ended = True
+                self._backlog.clear()
+
+    def _follow_terminal(self) -> None:
+        """The size comes from the real one. Modes go to it, since curses sets those of the keyboard through stdout."""
+        if self._terminal is not None:
+            with suppress(OSError, termios.error):
+                if (modes := termios.tcgetattr(self.reader)) != self._modes:
+                    self._modes, real = modes, termios.tcgetattr(self._terminal)
+                    termios.tcsetattr(self._terminal, termios.TCSANOW, [modes[0], real[1], *modes[2:]])
+                fcntl.ioctl(self.reader, termios.TIOCSWINSZ, fcntl.ioctl(self._terminal, termios.TIOCGWINSZ, bytes(8)))
+
+    def _hand_over(self) -> None:
+        """To a process that outlives the agent, since a write to a channel with no reader would end the writer."""
+        os.set_blocking(self.reader, True)
+        with suppress(OSError), ExitStack() as stack:
+            home = self._home if isinstance(self._home, int) else stack.enter_context(self._home.open("ab"))
+            command = [sys.executable, "-ISc", _KEEP_COPYING]
+            subprocess.Popen(command, stdin=self.reader, stdout=home, stderr=subprocess.DEVNULL, start_new_session=True)
+
+
+class Copier:
+    """One thread for all the streams with one destination, so that their output keeps its order as far as it can."""
+
+    def __init__(self) -> None:
+        self._new: SimpleQueue[Stream | None] = SimpleQueue()
+        self._bell, self._rope = os.pipe()
+        os.set_blocking(self._rope, False)
+        self._selector = selectors.DefaultSelector()  # The thread may find no descriptor left for it.
+        self._thread = threading.Thread(target=self._run, name="rdzv-output", daemon=True)
+        self._thread.start()
+
+    def add(self, stream: Stream | None) -> None:
+        self._new.put(stream)
+        self.wake()
+
+    def wake(self) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._rope, b" ")
+
+    def close(self, seconds: float | None) -> None:
+        """Waits for its streams to end."""
+        self.add(None)
+        self._thread.join(seconds)
+
+    def _run(self) -> None:
+        selector, is_closing = self._selector, False
+        selector.register(self._bell, selectors.EVENT_READ)
+        streams: list[Stream] = []
+        while streams or not is_closing:
+            for key, _ in selector.select(_PAUSE_SECONDS if streams else None):
+                if key.data is None:
+                    os.read(self._bell, _READ_BYTES)
+                else:
+                    key.data.copy()
+            while not self._new.empty():
+                if (stream := self._new.get()) is None:
+                    is_closing = True
+                else:
+                    streams.append(stream)
+                    selector.register(stream.reader, selectors.EVENT_READ, stream)
+            for stream in [each for each in streams if each.tend()]:
+                streams.remove(stream)
+                selector.unregister(stream.reader)
+                stream.close()
+
+
+def _open_terminal(real: int) -> tuple[int, int]:
+    """It changes no byte: the real terminal does that."""
+    reader, writer = os.openpty()
+    settings = termios.tcgetattr(real)
+    settings[1] &= ~termios.OPOST
+    termios.tcsetattr(writer, termios.TCSANOW, settings)
+    return reader, writer

@@ -1,0 +1,102 @@
+"""The log folder, in torchrun's layout, and the streams that each worker gets.
+
+A worker's stdout is the agent's own unless something needs it. Its stderr passes through the agent, and if the two go
+to one place they share a channel, which keeps their order.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote
+
+import rdzv.aio
+from rendezvous.agent.console import FLUSH_SECONDS, STDERR, STDOUT, Console
+from rendezvous.agent.plan import LaunchPlan
+from rendezvous.agent.plan.output import STREAM_NAMES
+from rendezvous.agent.workers.output import Copier, Stream
+from rendezvous.agent.workers.sinks import LogFile, MatchingLines, PrefixedLines, Sink, Tee, Unchanged
+
+_FILE_NAME_LENGTH_MAX = 200
+
+
+class Routing:
+    def __init__(self, plan: LaunchPlan, console: Console) -> None:
+        """Raises `ValueError` if the folder cannot be made."""
+        self._output, self._console = plan.output, console
+        self._role = plan.agent.join.config.member_spec.role
+        self._copiers: dict[int | None, Copier] = defaultdict(Copier)  # by the console's descriptor; None for files
+        self._has_files = any(route.to_file for route in plan.output.routes.values())
+        self._folder = _make_folder(plan) if self._has_files or plan.output.log_dir else None
+        self.record_folder = self._folder if plan.output.log_dir else None
+        if self.record_folder is not None:
+            host = plan.agent.join.name or plan.agent.join.config.member_spec.host
+            console.copy_to(self.record_folder / f"agent-{_file_name(host.strip())}.log")
+
+    def describe(self) -> list[str]:
+        if self._folder is None:
+            return []
+        return [f"logs in {self._folder}" if self._has_files else f"record in {self._folder}, and with --tee 3 output"]
+
+    def attempt_folder(self, group: rdzv.aio.Group) -> Path | None:
+        """It may block on the disk."""
+        if self._folder is None:
+            return None
+        attempt = self._folder / f"attempt_{group.restarts}"
+        with suppress(OSError):  # Each file then says why it cannot be written.
+            for slot in range(len(group.worker_ranks)):
+                (attempt / str(slot)).mkdir(parents=True, exist_ok=True)
+                (attempt / str(slot) / "error.json").unlink(missing_ok=True)  # A resize spends no restart.
+            for descriptor in filter(self._output.filters.get, STREAM_NAMES):
+                (attempt / f"filtered_{STREAM_NAMES[descriptor]}.log").touch()
+        return attempt
+
+    def open_streams(self, folder: Path | None, slot: int, rank: int) -> Iterator[Stream]:
+        """stderr's, and then stdout's unless that is the agent's own. The caller has the first if the second fails."""
+        yield (stderr := self._open(folder, slot, rank, STDERR))
+        out, err = (self._output.routes[slot, descriptor] for descriptor in STREAM_NAMES)
+        is_only_shown = out.to_console and not out.to_file
+        if is_only_shown and out == err and self._console.is_one_file:
+            yield stderr
+        elif out.prefix or not is_only_shown:
+            yield self._open(folder, slot, rank, STDOUT)
+
+    def close(self, wait_for_reader: bool) -> None:
+        for copier in self._copiers.values():
+            copier.close(None if wait_for_reader else FLUSH_SECONDS)
+
+    def _open(self, folder: Path | None, slot: int, rank: int, descriptor: int) -> Stream:
+        route, name, console = self._output.routes[slot, descriptor], STREAM_NAMES[descriptor], self._console
+        prefix = route.prefix_for(self._role, slot, rank)
+        shown: Sink = PrefixedLines(console, descriptor, prefix) if prefix else Unchanged(console, descriptor)
+        copier = self._copiers[(STDERR if console.is_one_file else descriptor) if route.to_console else None]
+        if folder is None or not route.to_file:
+            return Stream(shown, descriptor, copier) if route.to_console else Stream(Tee(), Path(os.devnull), copier)
+        path = folder / str(slot) / f"{name}.log"
+        if not route.to_console:
+            return Stream(LogFile(path, console, shown), path, copier)
+        sinks = [LogFile(path, console, Tee()), shown]
+        if wanted := self._output.filters[descriptor]:
+            sinks.append(MatchingLines(wanted, prefix, LogFile(folder / f"filtered_{name}.log", console, Tee())))
+        return Stream(Tee(*sinks), path, copier)
+
+
+def _make_folder(plan: LaunchPlan) -> Path:
+    root = plan.output.log_dir
+    try:
+        root = root or Path(tempfile.mkdtemp(prefix="rdzv-logs-", dir=plan.temporary_folder))
+        root.mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix=f"{_file_name(plan.run_id)}_", dir=root.absolute()))
+    except OSError as error:
+        place = f"--log-dir {root}" if plan.output.log_dir else f"a folder for the logs in {plan.temporary_folder}"
+        raise ValueError(f"cannot make {place}: {error.strerror}") from None
+
+
+def _file_name(text: str) -> str:
+    """It is escaped, so that it cannot lead out of the log folder."""
+    return re.sub(r"^\.", "%2E", quote(text, safe=" "))[:_FILE_NAME_LENGTH_MAX]

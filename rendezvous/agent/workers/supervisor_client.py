@@ -1,0 +1,146 @@
+"""The agent's end of the supervisor. supervisor.py lists their messages."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import socket
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from rendezvous.agent.workers import supervisor
+from rendezvous.agent.workers.termination import Signaller
+
+_KILL_AGAIN_SECONDS = 0.03
+
+
+class WorkerSpec(NamedTuple):
+    command: list[str]
+    variables: dict[str, str]
+    cpus: list[int] | None
+    streams: list[int]  # stdin, stdout and stderr
+    inherited: dict[str, int]  # other descriptors, each by the variable that tells the worker its number
+
+
+class SupervisorClient:
+    """Runs one generation at a time. If the supervisor dies, the next generation gets a new one."""
+
+    def __init__(self) -> None:
+        self._socket: socket.socket | None = None
+        self._writer: asyncio.StreamWriter | None = None
+        self._reading: asyncio.Task[None] | None = None
+        self._on_message: Callable[[list[Any]], None] = lambda message: None
+        self._files: list[str] = []
+        self._has_workers = False
+        self._idle = asyncio.Event()  # set while no generation has processes
+        self._idle.set()
+
+    async def ensure_running(self) -> None:
+        if self._reading is not None and self._writer is not None and not self._writer.is_closing():
+            return
+        await self.close()
+        supervisor.adopt_orphans()  # If the supervisor is killed, its descendants become this process's.
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            reader, self._writer = await asyncio.open_connection(sock=self._socket)
+            process = await asyncio.create_subprocess_exec(
+                sys.executable,
+                supervisor.__file__,
+                stdin=theirs.fileno(),
+                stdout=asyncio.subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        self._reading = asyncio.create_task(self._read(process, reader, self._writer))
+
+    async def start(
+        self,
+        environment: dict[str, str],
+        workers: list[WorkerSpec],
+        files: list[str],
+        on_message: Callable[[list[Any]], None],
+        are_workers: bool = True,
+    ) -> None:
+        """Starts a generation. The caller still owns the descriptors. The `files` are removed when it has stopped.
+
+        `on_message` gets the supervisor's messages, and `["died", PID, CODE]` if the supervisor itself ends. All of
+        this process's descendants are then killed, but only if these `are_workers`.
+        """
+        await self.ensure_running()
+        assert self._socket is not None
+        descriptors = [each for worker in workers for each in (*worker.streams, *worker.inherited.values())]
+        try:
+            for first in range(0, len(descriptors), supervisor.DESCRIPTORS_PER_MESSAGE):
+                socket.send_fds(self._socket, [b" "], descriptors[first : first + supervisor.DESCRIPTORS_PER_MESSAGE])
+        except OSError:
+            await self.close()  # It may hold some of them, and would give those to the next generation.
+            raise
+        self._on_message, self._files, self._has_workers = on_message, files, are_workers
+        self._idle.clear()
+        specs = [(each.command, each.variables, each.cpus, list(each.inherited)) for each in workers]
+        self._send("start", environment, specs, files)
+
+    def take_over(self, files: list[str], on_message: Callable[[list[Any]], None]) -> None:
+        """The processes that it has started are workers from now on, with more files."""
+        self._on_message, self._files, self._has_workers = on_message, self._files + files, True
+        self._send("remove", files)
+
+    def forward(self, number: int) -> None:
+        self._send("forward", number)
+
+    def stop(self, number: int, seconds: float, spared_pids: Sequence[int | None] = ()) -> None:
+        """Sends the signal to the workers but for `spared_pids`, and KILL to all that is left after `seconds`."""
+        self._send("stop", number, seconds, spared_pids)
+
+    async def release(self) -> None:
+        """Ends the supervisor, and leaves what the workers have started running."""
+        self._send("release")
+        await self.wait_stopped()
+        await self.close()
+
+    async def wait_stopped(self) -> None:
+        await self._idle.wait()
+
+    async def close(self) -> None:
+        """Ends the supervisor, which first kills any workers."""
+        if self._writer is not None:
+            self._writer.close()
+        if self._reading is not None:
+            await asyncio.shield(self._reading)
+            self._reading = None
+
+    def _send(self, *message: object) -> None:
+        if not self._idle.is_set() and self._writer is not None and not self._writer.is_closing():
+            self._writer.write(json.dumps(message).encode() + b"\n")
+
+    async def _read(
+        self, process: asyncio.subprocess.Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        try:
+            with suppress(ConnectionError):
+                async for line in reader:
+                    if (message := json.loads(line)) == ["stopped"]:
+                        self._idle.set()
+                    else:
+                        self._on_message(message)
+        finally:  # Even after an error in `on_message`, nobody may be left waiting for `stopped`.
+            writer.close()
+            code = await process.wait()
+            if not self._idle.is_set():
+                if self._has_workers:
+                    await _kill_orphans()
+                supervisor.remove_files(self._files)
+                self._idle.set()
+                self._on_message(["died", process.pid, code])
+
+
+async def _kill_orphans() -> None:
+    signaller = Signaller()
+    with suppress(ChildProcessError):
+        while True:
+            signaller.kill()
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+            await asyncio.sleep(_KILL_AGAIN_SECONDS)

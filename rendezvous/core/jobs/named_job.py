@@ -1,0 +1,204 @@
+"""A job that a client has named. It keeps its launches apart, has a record, and is watched for hangs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+
+from rdzv.protocol.errors import Conflict, InvalidRequest, JobClosed, StateLost
+from rdzv.protocol.messages import OWN_KEYS, Claim, Fault, Launch, Policy
+from rendezvous.core.base.accounts import Account
+from rendezvous.core.base.context import Context
+from rendezvous.core.base.requests import OK, Reply
+from rendezvous.core.base.wording import counted
+from rendezvous.core.jobs.hangs.watch import HangWatch
+from rendezvous.core.jobs.job import Job, JobRecorder
+from rendezvous.core.jobs.launches import AgentJoin, Launches
+from rendezvous.core.jobs.planned_stop import PlannedStop
+from rendezvous.core.jobs.reclaims import Claimant, Reclaims, superseded
+from rendezvous.core.jobs.records import JobRecord, Records
+from rendezvous.core.jobs.workers_job import WorkersJob
+from rendezvous.core.membership.causes import Cause
+from rendezvous.core.membership.generation import Ending, Generation
+from rendezvous.core.membership.join_queue import Application
+from rendezvous.core.membership.membership import Membership
+from rendezvous.core.sessions.session import LaneRequest, Session
+
+
+class NamedJob(Job):
+    def __init__(
+        self, context: Context, recorder_for: Callable[[Job], JobRecorder], records: Records, name: str
+    ) -> None:
+        title = f"job {name!r}"
+        account = Account(context.account, title, "max_job_bytes", context.limits.max_job_bytes)
+        super().__init__(context, recorder_for, name, title, account)
+        self.children: dict[int, WorkersJob] = {}  # by the generation of their agents
+        self.launches = Launches(self, self.recorder.launch)
+        self.reclaims = Reclaims(self, self)
+        self._records = records
+
+    @property
+    def session_count(self) -> int:
+        return sum(len(job.sessions) for job in self.with_children())
+
+    @property
+    def workers_job(self) -> WorkersJob | None:
+        """That of the current generation, if any of its workers uses rdzv."""
+        generation = self.membership.generation
+        return self.children.get(generation.number) if generation is not None and not generation.ended else None
+
+    @property
+    def workers_membership(self) -> Membership | None:
+        meeting = self._meeting(self.watch is not None and self.watch.has_agents)
+        return None if meeting is None else meeting.membership
+
+    @property
+    def record(self) -> JobRecord | None:
+        return self._records.by_name.get(self.name)
+
+    def with_children(self) -> list[Job]:
+        return [self, *self.children.values()]
+
+    def settle(self) -> None:
+        super().settle()
+        for child in [each for each in self.children.values() if not each.sessions and each.is_orphan]:
+            self.children.pop(child.parent_generation).free()
+
+    # Requests
+
+    def _join(self, request: LaneRequest, application: Application, fault: Fault | None) -> None:
+        if request.session in self.reclaims.by_session:
+            raise Conflict("this member is already waiting to join")
+        if self.launches.late_reply is not None:
+            if application.launch is not None:
+                join = partial(self.join, request, application, fault)
+                largest = application.job_spec.largest
+                self.launches.arrive_after_end(AgentJoin(request, application.launch, largest, join))
+                return
+            self.launches.forget()  # this join opens the job again
+        self._enqueue(request, application, fault)
+        if self.reclaims.by_session:
+            self.reclaims.resume_if_complete()
+
+    def reclaim(self, claimant: Claimant) -> None:
+        """A server that still has its state forgets a session too, if that is away for long."""
+        session, number = claimant.request.session, claimant.claim.generation
+        if self.last_generation < number and self.launches.late_reply is not None:  # that was another launch's end
+            self.launches.forget()
+        if session in self.participants.generations:
+            raise InvalidRequest("only an agent's new session can reclaim a seat")
+        if self.membership.generation is None and self.last_generation < number:
+            self.membership.check_join(session, claimant.job_spec, claimant.spec)
+            self.reclaims.add(claimant)
+        elif self.membership.job_spec is None:
+            lost = StateLost(f"{self.title} ended while this member was away, too long ago to say how")
+            claimant.request.answer(Reply.of_error(self.outcome or lost))
+        else:
+            self.last_generation = max(self.last_generation, number)
+            self.recorder.changed()
+            claimant.request.answer(Reply.of_error(superseded(self, claimant.claim)))
+
+    def reclaim_spare(self, request: LaneRequest) -> None:
+        """A spare joins again only once the members are back. Otherwise it might run the job in their place."""
+        if self.outcome is not None and self.membership.job_spec is None:
+            request.answer(Reply.of_error(self.outcome))
+            return
+        self.participants.add(request.session)  # so that its join gets the outcome, if the job closes first
+        if self.membership.generation is None:
+            self.reclaims.add_spare(request)
+        else:
+            request.answer(OK)
+
+    def plan_stop(self, generation: Generation, cause: Cause) -> bool:
+        """For the live generation. Returns whether its workers are asked to agree on a step."""
+        workers, seconds = self.workers_membership, self.policy.stop_timeout
+        if self.planned_stop is not None:
+            if cause.kind == "left":
+                self.planned_stop.note_leaver()
+        elif seconds and workers is not None and workers.generation is not None and workers.generation.live:
+            self.planned_stop = PlannedStop(generation, cause, seconds, self.recorder.stop)
+            self.planned_stop.ask(workers)
+        else:
+            generation.report(cause)
+        return self.planned_stop is not None
+
+    # A generation begins
+
+    def is_stranger(self, launch: Launch) -> bool:
+        return self.launches.is_stranger(launch)
+
+    def describe_inheritance(self) -> str:
+        store = self.kv.store
+        keys = sum(not key.startswith(OWN_KEYS) for key in [*store.values, *store.queues])
+        text = f"the store of {self.title} has {counted(keys, 'key')} from before this launch"
+        return f"{text}: to start without them, use another name, or `rdzv abort` first" if keys else ""
+
+    def next_number(self) -> int:
+        return self.last_generation + 1
+
+    def resume_generation(self, claim: Claim, policy: Policy | None, claimants: Iterable[Claimant]) -> Generation:
+        self.first_member_came(policy)
+        for claimant in claimants:
+            self.participants.add(claimant.request.session)
+        self.last_generation, self.restarts, self.outcome = claim.generation, claim.restarts, None
+        self.log("generation_resumed", f"generation {claim.generation} was formed again from its agents' claims")
+        return self.new_generation(claim.generation, claim.size)
+
+    def new_generation(self, number: int, size: int) -> Generation:
+        generation = super().new_generation(number, size)
+        self.watch = HangWatch(generation, self._meeting)
+        return generation
+
+    def generation_sealed(self, generation: Generation, launches: Iterable[Launch]) -> None:
+        super().generation_sealed(generation, launches)
+        for launch in launches:
+            self.launches.remember(*launch[:3])
+        self.reclaims.release_spares()
+        self._records.generation_sealed(self.name, generation)
+
+    def _meeting(self, has_agents: bool) -> Job | None:
+        """The job whose members are the workers. Agents' own barriers and keys say nothing of those."""
+        generation = self.membership.generation
+        is_of_workers = not has_agents and generation is not None and generation.world_size == generation.size
+        return self.workers_job or (self if is_of_workers else None)
+
+    # The end of a generation, and of the job
+
+    def _end(self, generation: Generation, ending: Ending, already_told: Collection[Session] = ()) -> None:
+        self._records.generation_ended(self.name, generation, ending, self.watch.final_hang if self.watch else None)
+        self._stop_watching(ending)
+        super()._end(generation, ending, already_told)
+        if child := self.children.get(generation.number):
+            child.agents_ended(ending)
+            self.settle_later()
+
+    def _stop_watching(self, ending: Ending) -> None:
+        if self.watch is not None:
+            self.watch.stop(Reply.of_error(ending))
+        if self.planned_stop is not None:
+            self.planned_stop.close(Reply.of_error(ending))
+        self.watch = self.planned_stop = None
+
+    def close(self, outcome: JobClosed) -> None:
+        self.reclaims.refuse_all(outcome)
+        self.reclaims.release_spares()
+        candidates = list(self.membership.queue.by_session.values())
+        if not outcome.failed and (others := self.launches.of_other_launches(candidates)):
+            self.participants.keep_outcome([each.session for each in others], self.launches.second_launch_refusal())
+        super().close(outcome)
+        self.launches.job_closed(outcome, candidates)
+        self.context.counters.jobs_closed["failed" if outcome.failed else "finished"] += 1
+        self._records.run_ended(self.name, outcome)
+
+    def free(self) -> None:
+        self.launches.forget()
+        super().free()
+
+    def _deserted(self) -> None:
+        super()._deserted()
+        self.launches.job_deserted()
+        self._records.run_ended(self.name, None)
+
+    def _forget_members(self) -> None:
+        self._stop_watching(JobClosed(f"{self.title} has no members any more"))
+        super()._forget_members()

@@ -1,0 +1,235 @@
+"""The types of the views, as the server makes them and the commands read them. docs/operating.md has their meanings.
+
+Times of day are Unix times. A run of ranks is its first and its last.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+from typing_extensions import TypedDict
+
+from rdzv.protocol.errors import FailureKind, Symptom
+
+T = TypeVar("T")
+V = TypeVar("V")
+Runs = list[list[int]]
+
+RANK_STATES = {".": "running", "+": "arrived", "?": "awaited", "s": "silent", "x": "dead"}
+
+
+class Page(TypedDict, Generic[V]):
+    items: list[V]
+    total: int
+    next: int | None
+
+
+def page(items: Sequence[T], offset: int, limit: int, describe: Callable[[T], V]) -> Page[V]:
+    end, total = offset + limit, len(items)
+    return {"items": list(map(describe, items[offset:end])), "total": total, "next": end if end < total else None}
+
+
+def runs_of(ranges: Sequence[int]) -> Runs:
+    return [[start, stop - 1] for start, stop in zip(ranges[::2], ranges[1::2], strict=True)]
+
+
+class Placed(TypedDict):
+    rank: int
+    host: str
+
+
+class RanksView(TypedDict):
+    title: str
+    count: int
+    ranks: Runs
+
+
+class SuspectView(Placed):
+    where: str | None
+    note: str
+
+
+class WaitingView(RanksView):
+    where: str | None
+
+
+class StackView(RanksView):
+    host: str
+    frames: list[str]
+
+
+class StacksView(TypedDict):
+    stacks: list[StackView]
+    stacks_left_out: int
+
+
+class HangView(TypedDict):
+    since: float
+    seconds: float
+    verdict: str
+    text: str
+    suspects: list[SuspectView]
+    suspect_count: int
+    unseen: list[SuspectView]
+    waiting: list[WaitingView]
+
+
+class SlowView(Placed):
+    share: float
+    seconds: float
+    of_seconds: float
+
+
+class AbsentView(Placed):
+    name: str
+    silent_seconds: float
+    activity: str
+
+
+class WaitView(TypedDict):
+    size: int
+    arrived: int
+    seconds: float
+    missing: Runs
+    absent: list[AbsentView]
+    text: str
+
+
+class BarrierView(WaitView):
+    kind: str
+    title: str
+
+
+class KeyWaitView(RanksView):
+    hosts: list[str]
+
+
+class LateView(Placed):
+    name: str
+    times: int
+    seconds: float
+
+
+class MemberView(TypedDict):
+    rank: int | None
+    worker_ranks: list[int] | None
+    state: str
+    name: str
+    host: str
+    address: str | None
+    slots: int
+    role: str
+    topology: Sequence[str]
+    silent_seconds: float
+    activity: str
+
+
+class HostView(Placed):
+    worker_ranks: list[int]
+
+
+class SilentView(AbsentView, HostView):
+    pass
+
+
+class StandingView(TypedDict):
+    host: str
+    state: str
+    reason: str
+    since: float
+    has_seat: bool
+
+
+class StopView(TypedDict):
+    reason: str
+    after_step: int | None
+    seconds: float
+
+
+class CauseView(Placed):
+    member: str
+    kind: FailureKind
+    symptom: Symptom | None
+    reason: str
+    detail: str
+    generation: int
+    text: str
+
+
+class GenerationView(StacksView):
+    generation: int
+    state: str
+    cause: CauseView | None
+    started_at: float | None
+    ended_at: float | None
+    size: int | None
+    world_size: int | None
+    hosts: list[HostView]
+    hang: HangView | None
+
+
+class Outcome(TypedDict):
+    failed: bool
+    reason: str
+    detail: str
+    exit_code: int | None
+
+
+class RunView(TypedDict):
+    started_at: float | None
+    ended_at: float | None
+    failures: int
+    lost_seconds: float
+
+
+class Summary(RunView):
+    job: str
+    state: str
+    generation: int
+    of_agents: bool
+    size: int
+    world_size: int
+    min_size: int | None
+    max_size: int | None
+    spares: int
+    restarts: int
+    open_barriers: int
+    waited_seconds: float | None
+    sessions: int
+    keys: int
+    bytes: int
+    outcome: Outcome | None
+    hang: HangView | None  # In an `Overview`, it is a `StacksView` too.
+
+
+class Overview(Summary):
+    ranks: str  # a key of `RANK_STATES` for each member
+    silent: list[SilentView]
+    slow: list[SlowView]
+    planned_stop: StopView | None
+    standing: list[StandingView]
+    standing_count: int
+    key_waits: list[KeyWaitView]
+    joining: WaitView | None
+    barriers: list[BarrierView]
+    late: list[LateView]
+    generations: list[GenerationView]
+    generation_count: int
+    workers: Overview | None
+
+
+class WholeJob(Overview):
+    members: list[MemberView]
+    member_count: int
+
+
+class ServerView(TypedDict):
+    version: str
+    backlog: int
+    needs_token: bool
+    runs_in_agent: bool
+    loopback_only: bool
+    descriptors: int
+    max_job_members: int
+    connections: int
