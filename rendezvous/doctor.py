@@ -155,9 +155,7 @@ class Doctor:
 def _check_version(version: str) -> Finding:
     if version == rdzv.__version__:
         return Finding("version", f"{version}, here and on the server")
-    return Finding(
-        "version", f"{rdzv.__version__} here, {version} on the server", "upgrade the older one, the server first"
-    )
+    return Finding("version", f"{rdzv.__version__} here, {version} on the server", "install the same rdzv on both")
 
 
 def _check_address(given: str | None, reached: _Reached) -> Finding:

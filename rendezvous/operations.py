@@ -8,8 +8,8 @@ from typing import Any
 
 from rdzv.protocol.messages import LIVE_GENERATION, PAGE_LENGTH_MAX, REASON_LENGTH_MAX, Member
 from rdzv.session.arguments import clipped
+from rdzv.session.calls import Operation, T, nothing
 from rdzv.session.group_operations import decode_members
-from rdzv.session.operation import Operation, T, nothing
 from rendezvous.core.views.shapes import Overview, Page, ServerView, StacksView, Summary, WholeJob
 
 Ask = Callable[[Operation[Any]], Awaitable[Any]]

@@ -20,7 +20,7 @@ from loadtest.run import prepare_for, run_on_new_loop
 from loadtest.server_process import ServerProcess, server_process
 from rdzv.protocol.messages import Progress
 from rdzv.protocol.reports import HostReport, Inspect, Stack, WorkerReport, WorkerWait
-from rendezvous.agent.plan.join_options import JoinOptions
+from rendezvous.agent.plan.agent import JoinOptions
 from rendezvous.agent.session import AgentSession
 
 _FEW, _MANY, _SLOTS, _TTL = 400, 4000, 8, 15

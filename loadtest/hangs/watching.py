@@ -10,7 +10,7 @@ from contextlib import closing
 
 from loadtest.hosts import CheckFailed
 from rdzv.blocking.link import Link
-from rdzv.session.operation import Operation, T
+from rdzv.session.calls import Operation, T
 from rdzv.session.options import session_options
 from rendezvous.operations import get_summary
 

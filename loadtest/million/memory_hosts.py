@@ -1,7 +1,6 @@
 """Hosts that follow the light driver's scripts inside the server's own process, with no sockets.
 
-No ordinary process may have a descriptor for each of 131,072 hosts. All but the system calls is the real server, and
-other clients reach it over real sockets.
+No ordinary process may have a descriptor for each of 131,072 hosts. All but the system calls is the real server.
 """
 
 from __future__ import annotations
@@ -72,7 +71,7 @@ class MemoryHosts:
         while self._running:
             if self._server.role.driver is None:
                 raise CheckFailed(f"the server is not active: {self._server.role.why_not}")
-            self._server.role.driver.in_one_batch(partial(self._take_turn, unstarted, scripts))
+            self._take_turn(unstarted, scripts)
             await asyncio.sleep(0 if unstarted or self._replies or self._events else 0.001)
 
     def _take_turn(self, unstarted: deque[_Host], scripts: Any) -> None:

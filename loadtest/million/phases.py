@@ -23,8 +23,7 @@ class Hosts(Protocol):
 
 
 class Phase(NamedTuple):
-    began_at: float
-    ended_at: float
+    seconds: float
     cpu_seconds: float
     memory_bytes: int  # how much the server grew
 
@@ -36,7 +35,7 @@ Story = Callable[[Hosts, ServerProcess], Phases]
 def measure(server: ServerProcess, work: Callable[[], object]) -> Phase:
     memory, cpu, began_at = server.memory_bytes(), server.cpu_seconds(), time.monotonic()
     work()
-    return Phase(began_at, time.monotonic(), server.cpu_seconds() - cpu, server.memory_bytes() - memory)
+    return Phase(time.monotonic() - began_at, server.cpu_seconds() - cpu, server.memory_bytes() - memory)
 
 
 def life(count: int) -> Story:

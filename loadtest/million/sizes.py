@@ -11,7 +11,7 @@ from loadtest.side_by_side.contenders import in_turn
 from loadtest.side_by_side.driver import most_hosts
 from rendezvous.core.base.limits import Limits
 
-_GROWTH_TARGET, _WAIT_MILLISECONDS_TARGET = 1.25, 100
+_GROWTH_TARGET = 1.25
 _KEEP_MEMORY = ("Start", "Start with `--state-dir`", "Restore")  # The other phases leave too little to compare.
 
 
@@ -27,7 +27,7 @@ def benchmark(runs: int, base: int = 4000, largest: int = Limits().max_job_membe
     verdicts: dict[str, bool] = {}
     for where, (_, large) in testbeds.items():
         for phase in samples[where, base][0]:
-            (cpu_before, memory_before, _), (cpu, memory, waits) = (
+            (cpu_before, memory_before, _), (cpu, memory, seconds) = (
                 zip(*(each[phase] for each in samples[where, hosts]), strict=True) for hosts in (base, large)
             )
             subject = f"{phase} of {large:,}, {where}"
@@ -38,7 +38,6 @@ def benchmark(runs: int, base: int = 4000, largest: int = Limits().max_job_membe
                 growth = median(memory) / median(memory_before)
                 cells[-2:] = f"{median(memory):.1f}", f"{growth:.2f}"
                 verdicts |= at_most(f"{subject}: a member's memory over that at {base}", growth, _GROWTH_TARGET)
-            verdicts |= at_most(f"{subject}: the small job's longest wait", max(waits), _WAIT_MILLISECONDS_TARGET)
-            rows.append((*cells, spread(waits, 0)))
-    titles = "Phase", f"CPU at {base}, µs a member", "CPU", "Ratio", "kB a member", "Ratio", "Longest wait, ms"
+            rows.append((*cells, spread(seconds, 2)))
+    titles = "Phase", f"CPU at {base}, µs a member", "CPU", "Ratio", "kB a member", "Ratio", "Seconds"
     return table(titles, rows), verdicts

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import os
+import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median, quantiles
@@ -20,7 +24,7 @@ from loadtest.server_process import stock_server
 from loadtest.side_by_side import native_scripts
 from loadtest.side_by_side.contenders import in_turn, native_server
 from loadtest.side_by_side.driver import Driver
-from loadtest.side_by_side.small_job import small_job
+from loadtest.side_by_side.native_scripts import TOKEN
 
 _GET_TARGET, _IMPORT_TARGET, _BARRIER_MS_TARGET = 1.5, 1.0, 100
 _STORMS_PER_RUN, _IMPORTS_PER_RUN = 4, 10
@@ -45,6 +49,23 @@ print(sorted(took)[len(took) // 2])
 """
 _OPEN_NATIVE = "import rdzv; store = rdzv.Store('job', endpoint=endpoint)"
 _OPEN_STOCK = "import torch.distributed as dist; store = dist.TCPStore('127.0.0.1', int(endpoint.split(':')[1]))"
+_PROGRAM = """
+import asyncio, json, signal, sys, time, rdzv.aio
+async def pass_barriers(spans):
+    groups = await asyncio.gather(*(rdzv.aio.join("small", size=4, endpoint=sys.argv[1]) for _ in range(4)))
+    print(flush=True)
+    while True:
+        spans.append([time.monotonic(), float("inf")])
+        await asyncio.gather(*(group.barrier() for group in groups))
+        spans[-1][1] = time.monotonic()
+        await asyncio.sleep(0.002)
+async def main():
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, (stop := asyncio.Event()).set)
+    task = asyncio.create_task(pass_barriers(spans := []))
+    await stop.wait()
+    print(json.dumps(task.result() if task.done() else spans), flush=True)
+asyncio.run(main())
+"""
 
 
 def benchmark(runs: int, hosts: int = 4000) -> Figures:
@@ -111,3 +132,18 @@ def _barrier_milliseconds(hosts: int) -> list[float]:
         driver.run(scripts)
         ended_at = time.monotonic()
     return [1000 * each for each in waits(began_at, ended_at)]
+
+
+@contextmanager
+def small_job(endpoint: str) -> Iterator[Callable[[float, float], list[float]]]:
+    """Once it has ended, the function gives the seconds that each of its barriers took between two moments."""
+    spans: list[list[float]] = []
+
+    def waits(start: float, stop: float) -> list[float]:
+        return [min(ended, stop) - max(began, start) for began, ended in spans if began < stop and ended > start]
+
+    with processes([sys.executable, "-c", _PROGRAM, endpoint], variables={"RDZV_TOKEN": TOKEN}) as (process,):
+        read_line(process)
+        yield waits
+        process.send_signal(signal.SIGUSR1)
+        spans += json.loads(read_line(process))

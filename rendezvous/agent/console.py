@@ -19,7 +19,7 @@ from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 
-from rendezvous.terminal import escape_controls
+from rendezvous.text.terminal import escape_controls
 
 STDOUT, STDERR = 1, 2
 
@@ -32,7 +32,7 @@ class Console:
         # Separate files get separate locks, so that a stalled stdout cannot block the agent's messages.
         _fill_closed_streams()
         stderr, self.is_one_file = _SharedFile(), os.path.sameopenfile(STDOUT, STDERR)
-        self._files = {STDOUT: stderr if self.is_one_file else _SharedFile(), STDERR: stderr}
+        self.files = {STDOUT: stderr if self.is_one_file else _SharedFile(), STDERR: stderr}
         self._messages: SimpleQueue[bytes | Path] = SimpleQueue()
         self._printer = threading.Thread(target=self._print_messages, name="rdzv-console", daemon=True)
         self._printer.start()
@@ -57,14 +57,6 @@ class Console:
         """The agent's own lines are appended there too, including those so far."""
         self._messages.put(path)
 
-    def write(self, descriptor: int, text: bytes, prefix: bytes, writer: object, continues: bool = False) -> None:
-        """Put `prefix` before each line. With `continues`, `writer` has shown the start of the first one already."""
-        self._files[descriptor].write(descriptor, text, prefix, writer, continues)
-
-    def pass_on(self, descriptor: int, data: bytes) -> None:
-        """Writes the bytes as they are. Raises `OSError`."""
-        self._files[descriptor].pass_on(descriptor, data)
-
     def close(self, wait_for_reader: bool) -> None:
         """Flushes the agent's lines. One that was told to stop must not wait long for a reader that has stalled."""
         self._messages.put(b"")
@@ -76,7 +68,7 @@ class Console:
             if isinstance(message, Path):
                 path = message
             else:
-                self.write(STDERR, message, b"", self)
+                self.files[STDERR].write(STDERR, message, b"", self, False)
                 uncopied.append(message)
             if path is not None and uncopied:
                 try:
@@ -97,11 +89,13 @@ class _SharedFile:
         self._is_mid_line = False
 
     def pass_on(self, descriptor: int, data: bytes) -> None:
+        """Writes the bytes as they are. Raises `OSError`."""
         with self._lock:
             self._last_writer, self._is_mid_line = None, not data.endswith(b"\n")
             write_all(descriptor, data)
 
     def write(self, descriptor: int, text: bytes, prefix: bytes, writer: object, continues: bool) -> None:
+        """Puts `prefix` before each line. With `continues`, `writer` has shown the start of the first one already."""
         first, *others = text.splitlines(keepends=True)
         with self._lock, suppress(OSError):  # The job goes on even if the reader of its output has gone.
             if not (continues and writer is self._last_writer):

@@ -14,7 +14,7 @@ import rendezvous
 from rdzv.host import look_up
 from rdzv.protocol.endpoints import Endpoint, is_loopback
 from rdzv.session.arguments import given_or_environment
-from rendezvous.agent.plan.join_options import JoinOptions
+from rendezvous.agent.plan.agent import JoinOptions
 from rendezvous.agent.session import ask_about_server
 
 _RETRY_SECONDS = 0.5

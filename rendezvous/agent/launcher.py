@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import os
 import shlex
 import signal
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
 
+import rdzv
 import rdzv.aio
 from rdzv.session.arguments import DEFAULT_ENDPOINT
 from rendezvous.agent.console import Console
 from rendezvous.agent.job_server import JobServer
-from rendezvous.agent.launch_guard import LaunchGuard
 from rendezvous.agent.lifecycle import Agent, Event, Interrupted
 from rendezvous.agent.plan import LaunchPlan
 from rendezvous.agent.plan.environment import client_variables
-from rendezvous.agent.record_files import RecordFiles
-from rendezvous.agent.watch.error_file import write_own_error_file
+from rendezvous.agent.record_files import RecordFiles, write_own_error_file
 from rendezvous.agent.watch.failures import OnExit
 from rendezvous.agent.workers.local import LocalWorkers
 from rendezvous.agent.workers.routing import Routing
@@ -32,6 +33,8 @@ from rendezvous.agent.workers.warm.starts import WarmStarts
 _NOTICE_SIGNAL = signal.SIGURG
 _FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 _PASSED_TO_WORKERS = ("endpoint", "token", "host", "address", "ttl", "reconnect_grace")
+_COMMAND_KEY = "rdzv/command-of-rank-0"
+_COMMAND_SECONDS = 10.0
 
 
 class Launcher(Agent):
@@ -189,3 +192,29 @@ class Launcher(Agent):
         for number in _FORWARDED_SIGNALS:
             if number not in numbers and not is_ignored(number):
                 asyncio.get_running_loop().add_signal_handler(number, lambda n: self._supervisor.forward(n), number)
+
+
+class LaunchGuard:
+    """Keeps an agent that has outlived its first host out of a new launch there, which has the same name and ranks.
+
+    Hosts' commands may differ, so an agent only leaves if its command was rank 0's and is so no longer.
+    """
+
+    def __init__(self, command: Sequence[str]) -> None:
+        self._checksum = hashlib.sha256(ascii(command).encode()).digest()
+        self._has_matched = False
+
+    async def check(self, group: rdzv.aio.Group) -> None:
+        """Raises `Conflict`. Any other trouble is left to the generation's own handling."""
+        theirs = None
+        with suppress(rdzv.Error):
+            if group.rank == 0:
+                await group.store.set(_COMMAND_KEY, self._checksum, timeout=_COMMAND_SECONDS)
+            else:
+                theirs = await group.store.get(_COMMAND_KEY, timeout=_COMMAND_SECONDS)
+        if theirs == self._checksum:
+            self._has_matched = True
+        elif theirs is not None and self._has_matched:
+            raise rdzv.Conflict(
+                "node rank 0 was started again with another command, so this agent of the last one leaves"
+            )

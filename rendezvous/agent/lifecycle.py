@@ -20,10 +20,9 @@ import rdzv.aio
 from rdzv.protocol.messages import Fault
 from rendezvous.agent.bridges.workers_store import WorkersStore
 from rendezvous.agent.console import Console
-from rendezvous.agent.growth import grow_when_due
 from rendezvous.agent.host_check import HostCheck
 from rendezvous.agent.plan.agent import AgentPlan
-from rendezvous.agent.session import AgentSession
+from rendezvous.agent.session import AgentSession, grow_when_due
 from rendezvous.agent.watch.failures import Failure, OnExit
 from rendezvous.agent.watch.monitor import Monitor, Watched
 from rendezvous.agent.workers.stop_signals import KEYBOARD_SIGNALS

@@ -8,11 +8,13 @@ from __future__ import annotations
 import asyncio
 import json
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 import rdzv
-from rendezvous.agent.plan.join_options import JoinOptions
+from rdzv.session.arguments import given_or_environment
+from rendezvous.agent.plan.agent import JoinOptions
 from rendezvous.agent.session import ask_for_record
 from rendezvous.text.status import describe_job
 
@@ -62,3 +64,14 @@ def _replace(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     draft.write_text(text + "\n", "utf-8", "backslashreplace")
     draft.replace(path)
+
+
+def write_own_error_file(error: rdzv.Error, code: int, say: Callable[[str], None]) -> None:
+    if path := given_or_environment(None, "TORCHELASTIC_ERROR_FILE"):
+        extra = {"py_callstack": getattr(error, "detail", ""), "timestamp": str(int(time.time()))}
+        try:
+            Path(path).write_text(
+                json.dumps({"message": {"message": str(error), "extraInfo": extra, "errorCode": code}})
+            )
+        except OSError as problem:
+            say(f"cannot write TORCHELASTIC_ERROR_FILE {path}: {problem.strerror}")

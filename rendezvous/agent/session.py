@@ -15,15 +15,14 @@ from rdzv.aio.link import Link
 from rdzv.handoff.pmi_bridge import Bridge
 from rdzv.handoff.relay.tunnel import Tunnel
 from rdzv.protocol.errors import FailureKind
-from rdzv.protocol.messages import JOB_STORE, NO_JOB, OWN_KEYS, Fault, Progress
+from rdzv.protocol.messages import JOB_STORE, NO_JOB, OWN_KEYS, Fault, JobSpec, Progress
 from rdzv.protocol.reports import HostReport
-from rdzv.session.calls import Call
+from rdzv.session.calls import Call, Operation, T, nothing
 from rdzv.session.causes import to_wire
 from rdzv.session.generation_state import AgentEvent, GenerationState
 from rdzv.session.join_config import JoinConfig
-from rdzv.session.operation import Operation, T, nothing
 from rendezvous import operations
-from rendezvous.agent.plan.join_options import JoinOptions
+from rendezvous.agent.plan.agent import JoinOptions
 from rendezvous.core.views.shapes import Outcome, ServerView, WholeJob
 
 _CALL_SECONDS, _LEAVE_SECONDS, _STATUS_SECONDS = 5.0, 1.0, 3.0
@@ -189,6 +188,34 @@ class AgentSession:
         operation = Operation(name, (generation, *arguments), nothing, generation=generation, quiet=True)
         self._link.start(call := Call(operation, 2 * _CALL_SECONDS, time.monotonic(), lambda: None))
         return call
+
+
+class GrowthRule:
+    """Newcomers wait for the last call, in case more come, unless they fill the job. The workers run on meanwhile."""
+
+    def __init__(self, job_spec: JobSpec, size: int) -> None:
+        self._job_spec = job_spec
+        self._size = size
+        self._waiting_since = math.inf
+
+    def seconds_left(self, waiting: int, now: float) -> float:
+        """0 once it is time to grow. Call it whenever the number of newcomers may have changed."""
+        self._waiting_since = min(self._waiting_since, now) if waiting else math.inf
+        return max(self._waiting_since + self._job_spec.last_call_to_grow(self._size, waiting) - now, 0)
+
+
+async def grow_when_due(session: AgentSession) -> None:
+    group, wakeup = session.group, asyncio.Event()
+    rule = GrowthRule(session.options.config.job_spec, group.size)
+    group.on_waiting(lambda _: wakeup.set())
+    while seconds := rule.seconds_left(group.waiting, time.monotonic()):
+        wakeup.clear()
+        timer = asyncio.get_running_loop().call_later(seconds, wakeup.set)
+        try:
+            await wakeup.wait()
+        finally:
+            timer.cancel()
+    await session.plan_stop("resize", f"{group.waiting} more can join")
 
 
 # Questions from outside the job, each on a session of its own. They raise what the client does.

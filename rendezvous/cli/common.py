@@ -20,7 +20,7 @@ from rdzv.session.options import session_options
 from rdzv.tls import Tls, chosen_tls
 from rendezvous.core.views.shapes import Summary
 from rendezvous.exit_codes import UnknownJob, exit_code
-from rendezvous.terminal import escape_controls
+from rendezvous.text.terminal import escape_controls
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 

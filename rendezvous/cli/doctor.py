@@ -12,7 +12,7 @@ import click
 from rdzv.session.arguments import read_token
 from rendezvous.cli.common import client_options, tls_flags, usage_errors
 from rendezvous.doctor import Doctor
-from rendezvous.terminal import one_line
+from rendezvous.text.terminal import one_line
 
 
 @click.command()

@@ -10,9 +10,10 @@ import rdzv
 from rendezvous.cli.common import HELP_OPTIONS
 
 _MODULES = {
-    **{name: name for name in ("barrier", "doctor", "hostfile", "kv", "run", "sidecar", "token")},
-    **dict.fromkeys(("abort", "cordon", "restart", "uncordon"), "control"),
-    **dict.fromkeys(("stacks", "status"), "status"),
+    **{name: name for name in ("doctor", "run", "sidecar")},
+    **dict.fromkeys(("abort", "cordon", "restart", "token", "uncordon"), "control"),
+    **dict.fromkeys(("barrier", "kv"), "scripts"),
+    **dict.fromkeys(("hostfile", "stacks", "status"), "status"),
 }
 
 

@@ -23,7 +23,7 @@ from rendezvous.cli.agent_options import (
 )
 from rendezvous.cli.common import usage_errors
 from rendezvous.cli.torchrun_options import TorchrunOption, torchrun_options
-from rendezvous.terminal import escape_controls
+from rendezvous.text.terminal import escape_controls
 
 _SHARED_WITH_TORCHRUN = ("--nnodes", "--nproc-per-node", "--max-restarts", "--node-rank", "--role", "--log-dir")
 _WITHOUT_VARIABLE = ("--logs-specs", "--numa-binding")

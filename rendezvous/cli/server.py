@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import sys
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_args
 
@@ -12,11 +14,9 @@ from pydantic import ByteSize, SecretStr, ValidationError
 import rdzv
 from rdzv.session.arguments import read_token
 from rendezvous.cli.common import EXISTING_FILE, HELP_OPTIONS, usage_errors
-from rendezvous.cli.config_file import read_config
-from rendezvous.cli.logs import LOG_FORMATS, log_to_stderr
 from rendezvous.core.invariants import BrokenInvariant
 from rendezvous.journal import BadState
-from rendezvous.server.daemon import run_daemon
+from rendezvous.server.daemon import LOG_FORMATS, log_to_stderr, run_daemon
 from rendezvous.server.net.listeners import CannotListen
 from rendezvous.server.server import Server
 from rendezvous.server.settings import Settings, flag_of
@@ -24,6 +24,12 @@ from rendezvous.server.settings import Settings, flag_of
 _PREFIX = "RDZV_SERVER_"
 _ETCD_PASSWORD = f"{_PREFIX}ETCD_PASSWORD"
 _METAVARS = {ByteSize: "SIZE", float: "TIME", str: "TEXT", Path: "PATH"}
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_PATHS = {"token_file", *(name for name, field in Settings.model_fields.items() if Path in get_args(field.annotation))}
 
 
 def _setting_options() -> list[click.Parameter]:
@@ -109,3 +115,35 @@ def _print_addresses(server: Server) -> None:
 
 if __name__ == "__main__":
     main(prog_name="rdzv-server")
+
+
+def read_config(path: Path, names: list[str]) -> dict[str, Any]:
+    """By the names of the settings. A relative path starts at the file's own folder."""
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+    except (OSError, UnicodeError) as error:
+        raise click.UsageError(f"cannot read {path} as UTF-8 text ({type(error).__name__})") from None
+    except tomllib.TOMLDecodeError as error:
+        raise click.UsageError(f"{path} is not TOML: {error}") from None
+    settings: dict[str, Any] = {}
+    for typed, value in table.items():
+        name = typed.strip().lower().replace("-", "_").lstrip("_")
+        if name not in names:
+            raise click.UsageError(f"{path} has the unknown key {typed!r}: {_advice(name, value, names)}")
+        if name in settings:
+            raise click.UsageError(f"{path} sets {typed!r} twice, in two spellings")
+        if isinstance(value, bool) and not isinstance(getattr(Settings.model_fields.get(name), "default", None), bool):
+            raise click.UsageError(f"{path}: {typed} is no switch, so it cannot be {str(value).lower()}")
+        if name in _PATHS and not (isinstance(value, str) and value.strip()):
+            raise click.UsageError(f"{path}: {typed} must be a path in quotes")
+        if name in _PATHS:
+            value = path.parent / os.path.expanduser(value.strip())
+        settings[name] = ",".join(map(str, value)) if name == "etcd" and isinstance(value, list) else value
+    return settings
+
+
+def _advice(name: str, value: object, names: list[str]) -> str:
+    if isinstance(value, dict):
+        return "all keys go at the top, in no table"
+    close = get_close_matches(name, names, n=1)
+    return f"did you mean {close[0].replace('_', '-')}?" if close else "the keys are the flags of `rdzv-server --help`"

@@ -10,7 +10,6 @@ import click
 import rendezvous
 from rendezvous.agent.plan.flags import SidecarFlags
 from rendezvous.agent.plan.sidecar import plan_sidecar
-from rendezvous.agent.sidecar.pod import PodAgent
 from rendezvous.cli.agent_options import (
     UNDERSCORES_TOO,
     gang_options,
@@ -50,7 +49,7 @@ def sidecar(**flags: Any) -> None:
     rdzv sidecar --job bert --endpoint rdzv-server:29400 --nnodes 4
     /rdzv/run python train.py
     """
-    from rendezvous.agent.sidecar.main import run_sidecar  # aiohttp would slow the start of every other command.
+    from rendezvous.agent.sidecar.pod import PodAgent, run_sidecar  # aiohttp would slow `rdzv --help`.
 
     with usage_errors():
         agent = PodAgent(plan_sidecar(SidecarFlags(**with_sources(flags))))

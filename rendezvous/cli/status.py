@@ -1,11 +1,13 @@
-"""`rdzv status` and `rdzv stacks`: who are we waiting for, and where is every worker now?"""
+"""`rdzv status`, `stacks` and `hostfile`: who are we waiting for, and where is every worker now?"""
 
 from __future__ import annotations
 
 import json
+import re
 import shutil
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, cast
@@ -14,15 +16,17 @@ import click
 
 import rdzv
 from rdzv.blocking.link import Link
-from rdzv.protocol.messages import NO_JOB
-from rdzv.session.operation import Operation, T
+from rdzv.protocol.messages import NO_JOB, Member
+from rdzv.session.calls import Operation, T
 from rendezvous.cli.common import check_is_known, client_options, say, session_on
 from rendezvous.core.sessions.access import is_job_token
-from rendezvous.operations import Ask, fetch_job, fetch_jobs, get_stacks, get_summary
+from rendezvous.operations import Ask, fetch_job, fetch_jobs, get_stacks, get_summary, live_members
 from rendezvous.text.hangs import stack_lines
 from rendezvous.text.status import describe_job, describe_jobs
 
 _WATCH_SECONDS = 1.0
+_LINES = {"openmpi": "{host} slots={slots}", "mpich": "{host}:{slots}"}
+_HOST = re.compile(r"\w[\w.%:-]*|::[\w.:]+", re.ASCII)  # Anything else could pass for an option of mpirun or ssh.
 
 
 @click.command()
@@ -94,3 +98,43 @@ def _fetch(link: Link, fetch: Callable[[Ask], Coroutine[None, None, T]]) -> T:
     except StopIteration as done:
         return cast(T, done.value)
     raise AssertionError
+
+
+@click.command()
+@click.argument("job", required=False)
+@client_options(timeout=600)
+@click.option(
+    "--format",
+    "dialect",
+    type=click.Choice(list(_LINES), case_sensitive=False),
+    default="openmpi",
+    show_default=True,
+    help="Whose mpirun reads it.",
+)
+@click.option(
+    "--slots", type=click.IntRange(min=1), metavar="N", help="Processes on each host.  [default: its workers]"
+)
+@click.option("--addresses", is_flag=True, help="List the hosts by address, not by name.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
+def hostfile(
+    job: str | None, dialect: str, slots: int | None, addresses: bool, as_json: bool, **connection: Any
+) -> None:
+    """Print the hosts of JOB in the order of their ranks, as a hostfile for mpirun.
+
+    It waits until the job has a live generation, and does not join it. JOB defaults to RDZV_JOB.
+    """
+    with session_on(job, **connection) as link:
+        members = link.call(live_members(), None)
+    workers: Counter[str] = Counter()
+    for member in members:
+        workers[_host_of(member, addresses)] += member.slots
+    hosts = [{"host": host, "slots": slots or count} for host, count in workers.items()]
+    click.echo(json.dumps(hosts) if as_json else "\n".join(_LINES[dialect].format(**host) for host in hosts))
+
+
+def _host_of(member: Member, by_address: bool) -> str:
+    host = member.address if by_address else member.host
+    if not _HOST.fullmatch(host):
+        advice = "" if by_address else ": try --addresses"
+        raise click.ClickException(f"the host {host!r} cannot stand in a hostfile{advice}")
+    return host

@@ -14,21 +14,17 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from rdzv.protocol.errors import Error
 from rdzv.protocol.tcpstore import Command
-from rendezvous.core import invariants
-from rendezvous.core.base.accounts import ENTRY_BYTES
-from rendezvous.core.base.batch import Batch
-from rendezvous.core.base.context import Context
-from rendezvous.core.base.limits import Limits
+from rendezvous.core.base.context import Batch, Context
+from rendezvous.core.base.limits import ENTRY_BYTES, Limits
 from rendezvous.core.compat.tcpstore_client import TcpStoreClient
 from rendezvous.core.dispatch import Dispatcher
 from rendezvous.core.handlers import Handlers
 from rendezvous.core.jobs.registry import JobRegistry, Recorder
-from rendezvous.core.persistence.changes import ChangeLog
+from rendezvous.core.persistence.changes import ChangeLog, RowTree
 from rendezvous.core.persistence.server import ServerWriter
-from rendezvous.core.persistence.tree import RowTree
 from rendezvous.core.session_manager import SessionManager
 from rendezvous.core.sessions.access import Access
-from rendezvous.core.sessions.tombstones import Tombstones
+from rendezvous.core.sessions.leases import Tombstones
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,7 +35,8 @@ def _step(method: Callable[Concatenate[Core, P], T]) -> Callable[Concatenate[Cor
     def guarded(core: Core, /, *args: P.args, **kwargs: P.kwargs) -> T:
         try:
             result = method(core, *args, **kwargs)
-            core.jobs.settle()
+            if core._context.unsettled:
+                core.jobs.settle()
             return result
         except Exception as error:
             core._fault = core._fault or error
@@ -91,9 +88,6 @@ class Core:
     def job_of(self, connection: int) -> str:
         known = self._manager.connections.get(connection)
         return "" if known is None else known.job.name
-
-    def check_invariants(self) -> None:
-        invariants.check_server(self.jobs, self._manager)
 
     @_step
     def take_batch(self) -> Batch:

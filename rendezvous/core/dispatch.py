@@ -7,7 +7,7 @@ from typing import Any
 
 from rdzv.protocol.errors import Error, InvalidRequest
 from rdzv.protocol.messages import LANES, Fault
-from rdzv.protocol.operations import OPERATIONS, SIGNATURES
+from rdzv.protocol.operations import OPERATIONS, signature
 from rendezvous.core.base.requests import PONG, Reply
 from rendezvous.core.handlers import Handlers
 from rendezvous.core.jobs.registry import JobRegistry
@@ -61,7 +61,7 @@ class Dispatcher:
         try:
             if request := session.begin(request_id, lane):
                 if not is_checked:
-                    if operation not in SIGNATURES or not SIGNATURES[operation].accepts(arguments):
+                    if operation not in OPERATIONS or not signature(operation)(arguments):
                         raise self._context.limits.refusal_of(operation, arguments)
                     self.last_checked = message
                 if self._context.unsettled:  # The end of the lane's last request is a step of its own.
@@ -79,7 +79,7 @@ class Dispatcher:
         self, connection: Connection, request_id: int, lane: int, operation: str, arguments: list[Any]
     ) -> None:
         session = connection.session
-        if not SIGNATURES[operation].accepts(arguments):
+        if not signature(operation)(arguments):
             raise self._context.limits.refusal_of(operation, arguments)
         if operation == "ping":
             session.send(PONG)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from rdzv.protocol.errors import AuthError, FailureKind, InvalidRequest
+from rdzv.protocol.errors import AuthError, FailureKind, InvalidRequest, JobClosed
 from rdzv.protocol.messages import (
     JOB_STORE,
     LIVE_GENERATION,
@@ -24,18 +24,18 @@ from rdzv.protocol.messages import (
 )
 from rdzv.protocol.operations import check_join
 from rdzv.protocol.reports import decode_report
-from rendezvous.core.base.requests import PONG, Reply
+from rendezvous.core.base.requests import OK, PONG, Reply
 from rendezvous.core.compat.pmi import Pmi
 from rendezvous.core.compat.tcpstore import TcpStore
-from rendezvous.core.jobs import agent_requests, operator
-from rendezvous.core.jobs.fence import live_member, named, unended_generation, unended_member
+from rendezvous.core.jobs import steering
 from rendezvous.core.jobs.job import Job
+from rendezvous.core.jobs.named_job import NamedJob
 from rendezvous.core.jobs.planned_stop import ANSWERS
-from rendezvous.core.jobs.reclaims import Claimant
 from rendezvous.core.jobs.registry import JobRegistry
 from rendezvous.core.kv.service import KeyValueService
 from rendezvous.core.membership.causes import Cause
-from rendezvous.core.membership.join_queue import Application
+from rendezvous.core.membership.generation import Generation, Member
+from rendezvous.core.membership.join_queue import Candidate
 from rendezvous.core.session_manager import SessionManager
 from rendezvous.core.sessions.session import LaneRequest
 from rendezvous.core.sync.collectives import Collective
@@ -81,20 +81,21 @@ class Handlers:
         session = request.session
         assert session.connection is not None
         fault = arguments[_MEMBER_SPEC_END]
-        job.join(request, self._application(request, job, arguments), fault and Fault(*fault))
+        job.join(self._candidate(request, job, arguments), fault and Fault(*fault))
         if session.attempt == 1:
             job.context.batch.first_joins[session.connection] = session.ttl
 
     def reclaim(self, request: LaneRequest, job: Job, *arguments: Any) -> None:
-        job_spec, spec, policy, launch = self._application(request, job, arguments)
+        claimant = self._candidate(request, job, arguments)
+        job_spec, spec = claimant.job_spec, claimant.spec
         *seat, fault = arguments[_MEMBER_SPEC_END:-2]
         claim = Claim._make([*seat, fault and Fault(*fault)])
         is_possible = job_spec.min_size <= claim.size == job_spec.usable(claim.size) and spec.rank in (None, claim.seat)
         if not is_possible or max(claim.seat, claim.failed_rank or 0) >= claim.size:
             raise InvalidRequest(f"no generation of {job_spec.describe_size()} could have had that seat")
-        named(job).reclaim(Claimant(request, job_spec, spec, policy, launch, claim))
+        named(job).reclaim(claimant, claim)
 
-    def _application(self, request: LaneRequest, job: Job, arguments: tuple[Any, ...]) -> Application:
+    def _candidate(self, request: LaneRequest, job: Job, arguments: tuple[Any, ...]) -> Candidate:
         """The arguments that a join and a claim begin and end with."""
         assert request.session.connection is not None
         name, host, address, port, rank, slots, role, topology, is_agent = arguments[_JOB_SPEC_END:_MEMBER_SPEC_END]
@@ -106,10 +107,10 @@ class Handlers:
             job_spec = JobSpec(*arguments[:_JOB_SPEC_END])
         if job_spec is not job.membership.job_spec or rank is not None:
             _check_join(job_spec, spec, policy)
-        return make_record(Application, (job_spec, spec, policy, launch))
+        return Candidate(request, job_spec, spec, policy, launch)
 
     def quit(self, request: LaneRequest, job: Job, reason: str) -> None:
-        agent_requests.quit_job(request, named(job), reason)
+        steering.quit_job(request, named(job), reason)
 
     def reclaim_spare(self, request: LaneRequest, job: Job) -> None:
         named(job).reclaim_spare(request)
@@ -135,14 +136,14 @@ class Handlers:
     def give_up(self, request: LaneRequest, job: Job, number: int, fault: list[Any], exit_code: int) -> None:
         member = job.membership.seats.by_session.get(request.session)
         if member is not None and member.generation.number == number:
-            agent_requests.give_up(named(job), member, Fault(*fault), exit_code)
+            steering.give_up(named(job), member, Fault(*fault), exit_code)
         live_member(request, job, number)
 
     def host_check(self, request: LaneRequest, job: Job, host: str, problem: str | None) -> None:
         if kept := job.participants.kept_outcomes.get(request.session):
             request.answer(kept)
             return
-        agent_requests.note_check(request.session, named(job), host, problem)
+        steering.note_check(request.session, named(job), host, problem)
         self._jobs.settle()  # The answer is whether the job goes on without this host.
         request.answer(ANSWERS[job.state == "running" or job.membership.backoff_seconds_left > 0])
 
@@ -254,16 +255,56 @@ class Handlers:
         job.watch.list_stacks(request, lambda found: Reply("ok", hangs.stacks(found), found.weight))
 
     def abort_job(self, request: LaneRequest, job: Job, reason: str) -> None:
-        operator.abort_job(request, job, reason)
+        steering.abort_job(request, job, reason)
 
     def drop_job(self, request: LaneRequest, job: Job, reason: str) -> None:
-        operator.drop_job(request, named(job), reason, self._jobs, self._sessions.evict)
+        steering.drop_job(request, named(job), reason, self._jobs, self._sessions.evict)
 
     def restart_job(self, request: LaneRequest, job: Job, reason: str) -> None:
-        operator.restart_job(request, named(job), reason)
+        steering.restart_job(request, named(job), reason)
 
     def cordon(self, request: LaneRequest, job: Job, host: str, reason: str) -> None:
-        operator.cordon(request, named(job), host, reason)
+        steering.cordon(request, named(job), host, reason)
 
     def uncordon(self, request: LaneRequest, job: Job, host: str) -> None:
-        operator.uncordon(request, named(job), host)
+        steering.uncordon(request, named(job), host)
+
+
+# An old generation can change nothing. A request that does not get past one of these checks is answered or parked.
+
+
+def live_member(request: LaneRequest, job: Job, number: int, is_close: bool = False) -> Member | None:
+    """The sender, if it is a member of this generation and that is live."""
+    member = job.membership.seats.by_session.get(request.session)
+    if member is not None and member.generation.number == number and member.generation.live:
+        return member
+    if number not in job.participants.generations.get(request.session, ()):
+        raise InvalidRequest(f"this session is not a member of generation {number}")
+    if (ending := job.ending_of(number)) is None:
+        assert job.membership.generation is not None
+        job.membership.generation.held.add(request)
+    else:
+        request.answer(OK if is_close and isinstance(ending, JobClosed) else Reply.of_error(ending))
+    return None
+
+
+def unended_member(request: LaneRequest, job: Job, number: int) -> Member | None:
+    """The sender, also while its generation is failing. Unlike the others here, it leaves the request to the caller."""
+    member = job.membership.seats.by_session.get(request.session)
+    return member if member is not None and member.generation.number == number and not member.generation.ended else None
+
+
+def unended_generation(request: LaneRequest, job: Job, number: int) -> Generation | None:
+    """For a relay or a bridge, which speaks for a worker over a session that is no member."""
+    if not 0 < number <= job.last_generation:
+        raise InvalidRequest(f"{job.title} has no generation {number}")
+    if ending := job.ending_of(number):
+        request.answer(Reply.of_error(ending))
+        return None
+    return job.membership.generation
+
+
+def named(job: Job) -> NamedJob:
+    if not isinstance(job, NamedJob):
+        raise InvalidRequest("a worker's session cannot do this, which is for its agent or an operator")
+    return job

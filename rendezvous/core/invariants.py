@@ -1,4 +1,4 @@
-"""What holds of a core between any two steps.
+"""What holds of a job between any two steps.
 
 A check is one pass over the state. The server runs it on each job that it restores, and the tests after every step.
 """
@@ -7,34 +7,19 @@ from __future__ import annotations
 
 from collections import Counter
 
-from rendezvous.core.base.accounts import ENTRY_BYTES
+from rendezvous.core.base.limits import ENTRY_BYTES
 from rendezvous.core.jobs.job import Job
 from rendezvous.core.jobs.named_job import NamedJob
-from rendezvous.core.jobs.registry import JOB_BYTES, JobRegistry
 from rendezvous.core.membership.generation import Generation
-from rendezvous.core.session_manager import SessionManager
 
 
 class BrokenInvariant(Exception):
     """A fault in rdzv itself. The state cannot be trusted."""
 
 
-def check_server(jobs: JobRegistry, manager: SessionManager) -> None:
-    for job in jobs.by_name.values():
-        check_job(job)
-    _require(None, not jobs.context.unsettled, "a job has not settled")
-    charged = sum(JOB_BYTES + job.account.used for job in jobs.by_name.values())
-    sessions = {each.id: each for top in jobs.by_name.values() for job in top.with_children() for each in job.sessions}
-    connected = {each.connection: each for each in sessions.values() if each.connection is not None}
-    _require(None, jobs.context.account.used == charged, "its memory is not the sum of its jobs'")
-    _require(None, sessions == manager.sessions, "its sessions are not those of its jobs")
-    by_connection = {number: each.session for number, each in manager.connections.items()}
-    _require(None, connected == by_connection, "its connections and its sessions disagree")
-
-
 def check_job(job: NamedJob) -> None:
     claimants, membership = job.reclaims.by_session, job.membership
-    is_parked = all(each.request.wait is job.reclaims for each in claimants.values())
+    is_parked = all(each.join.request.wait is job.reclaims for each in claimants.values())
     _require(job, is_parked and not (claimants and membership.generation), "a claim outlives its request or its use")
     _require(job, membership.is_paused == bool(claimants), "it seals during a claim, or is paused without one")
     for child in job.children.values():
@@ -47,9 +32,9 @@ def check_job(job: NamedJob) -> None:
             _check_generation(each, each.membership.generation)
 
 
-def _require(job: Job | None, condition: object, finding: str) -> None:
+def _require(job: Job, condition: object, finding: str) -> None:
     if not condition:
-        raise BrokenInvariant(f"{'the server' if job is None else job.title}: {finding}")
+        raise BrokenInvariant(f"{job.title}: {finding}")
 
 
 def _check_sessions(job: Job) -> None:

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from typing import Any
 
 from rdzv.protocol.errors import AuthError, Error, InvalidRequest, LimitError, StateLost
 from rdzv.protocol.messages import OPERATOR, SESSION_LINGER_SECONDS, VERSION, Fault
-from rdzv.protocol.operations import SIGNATURES
-from rendezvous.core.base.batch import HangUp
+from rdzv.protocol.operations import signature
+from rendezvous.core.base.context import HangUp
+from rendezvous.core.base.limits import RESERVED_DESCRIPTORS, Limits
 from rendezvous.core.base.requests import PONG, Reply
 from rendezvous.core.base.timers import Timer
 from rendezvous.core.jobs.job import Job
 from rendezvous.core.jobs.registry import JobRegistry
-from rendezvous.core.jobs.session_limits import SessionLimits
 from rendezvous.core.sessions.access import Access, session_id
-from rendezvous.core.sessions.leases import Leases
+from rendezvous.core.sessions.leases import Leases, Tombstones
 from rendezvous.core.sessions.session import Session
-from rendezvous.core.sessions.tombstones import Tombstones
+
+_OPERATORS_MAX = RESERVED_DESCRIPTORS // 4
+_RUNNING_JOBS_SHARE = 8  # they may take the server past its limit by an eighth
 
 
 class Connection:
@@ -70,7 +72,7 @@ class SessionManager:
         if arguments and arguments[0] != VERSION and type(arguments[0]) is int:
             versions = f"the client speaks protocol version {arguments[0]}, and the server {VERSION}"
             raise InvalidRequest(f"{versions}: install the same release of rdzv on both")
-        if not SIGNATURES[operation].accepts(arguments):
+        if not signature(operation)(arguments):
             raise self._limits.refusal_of(operation, arguments)
         _, job_name, secret, attempt, resume, ttl, reconnect_grace, address, token, workers_of = arguments
         its_id = session_id(secret)
@@ -209,3 +211,32 @@ class SessionManager:
         job.remove_session(session, fault, reason)
         session.scope.recorder.session_ended(session)
         self._jobs.drop_when_idle(job.name)
+
+
+class SessionLimits:
+    """A few operators' sessions count towards no limit, so that a full server can still be inspected and freed."""
+
+    def __init__(self, limits: Limits, sessions: Sized, connections: Sized) -> None:
+        self._limits = limits
+        self._sessions = sessions
+        self._connections = connections
+        self.operators: set[Session] = set()
+        self.lowest_limit = min(limits.descriptors - RESERVED_DESCRIPTORS, limits.max_sessions, limits.max_job_sessions)
+
+    @property
+    def has_room_for_operator(self) -> bool:
+        return len(self.operators) < _OPERATORS_MAX
+
+    def check_room(self, job: Job | None) -> None:
+        limits, operators = self._limits, self.operators
+        connections = len(self._connections) - sum(each.connection is not None for each in operators) + 1
+        if connections + RESERVED_DESCRIPTORS > limits.descriptors:
+            raise limits.too_few_descriptors(connections, f"serving {connections} connections")
+        own = 0 if job is None else job.session_count - sum(each in job.sessions for each in operators)
+        total = len(self._sessions) - len(operators)
+        # Other jobs must not keep a running one from its workers, or from the replacement of a member.
+        is_running = job is not None and job.membership.generation is not None and own < limits.max_sessions
+        if not is_running or total > limits.max_sessions + limits.max_sessions // _RUNNING_JOBS_SHARE:
+            limits.check("max_sessions", total + 1, "the number of sessions")
+        if job is not None:
+            limits.check("max_job_sessions", own + 1, f"the number of sessions of {job.title}")

@@ -15,9 +15,8 @@ from typing import Any
 
 import aiohttp
 
-from rendezvous.journal.etcd_errors import MemberRefused, NoAnswer, error_for_message, error_for_page
+from rendezvous.journal.etcd_errors import MemberRefused, NoAnswer, error_for_message, error_for_page, tls_refusal
 from rendezvous.journal.etcd_login import Credentials, Logins
-from rendezvous.journal.etcd_tls import tls_refusal
 
 _LOGIN_SECONDS = 10.0
 

@@ -9,8 +9,8 @@ from typing import NoReturn
 
 import msgpack
 
-from rendezvous.core.base.batch import Change
-from rendezvous.core.persistence.tree import RowTree
+from rendezvous.core.base.context import Change
+from rendezvous.core.persistence.changes import RowTree
 from rendezvous.journal import records
 from rendezvous.journal.storage import Piece, Storage, StorageFull, StorageLost, damaged
 

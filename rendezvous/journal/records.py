@@ -20,7 +20,7 @@ from typing import Any
 
 import msgpack
 
-from rendezvous.core.persistence.tree import RowTree
+from rendezvous.core.persistence.changes import RowTree
 from rendezvous.journal.storage import Piece
 
 PIECE_BYTES = 2**20  # etcd takes 1.5 MiB in a request

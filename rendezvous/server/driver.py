@@ -12,15 +12,13 @@ from contextlib import suppress
 from functools import partial
 from itertools import count
 
-from rendezvous.core.base.batch import Batch
+from rendezvous.core.base.context import Batch
 from rendezvous.core.base.requests import PONG
 from rendezvous.core.core import Core
 from rendezvous.journal import Journal
-from rendezvous.server.clock import AwakeClock
 from rendezvous.server.drop_log import DropLog
 from rendezvous.server.egress.budget import SendBudgets
-from rendezvous.server.egress.fan_out import FanOut
-from rendezvous.server.egress.welcomes import HeldWelcomes
+from rendezvous.server.egress.fan_out import FanOut, HeldWelcomes
 from rendezvous.server.peer import Peer
 from rendezvous.server.short_reads import ShortReads
 
@@ -33,6 +31,31 @@ _SLOW_COMMIT_SECONDS = 0.25
 _BACKLOG_BYTES_MAX = 16 * 2**20
 _DRAIN_SECONDS = 5.0
 _DRAIN_CHECK_SECONDS = 0.005
+_LATENESS_ALLOWED_SECONDS = 0.1
+
+
+class AwakeClock:
+    """Monotonic time, less the time in which the server was paused or too busy to listen.
+
+    The driver says when it expects to wake. If it wakes later, the delay is left out, so it counts against no lease.
+    """
+
+    def __init__(self) -> None:
+        self._skipped = self._stops_at = time.monotonic()
+
+    def now(self) -> float:
+        real = time.monotonic()
+        return (real if real < self._stops_at else self._stops_at) - self._skipped
+
+    def catch_up(self) -> float:
+        """Run again from here. Returns how long the clock has stood still."""
+        stall = max(time.monotonic() - self._stops_at, 0.0)
+        self._skipped += stall
+        self._stops_at += stall
+        return stall
+
+    def expect_wake_up(self, delay: float) -> None:
+        self._stops_at = max(self._stops_at, time.monotonic() + delay + _LATENESS_ALLOWED_SECONDS)
 
 
 class Driver:
@@ -43,9 +66,7 @@ class Driver:
         self.core = core
         self.clock = AwakeClock()
         self.drop_log = drop_log
-        self.send_budgets: SendBudgets[Peer] = SendBudgets(
-            core.limits.max_job_unsent_bytes, core.limits.stall_seconds, self.clock.now
-        )
+        self.send_budgets = SendBudgets(core.limits.max_job_unsent_bytes, core.limits.stall_seconds, self.clock.now)
         self.connections: dict[int, Peer] = {}
         self.max_frame_bytes = core.limits.max_frame_bytes
         self.max_items = max(core.limits.max_request_keys, core.limits.max_job_members + 1)
@@ -102,19 +123,10 @@ class Driver:
         if then is not None:
             self._after_flush.append(then)
         if not self._flush_scheduled:
-            self._open_batch()
+            self._flush_scheduled = True
+            if self._journal is not None:
+                self.is_congested = self._journal.backlog_bytes > _BACKLOG_BYTES_MAX or self._commit_is_slow()
             self._loop.call_soon(self._flush)
-
-    def in_one_batch(self, work: Callable[[], None]) -> None:
-        """Flush straight after `work`, which saves a turn of the loop."""
-        if self._flush_scheduled:
-            work()
-            return
-        self._open_batch()
-        try:
-            work()
-        finally:
-            self._flush()
 
     def hang_up_after_replies(self, connection: Peer) -> None:
         self._fan_out.flush([connection.number])
@@ -150,11 +162,6 @@ class Driver:
             self._timer.cancel()
         for connection in self.connections.values():
             connection.stop_serving()
-
-    def _open_batch(self) -> None:
-        self._flush_scheduled = True
-        if self._journal is not None:
-            self.is_congested = self._journal.backlog_bytes > _BACKLOG_BYTES_MAX or self._commit_is_slow()
 
     def _flush(self) -> None:
         try:

@@ -19,7 +19,7 @@ from rdzv.protocol.framing import reply_frame
 from rdzv.tls import Tls, new_context
 from rendezvous.core.core import Core
 from rendezvous.core.sessions.access import Access
-from rendezvous.server.connections.inactive import InactiveConnection
+from rendezvous.server.connections.base import InactiveConnection
 from rendezvous.server.connections.native import NativeConnection
 from rendezvous.server.connections.shared_port import Factory, SharedPortConnection
 from rendezvous.server.connections.tcpstore import TcpStorePortConnection
@@ -58,7 +58,7 @@ class Server:
         self._workers_store = workers_store
         self._runs_in_agent = runs_in_agent
         self.settings = settings
-        self.drop_log = DropLog(log)
+        self.drop_log = DropLog()
         self.access = Access(settings.token.get_secret_value() if settings.token else None, time.time)
         self._http: HttpPort | None = None
         self._tls: ssl.SSLContext | None = None
@@ -121,7 +121,7 @@ class Server:
             (tcpstore, self._tcpstore_connection),
         ]
         if hasattr(select, "epoll"):
-            self._sockets = EpollSockets(self._in_one_batch, self._note_queue, self.drop_log.add)
+            self._sockets = EpollSockets(self._note_queue, self.drop_log.add)
         else:
             self._sockets = LoopSockets(backlog)
         for listeners, factory in factories:
@@ -163,12 +163,6 @@ class Server:
         role = self.role
         connections = 0 if role.driver is None else len(role.driver.connections)
         return ServerState(self.core, role.why_not, role.is_standby, connections, self.drop_log.total)
-
-    def _in_one_batch(self, work: Callable[[], None]) -> None:
-        if (driver := self.role.driver) is None:
-            work()
-        else:
-            driver.in_one_batch(work)
 
     def _note_queue(self, seconds: float) -> None:
         if (driver := self.role.driver) is not None:

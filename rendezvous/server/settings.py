@@ -44,6 +44,13 @@ def _size(given: Any) -> Any:
     return f"{parts[1]}{parts[2] or ''}b"
 
 
+def _path_as_typed(path: Any) -> Any:
+    if isinstance(path, str) and not path.strip():
+        raise ValueError("the path is empty")
+    return os.path.expanduser(path.strip()) if isinstance(path, str) else path
+
+
+TypedPath = Annotated[Path | None, BeforeValidator(_path_as_typed)]
 _AS_TIME = BeforeValidator(lambda given: parse_seconds(given) if isinstance(given, str) else given)
 
 Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(_size)]
@@ -93,23 +100,23 @@ class Settings(BaseModel):
         default=None, le=2**31 - 1, description="Length of the accept queue.  [default: the system's maximum]"
     )
 
-    tls_cert: Path | None = Field(default=None, description="Serve TLS with this certificate chain, in PEM.")
-    tls_key: Path | None = Field(default=None, description="Its private key.  [default: in --tls-cert]")
-    tls_client_ca: Path | None = Field(default=None, description="Demand client certificates that these CAs signed.")
+    tls_cert: TypedPath = Field(default=None, description="Serve TLS with this certificate chain, in PEM.")
+    tls_key: TypedPath = Field(default=None, description="Its private key.  [default: in --tls-cert]")
+    tls_client_ca: TypedPath = Field(default=None, description="Demand client certificates that these CAs signed.")
 
-    state_dir: Path | None = Field(default=None, description="Keep the state in this folder, to survive a restart.")
+    state_dir: TypedPath = Field(default=None, description="Keep the state in this folder, to survive a restart.")
     etcd: str | None = Field(default=None, description="Keep the state in etcd, and elect one active server there.")
     etcd_prefix: str = Field(default="/rdzv", min_length=1, description="Servers with one prefix are one service.")
     etcd_lease_seconds: Annotated[int, _AS_TIME] = Field(
         default=3, ge=2, le=3600, description="A standby takes over when the active server is silent this long."
     )
     etcd_keep_history: bool = Field(default=False, description="Leave the compaction of etcd's revisions to others.")
-    etcd_ca: Path | None = Field(default=None, description="The CAs of etcd's certificates.  [default: the system's]")
-    etcd_cert: Path | None = Field(default=None, description="A client certificate for etcd.")
-    etcd_key: Path | None = Field(default=None, description="Its private key.  [default: in --etcd-cert]")
+    etcd_ca: TypedPath = Field(default=None, description="The CAs of etcd's certificates.  [default: the system's]")
+    etcd_cert: TypedPath = Field(default=None, description="A client certificate for etcd.")
+    etcd_key: TypedPath = Field(default=None, description="Its private key.  [default: in --etcd-cert]")
     etcd_user: str | None = Field(default=None, min_length=1, description="Log in to etcd as this user.")
     etcd_password: SecretStr | None = Field(default=None, description="Its password, unless there is a file.")
-    etcd_password_file: Path | None = Field(
+    etcd_password_file: TypedPath = Field(
         default=None, description="File with its password.  [default: RDZV_SERVER_ETCD_PASSWORD]"
     )
 
@@ -166,23 +173,6 @@ class Settings(BaseModel):
             if is_job_token(token):
                 raise ValueError("that is a job's token, and a server needs a secret of its own")
         return token
-
-    @field_validator(
-        "tls_cert",
-        "tls_key",
-        "tls_client_ca",
-        "state_dir",
-        "etcd_ca",
-        "etcd_cert",
-        "etcd_key",
-        "etcd_password_file",
-        mode="before",
-    )
-    @classmethod
-    def _path_as_typed(cls, path: Any) -> Any:
-        if isinstance(path, str) and not path.strip():
-            raise ValueError("the path is empty")
-        return os.path.expanduser(path.strip()) if isinstance(path, str) else path
 
     @field_validator("etcd")
     @classmethod

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
+from rdzv.session.arguments import secret_in_file
 from rdzv.tls import Tls, new_context
 from rendezvous.journal import Storage
-from rendezvous.server.password_file import read_password, reread_password
 from rendezvous.server.settings import Settings
 
 
@@ -37,3 +39,16 @@ def storage_for(settings: Settings, own_address: str) -> Storage | None:
         settings.etcd_keep_history,
         own_address,
     )
+
+
+def read_password(path: Path) -> str:
+    """Only line ends are taken off, since a space may be part of a password. Raises `ValueError`."""
+    return secret_in_file(path, "password", strip="\r\n")
+
+
+def reread_password(path: Path) -> str | None:
+    """None while the file is being replaced, and for a pipe, which can be read only once."""
+    with suppress(ValueError, OSError):
+        if path.is_file():
+            return read_password(path)
+    return None

@@ -7,8 +7,7 @@ from itertools import groupby
 
 from rendezvous.core.views.shapes import HangView, SlowView, StacksView, SuspectView
 from rendezvous.frames import innermost_own, is_users
-from rendezvous.terminal import one_line
-from rendezvous.text.tables import duration, named_ranks, table, time_of_day
+from rendezvous.text.terminal import duration, named_ranks, one_line, table, time_of_day
 
 _STACKS_SHOWN, _OWN_FRAMES_SHOWN, _SUSPECTS_SHOWN = 6, 5, 8
 _VERDICTS = {

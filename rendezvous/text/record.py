@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rdzv.protocol.names import shown_name
+from rdzv.protocol.messages import shown_name
 from rendezvous.core.views.shapes import GenerationView, MemberView, Overview, StandingView, WholeJob
-from rendezvous.terminal import escape_controls, one_line
 from rendezvous.text.hangs import stack_lines
-from rendezvous.text.tables import duration, rank_list, table, time_of_day
+from rendezvous.text.terminal import duration, escape_controls, one_line, rank_list, table, time_of_day
 
 _HOSTS_SHOWN, _MEMBERS_SHOWN = 8, 16
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from rdzv.protocol.names import shown_name
+from rdzv.protocol.messages import shown_name
 from rdzv.protocol.ranges import format_ranges, to_ranges
 from rendezvous.core.base.wording import rank_noun
 from rendezvous.core.views.shapes import RANK_STATES, Overview, Summary, WaitView, WholeJob
-from rendezvous.terminal import one_line
 from rendezvous.text.hangs import hang_lines, slow_lines
 from rendezvous.text.record import generation_lines, member_lines, run_lines, standing_lines
-from rendezvous.text.tables import duration, rank_list, table, time_of_day
+from rendezvous.text.terminal import duration, one_line, rank_list, table, time_of_day
 
 
 def describe_jobs(jobs: Sequence[Summary]) -> str:

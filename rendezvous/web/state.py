@@ -1,4 +1,4 @@
-"""The server's state, as the HTTP routes see it."""
+"""The server's state, as the HTTP routes see it. A server with no HTTP port imports this, but not aiohttp."""
 
 from __future__ import annotations
 

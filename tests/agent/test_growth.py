@@ -5,7 +5,7 @@ import math
 import pytest
 
 from rdzv.protocol.messages import JobSpec
-from rendezvous.agent.growth import GrowthRule
+from rendezvous.agent.session import GrowthRule
 
 
 def rule(last_call=5):

@@ -283,9 +283,7 @@ def test_a_second_term_cuts_no_save_short_nor_the_upload_that_it_starts(on_both)
         launch.read("saving")
         time.sleep(2.1)  # so that it cannot pass for a duplicate
         job.signal(signal.SIGTERM)
-        wait_until(
-            lambda: "SIGTERM again" in job.stderr or job.process.poll() is not None or "SignalException" in job.stderr
-        )
+        wait_until(lambda: "SIGTERM again" in job.stderr or job.stderr.count("closing signal SIGTERM") == 2)
         launch.write("go")
         return launch.read("uploaded")
 

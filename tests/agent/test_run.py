@@ -120,6 +120,7 @@ def test_arguments_reach_the_program_as_they_are(processes):
     assert run.succeeds() == f"{arguments!a}\n"
 
 
-def test_the_command_starts_without_the_slow_libraries(processes):
-    source = "import sys, rendezvous.cli.main; print(*{'aiohttp', 'pydantic', 'torch'} & sys.modules.keys())"
-    assert processes.python(source).succeeds() == "\n"
+@pytest.mark.parametrize(("command", "needed"), [("run", ""), ("status", ""), ("sidecar", ""), ("server", "pydantic")])
+def test_a_command_starts_without_the_slow_libraries(processes, command, needed):
+    source = f"import sys, rendezvous.cli.{command}; print(*{{'aiohttp', 'pydantic', 'torch'}} & sys.modules.keys())"
+    assert processes.python(source).succeeds() == f"{needed}\n"

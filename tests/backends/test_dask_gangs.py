@@ -385,7 +385,7 @@ def test_the_users_server_may_speak_tls(dask_client, tmp_path):
     [
         ({"size": 0}, ValueError, "size must be at least 1"),
         ({"size": (3, 2)}, ValueError, "min <= max"),
-        ({"size": (1, 2, 3)}, ValueError, r"\(min, max\) or None"),
+        ({"size": (1, 2, 3)}, ValueError, r"a number or \(min, max\)"),
         ({"size": "2"}, TypeError, "size must be an integer"),
         ({"max_restarts": -1}, ValueError, "max_restarts must be 0 or more"),
         ({"timeout": "soon"}, TypeError, "timeout must be seconds"),

@@ -10,6 +10,7 @@ import msgpack
 import pytest
 
 import rendezvous.core
+from tests.support.invariants import check_invariants
 from tests.support.world import World
 
 CORE = rendezvous.core.__path__[0]
@@ -59,7 +60,7 @@ def cost_of(case, size):
         while True:
             with counting_steps(steps):
                 is_over = next(work, "over") == "over"
-            world.core.check_invariants()
+            check_invariants(world.core)
             gc.collect()
             traces = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, f"{CORE}/*")]).traces
             memory = max(memory, sum(trace.size for trace in traces))

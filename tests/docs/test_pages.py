@@ -9,16 +9,13 @@ import pytest
 import rdzv
 from rdzv.protocol.messages import RankAssignment
 from rdzv.protocol.operations import OPERATIONS
-from rendezvous.cli.barrier import barrier
-from rendezvous.cli.control import abort, cordon, restart
+from rendezvous.cli.control import abort, cordon, restart, token
 from rendezvous.cli.doctor import doctor
-from rendezvous.cli.hostfile import hostfile
-from rendezvous.cli.kv import kv
 from rendezvous.cli.run import run as run_command
+from rendezvous.cli.scripts import barrier, kv
 from rendezvous.cli.server import main as server_command
 from rendezvous.cli.sidecar import sidecar
-from rendezvous.cli.status import stacks, status
-from rendezvous.cli.token import token
+from rendezvous.cli.status import hostfile, stacks, status
 from tests.support import manual
 from tests.support.processes import ROOT
 

@@ -18,6 +18,7 @@ class Host:
     """A merger and its tunnel. Requests and replies stay on their way until the test moves them."""
 
     last_id = 0
+    link = property(lambda self: self)
 
     def __init__(self, world):
         self.world, self.peer, self.merger = world, world.peer(), Merger(self, lambda work: self.soon.append(work))
@@ -27,7 +28,7 @@ class Host:
     def new_call(self, command, done):
         return SimpleNamespace(command=command, done=done, started_at=self.world.now)
 
-    def start(self, calls):
+    def start(self, *calls):
         self.up += calls
         self.sent += [call.command.name for call in calls]
 

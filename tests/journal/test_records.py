@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rendezvous.core.persistence.tree import RowTree
+from rendezvous.core.persistence.changes import RowTree
 from rendezvous.journal import records
 
 paths = st.lists(st.sampled_from(["a", "b", 1, b"c"]), min_size=1, max_size=3)

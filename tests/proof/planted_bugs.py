@@ -91,7 +91,7 @@ def planned_stop_is_never_taken():
 
 
 def nobody_is_benched():
-    return patch("rendezvous.core.jobs.standing.Standing.note_failure", lambda *_: None)
+    return patch("rendezvous.core.membership.standing.Standing.note_failure", lambda *_: None)
 
 
 def cordon_is_not_stored():

@@ -5,7 +5,7 @@ import pytest
 from pydantic import ValidationError
 
 from rendezvous import Settings
-from rendezvous.server.password_file import read_password, reread_password
+from rendezvous.server.storages import read_password, reread_password
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,10 @@ from rdzv.protocol.framing import decode_reply
 from rdzv.protocol.messages import VERSION, Fault, Policy, RankAssignment
 from rendezvous.core.base.limits import Limits
 from rendezvous.core.core import Core
-from rendezvous.core.persistence.tree import RowTree
+from rendezvous.core.persistence.changes import RowTree
 from rendezvous.core.sessions.access import Access
-from rendezvous.server.egress.encoding import frame_parts
+from rendezvous.server.egress.outbox import frame_parts
+from tests.support.invariants import check_invariants
 
 MANY_SESSIONS = 200  # with more, the invariants are checked only every so many steps, or a test would take minutes
 
@@ -60,7 +61,7 @@ class World:
     def take_batch(self):
         self.steps += 1
         if len(self.core.sessions) <= MANY_SESSIONS or self.steps % MANY_SESSIONS == 0:
-            self.core.check_invariants()
+            check_invariants(self.core)
         return self.core.take_batch()
 
     def settle(self):

@@ -10,7 +10,7 @@ from rdzv.aio.link import Link
 from rdzv.aio.store import GenerationStore, Store
 from rdzv.protocol.errors import Error, FailureKind, GroupFailed, JobClosed, Timeout
 from rdzv.protocol.messages import Fault, Member, RankAssignment
-from rdzv.session import causes, close_reason
+from rdzv.session import causes
 from rdzv.session.arguments import Duration
 from rdzv.session.base_group import BaseGroup
 from rdzv.session.join_config import JoinConfig, takes_join_arguments
@@ -79,7 +79,7 @@ class Group(BaseGroup):
         try:
             await self._latest().close()
         except BaseException as failure:
-            await self._link.close(close_reason.exit_barrier_raised(failure))
+            await self._link.close(causes.exit_barrier_raised(failure))
             raise
 
     async def members(self, *, timeout: Duration | None = None) -> list[Member]:
@@ -182,4 +182,4 @@ class Group(BaseGroup):
         except Error as cause:
             causes.note_first_cause(exception, cause, self.rank)
         finally:
-            await self._link.close(close_reason.raised(exception))
+            await self._link.close(causes.raised(exception))

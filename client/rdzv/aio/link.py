@@ -14,9 +14,8 @@ from typing import Any, cast
 from rdzv.host import Address, literal_address, local_address, look_up
 from rdzv.process_hooks import open_links
 from rdzv.session.arguments import Duration, seconds
-from rdzv.session.calls import Call
-from rdzv.session.close_reason import CLOSED, CloseReason, process_exited
-from rdzv.session.operation import Operation, T
+from rdzv.session.calls import Call, Operation, T
+from rdzv.session.causes import CLOSED, CloseReason, process_exited
 from rdzv.session.options import SessionOptions
 from rdzv.session.session import Session
 from rdzv.threads import start_reserve

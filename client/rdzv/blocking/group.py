@@ -10,7 +10,7 @@ from rdzv.blocking.link import Link
 from rdzv.blocking.store import GenerationStore, Store
 from rdzv.protocol.errors import Error, FailureKind, GroupFailed, JobClosed, Timeout
 from rdzv.protocol.messages import Fault, Member, RankAssignment
-from rdzv.session import causes, close_reason
+from rdzv.session import causes
 from rdzv.session.arguments import Duration
 from rdzv.session.base_group import BaseGroup
 from rdzv.session.join_config import JoinConfig, takes_join_arguments
@@ -51,7 +51,7 @@ class Group(BaseGroup):
         try:
             self._latest().close()
         except BaseException as failure:
-            self._link.close(close_reason.exit_barrier_raised(failure))
+            self._link.close(causes.exit_barrier_raised(failure))
             raise
 
     def members(self, *, timeout: Duration | None = None) -> list[Member]:
@@ -182,4 +182,4 @@ class Group(BaseGroup):
         except Error as cause:
             causes.note_first_cause(exception, cause, self.rank)
         finally:
-            self._link.close(close_reason.raised(exception))
+            self._link.close(causes.raised(exception))

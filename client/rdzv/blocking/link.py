@@ -23,9 +23,8 @@ from rdzv.process_hooks import CLOSE_WAIT_SECONDS, open_links
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.errors import Error
 from rdzv.session.arguments import Duration, seconds
-from rdzv.session.calls import Call
-from rdzv.session.close_reason import CLOSED, CloseReason, process_exited
-from rdzv.session.operation import Operation, T
+from rdzv.session.calls import Call, Operation, T
+from rdzv.session.causes import CLOSED, CloseReason, process_exited
 from rdzv.session.options import SessionOptions
 from rdzv.session.session import Session
 from rdzv.threads import WAIT_SLICE_SECONDS, run_in_thread, start_reserve, start_thread

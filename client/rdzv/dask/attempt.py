@@ -9,10 +9,9 @@ from contextlib import suppress
 from typing import Any
 
 import rdzv
-from rdzv.dask.lingering import LingeringMembers
+from rdzv.dask.health import LingeringMembers
 from rdzv.dask.local import HeldPartitions
-from rdzv.dask.member import GangOptions, MemberTask, SecondaryFailure, run_member
-from rdzv.dask.reports import subscribe_to_failures
+from rdzv.dask.member import GangOptions, MemberTask, SecondaryFailure, run_member, subscribe_to_failures
 from rdzv.dask.shares import CHECK_SECONDS, Divisible
 from rdzv.session.causes import CAUSE_SECONDS
 

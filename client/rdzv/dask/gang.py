@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -11,12 +12,12 @@ from typing import Any, TypeVar
 from distributed import Client
 
 from rdzv.dask.attempt import Attempt
-from rdzv.dask.lingering import LingeringMembers
+from rdzv.dask.health import LingeringMembers
 from rdzv.dask.local import HeldPartitions, LocalPartitions
 from rdzv.dask.member import GangOptions
 from rdzv.dask.server import Server, private_server
-from rdzv.dask.workers import SizeRange, WorkerChooser
-from rdzv.session.arguments import Duration, integer, seconds
+from rdzv.dask.workers import WorkerChooser
+from rdzv.session.arguments import Duration, integer, seconds, size_range
 from rdzv.session.causes import add_note, describe_exception
 from rdzv.session.options import TTL, session_options
 from rdzv.tls import TlsArgument
@@ -47,7 +48,7 @@ def run_gang(
     share. Without an `endpoint`, the gang has a server of its own. See docs/dask.md.
     """
     _check_call(client, function)
-    bounds = SizeRange.parse(size)
+    bounds = (1, sys.maxsize) if size is None else size_range(size)
     if integer("max_restarts", max_restarts) < 0:
         raise ValueError(f"max_restarts must be 0 or more, not {max_restarts}")
     if endpoint is None and (token is not None or tls):

@@ -8,22 +8,25 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, cast
+from weakref import WeakValueDictionary
 
 from distributed import get_worker, secede
 
 import rdzv
 from rdzv.blocking.link import Link
-from rdzv.dask.reports import report_failure
 from rdzv.dask.server import Server, network_host
 from rdzv.dask.shares import CHECK_SECONDS, Share
-from rdzv.protocol.errors import FailureKind
+from rdzv.protocol.errors import FailureKind, error_from_wire
 from rdzv.session.arguments import Duration
-from rdzv.session.causes import CAUSE_SECONDS, describe_exception, format_traceback
-from rdzv.session.close_reason import CLOSED
+from rdzv.session.causes import CAUSE_SECONDS, CLOSED, describe_exception, format_traceback
 from rdzv.session.join_config import JoinConfig
 
 _CANCELLED = "the gang's driver called the attempt off"
+_TOPIC = "rdzv-gang-failures"  # one for all gangs, since Dask never forgets a topic
+
+_queues: WeakValueDictionary[str, SimpleQueue[rdzv.GroupFailed]] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -185,3 +188,20 @@ class _Member:
                 thread = ctypes.c_ulong(self._thread_in_function)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Interrupted))
                 self._link.close()  # it may be waiting for the server, as in `rejoin()`
+
+
+def report_failure(worker: Any, job: str, cause: rdzv.GroupFailed) -> None:
+    worker.log_event(_TOPIC, {"job": job, "cause": cause.to_wire()})
+
+
+def subscribe_to_failures(client: Any, job: str) -> SimpleQueue[rdzv.GroupFailed]:
+    """The queue receives what the members of `job` report, for as long as the caller holds it."""
+    queue = _queues[job] = SimpleQueue()
+    client.subscribe_topic(_TOPIC, _deliver)  # a client has one handler for a topic, so its gangs share this one
+    return queue
+
+
+def _deliver(event: tuple[float, dict[str, Any]]) -> None:
+    _, report = event
+    if (queue := _queues.get(report["job"])) is not None:
+        queue.put(cast(rdzv.GroupFailed, error_from_wire(report["cause"])))

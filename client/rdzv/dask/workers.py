@@ -6,14 +6,12 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import rdzv
-from rdzv.dask.health import Health, health_by_worker, restart_if_replaceable
-from rdzv.dask.lingering import LingeringMembers
+from rdzv.dask.health import Health, LingeringMembers, health_by_worker, restart_if_replaceable
 from rdzv.dask.local import HeldPartitions
 from rdzv.dask.shares import CHECK_SECONDS
-from rdzv.session.arguments import integer
 
 _PAUSE_SECONDS = 5  # a worker that has just computed its partitions may pause while it spills them
 _COMPUTING_SLICE_SECONDS = 1
@@ -22,30 +20,13 @@ _STUCK_SECONDS = 20  # for a member that has been interrupted, and is still in n
 log = logging.getLogger("rdzv.dask")
 
 
-class SizeRange(NamedTuple):
-    least: int
-    most: int | None
-
-    @classmethod
-    def parse(cls, size: int | tuple[int, int] | None) -> SizeRange:
-        if size is None:
-            return cls(1, None)
-        bounds = size if isinstance(size, (tuple, list)) else (size, size)
-        if len(bounds) != 2:
-            raise ValueError(f"size must be a number of workers, (min, max) or None for all, not {size!r}")
-        least, most = (integer("size", bound) for bound in bounds)
-        if not 1 <= least <= most:
-            raise ValueError(f"size must be at least 1, or (min, max) with 1 <= min <= max, not {size!r}")
-        return cls(least, most)
-
-
 class WorkerChooser:
     """All waiting for the cluster happens here, where it costs no attempt."""
 
     def __init__(
         self,
         client: Any,
-        size: SizeRange,
+        size: tuple[int, int],
         held: Sequence[HeldPartitions],
         lingering: LingeringMembers,
         timeout: float,
@@ -53,7 +34,7 @@ class WorkerChooser:
         stop_grace: float,
     ) -> None:
         self._client = client
-        self._size = size
+        self._least, self._most = size
         self._held = held
         self._lingering = lingering
         self._timeout = timeout
@@ -67,7 +48,7 @@ class WorkerChooser:
         holdings = sum((partitions.count_by_worker() for partitions in self._held), Counter[str]())
         tasks = self._client.processing()
         ready.sort(key=lambda worker: (-holdings[worker], len(tasks.get(worker, ()))))
-        return sorted(ready[: self._size.most])  # so that the ranks of a host are contiguous
+        return sorted(ready[: self._most])  # so that the ranks of a host are contiguous
 
     def _wait_until_ready(self) -> list[str]:
         waiting_since = time.monotonic()
@@ -92,7 +73,7 @@ class WorkerChooser:
             time.sleep(CHECK_SECONDS)
 
     def _too_few(self, ready: Sequence[str], health: Mapping[str, Health]) -> str | None:
-        if len(ready) >= self._size.least:
+        if len(ready) >= self._least:
             return None
         unfit = [
             f"{worker} ({'a member would not stop' if state is Health.RUNNING else state.value})"
@@ -100,7 +81,7 @@ class WorkerChooser:
             if worker not in ready
         ]
         aside = f", not counting {', '.join(unfit)}" if unfit else ""
-        return f"the gang needs {self._size.least}, and the cluster has {len(ready)}{aside}"
+        return f"the gang needs {self._least}, and the cluster has {len(ready)}{aside}"
 
     def _unreachable_data(self, silent: set[str]) -> str | None:
         holders = {worker for partitions in self._held for worker in partitions.sole_holders(silent)}
@@ -110,7 +91,7 @@ class WorkerChooser:
         self, ready: int, health: Mapping[str, Health], lingering: Mapping[str, float], waited: float
     ) -> bool:
         """Whether a worker that the gang has room for is likely to be back soon."""
-        if self._size.most is not None and ready >= self._size.most:
+        if ready >= self._most:
             return False
         if Health.PAUSED in health.values() and waited < min(_PAUSE_SECONDS, self._timeout):
             return True

@@ -11,8 +11,16 @@ from typing import Any
 import rdzv
 from rdzv.handoff.checks import check_group, check_rank, device_index, needs
 from rdzv.handoff.library_thread import LibraryThread
-from rdzv.handoff.lifetime import GPU_FAILURE_GRACE, end_process, on_group_failed, say, time_limit
-from rdzv.handoff.stuck import STUCK_POLL_SECONDS, StuckThreads, module_of
+from rdzv.handoff.lifetime import (
+    GPU_FAILURE_GRACE,
+    STUCK_POLL_SECONDS,
+    StuckThreads,
+    end_process,
+    module_of,
+    on_group_failed,
+    say,
+    time_limit,
+)
 from rdzv.session.arguments import Duration, integer, seconds
 
 with needs("NCCL's Python bindings", "nccl"):

@@ -22,7 +22,7 @@ from rdzv.aio.link import Link
 from rdzv.handoff.lifetime import say
 from rdzv.protocol import pmi
 from rdzv.protocol.errors import Error, InvalidRequest
-from rdzv.session.operation import Operation
+from rdzv.session.calls import Operation
 from rdzv.session.options import SessionOptions
 
 _UNANSWERED_MAX = 64  # MPI waits for each reply

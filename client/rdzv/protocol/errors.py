@@ -31,7 +31,7 @@ class Error(Exception):
         return type(self).__name__, str(self), self._details()
 
     def _details(self) -> dict[str, Any]:
-        return {}
+        return {name: getattr(self, name) for name in _DETAILS.get(type(self), ())}
 
     def copy(self) -> Error:
         """A copy without a traceback, since one instance must not be raised in several places."""
@@ -85,9 +85,6 @@ class GroupFailed(Error):
         self.reason = reason
         self.detail = detail
 
-    def _details(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _DETAILS[GroupFailed]}
-
 
 class JobClosed(Error):
     """The job is over: it finished, or it `failed` for `reason`. `exit_code` is a worker's, if that closed the job."""
@@ -100,9 +97,6 @@ class JobClosed(Error):
         self.reason = reason
         self.detail = detail
         self.exit_code = exit_code
-
-    def _details(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _DETAILS[JobClosed]}
 
 
 class Conflict(Error):

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import msgpack
 
-from rdzv.protocol.bounded import BoundedDecoder
 from rdzv.protocol.errors import InvalidRequest, LimitError
+from rdzv.protocol.operations import TooLong
 
 GREETING_FRAME_BYTES = 4096
 COPY_BYTES_MAX = 16 * 1024
@@ -26,6 +27,8 @@ _ARRAY_OF_3, _ARRAY_OF_4, _UINT16, _UINT64, _BINARY32 = 0x93, 0x94, 0xCD, 0xCF, 
 _REPLY_HEAD_LENGTH = _REPLY_HEAD.size - _LENGTH_BYTES
 _pack_reply_head = _REPLY_HEAD.pack
 _KINDS: dict[str, bytes] = {}
+_ARRAY_MARKERS = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
+_REQUEST_DEPTH_MAX = 3
 
 
 class FrameReader:
@@ -129,3 +132,39 @@ def decode_reply(frame: bytes | bytearray) -> tuple[int, str, Any]:
     except (ValueError, TypeError, msgpack.UnpackException):
         raise InvalidRequest("the frame is not a reply in msgpack") from None
     return request_id, kind, payload
+
+
+class BoundedDecoder:
+    """Within a budget of items. msgpack limits each array but not their sum, and one byte can cost 60 in memory."""
+
+    def __init__(self, frame: bytes | bytearray, max_items: int) -> None:
+        self._frame = frame
+        self._max_items = max_items
+        self._items_left = 2 * max_items + 64
+        self._unpacker = msgpack.Unpacker(max_buffer_size=len(frame), max_array_len=0, max_map_len=0)
+        self._unpacker.feed(frame)
+        self._cut_short = False
+
+    def decode(self) -> Any:
+        message = self._next(depth=1)
+        if not self._cut_short and self._unpacker.tell() != len(self._frame):
+            raise ValueError("bytes follow the message")
+        return message
+
+    def _next(self, depth: int) -> Any:
+        unpacker = self._unpacker
+        position = unpacker.tell()
+        if position == len(self._frame) or self._frame[position] not in _ARRAY_MARKERS:
+            return unpacker.unpack()
+        count = unpacker.read_array_header()
+        if depth == _REQUEST_DEPTH_MAX and count > self._max_items:
+            self._cut_short = True
+            return TooLong(count)
+        self._items_left -= count
+        if self._items_left < 0:
+            raise ValueError("too many items")
+        if depth == _REQUEST_DEPTH_MAX:
+            if len(items := list(islice(unpacker, count))) < count:
+                raise ValueError("the frame ends within a list")
+            return items
+        return [self._next(depth + 1) for _ in range(count) if not self._cut_short]

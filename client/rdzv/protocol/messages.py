@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ WINDOW_RESTARTS_MAX = 1000  # the time of each restart in a window is kept
 
 # `make_record(Type, values)` is `Type(*values)` in a third of the time, for records that are made for every member.
 make_record = tuple.__new__
+_GENERATED = re.compile(r"(agent|pid)(\d+)-[0-9a-f]{12}")
 
 
 class Hello(NamedTuple):
@@ -189,3 +191,14 @@ class Member(NamedTuple):
     stayed: bool
     slots: int
     role: str
+
+
+def generated_name(is_agent: bool, pid: int, random: bytes) -> str:
+    return f"{'agent' if is_agent else 'pid'}{pid}-{random[:6].hex()}"
+
+
+def shown_name(name: str) -> str:
+    """A process goes by its pid, and an agent by its host alone."""
+    if (parts := _GENERATED.fullmatch(name)) is None:
+        return name
+    return "" if parts[1] == "agent" else f"pid {parts[2]}"

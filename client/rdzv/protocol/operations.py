@@ -6,6 +6,7 @@ import math
 import reprlib
 import sys
 from collections.abc import Callable, Collection, Sequence
+from functools import cache
 from types import NoneType
 from typing import Any, NamedTuple, get_args
 
@@ -33,6 +34,14 @@ _TOPOLOGY_DEPTH_MAX = 16
 _COUNT_MAX = 2**31 - 1
 _TTL_SECONDS_MIN = 0.1
 _BACKOFF_SECONDS_MAX = 86400.0
+_compile = cache(compile)
+
+
+class TooLong:
+    """Replaces a list that is too long to decode, so that only its request is refused and the connection stays."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
 
 
 class Rule(NamedTuple):
@@ -48,30 +57,19 @@ class Rule(NamedTuple):
         return self._replace(types=(*self.types, NoneType))
 
     def accepts(self, value: Any) -> bool:
-        return Signature([self]).accepts([value])
+        return _as_one_test([self])([value])
 
 
-class Signature:
-    """An operation's rules, with the numbers apart. A loop over plain rules makes a start a sixth slower."""
-
-    def __init__(self, rules: Collection[Rule]) -> None:
-        self._length = len(rules)
-        checks = [(index, rule.types, *rule.bounds, rule.condition) for index, rule in enumerate(rules)]
-        self._numbers = [check[:-1] for check in checks if issubclass(check[1][0], int | float)]
-        self._others = [check for check in checks if not issubclass(check[1][0], int | float)]
-
-    def accepts(self, arguments: Sequence[Any]) -> bool:
-        if len(arguments) != self._length:
-            return False
-        for index, types, least, most in self._numbers:
-            if type(value := arguments[index]) not in types or (value is not None and not least <= value <= most):
-                return False
-        for index, types, least, most, condition in self._others:
-            if type(value := arguments[index]) not in types:
-                return False
-            if value is not None and not (least <= len(value) <= most and (condition is None or condition(value))):
-                return False
-        return True
+def _as_one_test(rules: Collection[Rule]) -> Callable[[Sequence[Any]], bool]:
+    """The rules are compiled to one expression, since a loop over them slows a large start."""
+    tests, names = [f"len(given) == {len(rules)}"], dict[str, object](inf=math.inf)
+    for index, (types, _, condition, (least, most), _) in enumerate(rules):
+        names |= {f"types{index}": types, f"condition{index}": condition}
+        size = "value" if issubclass(types[0], int | float) else "len(value)"
+        test = f"{least} <= {size} <= {most}" + f" and condition{index}(value)" * bool(condition)
+        test = f"(value is None or {test})" if NoneType in types else test
+        tests.append(f"type(value := given[{index}]) in types{index} and {test}")
+    return eval(_compile(f"lambda given: {' and '.join(tests)}", __name__, "eval"), names)  # type: ignore[no-any-return]
 
 
 def _integer(least: int, most: int = _COUNT_MAX) -> Rule:
@@ -103,7 +101,7 @@ def _one_of(*choices: str) -> Rule:
 
 def _record(rules: dict[str, Rule]) -> Rule:
     """A record that travels as one array."""
-    return Rule((list,), f"[{', '.join(rules)}]", Signature(rules.values()).accepts, fields=rules)
+    return Rule((list,), f"[{', '.join(rules)}]", _as_one_test(rules.values()), fields=rules)
 
 
 def _are_names(levels: list[Any]) -> bool:
@@ -281,11 +279,14 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
     },
 }
 
-SIGNATURES = {operation: Signature(rules.values()) for operation, rules in OPERATIONS.items()}
+
+@cache
+def signature(operation: str) -> Callable[[Sequence[Any]], bool]:
+    return _as_one_test(OPERATIONS[operation].values())
 
 
 def check_arguments(operation: str, arguments: Sequence[Any]) -> None:
-    if not SIGNATURES[operation].accepts(arguments):
+    if not signature(operation)(arguments):
         raise fault_in(operation, arguments)
 
 

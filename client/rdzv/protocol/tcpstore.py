@@ -24,6 +24,7 @@ _SIGNED, _UNSIGNED = struct.Struct("=q"), struct.Struct("=Q")
 _FETCHED_HEAD = struct.Struct("<d??")
 _unpack_unsigned = _UNSIGNED.unpack_from
 _WORD_BYTES, _NONCE_BYTES = 8, 4
+_RAW_KEY = "\0"  # marks a key that is not UTF-8, kept as Latin-1
 
 
 def _layout(name: str, blobs: str = "", *, counted: bool = False, tail: int = 0) -> tuple[str, bool, str, int]:
@@ -242,3 +243,16 @@ def decode_list(data: bytes) -> list[bytes]:
 def as_relayed(command: Command) -> Command:
     """A `fetch` has its keys in one value, so that the server knows it again at a glance."""
     return Command("fetch", [], [encode_blobs(command.keys)], command.number) if command.name == "fetch" else command
+
+
+def decode_key(key: bytes) -> str:
+    """A TCPStore key is bytes, and the store's keys are text."""
+    try:
+        text = key.decode()
+    except UnicodeDecodeError:
+        text = _RAW_KEY
+    return _RAW_KEY + key.decode("latin-1") if text.startswith(_RAW_KEY) else text
+
+
+def encode_key(key: str) -> bytes:
+    return key[1:].encode("latin-1", "replace") if key.startswith(_RAW_KEY) else key.encode()

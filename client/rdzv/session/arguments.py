@@ -108,6 +108,18 @@ def integer(name: str, number: Any) -> int:
     return operator.index(number)
 
 
+def size_range(size: object) -> tuple[int, int]:
+    bounds = size if isinstance(size, (tuple, list)) else (size, size)
+    if len(bounds) != 2:
+        raise ValueError(f"size must be a number or (min, max), not {size!r}")
+    least, most = (integer("size", bound) for bound in bounds)
+    if least < 1:
+        raise ValueError(f"size must be at least 1, not {size!r}")
+    if least > most:
+        raise ValueError(f"size must be (min, max) with min <= max, not {size!r}")
+    return least, most
+
+
 def function(name: str, callback: Callable[[T], object]) -> Callable[[T], object]:
     if not callable(callback):
         raise TypeError(f"{name} must be a function of one argument, not {type(callback).__name__}")

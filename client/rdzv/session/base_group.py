@@ -11,13 +11,11 @@ from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.errors import GroupFailed, JobClosed
 from rdzv.protocol.messages import Fault, RankAssignment
 from rdzv.session.arguments import function, integer
-from rdzv.session.calls import Call
-from rdzv.session.causes import fault_being_handled
-from rdzv.session.close_reason import CloseReason
+from rdzv.session.calls import Call, Operation
+from rdzv.session.causes import CloseReason, fault_being_handled
 from rdzv.session.generation_state import FailureCallback
 from rdzv.session.group_operations import GroupOperations
 from rdzv.session.join_config import JoinConfig
-from rdzv.session.operation import Operation
 from rdzv.session.session import Session, Traffic
 
 _G = TypeVar("_G", bound="BaseGroup")
@@ -43,6 +41,17 @@ class BaseGroup:
         self._assignment = assignment
         self._state = session.generation_state(assignment.generation)
         self._operations = GroupOperations(assignment, self._state)
+        self.job, self.name = config.options.job, config.member_spec.name
+        self.timeout = config.options.timeout  # the default of this group's calls, in seconds
+        self.generation, self.restarts = assignment.generation, assignment.restarts
+        self.rank, self.size = assignment.rank, assignment.size
+        self.local_rank, self.local_size = assignment.local_rank, assignment.local_size  # among its host's members
+        self.node_rank = assignment.node_rank
+        self.worker_ranks, self.world_size = self._slots_from(assignment.first_worker), assignment.world_size
+        self.role_worker_ranks = self._slots_from(assignment.first_role_worker)
+        self.role_world_size = assignment.role_world_size
+        self.master_addr = assignment.master_addr
+        self.master_port = assignment.master_port  # It was free on rank 0's host when that member joined.
         config.latest_group = self
         if assignment.warning:
             warnings.warn(assignment.warning, RuntimeWarning, stacklevel=5)
@@ -51,85 +60,14 @@ class BaseGroup:
         return f"<rdzv group {self.job!r}: generation {self.generation}, rank {self.rank} of {self.size}>"
 
     @property
-    def job(self) -> str:
-        return self._config.options.job
-
-    @property
-    def name(self) -> str:
-        return self._config.member_spec.name
-
-    @property
-    def timeout(self) -> float:
-        """The default timeout of this group's calls, in seconds."""
-        return self._config.options.timeout
-
-    @property
     def traffic(self) -> Traffic:
         """What this member's session has sent and received so far, over all generations."""
         return self._session.traffic
 
     @property
-    def generation(self) -> int:
-        return self._assignment.generation
-
-    @property
-    def rank(self) -> int:
-        return self._assignment.rank
-
-    @property
-    def size(self) -> int:
-        return self._assignment.size
-
-    @property
-    def local_rank(self) -> int:
-        """This member's position among the members of its host."""
-        return self._assignment.local_rank
-
-    @property
-    def local_size(self) -> int:
-        return self._assignment.local_size
-
-    @property
-    def node_rank(self) -> int:
-        """Its host's position among the hosts."""
-        return self._assignment.node_rank
-
-    @property
-    def worker_ranks(self) -> range:
-        """The ranks of this member's slots among all slots."""
-        return self._slots_from(self._assignment.first_worker)
-
-    @property
-    def world_size(self) -> int:
-        return self._assignment.world_size
-
-    @property
-    def role_worker_ranks(self) -> range:
-        """The ranks of this member's slots among those of its role."""
-        return self._slots_from(self._assignment.first_role_worker)
-
-    @property
-    def role_world_size(self) -> int:
-        return self._assignment.role_world_size
-
-    @property
-    def master_addr(self) -> str:
-        return self._assignment.master_addr
-
-    @property
-    def master_port(self) -> int:
-        """A port that was free on rank 0's host when that member joined."""
-        return self._assignment.master_port
-
-    @property
     def master_endpoint(self) -> str:
         """`master_addr:master_port`, with an IPv6 address in brackets."""
         return str(Endpoint(self.master_addr, self.master_port))
-
-    @property
-    def restarts(self) -> int:
-        """How many of the job's generations have ended in a failure."""
-        return self._assignment.restarts
 
     @property
     def waiting(self) -> int:

@@ -1,11 +1,12 @@
-"""How a member's own exception is reported to the others, and how the first cause is added to it."""
+"""How a member's own exception or exit is reported to the others, and how the first cause is added to it."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from rdzv.protocol.errors import Error, GroupFailed
+from rdzv.protocol.errors import Error, GroupFailed, Timeout
 from rdzv.protocol.messages import DETAIL_LENGTH_MAX, REASON_LENGTH_MAX, Fault
 from rdzv.session.arguments import clipped, without_middle
 from rdzv.session.symptoms import Raised, symptom_of
@@ -72,3 +73,27 @@ def _chain(exception: BaseException | None) -> Iterator[Raised]:
         origin = frames[-1].f_code.co_filename if frames else ""
         yield Raised(f"{kind.__module__}.{kind.__qualname__}", origin, _text_of(exception))
         exception = exception.__cause__ if exception.__suppress_context__ else exception.__context__
+
+
+class CloseReason(NamedTuple):
+    """Without a `fault`, the member has left for `reason`, unless it has already arrived in the exit barrier."""
+
+    error: Error  # later calls raise a copy of it
+    fault: Fault | None = None
+    reason: str = ""
+
+
+CLOSED = CloseReason(Error("this client is closed"), None, "it ended its session")
+
+
+def process_exited(uncaught: BaseException | None) -> CloseReason:
+    return CLOSED._replace(reason="it exited without close()") if uncaught is None else raised(uncaught)
+
+
+def raised(exception: BaseException) -> CloseReason:
+    return CLOSED._replace(fault=fault_of(exception))
+
+
+def exit_barrier_raised(exception: BaseException) -> CloseReason:
+    """A timeout is not reported as a failure, since the member's arrival in the exit barrier still counts."""
+    return CLOSED if isinstance(exception, Timeout) else raised(exception)

@@ -1,19 +1,20 @@
-"""The operations of a group."""
+"""The operations of a group. A collective's values are msgpack, or pickle where both sides ask for it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, MutableSequence, Sequence
 from typing import Any, cast
 
+import msgpack
+
 from rdzv.protocol.errors import GroupFailed, error_from_wire
 from rdzv.protocol.framing import encode_request
 from rdzv.protocol.messages import Fault, Member, RankAssignment
 from rdzv.protocol.ranges import to_ranges
 from rdzv.session.arguments import as_text, integer
+from rdzv.session.calls import Operation, T, nothing
 from rdzv.session.causes import fault_of, format_traceback, to_wire
 from rdzv.session.generation_state import GenerationState
-from rdzv.session.operation import Operation, T, nothing
-from rdzv.session.values import decode_value, encode_value
 
 
 class GroupOperations:
@@ -132,3 +133,35 @@ def decode_members(rows: list[list[Any]]) -> list[Member]:
 
 def _decode_each(parts: list[bytes], pickle: bool) -> list[Any]:
     return [decode_value(part, pickle) for part in parts]
+
+
+def encode_value(value: Any, use_pickle: bool) -> bytes:
+    if use_pickle:
+        import pickle
+
+        return pickle.dumps(value, protocol=5)
+    try:
+        return msgpack.packb(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise TypeError(
+            f"msgpack cannot carry this value ({error}): send plain data, or pass pickle=True on every member"
+        ) from None
+
+
+def decode_value(encoded: bytes, use_pickle: bool) -> Any:
+    if use_pickle:
+        import pickle
+
+        return pickle.loads(encoded)
+    try:
+        return msgpack.unpackb(encoded, strict_map_key=False)
+    except TypeError:  # a tuple was a key, and a list cannot be
+        return msgpack.unpackb(encoded, strict_map_key=False, object_pairs_hook=_dict_with_tuple_keys)
+
+
+def _dict_with_tuple_keys(pairs: Any) -> dict[Any, Any]:
+    return {_frozen(key): value for key, value in pairs}
+
+
+def _frozen(key: Any) -> Any:
+    return tuple(map(_frozen, key)) if isinstance(key, list) else key

@@ -18,12 +18,20 @@ from rdzv.launchers import agent_generation, rank_and_size, slurm_job_name
 from rdzv.launchers import topology as launcher_topology
 from rdzv.protocol.endpoints import Endpoint, parse_host
 from rdzv.protocol.framing import encode_request
-from rdzv.protocol.messages import PLANNED_STOP_SECONDS, Fault, JobSpec, Launch, MemberSpec, Policy, RankAssignment
-from rdzv.protocol.names import generated_name
+from rdzv.protocol.messages import (
+    PLANNED_STOP_SECONDS,
+    Fault,
+    JobSpec,
+    Launch,
+    MemberSpec,
+    Policy,
+    RankAssignment,
+    generated_name,
+)
 from rdzv.protocol.operations import LAUNCH, check_arguments, check_join
-from rdzv.session.arguments import Duration, function, given_or_environment, integer, seconds, trimmed
+from rdzv.session.arguments import Duration, function, given_or_environment, integer, seconds, size_range, trimmed
+from rdzv.session.calls import Operation, T
 from rdzv.session.causes import to_wire
-from rdzv.session.operation import Operation, T
 from rdzv.session.options import RECONNECT_GRACE, TTL, session_options
 from rdzv.tls import TlsArgument
 
@@ -83,12 +91,17 @@ class JoinConfig:
         )
         if size is None and (launched := rank_and_size()):
             rank, size = launched[0] if rank is None else rank, launched[1]
+        if size is None:
+            raise ValueError(
+                "size is missing: pass the number of members or (min, max), "
+                "or start the program with rdzv run, torchrun, mpirun or srun"
+            )
         if host is None and not self.options.workers_of:
             _warn_if_host_is_the_server(options.endpoints)
         host, address = given_or_environment(host, "RDZV_HOST"), given_or_environment(address, "RDZV_ADDRESS")
         self.exit_timeout = seconds("exit_timeout", exit_timeout)
         self.job_spec = JobSpec(
-            *_size_range(size),
+            *size_range(size),
             integer("multiple_of", multiple_of),
             seconds("last_call", last_call),
             seconds("rejoin_timeout", rejoin_timeout),
@@ -184,23 +197,6 @@ def _launch_id() -> str | None:
     if given_or_environment(None, "SLURM_STEP_ID"):
         return f"{slurm_job_name()}/{given_or_environment(None, 'SLURM_RESTART_COUNT') or 0}"
     return None
-
-
-def _size_range(size: object) -> tuple[int, int]:
-    if size is None:
-        raise ValueError(
-            "size is missing: pass the number of members or (min, max), "
-            "or start the program with rdzv run, torchrun, mpirun or srun"
-        )
-    bounds = size if isinstance(size, (tuple, list)) else (size, size)
-    if len(bounds) != 2:
-        raise ValueError(f"size must be a number or (min, max), not {size!r}")
-    least, most = (integer("size", bound) for bound in bounds)
-    if least < 1:
-        raise ValueError(f"size must be at least 1, not {size!r}")
-    if least > most:
-        raise ValueError(f"size must be (min, max) with min <= max, not {size!r}")
-    return least, most
 
 
 def _topology_path(topology: object) -> list[str]:

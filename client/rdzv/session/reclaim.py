@@ -7,10 +7,9 @@ from collections.abc import Iterable
 
 from rdzv.protocol.errors import GroupFailed, StateLost
 from rdzv.protocol.messages import Fault, JobSpec, MemberSpec, RankAssignment
-from rdzv.session.calls import Call
+from rdzv.session.calls import Call, Operation, nothing
 from rdzv.session.causes import to_wire
 from rdzv.session.generation_state import GenerationState
-from rdzv.session.operation import Operation, nothing
 
 # These rest on nothing that the server has lost. A store would give wrong answers, since it is empty now.
 _OPERATIONS_THAT_GO_ON = frozenset({"abort", "close", "members", "plan_stop", "pmi", "progress", "quit", "report"})

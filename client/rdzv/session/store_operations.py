@@ -7,8 +7,8 @@ from typing import Any
 
 from rdzv.protocol.messages import JOB_STORE
 from rdzv.session.arguments import Keys, Value, as_bytes, as_text, integer, key_list
+from rdzv.session.calls import Operation, T, nothing
 from rdzv.session.generation_state import GenerationState
-from rdzv.session.operation import Operation, T, nothing
 
 Items = Mapping[str, Value] | Iterable[tuple[str, Value]]
 

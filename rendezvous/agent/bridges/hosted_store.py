@@ -6,7 +6,6 @@ It has a core of its own, so it outlasts any worker, and a loss of the job's ser
 from __future__ import annotations
 
 import asyncio
-import logging
 import math
 from collections.abc import Callable
 
@@ -21,23 +20,11 @@ from rendezvous.server.net.listeners import LoopSockets, bind
 from rendezvous.server.system import largest_backlog, raise_descriptor_limit
 
 
-class _Saying(logging.Handler):
-    def __init__(self, say: Callable[[str], object]) -> None:
-        super().__init__()
-        self._say = say
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._say(f"the workers' store {record.getMessage()}")
-
-
 class HostedStore:
     def __init__(self, say: Callable[[str], object], on_failure: Callable[[str], None]) -> None:
-        log = logging.Logger("store")
-        log.addHandler(_Saying(say))
+        drop_log = DropLog(lambda text: say(f"the workers' store {text}"))
         core = Core(Limits(idle_job_seconds=math.inf, descriptors=raise_descriptor_limit()), keeps_rows=False)
-        self._driver = Driver(
-            core, None, DropLog(log), lambda fault: on_failure(f"the workers' store failed: {fault!r}")
-        )
+        self._driver = Driver(core, None, drop_log, lambda fault: on_failure(f"the workers' store failed: {fault!r}"))
         self._sockets = LoopSockets(largest_backlog())
 
     def new_connection(self) -> asyncio.Protocol:

@@ -3,18 +3,57 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+import warnings
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from rdzv.protocol.messages import HANG_SECONDS_MIN, HANG_WARNING_SECONDS
-from rdzv.session.arguments import parse_seconds, read_token
-from rdzv.tls import Tls
-from rendezvous.agent.plan.flags import AgentFlags
-from rendezvous.agent.plan.join_options import JoinOptions, agreement
+from rdzv.protocol.ranges import format_ranges, to_ranges
+from rdzv.session.arguments import clipped, parse_seconds, read_token
+from rdzv.session.join_config import JoinConfig
+from rdzv.session.options import SessionOptions
+from rdzv.tls import Tls, TlsArgument
+from rendezvous.agent.plan.flags import AgentFlags, JoinFlags
 
 _STOP_SECONDS = _CHECK_SECONDS = 30.0
 _REJOIN_SECONDS = 30.0  # what a host gets to rejoin beyond the time for its workers' stop and its check
+
+
+def agreement(store: str, mpi: bool = False, final_exit_codes: Collection[int] = ()) -> str:
+    """The settings that the server does not know, but in which hosts must not differ."""
+    codes = format_ranges(to_ranges(sorted(final_exit_codes)))
+    return clipped(f"store={store}{' and --mpi' * mpi}{f' and --final-exit-codes {codes}' * bool(codes)}", 255)
+
+
+@dataclass(frozen=True, kw_only=True)
+class JoinOptions(JoinFlags):
+    """A bad value raises `ValueError` here, before anything has started."""
+
+    job: str
+    command: tuple[str, ...]
+    agree_on: str
+    spare: bool = False
+    tls: TlsArgument = None
+    master_port: int | None = None
+
+    def __post_init__(self) -> None:
+        _ = self.config
+
+    def arguments(self) -> dict[str, Any]:
+        given = {each.name: value for each in fields(self) if (value := getattr(self, each.name)) is not None}
+        return given | {"outlive_server": True}
+
+    @cached_property
+    def config(self) -> JoinConfig:
+        """To read the values with their defaults filled in."""
+        with warnings.catch_warnings(record=True):  # The join itself gives the same warnings.
+            return JoinConfig(**self.arguments())
+
+    @property
+    def session(self) -> SessionOptions:
+        return self.config.options
 
 
 class HangTimes(NamedTuple):
@@ -56,7 +95,7 @@ def plan_agent(
         raise ValueError("--check-timeout needs --check, and must be above 0")
     check_seconds = 0 if flags.check is None else flags.check_timeout or _CHECK_SECONDS
     stop_seconds = _STOP_SECONDS if flags.stop_timeout is None else flags.stop_timeout
-    rejoin_seconds = flags.rejoin_timeout
+    rejoin_seconds = flags.rejoin_timeout or 0
     if "rejoin_timeout" not in flags.sources:
         rejoin_seconds = max(rejoin_seconds, stop_seconds + check_seconds + _REJOIN_SECONDS)
     hang_times, final_exit_codes = HangTimes(flags.hang_warning, flags.hang_timeout), flags.final_exit_codes or ()
@@ -67,35 +106,15 @@ def plan_agent(
     if not flags.max_restarts:
         for source in filter(None, map(flags.sources.get, ("restart_backoff", "restart_window"))):
             say(f"{source} has no effect without --max-restarts")
+    token = flags.token if flags.token and flags.token_file is None else read_token(flags.token_file)
+    settled = replace(flags, token=token, rejoin_timeout=rejoin_seconds)
     join = JoinOptions(
         job=flags.job or "",
-        size=flags.size,
         command=command,
         agree_on=agreement(flags.store, flags.mpi, final_exit_codes),
         spare=spare,
-        endpoint=flags.endpoint,
-        token=flags.token if flags.token and flags.token_file is None else read_token(flags.token_file),
         tls=tls or False,
-        name=flags.name,
-        host=flags.host,
-        address=flags.address,
-        rank=flags.rank,
-        slots=flags.slots,
-        role=flags.role,
-        topology=flags.topology,
-        multiple_of=flags.multiple_of,
-        max_restarts=flags.max_restarts,
-        restart_backoff=flags.restart_backoff,
-        restart_window=flags.restart_window,
-        bench_hosts=flags.bench_hosts,
-        stop_timeout=flags.stop_timeout,
-        timeout=flags.timeout,
-        last_call=flags.last_call,
-        rejoin_timeout=rejoin_seconds,
-        ttl=flags.ttl,
-        reconnect_grace=flags.reconnect_grace,
-        server_timeout=flags.server_timeout,
-        exit_timeout=flags.exit_timeout,
+        **{each.name: getattr(settled, each.name) for each in fields(JoinFlags)},
     )
     return AgentPlan(
         join=join,

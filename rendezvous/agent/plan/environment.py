@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 import rdzv.aio
 from rdzv.handoff import open_mpi
-from rendezvous.agent.plan.join_options import JoinOptions
+from rendezvous.agent.plan.agent import JoinOptions
 
 # An outer agent or MPI launcher set these for the agent. They name descriptors and files that the workers do not get.
 # The plan sets those of TLS anew.

@@ -23,49 +23,50 @@ class StreamChoice(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AgentFlags:
-    sources: Mapping[str, str]  # for each field that was given, its flag or its variable
-
-    job: str | None
-    endpoint: str | None
-    token_file: Path | None
-    token: str | None = field(default=None, repr=False)  # only --rdzv-conf sets it
-    tls: Tls | None
+class JoinFlags:
+    """Each is an argument of `rdzv.join`. None stands for its default there."""
 
     size: tuple[int, int]
-    multiple_of: int
-    rank: int | None
-    slots: int
-    name: str | None
-    host: str | None
-    address: str | None
-    role: str
-    topology: str | None
+    endpoint: str | None = None
+    token: str | None = field(default=None, repr=False)
+    multiple_of: int | None = None
+    rank: int | None = None
+    slots: int = 1
+    name: str | None = None
+    host: str | None = None
+    address: str | None = None
+    role: str | None = None
+    topology: str | None = None
+    max_restarts: int | None = None
+    restart_backoff: float | None = None
+    restart_window: float | None = None
+    bench_hosts: bool = True
+    last_call: float | None = None
+    timeout: float | None = None
+    rejoin_timeout: float | None = None
+    stop_timeout: float | None = None
+    ttl: float | None = None
+    reconnect_grace: float | None = None
+    server_timeout: float | None = None
+    exit_timeout: float = inf  # Agents wait for as long as their peers live.
 
+
+@dataclass(frozen=True, kw_only=True)
+class AgentFlags(JoinFlags):
+    sources: Mapping[str, str]  # for each field that was given, its flag or its variable
+    job: str | None
+    token_file: Path | None
+    tls: Tls | None
     store: str
     mpi: bool
     no_probe: bool
     hang_warning: float
     hang_timeout: float
-
-    max_restarts: int
-    restart_backoff: float
-    restart_window: float | None
-    bench_hosts: bool
     final_exit_codes: frozenset[int] | None
     check: str | None
     check_timeout: float | None
-
-    last_call: float
-    timeout: float
-    rejoin_timeout: float
-    stop_timeout: float | None
     linger_timeout: float | None
-    ttl: float
-    reconnect_grace: float
-    server_timeout: float | None
     finish_timeout: float
-    exit_timeout: float = inf  # only --rdzv-conf sets it
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,9 +15,8 @@ from torch.distributed.elastic.rendezvous.api import RendezvousParameters
 from rdzv.protocol.messages import HANG_WARNING_SECONDS
 from rdzv.tls import Tls
 from rendezvous.agent.plan import rdzv_conf
-from rendezvous.agent.plan.agent import HangTimes
+from rendezvous.agent.plan.agent import HangTimes, JoinOptions, agreement
 from rendezvous.agent.plan.job_name import inherited_name, names_under_launcher
-from rendezvous.agent.plan.join_options import JoinOptions, agreement
 
 
 def say(text: str) -> None:
@@ -54,7 +53,7 @@ def read_config(parameters: RendezvousParameters) -> Config:
         "size": size,
         "endpoint": _endpoint(parameters.endpoint),
         "address": parameters.local_addr or None,
-        "slots": _launch_setting("nproc_per_node"),
+        "slots": _launch_setting("nproc_per_node") or 1,
         "max_restarts": _launch_setting("max_restarts"),
         "command": command,
         "agree_on": agreement(store),

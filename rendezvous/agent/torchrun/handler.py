@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
 import os
 import sys
 from collections.abc import Iterator
@@ -54,6 +55,7 @@ class Handler(api.RendezvousHandler):
                 self._forget_outer_launch()
                 self._loop = LoopThread(asyncio.new_event_loop(), "rdzv-torchrun")
                 self._loop.run(self._host.open())
+                atexit.register(self._leave_if_signalled)
             master = self._loop.run(self._host.join())
         group = self._host.session.group
         store = AgentStore(group, self._loop, self._pass_exit_barrier)
@@ -97,6 +99,11 @@ class Handler(api.RendezvousHandler):
             opening = "" if is_unknown else "the workers here succeeded, but the job did not: "
             raise api.RendezvousError(f"{opening}{error}")
         return True
+
+    def _leave_if_signalled(self) -> None:
+        """After a signal, torchrun exits with an exception and calls no `shutdown`. That is no failure of the job."""
+        if self._loop is not None and type(getattr(sys, "last_value", None)).__name__ == "SignalException":
+            self._loop.run(self._host.session.leave())
 
     def _forget_outer_launch(self) -> None:
         """Under an outer agent, neither this agent nor a bare join in its workers must enter the outer job."""

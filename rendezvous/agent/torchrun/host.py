@@ -12,9 +12,8 @@ from pathlib import Path
 
 from rdzv.protocol.messages import Fault
 from rendezvous.agent.bridges.relay import HOST, Relay
-from rendezvous.agent.growth import grow_when_due
 from rendezvous.agent.job_server import JobServer
-from rendezvous.agent.session import AgentSession
+from rendezvous.agent.session import AgentSession, grow_when_due
 from rendezvous.agent.torchrun.config import Config, say
 from rendezvous.agent.watch import probe
 from rendezvous.agent.watch.failures import PEER_LOSS_DELAY_SECONDS, REMARKS

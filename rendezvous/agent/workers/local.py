@@ -29,8 +29,7 @@ from rendezvous.agent.watch.worker_reports import WorkerProcess
 from rendezvous.agent.workers.output import Stream
 from rendezvous.agent.workers.routing import Routing
 from rendezvous.agent.workers.supervisor_client import SupervisorClient, WorkerSpec
-from rendezvous.agent.workers.warm.command import parse_python
-from rendezvous.agent.workers.warm.standbys import Standbys
+from rendezvous.agent.workers.warm.standbys import Standbys, parse_python
 
 _DRAIN_SECONDS = 1.0
 _STDIN = 0

@@ -20,7 +20,7 @@ from rendezvous.agent.console import FLUSH_SECONDS, STDERR, STDOUT, Console
 from rendezvous.agent.plan import LaunchPlan
 from rendezvous.agent.plan.output import STREAM_NAMES
 from rendezvous.agent.workers.output import Copier, Stream
-from rendezvous.agent.workers.sinks import LogFile, MatchingLines, PrefixedLines, Sink, Tee, Unchanged
+from rendezvous.agent.workers.sinks import LogFile, MatchingLines, PrefixedLines, Sink, Unchanged
 
 _FILE_NAME_LENGTH_MAX = 200
 
@@ -76,14 +76,14 @@ class Routing:
         shown: Sink = PrefixedLines(console, descriptor, prefix) if prefix else Unchanged(console, descriptor)
         copier = self._copiers[(STDERR if console.is_one_file else descriptor) if route.to_console else None]
         if folder is None or not route.to_file:
-            return Stream(shown, descriptor, copier) if route.to_console else Stream(Tee(), Path(os.devnull), copier)
+            return Stream(shown, descriptor, copier) if route.to_console else Stream(Sink(), Path(os.devnull), copier)
         path = folder / str(slot) / f"{name}.log"
         if not route.to_console:
             return Stream(LogFile(path, console, shown), path, copier)
-        sinks = [LogFile(path, console, Tee()), shown]
+        sinks = [LogFile(path, console, Sink()), shown]
         if wanted := self._output.filters[descriptor]:
-            sinks.append(MatchingLines(wanted, prefix, LogFile(folder / f"filtered_{name}.log", console, Tee())))
-        return Stream(Tee(*sinks), path, copier)
+            sinks.append(MatchingLines(wanted, prefix, LogFile(folder / f"filtered_{name}.log", console, Sink())))
+        return Stream(Sink(*sinks), path, copier)
 
 
 def _make_folder(plan: LaunchPlan) -> Path:

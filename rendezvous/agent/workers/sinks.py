@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
 
 from rendezvous.agent.console import Console, write_all
 
@@ -19,16 +18,11 @@ _BUFFER_BYTES_MAX = 16 * 1024 * 1024
 _BUFFER_SECONDS_MAX = 2.0  # This bounds the wait for a line that grows with no pause.
 
 
-class Sink(Protocol):
-    """`write` raises `BrokenPipeError` if the worker is to find its stream closed."""
+class Sink:
+    """It passes everything to each of some others, or with none drops it.
 
-    def write(self, data: bytes) -> None: ...
-    def flush(self) -> None: ...
-    def close(self) -> None: ...
-
-
-class Tee:
-    """A sink that passes everything to each of some others. With none, it drops it."""
+    `write` raises `BrokenPipeError` if the worker is to find its stream closed.
+    """
 
     def __init__(self, *sinks: Sink) -> None:
         self._sinks = sinks
@@ -46,7 +40,7 @@ class Tee:
             sink.close()
 
 
-class MatchingLines(Tee):
+class MatchingLines(Sink):
     """A sink that passes on the lines which hold any of the `wanted`, each after a prefix."""
 
     def __init__(self, wanted: Iterable[str], prefix: bytes, sink: Sink) -> None:
@@ -67,28 +61,26 @@ class MatchingLines(Tee):
         super().close()
 
 
-class Unchanged(Tee):
+class Unchanged(Sink):
     """A sink that writes to the console as the worker itself would have."""
 
     def __init__(self, console: Console, descriptor: int) -> None:
         super().__init__()
-        self._console = console
-        self._descriptor = descriptor
+        self._file, self._descriptor = console.files[descriptor], descriptor
 
     def write(self, data: bytes) -> None:
         try:
-            self._console.pass_on(self._descriptor, data)
+            self._file.pass_on(self._descriptor, data)
         except OSError as error:  # A full disk must not end a worker that only logs.
             if error.errno in (errno.EPIPE, errno.EIO):
                 raise BrokenPipeError from None
 
 
-class PrefixedLines:
+class PrefixedLines(Sink):
     """A sink that puts a prefix before each line. A progress bar's carriage return ends a line too."""
 
     def __init__(self, console: Console, descriptor: int, prefix: bytes) -> None:
-        self._console = console
-        self._descriptor = descriptor
+        self._file, self._descriptor = console.files[descriptor], descriptor
         self._prefix = prefix
         self._buffer = bytearray()
         self._flush_at = math.inf
@@ -108,7 +100,7 @@ class PrefixedLines:
     def flush(self) -> None:
         if text := bytes(self._buffer):
             continues = text.startswith(b"\n") if self._last_byte == b"\r" else self._last_byte != b"\n"
-            self._console.write(self._descriptor, text, self._prefix, self, continues)
+            self._file.write(self._descriptor, text, self._prefix, self, continues)
             self._buffer.clear()
             self._flush_at, self._last_byte = math.inf, text[-1:]
 
@@ -117,13 +109,13 @@ class PrefixedLines:
             self.write(b"\n")
 
 
-class LogFile:
+class LogFile(Sink):
     """A sink that appends to a file. If that fails, it says so once and falls back on the console."""
 
     def __init__(self, path: Path, console: Console, fallback: Sink) -> None:
+        super().__init__(fallback)
         self._path = path
         self._console = console
-        self._fallback = fallback
         self._descriptor: int | None = None
         self._broken = False
 
@@ -135,14 +127,11 @@ class LogFile:
                 self._broken = True
                 self._console.say(f"cannot write {self._path} ({error.strerror}), so that output follows here")
         if self._broken and data:
-            self._fallback.write(data)
-
-    def flush(self) -> None:
-        self._fallback.flush()
+            super().write(data)
 
     def close(self) -> None:
         self.write(b"")  # A worker that wrote nothing gets an empty file.
-        self._fallback.close()
+        super().close()
         if self._descriptor is not None:
             with suppress(OSError):
                 os.close(self._descriptor)

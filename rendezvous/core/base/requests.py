@@ -97,6 +97,10 @@ class WaitList(Wait):
         requests, self.requests = self.requests, {}
         return list(requests)
 
+    def answer_all(self, reply: Reply) -> None:
+        for request in self.take_all():
+            request.answer(reply)
+
     def withdraw(self, request: Request) -> None:
         del self.requests[request]
 

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 from rdzv.protocol.errors import Absentee
-from rdzv.protocol.messages import MemberSpec
-from rdzv.protocol.names import shown_name
+from rdzv.protocol.messages import MemberSpec, shown_name
 
 DETAILED_MEMBERS = 32
 _QUOTED_LENGTH_MAX = 120

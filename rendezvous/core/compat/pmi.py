@@ -20,7 +20,7 @@ from itertools import groupby
 from rdzv.protocol import pmi
 from rdzv.protocol.errors import FailureKind, InvalidRequest
 from rdzv.protocol.ranges import format_ranges
-from rendezvous.core.base.accounts import Account
+from rendezvous.core.base.limits import Account
 from rendezvous.core.base.rank_set import RankSet
 from rendezvous.core.base.requests import Reply, Request, Wait, WaitReport
 from rendezvous.core.base.wording import quote

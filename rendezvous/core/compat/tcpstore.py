@@ -15,15 +15,16 @@ from rdzv.protocol.errors import InvalidRequest
 from rdzv.protocol.operations import INT64_MAX, INT64_MIN
 from rdzv.protocol.tcpstore import (
     NOT_READY,
+    decode_key,
     encode_blob,
     encode_blobs,
+    encode_key,
     encode_number,
     encoded_size,
 )
 from rendezvous.core.base.requests import Reply, Request
 from rendezvous.core.base.wording import quote
 from rendezvous.core.compat.tcpstore_fetch import fetch
-from rendezvous.core.compat.tcpstore_keys import as_bytes, as_text
 from rendezvous.core.compat.tcpstore_waits import READY_REPLY, TcpStoreWaits
 from rendezvous.core.kv.service import KeyValueService
 from rendezvous.core.kv.store import COUNTER_BYTES_MAX
@@ -69,7 +70,7 @@ class TcpStore:
         if name == "fetch":
             fetch(request, values[0], bool(number), self._kv, self._waits)
             return
-        texts = list(map(as_text, keys))
+        texts = list(map(decode_key, keys))
         self._kv.limits.check_keys(texts)
         self.serve(request, name, texts, values, number)
 
@@ -114,7 +115,7 @@ class TcpStore:
             case "num_keys":
                 request.answer(_reply(encode_number(len(store.values))))
             case "list_keys":
-                listed = self._blobs(list(map(as_bytes, store.values)))
+                listed = self._blobs(list(map(encode_key, store.values)))
                 request.answer(_reply(encode_number(len(store.values)) + listed))
             case "queue_push":
                 store.push(keys[0], values[0])

@@ -6,10 +6,9 @@ It never sends a request twice, so no reply is kept for it. Its replies go out i
 from __future__ import annotations
 
 from rdzv.protocol.errors import InvalidRequest, LimitError
-from rdzv.protocol.tcpstore import WAIT_CANCELLED, WAITS_MAX, Command
+from rdzv.protocol.tcpstore import WAIT_CANCELLED, WAITS_MAX, Command, decode_key
 from rendezvous.core.base.requests import Reply
 from rendezvous.core.compat.tcpstore import TcpStore
-from rendezvous.core.compat.tcpstore_keys import as_text
 from rendezvous.core.kv.service import KeyValueService
 from rendezvous.core.sessions.session import LaneRequest, Session
 
@@ -43,7 +42,7 @@ class TcpStoreClient:
         if session.connection is None:
             raise InvalidRequest("an operator has dropped the job")
         name, raw_keys, values, number = command
-        keys = [as_text(raw_keys[0])] if len(raw_keys) == 1 else list(map(as_text, raw_keys))
+        keys = [decode_key(raw_keys[0])] if len(raw_keys) == 1 else list(map(decode_key, raw_keys))
         if name == "cancel_wait":
             self._cancel_waits()
         elif self._request.wait is None:

@@ -7,10 +7,9 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 
-from rdzv.protocol.tcpstore import FETCH_BYTES_MAX, Fetched, decode_blobs, encode_blobs, encoded_size
+from rdzv.protocol.tcpstore import FETCH_BYTES_MAX, Fetched, decode_blobs, decode_key, encode_blobs, encoded_size
 from rendezvous.core.base.limits import Limits
 from rendezvous.core.base.requests import Reply, Request
-from rendezvous.core.compat.tcpstore_keys import as_text
 from rendezvous.core.compat.tcpstore_waits import TcpStoreWaits
 from rendezvous.core.kv.service import KeyValueService
 from rendezvous.core.kv.store import Store
@@ -24,7 +23,7 @@ class _KeyList:
     """Every host of a job fetches the same hundreds of keys, so their decoding and their last reply are kept."""
 
     def __init__(self, packed_keys: bytes, limits: Limits) -> None:
-        self.keys = list(map(as_text, islice(decode_blobs(packed_keys), limits.max_request_keys + 1)))
+        self.keys = list(map(decode_key, islice(decode_blobs(packed_keys), limits.max_request_keys + 1)))
         limits.check_keys(self.keys)
         self._values: list[bytes] = []
         self._encoded = b""

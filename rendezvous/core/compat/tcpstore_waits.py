@@ -6,8 +6,8 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Sequence
 
 from rdzv.protocol.tcpstore import READY
-from rendezvous.core.base.accounts import ENTRY_BYTES
-from rendezvous.core.base.requests import Reply, Request, Wait
+from rendezvous.core.base.limits import ENTRY_BYTES
+from rendezvous.core.base.requests import Reply, Request, Wait, WaitList
 from rendezvous.core.base.wording import listing, quote
 from rendezvous.core.kv.service import KeyValueService
 
@@ -54,8 +54,7 @@ class TcpStoreWaits:
         if count not in waiters.by_count:
             waiters.by_count[count] = _CountWait(self, key, count)
             insort(waiters.counts, count)
-        wait = request.wait = waiters.by_count[count]
-        wait.requests[request] = None
+        waiters.by_count[count].add(request)
 
     def on_write(self, key: str, counter: Callable[[str], int | None]) -> None:
         waiters = self.by_key[key]
@@ -158,33 +157,27 @@ class _KeyWait(Wait):
         return waiters.poppers if self._may_pop else waiters.watchers
 
 
-class _CountWait(Wait):
+class _CountWait(WaitList):
     """All requests that wait for one counter to reach one number."""
-
-    __slots__ = ("_count", "_key", "_waits", "requests")
 
     is_for_keys = True
 
     def __init__(self, waits: TcpStoreWaits, key: str, count: int) -> None:
+        super().__init__(_describe([key]))
         self._waits = waits
         self._key = key
         self._count = count
-        self.requests: dict[Request, None] = {}
 
     def answer_all(self, reply: Reply) -> None:
         self._waits.account.adjust(-(_WAIT_BYTES + len(self._key)) * len(self.requests))
         self._unfile()
-        for request in self.requests:
-            request.answer(reply)
+        super().answer_all(reply)
 
     def withdraw(self, request: Request) -> None:
         del self.requests[request]
         self._waits.account.adjust(-_WAIT_BYTES - len(self._key))
         if not self.requests:
             self._unfile()
-
-    def describe(self) -> str:
-        return _describe([self._key])
 
     def _unfile(self) -> None:
         waiters = self._waits.by_key[self._key]

@@ -11,26 +11,23 @@ from collections.abc import Callable, Collection, Iterable
 
 from rdzv.protocol.errors import Conflict, GroupFailed, JobClosed, LimitError
 from rdzv.protocol.messages import NO_JOB, Fault, Launch, MemberSpec, Policy
-from rendezvous.core.base.accounts import Account
 from rendezvous.core.base.context import Context, JobScope
+from rendezvous.core.base.limits import Account
 from rendezvous.core.base.requests import OK, Reply, Request, WaitList
 from rendezvous.core.base.wording import quote
 from rendezvous.core.jobs.hangs.watch import HangWatch
-from rendezvous.core.jobs.history import History, HistoryRecorder
 from rendezvous.core.jobs.launches import LaunchRecorder
-from rendezvous.core.jobs.participants import Participants
 from rendezvous.core.jobs.planned_stop import PlannedStop, StopRecorder
-from rendezvous.core.jobs.records import JobRecord
+from rendezvous.core.jobs.records import History, HistoryRecorder, JobRecord
 from rendezvous.core.jobs.restart_rules import NO_RESTARTS, RestartRecorder, RestartRules
-from rendezvous.core.jobs.standing import Standing, StandingRecorder
 from rendezvous.core.kv.service import KeyValueService
 from rendezvous.core.kv.store import StoreRecorder
 from rendezvous.core.membership.causes import Cause
-from rendezvous.core.membership.generation import Ending, Generation, GenerationRecorder, Member, ended_event
-from rendezvous.core.membership.join_queue import Application
-from rendezvous.core.membership.lateness import Lateness
+from rendezvous.core.membership.generation import Ending, Generation, GenerationRecorder, Lateness, Member, ended_event
+from rendezvous.core.membership.join_queue import Candidate
 from rendezvous.core.membership.membership import Membership
-from rendezvous.core.sessions.session import LaneRequest, Session, SessionRecorder, SessionScope
+from rendezvous.core.membership.standing import Standing, StandingRecorder
+from rendezvous.core.sessions.session import LaneRequest, Participants, Session, SessionRecorder, SessionScope
 from rendezvous.core.sync.standalone import StandaloneBarriers
 
 JOB_STATES = ("forming", "running", "failing", "recovering", "finished", "failed", "idle")
@@ -144,29 +141,28 @@ class Job(JobScope):
 
     # Requests, and what happens to sessions
 
-    def join(self, request: LaneRequest, application: Application, fault: Fault | None) -> None:
-        session, generation = request.session, self.membership.generation
+    def join(self, candidate: Candidate, fault: Fault | None) -> None:
+        session, generation = candidate.session, self.membership.generation
         if generation is not None and generation.is_last and session in self.membership.seats.by_session:
             assert generation.cause is not None  # The job fails only now, since all of its hosts may be leaving.
             self.fail(generation.cause.describe(generation.members[generation.cause.rank].spec), "", NO_RESTARTS)
         if kept := self.participants.kept_outcomes.get(session):
-            request.answer(kept)
+            candidate.request.answer(kept)
         else:
-            self._join(request, application, fault)
+            self._join(candidate, fault)
 
     @abstractmethod
-    def _join(self, request: LaneRequest, application: Application, fault: Fault | None) -> None:
+    def _join(self, candidate: Candidate, fault: Fault | None) -> None:
         """Unless it has a reason not to, it calls `_enqueue`."""
 
-    def _enqueue(self, request: LaneRequest, application: Application, fault: Fault | None) -> None:
+    def _enqueue(self, candidate: Candidate, fault: Fault | None) -> None:
         """The join of a member ends that member's generation."""
-        session = request.session
-        self.membership.check_join(session, application.job_spec, application.spec)
-        self.participants.add(session)
+        self.membership.check_join(candidate)
+        self.participants.add(session := candidate.session)
         self.standing.unfit.pop(session, None)
         if (member := self.membership.seats.by_session.get(session)) is not None:
             member.report(fault or Fault("resize"))
-        self.membership.join(request, application)
+        self.membership.join(candidate)
 
     def list_members(self, request: Request) -> None:
         """For a client that has not joined. It waits for a live generation."""
@@ -259,9 +255,6 @@ class Job(JobScope):
 
     @abstractmethod
     def next_number(self) -> int: ...
-
-    def next_generation(self, size: int) -> Generation:
-        return self.new_generation(self.take_number(), size)
 
     def take_number(self) -> int:
         self.last_generation, self.outcome = self.next_number(), None

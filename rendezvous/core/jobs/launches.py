@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from rdzv.protocol.errors import Error, JobClosed, OtherLaunch
 from rdzv.protocol.messages import Launch
-from rendezvous.core.base.accounts import ENTRY_BYTES, Account
 from rendezvous.core.base.context import JobScope
+from rendezvous.core.base.limits import ENTRY_BYTES, Account
 from rendezvous.core.base.requests import Reply, Request, Wait, WaitReport
 from rendezvous.core.base.timers import Timer
 from rendezvous.core.membership.join_queue import Candidate
@@ -25,9 +25,8 @@ _ADVICE = "this host came too late for that launch: run the command once more to
 
 
 class AgentJoin(NamedTuple):
-    request: Request
+    candidate: Candidate
     launch: Launch
-    largest_size: int
     join: Callable[[], None]
 
 
@@ -62,16 +61,17 @@ class Launches(Wait):
         return not ((is_known and not has_other_id) or self._is_vouched_for(launch))
 
     def arrive_after_end(self, agent_join: AgentJoin) -> None:
-        launch = agent_join.launch
+        candidate, launch, _ = agent_join
         is_run_again = launch.agent in self.agents and self._context.now - launch.age >= self._ended_at
         has_another_id = launch.launch_id is not None and launch.launch_id not in self._launch_ids
         if not is_run_again and self._is_vouched_for(launch):
             assert self.late_reply is not None
             self._answer(agent_join, self.late_reply)
             return
-        self._in_doubt[agent_join.request], agent_join.request.wait = agent_join, self
+        self._in_doubt[candidate.request], candidate.request.wait = agent_join, self
         # One host had a part in the last launch, so those that fill the job cannot all be late for it.
-        if is_run_again or has_another_id or self.is_stranger(launch) or len(self._in_doubt) >= agent_join.largest_size:
+        fills_job = len(self._in_doubt) >= candidate.job_spec.largest
+        if is_run_again or has_another_id or self.is_stranger(launch) or fills_job:
             self.forget()
         else:
             self._doubt_ends_at = self._context.now + DOUBT_SECONDS
@@ -124,7 +124,7 @@ class Launches(Wait):
             try:
                 agent_join.join()
             except Error as error:
-                agent_join.request.answer(Reply.of_error(error))
+                agent_join.candidate.request.answer(Reply.of_error(error))
 
     def remember(self, agent: str, launch_id: str | None, command: str) -> None:
         """An agent that has had no seat is remembered with no id and no command."""
@@ -165,4 +165,4 @@ class Launches(Wait):
 
     def _answer(self, agent_join: AgentJoin, reply: Reply) -> None:
         self.remember(agent_join.launch.agent, None, "")
-        agent_join.request.commit(reply)
+        agent_join.candidate.request.commit(reply)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
 from rdzv.protocol.errors import Conflict, InvalidRequest, JobClosed, StateLost
-from rdzv.protocol.messages import OWN_KEYS, Claim, Fault, Launch, Policy
-from rendezvous.core.base.accounts import Account
+from rdzv.protocol.messages import OWN_KEYS, Claim, Fault, Launch
 from rendezvous.core.base.context import Context
+from rendezvous.core.base.limits import Account
 from rendezvous.core.base.requests import OK, Reply
 from rendezvous.core.base.wording import counted
 from rendezvous.core.jobs.hangs.watch import HangWatch
@@ -20,7 +20,7 @@ from rendezvous.core.jobs.records import JobRecord, Records
 from rendezvous.core.jobs.workers_job import WorkersJob
 from rendezvous.core.membership.causes import Cause
 from rendezvous.core.membership.generation import Ending, Generation
-from rendezvous.core.membership.join_queue import Application
+from rendezvous.core.membership.join_queue import Candidate
 from rendezvous.core.membership.membership import Membership
 from rendezvous.core.sessions.session import LaneRequest, Session
 
@@ -34,7 +34,7 @@ class NamedJob(Job):
         super().__init__(context, recorder_for, name, title, account)
         self.children: dict[int, WorkersJob] = {}  # by the generation of their agents
         self.launches = Launches(self, self.recorder.launch)
-        self.reclaims = Reclaims(self, self)
+        self.reclaims = Reclaims(self)
         self._records = records
 
     @property
@@ -66,37 +66,35 @@ class NamedJob(Job):
 
     # Requests
 
-    def _join(self, request: LaneRequest, application: Application, fault: Fault | None) -> None:
-        if request.session in self.reclaims.by_session:
+    def _join(self, candidate: Candidate, fault: Fault | None) -> None:
+        if candidate.session in self.reclaims.by_session:
             raise Conflict("this member is already waiting to join")
         if self.launches.late_reply is not None:
-            if application.launch is not None:
-                join = partial(self.join, request, application, fault)
-                largest = application.job_spec.largest
-                self.launches.arrive_after_end(AgentJoin(request, application.launch, largest, join))
+            if (launch := candidate.launch) is not None:
+                self.launches.arrive_after_end(AgentJoin(candidate, launch, partial(self.join, candidate, fault)))
                 return
             self.launches.forget()  # this join opens the job again
-        self._enqueue(request, application, fault)
+        self._enqueue(candidate, fault)
         if self.reclaims.by_session:
             self.reclaims.resume_if_complete()
 
-    def reclaim(self, claimant: Claimant) -> None:
+    def reclaim(self, claimant: Candidate, claim: Claim) -> None:
         """A server that still has its state forgets a session too, if that is away for long."""
-        session, number = claimant.request.session, claimant.claim.generation
+        session, number = claimant.session, claim.generation
         if self.last_generation < number and self.launches.late_reply is not None:  # that was another launch's end
             self.launches.forget()
         if session in self.participants.generations:
             raise InvalidRequest("only an agent's new session can reclaim a seat")
         if self.membership.generation is None and self.last_generation < number:
-            self.membership.check_join(session, claimant.job_spec, claimant.spec)
-            self.reclaims.add(claimant)
+            self.membership.check_join(claimant)
+            self.reclaims.add(Claimant(claimant, claim))
         elif self.membership.job_spec is None:
             lost = StateLost(f"{self.title} ended while this member was away, too long ago to say how")
             claimant.request.answer(Reply.of_error(self.outcome or lost))
         else:
             self.last_generation = max(self.last_generation, number)
             self.recorder.changed()
-            claimant.request.answer(Reply.of_error(superseded(self, claimant.claim)))
+            claimant.request.answer(Reply.of_error(superseded(self, claim)))
 
     def reclaim_spare(self, request: LaneRequest) -> None:
         """A spare joins again only once the members are back. Otherwise it might run the job in their place."""
@@ -135,14 +133,6 @@ class NamedJob(Job):
 
     def next_number(self) -> int:
         return self.last_generation + 1
-
-    def resume_generation(self, claim: Claim, policy: Policy | None, claimants: Iterable[Claimant]) -> Generation:
-        self.first_member_came(policy)
-        for claimant in claimants:
-            self.participants.add(claimant.request.session)
-        self.last_generation, self.restarts, self.outcome = claim.generation, claim.restarts, None
-        self.log("generation_resumed", f"generation {claim.generation} was formed again from its agents' claims")
-        return self.new_generation(claim.generation, claim.size)
 
     def new_generation(self, number: int, size: int) -> Generation:
         generation = super().new_generation(number, size)

@@ -6,7 +6,7 @@ program waits for the answer here. The highest of those steps is the last that g
 
 from __future__ import annotations
 
-from rendezvous.core.base.requests import Reply, Request, Wait
+from rendezvous.core.base.requests import Reply, WaitList
 from rendezvous.core.base.timers import Timer
 from rendezvous.core.membership.causes import Cause
 from rendezvous.core.membership.generation import Generation
@@ -25,7 +25,7 @@ class StopRecorder:
     def ended(self) -> None: ...
 
 
-class PlannedStop(Wait):
+class PlannedStop:
     def __init__(self, generation: Generation, cause: Cause, seconds: float, recorder: StopRecorder) -> None:
         self._generation = generation
         self._context = generation.context
@@ -42,7 +42,7 @@ class PlannedStop(Wait):
         self._unanswered: set[Session] = set()
         self._positions: dict[Session, Position] = {}  # of the workers that call `should_stop`
         self._without_step: set[Session] = set()
-        self._requests: dict[Request, None] = {}
+        self._questions = WaitList("for all workers to agree on the step at which they stop")
         self._timer = Timer(self._poll)
 
     @property
@@ -86,7 +86,7 @@ class PlannedStop(Wait):
         elif session not in self._positions:
             self._without_step.add(session)
         if self.last_position is None or not self._generation.live:
-            self._requests[request], request.wait = None, self
+            self._questions.add(request)
             self._agree_if_complete()
             return
         is_reached = position is not None and position > self.last_position
@@ -102,14 +102,8 @@ class PlannedStop(Wait):
 
     def close(self, ending: Reply) -> None:
         self._context.timers.cancel(self._timer)
-        self._answer_all(ending)
+        self._questions.answer_all(ending)
         self._recorder.ended()
-
-    def withdraw(self, request: Request) -> None:
-        del self._requests[request]
-
-    def describe(self) -> str:
-        return "for all workers to agree on the step at which they stop"
 
     def _agree_if_complete(self) -> None:
         if self._unanswered or not self._generation.live:
@@ -119,7 +113,7 @@ class PlannedStop(Wait):
             return
         self.last_position = max(self._positions.values())
         self._recorder.changed(self)
-        self._answer_all(ANSWERS[False])
+        self._questions.answer_all(ANSWERS[False])
         announcement = self._announcement()
         for member in self._generation.members:
             if member.session not in self._asked:
@@ -130,11 +124,6 @@ class PlannedStop(Wait):
         why = self.cause.describe(self._generation.members[self.cause.rank].spec)
         text = f"the workers have {self._seconds:g} s to stop after step {self.last_position[1]}, as {why}"
         return Reply("stopping", (self._generation.number, text))
-
-    def _answer_all(self, reply: Reply) -> None:
-        requests, self._requests = self._requests, {}
-        for request in requests:
-            request.answer(reply)
 
     def _poll(self) -> None:
         now = self._context.now

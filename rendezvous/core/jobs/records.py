@@ -8,14 +8,44 @@ from itertools import chain
 from typing import NamedTuple
 
 from rdzv.protocol.errors import GroupFailed, JobClosed
-from rendezvous.core.base.accounts import ENTRY_BYTES
 from rendezvous.core.base.context import Context
+from rendezvous.core.base.limits import ENTRY_BYTES, Account
+from rendezvous.core.base.requests import Reply
 from rendezvous.core.base.timers import Timer
-from rendezvous.core.jobs.hangs.blame import Hang
-from rendezvous.core.jobs.history import HISTORY_LENGTH
+from rendezvous.core.jobs.hangs.watch import Hang
 from rendezvous.core.membership.generation import Ending, Generation
 
 _JOB_BYTES, _GENERATION_BYTES, _HANG_BYTES = 4 * ENTRY_BYTES, 4 * ENTRY_BYTES, 40 * ENTRY_BYTES
+HISTORY_LENGTH = 100
+
+
+class HistoryRecorder:
+    def added(self, generation: int, ending: Ending) -> None: ...
+    def removed(self, generation: int) -> None: ...
+
+
+class History:
+    def __init__(self, account: Account, recorder: HistoryRecorder) -> None:
+        self._account = account
+        self._recorder = recorder
+        self.endings: dict[int, Ending] = {}  # by generation, oldest first
+
+    def add(self, generation: int, ending: Ending) -> None:
+        self.endings[generation] = ending
+        self._account.adjust(_weight(ending))
+        self._recorder.added(generation, ending)
+        if len(self.endings) > HISTORY_LENGTH:
+            oldest = next(iter(self.endings))
+            self._account.adjust(-_weight(self.endings.pop(oldest)))
+            self._recorder.removed(oldest)
+
+    def failures(self) -> Reply:
+        failed = [ending for ending in self.endings.values() if isinstance(ending, GroupFailed)]
+        return Reply("ok", [ending.to_wire() for ending in failed], sum(map(_weight, failed)))
+
+
+def _weight(ending: Ending) -> int:
+    return ENTRY_BYTES + len(str(ending)) + len(ending.reason) + len(ending.detail)
 
 
 class GenerationRecord(NamedTuple):

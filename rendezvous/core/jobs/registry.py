@@ -13,8 +13,8 @@ from rendezvous.core.jobs.job import Job, JobRecorder
 from rendezvous.core.jobs.named_job import NamedJob
 from rendezvous.core.jobs.records import RecordRecorder, Records
 from rendezvous.core.jobs.workers_job import WorkersJob, closed_with_agents
+from rendezvous.core.sessions.leases import TombstoneRecorder
 from rendezvous.core.sessions.session import Session
-from rendezvous.core.sessions.tombstones import TombstoneRecorder
 
 OUTCOME_SECONDS = 600.0
 JOB_BYTES = 4096

@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterable
 
 from rdzv.protocol.errors import GroupFailed, JobClosed
 from rdzv.protocol.messages import Fault, Launch, MemberSpec
-from rendezvous.core.base.accounts import Account
+from rendezvous.core.base.limits import Account
 from rendezvous.core.base.requests import Reply
 from rendezvous.core.jobs.job import Job, JobRecorder
 from rendezvous.core.membership.causes import Cause
 from rendezvous.core.membership.generation import Ending, Generation
-from rendezvous.core.membership.join_queue import Application
-from rendezvous.core.sessions.session import LaneRequest
+from rendezvous.core.membership.join_queue import Candidate
 
 
 class WorkersJob(Job):
@@ -28,11 +27,11 @@ class WorkersJob(Job):
         """Whether its agents' generation has ended."""
         return self.root.ending_of(self.parent_generation) is not None
 
-    def _join(self, request: LaneRequest, application: Application, fault: Fault | None) -> None:
+    def _join(self, candidate: Candidate, fault: Fault | None) -> None:
         if self.outcome is not None and self.is_orphan:  # any other closed job starts afresh
-            request.answer(Reply.of_error(self.outcome))
+            candidate.request.answer(Reply.of_error(self.outcome))
         else:
-            self._enqueue(request, application, fault)
+            self._enqueue(candidate, fault)
             self.root.moved_at = self.context.now  # a spare's join is no move, but a worker's is
 
     def next_number(self) -> int:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from rdzv.protocol.errors import InvalidRequest, LimitError
-from rendezvous.core.base.accounts import Account
 from rendezvous.core.base.context import JobScope
+from rendezvous.core.base.limits import Account
 from rendezvous.core.base.requests import OK, Reply, Request
 from rendezvous.core.kv.store import Store, StoreRecorder
 from rendezvous.core.kv.waited_keys import WaitedKeys

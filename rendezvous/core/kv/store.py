@@ -10,8 +10,7 @@ from itertools import takewhile
 
 from rdzv.protocol.errors import InvalidRequest, LimitError
 from rdzv.protocol.operations import INT64_MAX, INT64_MIN
-from rendezvous.core.base.accounts import ENTRY_BYTES, Account
-from rendezvous.core.base.limits import Limits
+from rendezvous.core.base.limits import ENTRY_BYTES, Account, Limits
 from rendezvous.core.base.wording import quote
 
 COUNTER_BYTES_MAX = 64  # no more of a value is read as a number, or 16 MiB of spaces would stall the server

@@ -10,7 +10,7 @@ from bisect import bisect_left
 from collections.abc import Container, Iterator, Sequence
 from itertools import chain, filterfalse
 
-from rendezvous.core.base.accounts import ENTRY_BYTES, Account
+from rendezvous.core.base.limits import ENTRY_BYTES, Account
 
 _REFERENCE_BYTES = 16  # a wait may keep its keys both sorted and as they were given
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import chain, filterfalse
 
-from rendezvous.core.base.accounts import ENTRY_BYTES, Account
-from rendezvous.core.base.requests import Reply, Request, Wait
+from rendezvous.core.base.limits import ENTRY_BYTES, Account
+from rendezvous.core.base.requests import Reply, Request, Wait, WaitList
 from rendezvous.core.base.wording import listing, quote
 from rendezvous.core.kv.store import Store
 from rendezvous.core.kv.waited_keys import WaitedKeys
@@ -34,8 +34,7 @@ class StoreWaits:
 
     def wait_for_item(self, request: Request, key: str) -> None:
         self.account.charge(ENTRY_BYTES + len(key))
-        wait = self.by_queue.get(key) or self.by_queue.setdefault(key, _QueueWait(self, key))
-        wait.requests[request], request.wait = None, wait
+        (self.by_queue.get(key) or self.by_queue.setdefault(key, _QueueWait(self, key))).add(request)
 
     def on_write(self, key: str) -> None:
         for wait in self.by_next_key.pop(key):
@@ -54,24 +53,18 @@ class StoreWaits:
                 request.answer(reply)
 
 
-class _QueueWait(Wait):
-    __slots__ = ("_key", "_waits", "requests")
-
+class _QueueWait(WaitList):
     is_for_keys = True
 
     def __init__(self, waits: StoreWaits, key: str) -> None:
-        self._waits = waits
-        self._key = key
-        self.requests: dict[Request, None] = {}
+        super().__init__(f"for an item in queue {quote(key)}")
+        self._waits, self._key = waits, key
 
     def withdraw(self, request: Request) -> None:
         del self.requests[request]
         self._waits.account.adjust(-ENTRY_BYTES - len(self._key))
         if not self.requests:
             del self._waits.by_queue[self._key]
-
-    def describe(self) -> str:
-        return f"for an item in queue {quote(self._key)}"
 
 
 class _KeyWait(Wait):

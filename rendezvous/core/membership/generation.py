@@ -6,8 +6,10 @@ cause may still come, and its requests are held so that they change nothing.
 
 from __future__ import annotations
 
+import heapq
+import math
 from bisect import bisect_right
-from collections.abc import Collection
+from collections.abc import Collection, Container, Iterator
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple, Protocol
@@ -23,7 +25,6 @@ from rendezvous.core.base.wording import rank_noun
 from rendezvous.core.kv.service import KeyValueService
 from rendezvous.core.kv.store import StoreRecorder
 from rendezvous.core.membership.causes import BETTER_CAUSE_SECONDS, Cause
-from rendezvous.core.membership.lateness import Lateness
 from rendezvous.core.sessions.session import LaneRequest, Session
 from rendezvous.core.sync.rounds import RoundRecorder, Rounds
 
@@ -31,6 +32,23 @@ Ending = GroupFailed | JobClosed  # JobClosed for a generation that finished
 
 _LISTED_MEMBER_BYTES = 32
 _WORKER_EXIT_SECONDS = 2.0
+
+
+class Lateness:
+    """How often, and for how long, each member has kept the others waiting in a barrier. This is not stored."""
+
+    def __init__(self) -> None:
+        self._records: dict[str, tuple[int, float]] = {}  # by name, since a rank can change
+
+    def note(self, name: str, seconds: float) -> None:
+        times, total = self._records.get(name, (0, 0.0))
+        self._records[name] = times + 1, total + seconds
+
+    def keep_only(self, names: Container[str]) -> None:
+        self._records = {name: record for name, record in self._records.items() if name in names}
+
+    def worst(self, count: int) -> list[tuple[str, tuple[int, float]]]:
+        return heapq.nlargest(count, self._records.items(), key=lambda item: item[1])
 
 
 class Member:
@@ -258,8 +276,7 @@ class Generation:
         self.rounds.clear(reply)
         if self.process_manager is not None:
             self.process_manager.clear(reply)
-        for request in self.held.take_all():
-            request.answer(reply)
+        self.held.answer_all(reply)
         self._member_list = None
         self._away.clear()
         self.recorder.changed(self)
@@ -267,3 +284,29 @@ class Generation:
 
 def ended_event(generation: int, ending: Ending) -> Reply:
     return Reply("ended", (generation, ending.to_wire()))
+
+
+class Seats:
+    """Who has a right to a seat in the next generation: a member, until it dies, leaves or rejoins too late."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Member] = {}
+        self.by_session: dict[Session, Member] = {}
+        self.awaited: dict[str, Member] = {}  # the seated who have not yet asked to rejoin, by name
+        self.last_ranks: dict[str, int] = {}  # of all members of the latest generation, seated or not
+        self.kept_until = math.inf
+
+    def __contains__(self, member: Member) -> bool:
+        return self.by_session.get(member.session) is member
+
+    def silent_ranks(self) -> Iterator[int]:
+        return (member.rank for member in self.by_name.values() if member.session.is_silent)
+
+    def add(self, member: Member) -> None:
+        name = member.spec.name
+        self.by_name[name] = self.by_session[member.session] = self.awaited[name] = member
+
+    def remove(self, member: Member) -> None:
+        del self.by_name[member.spec.name], self.by_session[member.session]
+        self.awaited.pop(member.spec.name, None)
+        member.generation.recorder.member_unseated(member)

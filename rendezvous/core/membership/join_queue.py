@@ -9,24 +9,15 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from rdzv.protocol.errors import Conflict
 from rdzv.protocol.messages import JobSpec, Launch, MemberSpec, Policy
 from rdzv.protocol.ranges import format_ranges
 from rendezvous.core.base.rank_set import RankSet
-from rendezvous.core.base.requests import Wait
+from rendezvous.core.base.requests import Request, Wait, WaitReport
 from rendezvous.core.base.wording import listing, rank_noun, who
 from rendezvous.core.sessions.session import LaneRequest, Session
-
-
-class Application(NamedTuple):
-    """What a member says when it joins."""
-
-    job_spec: JobSpec
-    spec: MemberSpec
-    policy: Policy | None
-    launch: Launch | None  # in an agent's first join
 
 
 class Blocker(NamedTuple):
@@ -36,15 +27,36 @@ class Blocker(NamedTuple):
     conflict: Conflict  # what the candidate is told if the session is alive
 
 
-class Candidate(Wait):
-    __slots__ = ("arrived_at", "blocker", "job_spec", "launch", "policy", "request", "session", "spec")
+class Seater(Protocol):
+    """The membership that a candidate waits on."""
 
-    def __init__(self, request: LaneRequest, application: Application) -> None:
-        self.request = request
-        self.session = request.session
-        self.job_spec, self.spec, self.policy, self.launch = application
-        self.arrived_at = request.session.context.now
+    def withdraw(self, candidate: Candidate, timed_out: bool) -> None: ...
+    def explain(self, candidate: Candidate) -> WaitReport: ...
+
+
+class Candidate(Wait):
+    """A join, with what it says. Only an agent's first has a `launch`."""
+
+    __slots__ = ("arrived_at", "blocker", "job_spec", "launch", "policy", "request", "seater", "session", "spec")
+    arrived_at: float
+    seater: Seater
+
+    def __init__(
+        self, request: LaneRequest, job_spec: JobSpec, spec: MemberSpec, policy: Policy | None, launch: Launch | None
+    ) -> None:
+        self.request, self.session = request, request.session
+        self.job_spec, self.spec = job_spec, spec
+        self.policy, self.launch = policy, launch
         self.blocker: Blocker | None = None
+
+    def withdraw(self, request: Request) -> None:
+        self.seater.withdraw(self, timed_out=False)
+
+    def time_out(self, request: Request) -> None:
+        self.seater.withdraw(self, timed_out=True)
+
+    def explain(self) -> WaitReport:
+        return self.seater.explain(self)
 
     def describe(self) -> str:
         return "to join"
@@ -61,7 +73,7 @@ class JoinQueue:
         self._newcomers: dict[Candidate, None] = {}  # those who were not in the last generation
         self._blocked_by: dict[Session, dict[Candidate, None]] = {}
         self._timed_out: dict[str, MemberSpec] = {}  # so that later timeouts do not call these missing
-        self._last_conflict = ""
+        self.last_conflict = ""
         self._missing: _MissingRanks | None = None  # made on demand
 
     def __len__(self) -> int:
@@ -149,12 +161,9 @@ class JoinQueue:
         newcomers_needed = size_that_starts_it - survivors
         return next(islice(self._newcomers, newcomers_needed - 1, None)).arrived_at + job_spec.last_call
 
-    def note_conflict(self, text: str) -> None:
-        self._last_conflict = text
-
     def forget_past(self) -> None:
         self._timed_out.clear()
-        self._last_conflict = ""
+        self.last_conflict = ""
         self._missing = None
 
     def describe(self, job_spec: JobSpec, last_ranks: dict[str, int], of_agents: bool) -> tuple[str, Sequence[int]]:
@@ -177,8 +186,8 @@ class JoinQueue:
             text += f"; missing {rank_noun(of_agents)}s: {format_ranges(missing)}"
         if self.cordoned:
             text += f"; cordoned: {listing((who(each.spec) for each in self.cordoned), len(self.cordoned))}"
-        if self._last_conflict:
-            text += f"; turned away: {self._last_conflict}"
+        if self.last_conflict:
+            text += f"; turned away: {self.last_conflict}"
         return text, missing
 
 

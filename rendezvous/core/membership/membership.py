@@ -13,30 +13,25 @@ from typing import Protocol
 from rdzv.protocol.errors import Conflict, LimitError
 from rdzv.protocol.messages import JobSpec, Launch, MemberSpec, Policy
 from rendezvous.core.base.context import JobScope
-from rendezvous.core.base.requests import Reply, Request, WaitReport
+from rendezvous.core.base.requests import Reply, WaitReport
 from rendezvous.core.base.timers import Timer
 from rendezvous.core.base.wording import DETAILED_MEMBERS, counted, describe_absentees
-from rendezvous.core.membership import worker_limit
-from rendezvous.core.membership.conflicts import find_holder, find_other_terms, other_restart_rules
-from rendezvous.core.membership.generation import Generation, Member
-from rendezvous.core.membership.join_queue import Application, Blocker, Candidate, JoinQueue
+from rendezvous.core.membership.conflicts import (
+    check_newcomer,
+    check_seal,
+    find_holder,
+    find_other_terms,
+    other_restart_rules,
+)
+from rendezvous.core.membership.generation import Generation, Member, Seats
+from rendezvous.core.membership.join_queue import Blocker, Candidate, JoinQueue
 from rendezvous.core.membership.ranks import assign_ranks, column, order_members
-from rendezvous.core.membership.seats import Seats
-from rendezvous.core.sessions.session import LaneRequest, Session
+from rendezvous.core.membership.standing import Standing
+from rendezvous.core.sessions.session import Session
 
 _PROBE = Reply("probe")
 _STANDBY = {is_spare: Reply("standby", is_spare) for is_spare in (True, False)}
 _WAITING_DELAY_SECONDS = 0.05  # so that a wave of newcomers costs each member one message
-
-
-class HostStanding(Protocol):
-    @property
-    def cordoned(self) -> Mapping[str, object]: ...
-    def is_cordoned(self, spec: MemberSpec) -> bool: ...
-    def is_benched(self, spec: MemberSpec) -> bool: ...
-    def why_no_seat(self, spec: MemberSpec) -> str | None: ...
-    def describe_unfit(self) -> str: ...
-    def choose(self, specs: list[MemberSpec], job_spec: JobSpec, survivors: Container[str]) -> list[MemberSpec]: ...
 
 
 class MembershipOwner(Protocol):
@@ -49,27 +44,13 @@ class MembershipOwner(Protocol):
     def first_member_came(self, policy: Policy | None) -> None: ...
     def is_stranger(self, launch: Launch) -> bool: ...
     def describe_inheritance(self) -> str: ...
-    def next_generation(self, size: int) -> Generation: ...
+    def take_number(self) -> int: ...
+    def new_generation(self, number: int, size: int) -> Generation: ...
     def generation_sealed(self, generation: Generation, launches: Iterable[Launch]) -> None: ...
 
 
-class _Join(Candidate):
-    __slots__ = ("membership",)
-
-    membership: Membership
-
-    def withdraw(self, request: Request) -> None:
-        self.membership.withdraw(self, timed_out=False)
-
-    def time_out(self, request: Request) -> None:
-        self.membership.withdraw(self, timed_out=True)
-
-    def explain(self) -> WaitReport:
-        return self.membership.explain(self)
-
-
 class Membership:
-    def __init__(self, job: JobScope, owner: MembershipOwner, standing: HostStanding) -> None:
+    def __init__(self, job: JobScope, owner: MembershipOwner, standing: Standing) -> None:
         self._job = job
         self._context = job.context
         self._owner = owner
@@ -88,7 +69,8 @@ class Membership:
 
     # Joining
 
-    def check_join(self, session: Session, job_spec: JobSpec, spec: MemberSpec) -> None:
+    def check_join(self, candidate: Candidate) -> None:
+        session, job_spec, spec = candidate.session, candidate.job_spec, candidate.spec
         member, limits = self.seats.by_session.get(session), self._context.limits
         if session in self.queue.by_session:
             raise Conflict("this member is already waiting to join")
@@ -100,16 +82,15 @@ class Membership:
         if member is None:
             running = self.generation if self.generation is not None and self.generation.live else None
             try:
-                worker_limit.check_newcomer(limits, job_spec, spec.slots, self.queue, running)
+                check_newcomer(limits, job_spec, spec.slots, self.queue, running)
             except LimitError as error:
                 if job_spec is self.job_spec:  # a stray client that asks for another size must not end the job
                     self.newcomer_refused(error)
                 raise
 
-    def join(self, request: LaneRequest, application: Application) -> None:
+    def join(self, candidate: Candidate) -> None:
         """For a join that has passed `check_join`."""
-        candidate = request.wait = _Join(request, application)
-        candidate.membership = self
+        candidate.request.wait, candidate.seater, candidate.arrived_at = candidate, self, self._context.now
         self._admit(candidate)
         if self.generation is not None or len(self.queue.by_name) >= candidate.job_spec.min_size:
             self._job.settle_later()
@@ -198,7 +179,9 @@ class Membership:
         if self.job_spec is None:
             self.job_spec, self.joining_since = candidate.job_spec, self._context.now
             self._owner.first_member_came(candidate.policy)
-        if blocker := self._find_blocker(candidate, self.job_spec):
+        may_differ = candidate.job_spec is not self.job_spec or candidate.policy is not None
+        blocker = self._find_other_terms(candidate, self.job_spec) if may_differ else None
+        if blocker := blocker or find_holder(candidate, self.queue, seats, self.generation):
             # The blocker may be dead and not yet known to be. It keeps what it holds by answering the probe.
             self.queue.add_blocked(candidate, blocker)
             blocker.session.send(_PROBE)
@@ -214,16 +197,14 @@ class Membership:
             if self.generation.live and self._standing.is_benched(candidate.spec):
                 self._tell_why(candidate)
 
-    def _find_blocker(self, candidate: Candidate, job_spec: JobSpec) -> Blocker | None:
-        queue, seats, launch, blocker = self.queue, self.seats, candidate.launch, None
-        if candidate.job_spec is not job_spec or candidate.policy is not None:
-            is_stranger = self.generation is not None and launch is not None and self._owner.is_stranger(launch)
-            blocker = find_other_terms(candidate, job_spec, self._owner.policy, is_stranger, queue, seats)
-            is_plain_newcomer = not candidate.spec.is_agent and candidate.session not in seats.by_session
-            if is_plain_newcomer and (rule := other_restart_rules(candidate, job_spec, self._owner.policy)):
-                text = f"the job keeps the settings of the member that came first, so it has {rule[1]}, not {rule[0]}"
-                candidate.session.send(Reply("holdup", (candidate.request.id, text)))
-        return blocker or find_holder(candidate, queue, seats, self.generation)
+    def _find_other_terms(self, candidate: Candidate, job_spec: JobSpec) -> Blocker | None:
+        launch, policy = candidate.launch, self._owner.policy
+        is_plain_newcomer = not candidate.spec.is_agent and candidate.session not in self.seats.by_session
+        if is_plain_newcomer and (rule := other_restart_rules(candidate, job_spec, policy)):
+            text = f"the job keeps the settings of the member that came first, so it has {rule[1]}, not {rule[0]}"
+            candidate.session.send(Reply("holdup", (candidate.request.id, text)))
+        is_stranger = self.generation is not None and launch is not None and self._owner.is_stranger(launch)
+        return find_other_terms(candidate, job_spec, policy, is_stranger, self.queue, self.seats)
 
     def _hold_cordoned(self, candidate: Candidate) -> None:
         self.queue.add_cordoned(candidate)
@@ -253,7 +234,7 @@ class Membership:
 
     def heard_from(self, session: Session) -> None:
         for candidate, conflict in self.queue.take_blocked_by(session):
-            self.queue.note_conflict(str(conflict))
+            self.queue.last_conflict = str(conflict)
             candidate.request.answer(Reply.of_error(conflict))
 
     # After a generation
@@ -356,7 +337,7 @@ class Membership:
                 context.timers.set(self._seal_timer, self._last_call_ends_at)
                 return
         try:
-            worker_limit.check_seal(context.limits, size, self.queue, self.seats.last_ranks)
+            check_seal(context.limits, size, self.queue, self.seats.last_ranks)
         except LimitError as error:
             self._refuse_all(error)
         else:
@@ -377,7 +358,7 @@ class Membership:
             specs = sorted(specs, key=lambda spec: spec.name in spares)[: max(size, len(specs) - len(spares))]
         remark = self._describe_launch(specs) if self.generation is None and specs[0].is_agent else ""
         self._drop_generation()
-        generation = self.generation = self._owner.next_generation(size)
+        generation = self.generation = self._owner.new_generation(self._owner.take_number(), size)
         ordered = order_members(specs, size, last_ranks, len(last_ranks))
         assignments = assign_ranks(ordered, generation.number, self._owner.restarts, remark)
         names = column("name", ordered)

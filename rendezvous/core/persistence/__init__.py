@@ -8,8 +8,8 @@ order of its fields is part of the format.
     retired/NAME          RetiredRow
     farewell/ID           MarkRow
     aside/NAME/INDEX/...  the rows of a job that could not be restored, as they were
-    record/NAME           RunRow            records.py
-      NUMBER              GenerationRecordRow
+    record/NAME           Run               records.py
+      NUMBER              GenerationRecord
     job/NAME              JobRow            jobs.py
       child/NUMBER        the job of that generation's workers, with rows like any other
       ending/NUMBER       EndingRow

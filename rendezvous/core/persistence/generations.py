@@ -7,15 +7,14 @@ from typing import NamedTuple
 
 from rdzv.protocol.errors import FailureKind, WireError, error_from_wire
 from rdzv.protocol.messages import MemberSpec
-from rendezvous.core.base.batch import Path
+from rendezvous.core.base.context import Path
 from rendezvous.core.compat.pmi import Pmi
 from rendezvous.core.jobs.job import Job
 from rendezvous.core.membership.causes import Cause
 from rendezvous.core.membership.generation import Generation, GenerationRecorder, Member
-from rendezvous.core.persistence.changes import ChangeLog, Writer
+from rendezvous.core.persistence.changes import ChangeLog, RowTree, Writer
 from rendezvous.core.persistence.sessions import restore_request
 from rendezvous.core.persistence.stores import StoreWriter
-from rendezvous.core.persistence.tree import RowTree
 from rendezvous.core.sessions.session import LaneRequest, Session
 from rendezvous.core.sync.collectives import Collective
 from rendezvous.core.sync.round import Round, RoundKey

@@ -6,18 +6,17 @@ from typing import NamedTuple
 
 from rdzv.protocol.errors import GroupFailed, JobClosed, WireError, error_from_wire
 from rdzv.protocol.messages import JobSpec
-from rendezvous.core.base.batch import Path
-from rendezvous.core.jobs.history import HistoryRecorder
+from rendezvous.core.base.context import Path
 from rendezvous.core.jobs.job import Job, JobRecorder
 from rendezvous.core.jobs.launches import LaunchRecorder
 from rendezvous.core.jobs.named_job import NamedJob
+from rendezvous.core.jobs.records import HistoryRecorder
 from rendezvous.core.membership.generation import Ending
-from rendezvous.core.persistence.changes import ChangeLog, MarkRow, Writer
+from rendezvous.core.persistence.changes import ChangeLog, MarkRow, RowTree, Writer
 from rendezvous.core.persistence.generations import GenerationWriter
 from rendezvous.core.persistence.restarts import RestartWriter, StandingWriter, StopWriter
 from rendezvous.core.persistence.sessions import SessionWriter
 from rendezvous.core.persistence.stores import StoreWriter
-from rendezvous.core.persistence.tree import RowTree
 
 
 class JobRow(NamedTuple):

@@ -1,45 +1,27 @@
-"""The rows of the jobs' records."""
+"""The rows of the jobs' records: a `Run` or a `GenerationRecord`, with its error as on the wire.
+
+A hang is stored as nested arrays, so the order of the fields of its parts is part of the format too.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from rdzv.protocol.errors import GroupFailed, JobClosed, WireError, error_from_wire
-from rendezvous.core.jobs.hangs.blame import Hang
+from rdzv.protocol.errors import GroupFailed, JobClosed, error_from_wire
 from rendezvous.core.jobs.hangs.diagnosis import Diagnosis, Suspect, WaitingSet
 from rendezvous.core.jobs.hangs.stacks import MergedStack, MergedStacks, Ranks
+from rendezvous.core.jobs.hangs.watch import Hang
 from rendezvous.core.jobs.records import GenerationRecord, RecordRecorder, Records, Run
-from rendezvous.core.persistence.changes import Writer
-from rendezvous.core.persistence.tree import RowTree
-
-
-class RunRow(NamedTuple):
-    started_at: float
-    changed_at: float
-    failures: int
-    lost_seconds: float
-    stopped_at: float | None
-    is_over: bool
-    outcome: WireError | None
-
-
-class GenerationRecordRow(NamedTuple):
-    started_at: float
-    hosts: str
-    slots: Sequence[int]
-    ended_at: float | None
-    ending: WireError | None
-    hang: Hang | None  # as nested arrays, so the order of the fields of its parts is part of the format too
+from rendezvous.core.persistence.changes import RowTree, Writer
 
 
 class RecordWriter(Writer, RecordRecorder):
     def run_changed(self, name: str, run: Run) -> None:
-        row = RunRow(*run[:-1], None if run.outcome is None else run.outcome.to_wire())
-        self._log.put((*self._path, name), row)
+        self._log.put((*self._path, name), (*run[:-1], run.outcome and run.outcome.to_wire()))
 
     def generation_changed(self, name: str, number: int, record: GenerationRecord) -> None:
-        row = GenerationRecordRow(*record[:-2], None if record.ending is None else record.ending.to_wire(), record.hang)
+        row = *record[:-2], record.ending and record.ending.to_wire(), record.hang
         self._log.put((*self._path, name, number), row)
 
     def generation_removed(self, name: str, number: int) -> None:
@@ -67,17 +49,15 @@ class RecordWriter(Writer, RecordRecorder):
 
 
 def _run(fields: Sequence[Any]) -> Run:
-    row = RunRow(*fields)
-    outcome = row.outcome and error_from_wire(row.outcome)
+    outcome = fields[-1] and error_from_wire(fields[-1])
     assert isinstance(outcome, JobClosed | None)
-    return Run(*row[:-1], outcome)
+    return Run._make([*fields[:-1], outcome])
 
 
 def _generation(fields: Sequence[Any]) -> GenerationRecord:
-    row = GenerationRecordRow(*fields)
-    ending = row.ending and error_from_wire(row.ending)
+    ending, hang = fields[-2] and error_from_wire(fields[-2]), fields[-1] and _hang(fields[-1])
     assert isinstance(ending, GroupFailed | JobClosed | None)
-    return GenerationRecord(*row[:-2], ending, row.hang and _hang(row.hang))
+    return GenerationRecord._make([*fields[:-2], ending, hang])
 
 
 def _hang(fields: Sequence[Any]) -> Hang:

@@ -9,10 +9,9 @@ from rdzv.protocol.messages import Policy
 from rendezvous.core.jobs.named_job import NamedJob
 from rendezvous.core.jobs.planned_stop import PlannedStop, Position, StopRecorder
 from rendezvous.core.jobs.restart_rules import RestartRecorder, RestartRules
-from rendezvous.core.jobs.standing import Blame, Mark, Standing, StandingRecorder, State
 from rendezvous.core.membership.causes import Cause
-from rendezvous.core.persistence.changes import Writer
-from rendezvous.core.persistence.tree import RowTree
+from rendezvous.core.membership.standing import Blame, Mark, Standing, StandingRecorder, State
+from rendezvous.core.persistence.changes import RowTree, Writer
 
 
 class RestartsRow(NamedTuple):

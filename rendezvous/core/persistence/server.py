@@ -6,17 +6,16 @@ import logging
 from typing import NamedTuple
 
 from rdzv.protocol.errors import JobClosed
-from rendezvous.core.base.batch import LogLine
+from rendezvous.core.base.context import LogLine
 from rendezvous.core.base.wording import quote
 from rendezvous.core.invariants import check_job
 from rendezvous.core.jobs.job import Job
 from rendezvous.core.jobs.registry import JobRegistry, Recorder
-from rendezvous.core.persistence.changes import ChangeLog, MarkRow, Writer
+from rendezvous.core.persistence.changes import ChangeLog, MarkRow, RowTree, Writer
 from rendezvous.core.persistence.jobs import JobWriter
 from rendezvous.core.persistence.records import RecordWriter
-from rendezvous.core.persistence.tree import RowTree
 from rendezvous.core.session_manager import SessionManager
-from rendezvous.core.sessions.tombstones import TombstoneRecorder
+from rendezvous.core.sessions.leases import TombstoneRecorder
 
 
 class FloorRow(NamedTuple):

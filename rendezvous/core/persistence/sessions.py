@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rdzv.protocol.errors import WireError
-from rendezvous.core.base.batch import Path
+from rendezvous.core.base.context import Path
 from rendezvous.core.base.requests import Reply
 from rendezvous.core.jobs.job import Job
-from rendezvous.core.persistence.changes import ChangeLog, Writer
-from rendezvous.core.persistence.tree import RowTree
+from rendezvous.core.persistence.changes import ChangeLog, RowTree, Writer
 from rendezvous.core.sessions.session import LaneRequest, Session, SessionRecorder
 
 

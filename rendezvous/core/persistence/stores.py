@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections import deque
 from typing import NamedTuple
 
-from rendezvous.core.base.accounts import ENTRY_BYTES
-from rendezvous.core.base.batch import Path
+from rendezvous.core.base.context import Path
+from rendezvous.core.base.limits import ENTRY_BYTES
 from rendezvous.core.kv.store import Store, StoreRecorder
-from rendezvous.core.persistence.changes import ChangeLog, Writer
-from rendezvous.core.persistence.tree import RowTree
+from rendezvous.core.persistence.changes import ChangeLog, RowTree, Writer
 
 
 class ValueRow(NamedTuple):

@@ -15,6 +15,7 @@ _ALLOWANCE_SECONDS_MAX = 15.0
 # A client takes up to two heartbeats of 30 s to give up on a frozen server, and some seconds more to find the next.
 _FRESH_LEASE_SECONDS_MIN, _FRESH_LEASE_SECONDS_MAX = 15.0, 75.0
 _FAR_SECONDS = 2.0
+_SWEEP_SECONDS = 10.0
 
 
 class LeaseOwner(Protocol):
@@ -121,3 +122,41 @@ class Leases:
                 self._owner.end(session)
                 return
         self.watch(session)
+
+
+class TombstoneRecorder:
+    def added(self, session_id: bytes) -> None: ...
+    def removed(self, session_id: bytes) -> None: ...
+
+
+class Tombstones:
+    """The ids of sessions that have lately ended after a reconnection.
+
+    If an earlier connection reached the server only now, it would open the session anew, and repeat its requests.
+    """
+
+    def __init__(self, context: Context, recorder: TombstoneRecorder) -> None:
+        self._context = context
+        self._recorder = recorder
+        self.kept_until: dict[bytes, float] = {}  # oldest first
+        self._timer = Timer(self._sweep)
+
+    def add(self, session_id: bytes) -> None:
+        context = self._context
+        kept_until = self.kept_until[session_id] = context.now + SESSION_LINGER_SECONDS
+        self._recorder.added(session_id)
+        context.timers.set(self._timer, kept_until)
+        if len(self.kept_until) > context.limits.max_sessions:
+            self._forget(next(iter(self.kept_until)))
+
+    def _sweep(self) -> None:
+        now = self._context.now
+        for session_id, kept_until in list(self.kept_until.items()):
+            if kept_until > now:
+                self._context.timers.set(self._timer, max(kept_until, now + _SWEEP_SECONDS))
+                return
+            self._forget(session_id)
+
+    def _forget(self, session_id: bytes) -> None:
+        del self.kept_until[session_id]
+        self._recorder.removed(session_id)

@@ -8,10 +8,11 @@ bounded by the number of calls that the client has had in flight at once.
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 
 from rdzv.protocol.errors import Timeout
-from rendezvous.core.base.accounts import ENTRY_BYTES, Account
 from rendezvous.core.base.context import JobScope
+from rendezvous.core.base.limits import ENTRY_BYTES, Account
 from rendezvous.core.base.requests import Reply, Request
 
 _UNCHARGED_LANES = 16  # so that a full job can still be emptied and closed
@@ -187,3 +188,35 @@ class Session:
                 self.scope.release(request.kept)
         self.lanes.clear()
         self.scope.lanes_account.adjust(-self.lane_bytes)
+
+
+class Participants:
+    """The sessions that have asked to join a job. Each must learn how it ended, even once its name is used again."""
+
+    def __init__(self, scope: SessionScope) -> None:
+        self._scope = scope
+        self.generations: dict[Session, tuple[int, ...]] = {}  # each one's last two
+        self.kept_outcomes: dict[Session, Reply] = {}  # the answer to any further join, once its job has closed
+
+    def add(self, session: Session) -> None:
+        if session not in self.generations:
+            self.generations[session] = ()
+            self._scope.recorder.sessions_changed(session)
+
+    def remove(self, session: Session) -> None:
+        self.generations.pop(session, None)
+        if outcome := self.kept_outcomes.pop(session, None):
+            self._scope.release(outcome)
+
+    def sealed(self, number: int, sessions: Collection[Session]) -> None:
+        for session in sessions:
+            self.generations[session] = (*self.generations[session][-1:], number)
+        self._scope.recorder.sessions_changed(*sessions)
+
+    def job_closed(self, outcome: Reply) -> None:
+        self.keep_outcome([session for session in self.generations if session not in self.kept_outcomes], outcome)
+
+    def keep_outcome(self, sessions: Collection[Session], outcome: Reply) -> None:
+        self.kept_outcomes |= dict.fromkeys(sessions, outcome)
+        self._scope.hold(outcome, len(sessions))
+        self._scope.recorder.sessions_changed(*sessions)

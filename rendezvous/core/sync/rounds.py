@@ -9,9 +9,8 @@ from itertools import chain, pairwise
 from rdzv.protocol.errors import Conflict, Error, InvalidRequest, LimitError
 from rdzv.protocol.messages import make_record
 from rdzv.protocol.ranges import in_ranges
-from rendezvous.core.base.accounts import ENTRY_BYTES, Account
 from rendezvous.core.base.context import JobScope
-from rendezvous.core.base.limits import past_limit
+from rendezvous.core.base.limits import ENTRY_BYTES, Account, past_limit
 from rendezvous.core.base.requests import OK, Reply
 from rendezvous.core.base.wording import seated
 from rendezvous.core.sessions.session import LaneRequest

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import cast
 
-from rendezvous.core.jobs.hangs.blame import Hang
 from rendezvous.core.jobs.hangs.diagnosis import Suspect
 from rendezvous.core.jobs.hangs.stacks import MergedStacks, Ranks
+from rendezvous.core.jobs.hangs.watch import Hang
 from rendezvous.core.jobs.job import Job
 from rendezvous.core.views.shapes import HangView, RanksView, SlowView, StacksView, SuspectView, runs_of
 

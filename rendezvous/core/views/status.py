@@ -20,9 +20,9 @@ from rendezvous.core.base.wording import DETAILED_MEMBERS
 from rendezvous.core.jobs.hangs.stacks import Ranks
 from rendezvous.core.jobs.job import Job
 from rendezvous.core.jobs.registry import JobRegistry
-from rendezvous.core.jobs.standing import Mark, is_same_host
 from rendezvous.core.membership.generation import Member, ProcessManagerWait
 from rendezvous.core.membership.join_queue import Candidate
+from rendezvous.core.membership.standing import Mark, is_same_host
 from rendezvous.core.sync.round import Round
 from rendezvous.core.sync.standalone import StandaloneBarrier
 from rendezvous.core.views import hangs, record, shapes

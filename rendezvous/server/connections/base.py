@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import time
+from typing import cast
 
-from rendezvous.core.base.batch import Replies
+from rdzv.protocol.framing import reply_frame
+from rendezvous.core.base.context import Replies
 from rendezvous.server.driver import Driver
-from rendezvous.server.net.transports import describe_peer, has_delivered
-from rendezvous.server.peer import REPLY_BYTES_A_TURN
+from rendezvous.server.peer import REPLY_BYTES_A_TURN, describe_peer, has_delivered
 
 _REQUESTS_A_TURN = 256
 _SECONDS_A_TURN = 0.005
@@ -102,3 +103,24 @@ class PeerConnection(asyncio.Protocol):
                 self._transport.resume_reading()
             else:
                 self._transport.pause_reading()
+
+
+class InactiveConnection(asyncio.Protocol):
+    """Says why, which sends a client on to its next endpoint. A TCPStore client can be told nothing."""
+
+    def __init__(self, why_not: str | None, greeting_seconds: float) -> None:
+        self._why_not = why_not
+        self._greeting_seconds = greeting_seconds
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._deadline = asyncio.get_running_loop().call_later(self._greeting_seconds, self._transport.abort)
+
+    def data_received(self, data: bytes) -> None:
+        """It answers only after a read, since closing with unread input would reset the socket and lose the answer."""
+        if self._why_not is not None:
+            self._transport.write(reply_frame(0, "inactive", self._why_not))
+        self._transport.close()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deadline.cancel()

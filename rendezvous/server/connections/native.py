@@ -8,12 +8,11 @@ from rdzv.protocol import tcpstore
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.errors import Error, InvalidRequest, LimitError
 from rdzv.protocol.framing import FrameReader, decode_request
-from rendezvous.core.base.batch import Replies
+from rendezvous.core.base.context import Replies
 from rendezvous.core.base.requests import Reply
 from rendezvous.server.connections.base import PeerConnection
 from rendezvous.server.driver import Driver
-from rendezvous.server.egress.encoding import small_frames
-from rendezvous.server.egress.outbox import Outbox
+from rendezvous.server.egress.outbox import Outbox, small_frames
 
 
 class NativeConnection(PeerConnection):

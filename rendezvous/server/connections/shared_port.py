@@ -12,7 +12,7 @@ Factory = Callable[[], asyncio.Protocol | None]
 
 
 class SharedPortConnection(asyncio.Protocol):
-    """Waits for the first bytes, and then passes everything to the protocol that they belong to."""
+    """Waits for the first bytes, and then gives the connection to the protocol that they belong to."""
 
     _transport: asyncio.Transport
 
@@ -21,34 +21,22 @@ class SharedPortConnection(asyncio.Protocol):
         self._store = store
         self._greeting_seconds = greeting_seconds
         self._first_bytes = b""
-        self._chosen: asyncio.Protocol | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._timer = asyncio.get_running_loop().call_later(self._greeting_seconds, self._transport.abort)
 
     def data_received(self, data: bytes) -> None:
-        if self._chosen is None:
-            data = self._first_bytes = self._first_bytes + data
-            if len(data) < 2:  # both start with a zero
-                return
-            self._timer.cancel()
-            self._chosen = (self._store if data.startswith(tcpstore.GREETING[:2]) else self._native)()
-            if self._chosen is None:  # between two generations
-                self._transport.abort()
-                return
-            self._chosen.connection_made(self._transport)
-        self._chosen.data_received(data)
+        data = self._first_bytes = self._first_bytes + data
+        if len(data) < 2:  # both start with a zero
+            return
+        self._timer.cancel()
+        if (chosen := (self._store if data.startswith(tcpstore.GREETING[:2]) else self._native)()) is None:
+            self._transport.abort()  # It is between two generations.
+        else:
+            self._transport.set_protocol(chosen)
+            chosen.connection_made(self._transport)
+            chosen.data_received(data)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
-        if self._chosen is not None:
-            self._chosen.connection_lost(exc)
-
-    def pause_writing(self) -> None:
-        assert self._chosen is not None
-        self._chosen.pause_writing()
-
-    def resume_writing(self) -> None:
-        assert self._chosen is not None
-        self._chosen.resume_writing()

@@ -9,37 +9,35 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 from rendezvous.core.base.requests import Reply
-
-Reader = TypeVar("Reader")
+from rendezvous.server.peer import Peer
 
 LARGE_BYTES = 64 * 1024
 _STALL_SECONDS_WHEN_CROWDED = 2.0
 
 
-class _Budget(Generic[Reader]):
+class _Budget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.used = 0
         self.holders: Counter[Reply] = Counter()  # a reply that many share counts once
-        self.waiting: dict[Reader, tuple[Reply, Callable[[], None]]] = {}
+        self.waiting: dict[Peer, tuple[Reply, Callable[[], None]]] = {}
 
     def fits(self, reply: Reply) -> bool:
         return not self.used or reply in self.holders or self.used + reply.size <= self.limit
 
 
-class SendBudgets(Generic[Reader]):
+class SendBudgets:
     def __init__(self, bytes_a_job: int, stall_seconds: float, clock: Callable[[], float]) -> None:
         self._bytes_a_job = bytes_a_job
         self._stall_seconds = stall_seconds
         self._clock = clock
-        self._budgets: dict[str, _Budget[Reader]] = {}
-        self._claims: dict[Reader, tuple[str, Reply | None]] = {}  # the job, and the reply unless it still waits
-        self._blocked_since: dict[Reader, float] = {}
+        self._budgets: dict[str, _Budget] = {}
+        self._claims: dict[Peer, tuple[str, Reply | None]] = {}  # the job, and the reply unless it still waits
+        self._blocked_since: dict[Peer, float] = {}
 
-    def claim(self, reader: Reader, job: str, reply: Reply, try_again: Callable[[], None]) -> bool:
+    def claim(self, reader: Peer, job: str, reply: Reply, try_again: Callable[[], None]) -> bool:
         """Returns whether the reply may go out now. If so, call `release` once it has."""
         budget = self._budgets.get(job) or self._budgets.setdefault(job, _Budget(self._bytes_a_job))
         if not budget.fits(reply):
@@ -51,7 +49,7 @@ class SendBudgets(Generic[Reader]):
         self._claims[reader] = job, reply
         return True
 
-    def release(self, reader: Reader) -> None:
+    def release(self, reader: Peer) -> None:
         if reader not in self._claims:
             return
         job, reply = self._claims.pop(reader)
@@ -68,26 +66,26 @@ class SendBudgets(Generic[Reader]):
         elif not budget.holders:
             del self._budgets[job]
 
-    def blocked(self, reader: Reader) -> None:
+    def blocked(self, reader: Peer) -> None:
         self._blocked_since[reader] = self._clock()
 
-    def unblocked(self, reader: Reader) -> None:
+    def unblocked(self, reader: Peer) -> None:
         self._blocked_since.pop(reader, None)
 
-    def waiting(self) -> list[Reader]:
+    def waiting(self) -> list[Peer]:
         return [reader for budget in self._budgets.values() for reader in budget.waiting]
 
-    def stalled(self) -> list[Reader]:
+    def stalled(self) -> list[Peer]:
         """The readers that have taken nothing for too long. The limit is short while others wait for their room."""
         now = self._clock()
         return [reader for reader, since in self._blocked_since.items() if now - since >= self._stall_limit(reader)]
 
-    def _stall_limit(self, reader: Reader) -> float:
+    def _stall_limit(self, reader: Peer) -> float:
         job, reply = self._claims.get(reader, ("", None))
         is_in_the_way = reply is not None and self._budgets[job].waiting
         return min(self._stall_seconds, _STALL_SECONDS_WHEN_CROWDED) if is_in_the_way else self._stall_seconds
 
-    def _admit(self, budget: _Budget[Reader]) -> None:
+    def _admit(self, budget: _Budget) -> None:
         while budget.waiting:
             reader, (reply, try_again) = next(iter(budget.waiting.items()))
             if not budget.fits(reply):

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterable, Mapping
-from itertools import islice
+from itertools import islice, takewhile
 
-from rendezvous.core.base.batch import Replies
+from rendezvous.core.base.context import Batch, Replies
 from rendezvous.server.peer import Peer
 
 _WRITES_A_TURN = 512  # twice as many as are read, so that the first members' next requests do not delay the last
+_HOLD_SECONDS = 1.0  # a client waits for at least five
+_TTL_SECONDS_MIN = 6 * _HOLD_SECONDS  # it sends no heartbeat until it is welcomed
 
 
 class FanOut:
@@ -53,3 +55,25 @@ class FanOut:
         for number, replies in sends:
             if number in connections:
                 connections[number].send(replies)
+
+
+class HeldWelcomes:
+    """A joining member gets its welcome in one write with its ranks, since a write is most of a greeting's cost."""
+
+    def __init__(self) -> None:
+        self._held: dict[int, tuple[float, Replies]] = {}  # by connection, with the time when each is due, oldest first
+        self._next_due = 0.0
+
+    def rearrange(self, batch: Batch, now: float) -> None:
+        """Take out of the batch the welcomes that can wait, and put in those that can wait no longer."""
+        sends, held = batch.sends, self._held
+        for number in sends.keys() & held.keys():
+            sends[number][:0] = held.pop(number)[1]
+        if now >= self._next_due:
+            for number in list(takewhile(lambda number: held[number][0] <= now, held)):
+                sends[number] = held.pop(number)[1]
+            self._next_due = next((due for due, _ in held.values()), now + _HOLD_SECONDS)
+        due = now + _HOLD_SECONDS
+        for number, ttl in batch.first_joins.items():
+            if ttl >= _TTL_SECONDS_MIN and number in sends and sends[number][-1][1].kind == "welcome":
+                held[number] = due, sends.pop(number)

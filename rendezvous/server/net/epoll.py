@@ -27,7 +27,6 @@ _ACCEPT_PAUSE_SECONDS = 0.1  # when out of descriptors or memory
 class EpollSockets:
     def __init__(
         self,
-        in_one_batch: Callable[[Callable[[], None]], None],
         note_queue: Callable[[float], None],
         log_drop: Callable[[str], object],
     ) -> None:
@@ -40,7 +39,7 @@ class EpollSockets:
         self._accepted: deque[tuple[int, object, Factory, float]] = deque()  # descriptor, peer, factory and time
         self._transports: dict[int, _Transport] = {}
         self._ended: list[_Transport] = []
-        self._loop.add_reader(self._epoll.fileno(), in_one_batch, self._take_turn)
+        self._loop.add_reader(self._epoll.fileno(), self._take_turn)
 
     async def listen(self, listener: socket.socket, factory: Factory) -> None:
         listener.setblocking(False)
@@ -240,6 +239,9 @@ class _Transport:
             self.closing, self._unsent = True, None
             self._sockets.watch(self, 0)
             self._sockets.end(self)
+
+    def set_protocol(self, protocol: asyncio.Protocol) -> None:
+        self.protocol = protocol
 
     def is_closing(self) -> bool:
         return self.closing

@@ -11,8 +11,8 @@ import ssl
 from collections.abc import Callable
 from typing import Any, cast
 
-from rdzv.protocol.tls import HANDSHAKE_START, TlsChannel, describe_error
-from rendezvous.server.net.transports import describe_peer
+from rdzv.session.encryption import HANDSHAKE_START, TlsChannel, describe_error
+from rendezvous.server.peer import describe_peer
 
 
 class TlsConnection(asyncio.Protocol):

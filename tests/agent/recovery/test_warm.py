@@ -8,9 +8,8 @@ import sys
 
 import pytest
 
-from rendezvous.agent.workers.warm.command import parse_python
 from rendezvous.agent.workers.warm.import_list import ImportList
-from rendezvous.agent.workers.warm.memory import free_bytes
+from rendezvous.agent.workers.warm.standbys import free_bytes, parse_python
 from tests.support.processes import is_gone, python
 from tests.support.programs import need
 from tests.support.waiting import wait_until

@@ -16,7 +16,7 @@ import pytest
 import rdzv
 import rdzv.aio
 from rdzv.host import free_port
-from rendezvous.agent.plan.join_options import JoinOptions
+from rendezvous.agent.plan.agent import JoinOptions
 from rendezvous.agent.sidecar import pod as pod_agent
 from tests.agent.scripts import scripts
 from tests.support.gangs import cause, finish, reduced

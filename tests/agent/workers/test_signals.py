@@ -80,7 +80,7 @@ def test_a_stopped_worker_is_woken_to_take_its_term(processes):
 
 @pytest.mark.parametrize("name", ["TERM", "INT", "HUP"])
 @pytest.mark.cases(quick=1)
-def test_signals_are_forwarded_and_a_later_repeat_kills(processes, name):
+def test_signals_are_forwarded_and_only_a_second_ctrl_c_kills(processes, name):
     worker = python("""
         import signal, time
         for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1"):
@@ -90,13 +90,19 @@ def test_signals_are_forwarded_and_a_later_repeat_kills(processes, name):
     """)
     number = signal.Signals[f"SIG{name}"]
     agent = processes.agent(
-        "--stop-timeout", "inf", worker=worker, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)
+        "--stop-timeout",
+        "inf",
+        worker=worker,
+        preexec_fn=lambda: [signal.signal(n, signal.SIG_DFL) for n in (number, signal.SIGINT)],
     )
     agent.expect("ready")
     for each in (signal.SIGUSR1, number):
         agent.signal(each)
         agent.expect(each.name)
-    wait_until(lambda: agent.signal(number) or "killing what is still running" in agent.stderr)
+    if name != "INT":
+        wait_until(lambda: agent.signal(number) or "still have their time to stop" in agent.stderr)
+        assert "killing" not in agent.stderr
+    wait_until(lambda: agent.signal(signal.SIGINT) or "killing what is still running" in agent.stderr)
     assert (agent.wait(), "Traceback" in agent.stderr) == (128 + number, False)
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdzv import InvalidRequest, LimitError
-from rdzv.protocol.operations import OPERATIONS, SIGNATURES, fault_in
+from rdzv.protocol.operations import OPERATIONS, fault_in, signature
 from rendezvous.core.sessions.access import session_id
 from tests.support.world import World
 
@@ -155,13 +155,20 @@ nearly_right = st.one_of(
 )
 
 
+def keeps(rule, value):
+    if value is None or type(value) not in rule.types:
+        return type(value) in rule.types
+    size = value if isinstance(value, int | float) else len(value)
+    return rule.bounds[0] <= size <= rule.bounds[1] and (rule.condition is None or rule.condition(value))
+
+
 @given(nearly_right)
 def test_arguments_have_a_fault_unless_they_keep_all_rules(message):
     *_, name, arguments = message
-    keeps_all = all(rule.accepts(value) for rule, value in zip(OPERATIONS[name].values(), arguments, strict=True))
-    assert SIGNATURES[name].accepts(arguments) == keeps_all
+    keeps_all = all(keeps(rule, value) for rule, value in zip(OPERATIONS[name].values(), arguments, strict=True))
+    assert signature(name)(arguments) == keeps_all
     assert keeps_all or re.search(" must be |^(fault|policy|launch) takes ", str(fault_in(name, arguments)))
-    assert not SIGNATURES[name].accepts([*arguments, None])
+    assert not signature(name)([*arguments, None])
     assert " takes " in str(fault_in(name, [*arguments, None]))
 
 

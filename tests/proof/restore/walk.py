@@ -6,6 +6,7 @@ from rdzv.protocol.errors import Error
 from rdzv.protocol.tcpstore import Command
 from rendezvous.core.compat.pmi import Pmi
 from tests.proof.restore.actions import ACTIONS, LEASES, TCPSTORE_SHAPES, tcpstore_command
+from tests.support.invariants import check_invariants
 from tests.support.world import World, through_msgpack
 
 STEPS = 60
@@ -97,7 +98,7 @@ class Walk:
     def restore(self):
         restored = self.world.restored_core()
         assert not restored.jobs.set_aside, restored.batch.log_lines[-1].text
-        restored.check_invariants()
+        check_invariants(restored)
         return restored
 
     def compare_with_restored(self):

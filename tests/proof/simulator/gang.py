@@ -10,8 +10,8 @@ import rdzv.aio
 from rdzv.aio.group import _join
 from rdzv.aio.link import Link
 from rdzv.protocol.messages import Fault
+from rdzv.session.calls import Operation
 from rdzv.session.join_config import JoinConfig
-from rdzv.session.operation import Operation
 from rdzv.session.options import session_options
 from rendezvous import operations
 from tests.proof.simulator.guarantees import SIZES

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+from tests.support.invariants import check_invariants
+
 SIZES = (2, 4)
 
 
@@ -53,7 +55,7 @@ class Witness:
 
 
 def check_core(core):
-    core.check_invariants()
+    check_invariants(core)
     for job in core.jobs.by_name.values():
         generation = job.membership.generation
         if generation is not None and generation.live:

@@ -1,14 +1,13 @@
 """One seed: faults first, then a healed world in which everything must finish."""
 
 import asyncio
-import logging
 from collections import Counter, defaultdict
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import rdzv.aio
 from rendezvous.core.core import Core
-from rendezvous.server.connections.inactive import InactiveConnection
+from rendezvous.server.connections.base import InactiveConnection
 from rendezvous.server.connections.native import NativeConnection
 from rendezvous.server.drop_log import DropLog
 from rendezvous.server.role import Role
@@ -77,7 +76,7 @@ class Run:
         server.storage = SimulatedStorage(self.medium, machine)
 
         async def serve():
-            role = server.role = Role(Core, server.storage, DropLog(logging.getLogger("rendezvous")))
+            role = server.role = Role(Core, server.storage, DropLog())
             await role.start()
             machine.accept = lambda: (
                 NativeConnection(role.driver, None) if role.driver else InactiveConnection(role.why_not, 10)

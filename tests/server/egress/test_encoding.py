@@ -2,7 +2,7 @@ import weakref
 
 from rdzv.protocol.framing import reply_frame
 from rendezvous.core.base.requests import Reply
-from rendezvous.server.egress.encoding import frame_parts, small_frames
+from rendezvous.server.egress.outbox import frame_parts, small_frames
 
 
 def test_the_quick_way_to_frame_a_reply_agrees_with_the_plain_one():

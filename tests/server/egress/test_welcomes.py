@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import pytest
 
-from rendezvous.server.egress.welcomes import HeldWelcomes
+from rendezvous.server.egress.fan_out import HeldWelcomes
 from tests.support.world import World
 
 

@@ -194,7 +194,7 @@ def test_a_goodbye_that_shares_a_read_with_a_request_ends_the_session_first(serv
 
 def test_a_join_gets_its_welcome_and_its_seat_in_one_write(monkeypatch):
     writes, write = [], os.write
-    monkeypatch.setattr("rendezvous.server.egress.welcomes._HOLD_SECONDS", 600)
+    monkeypatch.setattr("rendezvous.server.egress.fan_out._HOLD_SECONDS", 600)
     with rendezvous.serve() as server, ExitStack() as stack:
         monkeypatch.setattr(os, "write", lambda to, data: writes.append(bytes(data)) or write(to, data))
         wires = [stack.enter_context(Wire(server.port)) for _ in range(20)]

@@ -88,7 +88,7 @@ class Merger:
                 if request.call is None:
                     self._unsent.remove(request)
                 else:
-                    self._tunnel.abandon(request.call)
+                    self._tunnel.link.abandon(request.call)
 
     def _add(self, ticket: Ticket, request: _Request) -> None:
         if not request.tickets:
@@ -126,7 +126,7 @@ class Merger:
             self._writes_in_flight += _is_write(request)
             request.call = self._tunnel.new_call(request.command, partial(self._in_loop, request))
             calls.append(request.call)
-        self._tunnel.start(calls)
+        self._tunnel.link.start(*calls)
 
     def _in_loop(self, request: _Request, call: Call) -> None:
         self._call_soon(partial(self._on_reply, request, call))

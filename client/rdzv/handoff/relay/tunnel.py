@@ -9,8 +9,7 @@ from functools import partial
 
 from rdzv.protocol.tcpstore import WAITS, Command, as_relayed, decode_list, encode_blobs, encode_number
 from rdzv.session.base_group import AnyLink
-from rdzv.session.calls import Call
-from rdzv.session.operation import Operation
+from rdzv.session.calls import Call, Operation
 
 
 class Tunnel:
@@ -20,7 +19,7 @@ class Tunnel:
     """
 
     def __init__(self, link: AnyLink, generation: int, timeout: float = math.inf) -> None:
-        self._link = link
+        self.link = link
         self._generation = generation
         self._timeout = timeout
 
@@ -31,12 +30,6 @@ class Tunnel:
         timeout = math.inf if command.name in WAITS else self._timeout
         call: Call = Call(operation, timeout, time.monotonic(), lambda: done(call))
         return call
-
-    def start(self, calls: list[Call]) -> None:
-        self._link.start(*calls)
-
-    def abandon(self, call: Call) -> None:
-        self._link.abandon(call)
 
 
 class PrefixTunnel(Tunnel):

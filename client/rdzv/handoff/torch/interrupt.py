@@ -16,8 +16,15 @@ import torch
 import torch.distributed as dist
 
 import rdzv
-from rdzv.handoff.lifetime import GPU_FAILURE_GRACE, end_process, on_group_failed, say
-from rdzv.handoff.stuck import STUCK_POLL_SECONDS, StuckThreads, module_of
+from rdzv.handoff.lifetime import (
+    GPU_FAILURE_GRACE,
+    STUCK_POLL_SECONDS,
+    StuckThreads,
+    end_process,
+    module_of,
+    on_group_failed,
+    say,
+)
 from rdzv.handoff.torch.backends import Backend, backends_over, can_abort_nccl
 from rdzv.session.causes import CAUSE_SECONDS
 from rdzv.threads import run_in_thread

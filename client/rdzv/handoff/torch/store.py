@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import rdzv
 from rdzv.session.arguments import Duration, Value, seconds
-from rdzv.session.operation import T
+from rdzv.session.calls import T
 
 _FOREVER = timedelta(days=3650)  # PyTorch has no infinite timeout
 

@@ -5,22 +5,30 @@ from __future__ import annotations
 import asyncio
 import json
 import os
+import re
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
-from rendezvous.agent.watch.probe import path_variables
+from rendezvous.agent.watch.probe import is_python, path_variables
 from rendezvous.agent.workers.supervisor import remove_files
 from rendezvous.agent.workers.supervisor_client import SupervisorClient, WorkerSpec
 from rendezvous.agent.workers.warm.import_list import ImportList
 
 # Warm workers all reach `init_process_group` at once, and one that finds no store yet sleeps for over half a second.
 _HEAD_START_SECONDS = 0.04
+# For each version of cgroups: its folder, the files of the limit and of the use, and the part of that which is cache.
+_VERSIONS = {
+    "": ("", "memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+_OPTION = re.compile(r"-([bBdEiIOPqRsSuvx]*)(?:([cmWX])(.*))?", re.DOTALL)
+_TRIAL_SECONDS = 30.0
 
 
 class Standbys:
@@ -133,3 +141,64 @@ class Standbys:
 
 def _may_outrun_store(variables: dict[str, str]) -> bool:
     return variables["RANK"] != "0" and variables["TORCHELASTIC_USE_AGENT_STORE"] == "False"
+
+
+def free_bytes(root: Path = Path("/")) -> int:
+    return min(psutil.virtual_memory().available, *_room_in_groups(root), 2**63)
+
+
+def _room_in_groups(root: Path) -> Iterator[int]:
+    """A container sees its own group at the top, under a path that may not exist."""
+    memberships = []
+    with suppress(OSError):
+        memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
+    for _, controller, path in (each for each in memberships if each[1] in _VERSIONS):
+        top, limit, use, cache = _VERSIONS[controller]
+        for group in (own := Path(path.lstrip("/")), *own.parents):
+            folder = root / "sys/fs/cgroup" / top / group
+            with suppress(OSError, ValueError, KeyError):  # It has no limit.
+                statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                yield int((folder / limit).read_text()) - int((folder / use).read_text()) + int(statistics[cache])
+
+
+class PythonCommand(NamedTuple):
+    interpreter: list[str]  # with its options
+    package: str | None  # of the module that -m runs, which counts as the user's own even if it is installed
+
+
+def parse_python(command: list[str]) -> PythonCommand | None:
+    """None for any other program."""
+    if not is_python(command):
+        return None
+    interpreter, arguments = command[:1], iter(command[1:])
+    for argument in arguments:
+        if not (option := _OPTION.fullmatch(argument)) or argument == "-":
+            return None if argument.startswith("-") else PythonCommand(interpreter, None)
+        switches, letter, value = option.groups()
+        interpreter += [f"-{switches}"] * bool(switches)
+        value = value or (next(arguments, "") if letter else "")
+        if letter in ("c", "m"):
+            return PythonCommand(interpreter, value.partition(".")[0] if letter == "m" else None)
+        interpreter += [f"-{letter}", value] * bool(letter)
+    return None
+
+
+async def is_held_by_probe(python: PythonCommand, environment: dict[str, str]) -> bool:
+    """A trial with an empty program, since a Python that skips the probe would run the real one too early."""
+    with suppress(OSError, asyncio.TimeoutError):
+        process = await asyncio.create_subprocess_exec(
+            *python.interpreter,
+            *("-c", ""),
+            env=environment | path_variables(environment.get("PYTHONPATH")) | {"RDZV_STANDBY_SOCKET": ""},
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.DEVNULL,
+        )
+        try:
+            output, _ = await asyncio.wait_for(process.communicate(), _TRIAL_SECONDS)
+        finally:
+            if process.returncode is None:
+                process.kill()
+                await process.wait()
+        return output.endswith(b"standby %d\n" % process.pid)
+    return False

@@ -14,10 +14,8 @@ from rendezvous.agent.plan import LaunchPlan
 from rendezvous.agent.plan.environment import GENERATION_VARIABLES
 from rendezvous.agent.session import AgentSession
 from rendezvous.agent.workers.supervisor_client import SupervisorClient, WorkerSpec
-from rendezvous.agent.workers.warm.command import PythonCommand, is_held_by_probe, parse_python
 from rendezvous.agent.workers.warm.import_list import ImportList
-from rendezvous.agent.workers.warm.memory import free_bytes
-from rendezvous.agent.workers.warm.standbys import Standbys
+from rendezvous.agent.workers.warm.standbys import PythonCommand, Standbys, free_bytes, is_held_by_probe, parse_python
 from rendezvous.core.base.wording import counted
 
 _POLL_SECONDS = 0.25

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from rdzv.protocol.errors import LimitError
 from rdzv.protocol.reports import HostReport, WorkerReport
-from rendezvous.core.base.accounts import ENTRY_BYTES, Account
+from rendezvous.core.base.limits import ENTRY_BYTES, Account
 from rendezvous.core.base.requests import Reply
 from rendezvous.core.base.timers import Timer
 from rendezvous.core.jobs.hangs.stacks import StackMerger

@@ -9,21 +9,20 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import chain, count, filterfalse
 from typing import Literal, NamedTuple
 
-from rdzv.protocol.messages import HANG_WARNING_SECONDS, WATCHED_WORKERS_MAX, Progress
+from rdzv.protocol.messages import HANG_WARNING_SECONDS, REASON_LENGTH_MAX, WATCHED_WORKERS_MAX, Progress
 from rdzv.protocol.reports import HostReport, Purpose, Stack, WorkerReport, WorkerState
 from rendezvous.core.base.requests import Reply, Request, WaitList
 from rendezvous.core.base.timers import Timer
 from rendezvous.core.base.wording import quote
 from rendezvous.core.jobs.hangs import own_waits
-from rendezvous.core.jobs.hangs.blame import Hang, blame_for_complaint
-from rendezvous.core.jobs.hangs.diagnosis import Diagnosis, OwnWait, diagnose
+from rendezvous.core.jobs.hangs.diagnosis import Diagnosis, OwnWait, diagnose, name_ranks
 from rendezvous.core.jobs.hangs.inspection import Inspection
-from rendezvous.core.jobs.hangs.stacks import MergedStacks
+from rendezvous.core.jobs.hangs.stacks import MergedStacks, Ranks
 from rendezvous.core.jobs.hangs.stragglers import Shares, Straggler, find_stragglers
 from rendezvous.core.membership.causes import Cause
 from rendezvous.core.membership.generation import Generation, Member
@@ -85,8 +84,7 @@ class HangWatch:
         for inspection in self._inspections.values():
             inspection.cancel()
         self._inspections.clear()
-        for request in self._stack_requests.take_all():
-            request.answer(ending)
+        self._stack_requests.answer_all(ending)
 
     # From the agents
 
@@ -227,8 +225,7 @@ class HangWatch:
             if not inspection.workers.get(member.rank):
                 self._unreported(member, inspection)
         reply = as_reply(inspection.stacks.merged(min(_SHOWN_STACKS_BYTES, self._context.limits.max_frame_bytes // 8)))
-        for request in self._stack_requests.take_all():
-            request.answer(reply)
+        self._stack_requests.answer_all(reply)
 
     # Evidence
 
@@ -290,3 +287,31 @@ class HangWatch:
         began_at = self._job.moved_at
         since = self._hang.since if self.hang and self._hang else self._context.unix_time_of(began_at)
         return Hang(diagnosis, stacks, evidence.members[suspect].rank if suspect >= 0 else -1, began_at, since)
+
+
+class Hang(NamedTuple):
+    diagnosis: Diagnosis
+    stacks: MergedStacks
+    node_rank: int  # of the first suspect, or -1
+    began_at: float  # the last move
+    since: float  # the same, in Unix time
+
+    def cause(self, ending: str, detail: str = "") -> Cause:
+        reason = f"{self.diagnosis.describe()[: REASON_LENGTH_MAX - len(ending) - 2]}; {ending}"
+        return Cause(self.node_rank, "hung", reason, self.began_at, detail)
+
+    def cause_behind(self, complaint: Cause) -> Cause:
+        return self.cause(f"then {complaint.reason[: REASON_LENGTH_MAX // 2]}", complaint.detail)
+
+
+def blame_for_complaint(
+    complaint: Cause, workers: Mapping[int, WorkerReport], members: Mapping[int, Member]
+) -> Cause | None:
+    """gloo closes a rank's connections when it leaves its loop early, and it is the others that fail."""
+    left = sorted(rank for rank, worker in workers.items() if worker.state == "left")
+    if not left or 2 * len(left) > len(workers):
+        return None
+    first = members[left[0]]
+    text = f"{name_ranks(Ranks.of(left))} left early, while others still needed {'it' if len(left) == 1 else 'them'}"
+    text += f" (rank {left[0]} on {first.spec.host} {workers[left[0]].note})"
+    return complaint._replace(rank=first.rank, reason=f"{text}; then {complaint.reason}"[:REASON_LENGTH_MAX])

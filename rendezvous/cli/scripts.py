@@ -1,10 +1,11 @@
-"""`rdzv kv`: a job's store, for shell scripts."""
+"""`rdzv kv` and `rdzv barrier`: a job's store and barriers, for shell scripts."""
 
 from __future__ import annotations
 
 import base64
 import json
 import os
+import socket
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -12,10 +13,12 @@ from typing import Any
 
 import click
 
-from rdzv.session.operation import Operation
+from rdzv import launchers
+from rdzv.session.calls import Operation
 from rdzv.session.store_operations import StoreOperations
 from rendezvous.cli.common import JOB_OPTION, client_options, session_on, together
-from rendezvous.terminal import escape_controls, one_line
+from rendezvous.operations import standalone_barrier
+from rendezvous.text.terminal import escape_controls, one_line
 
 _STORE = StoreOperations()
 _FALSE_EXIT_CODE = 1
@@ -125,3 +128,22 @@ def _as_json(value: bytes) -> dict[str, str]:
         return {"text": value.decode()}
     except UnicodeDecodeError:
         return {"base64": base64.b64encode(value).decode()}
+
+
+@click.command()
+@click.argument("name", default="default")
+@JOB_OPTION
+@click.option("--size", type=click.IntRange(min=1), metavar="N", help="How many must come.  [default: the launcher's]")
+@click.option("--rank", type=click.IntRange(min=0), metavar="N", help="So that a timeout can name who is missing.")
+@client_options(timeout=600)
+def barrier(name: str, job: str | None, size: int | None, rank: int | None, **connection: Any) -> None:
+    """Wait until N commands of the job wait in the barrier NAME. A name can be used again and again.
+
+    Under srun, mpirun, torchrun or rdzv run, the job, the size and the rank are the launcher's.
+    """
+    with session_on(job, **connection) as link:
+        if (launched := launchers.rank_and_size()) and size in (None, launched[1]):
+            rank, size = launched[0] if rank is None else rank, launched[1]
+        if size is None:
+            raise click.UsageError("how many must come? Pass --size, or run this under a launcher such as srun")
+        link.call(standalone_barrier(name.strip(), size, rank, socket.gethostname() or "localhost"), None)

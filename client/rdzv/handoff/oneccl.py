@@ -1,22 +1,28 @@
-"""A oneCCL communicator of a group."""
+"""Intel's oneCCL on CPUs, over NumPy arrays. It has no Python bindings, so this calls its C API."""
 
 from __future__ import annotations
 
+import ctypes
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from ctypes import byref, c_int, c_void_p
+from ctypes import POINTER, byref, c_int, c_size_t, c_void_p
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
-
 import rdzv
-from rdzv.handoff.checks import check_group, check_rank
+from rdzv.handoff.checks import check_group, check_rank, needs, not_installed
 from rdzv.handoff.library_thread import LibraryThread
 from rdzv.handoff.lifetime import time_limit
-from rdzv.handoff.oneccl.library import UniqueId, call_library, load_library
 from rdzv.session.arguments import Duration, integer
+
+with needs("NumPy", "oneccl"):
+    import numpy as np
+    from numpy.typing import ArrayLike, NDArray
+
+__all__ = ["DATA_TYPES", "REDUCTIONS", "Communicator", "communicator"]
 
 # NumPy's names, and oneCCL's numbers. NumPy gets bfloat16 from the package ml_dtypes.
 DATA_TYPES = {
@@ -34,6 +40,9 @@ DATA_TYPES = {
 REDUCTIONS = {"sum": 0, "prod": 1, "max": 2, "min": 3}
 
 _started: list[rdzv.Group] = []
+# In load order: each depends on some of the earlier ones.
+_FILES = ("libfabric.so.1", "libccl.so.2", "libccl.so.1", "libccl_legacy_cpu.so")
+_API = "libccl.so.2"
 
 
 @contextmanager
@@ -122,3 +131,43 @@ class Communicator:
     def _call(self, name: str, timeout: Duration | None, *arguments: object) -> None:
         limit = self._timeout if timeout is None else time_limit(self._group, timeout)
         self._thread.call(name, lambda: call_library(name, *arguments), limit)
+
+
+class UniqueId(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_ubyte * 4096),)
+
+
+_ARGUMENTS = {
+    "GetUniqueId": (POINTER(UniqueId),),
+    "CommInitRank": (POINTER(c_void_p), c_size_t, UniqueId, c_int),
+    "CommUserRank": (c_void_p, POINTER(c_int)),
+    "CommCount": (c_void_p, POINTER(c_int)),
+    "CommDestroy": (c_void_p,),
+    "AllReduce": (c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p),
+    "Broadcast": (c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p),
+    "AllGather": (c_void_p, c_void_p, c_size_t, c_int, c_void_p, c_void_p),
+}
+
+
+@cache
+def load_library() -> ctypes.CDLL:
+    """Its wheels put it where the loader does not look."""
+    folder = Path(sys.prefix, "lib")
+    try:
+        if (folder / _API).exists():
+            os.environ.setdefault("FI_PROVIDER_PATH", str(folder / "libfabric"))
+            for name in _FILES:
+                ctypes.CDLL(str(folder / name), ctypes.RTLD_GLOBAL)
+        library = ctypes.CDLL(_API, ctypes.RTLD_GLOBAL)
+    except OSError as error:
+        raise not_installed("oneCCL", "oneccl", f"it could not be loaded ({error})") from None
+    for name, arguments in _ARGUMENTS.items():
+        getattr(library, f"oneccl{name}").argtypes = arguments
+    library.onecclGetErrorString.restype = ctypes.c_char_p
+    return library
+
+
+def call_library(name: str, *arguments: object) -> None:
+    library = load_library()
+    if code := getattr(library, f"oneccl{name}")(*arguments):
+        raise RuntimeError(f"oneccl{name} failed: {library.onecclGetErrorString(code).decode(errors='replace')}")

@@ -12,8 +12,8 @@ from typing import Literal, NamedTuple
 
 from rdzv.protocol.errors import FailureKind
 from rdzv.protocol.messages import JobSpec, MemberSpec
-from rendezvous.core.base.accounts import ENTRY_BYTES, Account
 from rendezvous.core.base.context import JobScope
+from rendezvous.core.base.limits import ENTRY_BYTES, Account
 from rendezvous.core.base.wording import listing, quote
 from rendezvous.core.membership.causes import Cause
 from rendezvous.core.membership.generation import Generation

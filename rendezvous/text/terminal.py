@@ -1,13 +1,24 @@
-"""The pieces that all texts are made of: tables, times and ranks."""
+"""The pieces of all text for a terminal: tables, times, ranks, and another host's words made safe to print."""
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Iterator, Sequence
 
 from rdzv.protocol.ranges import format_ranges
 from rendezvous.core.views.shapes import RanksView
-from rendezvous.terminal import one_line
+
+# Control characters but for tab and newline, and those that reorder text.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def escape_controls(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return escape_controls(text).replace("\n", "\\n")
 
 
 def table(titles: Sequence[str], rows: Sequence[Sequence[object]], indent: str = "") -> Iterator[str]:

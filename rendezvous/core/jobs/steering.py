@@ -1,18 +1,21 @@
-"""An operator's requests: to end a job, to restart it, and to keep a host out of it."""
+"""The requests that steer a job: an operator's to end it, restart it or keep a host out, and an agent's to give up."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from difflib import get_close_matches
 
 from rdzv.protocol.errors import Error, InvalidRequest, JobClosed
+from rdzv.protocol.messages import Fault
 from rendezvous.core.base.requests import OK, Reply
-from rendezvous.core.base.wording import counted, listing
+from rendezvous.core.base.wording import counted, listing, quote
 from rendezvous.core.jobs.job import Job
 from rendezvous.core.jobs.named_job import NamedJob
 from rendezvous.core.jobs.registry import JobRegistry
-from rendezvous.core.jobs.standing import is_same_host
 from rendezvous.core.membership.causes import Cause
+from rendezvous.core.membership.generation import Member
+from rendezvous.core.membership.standing import Mark, is_same_host
 from rendezvous.core.sessions.session import LaneRequest, Session
 
 _COMPARED_HOSTS_MAX = 200  # A comparison is slow, and other jobs wait meanwhile.
@@ -98,3 +101,44 @@ def _suggestion(host: str, known: set[str]) -> str:
     same_machine = [name for name in known if name.partition(".")[0] == typed.partition(".")[0]]
     matches = same_machine or get_close_matches(typed, sorted(known)[:_COMPARED_HOSTS_MAX], n=1)
     return f" (did you mean {min(matches)}?)" if matches else ""
+
+
+def give_up(job: NamedJob, member: Member, fault: Fault, exit_code: int) -> None:
+    """A worker's exit code says that a restart is of no use. That outranks any other cause."""
+    cause, generation = Cause.of(member.rank, fault, job.context.now), member.generation
+    if generation.ended:
+        job.fail(cause.describe(member.spec), fault.detail, exit_code=exit_code)
+    else:
+        generation.exit_code = exit_code
+        generation.report(cause, final=True)
+        generation.replace_cause(cause)
+        generation.announce()
+
+
+def quit_job(request: LaneRequest, job: NamedJob, reason: str) -> None:
+    """The user has ended this agent. With the last one the launch is over, and the next must not find its keys."""
+    session, membership = request.session, job.membership
+    member = membership.seats.by_session.get(session)
+    if member is not None and len(membership.seats.by_session) == 1 and not membership.queue.by_session:
+        member.report(Fault("left", reason))
+        member.generation.announce()
+        if membership.job_spec is not None:
+            job.launches.forget()  # No host of it can be late.
+            job.fail("its last agent was stopped from the keyboard", "")
+    else:
+        job.member_left(session, Fault("left", reason))
+        has_had_seat = job.participants.generations.get(session) and session not in job.participants.kept_outcomes
+        if has_had_seat and not (membership.seats.by_name or membership.queue):  # It had given up its seat already.
+            job.kv.clear(Reply.of_error(JobClosed(f"{job.title} has no members any more")))
+    request.commit(OK)
+
+
+def note_check(session: Session, job: NamedJob, host: str, problem: str | None) -> None:
+    """An agent whose host fails its check gives up its seat."""
+    job.participants.add(session)  # so that it gets the outcome
+    last = job.standing.unfit.pop(session, None)
+    if problem is not None:
+        job.standing.unfit[session] = Mark(host, problem, last.since if last else job.context.unix_time())
+        job.member_left(session, Fault("left", "its check failed"))
+        if last is None:
+            job.log("check_failed", f"{host} takes no seat: {quote(problem)}", logging.WARNING)
