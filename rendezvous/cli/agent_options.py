@@ -11,7 +11,7 @@ from click.core import ParameterSource
 from rdzv.protocol.messages import RESTARTS_WITHOUT_LIMIT
 from rendezvous.agent.plan.agent import parse_hang_seconds
 from rendezvous.agent.plan.devices import count_workers
-from rendezvous.agent.plan.rdzv_conf import STORES, one_of
+from rendezvous.agent.plan.synonyms import STORES, one_of
 from rendezvous.cli.common import EXISTING_FILE, Decorator, tls_flags, tls_options, together
 from rendezvous.cli.common import seconds_option as _seconds
 

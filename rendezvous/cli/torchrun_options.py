@@ -12,7 +12,7 @@ import click
 from rdzv.session.arguments import parse_seconds
 from rendezvous.agent.plan.flags import StreamChoice
 from rendezvous.agent.plan.numa import MODES
-from rendezvous.agent.plan.rdzv_conf import one_of
+from rendezvous.agent.plan.synonyms import one_of
 from rendezvous.cli.common import Decorator, together
 
 

@@ -16,7 +16,7 @@ from rdzv.protocol.errors import Error
 from rdzv.protocol.tcpstore import Command
 from rendezvous.core.base.context import Batch, Context
 from rendezvous.core.base.limits import ENTRY_BYTES, Limits
-from rendezvous.core.compat.tcpstore_client import TcpStoreClient
+from rendezvous.core.compat.tcpstore import TcpStoreClient
 from rendezvous.core.dispatch import Dispatcher
 from rendezvous.core.handlers import Handlers
 from rendezvous.core.jobs.registry import JobRegistry, Recorder

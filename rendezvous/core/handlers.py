@@ -62,6 +62,10 @@ def _on_store(method: Callable[..., None]) -> Callable[..., None]:
     return handler
 
 
+def _steering(function: Callable[..., None]) -> Callable[..., None]:
+    return lambda _, request, job, *arguments: function(request, named(job), *arguments)
+
+
 def _check_join(job_spec: JobSpec, spec: MemberSpec, policy: Policy | None) -> None:
     try:
         check_join(job_spec, spec, policy)
@@ -109,8 +113,7 @@ class Handlers:
             _check_join(job_spec, spec, policy)
         return Candidate(request, job_spec, spec, policy, launch)
 
-    def quit(self, request: LaneRequest, job: Job, reason: str) -> None:
-        steering.quit_job(request, named(job), reason)
+    quit = _steering(steering.quit_job)
 
     def reclaim_spare(self, request: LaneRequest, job: Job) -> None:
         named(job).reclaim_spare(request)
@@ -260,14 +263,9 @@ class Handlers:
     def drop_job(self, request: LaneRequest, job: Job, reason: str) -> None:
         steering.drop_job(request, named(job), reason, self._jobs, self._sessions.evict)
 
-    def restart_job(self, request: LaneRequest, job: Job, reason: str) -> None:
-        steering.restart_job(request, named(job), reason)
-
-    def cordon(self, request: LaneRequest, job: Job, host: str, reason: str) -> None:
-        steering.cordon(request, named(job), host, reason)
-
-    def uncordon(self, request: LaneRequest, job: Job, host: str) -> None:
-        steering.uncordon(request, named(job), host)
+    restart_job = _steering(steering.restart_job)
+    cordon = _steering(steering.cordon)
+    uncordon = _steering(steering.uncordon)
 
 
 # An old generation can change nothing. A request that does not get past one of these checks is answered or parked.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sized
+from dataclasses import dataclass
 from typing import Any
 
 from rdzv.protocol.errors import AuthError, Error, InvalidRequest, LimitError, StateLost
@@ -23,17 +24,15 @@ _OPERATORS_MAX = RESERVED_DESCRIPTORS // 4
 _RUNNING_JOBS_SHARE = 8  # they may take the server past its limit by an eighth
 
 
+@dataclass(slots=True)
 class Connection:
     """What the core knows of a connection that has greeted."""
 
-    __slots__ = ("address", "job", "opens_all", "ponged_at", "session")
-
-    def __init__(self, session: Session, job: Job, address: str, opens_all: bool) -> None:
-        self.session = session
-        self.job = job
-        self.address = address  # the client's own, as it sees it
-        self.opens_all = opens_all  # whether its token is the server's
-        self.ponged_at = session.heard_at  # when a large frame's progress was last acknowledged
+    session: Session
+    job: Job
+    address: str  # the client's own, as it sees it
+    opens_all: bool  # whether its token is the server's
+    ponged_at: float  # when a large frame's progress was last acknowledged
 
 
 class SessionManager:
@@ -135,7 +134,7 @@ class SessionManager:
         del self._ungreeted[number]
         self.sessions[session.id], job.sessions[session] = session, None
         session.connection, session.heard_at = number, self._context.now
-        self.connections[number] = Connection(session, job, address, opens_all)
+        self.connections[number] = Connection(session, job, address, opens_all, session.heard_at)
         session.scope.recorder.sessions_changed(session)  # for its attempt, so that a restart keeps their order
 
     def _hang_up_on_ungreeted(self) -> None:

@@ -26,12 +26,11 @@ from rendezvous.server.connections.tcpstore import TcpStorePortConnection
 from rendezvous.server.driver import log
 from rendezvous.server.drop_log import DropLog
 from rendezvous.server.net.epoll import EpollSockets
-from rendezvous.server.net.listeners import CannotListen, LoopSockets, bind
+from rendezvous.server.net.listeners import CannotListen, LoopSockets, bind, largest_backlog, raise_descriptor_limit
 from rendezvous.server.net.tls import TlsConnection
 from rendezvous.server.role import Role
 from rendezvous.server.settings import Settings
 from rendezvous.server.storages import storage_for
-from rendezvous.server.system import largest_backlog, raise_descriptor_limit
 from rendezvous.web.state import ServerState
 
 if TYPE_CHECKING:

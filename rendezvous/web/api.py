@@ -8,13 +8,12 @@ from functools import partial
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from rdzv.protocol.errors import InvalidRequest
+from rdzv.protocol.errors import AuthError, InvalidRequest
 from rdzv.protocol.messages import PAGE_LENGTH_MAX
 from rendezvous.core.core import Core
 from rendezvous.core.jobs.job import Job
-from rendezvous.core.sessions.access import Access
+from rendezvous.core.sessions.access import Access, is_job_token
 from rendezvous.core.views import record, status
-from rendezvous.web.common import Refusal, check_opens_all, token_of
 from rendezvous.web.state import ServerState
 
 
@@ -94,3 +93,21 @@ def _query_of(request: web.Request) -> _Query:
         if name in request.query and request.path != f"/api/v1/{view}":
             raise Refusal(400, f"{name}: only /api/v1/{view} takes it")
     return query
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, text: str) -> None:
+        super().__init__(text)
+        self.status = status
+
+
+def token_of(request: web.Request) -> str | None:
+    scheme, _, token = request.headers.get("Authorization", "").strip().partition(" ")
+    return token.strip() or None if scheme.lower() == "bearer" else None
+
+
+def check_opens_all(request: web.Request, access: Access) -> None:
+    if not access.opens_all(token := token_of(request)):
+        if token and not is_job_token(token):
+            raise AuthError("the server did not accept the token")
+        raise AuthError("this needs the server's own token: a job's token opens only its job")

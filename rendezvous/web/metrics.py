@@ -17,7 +17,7 @@ from rendezvous.core.jobs.job import JOB_STATES
 from rendezvous.core.sessions.access import Access
 from rendezvous.core.sync.round import EXIT, Round
 from rendezvous.core.views import status
-from rendezvous.web.common import check_opens_all
+from rendezvous.web.api import check_opens_all
 from rendezvous.web.state import ServerState
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

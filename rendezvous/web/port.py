@@ -16,8 +16,7 @@ from aiohttp.typedefs import Handler
 
 from rdzv.protocol.errors import AuthError
 from rendezvous.core.sessions.access import Access
-from rendezvous.web.api import Api
-from rendezvous.web.common import Refusal, token_of
+from rendezvous.web.api import Api, Refusal, token_of
 from rendezvous.web.metrics import Metrics
 from rendezvous.web.state import ServerState
 

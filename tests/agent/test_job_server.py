@@ -218,7 +218,7 @@ async def test_the_workers_store_frees_thousands_of_sessions_that_close_at_once(
     await store.listen(Endpoint("127.0.0.1", port := unassignable_port()))
     workers = processes.python(
         f"""
-        from rendezvous.server.system import raise_descriptor_limit
+        from rendezvous.server.net.listeners import raise_descriptor_limit
         from tests.support.tcpstore import RawClient
         raise_descriptor_limit()
         clients = [RawClient({port}) for _ in range(6000)]

@@ -92,7 +92,7 @@ def test_a_bare_join_gives_the_workers_group_and_a_bare_store_outlives_it(proces
         (["--nproc-per-node", "0"], "true", 2, "'gpu', 'cpu', 'auto'"),
         (["--nproc-per-node", "gpu"], "true", 2, "names no GPU: give a number"),
         (["--ttl", "soon"], "true", 2, "not a time"),
-        (["--nnodes", "3", "--multiple-of", "2"], "true", 2, "allows no group"),
+        (["--nnodes", "3", "--multiple-of", "2"], "true", 2, "allows no number of hosts"),
         (["--job", ""], "true", 2, "give every host the same --job"),
         (["--endpoint", "http://x"], "true", 2, "use tcp://"),
         (["--log-dir", "text/logs"], "true", 2, "cannot make --log-dir"),

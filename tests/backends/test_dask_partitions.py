@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import rdzv
 from rdzv.dask import local_partitions, read_ahead, run_gang
-from rdzv.dask.shares import assign_partitions
+from rdzv.dask.partitions import assign_partitions
 from tests.backends.dask_cluster import cluster, dask_client, die, first_time, kill_worker  # noqa: F401
 from tests.support.waiting import PATIENCE, in_background, wait_until
 

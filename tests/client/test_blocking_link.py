@@ -12,7 +12,7 @@ import rdzv
 from rdzv.session.liveness import Liveness
 from tests.support.waiting import PATIENCE, in_background, join_all, parked, wait_until
 
-STEPS_IN_A_CALL_MIN = 25  # with fewer, `at_step` is not seeing the call
+STEPS_IN_A_CALL_MIN = 20  # with fewer, `at_step` is not seeing the call
 
 
 @pytest.fixture

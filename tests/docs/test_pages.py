@@ -106,7 +106,7 @@ def test_links_lead_somewhere(path):
 
 
 def test_the_pytorch_page_has_every_key_of_rdzv_conf():
-    from rendezvous.agent.plan.rdzv_conf import KEYS
+    from rendezvous.agent.plan.synonyms import KEYS
 
     assert not {key for key in KEYS if f"`{key}`" not in page("docs/pytorch.md")}
 

@@ -6,7 +6,7 @@ import pytest
 
 import rdzv
 from rdzv.handoff.checks import device_index
-from rdzv.handoff.library_thread import LibraryThread
+from rdzv.handoff.helpers import LibraryThread
 from rdzv.handoff.lifetime import tear_down_at_close
 from tests.support.programs import members
 from tests.support.waiting import PATIENCE, in_background, join_all, on_each, wait_until

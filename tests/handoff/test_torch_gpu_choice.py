@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.torch_version import TorchVersion
 
 import rdzv
-from rdzv.handoff.helper_process import _running
+from rdzv.handoff.helpers import _running
 from rdzv.handoff.torch import init_process_group
 from tests.support.waiting import on_each
 

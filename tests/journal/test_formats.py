@@ -56,7 +56,7 @@ def test_a_folder_of_this_format_opens_whole(tmp_path, version):
 
         assert call(resumed("appended", "log"), 9, 0, "get", [0, "log"]) == 2 * LARGE + b"end"
         late = stack.enter_context(Wire(server.port)).greet(job="aborted")
-        launch = join_arguments(2, "m1", policy=Policy(), launch=["node1", "id", "sum", False, 0])
+        launch = join_arguments(2, "m1", policy=Policy(), launch=["node1", "id", "sum", False, 0, False])
         assert "too late" in call(late, 1, 0, "join", launch)[1]
         assert call(resumed("aborted", "agent"), 9, 0, "join", join_arguments(2, "m0"))[1].endswith(30 * "wrong data")
 
@@ -72,6 +72,7 @@ def test_a_folder_of_this_format_opens_whole(tmp_path, version):
         if version < 3:
             return
 
+        assert ending[2]["symptom"] == "lost_peer"
         stack.enter_context(Wire(server.port)).greet(job="benched").call("abort_job", "")
         outcome = call(agent, 22, 0, "status", ["job", False, 0, 10])["outcome"]
         assert outcome["reason"].endswith(

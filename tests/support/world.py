@@ -7,7 +7,7 @@ import msgpack
 
 from rdzv.protocol.errors import error_from_wire
 from rdzv.protocol.framing import decode_reply
-from rdzv.protocol.messages import VERSION, Fault, Policy, RankAssignment
+from rdzv.protocol.messages import VERSION, Fault, Launch, Policy, RankAssignment
 from rendezvous.core.base.limits import Limits
 from rendezvous.core.core import Core
 from rendezvous.core.persistence.changes import RowTree
@@ -221,7 +221,10 @@ class Peer:
             is_agent or bool(launch),
         ]
         self._policy = policy or (Policy() if launch else None)
-        self._last_seat, self.joining = None, self.send("join", *self._application, None, self._policy, launch)
+        self._last_seat, self.joining = (
+            None,
+            self.send("join", *self._application, None, self._policy, launch and Launch(*launch)),
+        )
         return self.joining
 
     def reclaim(self, old, failure=(None, None, ""), launch=None, **changes):
@@ -230,7 +233,7 @@ class Peer:
         seat, self.joining = self._last_seat, Pending(self, 0, 0, "join", ())
         kind, rank, reason = failure
         claim = seat.generation, seat.rank, seat.size, seat.restarts, rank, kind and Fault(kind, reason)
-        return self.send("reclaim", *self._application, *claim, self._policy, launch)
+        return self.send("reclaim", *self._application, *claim, self._policy, launch and Launch(*launch))
 
     def rejoin(self, reason=None):
         self._last_seat = self.seat

@@ -12,7 +12,7 @@ import rdzv
 from rdzv.dask.health import LingeringMembers
 from rdzv.dask.local import HeldPartitions
 from rdzv.dask.member import GangOptions, MemberTask, SecondaryFailure, run_member, subscribe_to_failures
-from rdzv.dask.shares import CHECK_SECONDS, Divisible
+from rdzv.dask.partitions import CHECK_SECONDS, Divisible
 from rdzv.session.causes import CAUSE_SECONDS
 
 _MEMBER_PRIORITY = 1_000_000  # ahead of other tasks, since peers sit idle until the last member has started

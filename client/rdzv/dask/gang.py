@@ -19,7 +19,7 @@ from rdzv.dask.server import Server, private_server
 from rdzv.dask.workers import WorkerChooser
 from rdzv.session.arguments import Duration, integer, seconds, size_range
 from rdzv.session.causes import add_note, describe_exception
-from rdzv.session.options import TTL, session_options
+from rdzv.session.options import session_options
 from rdzv.tls import TlsArgument
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ def run_gang(
     max_restarts: int = 3,
     timeout: Duration = 600,
     stop_grace: Duration = 10,
-    ttl: Duration = TTL,
+    ttl: Duration | None = None,
     endpoint: str | None = None,
     token: str | None = None,
     tls: TlsArgument = None,
@@ -67,7 +67,7 @@ def run_gang(
         for partitions in held:
             stack.callback(partitions.release)
         lingering = stack.enter_context(closing(LingeringMembers(client)))
-        chooser = WorkerChooser(client, bounds, held, lingering, session.timeout, session.ttl, stop_grace)
+        chooser = WorkerChooser(client, *bounds, held, lingering, session.timeout, session.ttl, stop_grace)
 
         def run_attempt(number: int) -> list[T] | Exception:
             attempt = Attempt(client, f"{name}.attempt{number}", chooser.choose(), options, held)

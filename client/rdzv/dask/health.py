@@ -15,7 +15,7 @@ from typing import Any
 
 from distributed.scheduler import Scheduler, heartbeat_interval
 
-from rdzv.dask.shares import CHECK_SECONDS
+from rdzv.dask.partitions import CHECK_SECONDS
 
 _MISSED_HEARTBEATS = 10  # Dask's own floor for calling a worker dead
 _RESTART_SECONDS = 10

@@ -13,8 +13,7 @@ from typing import Any, NoReturn
 from distributed.utils_comm import gather_from_workers
 
 import rdzv
-from rdzv.dask.partitions import Key, as_item, partitions_of
-from rdzv.dask.shares import CHECK_SECONDS, Divisible, Share, assign_partitions
+from rdzv.dask.partitions import CHECK_SECONDS, Divisible, Key, Share, as_item, assign_partitions, partitions_of
 
 
 def local_partitions(*collections: Any) -> LocalPartitions:

@@ -16,8 +16,8 @@ from distributed import get_worker, secede
 
 import rdzv
 from rdzv.blocking.link import Link
+from rdzv.dask.partitions import CHECK_SECONDS, Share
 from rdzv.dask.server import Server, network_host
-from rdzv.dask.shares import CHECK_SECONDS, Share
 from rdzv.protocol.errors import FailureKind, error_from_wire
 from rdzv.session.arguments import Duration
 from rdzv.session.causes import CAUSE_SECONDS, CLOSED, describe_exception, format_traceback
@@ -35,7 +35,7 @@ class GangOptions:
 
     server: Server
     timeout: float
-    ttl: Duration
+    ttl: Duration | None
     stop_grace: float
 
 

@@ -13,8 +13,7 @@ from distributed import Future, get_client, get_worker, secede
 from distributed.client import FutureCancelledError
 
 import rdzv
-from rdzv.dask.partitions import Partition, as_item, partitions_of
-from rdzv.dask.shares import CHECK_SECONDS, Divisible, Share
+from rdzv.dask.partitions import CHECK_SECONDS, Divisible, Partition, Share, as_item, partitions_of
 from rdzv.session.arguments import integer
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import rdzv
 from rdzv.handoff.checks import check_group, check_rank, needs, not_installed
-from rdzv.handoff.helper_process import start_helper
+from rdzv.handoff.helpers import start_helper
 from rdzv.handoff.lifetime import FAILURE_GRACE, exit_on_failure, tear_down_at_close
 from rdzv.handoff.open_mpi import NEEDS_MPIRUN
 from rdzv.session.arguments import Duration, seconds

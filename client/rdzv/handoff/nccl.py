@@ -10,7 +10,7 @@ from typing import Any
 
 import rdzv
 from rdzv.handoff.checks import check_group, check_rank, device_index, needs
-from rdzv.handoff.library_thread import LibraryThread
+from rdzv.handoff.helpers import LibraryThread
 from rdzv.handoff.lifetime import (
     GPU_FAILURE_GRACE,
     STUCK_POLL_SECONDS,

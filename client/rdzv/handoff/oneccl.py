@@ -14,7 +14,7 @@ from typing import Any
 
 import rdzv
 from rdzv.handoff.checks import check_group, check_rank, needs, not_installed
-from rdzv.handoff.library_thread import LibraryThread
+from rdzv.handoff.helpers import LibraryThread
 from rdzv.handoff.lifetime import time_limit
 from rdzv.session.arguments import Duration, integer
 

@@ -16,6 +16,7 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import count
 
 from rdzv.aio.link import Link
@@ -28,6 +29,7 @@ from rdzv.session.options import SessionOptions
 _UNANSWERED_MAX = 64  # MPI waits for each reply
 
 
+@dataclass(eq=False)
 class Bridge:
     """`on_error` gets each error that leaves MPI without a reply.
 
@@ -35,31 +37,23 @@ class Bridge:
     hosts takes the place of the server's.
     """
 
-    def __init__(
-        self,
-        link: Link,
-        generation: int,
-        rank: int,
-        connection: socket.socket,
-        on_error: Callable[[Error], object],
-        reports_waits: bool = False,
-        mapping: str | None = None,
-    ) -> None:
-        self._link = link
-        self._generation = generation
-        self._rank = rank
-        self._connection = connection
-        self._on_error = on_error
-        self._reports_waits = reports_waits
-        self._mapping = mapping
+    link: Link
+    generation: int
+    rank: int
+    connection: socket.socket
+    on_error: Callable[[Error], object]
+    reports_waits: bool = False
+    mapping: str | None = None
+
+    def __post_init__(self) -> None:
         self._reader = pmi.LineReader()
         self._sequence = count()
         self._unanswered: set[asyncio.Task[None]] = set()
         self._loop = asyncio.get_running_loop()
         self.closed = asyncio.Event()
         self.aborted = False
-        connection.setblocking(False)
-        self._loop.add_reader(connection, self._read)
+        self.connection.setblocking(False)
+        self._loop.add_reader(self.connection, self._read)
 
     def process_succeeded(self) -> None:
         """Report that the process exited with 0. The server decides whether it should have finalized first."""
@@ -70,12 +64,12 @@ class Bridge:
     def close(self) -> None:
         if not self.closed.is_set():
             self.closed.set()
-            self._loop.remove_reader(self._connection)
-            self._connection.close()
+            self._loop.remove_reader(self.connection)
+            self.connection.close()
 
     def _read(self) -> bool:
         try:
-            data = self._connection.recv(pmi.LINE_BYTES_MAX)
+            data = self.connection.recv(pmi.LINE_BYTES_MAX)
             for line in self._reader.feed(data):
                 if len(self._unanswered) == _UNANSWERED_MAX:
                     raise InvalidRequest(f"{_UNANSWERED_MAX} PMI requests were sent with no wait for a reply")
@@ -83,7 +77,7 @@ class Bridge:
         except BlockingIOError:
             return False
         except InvalidRequest as error:
-            self._on_error(error)
+            self.on_error(error)
             data = b""
         except OSError:
             data = b""
@@ -93,33 +87,33 @@ class Bridge:
 
     def _forward(self, line: bytes) -> None:
         command, key = map(pmi.decode_line(line).get, ("cmd", "key"))
-        if self._mapping is not None and (command, key) == ("get", "PMI_process_mapping"):
-            self._write(pmi.encode_line("get_result", rc=0, msg="success", value=self._mapping))
+        if self.mapping is not None and (command, key) == ("get", "PMI_process_mapping"):
+            self._write(pmi.encode_line("get_result", rc=0, msg="success", value=self.mapping))
             return
         self.aborted |= command == "abort"
         # MPI may finalize as late as the exit of its process, when the job and even the server are gone.
         is_last = line == pmi.EXITED or command == "finalize"
         if command == "finalize":
             self._write(pmi.FINALIZE_ACK)
-        arguments = (self._generation, self._rank, next(self._sequence), line)
-        operation = Operation("pmi", arguments, bytes, generation=self._generation, quiet=not self._reports_waits)
+        arguments = (self.generation, self.rank, next(self._sequence), line)
+        operation = Operation("pmi", arguments, bytes, generation=self.generation, quiet=not self.reports_waits)
         task = self._loop.create_task(self._call_server(operation, wants_reply=not is_last))
         self._unanswered.add(task)
         task.add_done_callback(self._unanswered.discard)
 
     async def _call_server(self, operation: Operation[bytes], wants_reply: bool) -> None:
         try:
-            reply = await self._link.call(operation, math.inf)
+            reply = await self.link.call(operation, math.inf)
         except Error as error:
             if wants_reply:
-                self._on_error(error)
+                self.on_error(error)
         else:
             if wants_reply:
                 self._write(reply)
 
     def _write(self, reply: bytes) -> None:
         with suppress(OSError):  # the process has gone, which `_read` will notice
-            self._connection.sendall(reply)
+            self.connection.sendall(reply)
 
 
 async def _serve(options: SessionOptions, generation: int, rank: int, pid: int, descriptor: int) -> None:

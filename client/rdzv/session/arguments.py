@@ -33,14 +33,11 @@ _NUMBER = r"(?:[0-9]+(?:_[0-9]+)*\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?"
 DEFAULT_ENDPOINT = f"127.0.0.1:{DEFAULT_PORT}"
 
 
-class Default(int):
-    """Marks a default that an environment variable may replace. The same number from a caller is kept."""
-
-
-def unless_default(duration: Duration, variable: str) -> Duration:
-    text = given_or_environment(None, variable) if isinstance(duration, Default) else None
+def seconds_or_environment(name: str, duration: Duration | None, default: str) -> float:
+    if duration is not None:
+        return seconds(name, duration)
     try:
-        return duration if text is None else parse_seconds(text)
+        return parse_seconds(given_or_environment(None, variable := f"RDZV_{name.upper()}") or default)
     except ValueError as problem:
         raise ValueError(f"{variable}: {problem}") from None
 

@@ -32,7 +32,7 @@ from rdzv.protocol.operations import LAUNCH, check_arguments, check_join
 from rdzv.session.arguments import Duration, function, given_or_environment, integer, seconds, size_range, trimmed
 from rdzv.session.calls import Operation, T
 from rdzv.session.causes import to_wire
-from rdzv.session.options import RECONNECT_GRACE, TTL, session_options
+from rdzv.session.options import session_options
 from rdzv.tls import TlsArgument
 
 P = ParamSpec("P")
@@ -63,8 +63,8 @@ class JoinConfig:
         multiple_of: int = 1,
         last_call: Duration = 5,
         rejoin_timeout: Duration = 60,
-        ttl: Duration = TTL,
-        reconnect_grace: Duration = RECONNECT_GRACE,
+        ttl: Duration | None = None,
+        reconnect_grace: Duration | None = None,
         server_timeout: Duration | None = None,
         timeout: Duration = 600,
         exit_timeout: Duration = 300,

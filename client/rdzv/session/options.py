@@ -12,17 +12,14 @@ from rdzv.protocol.messages import OPERATOR, VERSION, Hello
 from rdzv.protocol.operations import check_arguments
 from rdzv.session.arguments import (
     DEFAULT_ENDPOINT,
-    Default,
     Duration,
     clipped,
     given_or_environment,
     seconds,
+    seconds_or_environment,
     trimmed,
-    unless_default,
 )
 from rdzv.tls import Tls, TlsArgument, read_tls
-
-TTL, RECONNECT_GRACE = Default(15), Default(1)
 
 
 class SessionOptions(NamedTuple):
@@ -54,8 +51,8 @@ def session_options(
     token: str | None,
     tls: TlsArgument,
     timeout: Duration,
-    ttl: Duration = TTL,
-    reconnect_grace: Duration = RECONNECT_GRACE,
+    ttl: Duration | None = None,
+    reconnect_grace: Duration | None = None,
     server_timeout: Duration | None = None,
 ) -> SessionOptions:
     job = given_or_environment(job, "RDZV_JOB") or job_name()
@@ -67,8 +64,8 @@ def session_options(
         parse_endpoints(DEFAULT_ENDPOINT if endpoint is None else endpoint),
         given_or_environment(None, "RDZV_TOKEN") if token is None else trimmed(token),
         seconds("timeout", timeout),
-        seconds("ttl", unless_default(ttl, "RDZV_TTL")),
-        seconds("reconnect_grace", unless_default(reconnect_grace, "RDZV_RECONNECT_GRACE")),
+        seconds_or_environment("ttl", ttl, "15"),
+        seconds_or_environment("reconnect_grace", reconnect_grace, "1"),
         math.inf if server_timeout is None else seconds("server_timeout", server_timeout),
         tls=read_tls(tls),
     )

@@ -16,8 +16,7 @@ from rendezvous.core.core import Core
 from rendezvous.server.connections.tcpstore import TcpStorePortConnection
 from rendezvous.server.driver import Driver
 from rendezvous.server.drop_log import DropLog
-from rendezvous.server.net.listeners import LoopSockets, bind
-from rendezvous.server.system import largest_backlog, raise_descriptor_limit
+from rendezvous.server.net.listeners import LoopSockets, bind, largest_backlog, raise_descriptor_limit
 
 
 class HostedStore:

@@ -35,7 +35,7 @@ from rdzv.handoff.relay.tunnel import Tunnel
 from rdzv.protocol.errors import Error, GroupFailed, JobClosed
 from rdzv.protocol.tcpstore import Command
 from rendezvous.core.base.limits import Limits
-from rendezvous.server.system import largest_backlog
+from rendezvous.server.net.listeners import largest_backlog
 
 _RESTART_PREFIX = re.compile(rb"\A//worker/attempt_\d+(?=/)")
 # An exchange is what one communicator needs: a key for each rank with gloo, and a single key with NCCL.

@@ -14,7 +14,7 @@ from rendezvous.agent.plan.agent import AgentPlan, plan_agent
 from rendezvous.agent.plan.environment import default_variables, inherited_variables
 from rendezvous.agent.plan.flags import RunFlags
 from rendezvous.agent.plan.job_name import choose_names
-from rendezvous.agent.plan.meeting import Meeting, choose_meeting, first_host_serves, hints_for_a_wait
+from rendezvous.agent.plan.meeting import Meeting, choose_meeting
 from rendezvous.agent.plan.output import OutputPlan, plan_output
 from rendezvous.agent.plan.slots import Slot, plan_slots
 from rendezvous.agent.plan.synonyms import merge_synonyms
@@ -27,7 +27,7 @@ class LaunchPlan:
     agent: AgentPlan
     notices: tuple[str, ...]  # of settings that have no effect, or that the user may not expect
     meeting: Meeting
-    first_host_serves: bool
+    first_host_serves: bool  # whether the launch counts on an agent for its server, if none answers
     hints: tuple[str, ...]  # what may explain a long wait for the first generation
     token_file: Path | None
     run_id: str
@@ -64,13 +64,16 @@ def plan_launch(flags: RunFlags) -> LaunchPlan:
         "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(each.name for each in stop_signals),
         "TORCHELASTIC_RUN_ID": names.run_id,
     }
+    first_host_serves = meeting.style != "rdzv" or flags.serve
+    hints = ["the first host's agent runs the server, so it must have started"] * first_host_serves
+    hints += ["with no --rdzv-id, only hosts whose script has the same name meet"] * names.is_scripts
     return LaunchPlan(
         agent=plan_agent(flags, tls, say, flags.command, flags.spare),
         output=plan_output(flags, say),
         notices=tuple(notices),
         meeting=meeting,
-        first_host_serves=first_host_serves(flags, meeting),
-        hints=tuple(hints_for_a_wait(flags, meeting, names.is_scripts)),
+        first_host_serves=first_host_serves,
+        hints=tuple(hints),
         token_file=flags.token_file,
         run_id=names.run_id,
         slots=slots,

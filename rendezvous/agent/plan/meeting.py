@@ -51,19 +51,6 @@ def choose_meeting(flags: RunFlags, say: Callable[[str], None]) -> Meeting:
     return meeting._replace(serves="never") if flags.spare else meeting
 
 
-def first_host_serves(flags: RunFlags, meeting: Meeting) -> bool:
-    """Whether the launch counts on an agent for its server, if none answers."""
-    return meeting.style != "rdzv" or flags.serve
-
-
-def hints_for_a_wait(flags: RunFlags, meeting: Meeting, has_scripts_name: bool) -> list[str]:
-    hints = {
-        "the first host's agent runs the server, so it must have started": first_host_serves(flags, meeting),
-        "with no --rdzv-id, only hosts whose script has the same name meet": has_scripts_name,
-    }
-    return [hint for hint, applies in hints.items() if applies]
-
-
 def _choose(flags: RunFlags, say: Callable[[str], None]) -> Meeting:
     sources, backend = flags.sources, flags.rdzv_backend
     size, rank, endpoint = flags.size, flags.rank, flags.endpoint or None

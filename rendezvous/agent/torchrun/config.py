@@ -14,7 +14,7 @@ from torch.distributed.elastic.rendezvous.api import RendezvousParameters
 
 from rdzv.protocol.messages import HANG_WARNING_SECONDS
 from rdzv.tls import Tls
-from rendezvous.agent.plan import rdzv_conf
+from rendezvous.agent.plan import synonyms
 from rendezvous.agent.plan.agent import HangTimes, JoinOptions, agreement
 from rendezvous.agent.plan.job_name import inherited_name, names_under_launcher
 
@@ -37,7 +37,7 @@ class Config:
 
 
 def read_config(parameters: RendezvousParameters) -> Config:
-    given = rdzv_conf.read_keys(parameters.config, say)
+    given = synonyms.read_keys(parameters.config, say)
     serves, store = given.get("serve", False), given.get("store", "rank0")
     if given.get("is_host") and not serves:
         say("is_host has no effect: no agent hosts the rendezvous without --rdzv-conf serve=1")
@@ -58,8 +58,8 @@ def read_config(parameters: RendezvousParameters) -> Config:
         "command": command,
         "agree_on": agreement(store),
         "stop_timeout": 0,  # torchrun takes an exit with 0 for the job's end, so its workers cannot stop at a step.
-    } | rdzv_conf.join_arguments(given)
-    if any(files := Tls(*map(given.get, rdzv_conf.TLS_KEYS))):
+    } | synonyms.join_arguments(given)
+    if any(files := Tls(*map(given.get, synonyms.TLS_KEYS))):
         arguments["tls"] = files
     hang_times = HangTimes(given.get("hang_warning", HANG_WARNING_SECONDS), given.get("hang_timeout", math.inf))
     if not given.get("probe", True) and (notice := hang_times.notice_without_probe()):

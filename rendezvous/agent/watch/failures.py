@@ -11,12 +11,12 @@ import re
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 from rdzv.protocol.errors import Symptom
-from rdzv.protocol.messages import Fault
+from rdzv.protocol.messages import DETAIL_LENGTH_MAX, Fault
 from rdzv.session.symptoms import STORE_ERROR, symptom_in_output, symptom_of
-from rendezvous.agent.watch import detail
 from rendezvous.agent.watch.probe.reader import MainThreadError, ProbeReader
 
 PEER_LOSS_DELAY_SECONDS = 5.0  # A worker that raised may be slower to exit than the peers that it brought down.
@@ -33,6 +33,16 @@ _SHELL_SIGNAL_BASE = 128
 _LINES_SEARCHED = 8
 _QUOTED_LENGTH_MAX = 300
 _TORCHRUN_FAILED = "torch.distributed.elastic.multiprocessing.errors.ChildFailedError"
+TAIL_BYTES = 32 * 1024  # that an agent keeps of each stream
+
+_LAST_LINES = 20
+_CUT_MARK = "[earlier output is cut]"
+_STDERR_MARK, _TRACEBACK_MARK = "[the end of its stderr]", "[its uncaught exception]"
+_MARKS_LENGTH = sum(len(mark) + 1 for mark in (_CUT_MARK, _STDERR_MARK, _TRACEBACK_MARK))
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_TORCH_PREFIX = re.compile(r"^\[rank\d+\]: ?")
+_STACK_START = re.compile(r"Traceback \(most recent call last\):|Fatal Python error: ")
+_CHAIN_LINK = re.compile("During handling of the above exception|The above exception was the direct cause")
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,7 @@ class Failure:
     def of_exit(cls, worker: str, code: int, stderr_tail: bytes, probe: ProbeReader, error_file: Path) -> Failure:
         """A negative `code` is a signal."""
         number = -code if code < 0 else code - _SHELL_SIGNAL_BASE
-        error, lines = probe.error(), detail.lines_of(stderr_tail)
+        error, lines = probe.error(), lines_of(stderr_tail)
         if error is not None and not _explains(error, code, number):
             error = None
         is_death = error is None and (code < 0 or number in _FATAL_SIGNALS)
@@ -74,7 +84,7 @@ class Failure:
             reason += f" after @record noted {_quote(recorded)}"
         elif lines and not probe.python_has_run():
             reason += f"; the last line on its stderr: {_quote(lines[-1])}"
-        excerpt = detail.describe(stderr_tail, error.traceback if error is not None else "")
+        excerpt = describe_detail(stderr_tail, error.traceback if error is not None else "")
         return cls(
             Fault("died" if is_death else "raised", reason, excerpt, symptom),
             delay,
@@ -89,7 +99,7 @@ class Failure:
         subject = "its main thread" if error.is_worker else _program(error)
         outcome = _quote(error.message) or f"sys.exit({error.code})"
         reason = f"{worker}{REMARKS[symptom]} had not exited {seconds:g} s after {subject} ended with {outcome}"
-        fault = Fault("raised", reason, detail.describe(stderr_tail, error.traceback), symptom)
+        fault = Fault("raised", reason, describe_detail(stderr_tail, error.traceback), symptom)
         return cls(fault, PEER_LOSS_DELAY_SECONDS * (symptom == "lost_peer"), exit_code=error.code)
 
 
@@ -147,3 +157,44 @@ def _signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
+
+
+def lines_of(output: bytes) -> list[str]:
+    text = _COLOUR.sub("", output.decode(errors="replace"))
+    return [line.rstrip() for line in text.splitlines() if line.strip()]
+
+
+def describe_detail(stderr_tail: bytes, traceback: str) -> str:
+    """`traceback` is that of the worker's uncaught exception, or empty."""
+    lines = _without(lines_of(stderr_tail), lines_of(traceback.encode(errors="backslashreplace")))
+    start = min(max(len(lines) - _LAST_LINES, 0), _start_of_last_stack(lines))
+    if traceback:  # Other output must not take the room that it needs.
+        room = DETAIL_LENGTH_MAX - len(traceback) - _MARKS_LENGTH
+        lengths = accumulate(len(line) + 1 for line in reversed(lines))
+        start = max(start, sum(length > room for length in lengths))
+    is_cut = start > 0 or len(stderr_tail) >= TAIL_BYTES
+    excerpt = [_CUT_MARK] * is_cut + lines[start:]
+    if traceback and excerpt:
+        excerpt = [_STDERR_MARK, *excerpt, _TRACEBACK_MARK]
+    return "\n".join(excerpt + traceback.splitlines())
+
+
+def _without(lines: list[str], block: list[str]) -> list[str]:
+    """Leaves out the last copy of `block`, which PyTorch prints with the rank before each line."""
+    plain = [(index, text) for index, line in enumerate(lines) if (text := _TORCH_PREFIX.sub("", line))]
+    texts = [text for _, text in plain]
+    for first in reversed(range(len(texts) - len(block) + 1) if block else ()):
+        if texts[first : first + len(block)] == block:
+            return lines[: plain[first][0]] + lines[plain[first + len(block) - 1][0] + 1 :]
+    return lines
+
+
+def _start_of_last_stack(lines: list[str]) -> int:
+    """A stack is a traceback with those that it is chained to, or what faulthandler printed."""
+    start = len(lines)
+    for index in reversed(range(len(lines))):
+        if _STACK_START.search(lines[index]):
+            start = index
+            if not any(map(_CHAIN_LINK.search, lines[max(index - 2, 0) : index])):
+                break
+    return start

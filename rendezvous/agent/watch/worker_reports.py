@@ -21,7 +21,7 @@ from rdzv.protocol.reports import (
     decode_report,
 )
 from rendezvous.agent import process_tree
-from rendezvous.agent.watch.detail import lines_of
+from rendezvous.agent.watch.failures import lines_of
 from rendezvous.agent.watch.probe.folder import STOPPED_STATES, Look, ProbedProcess
 from rendezvous.frames import innermost_own, is_users
 

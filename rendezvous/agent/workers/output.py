@@ -17,7 +17,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from queue import SimpleQueue
 
-from rendezvous.agent.watch.detail import TAIL_BYTES
+from rendezvous.agent.watch.failures import TAIL_BYTES
 from rendezvous.agent.workers.sinks import Sink
 
 _READ_BYTES = 64 * 1024

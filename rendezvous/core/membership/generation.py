@@ -10,6 +10,7 @@ import heapq
 import math
 from bisect import bisect_right
 from collections.abc import Collection, Container, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple, Protocol
@@ -51,15 +52,13 @@ class Lateness:
         return heapq.nlargest(count, self._records.items(), key=lambda item: item[1])
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Member:
-    __slots__ = ("generation", "rank", "session", "spec", "stayed")
-
-    def __init__(self, generation: Generation, rank: int, session: Session, spec: MemberSpec, stayed: bool) -> None:
-        self.generation = generation
-        self.rank = rank
-        self.session = session
-        self.spec = spec
-        self.stayed = stayed  # whether its session was in the generation before
+    generation: Generation
+    rank: int
+    session: Session
+    spec: MemberSpec
+    stayed: bool  # whether its session was in the generation before
 
     def report(self, fault: Fault, final: bool = False) -> None:
         self.generation.report(Cause.of(self.rank, fault, self.generation.context.now), final)

@@ -12,7 +12,7 @@ from rdzv.protocol.errors import Error, InvalidRequest, error_from_wire
 from rdzv.protocol.framing import reply_frame
 from rdzv.protocol.tcpstore import CommandReader
 from rendezvous.core.base.context import Replies
-from rendezvous.core.compat.tcpstore_client import TcpStoreClient
+from rendezvous.core.compat.tcpstore import TcpStoreClient
 from rendezvous.server.connections.base import PeerConnection
 from rendezvous.server.driver import Driver
 

@@ -46,15 +46,19 @@ class Recorder(asyncio.Protocol):
         self.events.append("lost")
 
 
+class Counting(EpollSockets):
+    turns = 0
+
+    def _take_turn(self):
+        self.turns += 1
+        super()._take_turn()
+
+
 class Rig:
     def __init__(self, stack):
-        self.stack, self.protocols, self.turns = stack, [], 0
-        self.sockets = EpollSockets(self._count_turn, lambda seconds: None, print)
+        self.stack, self.protocols = stack, []
+        self.sockets = Counting(lambda seconds: None, print)
         self.listener = socket.create_server(("127.0.0.1", 0), backlog=1000)
-
-    def _count_turn(self, work):
-        self.turns += 1
-        work()
 
     def new_protocol(self):
         self.protocols.append(Recorder())
@@ -85,7 +89,7 @@ async def test_a_crowd_is_accepted_and_read_in_one_turn(rig):
     for _ in range(100):
         rig.dial().sendall(b"hello")
     await until(lambda: [protocol.events for protocol in rig.protocols] == [[b"hello"]] * 100)
-    assert rig.turns == 1
+    assert rig.sockets.turns == 1
 
 
 @pytest.fixture
@@ -156,7 +160,7 @@ async def test_a_reset_while_reading_is_paused_causes_no_busy_loop(rig):
     await until(lambda: witness.events)
     for _ in range(10):
         await asyncio.sleep(0)
-    assert (rig.turns, paused.events) == (1, [])
+    assert (rig.sockets.turns, paused.events) == (1, [])
     paused.transport.resume_reading()
     await until(lambda: paused.events == ["lost"])
 

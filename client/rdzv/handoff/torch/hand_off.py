@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import rdzv
-from rdzv.handoff.library_thread import run_into_future, wait_for_any
+from rdzv.handoff.helpers import run_into_future, wait_for_any
 from rdzv.handoff.lifetime import GPU_FAILURE_GRACE
 from rdzv.handoff.torch.backends import can_abort_nccl, set_default_group_ranks
 from rdzv.handoff.torch.gpu import prepare_to_outlive_nccl, pytorch_keeps_process, unset_own_variables

@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 import rdzv
-from rdzv.handoff.helper_process import start_helper
+from rdzv.handoff.helpers import start_helper
 from rdzv.handoff.torch.store import TorchStore
 from rdzv.process_hooks import CLOSE_WAIT_SECONDS
 from rdzv.threads import run_in_thread

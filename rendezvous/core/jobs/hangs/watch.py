@@ -19,8 +19,16 @@ from rdzv.protocol.reports import HostReport, Purpose, Stack, WorkerReport, Work
 from rendezvous.core.base.requests import Reply, Request, WaitList
 from rendezvous.core.base.timers import Timer
 from rendezvous.core.base.wording import quote
-from rendezvous.core.jobs.hangs import own_waits
-from rendezvous.core.jobs.hangs.diagnosis import Diagnosis, OwnWait, diagnose, name_ranks
+from rendezvous.core.jobs.hangs.diagnosis import (
+    Diagnosis,
+    Meeting,
+    OwnWait,
+    diagnose,
+    finished_ranks,
+    name_ranks,
+    waits_among,
+    waits_in_mpi,
+)
 from rendezvous.core.jobs.hangs.inspection import Inspection
 from rendezvous.core.jobs.hangs.stacks import MergedStacks, Ranks
 from rendezvous.core.jobs.hangs.stragglers import Shares, Straggler, find_stragglers
@@ -41,7 +49,7 @@ class _Evidence(NamedTuple):
 class HangWatch:
     """`meeting` gives the job in which the workers meet: the workers' job, or with no agents the job itself."""
 
-    def __init__(self, generation: Generation, meeting: Callable[[bool], own_waits.Meeting | None]) -> None:
+    def __init__(self, generation: Generation, meeting: Callable[[bool], Meeting | None]) -> None:
         self._generation = generation
         self._job = generation.job
         self._context = generation.context
@@ -250,7 +258,7 @@ class HangWatch:
             for report in (inspection and inspection.workers.get(member.rank)) or self._unreported(member, inspection):
                 workers[report.rank], members[report.rank] = report, member
         if (meeting := self._meeting(self.has_agents)) is not None:
-            for rank in workers.keys() & own_waits.finished_ranks(meeting):
+            for rank in workers.keys() & finished_ranks(meeting):
                 workers[rank] = WorkerReport(rank, "left", workers[rank].where, "is in the exit barrier")
         is_whole = all(rank in self._progress or generation.rounds.is_closing(rank) for rank in range(generation.size))
         is_whole &= inspection is None or not inspection.is_partial
@@ -275,7 +283,7 @@ class HangWatch:
 
     def _own_waits(self) -> Iterator[OwnWait]:
         meeting = self._meeting(self.has_agents)
-        return chain(own_waits.waits_in_mpi(self._generation), own_waits.waits_among(meeting) if meeting else ())
+        return chain(waits_in_mpi(self._generation), waits_among(meeting) if meeting else ())
 
     def _diagnose(self, evidence: _Evidence) -> Diagnosis | None:
         hosts = {rank: member.spec.host for rank, member in evidence.members.items()}

@@ -1,11 +1,16 @@
-"""Runs a library's blocking calls on another thread, because most of them ignore Ctrl-C and wait for a dead peer."""
+"""Threads and processes that help with a library's blocking calls, most of which ignore Ctrl-C or hold the GIL."""
 
 from __future__ import annotations
 
+import pickle
+import socket
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from contextlib import suppress
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -14,6 +19,10 @@ from rdzv.handoff.lifetime import on_group_failed
 from rdzv.threads import WAIT_SLICE_SECONDS, run_in_thread
 
 T = TypeVar("T")
+# The helper gets this process's `sys.path`. `-m` would put the current folder first, where a file could hide a module.
+_RUN_MODULE = "import sys; sys.path[:] = sys.argv[2:]; import runpy; runpy.run_module(sys.argv[1], run_name='__main__')"
+
+_running: list[subprocess.Popen[bytes]] = []  # kept so that they are reaped; one may outlive the interpreter
 
 
 class LibraryThread:
@@ -69,3 +78,27 @@ def wait_for_any(futures: list[Future[Any]], timeout: float) -> bool:
         if wait(futures, min(left, WAIT_SLICE_SECONDS), FIRST_COMPLETED).done:
             return True
     return any(future.done() for future in futures)
+
+
+def start_helper(module: str, group: rdzv.Group, *arguments: object) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    """Returns the process and one end of a socket pair.
+
+    Its stdin has a pickle of the session's options, the generation, `arguments` and the descriptor of the other end.
+    """
+    _running[:] = [helper for helper in _running if helper.poll() is None]
+    own_end, helpers_end = socket.socketpair()
+    options = group._config.options._replace(on_wait=None)
+    search_path = [*map(str, sys.path), str(Path(rdzv.__file__).parents[1])]
+    with helpers_end:
+        helper = subprocess.Popen(
+            [sys.executable, "-c", _RUN_MODULE, module, *search_path],
+            stdin=subprocess.PIPE,  # the options hold the token
+            stdout=subprocess.DEVNULL,
+            pass_fds=[helpers_end.fileno()],
+            start_new_session=True,
+        )
+        _running.append(helper)
+        assert helper.stdin is not None
+        with helper.stdin:
+            pickle.dump((options, group.generation, *arguments, helpers_end.fileno()), helper.stdin)
+    return helper, own_end
