@@ -27,8 +27,9 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def no_leaks():
+    """Gives the set of what may stay."""
     before = leaks.alive()
-    yield
+    yield before
     if left := leaks.left_since(before):
         pytest.fail(f"the test left behind {', '.join(left)}", pytrace=False)
 

@@ -224,7 +224,7 @@ class Agent(ABC):
         if code := self._final_code_in(failure):
             self._has_given_up = True
             reason = f"{fault.reason}; {code} is one of --final-exit-codes"
-            await self.session.give_up(Fault("raised", reason, fault.detail), code)
+            await self.session.give_up(fault._replace(kind="raised", reason=reason, symptom=None), code)
             return
         if not failure.lost_store:
             await asyncio.sleep(failure.delay_seconds)
@@ -331,8 +331,7 @@ class Agent(ABC):
         if self._stopping is not Stopping.NO and session.has_joined:
             if self._work is Work.SUCCEEDED and session.ending is None:
                 self.console.say("this host's workers have succeeded, so the job goes on without it")
-                with suppress(rdzv.Error):
-                    await session.group.close(wait=False)
+                await session.leave_exit_barrier()
             elif self._signal in KEYBOARD_SIGNALS:
                 await session.quit(self._reason_to_leave)
         await session.leave()

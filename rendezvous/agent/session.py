@@ -73,6 +73,11 @@ class AgentSession:
     async def leave(self) -> None:
         await (self.group.leave() if self.has_joined else self._link.close())
 
+    async def leave_exit_barrier(self) -> None:
+        """Unlike `leave`, it keeps this host's arrival, so the job can finish without it."""
+        with suppress(rdzv.Error):
+            await self.group.close(wait=False)
+
     # The end of a generation
 
     @property
@@ -86,11 +91,11 @@ class AgentSession:
 
     async def report(self, fault: Fault, final: bool = False, timeout: float = math.inf) -> None:
         """Returns once the first cause is known. With `final`, the job closes as failed."""
-        await self._try(Operation("abort", (self.group.generation, to_wire(fault), final), nothing), timeout)
+        await self._tell(Operation("abort", (self.group.generation, to_wire(fault), final), nothing), timeout)
 
     async def give_up(self, fault: Fault, exit_code: int) -> None:
         """A final report, after which every agent exits with this code."""
-        await self._try(Operation("give_up", (self.group.generation, to_wire(fault), exit_code), nothing), math.inf)
+        await self._tell(Operation("give_up", (self.group.generation, to_wire(fault), exit_code), nothing), math.inf)
 
     async def plan_stop(self, kind: FailureKind, reason: str, timeout: float = math.inf) -> bool:
         """Returns whether the workers are asked to agree on a step. If not, the generation is ending now."""
@@ -182,6 +187,14 @@ class AgentSession:
         with suppress(rdzv.Error):
             return await self._link.call(operation, timeout)
         return None
+
+    async def _tell(self, report: Operation[None], timeout: float) -> None:
+        """No cause would follow a report that is refused, so the refusal takes its place."""
+        with suppress(rdzv.Error):
+            try:
+                await self._link.call(report, timeout)
+            except (rdzv.InvalidRequest, rdzv.LimitError) as refusal:
+                self._state.end(type(refusal)(f"the server refused the report of a failure: {refusal}"), failed=True)
 
     def _send(self, name: str, generation: int, *arguments: object) -> Call:
         """Nobody waits for the reply. If the server is away, the next summary says it all again."""

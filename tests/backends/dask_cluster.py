@@ -13,6 +13,7 @@ from distributed import Client, LocalCluster
 from tests.support.waiting import PATIENCE, wait_until
 
 WORKERS = 2
+_DASKS_THREADS = ("AsyncProcess Dask", "QueueFeederThread", "asyncio_")
 
 
 @contextmanager
@@ -37,11 +38,15 @@ def cluster():
 
 
 @pytest.fixture
-def dask_client(cluster):
+def dask_client(cluster, no_leaks):
     """Every test that uses it also shows that its gangs left no task, thread or server behind."""
     cluster.wait_for_workers(WORKERS, PATIENCE)
     yield cluster
     wait_until(lambda: not leftovers(cluster))
+    cluster.wait_for_workers(WORKERS, PATIENCE)
+    # The cluster outlives the test, and has replaced the workers that were killed.
+    no_leaks.update(psutil.Process(nanny.pid) for nanny in cluster.cluster.workers.values() if nanny.pid)
+    no_leaks.update(each for each in threading.enumerate() if each.name.startswith(_DASKS_THREADS))
 
 
 def leftovers(client):
@@ -75,7 +80,7 @@ def die():
 
 def freeze(folder):
     (folder / f"frozen-{os.getpid()}").touch()
-    os.kill(os.getpid(), signal.SIGSTOP)
+    signal.raise_signal(signal.SIGSTOP)  # Sent to the process, it may let this thread run on to the end of its task.
 
 
 @contextmanager

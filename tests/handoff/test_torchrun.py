@@ -102,6 +102,16 @@ def test_a_lost_peer_breaks_the_exit_barrier_and_that_is_no_success(torchrun, fa
 
 
 @pytest.mark.long
+def test_the_job_finishes_without_an_agent_that_is_told_to_leave_the_exit_barrier(torchrun, processes):
+    early, late = torchrun(0, 2, worker=["true"]), torchrun(1, 2, worker=UNTIL_FINISH)
+    early.expect("waiting in the exit barrier: 1 of 2 have arrived", "stderr")
+    early.signal(signal.SIGTERM)
+    early.wait()
+    (processes.folder / "finish").touch()
+    late.succeeds()
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
 def test_with_no_server_an_agent_whose_workers_succeeded_says_so_and_gives_up(torchrun, daemon, processes, fault):
     """As under `rdzv run`, only a job of one host knows its outcome."""

@@ -131,9 +131,9 @@ class InvalidRequest(Error, ValueError):
     """The server could not make sense of a request."""
 
 
+# What they are made with, after `self` and the message.
 _DETAILS: dict[type[Error], tuple[str, ...]] = {
-    GroupFailed: ("rank", "member", "host", "kind", "reason", "detail", "generation", "symptom"),
-    JobClosed: ("failed", "reason", "detail", "exit_code"),
+    cls: cls.__init__.__code__.co_varnames[2:] for cls in (GroupFailed, JobClosed)
 }
 _CLASSES: list[type[Error]] = [Error, OtherLaunch, *Error.__subclasses__()]
 _BY_NAME = {cls.__name__: cls for cls in _CLASSES}

@@ -40,7 +40,7 @@ class Reclaim:
         if (seat := self.seat) is not None and state is not None and not self.is_spare:
             rank, fault = None, None
             if isinstance(ending := state.ended, GroupFailed) and ending.rank >= 0:
-                rank, fault = ending.rank, Fault(ending.kind, ending.reason, symptom=ending.symptom)
+                rank, fault = ending.rank, Fault(*(getattr(ending, each) for each in Fault._fields))._replace(detail="")
             elif state.stop.announcement is not None:  # Workers that exit with 0 at the agreed step have not finished.
                 rank, fault = seat.rank, Fault("resize", state.stop.announcement)
             elif any(call.operation.name in ("abort", "give_up") for call in waiting):

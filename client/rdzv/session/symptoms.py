@@ -1,7 +1,7 @@
 """Whether a failure only shows that a peer was lost, or was waited for in vain.
 
 A program's own errors say "timeout" and "closed by peer" too. So a message counts only if the exception's type and
-origin show that it is the word of PyTorch, its backends or rdzv.
+origin show that it is the word of PyTorch, its backends or rdzv, and only their exact phrases count.
 """
 
 from __future__ import annotations
@@ -12,14 +12,15 @@ from typing import NamedTuple
 
 from rdzv.protocol.errors import Symptom
 
+_GLOO = r"gloo/transport/\w+/\w+\.(?:cc|h):\d+\]|Application timeout caused pair closure"
 _WORDS: dict[Symptom, str] = {
     "timed_out": (
         r"Timed out waiting \d+ms for \w+ operation|Timed out after \d+ seconds waiting for clients"
-        r"|wait timeout after \d+ms|collective operation timeout|failed to pass monitoredBarrier"
-        r"|client socket has timed out|rdzv\.Timeout: "
+        r"|wait timeout after \d+ms, keys: |collective operation timeout|failed to pass monitoredBarrier"
+        r"|The client socket has timed out after \w+ while trying to connect|rdzv\.Timeout: "
     ),
     "lost_peer": (
-        r"gloo/transport|timeout caused pair closure|ncclRemoteError|DistNetworkError: (?!The server socket)"
+        rf"{_GLOO}|ncclRemoteError|DistNetworkError: (?!The server socket)"
         r"|rdzv\.GroupFailed: |rdzv: the first cause is elsewhere"
     ),
 }
@@ -31,7 +32,6 @@ _TYPES = {
     "torch.distributed.elastic.multiprocessing.errors.ChildFailedError",
     "torch.multiprocessing.spawn.ProcessRaisedException",
 }
-_GLOO = r"gloo/transport|^Application timeout caused pair closure"
 
 
 class Raised(NamedTuple):

@@ -35,7 +35,7 @@ class Handler(api.RendezvousHandler):
         self._job = self._config.join.job
         self._host = Host(self._config)
         self._loop: LoopThread | None = None
-        self._workers_running = self._closed = False
+        self._workers_running = self._have_workers_succeeded = self._closed = False
         self._exit_barrier_error: rdzv.Error | None = None
 
     def get_backend(self) -> str:
@@ -103,6 +103,8 @@ class Handler(api.RendezvousHandler):
     def _leave_if_signalled(self) -> None:
         """After a signal, torchrun exits with an exception and calls no `shutdown`. That is no failure of the job."""
         if self._loop is not None and type(getattr(sys, "last_value", None)).__name__ == "SignalException":
+            if self._have_workers_succeeded:
+                self._loop.run(self._host.session.leave_exit_barrier())
             self._loop.run(self._host.session.leave())
 
     def _forget_outer_launch(self) -> None:
@@ -112,7 +114,7 @@ class Handler(api.RendezvousHandler):
 
     def _pass_exit_barrier(self) -> None:
         assert self._loop is not None
-        self._workers_running, seconds = False, self._config.finish_timeout
+        self._workers_running, self._have_workers_succeeded, seconds = False, True, self._config.finish_timeout
         try:
             self._loop.run(self._host.session.pass_exit_barrier(seconds, "--rdzv-conf finish_timeout", say))
         except rdzv.Error as error:

@@ -68,6 +68,5 @@ class Cause(NamedTuple):
     def as_error(self, job_title: str, generation: int, culprit: MemberSpec) -> GroupFailed:
         message = f"generation {generation} of {job_title} ended: {self.describe(culprit)}"
         name, host = (culprit.name, culprit.host) if self.rank >= 0 else ("", "")
-        return GroupFailed(
-            message, self.rank, name, host, self.kind, self.reason, self.detail, generation, self.symptom
-        )
+        facts = {field: getattr(self, field) for field in Fault._fields}
+        return GroupFailed(message, self.rank, name, host, generation=generation, **facts)

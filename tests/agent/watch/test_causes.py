@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import rdzv
 from rendezvous.agent.watch.failures import REMARKS
 from tests.support.hangs import status
 from tests.support.processes import python
@@ -202,6 +203,8 @@ def test_a_crash_on_the_way_out_does_not_hide_the_exception(processes):
         "RuntimeError('Lock wait timeout after 50ms; try restarting transaction')",
         "type('SFTPError', (OSError,), {})('Connection closed by peer')",
         "TimeoutError('the client socket has timed out')",
+        "SystemExit('db: Lock wait timeout after 5000ms')",
+        "RuntimeError('cannot read /opt/gloo/transport.conf: I/O error')",
     ],
 )
 @pytest.mark.cases(quick=2)
@@ -216,9 +219,25 @@ def test_a_host_whose_own_error_sounds_like_a_peers_is_benched(server, processes
     agents = [
         processes.agent(*options, f"--host={host}", "--restart-backoff=0", worker=worker) for host in ("bad", "good")
     ]
-    agents[0].expect("generation 2 of job 'job' ended: host bad .* exited with code 1: ", "stderr")
+    agents[0].expect("generation 2 of job 'job' ended: host bad .* exited with code 1", "stderr")
     assert [(each["host"], each["state"]) for each in status()["standing"]] == [("bad", "benched")]
     assert {each["cause"]["symptom"] for each in status()["generations"] if each["cause"]} == {None}
+
+
+def test_an_agent_whose_report_is_refused_says_so_and_exits(server, processes, monkeypatch):
+    def refuse(*_):
+        raise rdzv.LimitError("no room")
+
+    monkeypatch.setitem(server.server.core._dispatcher._handlers, "abort", refuse)
+    agent = processes.plain_agent("--job=job", worker="exit 3")
+    assert agent.wait() != 0
+    assert "the server refused the report of a failure: no room" in agent.stderr
+
+
+def test_a_scripts_own_words_on_stderr_are_no_symptom(processes):
+    agent = processes.plain_agent(worker=["sh", "-c", "echo 'mysql: Lock wait timeout after 5000ms' >&2; exit 1"])
+    assert agent.wait() == 1
+    assert re.search(r"rank 0 \(pid \d+\) exited with code 1", agent.stderr)
 
 
 @pytest.mark.long

@@ -246,7 +246,8 @@ class HangWatch:
 
         question = Reply("inspect", (generation.number, serial, purpose, self._patience / 2))
         # An agent that has only just started may not have sent a summary yet.
-        asked = range(generation.size) if purpose == "stacks" else self._progress
+        agents = (member.rank for member in generation.members if member.spec.is_agent or member.rank in self._progress)
+        asked = agents if purpose == "stacks" else self._progress
         connected = (rank for rank in asked if generation.members[rank].session.connection is not None)
         expected = filterfalse(generation.rounds.is_closing, connected)
         self._inspections[serial] = Inspection(generation, expected, question, finish)

@@ -220,6 +220,13 @@ def test_pmis_waits_are_in_the_status_and_in_the_diagnosis(world):
     assert (job["waited_seconds"], suspects(job["hang"])) == (61, [(2, "host", None)])
 
 
+def test_stacks_do_not_wait_for_a_member_that_is_no_agent(world):
+    world.group(1)
+    asking = world.peer().send("stacks")
+    world.advance(0)
+    assert [each["count"] for each in asking.result["stacks"]] == [1]
+
+
 def test_operators_share_one_round_of_stacks(world):
     gang = Gang(world)
     gang.move(sleeper=1)
