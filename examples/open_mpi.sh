@@ -10,4 +10,5 @@ rdzv hostfile >"$hosts"
 
 # Without RANK, a bare rdzv.join() takes Open MPI's ranks.
 unset RANK
-mpirun --hostfile "$hosts" -x RDZV_ENDPOINT -x RDZV_JOB -x RDZV_GENERATION ${RDZV_TOKEN:+-x RDZV_TOKEN} "$@"
+mpirun --hostfile "$hosts" -x RDZV_ENDPOINT -x RDZV_JOB -x RDZV_GENERATION \
+    ${RDZV_TOKEN:+-x RDZV_TOKEN} ${RDZV_INSECURE:+-x RDZV_INSECURE} "$@"

@@ -11,7 +11,7 @@ import sys
 from contextlib import suppress
 
 import rdzv.aio
-from rendezvous.server.net.listeners import raise_descriptor_limit
+from rendezvous.server.system import raise_descriptor_limit
 
 
 async def main(size: int) -> None:

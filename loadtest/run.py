@@ -14,7 +14,7 @@ from loadtest.report import PerHost, Report
 from loadtest.server_process import ServerProcess, server_process
 from rdzv.protocol.errors import LimitError
 from rendezvous.core.base.limits import RESERVED_DESCRIPTORS
-from rendezvous.server.net.listeners import new_event_loop, raise_descriptor_limit
+from rendezvous.server.system import new_event_loop, raise_descriptor_limit
 
 T = TypeVar("T")
 

@@ -17,7 +17,7 @@ from loadtest.processes import processes, read_line
 _STOP_SECONDS = 15
 _STOCK_SERVER = """
 import socket, time, torch.distributed as dist
-from rendezvous.server.net.listeners import raise_descriptor_limit
+from rendezvous.server.system import raise_descriptor_limit
 raise_descriptor_limit()
 listener = socket.create_server(("127.0.0.1", 0), backlog=65535)
 store = dist.TCPStore("127.0.0.1", listener.getsockname()[1], is_master=True, master_listen_fd=listener.detach())
@@ -71,7 +71,7 @@ def stock_server() -> Iterator[ServerProcess]:
 def server_process(
     arguments: Sequence[str] = (), token: str | None = None, tree: Path | None = None
 ) -> Iterator[ServerProcess]:
-    """A server on loopback with default settings, which takes only `RDZV_TOKEN` from the environment.
+    """A server on loopback with default settings, which takes only its token from the environment.
 
     It runs the code of the checkout at `tree`, if that is given.
     """

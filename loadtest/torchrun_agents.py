@@ -23,7 +23,7 @@ from torch.distributed.elastic.agent.server.api import (
 from torch.distributed.elastic.rendezvous.api import RendezvousHandler, RendezvousParameters
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
-from rendezvous.server.net.listeners import raise_descriptor_limit
+from rendezvous.server.system import raise_descriptor_limit
 
 _WORKERS_PER_AGENT = 8
 # Each thread that wants the GIL wakes this often to ask for it. At the default of 5 ms, a thousand of them can spend

@@ -25,6 +25,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def secret_of_the_tests(tmp_path_factory):
+    """The tests leave the user's own secret alone."""
+    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
+
+
 @pytest.fixture(autouse=True)
 def no_leaks():
     """Gives the set of what may stay."""

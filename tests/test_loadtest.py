@@ -32,10 +32,10 @@ def test_messages_and_bytes_per_host_do_not_grow_from_100_hosts_to_4000(processe
     small, large = (json.loads(command.replacing({"4000": hosts}).run(processes, cwd=ROOT)) for hosts in (100, 4000))
     assert [phase["name"] for phase in large["phases"]] == ["join", "barrier", "exit barrier"]
     assert large["server_cpu_seconds"] > 0
-    # Hello, join, barrier, close and bye, and all but the last are answered. A slow machine adds heartbeats.
+    # Hello, open, join, barrier, close and bye, and all but the last are answered. A slow machine adds heartbeats.
     heartbeats = large["seconds"] // 4.75
-    assert 5 <= large["per_host"]["messages_sent"] <= small["per_host"]["messages_sent"] + heartbeats
-    assert 4 <= large["per_host"]["messages_received"] <= small["per_host"]["messages_received"] + heartbeats
+    assert 6 <= large["per_host"]["messages_sent"] <= small["per_host"]["messages_sent"] + heartbeats
+    assert 5 <= large["per_host"]["messages_received"] <= small["per_host"]["messages_received"] + heartbeats
     for direction in ("bytes_sent", "bytes_received"):  # larger numbers take a byte or two more to write
         assert large["per_host"][direction] <= small["per_host"][direction] + 16 + 25 * heartbeats
 

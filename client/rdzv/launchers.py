@@ -30,15 +30,18 @@ def rank_and_size() -> tuple[int, int] | None:
 def job_name() -> str | None:
     """A name that all processes of this launch share, and no other launch does."""
     if run_id := _read("TORCHELASTIC_RUN_ID"):
-        if run_id != "none":
-            return f"torchrun-{run_id}"
-        master = _read("MASTER_ADDR")
-        return f"torchrun-{socket.gethostname() if is_loopback(master) else master}-{_read('MASTER_PORT')}"
+        return torchrun_job_name(run_id, _read("MASTER_ADDR"), _read("MASTER_PORT"))
     if _read("OMPI_COMM_WORLD_RANK") and (namespace := _read("PMIX_NAMESPACE")):
         return f"mpirun-{namespace}"
     if _read("PMI_RANK") and (control_port := _hydra_control_port()):
         return f"mpirun-{control_port}"
     return slurm_job_name()
+
+
+def torchrun_job_name(run_id: str, master: str, port: int | str) -> str:
+    if run_id != "none":
+        return f"torchrun-{run_id}"
+    return f"torchrun-{socket.gethostname() if is_loopback(master) else master}-{port}"
 
 
 def slurm_job_name() -> str | None:

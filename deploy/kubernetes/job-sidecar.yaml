@@ -1,5 +1,6 @@
 # A gang of three pods, whose image needs a shell but not rdzv. It expects `helm install rdzv deploy/helm/rdzv`
-# in its namespace. Change the two images and the command, and the size in its three places.
+# in its namespace, and `rdzv token train` in the Secret train-rdzv. Change the two images and the command, and the size
+# in its three places.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -34,13 +35,12 @@ spec:
           image: rdzv:0.2.0
           restartPolicy: Always  # which makes it a sidecar
           command: [rdzv, sidecar]
-          # With the uid in it, the name is used once, even if the Job is made again.
-          args: ["--job=$(JOB_NAME)-$(JOB_UID)", --once, --nnodes=3, --nproc-per-node=1, --max-restarts=3,
-                 --final-exit-codes=42, --stop-timeout=60, --rejoin-timeout=90]
+          args: [--once, --nnodes=3, --nproc-per-node=1, --max-restarts=3, --final-exit-codes=42, --stop-timeout=60,
+                 --rejoin-timeout=90]
           env:
-            - name: JOB_NAME
+            - name: RDZV_JOB
               valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/job-name']"}}
-            - name: JOB_UID
+            - name: RDZV_LAUNCH_ID  # so that a Job that is made again is a new launch
               valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
@@ -49,7 +49,7 @@ spec:
             - name: RDZV_ENDPOINT
               valueFrom: {configMapKeyRef: {name: rdzv-server, key: endpoint}}
             - name: RDZV_TOKEN
-              valueFrom: {secretKeyRef: {name: rdzv-server, key: token}}
+              valueFrom: {secretKeyRef: {name: train-rdzv, key: token}}
             - name: RDZV_TLS_CA  # set only if the chart has TLS
               valueFrom: {configMapKeyRef: {name: rdzv-server, key: caFile, optional: true}}
           ports:
@@ -79,6 +79,9 @@ spec:
           image: your-training-image
           command: [/rdzv/run]
           args: [python, train.py]  # with --nproc-per-node above 1: [torchrun, train.py]
+          env:
+            - name: RDZV_TOKEN  # for a command that uses rdzv itself
+              valueFrom: {secretKeyRef: {name: train-rdzv, key: token}}
           securityContext:
             runAsUser: 1000
             allowPrivilegeEscalation: false

@@ -1,5 +1,6 @@
 # A gang of three pods under torchrun, whose image has rdzv installed beside PyTorch. It expects
-# `helm install rdzv deploy/helm/rdzv` in its namespace. Change the image and the script, and the size in its three places.
+# `helm install rdzv deploy/helm/rdzv` in its namespace, and `rdzv token train-torchrun` in the Secret
+# train-torchrun-rdzv. Change the image and the script, and the size in its three places.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -31,23 +32,23 @@ spec:
           command: [torchrun]
           args:
             - --rdzv-backend=rdzv
-            - --rdzv-id=$(JOB_NAME)-$(JOB_UID)
-            - --rdzv-conf=name=$(JOB_NAME)-$(JOB_COMPLETION_INDEX),rank=$(JOB_COMPLETION_INDEX),host=$(NODE_NAME)
+            - --rdzv-id=$(RDZV_JOB)
+            - --rdzv-conf=name=$(RDZV_JOB)-$(JOB_COMPLETION_INDEX),rank=$(JOB_COMPLETION_INDEX),host=$(NODE_NAME)
             - --nnodes=3
             - --nproc-per-node=1
             - --max-restarts=3
             - train.py
           env:
-            - name: JOB_NAME
+            - name: RDZV_JOB
               valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/job-name']"}}
-            - name: JOB_UID
+            - name: RDZV_LAUNCH_ID  # so that a Job that is made again is a new launch
               valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: RDZV_ENDPOINT
               valueFrom: {configMapKeyRef: {name: rdzv-server, key: endpoint}}
             - name: RDZV_TOKEN
-              valueFrom: {secretKeyRef: {name: rdzv-server, key: token}}
+              valueFrom: {secretKeyRef: {name: train-torchrun-rdzv, key: token}}
             - name: RDZV_TLS_CA  # set only if the chart has TLS
               valueFrom: {configMapKeyRef: {name: rdzv-server, key: caFile, optional: true}}
           securityContext:

@@ -33,7 +33,7 @@ if sys.argv[2] == "False":
 async def main():
     host = AgentSession(JoinOptions(job="job", size=(1, 1), command=(), agree_on="-", endpoint=sys.argv[1]), print)
     await host.join()
-    relay = Relay(host.tunnel(), print)
+    relay = Relay(host.tunnel(), print, is_open=False)
     await relay.start()
     print(relay.port, flush=True)
     await asyncio.Event().wait()

@@ -76,7 +76,7 @@ def returns(count: int) -> Sequence[Script]:
     barrier = native_scripts.call(2, "barrier", "default", [])
     welcome = WELCOME + reply_frame(0, "waiting", (1, 0))
     ranks = native_scripts.ranks_of(count)
-    return [[(native_scripts.hello(rank, _TTL_SECONDS, attempt=2), welcome), barrier] for rank in ranks]
+    return [[*native_scripts.greet(rank, _TTL_SECONDS, b"", welcome, attempt=2), barrier] for rank in ranks]
 
 
 def _joins(count: int) -> list[Script]:

@@ -21,8 +21,8 @@ from loadtest.server_process import ServerProcess, server_process
 from loadtest.side_by_side.driver import Driver
 from loadtest.side_by_side.native_scripts import TOKEN
 from rendezvous.server.daemon import collect_garbage_rarely
-from rendezvous.server.net.listeners import new_event_loop
 from rendezvous.server.server import Server
+from rendezvous.server.system import new_event_loop
 
 
 class Result(NamedTuple):

@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 
 _BARE_SERVER = """
 import asyncio, socket, uvloop
-from rendezvous.server.net.listeners import raise_descriptor_limit
+from rendezvous.server.system import raise_descriptor_limit
 class Bare(asyncio.Protocol):
     def connection_made(self, transport):
         self.write = transport.write

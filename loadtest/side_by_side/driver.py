@@ -15,7 +15,7 @@ from contextlib import suppress
 from itertools import islice
 
 from loadtest.hosts import CheckFailed
-from rendezvous.server.net.listeners import raise_descriptor_limit
+from rendezvous.server.system import raise_descriptor_limit
 
 # A step is a request and its expected reply. The request is bytes, or a function of the previous reply. The reply is
 # either the exact bytes, or a minimum length, in which case the bytes received are kept.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import random
 from collections.abc import Sequence
+from functools import partial
 from hashlib import sha256
 from typing import Any
 
@@ -12,7 +13,8 @@ from loadtest.hosts import CheckFailed
 from loadtest.side_by_side.driver import Script, Step
 from loadtest.side_by_side.stock_scripts import SLOTS
 from rdzv.protocol.framing import decode_reply, encode_request, reply_frame, request_frame
-from rdzv.protocol.messages import VERSION, Hello, JobSpec, MemberSpec, RankAssignment
+from rdzv.protocol.messages import VERSION, Hello, JobSpec, MemberSpec, Open, RankAssignment
+from rdzv.protocol.tokens import NONCE_BYTES, job_token, proofs
 from rendezvous.core.base.limits import Limits
 
 TOKEN = os.urandom(16).hex()
@@ -21,6 +23,9 @@ PING: Step = request_frame(0, 0, encode_request("ping")), reply_frame(0, "pong")
 WELCOME = reply_frame(0, "welcome", (VERSION, Limits().max_frame_bytes))
 
 _HOSTS_PER_RACK = 32
+_JOB_TOKEN = job_token(TOKEN, "job")
+_NO_PROOF = bytes(range(32))
+_CHALLENGE_BYTES = len(reply_frame(0, "challenge", (bytes(NONCE_BYTES), _NO_PROOF)))
 
 
 def ranks_of(hosts: int) -> list[int]:
@@ -29,7 +34,7 @@ def ranks_of(hosts: int) -> list[int]:
 
 
 def joins(hosts: int, ttl: float = TTL_SECONDS, min_size: int | None = None) -> list[Script]:
-    return [[(hello(rank, ttl) + join(hosts, rank, 1, min_size), len(WELCOME) + 1)] for rank in ranks_of(hosts)]
+    return [greet(rank, ttl, join(hosts, rank, 1, min_size), len(WELCOME) + 1) for rank in ranks_of(hosts)]
 
 
 def start_up(hosts: int) -> list[Script]:
@@ -53,10 +58,21 @@ def check_assignments(join_replies: Sequence[bytes]) -> None:
             raise CheckFailed(f"node{rank} was answered {payload!r:.200}")
 
 
-def hello(rank: int, ttl: float, attempt: int = 1) -> bytes:
-    address = f"10.{rank >> 16}.{rank >> 8 & 255}.{rank & 255}"
-    fields = Hello(VERSION, "job", _secret(rank), attempt, attempt > 1, ttl, 1.0, address, TOKEN, 0)
-    return request_frame(0, 0, encode_request("hello", fields))
+def greet(rank: int, ttl: float, then: bytes, expected: bytes | int, attempt: int = 1) -> list[Step]:
+    """It checks the server's proof and makes its own, as the client does. `then` goes in one write with that."""
+    address, nonce = f"10.{rank >> 16}.{rank >> 8 & 255}.{rank & 255}", os.urandom(NONCE_BYTES)
+    opening = Open(_NO_PROOF, _secret(rank), attempt, attempt > 1, ttl, 1.0, address, 0)
+    template = request_frame(0, 0, encode_request("open", opening)) + then
+    hello = request_frame(0, 0, encode_request("hello", Hello(VERSION, "job", 0, nonce)))
+    return [(hello, _CHALLENGE_BYTES), (partial(_prove, nonce, template), expected)]
+
+
+def _prove(nonce: bytes, template: bytes, challenge: bytes) -> bytes:
+    _, _, (server_nonce, server_proof) = decode_reply(challenge[4:])
+    expected, proof = proofs(_JOB_TOKEN, nonce, server_nonce)
+    if server_proof != expected:
+        raise CheckFailed("the server has not proved that it has the token")
+    return template.replace(_NO_PROOF, proof, 1)
 
 
 def join(hosts: int, rank: int, request_id: int, min_size: int | None) -> bytes:

@@ -16,9 +16,10 @@ import warnings
 from collections import deque
 from collections.abc import Coroutine
 from contextlib import suppress
-from pathlib import Path
 from queue import SimpleQueue
 
+from rdzv.session.masking import masked
+from rendezvous.agent.private_files import PrivatePath
 from rendezvous.text.terminal import escape_controls
 
 STDOUT, STDERR = 1, 2
@@ -33,14 +34,14 @@ class Console:
         _fill_closed_streams()
         stderr, self.is_one_file = _SharedFile(), os.path.sameopenfile(STDOUT, STDERR)
         self.files = {STDOUT: stderr if self.is_one_file else _SharedFile(), STDERR: stderr}
-        self._messages: SimpleQueue[bytes | Path] = SimpleQueue()
+        self._messages: SimpleQueue[bytes | PrivatePath] = SimpleQueue()
         self._printer = threading.Thread(target=self._print_messages, name="rdzv-console", daemon=True)
         self._printer.start()
         warnings.showwarning = lambda message, *_: self.say(f"warning: {message}")
 
     def say(self, text: str) -> None:
         """Returns at once. The text may come from another host, so its control characters are escaped."""
-        line = f"rdzv: {time.strftime('%Y-%m-%d %H:%M:%S')} {escape_controls(text)}\n"
+        line = f"rdzv: {time.strftime('%Y-%m-%d %H:%M:%S')} {escape_controls(masked(text))}\n"
         self._messages.put(line.encode(errors="backslashreplace"))
 
     def in_background(self, work: Coroutine[object, None, None], what: str) -> asyncio.Task[None]:
@@ -53,7 +54,7 @@ class Console:
         (task := asyncio.create_task(work)).add_done_callback(tell)
         return task
 
-    def copy_to(self, path: Path) -> None:
+    def copy_to(self, path: PrivatePath) -> None:
         """The agent's own lines are appended there too, including those so far."""
         self._messages.put(path)
 
@@ -65,14 +66,14 @@ class Console:
     def _print_messages(self) -> None:
         path, uncopied = None, deque[bytes](maxlen=_EARLY_LINES_MAX)
         while message := self._messages.get():
-            if isinstance(message, Path):
+            if isinstance(message, PrivatePath):
                 path = message
             else:
                 self.files[STDERR].write(STDERR, message, b"", self, False)
                 uncopied.append(message)
             if path is not None and uncopied:
                 try:
-                    with path.open("ab") as file:
+                    with path.open_to_append() as file:
                         file.writelines(uncopied)
                 except OSError as error:
                     self.say(f"cannot write {path} ({error.strerror}), so the agent's lines are only here")

@@ -12,11 +12,13 @@ from tempfile import TemporaryFile
 from typing import Any
 
 import rdzv
+from rdzv.session.masking import masked
+from rendezvous.agent.plan.environment import with_access
 from rendezvous.agent.session import AgentSession
 from rendezvous.agent.watch.failures import describe_exit
 from rendezvous.agent.workers.supervisor_client import SupervisorClient, WorkerSpec
 
-_OUTPUT_BYTES_MAX = 1500
+_OUTPUT_LENGTH_MAX = 1500
 _RETRY_SECONDS_MIN, _RETRY_SECONDS_MAX = 1.0, 10.0
 
 
@@ -26,9 +28,11 @@ class HostCheck:
     def __init__(self, command: str, seconds: float, folder: Path | None, say: Callable[[str], None]) -> None:
         self._command, self._seconds, self._folder, self._say = command, seconds, folder, say
         self._supervisor = SupervisorClient()
+        self._variables: dict[str, str] = {}
 
     async def wait_until_passed(self, session: AgentSession) -> None:
         """Like a spare, a host that fails has no limit while the job runs. Raises the job's outcome, or `Timeout`."""
+        self._variables = with_access(os.environ, session.options)
         if (problem := await self._run()) is None:
             return
         limit, pause, told = session.options.session.timeout, _RETRY_SECONDS_MIN, ""
@@ -55,8 +59,8 @@ class HostCheck:
         try:
             with TemporaryFile(dir=self._folder) as output, open(os.devnull) as nothing:
                 ending = await self._run_with([nothing.fileno(), output.fileno(), output.fileno()])
-                output.seek(max(output.seek(0, os.SEEK_END) - _OUTPUT_BYTES_MAX, 0))
-                text = output.read().decode(errors="replace").strip()
+                output.seek(max(output.seek(0, os.SEEK_END) - 2 * _OUTPUT_LENGTH_MAX, 0))  # No token is cut in two.
+                text = masked(output.read().decode(errors="replace"))[-_OUTPUT_LENGTH_MAX:].strip()
         except OSError as error:
             ending, text = f"could not be started: {error}", ""
         return None if ending is None else f"its check {ending}\n{text}".strip()
@@ -77,7 +81,7 @@ class HostCheck:
         except asyncio.TimeoutError:
             return "has left a process that KILL cannot end"
         shell = WorkerSpec(["/bin/sh", "-c", self._command], {}, None, streams, {})
-        await self._supervisor.start(dict(os.environ), [shell], [], on_message, are_workers=False)
+        await self._supervisor.start(self._variables, [shell], [], on_message, are_workers=False)
         try:
             return await asyncio.wait_for(endings.get(), self._seconds)
         except asyncio.TimeoutError:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import socket
 import time
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from rdzv.session.arguments import given_or_environment
 from rendezvous.agent.plan.agent import JoinOptions
 from rendezvous.agent.session import ask_about_server
 
+_LOOPBACK = "127.0.0.1"
 _RETRY_SECONDS = 0.5
 _ANSWER_SECONDS = 5.0
 _POLL_SECONDS = 0.02
@@ -41,6 +41,8 @@ class JobServer:
         self._waiting: asyncio.Task[None] | None = None
         self.server: rendezvous.Server | None = None
         self._is_local = False  # whether the endpoint names this machine
+        self._has_moved = False
+        self.is_anothers = False  # whether the server that answers has another token
         self.is_another_agents = False  # whether the server that answers runs in another agent here
 
     async def start(self, even_if_not_local: bool) -> None:
@@ -53,13 +55,16 @@ class JobServer:
         if self._is_local or even_if_not_local:
             await self._serve_unless_served()
 
-    async def start_private(self) -> tuple[str, str]:
-        """For a job of one host. Returns the endpoint and the token."""
+    async def start_private(self) -> None:
+        """For a job of one host."""
         await self.stop()
-        token = os.urandom(16).hex()
-        await self._listen(Endpoint("127.0.0.1", 0), token)
-        assert self.server is not None
-        return self.server.endpoint, token
+        self._workers_store, self._has_moved = None, True
+        await self._listen(Endpoint(_LOOPBACK, 0))
+
+    @property
+    def endpoint(self) -> str | None:
+        """Where this agent finds its job's server. It is not the given place if that is on loopback alone."""
+        return self.server.endpoint if self.server is not None and self._has_moved else self._options.endpoint
 
     @property
     def shares_port(self) -> bool:
@@ -68,7 +73,7 @@ class JobServer:
     @property
     def own_address(self) -> str | None:
         """Others reach this machine by the endpoint's name. Its own way to the server may be loopback."""
-        own = self._endpoint.host if self._is_local or self.server else None
+        own = self._endpoint.host if (self._is_local or self.server) and not self._has_moved else None
         return given_or_environment(None, "RDZV_ADDRESS") or own
 
     async def wait_for_other_agents(self, timeout: float) -> None:
@@ -119,8 +124,8 @@ class JobServer:
                 await self._serve()
             except rendezvous.CannotListen as problem:
                 raise rdzv.Unavailable(f"{problem}: no rdzv server answers there", "refused") from None
-        except rdzv.Error:  # The join gets the same refusal, unless the token is one job's.
-            pass
+        except rdzv.Error as refusal:  # The join gets the same.
+            self.is_anothers = isinstance(refusal, rdzv.AuthError)
 
     async def _take_over(self) -> None:
         while self.server is None:
@@ -135,26 +140,22 @@ class JobServer:
                 f"no server answers at {self._endpoint}, and an agent's own has no TLS: start rdzv-server there",
                 "refused",
             )
+        is_alone = self._workers_store is not None and self._options.size == (1, 1)
+        if is_alone and not is_loopback(host):  # The workers' store shares the port.
+            host = _LOOPBACK
         # A machine's own name may resolve to loopback on that machine alone, so any name means every interface.
-        await self._listen(Endpoint(host if is_loopback(host) else every_interface(), port), self._session.token)
+        await self._listen(Endpoint(host if is_loopback(host) else every_interface(), port))
+        self._has_moved = host != self._endpoint.host
         self._host(self._session.job)
-        whom = "this machine" if is_loopback(host) else "whoever can reach it"
-        access = (
-            "for those with its token"
-            if self._session.token
-            else f"open to {whom}, like torchrun's store (RDZV_TOKEN closes it)"
-        )
-        self._say(f"this agent runs the job's server at {self._endpoint}, {access}")
+        whom = "every user of this machine" if is_loopback(host) else "whoever can reach it"
+        access = f"for those with {token.source}" if (token := self._session.token) else f"open to {whom} (--insecure)"
+        self._say(f"this agent runs the job's server at {Endpoint(host, port)}, {access}")
 
-    async def _listen(self, address: Endpoint, token: str | None) -> None:
-        try:
-            settings = rendezvous.Settings.model_validate({**address._asdict(), "token": token, "insecure": True})
-        except ValueError:
-            raise rdzv.Unavailable(
-                f"no server answers at {self._endpoint}, and an agent cannot start one with a job's token", "refused"
-            ) from None
-        server = rendezvous.Server(settings, workers_store=self._workers_store, runs_in_agent=True)
-        await server.start()
+    async def _listen(self, address: Endpoint) -> None:
+        from rendezvous.server.server import HostingAgent, Server  # Most agents need no server.
+
+        agent = HostingAgent(self._session.token, lambda text: self._say(f"the server {text}"), self._workers_store)
+        await (server := Server(rendezvous.Settings(host=address.host, port=address.port), agent)).start()
         self.server = server
 
     def _host(self, job: str) -> None:

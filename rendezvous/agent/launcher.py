@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-import os
 import shlex
 import signal
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
-from pathlib import Path
-from tempfile import TemporaryFile
 
 import rdzv
 import rdzv.aio
@@ -32,7 +29,7 @@ from rendezvous.agent.workers.warm.starts import WarmStarts
 # This stands for TERM where a scheduler signals every process, since other programs ignore it.
 _NOTICE_SIGNAL = signal.SIGURG
 _FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
-_PASSED_TO_WORKERS = ("endpoint", "token", "host", "address", "ttl", "reconnect_grace")
+_PASSED_TO_WORKERS = ("endpoint", "host", "address", "ttl", "reconnect_grace")
 _COMMAND_KEY = "rdzv/command-of-rank-0"
 _COMMAND_SECONDS = 10.0
 
@@ -50,12 +47,10 @@ class Launcher(Agent):
         self._launch_guard = LaunchGuard(plan.agent.join.command)
         self._supervisor = SupervisorClient()
         self._warm = WarmStarts(plan, self._environment, console)
-        self._token_file = plan.token_file
         shares_port = plan.meeting.style == "static" and plan.agent.store == "agent"
         workers_store = self.workers_store.new_connection if shares_port else None
         self._server = JobServer(self.join_options, console.say, workers_store)
         self._record_files = RecordFiles(console.say)
-        self._exit_stack = AsyncExitStack()
 
     async def check(self) -> None:
         """The supervisor starts up during the join, and one that has died is replaced."""
@@ -128,7 +123,7 @@ class Launcher(Agent):
         self.console.close(wait_for_reader)
 
     async def _main(self) -> int:
-        async with self._exit_stack as stack:
+        async with AsyncExitStack() as stack:
             stack.push_async_callback(self._server.stop)
             stack.push_async_callback(self._record_files.finish)
             stack.push_async_callback(lambda: self._supervisor.close())  # A warm start changes the supervisor.
@@ -142,13 +137,14 @@ class Launcher(Agent):
         if meeting.serves not in ("private", "never"):
             await server.start(even_if_not_local=meeting.serves == "always")
         # A job of one host need not depend on another job's agent, or meet it through a name that both were given.
-        if meeting.serves == "private" or (server.is_another_agents and meeting.size == (1, 1)):
-            endpoint, token = await server.start_private()
-            self.join_options = replace(join, endpoint=endpoint, token=token)
-            self._share_token(token)
-            return
+        is_taken = server.is_another_agents or (server.is_anothers and meeting.style != "rdzv")
+        if meeting.serves == "private" or (is_taken and meeting.size == (1, 1)):
+            if server.is_anothers:
+                self.console.say(f"the server at {join.endpoint} has another token, so this job runs one of its own")
+            await server.start_private()
         port = self.workers_store.shared_port = join.session.endpoints[0].port if server.shares_port else None
-        self.join_options = replace(join, address=join.address or server.own_address, master_port=port)
+        address = join.address or server.own_address
+        self.join_options = replace(join, endpoint=server.endpoint, address=address, master_port=port)
 
     async def finish(self) -> None:
         await self._warm.close()
@@ -164,16 +160,10 @@ class Launcher(Agent):
     def _environment(self) -> dict[str, str]:
         return {**self._plan.environment, **client_variables(self.join_options, _PASSED_TO_WORKERS)}
 
-    def _share_token(self, token: str) -> None:
-        """For `rdzv status`. The file has no name, so even a KILL leaves nothing behind."""
-        with suppress(OSError):
-            file = TemporaryFile("w", buffering=1, dir=self._plan.temporary_folder)  # noqa: SIM115
-            print(token, file=self._exit_stack.enter_context(file))
-            self._token_file = Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
-
     def _how_to_look(self) -> str:
         status = ["rdzv", "status", self.join_options.job, "--endpoint", self.join_options.endpoint or DEFAULT_ENDPOINT]
-        status += ["--token-file", str(self._token_file)] if self._token_file else []
+        status += ["--token-file", str(file)] if (file := self._plan.token_file) else []
+        status += ["--insecure"] * (self.join_options.session.token is None)
         return f"to look: {shlex.join(status)}"
 
     def _on_stop_signal(self, number: signal.Signals) -> None:

@@ -15,6 +15,7 @@ Tree = dict[int, list[psutil.Process]]  # children, by their parent's pid
 
 # These run a command for someone else, and pass no signal on to it unless a script says so.
 _SHELLS = {"sh", "ash", "bash", "csh", "dash", "fish", "ksh", "mksh", "tcsh", "zsh", "time"}
+_CONTAINER_CLIENTS = {"docker", "podman", "nerdctl"}  # Their containers are children of a daemon.
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags in /proc/PID/stat
 
 
@@ -74,6 +75,25 @@ def descendants() -> list[psutil.Process]:
     return psutil.Process().children(recursive=True)
 
 
+def users_of_descendants() -> set[int]:
+    """A worker may change its user, as with sudo or in a rootless container."""
+    users = set()
+    for process in descendants():
+        with suppress(psutil.Error):
+            users.add(process.uids().effective)
+    return users
+
+
+def runs_containers() -> bool:
+    """Whether a worker may have another network address than its agent."""
+    own = _proc_link(psutil.Process(), "ns/net")
+    return any(
+        _proc_link(process, "ns/net") not in (own, "")
+        or not _CONTAINER_CLIENTS.isdisjoint(map(os.path.basename, _command_line(process)[:1]))
+        for process in descendants()
+    )
+
+
 def send(processes: Iterable[psutil.Process], number: int) -> None:
     for process in processes:
         with suppress(psutil.Error):
@@ -114,8 +134,12 @@ def _command_line(process: psutil.Process) -> list[str]:
 
 
 def open_file(process: psutil.Process, descriptor: int) -> str:
+    return _proc_link(process, f"fd/{descriptor}")
+
+
+def _proc_link(process: psutil.Process, name: str) -> str:
     with suppress(OSError):
-        return os.readlink(f"/proc/{process.pid}/fd/{descriptor}")
+        return os.readlink(f"/proc/{process.pid}/{name}")
     return ""
 
 

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import asyncio
 import json
-import os
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import rdzv
 from rdzv.session.arguments import given_or_environment
+from rdzv.session.masking import masked
 from rendezvous.agent.plan.agent import JoinOptions
+from rendezvous.agent.private_files import PrivatePath, write_private_file
 from rendezvous.agent.session import ask_for_record
 from rendezvous.text.status import describe_job
 
@@ -24,11 +24,11 @@ _SETTLE_SECONDS = 1.0  # The workers' start comes first.
 class RecordFiles:
     def __init__(self, say: Callable[[str], object]) -> None:
         self._say = say
-        self._target: tuple[Path, JoinOptions] | None = None
+        self._target: tuple[PrivatePath, JoinOptions] | None = None
         self._writing: asyncio.Task[None] | None = None
         self._has_complained = False
 
-    def write_to(self, folder: Path | None, options: JoinOptions) -> None:
+    def write_to(self, folder: PrivatePath | None, options: JoinOptions) -> None:
         """For a new generation. With no folder, another agent writes from now on."""
         self._target = None if folder is None else (folder, options)
         self.refresh()
@@ -60,18 +60,15 @@ class RecordFiles:
                 self._say(f"cannot bring the job's record in {folder} up to date: {error}")
 
 
-def _replace(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    draft.write_text(text + "\n", "utf-8", "backslashreplace")
-    draft.replace(path)
+def _replace(path: PrivatePath, text: str) -> None:
+    path.replace_with(f"{text}\n".encode(errors="backslashreplace"))
 
 
 def write_own_error_file(error: rdzv.Error, code: int, say: Callable[[str], None]) -> None:
     if path := given_or_environment(None, "TORCHELASTIC_ERROR_FILE"):
         extra = {"py_callstack": getattr(error, "detail", ""), "timestamp": str(int(time.time()))}
+        text = json.dumps({"message": {"message": str(error), "extraInfo": extra, "errorCode": code}})
         try:
-            Path(path).write_text(
-                json.dumps({"message": {"message": str(error), "extraInfo": extra, "errorCode": code}})
-            )
+            write_private_file(path, masked(text).encode())
         except OSError as problem:
             say(f"cannot write TORCHELASTIC_ERROR_FILE {path}: {problem.strerror}")

@@ -17,6 +17,7 @@ from rdzv.handoff.relay.tunnel import Tunnel
 from rdzv.protocol.errors import FailureKind
 from rdzv.protocol.messages import JOB_STORE, NO_JOB, OWN_KEYS, Fault, JobSpec, Progress
 from rdzv.protocol.reports import HostReport
+from rdzv.protocol.tokens import is_job_token
 from rdzv.session.calls import Call, Operation, T, nothing
 from rdzv.session.causes import to_wire
 from rdzv.session.generation_state import AgentEvent, GenerationState
@@ -161,6 +162,11 @@ class AgentSession:
     def send_report(self, generation: int, serial: int, report: HostReport) -> None:
         self._send("report", generation, serial, report.encode())
 
+    @property
+    def secret(self) -> bytes:
+        """By which this generation's agents know each other."""
+        return self._state.secret
+
     def tunnel(self) -> Tunnel:
         """For a relay to this generation's store."""
         return Tunnel(self._link, self.group.generation)
@@ -235,7 +241,8 @@ async def grow_when_due(session: AgentSession) -> None:
 
 
 async def ask_about_server(options: JoinOptions) -> ServerView:
-    async with _operator(options, NO_JOB) as link:
+    token = options.session.token
+    async with _operator(options, options.job if token and is_job_token(token.text) else NO_JOB) as link:
         return await link.call(operations.get_server(), _CALL_SECONDS)
 
 

@@ -12,7 +12,7 @@ from rdzv.protocol.messages import RESTARTS_WITHOUT_LIMIT
 from rendezvous.agent.plan.agent import parse_hang_seconds
 from rendezvous.agent.plan.devices import count_workers
 from rendezvous.agent.plan.synonyms import STORES, one_of
-from rendezvous.cli.common import EXISTING_FILE, Decorator, tls_flags, tls_options, together
+from rendezvous.cli.common import Decorator, tls_flags, tls_options, together, token_options
 from rendezvous.cli.common import seconds_option as _seconds
 
 UNDERSCORES_TOO: dict[str, Any] = {"token_normalize_func": lambda flag: flag.replace("_", "-")}
@@ -81,7 +81,7 @@ def with_sources(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 gang_options = together(
-    option("--token-file", type=EXISTING_FILE, help="File with the server's secret.  [default: RDZV_TOKEN]"),
+    token_options,
     tls_options,
     option("--nnodes", "size", type=node_range, default="1", metavar="N|MIN:MAX", help="Hosts in the job."),
     option(

@@ -15,7 +15,8 @@ import click
 import rdzv
 from rdzv import launchers
 from rdzv.blocking.link import Link
-from rdzv.session.arguments import given_or_environment, parse_seconds, read_token
+from rdzv.session.arguments import given_or_environment, parse_seconds
+from rdzv.session.credentials import read_token
 from rdzv.session.options import session_options
 from rdzv.tls import Tls, chosen_tls
 from rendezvous.core.views.shapes import Summary
@@ -68,11 +69,18 @@ tls_options = together(
 )
 
 
+token_options = together(
+    click.option("--token-file", type=EXISTING_FILE, help="File with the token.  [default: RDZV_TOKEN, else your own]"),
+    click.option("--insecure", is_flag=True, help="Use no token, and a server that is open to anyone."),
+)
+CONNECTION = ("endpoint", "token_file", "insecure", "timeout")
+
+
 def client_options(timeout: float) -> Decorator:
     """A command takes these as `**connection`, and passes them to `session_on`."""
     return together(
         click.option("--endpoint", help="The server.  [default: RDZV_ENDPOINT, else 127.0.0.1:29400]"),
-        click.option("--token-file", type=EXISTING_FILE, help="File with the token.  [default: RDZV_TOKEN]"),
+        token_options,
         tls_options,
         seconds_option("--timeout", str(timeout), "Longest wait."),
     )
@@ -89,7 +97,13 @@ def usage_errors() -> Iterator[None]:
 
 @contextmanager
 def session_on(
-    job: str | None, endpoint: str | None, token_file: Path | None, timeout: float, *, is_operator: bool = False
+    job: str | None,
+    endpoint: str | None,
+    token_file: Path | None,
+    insecure: bool,
+    timeout: float,
+    *,
+    is_operator: bool = False,
 ) -> Iterator[Link]:
     """A session for a short command. It says what it waits for, and turns an error into a message and an exit code."""
     if not (given_or_environment(job, "RDZV_JOB") or launchers.job_name()):
@@ -97,7 +111,8 @@ def session_on(
         raise click.UsageError(f"the job has no name: {'pass --job' if is_flag else 'give one'}, or set RDZV_JOB")
     with usage_errors():
         try:
-            options = session_options(job, endpoint, read_token(token_file), chosen_tls(tls_flags()) or False, timeout)
+            token, tls = read_token(token_file), chosen_tls(tls_flags()) or False
+            options = session_options(job, endpoint, token, tls, timeout, insecure=insecure)
             with closing(Link(options._replace(on_wait=say, is_operator=is_operator))) as link:
                 yield link
         except rdzv.Error as error:

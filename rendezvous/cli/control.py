@@ -12,12 +12,14 @@ from typing import Any
 
 import click
 
+from rdzv.protocol.messages import NO_JOB
 from rdzv.protocol.operations import OPERATIONS
-from rdzv.session.arguments import parse_seconds, read_token
+from rdzv.protocol.tokens import is_job_token, job_token
+from rdzv.session.arguments import parse_seconds
 from rdzv.session.calls import Operation
+from rdzv.session.credentials import default_token, read_token
 from rendezvous import operations
 from rendezvous.cli.common import EXISTING_FILE, check_is_known, client_options, session_on, usage_errors
-from rendezvous.core.sessions.access import is_job_token, job_token
 from rendezvous.text.terminal import escape_controls
 
 _reason_option = click.option("--reason", default="", metavar="TEXT", help="What the agents are told.")
@@ -77,7 +79,7 @@ def _lifetime(text: str) -> float:
 
 @click.command()
 @click.argument("job")
-@click.option("--token-file", type=EXISTING_FILE, help="File with the server's token.  [default: RDZV_TOKEN]")
+@click.option("--token-file", type=EXISTING_FILE, help="The server's token.  [default: RDZV_TOKEN, else your own]")
 @click.option(
     "--expires", type=_lifetime, default="inf", metavar="TIME", help="Such as 30m, 12h or 7d.  [default: never]"
 )
@@ -85,12 +87,10 @@ def _lifetime(text: str) -> float:
 def token(job: str, token_file: Path | None, expires: float, as_json: bool) -> None:
     """Print a token that opens JOB and no other. It is derived from the server's token, with no call to the server."""
     with usage_errors():
-        server_token = read_token(token_file)
+        server_token = read_token(token_file) or default_token(NO_JOB).text
     job, rule = job.strip(), OPERATIONS["hello"]["job"]
     if not rule.accepts(job):
         raise click.UsageError(f"JOB must be {rule.expected}")
-    if server_token is None:
-        raise click.UsageError("this needs the server's token: pass --token-file, or set RDZV_TOKEN")
     if is_job_token(server_token):
         raise click.UsageError("this needs the server's token, and was given a job's")
     expiry = None if expires > _LIFETIME_SECONDS_MAX else math.ceil(time.time() + expires)

@@ -18,13 +18,14 @@ from rdzv import host
 from rdzv.blocking.link import Link
 from rdzv.protocol.endpoints import Endpoint, is_loopback, parse_endpoints
 from rdzv.protocol.messages import NO_JOB
-from rdzv.session.arguments import DEFAULT_ENDPOINT, given_or_environment, read_token
-from rdzv.session.options import session_options
+from rdzv.protocol.tokens import is_job_token
+from rdzv.session.arguments import DEFAULT_ENDPOINT, given_or_environment
+from rdzv.session.credentials import read_token
+from rdzv.session.options import SessionOptions, session_options
 from rdzv.tls import Tls, chosen_tls
 from rendezvous.cli.common import client_options, tls_flags, usage_errors
 from rendezvous.core.base.limits import RESERVED_DESCRIPTORS
 from rendezvous.core.base.wording import counted
-from rendezvous.core.sessions.access import is_job_token
 from rendezvous.core.views.shapes import ServerView
 from rendezvous.exit_codes import NOT_ALLOWED, REFUSED, UNAVAILABLE, USAGE, exit_code
 from rendezvous.operations import get_server
@@ -48,9 +49,9 @@ class _Reached(NamedTuple):
 
 
 class Doctor:
-    def __init__(self, job: str | None, token: str | None, tls: Tls | None, timeout: float) -> None:
+    def __init__(self, job: str | None, token: str | None, insecure: bool, tls: Tls | None, timeout: float) -> None:
         self._job = given_or_environment(job, "RDZV_JOB") or NO_JOB
-        self._token = token
+        self._token, self._insecure = token, insecure
         self._tls = tls  # as the flags give it
         self._timeout = timeout
         self._findings: list[Finding] = []
@@ -81,26 +82,30 @@ class Doctor:
             check, remedy = "TLS", "correct the --tls options, or the RDZV_TLS variables"
             self._tls = chosen_tls(self._tls)
             check, remedy = "settings", "correct that option, or its RDZV_ variable"
-            session_options(self._job, endpoint_text, self._token, self._tls or False, self._timeout)
+            self._options(endpoint_text)
         except ValueError as problem:
             self._note(check, str(problem), remedy, USAGE)
             return []
         return endpoints
 
+    def _options(self, endpoint: str) -> SessionOptions:
+        tls = self._tls or False
+        return session_options(self._job, endpoint, self._token, tls, self._timeout, insecure=self._insecure)
+
     def _reach(self, endpoint: Endpoint) -> _Reached | None:
         if not (addresses := self._resolve(endpoint)) or not (ends := self._connect(endpoint, addresses)):
             return None
-        options = session_options(self._job, str(endpoint), self._token, self._tls or False, self._timeout)
+        options = self._options(str(endpoint))
         try:
             with closing(Link(options)) as link:
                 facts = link.call(get_server(), None)
         except rdzv.Error as error:
-            self._findings.append(self._explain(error))
+            self._findings.append(self._explain(error, options))
             return None
         is_exposed = options.tls is None and not is_loopback(ends[1])
         remedy = "on a network that you do not trust, start the server with --tls-cert and pass --tls-ca" * is_exposed
         self._note("TLS", "not in use" if options.tls is None else "the server's certificate is trusted", remedy)
-        self._note("token", "accepted" if facts["needs_token"] else "the server asks for none")
+        self._note("token", "accepted" if options.token else "the server asks for none")
         return _Reached(ends[0], facts)
 
     def _resolve(self, endpoint: Endpoint) -> list[host.Address]:
@@ -138,11 +143,11 @@ class Doctor:
         self._note("connection", f"{endpoint}: {failure.strerror or failure}", remedy, UNAVAILABLE)
         return None
 
-    def _explain(self, error: rdzv.Error) -> Finding:
+    def _explain(self, error: rdzv.Error, options: SessionOptions) -> Finding:
         text = str(error)
-        if isinstance(error, rdzv.AuthError) and "token" in text:
+        if isinstance(error, rdzv.AuthError) and "token" in text.lower():
             remedy = "give the server's token, or one from `rdzv token JOB`, in RDZV_TOKEN or --token-file"
-            if self._job == NO_JOB and is_job_token(self._token or ""):
+            if self._job == NO_JOB and options.token and is_job_token(options.token.text):
                 text, remedy = "it is a job's token", "pass --job with the name of that job"
             return Finding("token", text, remedy, NOT_ALLOWED)
         if isinstance(error, rdzv.AuthError):
@@ -200,7 +205,9 @@ def _check_limits(facts: ServerView, size: int) -> Iterator[Finding]:
 @click.option("--address", help="The address that this host would advertise.  [default: RDZV_ADDRESS, else found]")
 @client_options(timeout=5)
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
-def doctor(job: str | None, token_file: Path | None, timeout: float, as_json: bool, **checked: Any) -> None:
+def doctor(
+    job: str | None, token_file: Path | None, insecure: bool, timeout: float, as_json: bool, **checked: Any
+) -> None:
     """Check the way from this host to the server, and the server's limits, and say how to mend what is wrong.
 
     It exits with the code that a job would meet first. A warning alone exits with 0.
@@ -209,7 +216,7 @@ def doctor(job: str | None, token_file: Path | None, timeout: float, as_json: bo
         raise click.UsageError("--timeout must be above 0")
     with usage_errors():
         token = read_token(token_file)
-    findings = Doctor(job, token, tls_flags(), timeout).run(**checked)
+    findings = Doctor(job, token, insecure, tls_flags(), timeout).run(**checked)
     if as_json:
         rows = [{"check": f.check, "verdict": f.verdict, "text": f.text, "mend": f.remedy} for f in findings]
         click.echo(json.dumps(rows))

@@ -37,7 +37,7 @@ _SECTIONS = {
     "Output": "prefix redirects local-ranks-filter duplicate-stdout-filters duplicate-stderr-filters",
     "Times": "last-call join-timeout rejoin-timeout stop-timeout linger-timeout ttl reconnect-grace server-timeout "
     "finish-timeout",
-    "TLS": "tls tls-ca tls-cert tls-key",
+    "Access": "insecure tls tls-ca tls-cert tls-key",
     "torchrun's rendezvous": "standalone rdzv-backend rdzv-endpoint rdzv-id rdzv-conf master-addr master-port "
     "local-addr shutdown-timeout",
     "Accepted from torchrun, with no effect": "monitor-interval start-method event-log-handler logs-specs",

@@ -16,7 +16,7 @@ import click
 from rdzv import launchers
 from rdzv.session.calls import Operation
 from rdzv.session.store_operations import StoreOperations
-from rendezvous.cli.common import JOB_OPTION, client_options, session_on, together
+from rendezvous.cli.common import CONNECTION, JOB_OPTION, client_options, session_on, together
 from rendezvous.operations import standalone_barrier
 from rendezvous.text.terminal import escape_controls, one_line
 
@@ -34,9 +34,9 @@ def _command(*arguments: Any, prints: bool = True) -> Callable[[Callable[..., Op
 
     def decorate(operation_for: Callable[..., Operation[Any]]) -> click.Command:
         @wraps(operation_for)
-        def run(job: str | None, endpoint: str | None, token_file: Any, timeout: float, **given: Any) -> None:
-            as_json = given.pop("as_json", False)
-            with session_on(job, endpoint, token_file, timeout) as link:
+        def run(job: str | None, **given: Any) -> None:
+            as_json, connection = given.pop("as_json", False), {name: given.pop(name) for name in CONNECTION}
+            with session_on(job, **connection) as link:
                 result = link.call(operation_for(**given), None)
             if prints:
                 _print(result, as_json)

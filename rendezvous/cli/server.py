@@ -12,7 +12,8 @@ import click
 from pydantic import ByteSize, SecretStr, ValidationError
 
 import rdzv
-from rdzv.session.arguments import read_token
+from rdzv.session.arguments import given_or_environment
+from rdzv.session.credentials import read_token
 from rendezvous.cli.common import EXISTING_FILE, HELP_OPTIONS, usage_errors
 from rendezvous.core.invariants import BrokenInvariant
 from rendezvous.journal import BadState
@@ -51,9 +52,7 @@ def _setting_options() -> list[click.Parameter]:
 
 
 @click.command(params=_setting_options(), context_settings=HELP_OPTIONS)
-@click.option(
-    "--token-file", metavar="PATH", help="File with the secret that clients must give.  [default: RDZV_TOKEN]"
-)
+@click.option("--token-file", metavar="PATH", help="File with the token.  [default: RDZV_TOKEN, else your own secret]")
 @click.option("--log-format", metavar="plain|json", help="One line for each event, on stderr.  [default: plain]")
 @click.option("--config", type=EXISTING_FILE, envvar=f"{_PREFIX}CONFIG", help="A TOML file with any of these options.")
 @click.version_option(rdzv.__version__, prog_name="rdzv-server")
@@ -69,8 +68,10 @@ def main(config: Path | None, **flags: str | bool | None) -> None:
         raise click.UsageError(f"{source}: {log_format!r} is not {' or '.join(LOG_FORMATS)}")
     settings = _settings_from(given)
     log_to_stderr(log_format)
+    with usage_errors():
+        server = Server(settings)
     try:
-        run_daemon(Server(settings), _print_addresses)
+        run_daemon(server, _print_addresses)
     except (CannotListen, BadState, BrokenInvariant) as error:
         raise click.ClickException(str(error)) from None
 
@@ -93,7 +94,7 @@ def _given_options(flags: dict[str, str | bool | None], config: Path | None) -> 
 def _settings_from(given: dict[str, tuple[Any, str]]) -> Settings:
     token_file = Path(os.path.expanduser(str(given.pop("token_file")[0]).strip())) if "token_file" in given else None
     with usage_errors():
-        if token := read_token(token_file):
+        if token := read_token(token_file) or given_or_environment(None, "RDZV_TOKEN"):
             given["token"] = token, str(token_file or "RDZV_TOKEN")
     if password := os.environ.get(_ETCD_PASSWORD):
         given["etcd_password"] = password, _ETCD_PASSWORD

@@ -17,9 +17,9 @@ import click
 import rdzv
 from rdzv.blocking.link import Link
 from rdzv.protocol.messages import NO_JOB, Member
+from rdzv.protocol.tokens import is_job_token
 from rdzv.session.calls import Operation, T
 from rendezvous.cli.common import check_is_known, client_options, say, session_on
-from rendezvous.core.sessions.access import is_job_token
 from rendezvous.operations import Ask, fetch_job, fetch_jobs, get_stacks, get_summary, live_members
 from rendezvous.text.hangs import stack_lines
 from rendezvous.text.status import describe_job, describe_jobs
@@ -39,7 +39,7 @@ def status(job: str | None, watch: bool, whole: bool, as_json: bool, **connectio
     """List the jobs, or say whether JOB is hung, whom it waits for, and how each of its generations went."""
     while True:
         with session_on(NO_JOB if job is None else job, **connection, is_operator=True) as link:
-            if job is None and is_job_token(link.session.options.token or ""):
+            if job is None and (token := link.session.options.token) and is_job_token(token.text):
                 raise click.UsageError("a job's token cannot list the jobs: name the job")
             if job is None and whole:
                 raise click.UsageError("--all is for one job: name it")

@@ -51,7 +51,7 @@ class Core:
     ) -> None:
         """Unless it `keeps_rows`, its batches hold no changes. `facts` are what `rdzv doctor` is told of the server."""
         self.limits = limits or Limits()
-        self.access = access or Access()
+        self.access = access or Access(None, float, bytes)
         context = self._context = Context(self.limits, self.access.unix_time)
         self.counters = context.counters
         self.batch = context.batch  # the one that is being filled

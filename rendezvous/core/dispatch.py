@@ -13,7 +13,7 @@ from rendezvous.core.handlers import Handlers
 from rendezvous.core.jobs.registry import JobRegistry
 from rendezvous.core.session_manager import Connection, SessionManager
 
-_SESSION_OPERATIONS = frozenset({"ping", "cancel", "explain", "bye", "hello"})  # these take no lane, and get no reply
+_SESSION_OPERATIONS = frozenset({"ping", "cancel", "explain", "bye", "hello", "open"})  # no lane, and no reply
 # Any other request that takes effect or begins to wait shows that the job is not hung.
 _NO_MOVES = frozenset(
     {"abort", "join", "members", "quit", "reclaim", "reclaim_spare", "stacks"}
@@ -91,4 +91,4 @@ class Dispatcher:
         elif operation == "bye":
             self._sessions.say_goodbye(session, arguments[0] and Fault(*arguments[0]), arguments[1])
         else:
-            raise InvalidRequest("hello may be sent only once on a connection")
+            raise InvalidRequest(f"{operation} may be sent only once on a connection")

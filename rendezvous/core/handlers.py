@@ -13,6 +13,7 @@ from rdzv.protocol.errors import AuthError, FailureKind, InvalidRequest, JobClos
 from rdzv.protocol.messages import (
     JOB_STORE,
     LIVE_GENERATION,
+    NO_JOB,
     Claim,
     Fault,
     JobSpec,
@@ -233,17 +234,16 @@ class Handlers:
     # Operators
 
     def status(self, request: LaneRequest, job: Job, view: str, of_workers: bool, offset: int, limit: int) -> None:
-        assert request.session.connection is not None
         job.viewers.add(request.session)
         found: object
         if view == "server":
             found = status.server(self._server_facts, job.context.limits, len(self._sessions.connections))
         elif view != "jobs":
             found = status.of_job(job, view, of_workers, offset, limit)
-        elif self._sessions.connections[request.session.connection].opens_all:
+        elif job.name == NO_JOB:  # Only the server's token opens it.
             found = status.jobs(self._jobs, offset, limit)
         else:
-            raise AuthError("a job's token cannot list the jobs: name the job")
+            raise AuthError("a session of one job cannot list the jobs")
         request.answer(Reply("ok", found, _VIEW_BYTES))
 
     def hosts(self, request: LaneRequest, job: Job, number: int, offset: int, limit: int) -> None:

@@ -16,7 +16,7 @@ from rendezvous.core.base.requests import PONG, Reply
 from rendezvous.core.base.timers import Timer
 from rendezvous.core.jobs.job import Job
 from rendezvous.core.jobs.registry import JobRegistry
-from rendezvous.core.sessions.access import Access, session_id
+from rendezvous.core.sessions.access import Access, Challenge, session_id
 from rendezvous.core.sessions.leases import Leases, Tombstones
 from rendezvous.core.sessions.session import Session
 
@@ -31,7 +31,6 @@ class Connection:
     session: Session
     job: Job
     address: str  # the client's own, as it sees it
-    opens_all: bool  # whether its token is the server's
     ponged_at: float  # when a large frame's progress was last acknowledged
 
 
@@ -48,6 +47,7 @@ class SessionManager:
         self._session_limits = SessionLimits(context.limits, self.sessions, self.connections)
         self._welcome = 0, Reply("welcome", (VERSION, context.limits.max_frame_bytes))
         self._ungreeted: dict[int, float] = {}  # new connections, and when they came, oldest first
+        self._challenges: dict[int, Challenge] = {}  # of those among them that have said hello
         self._greeting_timer = Timer(self._hang_up_on_ungreeted)
 
     def adopt_restored(self, sessions: Iterable[Session]) -> None:
@@ -63,9 +63,21 @@ class SessionManager:
         self._ungreeted[number] = now
 
     def greet(self, number: int, operation: str, arguments: list[Any]) -> bool:
-        """Returns whether the connection now has a session."""
+        """For a connection with no session yet. Returns whether it is still served."""
         if number not in self._ungreeted:
             return False
+        if (challenge := self._challenges.pop(number, None)) is None:
+            self._challenge(number, operation, arguments)
+            return True
+        if operation == "bye":  # The client has not accepted the server's proof.
+            raise self._access.mismatch(challenge)
+        if operation != "open":
+            raise InvalidRequest("the second request must be open")
+        if not signature(operation)(arguments):
+            raise self._limits.refusal_of(operation, arguments)
+        return self._open(number, challenge, arguments)
+
+    def _challenge(self, number: int, operation: str, arguments: list[Any]) -> None:
         if operation != "hello":
             raise InvalidRequest("the first request must be hello")
         if arguments and arguments[0] != VERSION and type(arguments[0]) is int:
@@ -73,10 +85,14 @@ class SessionManager:
             raise InvalidRequest(f"{versions}: install the same release of rdzv on both")
         if not signature(operation)(arguments):
             raise self._limits.refusal_of(operation, arguments)
-        _, job_name, secret, attempt, resume, ttl, reconnect_grace, address, token, workers_of = arguments
-        its_id = session_id(secret)
+        challenge = self._challenges[number] = self._access.challenge(*arguments[1:])
+        self._context.batch.sends[number] = [(0, Reply("challenge", challenge.payload))]
+
+    def _open(self, number: int, challenge: Challenge, arguments: list[Any]) -> bool:
+        proof, secret, attempt, resume, ttl, reconnect_grace, address, workers_of = arguments
+        job_name, its_id = challenge.job, session_id(secret)
         session = known = self.sessions.get(its_id)
-        opens_all = self._access.check(token, job_name, known is not None)
+        self._access.check_proof(challenge, proof, known is not None)
 
         if its_id in self.tombstones.kept_until if known is None else attempt <= known.attempt:
             del self._ungreeted[number]  # a later connection of the same client got here first
@@ -102,9 +118,9 @@ class SessionManager:
                 self._jobs.settle()  # The end of the old connection is a step of its own.
 
         session.attempt = attempt
-        self._attach(number, session, job, address, opens_all)
+        self._attach(number, session, job, address)
         self.leases.watch(session)
-        self._context.batch.sends[number] = [self._welcome]
+        self._context.batch.sends.setdefault(number, []).append(self._welcome)
         if known is not None:
             job.reconnected(session)
         return True
@@ -113,7 +129,7 @@ class SessionManager:
         if number not in self._ungreeted:
             raise InvalidRequest("its greeting came too late")
         job = self._open_job(job_name, 0)
-        self._attach(number, Session(job.session_scope, unique_id, math.inf, 0), job, "", opens_all=False)
+        self._attach(number, Session(job.session_scope, unique_id, math.inf, 0), job, "")
         return self.connections[number]
 
     def _open_job(self, name: str, workers_of: int) -> Job:
@@ -130,11 +146,11 @@ class SessionManager:
             return self._jobs.open_child(name, workers_of)
         return job if job is not None and job.sessions else self._jobs.open(name)
 
-    def _attach(self, number: int, session: Session, job: Job, address: str, opens_all: bool) -> None:
+    def _attach(self, number: int, session: Session, job: Job, address: str) -> None:
         del self._ungreeted[number]
         self.sessions[session.id], job.sessions[session] = session, None
         session.connection, session.heard_at = number, self._context.now
-        self.connections[number] = Connection(session, job, address, opens_all, session.heard_at)
+        self.connections[number] = Connection(session, job, address, session.heard_at)
         session.scope.recorder.sessions_changed(session)  # for its attempt, so that a restart keeps their order
 
     def _hang_up_on_ungreeted(self) -> None:
@@ -144,7 +160,7 @@ class SessionManager:
                 self._context.timers.set(self._greeting_timer, max(deadline, now + 1))
                 return
             # No refusal is sent: a real client whose greeting was held up should simply try again.
-            del self._ungreeted[number]
+            self.disconnected(number)
             self._context.batch.hang_ups.append(HangUp(number, "no greeting came"))
 
     def progressed(self, number: int) -> None:
@@ -158,6 +174,7 @@ class SessionManager:
 
     def disconnected(self, number: int) -> None:
         self._ungreeted.pop(number, None)
+        self._challenges.pop(number, None)
         if connection := self.connections.pop(number, None):
             session = connection.session
             session.connection, session.disconnected_at = None, self._context.now

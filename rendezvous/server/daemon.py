@@ -12,8 +12,8 @@ from contextlib import closing
 from datetime import datetime, timezone
 
 from rendezvous.server.driver import log
-from rendezvous.server.net.listeners import new_event_loop
 from rendezvous.server.server import Server
+from rendezvous.server.system import new_event_loop
 from rendezvous.text.terminal import one_line
 
 _NEW_OBJECTS_BETWEEN_COLLECTIONS = 200_000

@@ -6,9 +6,9 @@ from typing import Any
 
 from rendezvous.loop_thread import LoopThread
 from rendezvous.server.driver import log
-from rendezvous.server.net.listeners import new_event_loop
 from rendezvous.server.server import Server
 from rendezvous.server.settings import Settings
+from rendezvous.server.system import new_event_loop
 
 
 def serve(host: str = "127.0.0.1", port: int = 0, **settings: Any) -> EmbeddedServer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import select
 import socket
 import ssl
@@ -10,37 +11,48 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import rdzv
+from rdzv.local_users import can_tell_users
 from rdzv.protocol.endpoints import Endpoint, is_loopback
 from rdzv.protocol.errors import AuthError
 from rdzv.protocol.framing import reply_frame
+from rdzv.protocol.messages import NO_JOB
+from rdzv.session.credentials import Token, choose_token, default_token
 from rdzv.tls import Tls, new_context
 from rendezvous.core.core import Core
 from rendezvous.core.sessions.access import Access
 from rendezvous.server.connections.base import InactiveConnection
 from rendezvous.server.connections.native import NativeConnection
 from rendezvous.server.connections.shared_port import Factory, SharedPortConnection
-from rendezvous.server.connections.tcpstore import TcpStorePortConnection
+from rendezvous.server.connections.tcpstore import OwnUsersConnection, TcpStorePortConnection
 from rendezvous.server.driver import log
 from rendezvous.server.drop_log import DropLog
 from rendezvous.server.net.epoll import EpollSockets
-from rendezvous.server.net.listeners import CannotListen, LoopSockets, bind, largest_backlog, raise_descriptor_limit
+from rendezvous.server.net.listeners import CannotListen, LoopSockets, bind
 from rendezvous.server.net.tls import TlsConnection
 from rendezvous.server.role import Role
 from rendezvous.server.settings import Settings
 from rendezvous.server.storages import storage_for
+from rendezvous.server.system import largest_backlog, raise_descriptor_limit
 from rendezvous.web.state import ServerState
 
 if TYPE_CHECKING:
     from rendezvous.web.port import HttpPort
 
-_GIVE_TOKEN = "give a token (--token-file or RDZV_TOKEN), or pass --insecure"
 _NO_TOKENS = "TCPStore clients cannot give a token, so drop --tcpstore-port or pass --insecure"
 _NEEDS_TLS = "the server needs TLS: set RDZV_TLS_CA, or RDZV_TLS=1 for the system's CAs, or pass tls= or --tls-ca"
 _TLS_REFUSAL = reply_frame(0, "refused", AuthError(_NEEDS_TLS).to_wire())
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class HostingAgent(NamedTuple):
+    """What an agent gives to the server that it runs."""
+
+    token: Token | None
+    warn: Callable[[str], object]
+    workers_store: Factory | None  # makes the protocol for a TCPStore client that comes to the main port
 
 
 class Server:
@@ -52,13 +64,14 @@ class Server:
     role: Role
     _sockets: EpollSockets | LoopSockets
 
-    def __init__(self, settings: Settings, workers_store: Factory | None = None, runs_in_agent: bool = False) -> None:
-        """With `workers_store`, TCPStore clients may come to the main port too, and get the protocol that it makes."""
-        self._workers_store = workers_store
-        self._runs_in_agent = runs_in_agent
+    def __init__(self, settings: Settings, agent: HostingAgent | None = None) -> None:
+        """Raises `ValueError` if it needs the user's own secret, and cannot use that."""
+        self._workers_store = None if agent is None else agent.workers_store
+        self._runs_in_agent = agent is not None
         self.settings = settings
-        self.drop_log = DropLog()
-        self.access = Access(settings.token.get_secret_value() if settings.token else None, time.time)
+        self.drop_log = DropLog() if agent is None else DropLog(agent.warn)
+        self.token = _token_for(settings) if agent is None else agent.token
+        self.access = Access(None if self.token is None else self.token.text, time.time, os.urandom)
         self._http: HttpPort | None = None
         self._tls: ssl.SSLContext | None = None
 
@@ -92,7 +105,10 @@ class Server:
                 return [on_failure.enter_context(each) for each in sockets]
 
             tcpstore = listen(settings.tcpstore_port, _NO_TOKENS)
-            native = listen(settings.port, None if settings.token else _GIVE_TOKEN)
+            self._is_store_open = settings.insecure or not (tcpstore and can_tell_users())
+            if tcpstore and self._is_store_open and not settings.insecure:
+                log.warning("this system cannot tell local users apart, so the TCPStore port is open to all of them")
+            native = listen(settings.port, None)
             http = listen(settings.http_port, None)
             self.address = _address_of(native)
             self.tcpstore_address, self.http_address = (
@@ -107,7 +123,7 @@ class Server:
             facts: dict[str, Any] = {
                 "version": rdzv.__version__,
                 "backlog": min(backlog, largest_backlog()),
-                "needs_token": settings.token is not None,
+                "needs_token": not self.access.is_open,
                 "runs_in_agent": self._runs_in_agent,
                 "loopback_only": is_loopback(self.address.host),
             }
@@ -129,7 +145,8 @@ class Server:
         if self._http is not None:
             await self._http.start(http)
         text = f"serving on {self.address}, with a backlog of {backlog} and {descriptors} descriptors"
-        log.info("%s", text, extra={"event": "serving"})
+        whom = "open to anyone who can reach it" if self.token is None else f"for those with {self.token.source}"
+        log.info("%s, %s", text, whom, extra={"event": "serving"})
 
     async def stop(self) -> None:
         """Stop listening, deliver the replies that are pending, and close every connection."""
@@ -154,8 +171,7 @@ class Server:
     def _new_http_port(self) -> HttpPort:
         from rendezvous.web.port import HttpPort  # aiohttp is slow to import
 
-        settings = self.settings
-        is_local_only = settings.token is None and not settings.insecure
+        settings, is_local_only = self.settings, self.access.is_open and is_loopback(self.address.host)
         return HttpPort(self._state, self.access, self._tls_context(), settings.greeting_seconds, is_local_only)
 
     def _state(self) -> ServerState:
@@ -184,7 +200,14 @@ class Server:
     def _tcpstore_connection(self) -> asyncio.Protocol:
         if self.role.driver is None:
             return InactiveConnection(None, self.settings.greeting_seconds)
-        return TcpStorePortConnection(self.role.driver)
+        return (TcpStorePortConnection if self._is_store_open else OwnUsersConnection)(self.role.driver)
+
+
+def _token_for(settings: Settings) -> Token | None:
+    """A token that is given stays in force with `insecure`, which then only opens the TCPStore port."""
+    if settings.token is not None:
+        return choose_token(NO_JOB, settings.token.get_secret_value(), insecure=False)
+    return None if settings.insecure else default_token(NO_JOB)
 
 
 def _address_of(sockets: list[socket.socket]) -> Endpoint:

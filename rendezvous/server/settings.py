@@ -22,9 +22,9 @@ from pydantic import (
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.framing import GREETING_FRAME_BYTES
 from rdzv.protocol.messages import DEFAULT_PORT, TOKEN_LENGTH_MAX
+from rdzv.protocol.tokens import is_job_token
 from rdzv.session.arguments import parse_seconds, unquoted
 from rendezvous.core.base.limits import GIB, Limits
-from rendezvous.core.sessions.access import is_job_token
 
 _DEFAULTS = Limits()
 _THOUSANDS = re.compile(r"[0-9]{1,3}(?:[,_][0-9]{3})+")
@@ -90,11 +90,11 @@ class Settings(BaseModel):
         default=None,
         ge=0,
         le=65535,
-        description="Port for stock PyTorch TCPStore clients, who need no token.  [default: off]",
+        description="Port for stock PyTorch TCPStore clients, who have no token.  [default: off]",
     )
-    token: SecretStr | None = Field(default=None, description="The secret that clients must give.")
+    token: SecretStr | None = Field(default=None, description="The secret that clients must prove.")
     insecure: bool = Field(
-        default=False, description="Listen beyond loopback without a token, or with a TCPStore port."
+        default=False, description="Ask for no token unless one is given, and open the TCPStore port to all."
     )
     backlog: Count | None = Field(
         default=None, le=2**31 - 1, description="Length of the accept queue.  [default: the system's maximum]"

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from rdzv.session.arguments import secret_in_file
+from rdzv.session.credentials import secret_in_file
 from rdzv.tls import Tls, new_context
 from rendezvous.journal import Storage
 from rendezvous.server.settings import Settings

@@ -10,9 +10,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from rdzv.protocol.errors import AuthError, InvalidRequest
 from rdzv.protocol.messages import PAGE_LENGTH_MAX
+from rdzv.protocol.tokens import is_job_token
 from rendezvous.core.core import Core
 from rendezvous.core.jobs.job import Job
-from rendezvous.core.sessions.access import Access, is_job_token
+from rendezvous.core.sessions.access import Access
 from rendezvous.core.views import record, status
 from rendezvous.web.state import ServerState
 

@@ -173,7 +173,7 @@ def test_a_mistake_gets_one_line_that_says_where_it_came_from(parse, line, varia
 
 def test_a_token_file_in_rdzv_conf_is_used(parse, tmp_path):
     (tmp_path / "token").write_text("secret\n")
-    assert parse("--rdzv-conf token_file=token train.py", RDZV_TOKEN="other").agent.join.session.token == "secret"
+    assert parse("--rdzv-conf token_file=token train.py", RDZV_TOKEN="other").agent.join.session.token.text == "secret"
 
 
 def test_values_as_people_and_scripts_leave_them(parse, tmp_path):

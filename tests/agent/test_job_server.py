@@ -32,7 +32,9 @@ def test_one_of_the_agents_on_a_machine_serves_on_loopback_alone_and_status_work
     port = unassignable_port()
     agents = [processes.agent(*c10d(port, "--rdzv-id=my job", nnodes=3), worker=waiting_for("")) for _ in range(3)]
     assert sorted(agent.expect(r"my job (\d) of 3")[1] for agent in agents) == ["0", "1", "2"]
-    [server] = [agent for agent in agents if f"{SERVES} localhost:{port}, open to this machine" in agent.stderr]
+    [server] = [
+        agent for agent in agents if f"{SERVES} localhost:{port}, for those with the secret in " in agent.stderr
+    ]
     listening = [each.laddr.ip for each in psutil.Process(server.pid).net_connections() if each.status == "LISTEN"]
     assert set(listening) <= {"127.0.0.1", "::1"}
     command = agents[0].expect("to look: rdzv (.*)\n", "stderr")[1]
@@ -43,7 +45,7 @@ def test_one_of_the_agents_on_a_machine_serves_on_loopback_alone_and_status_work
 def test_it_asks_for_the_token_if_there_is_one(processes):
     options = ("--serve", "--job", "job", "--nnodes", 2, "--endpoint", f"127.0.0.1:{unassignable_port()}")
     first = processes.agent(*options, worker="true", env={"RDZV_TOKEN": "secret"})
-    first.expect(f"{SERVES} .*, for those with its token", "stderr")
+    first.expect(f"{SERVES} .*, for those with RDZV_TOKEN", "stderr")
     assert processes.agent(*options, worker="true").wait() == 6
     assert [processes.agent(*options, worker="true", env={"RDZV_TOKEN": "secret"}).wait(), first.wait()] == [0, 0]
 
@@ -218,7 +220,7 @@ async def test_the_workers_store_frees_thousands_of_sessions_that_close_at_once(
     await store.listen(Endpoint("127.0.0.1", port := unassignable_port()))
     workers = processes.python(
         f"""
-        from rendezvous.server.net.listeners import raise_descriptor_limit
+        from rendezvous.server.system import raise_descriptor_limit
         from tests.support.tcpstore import RawClient
         raise_descriptor_limit()
         clients = [RawClient({port}) for _ in range(6000)]

@@ -6,8 +6,8 @@ from click.testing import CliRunner
 import rdzv
 import rendezvous
 from rdzv.host import free_port
+from rdzv.protocol.tokens import job_token
 from rendezvous.cli.doctor import doctor
-from rendezvous.core.sessions.access import job_token
 from tests.support.certificates import Certificates
 from tests.support.processes import BIN
 
@@ -58,7 +58,7 @@ def test_tls_and_the_token(tmp_path, monkeypatch):
         assert "the server needs TLS" in only("TLS", 6)
         assert "not trusted" in only("TLS", 6, "--tls")
         assert "cannot read" in only("TLS", 2, RDZV_TLS_CA=str(tmp_path / "absent"))
-        assert "needs a token" in only("token", 6, trusted)
+        assert "has another token" in only("token", 6, trusted)
         assert "pass --job" in only("token", 6, trusted, RDZV_TOKEN=token)
         assert troubles(trusted, "--job=job", RDZV_TOKEN=token) == (0, {})
 

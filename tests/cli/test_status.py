@@ -7,8 +7,8 @@ import pytest
 
 import rdzv
 import rendezvous
+from rdzv.protocol.tokens import job_token
 from rendezvous.cli.main import main
-from rendezvous.core.sessions.access import job_token
 from tests.support.waiting import join_all, on_each, peek, wait_until
 
 STEERING = "\x1b[2J\x07\u202e"
@@ -62,7 +62,7 @@ def test_each_mistake_has_its_exit_code_and_no_traceback(command):
             (2, "Pass --size", ["barrier", "--job=job"]),
             (3, "waiting for key 'key'", ["kv", "get", "key", "--job=job", "--timeout=0.1"]),
             (5, "nothing to abort: job 'job' is not running", ["abort", "job"]),
-            (6, "did not accept the token for job 'other'", ["abort", "other"]),
+            (6, "may be for another job than 'other'", ["abort", "other"]),
             (2, "name the job", ["status"]),
             (7, "does not know job 'job'", ["status", "job"]),
         ]

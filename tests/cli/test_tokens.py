@@ -33,7 +33,7 @@ def test_a_jobs_token_runs_its_gang_and_shows_nowhere(processes, tmp_path):
         shown.append(repr(refused.value))
     shown += [child.stdout + child.stderr for child in (server, agent, other)]
     shown += [path.read_text("latin-1") for path in (tmp_path / "state").iterdir()]
-    assert "did not accept the token for job 'other'" in other.stderr
+    assert "may be for another job than 'other'" in other.stderr
     assert not [text for text in shown if SECRET in text or printed.strip()[-40:-1] in text]
 
 
@@ -48,7 +48,6 @@ def test_the_expiry_is_on_the_wall_clock(processes):
 def test_mistakes_are_told(processes):
     of_a_job = derive(processes, "job").succeeds().strip()
     mistakes = {
-        "needs the server's token: pass": derive(processes, "job", token=""),
         "was given a job's": derive(processes, "other", token=of_a_job),
         "such as 90, 90s": derive(processes, "job", "--expires=soon"),
         "JOB must be": derive(processes, " "),

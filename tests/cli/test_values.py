@@ -7,7 +7,8 @@ from pydantic import ValidationError
 
 import rdzv
 import rendezvous
-from rdzv.session.arguments import parse_seconds, token_in_file
+from rdzv.session.arguments import parse_seconds
+from rdzv.session.credentials import token_in_file
 from rendezvous import Settings
 from tests.support.processes import BIN
 

@@ -33,7 +33,7 @@ import rdzv
         ({"exit_timeout": "5"}, TypeError, "exit_timeout must be seconds"),
         ({"ttl": 0}, ValueError, "ttl must be at least 0.1 seconds"),
         ({"endpoint": ("host", 1)}, TypeError, "endpoint must be a string"),
-        ({"token": "x" * 600}, ValueError, "at most 512 characters, not a longer one$"),
+        ({"token": "x" * 600}, ValueError, "a token has at most 512 characters$"),
         ({"world_size": 2}, TypeError, r"join\(\) got an unexpected keyword argument 'world_size'"),
     ],
 )

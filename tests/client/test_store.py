@@ -94,7 +94,7 @@ async def test_a_token_comes_from_the_argument_or_the_environment(client, monkey
             await client.store(endpoint=guarded.endpoint).get("k")
         monkeypatch.setenv("RDZV_TOKEN", "s3cret\r\n")
         assert await client.store(endpoint=guarded.endpoint).add("n") == 1
-        with pytest.raises(rdzv.AuthError, match="did not accept"):
+        with pytest.raises(rdzv.AuthError, match="has another token"):
             await client.store(endpoint=guarded.endpoint, token="other").get("k")
 
 

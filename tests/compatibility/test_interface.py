@@ -15,7 +15,9 @@ SERVER_INTERNALS = ("rendezvous.core", "rendezvous.journal")
 # Users get these objects from a function, and never call the class.
 PRIVATE_CONSTRUCTORS = {"Group", "Communicator", "EmbeddedServer"}
 # CHANGELOG.md has each of these.
-CHANGED_DEFAULTS = ("join: stop_timeout is gone or has changed",)
+CHANGED_DEFAULTS = ("join: stop_timeout", "join: ttl", "join: reconnect_grace", "run_gang: ttl")
+# These were for the agent, and no page showed them.
+UNDOCUMENTED = ("Server: workers_store", "Server: runs_in_agent", "Server: the positional parameters have moved")
 
 
 def describe(version, processes, names):
@@ -73,7 +75,11 @@ def test_public_names_keep_their_paths_attributes_and_parameters(released, proce
                 problems += [f"{name}.{attribute}: {each}" for each in changes]
             else:
                 problems.append(f"{name}.{attribute} is gone")
-    assert not [each for each in problems if not each.endswith(CHANGED_DEFAULTS)]
+    assert not [
+        each
+        for each in problems
+        if not each.removesuffix(" is gone or has changed").endswith(CHANGED_DEFAULTS + UNDOCUMENTED)
+    ]
 
 
 def test_entry_points_keep_their_subcommands_and_flags(released, processes):

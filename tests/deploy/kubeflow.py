@@ -23,6 +23,7 @@ def job_of(runtime, train_job):
     container |= {field: trainer[field] for field in ("image", "command", "args") if field in trainer}
     container["ports"] = [{"containerPort": PORT}]
     container["env"] += [
+        *trainer.get("env", ()),
         {"name": "PET_NNODES", "value": str(trainer["numNodes"])},
         {"name": "PET_NPROC_PER_NODE", "value": str(trainer["numProcPerNode"])},
         {"name": "PET_NODE_RANK", "valueFrom": {"fieldRef": {"fieldPath": INDEX}}},
@@ -31,6 +32,7 @@ def job_of(runtime, train_job):
     ]
     spec |= {"completionMode": "Indexed", "completions": trainer["numNodes"], "parallelism": trainer["numNodes"]}
     spec["template"]["spec"]["subdomain"] = name
+    spec["template"]["metadata"]["labels"]["jobset.sigs.k8s.io/jobset-name"] = name
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",

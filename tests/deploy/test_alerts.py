@@ -101,7 +101,7 @@ def test_each_trouble_fires_its_alert_and_no_other(promtool, tmp_path):
 
 def test_a_new_server_serves_every_series_that_the_rules_use(processes):
     """Also those still at 0, or `increase` would miss the first failure."""
-    processes.server("--http-port", port := free_port())
+    processes.server("--insecure", "--http-port", port := free_port())
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics") as reply:
         served = {line.rpartition(" ")[0] for line in reply.read().decode().splitlines()}
     expressions = " ".join(rule["expr"] for rule in ALERTS.values())

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+from base64 import b64decode
 
 import pytest
 import trustme
@@ -11,12 +12,13 @@ import yaml
 
 import rdzv
 from rdzv.host import free_port
+from rdzv.protocol.tokens import job_token
 from tests.deploy import kubeflow
 from tests.deploy.manifests import CHART, DEPLOY, JOBS, NAMESPACE, chart, helm_template, job, of_kind
 from tests.support.certificates import Certificates
 from tests.support.etcd import Etcd
 from tests.support.manual import shown
-from tests.support.processes import Processes
+from tests.support.processes import BIN, Processes
 from tests.support.programs import need
 from tests.support.waiting import wait_until
 
@@ -182,6 +184,11 @@ def test_the_documented_commands_install_the_chart_and_a_job(cluster, tmp_path):
     (tmp_path / "deploy").symlink_to(DEPLOY)
     run(shown("kubernetes.md", "--set image.repository").replacing({"REGISTRY": "registry.example"}))
     assert f"registry.example/rdzv:{rdzv.__version__}" in get("statefulset", "rdzv-server")
+    run(shown("kubernetes.md", "rdzv token train").replacing({"rdzv token": f"{BIN}/rdzv token"}))
+    secret, token = (
+        b64decode(json.loads(get("secret", each))["data"]["token"]) for each in ("rdzv-server", "train-rdzv")
+    )
+    assert token.decode().strip() == job_token(secret.decode(), "train")
     run(shown("kubernetes.md", "job-sidecar.yaml"))
     name = job("job-sidecar.yaml")["metadata"]["name"]
     assert "/rdzv/run" in get("job", name)

@@ -1,5 +1,6 @@
 """The chart's servers and the Jobs' three pods, with the commands, variables and probes of their manifests."""
 
+import re
 import signal
 import subprocess
 
@@ -7,6 +8,7 @@ import pytest
 import yaml
 
 from loadtest.etcd import VARIABLES
+from rdzv.protocol.tokens import job_token
 from tests.deploy import kubeflow
 from tests.deploy.kubelet import Cluster, signal_container
 from tests.deploy.manifests import NAMESPACE, chart, job
@@ -27,10 +29,16 @@ def network():
         yield namespaces
 
 
+def server_token(cluster):
+    return cluster.data("Secret", "rdzv-server")["token"]
+
+
 def install(processes, network, values, secrets=None):
     cluster = Cluster(processes, network, chart(values))
     for name, files in (secrets or {}).items():
         cluster.add_secret(name, files)
+    for name in ("train", "train-torchrun"):
+        cluster.add_secret(f"{name}-rdzv", {"token": job_token(server_token(cluster), name) + "\n"})
     (cluster.workdir / "train.py").write_text(GLOO_WORKER[-1])
     servers = cluster.start_servers()
     wait_until(lambda: all(ready(server) for server in servers))
@@ -69,13 +77,32 @@ def training(pods, generation):
 
 
 def ended(pod, generation):
-    return pod.sidecar.expect(rf"generation {generation} of job 'train-[0-9a-f-]{{36}}' ended: (.*)\n", "stderr")[1]
+    return pod.sidecar.expect(rf"generation {generation} of job 'train' ended: (.*)\n", "stderr")[1]
 
 
 def complete(cluster, pods):
     (cluster.workdir / "finish").touch()
     for pod in pods:
         pod.main.succeeds()
+
+
+@pytest.mark.parametrize("name", ["job-sidecar.yaml", "job-torchrun.yaml", "kubeflow"])
+def test_a_pod_is_given_only_its_jobs_token(name):
+    manifest = kubeflow.job_of(*kubeflow.manifests()) if name == "kubeflow" else job(name)
+    secrets = set(re.findall(r"'secret\w*': (?:\{'name': )?'([\w-]+)", repr(manifest)))
+    assert secrets == {manifest["metadata"]["name"].removesuffix("-node-0") + "-rdzv"}
+
+
+def test_a_sidecar_job_that_is_made_again_runs_again_and_a_late_pod_does_not(network, processes):
+    cluster, _ = install(processes, network, {})
+    (cluster.workdir / "train.py").write_text("print('ran')")
+    manifest = job("job-sidecar.yaml")
+    manifest["spec"]["parallelism"] = 1
+    manifest["spec"]["template"]["spec"]["initContainers"][0]["args"] += ["--nnodes=1", "--host=node"]
+    (first,) = cluster.start_job(manifest)
+    assert (first.main.succeeds(), first.delete()) == ("ran\n", 0)
+    assert cluster.replace(first).main.succeeds() == ""
+    assert [each.main.succeeds() for each in cluster.start_job(manifest)] == ["ran\n"]
 
 
 def test_the_sidecar_job_outlasts_a_failure_a_lost_server_and_an_eviction(network, processes):
@@ -133,8 +160,6 @@ def test_with_tls_the_sidecar_job_trusts_the_charts_ca_and_passes_it_to_its_comm
     cluster, _ = install_with_tls(processes, network, {})
     (cluster.workdir / "train.py").write_text("import rdzv\nwith rdzv.join() as group: print(group.all_gather(1))")
     manifest = job("job-sidecar.yaml")
-    pod = manifest["spec"]["template"]["spec"]
-    pod["containers"][0]["env"] = [each for each in pod["initContainers"][0]["env"] if each["name"] == "RDZV_TOKEN"]
     assert [each.main.succeeds() for each in cluster.start_job(manifest)] == ["[1, 1, 1]\n"] * 3
 
 
@@ -168,21 +193,21 @@ def test_the_sidecar_job_runs_mpi_in_pods_of_one_node(network, processes):
     assert [each.main.succeeds() for each in cluster.start_job(manifest)] == sums
 
 
-@pytest.mark.parametrize("installed", ["nothing", "a token", "the chart"])
+@pytest.mark.parametrize("installed", ["a token", "the chart"])
 def test_the_kubeflow_job_outlasts_a_failure_and_the_loss_of_node_0(network, processes, installed):
     has_chart = installed == "the chart"
     cluster = install_with_tls(processes, network, {})[0] if has_chart else Cluster(processes, network, [])
     if installed == "a token":
-        cluster.add_secret("rdzv-server", {"token": "the-secret"})
+        cluster.add_secret("train-rdzv", {"token": "the-secret"})
     (cluster.workdir / "train.py").write_text(GLOO_WORKER[-1])
     pods = cluster.start_job(kubeflow.job_of(*kubeflow.manifests()))
     training(pods, 1)
     assert ("runs the job's server at train-node-0-0.train:29500" in pods[0].main.stderr) != has_chart
-    assert ("for those with its token" in pods[0].main.stderr) == (installed == "a token")
+    assert ("for those with RDZV_TOKEN" in pods[0].main.stderr) == (installed == "a token")
 
     (cluster.workdir / "raise-1-1").touch()
     training(pods, 2)
-    pods[2].main.expect(r"of job 'train-node-0-[0-9a-f-]{36}' ended: .* rank 1 .*ValueError: bad batch", "stderr")
+    pods[2].main.expect(r"of job 'train' ended: .* rank 1 .*ValueError: bad batch", "stderr")
     (cluster.workdir / "raise-1-1").unlink()
 
     signal_container(pods[0].main, signal.SIGKILL)

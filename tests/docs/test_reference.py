@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 import rdzv
+import rendezvous
+from rendezvous.core.sessions.access import session_id
 from tests.support.certificates import Certificates
 from tests.support.etcd import PROGRAMS, Etcd
 from tests.support.hangs import watch_status
@@ -227,9 +229,10 @@ def test_a_barrier_through_the_sidecar(server, processes):
     assert '"barrier": "data-ready"' in main.succeeds()
 
 
-def test_the_whole_session_of_the_protocol(server):
-    placeholders = {"<16 bytes>": repr(bytes(16)), "nil": "None", "false": "False"}
-    with Wire(server.port) as wire:
+def test_the_whole_session_of_the_protocol():
+    secret = session_id(session_id(bytes(16)) + b"1")
+    placeholders = {"<16 bytes>": repr(bytes(16)), "nil": "None", "false": "False", "<secret>": repr(secret)}
+    with rendezvous.serve(insecure=True) as server, Wire(server.port) as wire:
         for line in shown("protocol.md", '"hello"').replacing(placeholders).text.splitlines():
             message = ast.literal_eval(line[2:])
             if line.startswith("→"):

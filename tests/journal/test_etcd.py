@@ -11,7 +11,7 @@ import rdzv
 import rdzv.aio
 import rendezvous
 from rendezvous.journal.storage import FORMAT_VERSION
-from rendezvous.server.net.listeners import raise_descriptor_limit
+from rendezvous.server.system import raise_descriptor_limit
 from tests.support.etcd import Etcd
 from tests.support.processes import BIN, ROOT, Processes
 from tests.support.proxy import Proxy

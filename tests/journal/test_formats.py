@@ -12,7 +12,7 @@ import rendezvous
 from rdzv.protocol.messages import Policy
 from rendezvous.journal.storage import FORMAT_VERSION
 from tests.journal.formats.write import LARGE, secret
-from tests.support.wire import Wire, frame, hello, join_arguments
+from tests.support.wire import Wire, frame, join_arguments
 
 
 def call(wire, *request):
@@ -49,7 +49,7 @@ def test_a_folder_of_this_format_opens_whole(tmp_path, version):
         assert call(resumed("running", "worker", workers_of=1), 9, 0, "get", [0, "child"]) == b"of the workers"
 
         with Wire(server.port) as late:
-            late.socket.sendall(hello(job="keys", session=secret("departed")))
+            late.socket.sendall(late.opening(job="keys", session=secret("departed")))
             assert late.read() is None
         if version < 2:
             return

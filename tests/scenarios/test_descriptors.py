@@ -13,7 +13,7 @@ import pytest
 
 import rdzv
 from tests.support.waiting import join_all_aio
-from tests.support.wire import Wire, hello
+from tests.support.wire import Wire
 
 # Counts the server's turns round its event loop, which a busy loop would run into the tens of thousands.
 COUNTING_SERVER = """
@@ -71,7 +71,7 @@ def test_running_out_causes_no_busy_loop_and_no_flood(processes, loop):
         assert idlers[0].recv(1) == b""
         assert sum(psutil.Process(daemon.pid).cpu_times()[:2]) - cpu_before < 1  # a busy loop would spend all 2 s
     with Wire(daemon.port) as wire:
-        wire.socket.sendall(hello())
+        wire.socket.sendall(wire.opening())
         assert wire.read()[1] == "welcome"
     assert len(daemon.stderr.splitlines()) < 10
     if loop == "asyncio":

@@ -109,6 +109,7 @@ def test_a_pause_of_the_client_is_not_blamed_on_the_server():
     call = Call(StoreOperations().get("k"), timeout=1, now=0, wake=lambda: None)
     session.submit(call, 0)
     session.connection_made("10.0.0.1", 0)
+    session.receive(reply_frame(0, "challenge"), 0)
     session.tick(1)
     session.tick(3)
     session.receive(reply_frame(call.id, "error", rdzv.Timeout("timed out").to_wire()), 3)

@@ -75,7 +75,7 @@ def test_a_token_file_may_have_a_byte_order_mark_and_crlf(processes, tmp_path):
         assert store.add("n") == 1
     with pytest.raises(rdzv.AuthError):
         rdzv.Store("job", endpoint=daemon.endpoint, token="wr0ng").add("n")
-    daemon.expect("did not accept", "stderr")
+    daemon.expect("has another token than this server", "stderr")
     assert "s3cret" not in daemon.stderr
     assert "wr0ng" not in daemon.stderr
 
@@ -83,7 +83,6 @@ def test_a_token_file_may_have_a_byte_order_mark_and_crlf(processes, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "variables", "told"),
     [
-        (["--host", "0.0.0.0"], {}, "give a token (--token-file or RDZV_TOKEN), or pass --insecure"),
         (["--port", "http"], {}, "--port: Input should be a valid integer"),
         (["--max-job-bytes", "lots"], {}, "--max-job-bytes: 'lots' is no size, such as"),
         ([], {"RDZV_SERVER_PORT": "70000"}, "RDZV_SERVER_PORT: Input should be less than or equal to 65535"),

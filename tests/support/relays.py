@@ -14,7 +14,7 @@ def tunnel_of(group):
 class RelayThread:
     def __init__(self, group, on_error):
         async def start():
-            await (relay := Relay(tunnel_of(group), on_error)).start()
+            await (relay := Relay(tunnel_of(group), on_error, is_open=False)).start()
             return relay
 
         self._thread = LoopThread(asyncio.new_event_loop(), "relay")

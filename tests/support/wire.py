@@ -1,12 +1,16 @@
 """A client written from docs/protocol.md alone, with a socket and msgpack."""
 
+import hmac
 import os
 import socket
 import struct
+from pathlib import Path
 
 import msgpack
 
 from tests.support.waiting import PATIENCE
+
+NONCE = os.urandom(16)
 
 
 def frame(*message):
@@ -14,10 +18,22 @@ def frame(*message):
     return struct.pack(">I", len(body)) + body
 
 
-def hello(job="job", version=2, session=None, attempt=1, resume=False, ttl=600, grace=1, token=None, workers_of=0):
-    return frame(
-        0, 0, "hello", [version, job, session or os.urandom(16), attempt, resume, ttl, grace, "::1", token, workers_of]
-    )
+def hello(job="job", version=2, nonce=NONCE):
+    return frame(0, 0, "hello", [version, job, 0, nonce])
+
+
+def opening(proof=None, session=None, attempt=1, resume=False, ttl=600, grace=1, workers_of=0):
+    return frame(0, 0, "open", [proof, session or os.urandom(16), attempt, resume, ttl, grace, "::1", workers_of])
+
+
+def proof_for(challenge, job="job", token=None):
+    """`token` is the server's."""
+    if challenge is None:
+        return None
+    token = token or os.environ.get("RDZV_TOKEN") or Path(os.environ["XDG_CONFIG_HOME"], "rdzv/token").read_text()
+    key = b"job.0." + hmac.digest(token.strip().encode(), f"0.{job}".encode(), "sha256").hex().encode()
+    assert challenge[1] == hmac.digest(key, b"rdzv server" + NONCE + challenge[0], "sha256")
+    return hmac.digest(key, b"rdzv client" + NONCE + challenge[0], "sha256")
 
 
 def join_arguments(size, name, host="host", policy=None, launch=None):
@@ -61,8 +77,15 @@ class Wire:
         self._file.close()
         self.socket.close()
 
+    def opening(self, job="job", token=None, **fields):
+        """Says hello, and returns the frame that answers the challenge."""
+        self.socket.sendall(hello(job))
+        _, event, challenge = self.read()
+        assert event == "challenge", challenge
+        return opening(proof_for(challenge, job, token), **fields)
+
     def greet(self, **fields):
-        self.socket.sendall(hello(**fields))
+        self.socket.sendall(self.opening(**fields))
         assert self.read()[:2] == [0, "welcome"]
         return self
 

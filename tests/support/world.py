@@ -1,6 +1,7 @@
 """The core with no sockets and a clock that the test turns. Everything still passes through msgpack."""
 
 import math
+import os
 from itertools import count
 
 import msgpack
@@ -8,6 +9,7 @@ import msgpack
 from rdzv.protocol.errors import error_from_wire
 from rdzv.protocol.framing import decode_reply
 from rdzv.protocol.messages import VERSION, Fault, Launch, Policy, RankAssignment
+from rdzv.protocol.tokens import expiry_of, narrowed, proofs
 from rendezvous.core.base.limits import Limits
 from rendezvous.core.core import Core
 from rendezvous.core.persistence.changes import RowTree
@@ -24,7 +26,7 @@ def through_msgpack(value):
 
 class World:
     def __init__(self, token=None, keep_rows=True, **limits):
-        self.core = Core(Limits(**limits), Access(token, lambda: self.now), keeps_rows=keep_rows)
+        self.core = Core(Limits(**limits), Access(token, lambda: self.now, os.urandom), keeps_rows=keep_rows)
         self.now, self.steps = 0.0, 0
         self.rows = {} if keep_rows else None
         self.peers = []
@@ -127,7 +129,7 @@ class Peer:
         self.world, self.job, self.ttl, self.grace, self.token = world, job, ttl, grace, token
         self.session = len(world.peers).to_bytes(16, "big")
         self.attempt = self.last_id = 0
-        self.connection = self.joining = None
+        self.connection = self.joining = self.challenge = None
         self.answers_probes = True
         self.has_said_goodbye = False
         self.waiting = {}
@@ -139,8 +141,11 @@ class Peer:
         self.connection = next(self.world.numbers)
         self.world.by_connection[self.connection] = self
         self.world.core.connected(self.connection, self.world.now)
-        hello = [VERSION, self.job, self.session, self.attempt, self.attempt > 1, self.ttl, self.grace, self.address]
-        self.transmit([0, 0, "hello", [*hello, self.token, self.workers_of]])
+        key, nonce = self.token and narrowed(self.token, self.job), self.token and bytes(16)
+        self.transmit([0, 0, "hello", [VERSION, self.job, expiry_of(key or "") or 0, nonce]])
+        proof = proofs(key, nonce, self.challenge[0])[1] if key and self.challenge else None
+        opening = [proof, self.session, self.attempt, self.attempt > 1, self.ttl, self.grace, self.address]
+        self.transmit([0, 0, "open", [*opening, self.workers_of]])
         for pending in list(self.waiting.values()):
             self.transmit(pending.message)
         return self
@@ -159,7 +164,9 @@ class Peer:
     def deliver(self, frame):
         self.received.append(len(frame))
         request_id, kind, payload = decode_reply(frame[4:])
-        if not request_id:
+        if kind == "challenge":
+            self.challenge = payload
+        elif not request_id:
             self.events.append((kind, payload))
             if kind == "probe" and self.answers_probes:
                 self.ping()

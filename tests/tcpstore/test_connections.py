@@ -130,6 +130,7 @@ def test_a_write_that_the_server_refuses_closes_the_connection(our_port):
 
 def test_the_last_writes_of_a_client_that_hangs_up_at_once_all_count(port):
     with RawClient(port) as hasty:
+        hasty.heard()  # PyTorch's client starts with a round trip too. A closed socket has no user to ask for.
         hasty.socket.sendall(request(wire.APPEND, b"/k", b"x") * 5000 + request(wire.SET, b"/done", b""))
     store = stock_client(port)
     store.wait(["done"])

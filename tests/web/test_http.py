@@ -6,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import rdzv
 import rendezvous
-from rendezvous.core.sessions.access import job_token
+from rdzv.protocol.tokens import job_token
 from tests.support.certificates import Certificates
 from tests.support.etcd import Etcd
 from tests.support.http import get, http_port_of
@@ -98,7 +98,7 @@ def test_tls_and_client_certificates_but_for_the_probes(tmp_path):
     files = Certificates(tmp_path)
     anonymous, known = (ssl.create_default_context(cafile=files.ca) for _ in range(2))
     known.load_cert_chain(files.client)
-    with rendezvous.serve(http_port=0, tls_cert=files.server, tls_client_ca=files.ca) as server:
+    with rendezvous.serve(http_port=0, insecure=True, tls_cert=files.server, tls_client_ca=files.ca) as server:
         found = [
             get(server.http_port, path, tls=tls).status
             for path in ("/readyz", "/metrics")
@@ -110,7 +110,7 @@ def test_tls_and_client_certificates_but_for_the_probes(tmp_path):
 
 
 def test_a_server_with_no_token_does_not_answer_under_a_strangers_name():
-    with rendezvous.serve(http_port=0) as server:
+    with rendezvous.serve(http_port=0, insecure=True) as server:
         hosts = ("localhost:1", "[::1]:1", "127.0.0.1", "site.example")
         assert [get(server.http_port, "/api/v1/jobs", headers={"Host": host}).status for host in hosts] == [
             200,

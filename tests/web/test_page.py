@@ -12,8 +12,8 @@ from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
 
 import rdzv
+from rdzv.protocol.tokens import job_token
 from rendezvous.core.jobs.hangs.stragglers import Straggler
-from rendezvous.core.sessions.access import job_token
 from tests.support.http import get, http_port_of
 from tests.support.processes import BIN, ROOT, python
 from tests.support.programs import need

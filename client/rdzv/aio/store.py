@@ -21,10 +21,11 @@ class Store:
         *,
         endpoint: str | None = None,
         token: str | None = None,
+        insecure: bool = False,
         tls: TlsArgument = None,
         timeout: Duration = 600,
     ) -> None:
-        self._link = Link(session_options(job, endpoint, token, tls, timeout))
+        self._link = Link(session_options(job, endpoint, token, tls, timeout, insecure=insecure))
         self._operations = StoreOperations()
         weakref.finalize(self, self._link.close_threadsafe).atexit = False
 

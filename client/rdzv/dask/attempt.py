@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, wait
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import rdzv
@@ -26,7 +27,7 @@ class Attempt:
         self._client = client
         self._job = job
         self._workers = workers  # by rank
-        self._options = options
+        self._options = replace(options, server=options.server.for_job(job))
         self._time_to_stop = options.stop_grace + _UNWINDING_SECONDS
         self._reports = subscribe_to_failures(client, job)
         self._members: list[Any] = []

@@ -39,6 +39,7 @@ def run_gang(
     ttl: Duration | None = None,
     endpoint: str | None = None,
     token: str | None = None,
+    insecure: bool = False,
     tls: TlsArgument = None,
 ) -> list[T]:
     """Call `function(group, *arguments)` on `size` workers (default: all), and return the results by rank.
@@ -51,16 +52,19 @@ def run_gang(
     bounds = (1, sys.maxsize) if size is None else size_range(size)
     if integer("max_restarts", max_restarts) < 0:
         raise ValueError(f"max_restarts must be 0 or more, not {max_restarts}")
-    if endpoint is None and (token is not None or tls):
-        raise ValueError("a token or TLS needs its endpoint: pass that too, or neither for a private server")
+    if endpoint is None and (token is not None or insecure or tls):
+        raise ValueError("a token, insecure or TLS needs its endpoint: pass that too, or none for a private server")
     stop_grace = seconds("stop_grace", stop_grace)
     name = f"gang-{uuid.uuid4().hex[:12]}"
-    session = session_options(name, endpoint, token, False, timeout, ttl)  # checked here, not on every attempt
+    # They are checked here, and not on every attempt.
+    session = session_options(name, endpoint, token, False, timeout, ttl, insecure=insecure)
 
     with ExitStack() as stack:
-        server = (
-            stack.enter_context(private_server(client)) if endpoint is None else Server(endpoint, session.token, tls)
-        )
+        if endpoint is None:
+            server = stack.enter_context(private_server(client))
+        else:  # With no token given, each worker takes its own.
+            given = session.token.text if session.token and session.token.is_given else None
+            server = Server(endpoint, given, tls, insecure=session.token is None)
         options = GangOptions(server, session.timeout, ttl, stop_grace)
         passed = [each.hold(client) if isinstance(each, LocalPartitions) else each for each in arguments]
         held = [each for each in passed if isinstance(each, HeldPartitions)]

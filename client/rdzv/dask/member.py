@@ -84,6 +84,7 @@ class _Member:
             address=network_host(worker.address),
             endpoint=options.server.endpoint_from(worker),
             token=options.server.token,
+            insecure=options.server.insecure,
             tls=options.server.tls,
             timeout=options.timeout,
             exit_timeout=math.inf,  # a peer may have far more to do, so wait for as long as it lives

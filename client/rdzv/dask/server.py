@@ -11,7 +11,7 @@ import secrets
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -19,6 +19,7 @@ from distributed import SchedulerPlugin
 from distributed.comm import get_address_host, parse_address
 
 from rdzv.protocol.endpoints import Endpoint
+from rdzv.protocol.tokens import narrowed
 from rdzv.tls import TlsArgument
 
 
@@ -28,6 +29,11 @@ class Server:
     token: str | None = field(repr=False)  # Dask logs the arguments of a task that fails
     tls: TlsArgument  # read on each worker, where the files must be
     private_port: int | None = None  # only for the server inside the scheduler
+    insecure: bool = False
+
+    def for_job(self, job: str) -> Server:
+        """Workers get their job's token only."""
+        return replace(self, token=self.token and narrowed(self.token, job))
 
     def endpoint_from(self, worker: Any) -> str:
         """Try this worker's name for the scheduler first. It may be a proxy for Dask's port only, so list both."""

@@ -120,7 +120,7 @@ class StateLost(Error):
 
 
 class AuthError(Error):
-    """The server did not accept the token."""
+    """The client and the server do not have the same token, or do not agree on TLS."""
 
 
 class LimitError(Error):

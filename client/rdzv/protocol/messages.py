@@ -35,18 +35,25 @@ _GENERATED = re.compile(r"(agent|pid)(\d+)-[0-9a-f]{12}")
 
 
 class Hello(NamedTuple):
-    """The greeting: the first request on every connection."""
+    """The first request on every connection. The server answers with a challenge."""
 
     version: int
     job: str
+    expiry: int  # that of the job's token
+    nonce: bytes | None  # None from a client that has no token
+
+
+class Open(NamedTuple):
+    """The second request, which opens a session or resumes one."""
+
+    proof: bytes | None
     session: bytes
     attempt: int
     resume: bool
     ttl: float
     reconnect_grace: float
     address: str
-    token: str | None
-    workers_of: int  # for a worker of `rdzv run`, its agent's generation in `job`; otherwise 0
+    workers_of: int  # for a worker of `rdzv run`, its agent's generation in the job; otherwise 0
 
 
 class JobSpec(NamedTuple):
@@ -179,6 +186,7 @@ class RankAssignment(NamedTuple):
     master_port: int
     restarts: int
     warning: str | None
+    secret: bytes  # by which the generation's members know each other
 
 
 class Member(NamedTuple):

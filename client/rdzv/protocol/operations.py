@@ -17,7 +17,6 @@ from rdzv.protocol.messages import (
     PAGE_LENGTH_MAX,
     REASON_LENGTH_MAX,
     REPORT_BYTES_MAX,
-    TOKEN_LENGTH_MAX,
     WATCHED_WORKERS_MAX,
     WINDOW_RESTARTS_MAX,
     JobSpec,
@@ -25,6 +24,7 @@ from rdzv.protocol.messages import (
     Policy,
 )
 from rdzv.protocol.pmi import LINE_BYTES_MAX
+from rdzv.protocol.tokens import NONCE_BYTES
 
 COLLECTIVES = ("broadcast", "broadcast_object_list", "all_gather", "gather", "scatter")
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
@@ -171,13 +171,17 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
     "hello": {
         "version": _integer(1),
         "job": _NAME,
+        "expiry": _integer(0, INT64_MAX),
+        "nonce": Rule((bytes,), f"{NONCE_BYTES} random bytes", bounds=(NONCE_BYTES, NONCE_BYTES)).or_none(),
+    },
+    "open": {
+        "proof": _bytes(32).or_none(),
         "session": Rule((bytes,), "16 random bytes", bounds=(16, 16)),
         "attempt": _integer(1, INT64_MAX),
         "resume": _FLAG,
         "ttl": _seconds(_TTL_SECONDS_MIN),
         "reconnect_grace": _seconds(0),
         "address": _NAME,
-        "token": _text(TOKEN_LENGTH_MAX).or_none(),
         "workers_of": _GENERATION,
     },
     "ping": {},
@@ -306,8 +310,7 @@ def _fault_among(operation: str, rules: dict[str, Rule], arguments: Sequence[Any
         return TypeError(f"{name} must be {rules[name].expected}, not {type(value).__name__}")
     if fields := rules[name].fields:
         return _fault_among(name, fields, value)
-    shown = "a longer one" if name == "token" else reprlib.repr(value)
-    return ValueError(f"{name} must be {rules[name].expected}, not {shown}")
+    return ValueError(f"{name} must be {rules[name].expected}, not {reprlib.repr(value)}")
 
 
 def check_join(job_spec: JobSpec, spec: MemberSpec, policy: Policy | None) -> None:

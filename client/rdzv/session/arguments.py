@@ -11,6 +11,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from rdzv.protocol.messages import DEFAULT_PORT
+from rdzv.session.masking import masked
 
 T = TypeVar("T")
 Duration = float | timedelta
@@ -71,33 +72,6 @@ def unquoted(text: str) -> str:
     return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
 
 
-def token_in_file(path: str | os.PathLike[str]) -> str:
-    """The file holds the token alone, or sets RDZV_TOKEN as a shell or systemd would read it."""
-    lines = [line for each in secret_in_file(path, "token").splitlines() if (line := each.strip())]
-    lines = [re.sub(r"(?<=['\"]);$", "", re.sub(r"\s+#.*", "", line)) for line in lines if not line.startswith("#")]
-    settings = (re.fullmatch(r"(?:export\s+)?(?:RDZV_)?TOKEN\s*=\s*(.*)", line) for line in lines)
-    tokens = [each[1] for each in settings if each][-1:] or lines or [""]
-    if len(tokens) > 1:
-        raise ValueError(f"{path} has several lines: it must hold the token alone, or a line RDZV_TOKEN=...")
-    if not (token := unquoted(tokens[0])):
-        raise ValueError(f"{path} holds no token: a line that starts with # is a comment")
-    return token
-
-
-def secret_in_file(path: str | os.PathLike[str], what: str, strip: str | None = None) -> str:
-    """The file's text, stripped of the characters in `strip`, or by default of white space."""
-    try:
-        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
-            secret = file.read().strip(strip)
-    except OSError as error:
-        raise ValueError(f"cannot read the {what} file {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise ValueError(f"cannot read {path} as UTF-8 text") from None
-    if not secret:
-        raise ValueError(f"{path} holds no {what}")
-    return secret
-
-
 def integer(name: str, number: Any) -> int:
     """Takes NumPy's integers too."""
     if isinstance(number, bool) or not hasattr(number, "__index__"):
@@ -154,21 +128,16 @@ def given_or_environment(given: str | None, variable: str) -> str | None:
 
 
 def clipped(text: str, length_max: int) -> str:
-    """Text that the server will accept: short enough, and free of lone surrogates."""
-    text = text.encode(errors="backslashreplace").decode()
+    """Text that the server will accept: short enough, and free of lone surrogates and of tokens."""
+    text = masked(text).encode(errors="backslashreplace").decode()
     return text if len(text) <= length_max else text[: length_max - 3] + "..."
 
 
 def without_middle(text: str, length_max: int) -> str:
     """Like `clipped`, but cuts the middle, since both ends of a traceback matter."""
-    text = text.encode(errors="backslashreplace").decode()
+    text = masked(text).encode(errors="backslashreplace").decode()
     if len(text) <= length_max:
         return text
     room = length_max - _CUT_MARK_LENGTH_MAX
     start, end = text[: room // 4], text[room // 4 - room :]
     return f"{start}\n[... {len(text) - room} characters cut ...]\n{end}"
-
-
-def read_token(token_file: str | os.PathLike[str] | None) -> str | None:
-    """From the file, or else from RDZV_TOKEN. No flag takes the token itself, as it would show in the process list."""
-    return given_or_environment(None, "RDZV_TOKEN") if token_file is None else token_in_file(token_file)

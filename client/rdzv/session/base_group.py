@@ -40,6 +40,7 @@ class BaseGroup:
         self._session = session
         self._assignment = assignment
         self._state = session.generation_state(assignment.generation)
+        self._state.secret = assignment.secret
         self._operations = GroupOperations(assignment, self._state)
         self.job, self.name = config.options.job, config.member_spec.name
         self.timeout = config.options.timeout  # the default of this group's calls, in seconds

@@ -48,11 +48,12 @@ class StopState:
 class GenerationState:
     """Any thread may use it. Each failure callback runs once, whether it is added before or after the failure."""
 
-    __slots__ = ("_callbacks", "_failure", "_listeners", "_run", "_watchers", "ended", "stop", "waiting")
+    __slots__ = ("_callbacks", "_failure", "_listeners", "_run", "_watchers", "ended", "secret", "stop", "waiting")
 
     def __init__(self, run: RunCallback) -> None:
         self.waiting = 0
         self.stop = StopState()
+        self.secret = b""
         self.ended: Error | None = None  # what calls on this generation raise
         self._failure: Error | None = None
         self._run = run

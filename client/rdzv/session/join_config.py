@@ -43,8 +43,9 @@ class JoinConfig:
 
     `size` counts members: a number, or `(min, max)`. Without it, size and rank come from the launcher.
     `job`, `endpoint` and `token` default to `RDZV_JOB`, `RDZV_ENDPOINT`
-    (else 127.0.0.1:29400) and `RDZV_TOKEN`. Times are seconds or a `timedelta`, and `math.inf`
-    is no limit. `timeout` bounds the join, and is the default of the group's calls. See docs/api.md.
+    (else 127.0.0.1:29400) and `RDZV_TOKEN` (else the user's own secret). Times are seconds or a `timedelta`, and
+    `math.inf` is no limit. `timeout` bounds the join, and is the default of the group's calls.
+    See docs/api.md.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class JoinConfig:
         timeout: Duration = 600,
         exit_timeout: Duration = 300,
         token: str | None = None,
+        insecure: bool = False,
         tls: TlsArgument = None,
         max_restarts: int | None = None,
         agree_on: str | None = None,
@@ -83,7 +85,7 @@ class JoinConfig:
         stop_timeout: Duration = PLANNED_STOP_SECONDS,
     ) -> None:
         is_agent = command is not None
-        options = session_options(job, endpoint, token, tls, timeout, ttl, reconnect_grace, server_timeout)
+        options = session_options(job, endpoint, token, tls, timeout, ttl, reconnect_grace, server_timeout, insecure)
         self.options = options._replace(
             workers_of=0 if is_agent else agent_generation(options.job),
             on_wait=None if on_wait is None else function("on_wait", on_wait),

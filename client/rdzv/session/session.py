@@ -37,11 +37,13 @@ from rdzv.protocol.reports import Inspect
 from rdzv.session.calls import Call, Calls
 from rdzv.session.causes import to_wire
 from rdzv.session.generation_state import GenerationState, RunCallback
+from rdzv.session.greeting import Greeting, refusal_in
 from rdzv.session.liveness import Liveness
 from rdzv.session.options import SessionOptions
 from rdzv.session.reclaim import Reclaim
 from rdzv.session.reconnect import ReconnectPolicy, ServerUnusable
 
+_BYE = request_frame(0, 0, encode_request("bye", (None, "")))
 _PING = request_frame(0, 0, encode_request("ping"))
 _CANCEL = encode_request("cancel")
 _EXPLAIN = encode_request("explain")
@@ -82,6 +84,8 @@ class Session:
         self._messages_sent = self._messages_received = self._bytes_sent = self._bytes_received = 0
         self._attempts = 0
         self._connected = False
+        self._address = ""  # this end's
+        self._greeting: Greeting | None = None  # until the peer has proved that it has the token
         self._established = False  # a server has welcomed this session at least once
         self._is_known = False  # a server has welcomed its present id
         self._frame_bytes_max = GREETING_FRAME_BYTES
@@ -136,7 +140,7 @@ class Session:
         """Send `bye` if there is a connection. Every call, waiting or later, raises `error`."""
         if self.ended is not None:
             return
-        if self._connected:
+        if self._connected and self._greeting is None:
             self._output.append(request_frame(0, 0, encode_request("bye", (fault and to_wire(fault), reason))))
         for state in list(self._generations.values()):
             state.end(error, failed=failed)
@@ -162,23 +166,13 @@ class Session:
         return self._encryption.encrypt(output) if self._connected else b""
 
     def connection_made(self, address: str, now: float) -> None:
-        """Greet, and send every unanswered request again. The server's lanes make that harmless."""
-        self._id = self._id or os.urandom(16)  # only now, so that forks of an unused client do not share one
-        self._attempts += 1
-        self._connected, self._reader = True, FrameReader()
+        self._connected, self._address, self._reader = True, address, FrameReader()
         if self._encryption is not None:
             self._encryption.connection_made(self.reconnect.endpoint)
         self._liveness.asked_at = self._liveness.sent_at = now
         self.reconnect.greeting(now)
-        calls = list(self._calls.in_flight.values())
-        # A request sent so long ago may have taken effect in a session that the server has since forgotten.
-        resume = self._is_known or any(
-            now - call.sent_at > SESSION_LINGER_SECONDS and call.operation.resume_key != "join" for call in calls
-        )
-        hello = self.options.hello(self._id, self._attempts, resume, address)
-        self._output.append(request_frame(0, 0, encode_request("hello", hello)))
-        for call in calls:
-            self._transmit(call, now)
+        self._greeting = Greeting(self.options.job, self.options.token)
+        self._output.append(request_frame(0, 0, encode_request("hello", self._greeting.hello)))
         self.wake_at = min(self.wake_at, self._liveness.next_check_at)
 
     def connection_lost(self, error: OSError | None, now: float) -> float:
@@ -201,9 +195,7 @@ class Session:
                 data = self._encryption.decrypt(data)
             except AuthError as error:
                 self._connected = False
-                if self._established:  # keep trying: a running job should survive a bad certificate renewal
-                    raise ServerUnusable(str(error)) from None
-                self.end(AuthError(f"{self.reconnect.endpoint} {error}"), failed=True)
+                self._distrust(AuthError(f"{self.reconnect.endpoint} {error}"), str(error))
                 return
         self._bytes_received += len(data)
         self._reader.feed(data)
@@ -211,7 +203,9 @@ class Session:
             while self.ended is None and (frame := self._reader.next_frame()) is not None:
                 request_id, kind, payload = decode_reply(frame)
                 self._messages_received += 1
-                if request_id:
+                if self._greeting is not None:
+                    self._on_greeting_answered(self._greeting, kind, payload, now)
+                elif request_id:
                     self._on_reply(request_id, kind, payload, now)
                 else:
                     self._on_event(kind, payload, now)
@@ -249,10 +243,48 @@ class Session:
         if silent:
             raise TimeoutError
 
+    # The greeting
+
+    def _on_greeting_answered(self, greeting: Greeting, kind: str, payload: Any, now: float) -> None:
+        if kind == "inactive":
+            raise ServerUnusable(f"is not active: {payload}")
+        if refusal := refusal_in(kind, payload):
+            self._distrust(refusal, f"refused this client: {refusal}")
+        elif kind != "challenge":
+            raise InvalidRequest("no challenge came")
+        else:
+            try:
+                self._open(greeting.answer(payload), now)
+            except AuthError as error:
+                self._output.append(_BYE)  # so that the server can say so too
+                self._distrust(AuthError(f"the server at {self.reconnect.endpoint} {error}"), str(error))
+
+    def _distrust(self, error: Error, text: str) -> None:
+        """A running job keeps trying. It must outlast a bad certificate, and a stranger on its server's port."""
+        if self._established:
+            raise ServerUnusable(text)
+        self.end(error, failed=True)
+
+    def _open(self, proof: bytes | None, now: float) -> None:
+        """Send every unanswered request again too. The server's lanes make that harmless."""
+        self._id = self._id or os.urandom(16)  # only now, so that forks of an unused client do not share one
+        self._greeting, calls = None, list(self._calls.in_flight.values())
+        self._attempts += 1
+        self._liveness.asked_at = self._liveness.sent_at = now
+        # A request sent so long ago may have taken effect in a session that the server has since forgotten.
+        resume = self._is_known or any(
+            now - call.sent_at > SESSION_LINGER_SECONDS and call.operation.resume_key != "join" for call in calls
+        )
+        opening = self.options.opening(proof, self._id, self._attempts, resume, self._address)
+        self._output.append(request_frame(0, 0, encode_request("open", opening)))
+        for call in calls:
+            self._transmit(call, now)
+
     # Calls
 
     def _transmit(self, call: Call, now: float) -> None:
-        if not self._connected or (self._reclaim is not None and self._reclaim.claim not in (None, call)):
+        is_behind_claim = self._reclaim is not None and self._reclaim.claim not in (None, call)
+        if not self._connected or self._greeting is not None or is_behind_claim:
             return
         encoded, if_too_large = call.operation.encoded, call.operation.if_too_large
         if call.operation.with_age is not None:
@@ -274,7 +306,7 @@ class Session:
                 self._cancel(call)
 
     def _cancel(self, call: Call) -> None:
-        if self._connected:
+        if self._connected and self._greeting is None:
             self._output.append(request_frame(call.id, call.lane, _CANCEL))
 
     def _request_explanation(self, call: Call, now: float) -> None:
@@ -361,8 +393,6 @@ class Session:
             if isinstance(error := error_from_wire(payload), StateLost) and self._reclaim is not None:
                 self._start_anew(self._reclaim, error, now)
             self.end(error, failed=True)
-        elif kind == "inactive":
-            raise ServerUnusable(f"is not active: {payload}")
         elif kind == "probe":
             self._output.append(_PING)
         elif kind == "standby":

@@ -43,16 +43,12 @@ spec:
                       image: your-training-image
                       command: [rdzv, run]  # A TrainJob gives args. Its own command would replace this.
                       env:
-                        - name: JOB_NAME
-                          valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/job-name']"}}
-                        - name: JOB_UID
+                        - name: RDZV_JOB  # the TrainJob's name. The TrainJob gives RDZV_TOKEN.
+                          valueFrom: {fieldRef: {fieldPath: "metadata.labels['jobset.sigs.k8s.io/jobset-name']"}}
+                        - name: RDZV_LAUNCH_ID  # so that a TrainJob that is made again is a new launch
                           valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}}
-                        - name: RDZV_JOB  # With the uid in it, the name is used once, even if the Job is made again.
-                          value: $(JOB_NAME)-$(JOB_UID)
                         - name: RDZV_ENDPOINT
                           valueFrom: {configMapKeyRef: {name: rdzv-server, key: endpoint, optional: true}}
-                        - name: RDZV_TOKEN
-                          valueFrom: {secretKeyRef: {name: rdzv-server, key: token, optional: true}}
                         - name: RDZV_TLS_CA
                           valueFrom: {configMapKeyRef: {name: rdzv-server, key: caFile, optional: true}}
                       securityContext:

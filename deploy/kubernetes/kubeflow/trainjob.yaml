@@ -1,4 +1,4 @@
-# Three nodes on runtime.yaml. Change the image and the script.
+# Three nodes on runtime.yaml, with the job's token in the Secret train-rdzv. Change the image and the script.
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainJob
 metadata:
@@ -9,5 +9,8 @@ spec:
   trainer:
     image: your-training-image
     args: [--max-restarts=3, train.py]  # what follows `rdzv run`
+    env:
+      - name: RDZV_TOKEN
+        valueFrom: {secretKeyRef: {name: train-rdzv, key: token}}
     numNodes: 3
     numProcPerNode: 1

@@ -10,23 +10,32 @@ import math
 from collections.abc import Callable
 
 from rdzv.protocol.endpoints import Endpoint, is_loopback
+from rendezvous.agent.bridges.store_guard import StoreGuard
 from rendezvous.agent.job_server import every_interface
 from rendezvous.core.base.limits import Limits
 from rendezvous.core.core import Core
 from rendezvous.server.connections.tcpstore import TcpStorePortConnection
 from rendezvous.server.driver import Driver
 from rendezvous.server.drop_log import DropLog
-from rendezvous.server.net.listeners import LoopSockets, bind, largest_backlog, raise_descriptor_limit
+from rendezvous.server.net.listeners import LoopSockets, bind
+from rendezvous.server.system import largest_backlog, raise_descriptor_limit
 
 
 class HostedStore:
     def __init__(self, say: Callable[[str], object], on_failure: Callable[[str], None]) -> None:
-        drop_log = DropLog(lambda text: say(f"the workers' store {text}"))
+        self._drop_log = drop_log = DropLog(lambda text: say(f"the workers' store {text}"))
         core = Core(Limits(idle_job_seconds=math.inf, descriptors=raise_descriptor_limit()), keeps_rows=False)
         self._driver = Driver(core, None, drop_log, lambda fault: on_failure(f"the workers' store failed: {fault!r}"))
         self._sockets = LoopSockets(largest_backlog())
+        self._guard: StoreGuard | None = None
+
+    def close_to_others(self, secret: bytes, hosts: int, in_pod: bool) -> None:
+        self._guard = StoreGuard(self._serve, secret, hosts, in_pod, self._drop_log.add)
 
     def new_connection(self) -> asyncio.Protocol:
+        return self._serve() if self._guard is None else self._guard.new_connection()
+
+    def _serve(self) -> asyncio.Protocol:
         return TcpStorePortConnection(self._driver)
 
     async def listen(self, master: Endpoint) -> None:
@@ -37,4 +46,6 @@ class HostedStore:
 
     def stop(self) -> None:
         self._sockets.close()
+        if self._guard is not None:
+            self._guard.stop()
         self._driver.abandon()

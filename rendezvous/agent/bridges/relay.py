@@ -34,8 +34,9 @@ from rdzv.handoff.relay.listener import RelayListener
 from rdzv.handoff.relay.tunnel import Tunnel
 from rdzv.protocol.errors import Error, GroupFailed, JobClosed
 from rdzv.protocol.tcpstore import Command
+from rendezvous.agent import process_tree
 from rendezvous.core.base.limits import Limits
-from rendezvous.server.net.listeners import largest_backlog
+from rendezvous.server.system import largest_backlog
 
 _RESTART_PREFIX = re.compile(rb"\A//worker/attempt_\d+(?=/)")
 # An exchange is what one communicator needs: a key for each rank with gloo, and a single key with NCCL.
@@ -57,8 +58,9 @@ _DRAIN_SECONDS = 5.0
 
 
 class Relay(RelayListener):
-    def __init__(self, tunnel: Tunnel, on_error: Callable[[str], object], in_pod: bool = False) -> None:
-        super().__init__(tunnel, Limits().tcpstore_bounds, on_error)
+    def __init__(self, tunnel: Tunnel, on_error: Callable[[str], object], is_open: bool, in_pod: bool = False) -> None:
+        """A pod's containers may be different users, and have its loopback to themselves."""
+        super().__init__(tunnel, Limits().tcpstore_bounds, on_error, is_open or in_pod)
         self._histories: dict[psutil.Process | int, History] = {}
         self._in_pod = in_pod
 
@@ -75,6 +77,9 @@ class Relay(RelayListener):
             for connection in list(self.connections):
                 connection.close()
         self._stop_watching()
+
+    def is_workers_user(self, user: int | None) -> bool:
+        return super().is_workers_user(user) or (user is not None and user in process_tree.users_of_descendants())
 
     def new_rewriter(self, transport: asyncio.BaseTransport) -> Callable[[Command], Command]:
         return RoundKeys(self._histories, transport, self._in_pod).rewrite

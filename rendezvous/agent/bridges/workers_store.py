@@ -9,8 +9,10 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import rdzv.aio
-from rdzv.protocol.endpoints import Endpoint
+from rdzv.local_users import can_tell_users
+from rdzv.protocol.endpoints import Endpoint, is_loopback
 from rendezvous.agent.bridges import relay
+from rendezvous.agent.bridges.store_guard import knock
 from rendezvous.agent.session import AgentSession
 
 if TYPE_CHECKING:
@@ -28,24 +30,37 @@ class WorkersStore:
         self._relay: relay.Relay | None = None
         self._hosted: HostedStore | None = None
         self._announcing: asyncio.Task[object] | None = None  # It outlasts the workers, since other hosts may need it.
+        self._knocking: asyncio.Task[None] | None = None
         self.shared_port: int | None = None  # the job's server listens there, and passes the workers' connections on
         self.variables: dict[str, str] = {}
 
     async def start(self, session: AgentSession, on_failure: Callable[[str], None]) -> None:
         """Raises `OSError`."""
-        group = session.group
+        group, is_open = session.group, session.options.session.token is None
+        master = Endpoint(group.master_addr, group.master_port)
+        if not (is_open or self._in_pod or self._mode == "rank0" or can_tell_users() or group.restarts):
+            self._say("this system cannot tell local users apart, so the workers' store is open to all of them")
         self.variables = {"TORCHELASTIC_USE_AGENT_STORE": str(self._mode != "rank0")}
         if self._mode == "relay":
-            started = relay.Relay(session.tunnel(), self._say, self._in_pod)
+            started = relay.Relay(session.tunnel(), self._say, is_open, self._in_pod)
             await started.start()
             self._relay = started
             self.variables |= {"MASTER_ADDR": relay.HOST, "MASTER_PORT": str(started.port)}
-        elif self._mode == "agent" and group.rank == 0:
+        if self._mode != "agent":
+            return
+        if group.size == 1 and not is_loopback(master.host):
+            master = master._replace(host=relay.HOST)
+            self.variables |= dict.fromkeys(["MASTER_ADDR", *["PET_MASTER_ADDR"] * self._in_pod], master.host)
+        if group.rank == 0:
             from rendezvous.agent.bridges.hosted_store import HostedStore  # Only one agent needs the core.
 
             self._hosted = HostedStore(self._say, on_failure)
-            if group.master_port != self.shared_port:
-                await self._hosted.listen(Endpoint(group.master_addr, group.master_port))
+            if not is_open:
+                self._hosted.close_to_others(session.secret, group.size, self._in_pod)
+            if master.port != self.shared_port:
+                await self._hosted.listen(master)
+        if group.size > 1 and not is_open:
+            self._knocking = asyncio.create_task(knock(master, session.secret, group.rank))
 
     def new_connection(self) -> asyncio.Protocol | None:
         return None if self._hosted is None else self._hosted.new_connection()
@@ -72,6 +87,8 @@ class WorkersStore:
 
     def generation_ended(self) -> None:
         """Until now, other hosts' workers may have needed the store that is hosted here."""
+        if self._knocking is not None:
+            self._knocking.cancel()
         if self._hosted is not None:
             self._hosted.stop()
             self._hosted = None

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from rdzv.protocol.messages import HANG_SECONDS_MIN, HANG_WARNING_SECONDS
 from rdzv.protocol.ranges import format_ranges, to_ranges
-from rdzv.session.arguments import clipped, parse_seconds, read_token
+from rdzv.session.arguments import clipped, parse_seconds
+from rdzv.session.credentials import read_token
 from rdzv.session.join_config import JoinConfig
 from rdzv.session.options import SessionOptions
 from rdzv.tls import Tls, TlsArgument
@@ -106,7 +107,10 @@ def plan_agent(
     if not flags.max_restarts:
         for source in filter(None, map(flags.sources.get, ("restart_backoff", "restart_window"))):
             say(f"{source} has no effect without --max-restarts")
-    token = flags.token if flags.token and flags.token_file is None else read_token(flags.token_file)
+    token = read_token(flags.token_file) or flags.token
+    if token and flags.insecure:
+        source = flags.sources.get("token_file") or flags.sources["token"]
+        raise ValueError(f"{source} is for a job that is closed, and {flags.sources['insecure']} opens it: drop one")
     settled = replace(flags, token=token, rejoin_timeout=rejoin_seconds)
     join = JoinOptions(
         job=flags.job or "",

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import rdzv.aio
 from rdzv.handoff import open_mpi
+from rdzv.protocol.tokens import narrowed
+from rdzv.session.credentials import Token
 from rendezvous.agent.plan.agent import JoinOptions
 
 # An outer agent or MPI launcher set these for the agent. They name descriptors and files that the workers do not get.
@@ -22,6 +24,7 @@ _OUTER_RANK = re.compile(
     r"PMI_(RANK|SIZE|PORT|ID|JOBID|KVS|SPAWNED)|MPI_LOCAL(RANKID|NRANKS)|(OMPI|MV2)_COMM_WORLD_.*"
     r"|PMIX_(RANK|NAMESPACE|ID|SERVER_URI.*)|OMPI_MCA_(ess|ess_base_.*|pmix|orte_(ess_.*|launch|.*_uri))"
 )
+ACCESS_VARIABLES = ("RDZV_TOKEN", "RDZV_INSECURE")
 # A standby cannot know these.
 GENERATION_VARIABLES = (
     *("RANK", "WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE"),
@@ -53,6 +56,16 @@ def default_variables(slots: int) -> dict[str, str]:
 def client_variables(join: JoinOptions, names: Iterable[str]) -> dict[str, str]:
     """What a bare `rdzv.join()` needs."""
     return {f"RDZV_{name.upper()}": str(value) for name in names if (value := getattr(join, name)) is not None}
+
+
+def access_variables(token: Token | None, job: str) -> dict[str, str]:
+    """What an agent starts gets its job's token only."""
+    return {"RDZV_INSECURE": "1"} if token is None else {"RDZV_TOKEN": narrowed(token.text, job)}
+
+
+def with_access(variables: Mapping[str, str], join: JoinOptions) -> dict[str, str]:
+    others = {name: value for name, value in variables.items() if name not in ACCESS_VARIABLES}
+    return others | access_variables(join.session.token, join.job)
 
 
 def worker_variables(group: rdzv.aio.Group, slot: int) -> dict[str, str]:

@@ -29,6 +29,7 @@ class JoinFlags:
     size: tuple[int, int]
     endpoint: str | None = None
     token: str | None = field(default=None, repr=False)
+    insecure: bool = False
     multiple_of: int | None = None
     rank: int | None = None
     slots: int = 1

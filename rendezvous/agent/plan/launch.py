@@ -11,13 +11,14 @@ from pathlib import Path
 
 from rdzv.tls import chosen_tls, tls_variables
 from rendezvous.agent.plan.agent import AgentPlan, plan_agent
-from rendezvous.agent.plan.environment import default_variables, inherited_variables
+from rendezvous.agent.plan.environment import default_variables, inherited_variables, with_access
 from rendezvous.agent.plan.flags import RunFlags
 from rendezvous.agent.plan.job_name import choose_names
 from rendezvous.agent.plan.meeting import Meeting, choose_meeting
 from rendezvous.agent.plan.output import OutputPlan, plan_output
 from rendezvous.agent.plan.slots import Slot, plan_slots
 from rendezvous.agent.plan.synonyms import merge_synonyms
+from rendezvous.agent.private_files import guarded_folder
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
@@ -35,6 +36,7 @@ class LaunchPlan:
     environment: Mapping[str, str]  # the workers' variables that are known before the join
     output: OutputPlan
     temporary_folder: Path
+    probes_folder: Path  # for the small files that workers find by their path
     stop_signals: tuple[signal.Signals, ...]
     warm: bool
 
@@ -67,8 +69,9 @@ def plan_launch(flags: RunFlags) -> LaunchPlan:
     first_host_serves = meeting.style != "rdzv" or flags.serve
     hints = ["the first host's agent runs the server, so it must have started"] * first_host_serves
     hints += ["with no --rdzv-id, only hosts whose script has the same name meet"] * names.is_scripts
+    agent, temporary_folder = plan_agent(flags, tls, say, flags.command, flags.spare), _temporary_folder(flags.log_dir)
     return LaunchPlan(
-        agent=plan_agent(flags, tls, say, flags.command, flags.spare),
+        agent=agent,
         output=plan_output(flags, say),
         notices=tuple(notices),
         meeting=meeting,
@@ -77,8 +80,9 @@ def plan_launch(flags: RunFlags) -> LaunchPlan:
         token_file=flags.token_file,
         run_id=names.run_id,
         slots=slots,
-        environment=environment,
-        temporary_folder=_temporary_folder(flags.log_dir),
+        environment=with_access(environment, agent.join),
+        temporary_folder=temporary_folder,
+        probes_folder=guarded_folder(temporary_folder),
         stop_signals=stop_signals,
         warm=flags.warm,
     )

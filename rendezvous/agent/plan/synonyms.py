@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from rdzv.session.arguments import given_or_environment, parse_seconds, read_token
+from rdzv.session.arguments import given_or_environment, parse_seconds
+from rdzv.session.credentials import read_token
 from rdzv.tls import Tls
 from rendezvous.agent.plan.agent import parse_hang_seconds
 from rendezvous.agent.plan.flags import RunFlags
@@ -72,6 +73,7 @@ KEYS: dict[str, tuple[Callable[[str], object], str | None]] = {
     "serve": (_switch, None),
     "store": (one_of(*STORES), None),
     "token_file": (read_token, "token"),
+    "insecure": (_switch, "insecure"),
     **dict.fromkeys(TLS_KEYS, (str, None)),
     "name": (str, "name"),
     "host": (str, "host"),

@@ -7,6 +7,8 @@ import signal
 from contextlib import suppress
 
 import rdzv.aio
+from rdzv.protocol.tokens import narrowed
+from rdzv.session.arguments import given_or_environment
 from rendezvous.agent.bridges.workers_store import WorkersStore
 from rendezvous.agent.console import Console
 from rendezvous.agent.lifecycle import Agent, Interrupted
@@ -19,7 +21,7 @@ from rendezvous.agent.sidecar.workers import ContainerWorkers, stop_command
 from rendezvous.agent.watch.failures import OnExit
 from rendezvous.agent.workers.stop_signals import handle_stop_signals
 
-# The token is left out because the volume is no secret, and the host because pods of one node share no loopback.
+# The host is left out because pods of one node share no loopback.
 _PASSED_TO_COMMAND = ("endpoint", "address", "ttl", "reconnect_grace")
 _RECHECK_SECONDS = 2.0
 
@@ -31,7 +33,9 @@ class PodAgent(Agent):
         for notice in plan.notices:
             self.console.say(notice)
         self.workers_store = WorkersStore(plan.agent.store, self.console.say, in_pod=True)
-        self.volume = Volume(plan.folder, plan.agent.has_probe, self.join_options.session.tls)
+        session = self.join_options.session
+        token = None if session.token is None else narrowed(session.token.text, session.job)
+        self.volume = Volume(plan.folder, plan.agent.has_probe, session.tls, token)
         self.variables = client_variables(self.join_options, _PASSED_TO_COMMAND)  # for the command
         self.running_group: rdzv.aio.Group | None = None
         self._is_joining = False
@@ -96,7 +100,8 @@ class PodAgent(Agent):
 
     async def _raise_outcome(self, delay: float) -> None:
         await asyncio.sleep(delay)
-        if (outcome := await ask_for_outcome(self.join_options)) is not None:
+        outcome, launch_id = await ask_for_outcome(self.join_options), given_or_environment(None, "RDZV_LAUNCH_ID")
+        if outcome is not None and launch_id in (None, *outcome["launch_ids"]):
             failed, reason = outcome["failed"], outcome["reason"]
             ending = f"failed: {reason}" if failed else "finished"
             raise rdzv.JobClosed(f"job {self.join_options.job!r} has already {ending}", failed, reason)

@@ -28,6 +28,13 @@ if [ -n "${RDZV_DIR-}" ]; then
     export RDZV_PROBE_DIR="$RDZV_DIR/control/probes" RDZV_PROBE_SITE="$RDZV_DIR/probe"
 fi
 """
+# Only the sidecar's own user can read the file. A main container of another user needs a token of its own.
+_TOKEN_VARIABLE = """\
+if [ -r "${RDZV_DIR-/rdzv}/token" ]; then
+    read -r RDZV_TOKEN <"${RDZV_DIR-/rdzv}/token" && export RDZV_TOKEN
+fi
+"""
+_OPEN_SERVER = "unset RDZV_TOKEN\nexport RDZV_INSECURE=1\n"
 _CERTIFICATE = re.compile(r"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----.*?-----END \1-----", re.DOTALL)
 
 
@@ -42,7 +49,9 @@ class Report(NamedTuple):
 
 
 class Volume:
-    def __init__(self, folder: Path, with_probe: bool, tls: Tls | None) -> None:
+    def __init__(self, folder: Path, with_probe: bool, tls: Tls | None, token: str | None) -> None:
+        """`token` is the job's."""
+        self._token, self._token_file = token, folder / "token"
         self.wrapper = folder / "run"
         self._tls, self._ca = tls, folder / "ca.pem"
         self._variables, self._ranks = folder / "env", folder / "ranks.json"
@@ -54,7 +63,9 @@ class Volume:
 
     def prepare(self) -> None:
         """Whatever an earlier sidecar of this pod has left stays, since its wrapper may still be running."""
-        self._control.mkdir(parents=True, exist_ok=True)
+        # A volume that is mounted is the pod's alone. A folder that is made here may be on a host with other users.
+        self._control.parent.mkdir(0o700, parents=True, exist_ok=True)
+        self._control.mkdir(exist_ok=True)
         self._control.chmod(0o777)  # The main container may run as any user.
         with suppress(FileExistsError):
             os.mkfifo(self._fifo)
@@ -66,6 +77,8 @@ class Volume:
             self._site_folder.chmod(0o755)
             for module in probe.SITE_FOLDER.glob("*.py"):
                 _replace(self._site_folder / module.name, module.read_text("utf-8"))
+        if self._token is not None:
+            _replace(self._token_file, f"{self._token}\n", 0o600)
         _replace(self.wrapper, resources.files(__package__).joinpath("wrapper.sh").read_text(), 0o755)
 
     def publish(self, ranks: dict[str, object], variables: dict[str, str], defaults: dict[str, str]) -> None:
@@ -77,6 +90,7 @@ class Volume:
             self.probe_folder.mkdir(exist_ok=True)
             self.probe_folder.chmod(0o777)
             lines.append(_PROBE_VARIABLES)
+        lines.append(_OPEN_SERVER if self._token is None else _TOKEN_VARIABLE)
         if self._tls is not None:
             lines.append(self._publish_tls(self._tls))
         _replace(self._variables, "".join(lines))
@@ -120,7 +134,7 @@ class Volume:
         return b""
 
     def _publish_tls(self, tls: Tls) -> str:
-        """Returns the lines for `env`. Without them, a join in the command would send its token in the clear."""
+        """Returns the lines for `env`. Without them, the server would refuse a join in the command."""
         settings = ["RDZV_TLS=1"]
         if tls.server_name:
             settings.append(f"RDZV_TLS_SERVER_NAME={shlex.quote(tls.server_name)}")
@@ -174,6 +188,8 @@ def _read(path: Path) -> str:
 def _replace(path: Path, text: str, mode: int = 0o644) -> None:
     """Atomic: a reader finds the old file or the new one, never a part."""
     draft = path.with_name(f".{path.name}.new")
-    draft.write_text(text, "utf-8")
-    draft.chmod(mode)
+    draft.unlink(missing_ok=True)
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w", encoding="utf-8") as file:
+        os.fchmod(file.fileno(), mode)
+        file.write(text)
     draft.replace(path)

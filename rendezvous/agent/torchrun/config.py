@@ -7,7 +7,7 @@ import math
 import os
 import sys
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.distributed.elastic.rendezvous.api import RendezvousParameters
@@ -17,6 +17,9 @@ from rdzv.tls import Tls
 from rendezvous.agent.plan import synonyms
 from rendezvous.agent.plan.agent import HangTimes, JoinOptions, agreement
 from rendezvous.agent.plan.job_name import inherited_name, names_under_launcher
+
+# While one handler's workers run, RDZV_TOKEN holds their token. Another handler in this process needs the real one.
+TOKENS_BEHIND: dict[str, str] = {}
 
 
 def say(text: str) -> None:
@@ -64,8 +67,13 @@ def read_config(parameters: RendezvousParameters) -> Config:
     hang_times = HangTimes(given.get("hang_warning", HANG_WARNING_SECONDS), given.get("hang_timeout", math.inf))
     if not given.get("probe", True) and (notice := hang_times.notice_without_probe()):
         say(notice)
+    if not arguments.get("insecure"):
+        arguments.setdefault("token", TOKENS_BEHIND.get(os.environ.get("RDZV_TOKEN", "")))
+    join = JoinOptions(**arguments)
+    if "RDZV_GENERATION" in os.environ and (token := join.session.token):  # The outer job's variables are about to go.
+        join = replace(join, token=token.text)
     return Config(
-        JoinOptions(**arguments),
+        join,
         relay=store == "relay",
         serves=serves and given.get("is_host") is not False,
         is_host=given.get("is_host", False),

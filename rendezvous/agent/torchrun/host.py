@@ -6,15 +6,20 @@ import asyncio
 import os
 import shutil
 import tempfile
+from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from rdzv.launchers import torchrun_job_name
 from rdzv.protocol.messages import Fault
+from rdzv.session.arguments import given_or_environment
 from rendezvous.agent.bridges.relay import HOST, Relay
 from rendezvous.agent.job_server import JobServer
+from rendezvous.agent.plan.environment import ACCESS_VARIABLES, access_variables
+from rendezvous.agent.private_files import guarded_folder
 from rendezvous.agent.session import AgentSession, grow_when_due
-from rendezvous.agent.torchrun.config import Config, say
+from rendezvous.agent.torchrun.config import TOKENS_BEHIND, Config, say
 from rendezvous.agent.watch import probe
 from rendezvous.agent.watch.failures import PEER_LOSS_DELAY_SECONDS, REMARKS
 from rendezvous.agent.watch.monitor import Monitor, Watched
@@ -51,12 +56,17 @@ class Host:
         await stack.aclose()
         group = await session.join()
         group.on_failure(lambda error: say(str(error)))
+        self._pass_on_token(group.job, master := await self._start_store())
         self._monitor = Monitor(session, Watched(self._make_probe_folder(), None), self._config.hang_times, say)
         stack.callback(self._monitor.stop)
         stack.callback(asyncio.create_task(grow_when_due(session)).cancel)
+        return master
+
+    async def _start_store(self) -> tuple[str, int]:
+        session, stack = self.session, self._generation
         if not self._config.relay:
-            return group.master_addr, group.master_port
-        await (relay := Relay(session.tunnel(), say)).start()
+            return session.group.master_addr, session.group.master_port
+        await (relay := Relay(session.tunnel(), say, is_open=session.options.session.token is None)).start()
         stack.push_async_callback(relay.stop)  # not before, since the workers' last writes may still be on their way
         return HOST, relay.port
 
@@ -73,14 +83,27 @@ class Host:
                 await asyncio.wait_for(has_ended.wait(), PEER_LOSS_DELAY_SECONDS)
         await self.session.report(fault, final, self._config.close_timeout if final else group.timeout)
 
-    def _make_probe_folder(self) -> Path:
+    def _pass_on_token(self, job: str, master: tuple[str, int]) -> None:
+        """For the job that a bare `rdzv.join()` in the workers enters."""
+        token = self.session.options.session.token
+        if token is None or token.is_given or "RDZV_TOKEN" in os.environ:  # Else they find the user's secret too.
+            workers_job = given_or_environment(None, "RDZV_JOB") or torchrun_job_name(job, *master)
+            variables = access_variables(token, workers_job)
+            self._pass_on(variables, ACCESS_VARIABLES)
+            if token is not None:
+                TOKENS_BEHIND[variables["RDZV_TOKEN"]] = token.text
+
+    def _pass_on(self, variables: Mapping[str, str], replaced: Iterable[str]) -> None:
         """torchrun has no other way for a backend to reach the workers than the variables that they inherit."""
-        folder = Path(tempfile.mkdtemp(prefix="rdzv-"))
-        self._generation.callback(shutil.rmtree, folder, ignore_errors=True)
-        variables = probe.variables(folder) if self._config.with_probe else {}
-        for name in (*variables, "RDZV_PROBE_RANK"):  # An outer agent's rank would stand for all of the workers here.
+        for name in {*variables, *replaced}:
             self._generation.callback(_set_variable, name, os.environ.get(name))
             _set_variable(name, variables.get(name))
+
+    def _make_probe_folder(self) -> Path:
+        folder = Path(tempfile.mkdtemp(prefix="rdzv-", dir=guarded_folder(Path(tempfile.gettempdir()))))
+        self._generation.callback(shutil.rmtree, folder, ignore_errors=True)
+        variables = probe.variables(folder) if self._config.with_probe else {}
+        self._pass_on(variables, ["RDZV_PROBE_RANK"])  # An outer agent's rank would stand for all of the workers here.
         return folder
 
 

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from rdzv.protocol.errors import Symptom
 from rdzv.protocol.messages import DETAIL_LENGTH_MAX, Fault
+from rdzv.session.masking import masked
 from rdzv.session.symptoms import STORE_ERROR, symptom_in_output, symptom_of
 from rendezvous.agent.watch.probe.reader import MainThreadError, ProbeReader
 
@@ -140,7 +141,7 @@ def _program(error: MainThreadError) -> str:
 
 def _quote(text: str) -> str:
     """Makes one line of bounded length. Lines with no word in them, such as rows of dashes, are left out."""
-    line = " ".join(line.strip() for line in text.splitlines() if re.search(r"\w", line))
+    line = " ".join(line.strip() for line in masked(text).splitlines() if re.search(r"\w", line))
     return line if len(line) <= _QUOTED_LENGTH_MAX else f"{line[:_QUOTED_LENGTH_MAX]}..."
 
 
@@ -160,7 +161,7 @@ def _signal_name(number: int) -> str:
 
 
 def lines_of(output: bytes) -> list[str]:
-    text = _COLOUR.sub("", output.decode(errors="replace"))
+    text = masked(_COLOUR.sub("", output.decode(errors="replace")))
     return [line.rstrip() for line in text.splitlines() if line.strip()]
 
 

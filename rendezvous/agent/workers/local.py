@@ -20,6 +20,7 @@ from rendezvous.agent.bridges.workers_store import WorkersStore
 from rendezvous.agent.console import STDOUT, Console
 from rendezvous.agent.plan import LaunchPlan
 from rendezvous.agent.plan.environment import worker_variables
+from rendezvous.agent.private_files import PrivatePath
 from rendezvous.agent.session import AgentSession
 from rendezvous.agent.watch import probe
 from rendezvous.agent.watch.failures import Failure, OnExit
@@ -34,10 +35,6 @@ from rendezvous.agent.workers.warm.standbys import Standbys, parse_python
 _DRAIN_SECONDS = 1.0
 _STDIN = 0
 _PROBE_SECONDS = 20.0  # A script may take this long to get to its Python.
-
-
-def _path_in(folder: Path) -> Path:
-    return folder / f"rdzv-{os.urandom(12).hex()}"
 
 
 def _is_python_with_path(command: list[str]) -> bool:
@@ -82,24 +79,23 @@ class LocalWorkers:
 
     def __post_init__(self) -> None:
         self.group = self.session.group
-        self._workers = [_Worker(rank, _path_in(self.plan.temporary_folder)) for rank in self.group.worker_ranks]
+        folder = self.plan.probes_folder / f"rdzv-{os.urandom(12).hex()}"
+        self._workers = [_Worker(rank, folder / f"rank-{rank}") for rank in self.group.worker_ranks]
         self._streams: list[Stream] = []
         self._pmi = PmiConnections(self.session, self._fail) if self.plan.agent.mpi else None
         self._worker_ends = ExitStack()  # closes this process's copies of the workers' descriptors
         self._looking: asyncio.Task[None] | None = None
         self._stopping = False
-        self.watched = Watched(_path_in(self.plan.temporary_folder), self.group.worker_ranks, self._process_of)
+        self.watched = Watched(folder, self.group.worker_ranks, self._process_of)
         self.import_logs = [self.watched.folder / f"imports-{slot}" for slot in range(len(self._workers))]  # for --warm
 
     async def start(self) -> None:
         try:
             log_folder = await asyncio.to_thread(self._make_folders)
-            files = [str(file) for worker in self._workers for file in (worker.error_file, worker.probe.path)]
-            files.append(str(self.watched.folder))
             with self._worker_ends:
                 specs = [self._prepare(slot, log_folder) for slot in range(len(self._workers))]
                 start = self.supervisor.start if self.standbys is None else self.standbys.run
-                await start(self.environment, specs, files, self._on_message)
+                await start(self.environment, specs, [str(self.watched.folder)], self._on_message)
         except OSError as error:
             self._fail(f"the workers could not be started: {error}")
         if self.plan.agent.has_probe and not self.group.restarts:
@@ -132,7 +128,7 @@ class LocalWorkers:
         if self._streams:  # This only keeps the lines in order. Output that takes longer still comes out later.
             await asyncio.wait([asyncio.wrap_future(each.drained) for each in self._streams], timeout=_DRAIN_SECONDS)
 
-    def _make_folders(self) -> Path | None:
+    def _make_folders(self) -> PrivatePath | None:
         with suppress(OSError):  # The workers then run without the probe's thread.
             self.watched.folder.mkdir(0o700)
         return self.routing.attempt_folder(self.group)
@@ -144,11 +140,11 @@ class LocalWorkers:
         latest = max(worker.stdout or worker.stderr, worker.stderr, key=lambda stream: stream.written_at)
         return WorkerProcess(worker.pid, worker.code, latest.tail())
 
-    def _prepare(self, slot: int, log_folder: Path | None) -> WorkerSpec:
+    def _prepare(self, slot: int, log_folder: PrivatePath | None) -> WorkerSpec:
         worker, (command, own_variables, cpus) = self._workers[slot], self.plan.slots[slot]
         variables = worker_variables(self.group, slot) | self.store.variables | own_variables
         if log_folder is not None:
-            worker.error_file = log_folder / str(slot) / "error.json"
+            worker.error_file = Path(str(log_folder / str(slot) / "error.json"))
         variables |= {"TORCHELASTIC_ERROR_FILE": str(worker.error_file), "TORCHELASTIC_RUN_ID": self.plan.run_id}
         if self.plan.agent.has_probe:
             variables |= probe.variables(self.watched.folder)

@@ -14,9 +14,9 @@ import time
 from collections import deque
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from queue import SimpleQueue
 
+from rendezvous.agent.private_files import PrivatePath
 from rendezvous.agent.watch.failures import TAIL_BYTES
 from rendezvous.agent.workers.sinks import Sink
 
@@ -28,12 +28,12 @@ _KEEP_COPYING = "import os\nwhile data := os.read(0, 65536):\n while data: data 
 
 
 class Stream:
-    """A channel from one worker to `sink`. `home` is the file, or the agent's descriptor, that it stands for.
+    """A channel from one worker to `sink`. `home` is the file, or the agent's descriptor, that it stands for, if any.
 
     It is a terminal if that is one, and else a pipe.
     """
 
-    def __init__(self, sink: Sink, home: Path | int, copier: Copier) -> None:
+    def __init__(self, sink: Sink, home: PrivatePath | int | None, copier: Copier) -> None:
         self._terminal = home if isinstance(home, int) and os.isatty(home) else None
         self.reader, self.writer = os.pipe() if self._terminal is None else _open_terminal(self._terminal)
         self._modes = None if self._terminal is None else termios.tcgetattr(self.reader)
@@ -129,7 +129,8 @@ class Stream:
         """To a process that outlives the agent, since a write to a channel with no reader would end the writer."""
         os.set_blocking(self.reader, True)
         with suppress(OSError), ExitStack() as stack:
-            home = self._home if isinstance(self._home, int) else stack.enter_context(self._home.open("ab"))
+            home = subprocess.DEVNULL if self._home is None else self._home
+            home = home if isinstance(home, int) else stack.enter_context(home.open_to_append()).fileno()
             command = [sys.executable, "-ISc", _KEEP_COPYING]
             subprocess.Popen(command, stdin=self.reader, stdout=home, stderr=subprocess.DEVNULL, start_new_session=True)
 

@@ -6,7 +6,6 @@ to one place they share a channel, which keeps their order.
 
 from __future__ import annotations
 
-import os
 import re
 import tempfile
 from collections import defaultdict
@@ -19,6 +18,7 @@ import rdzv.aio
 from rendezvous.agent.console import FLUSH_SECONDS, STDERR, STDOUT, Console
 from rendezvous.agent.plan import LaunchPlan
 from rendezvous.agent.plan.output import STREAM_NAMES
+from rendezvous.agent.private_files import PrivatePath
 from rendezvous.agent.workers.output import Copier, Stream
 from rendezvous.agent.workers.sinks import LogFile, MatchingLines, PrefixedLines, Sink, Unchanged
 
@@ -43,20 +43,21 @@ class Routing:
             return []
         return [f"logs in {self._folder}" if self._has_files else f"record in {self._folder}, and with --tee 3 output"]
 
-    def attempt_folder(self, group: rdzv.aio.Group) -> Path | None:
+    def attempt_folder(self, group: rdzv.aio.Group) -> PrivatePath | None:
         """It may block on the disk."""
         if self._folder is None:
             return None
         attempt = self._folder / f"attempt_{group.restarts}"
         with suppress(OSError):  # Each file then says why it cannot be written.
+            attempt.mkdir()
             for slot in range(len(group.worker_ranks)):
-                (attempt / str(slot)).mkdir(parents=True, exist_ok=True)
-                (attempt / str(slot) / "error.json").unlink(missing_ok=True)  # A resize spends no restart.
+                (attempt / str(slot)).mkdir()
+                (attempt / str(slot) / "error.json").unlink()  # A resize spends no restart.
             for descriptor in filter(self._output.filters.get, STREAM_NAMES):
-                (attempt / f"filtered_{STREAM_NAMES[descriptor]}.log").touch()
+                (attempt / f"filtered_{STREAM_NAMES[descriptor]}.log").open_to_append().close()
         return attempt
 
-    def open_streams(self, folder: Path | None, slot: int, rank: int) -> Iterator[Stream]:
+    def open_streams(self, folder: PrivatePath | None, slot: int, rank: int) -> Iterator[Stream]:
         """stderr's, and then stdout's unless that is the agent's own. The caller has the first if the second fails."""
         yield (stderr := self._open(folder, slot, rank, STDERR))
         out, err = (self._output.routes[slot, descriptor] for descriptor in STREAM_NAMES)
@@ -70,13 +71,13 @@ class Routing:
         for copier in self._copiers.values():
             copier.close(None if wait_for_reader else FLUSH_SECONDS)
 
-    def _open(self, folder: Path | None, slot: int, rank: int, descriptor: int) -> Stream:
+    def _open(self, folder: PrivatePath | None, slot: int, rank: int, descriptor: int) -> Stream:
         route, name, console = self._output.routes[slot, descriptor], STREAM_NAMES[descriptor], self._console
         prefix = route.prefix_for(self._role, slot, rank)
         shown: Sink = PrefixedLines(console, descriptor, prefix) if prefix else Unchanged(console, descriptor)
         copier = self._copiers[(STDERR if console.is_one_file else descriptor) if route.to_console else None]
         if folder is None or not route.to_file:
-            return Stream(shown, descriptor, copier) if route.to_console else Stream(Sink(), Path(os.devnull), copier)
+            return Stream(shown, descriptor, copier) if route.to_console else Stream(Sink(), None, copier)
         path = folder / str(slot) / f"{name}.log"
         if not route.to_console:
             return Stream(LogFile(path, console, shown), path, copier)
@@ -86,12 +87,12 @@ class Routing:
         return Stream(Sink(*sinks), path, copier)
 
 
-def _make_folder(plan: LaunchPlan) -> Path:
+def _make_folder(plan: LaunchPlan) -> PrivatePath:
     root = plan.output.log_dir
     try:
         root = root or Path(tempfile.mkdtemp(prefix="rdzv-logs-", dir=plan.temporary_folder))
         root.mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix=f"{_file_name(plan.run_id)}_", dir=root.absolute()))
+        return PrivatePath.new_folder(f"{_file_name(plan.run_id)}_", root.absolute())
     except OSError as error:
         place = f"--log-dir {root}" if plan.output.log_dir else f"a folder for the logs in {plan.temporary_folder}"
         raise ValueError(f"cannot make {place}: {error.strerror}") from None

@@ -9,9 +9,12 @@ import re
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
+from typing import BinaryIO
 
+from rdzv.protocol.messages import TOKEN_LENGTH_MAX
+from rdzv.session.masking import masked
 from rendezvous.agent.console import Console, write_all
+from rendezvous.agent.private_files import PrivatePath
 
 _LINE_BYTES_MAX = 64 * 1024
 _BUFFER_BYTES_MAX = 16 * 1024 * 1024
@@ -110,16 +113,30 @@ class PrefixedLines(Sink):
 
 
 class LogFile(Sink):
-    """A sink that appends to a file. If that fails, it says so once and falls back on the console."""
+    """A sink that appends to a file, with no tokens. If that fails, it says so once and falls back on the console."""
 
-    def __init__(self, path: Path, console: Console, fallback: Sink) -> None:
+    def __init__(self, path: PrivatePath, console: Console, fallback: Sink) -> None:
         super().__init__(fallback)
         self._path = path
         self._console = console
-        self._descriptor: int | None = None
+        self._file: BinaryIO | None = None
         self._broken = False
+        self._last_word = b""  # It is kept back, since it may be the start of a token.
 
     def write(self, data: bytes) -> None:
+        data = self._last_word + data
+        end = max(data.rfind(b"\n"), data.rfind(b"\r"), data.rfind(b" ")) + 1
+        end = end if len(data) - end <= 2 * TOKEN_LENGTH_MAX else len(data)
+        self._last_word = data[end:]
+        self._write(data[:end])
+
+    def flush(self) -> None:
+        if word := self._last_word:
+            self._last_word = b""
+            self._write(word)
+        super().flush()
+
+    def _write(self, data: bytes) -> None:
         if not self._broken:
             try:
                 self._append(data)
@@ -130,14 +147,12 @@ class LogFile(Sink):
             super().write(data)
 
     def close(self) -> None:
-        self.write(b"")  # A worker that wrote nothing gets an empty file.
+        self._write(self._last_word)  # A worker that wrote nothing gets an empty file.
         super().close()
-        if self._descriptor is not None:
+        if self._file is not None:
             with suppress(OSError):
-                os.close(self._descriptor)
+                self._file.close()
 
     def _append(self, data: bytes) -> None:
-        if self._descriptor is None:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        write_all(self._descriptor, data)
+        self._file = self._file or self._path.open_to_append()
+        write_all(self._file.fileno(), masked(data.decode(errors="surrogateescape")).encode(errors="surrogateescape"))

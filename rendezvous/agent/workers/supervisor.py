@@ -102,14 +102,14 @@ class Supervisor:
     def _handle(self, message: list[Any]) -> None:
         """A `forward` or `stop` that was sent just as its generation ended is dropped."""
         match message:
-            case ["start", environment, workers, files]:
-                self._generation = _Generation(environment, workers, files, self._descriptors)
+            case ["start", environment, workers, folders]:
+                self._generation = _Generation(environment, workers, folders, self._descriptors)
                 while self._descriptors:
                     os.close(self._descriptors.pop())
-            case ["remove", files] if self._generation is not None:
-                self._generation.files += files
+            case ["remove", folders] if self._generation is not None:
+                self._generation.folders += folders
             case ["release"] if self._generation is not None:
-                remove_files(self._generation.files)
+                remove_folders(self._generation.folders)
                 _send("stopped")
                 sys.exit()
             case ["forward", number] if self._generation is not None:
@@ -121,8 +121,8 @@ class Supervisor:
 class _Generation:
     """The processes of one generation. `SupervisorClient.start` describes the arguments."""
 
-    def __init__(self, shared: dict[str, str], workers: list[Any], files: list[str], descriptors: list[int]) -> None:
-        self.files = files
+    def __init__(self, shared: dict[str, str], workers: list[Any], folders: list[str], descriptors: list[int]) -> None:
+        self.folders = folders
         self._workers: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}  # by pid, with their slots
         self._kill_at = math.inf
         self._has_killed = self.is_stopping = False
@@ -153,7 +153,7 @@ class _Generation:
         if not self.is_stopping:
             return False
         if not has_processes:
-            remove_files(self.files)
+            remove_folders(self.folders)
         elif time.monotonic() < self._kill_at:
             self._signaller.continue_stop()
         elif (pids := self._signaller.kill()) and not self._has_killed:
@@ -202,15 +202,12 @@ class _Generation:
                 _send("exited", slot, process.returncode)
 
 
-def remove_files(files: list[str]) -> None:
-    """One may be a folder of files."""
-    for file in files:
-        with suppress(OSError):
-            if os.path.isdir(file):
-                remove_files([entry.path for entry in os.scandir(file) if not entry.is_dir()])
-                os.rmdir(file)
-            else:
-                os.unlink(file)
+def remove_folders(folders: list[str]) -> None:
+    """A link that has taken the place of one is not followed."""
+    import shutil  # not at the start, which the workers wait for
+
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _tell_of_signal(number: int, frame: object) -> None:

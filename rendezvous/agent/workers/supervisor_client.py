@@ -33,7 +33,7 @@ class SupervisorClient:
         self._writer: asyncio.StreamWriter | None = None
         self._reading: asyncio.Task[None] | None = None
         self._on_message: Callable[[list[Any]], None] = lambda message: None
-        self._files: list[str] = []
+        self._folders: list[str] = []
         self._has_workers = False
         self._idle = asyncio.Event()  # set while no generation has processes
         self._idle.set()
@@ -59,11 +59,11 @@ class SupervisorClient:
         self,
         environment: dict[str, str],
         workers: list[WorkerSpec],
-        files: list[str],
+        folders: list[str],
         on_message: Callable[[list[Any]], None],
         are_workers: bool = True,
     ) -> None:
-        """Starts a generation. The caller still owns the descriptors. The `files` are removed when it has stopped.
+        """Starts a generation. The caller still owns the descriptors. The `folders` are removed when it has stopped.
 
         `on_message` gets the supervisor's messages, and `["died", PID, CODE]` if the supervisor itself ends. All of
         this process's descendants are then killed, but only if these `are_workers`.
@@ -77,15 +77,15 @@ class SupervisorClient:
         except OSError:
             await self.close()  # It may hold some of them, and would give those to the next generation.
             raise
-        self._on_message, self._files, self._has_workers = on_message, files, are_workers
+        self._on_message, self._folders, self._has_workers = on_message, folders, are_workers
         self._idle.clear()
         specs = [(each.command, each.variables, each.cpus, list(each.inherited)) for each in workers]
-        self._send("start", environment, specs, files)
+        self._send("start", environment, specs, folders)
 
-    def take_over(self, files: list[str], on_message: Callable[[list[Any]], None]) -> None:
-        """The processes that it has started are workers from now on, with more files."""
-        self._on_message, self._files, self._has_workers = on_message, self._files + files, True
-        self._send("remove", files)
+    def take_over(self, folders: list[str], on_message: Callable[[list[Any]], None]) -> None:
+        """The processes that it has started are workers from now on, with more folders."""
+        self._on_message, self._folders, self._has_workers = on_message, self._folders + folders, True
+        self._send("remove", folders)
 
     def forward(self, number: int) -> None:
         self._send("forward", number)
@@ -131,7 +131,7 @@ class SupervisorClient:
             if not self._idle.is_set():
                 if self._has_workers:
                     await _kill_orphans()
-                supervisor.remove_files(self._files)
+                supervisor.remove_folders(self._folders)
                 self._idle.set()
                 self._on_message(["died", process.pid, code])
 

@@ -102,6 +102,10 @@ class Job(JobScope):
         return len(self.sessions)
 
     @property
+    def launch_ids(self) -> list[str]:
+        return []
+
+    @property
     def workers_job(self) -> Job | None:
         return None
 

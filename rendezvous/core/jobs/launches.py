@@ -45,7 +45,7 @@ class Launches(Wait):
         self._recorder = recorder
         self._account = Account(job.account)
         self.agents: set[str] = set()  # that have had a seat, or were told of the end
-        self._launch_ids: set[str] = set()  # of the members
+        self.launch_ids: set[str] = set()  # of the members
         self._commands: set[str] = set()
         self.late_reply: Reply | None = None  # for late agents, from the end of the launch until the next begins
         self._ended_at = -math.inf  # unknown after a restore
@@ -57,13 +57,13 @@ class Launches(Wait):
     def is_stranger(self, launch: Launch) -> bool:
         """Whether nothing ties it to the members."""
         is_known = not self._commands or not self._commands.isdisjoint((launch.command, UNKNOWN_LAUNCH.command))
-        has_other_id = launch.is_id_given and bool(self._launch_ids)
+        has_other_id = launch.is_id_given and bool(self.launch_ids)
         return not ((is_known and not has_other_id) or self._is_vouched_for(launch))
 
     def arrive_after_end(self, agent_join: AgentJoin) -> None:
         candidate, launch, _ = agent_join
         is_run_again = launch.agent in self.agents and self._context.now - launch.age >= self._ended_at
-        has_another_id = launch.launch_id is not None and launch.launch_id not in self._launch_ids
+        has_another_id = launch.launch_id is not None and launch.launch_id not in self.launch_ids
         if not is_run_again and self._is_vouched_for(launch):
             assert self.late_reply is not None
             self._answer(agent_join, self.late_reply)
@@ -117,7 +117,7 @@ class Launches(Wait):
         """Free the job for a new launch. The agents in doubt then belong to that one."""
         if self.agents:
             self._recorder.forgotten()
-        self.agents, self._launch_ids, self._commands, self.late_reply = set(), set(), set(), None
+        self.agents, self.launch_ids, self._commands, self.late_reply = set(), set(), set(), None
         self._account.clear()
         self._context.timers.cancel(self._expiry_timer)
         for agent_join in self._take_those_in_doubt():
@@ -131,7 +131,7 @@ class Launches(Wait):
         is_new = agent not in self.agents or (command and command not in self._commands)
         if is_new and len(self.agents) + len(self._commands) < 2 * self._context.limits.max_job_sessions:
             self.agents.add(agent)
-            self._launch_ids.update(filter(None, [launch_id]))
+            self.launch_ids.update(filter(None, [launch_id]))
             self._commands.update(filter(None, [command]))
             self._account.adjust(ENTRY_BYTES + len(agent))
             self._recorder.agent_added(agent, launch_id, command)
@@ -149,7 +149,7 @@ class Launches(Wait):
         )
 
     def _is_vouched_for(self, launch: Launch) -> bool:
-        return launch.is_spare or launch.launch_id in self._launch_ids
+        return launch.is_spare or launch.launch_id in self.launch_ids
 
     def _end_doubt(self) -> None:
         text = f"{self._job.title} has lately ended on other hosts, and this host may be late for it or be a new launch"

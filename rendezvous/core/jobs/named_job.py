@@ -24,6 +24,8 @@ from rendezvous.core.membership.join_queue import Candidate
 from rendezvous.core.membership.membership import Membership
 from rendezvous.core.sessions.session import LaneRequest, Session
 
+_LAUNCH_IDS_SHOWN = 16
+
 
 class NamedJob(Job):
     def __init__(
@@ -40,6 +42,10 @@ class NamedJob(Job):
     @property
     def session_count(self) -> int:
         return sum(len(job.sessions) for job in self.with_children())
+
+    @property
+    def launch_ids(self) -> list[str]:
+        return sorted(self.launches.launch_ids)[:_LAUNCH_IDS_SHOWN]
 
     @property
     def workers_job(self) -> WorkersJob | None:

@@ -27,6 +27,7 @@ from rendezvous.core.membership.generation import Generation, Member, Seats
 from rendezvous.core.membership.join_queue import Blocker, Candidate, JoinQueue
 from rendezvous.core.membership.ranks import assign_ranks, column, order_members
 from rendezvous.core.membership.standing import Standing
+from rendezvous.core.sessions.access import session_id
 from rendezvous.core.sessions.session import Session
 
 _PROBE = Reply("probe")
@@ -360,7 +361,9 @@ class Membership:
         self._drop_generation()
         generation = self.generation = self._owner.new_generation(self._owner.take_number(), size)
         ordered = order_members(specs, size, last_ranks, len(last_ranks))
-        assignments = assign_ranks(ordered, generation.number, self._owner.restarts, remark)
+        # The core has no randomness of its own, but only the server and rank 0 know this session.
+        secret = session_id(b"%b%d" % (self.queue.by_name[ordered[0].name].session.id, generation.number))
+        assignments = assign_ranks(ordered, generation.number, self._owner.restarts, remark, secret)
         names = column("name", ordered)
 
         seats = self.seats

@@ -44,7 +44,7 @@ def order_members(
 
 
 def assign_ranks(
-    members: Sequence[MemberSpec], generation: int, restarts: int, remark: str = ""
+    members: Sequence[MemberSpec], generation: int, restarts: int, remark: str = "", secret: bytes = b""
 ) -> list[RankAssignment]:
     """It works column by column, which saves several calls for each member."""
     size, master = len(members), members[0]
@@ -61,6 +61,7 @@ def assign_ranks(
         "master_port": repeat(master.port),
         "restarts": repeat(restarts),
         "warning": repeat("; ".join(filter(None, warnings)) or None),
+        "secret": repeat(secret),
     }
     columns["local_rank"], columns["local_size"] = _count_within(hosts, host_count, [1] * size)
     columns["first_worker"], columns["world_size"] = _count_within((), 1, slots)

@@ -170,6 +170,7 @@ class GenerationView(StacksView):
 
 
 class Outcome(TypedDict):
+    launch_ids: list[str]  # for as long as a late host would get this outcome
     failed: bool
     reason: str
     detail: str

@@ -57,7 +57,9 @@ def summary(job: Job) -> Summary:
         "sessions": job.session_count,
         "keys": len(job.kv.store.values),
         "bytes": job.account.used,
-        "outcome": None if outcome is None else cast(shapes.Outcome, outcome.to_wire()[2]),
+        "outcome": None
+        if outcome is None
+        else cast(shapes.Outcome, outcome.to_wire()[2] | {"launch_ids": job.launch_ids}),
         "hang": hangs.current(job, with_stacks=False),
         **record.times(job),
     }

@@ -5,9 +5,11 @@ The protocol has no error reply, so any error closes the connection.
 
 from __future__ import annotations
 
+import asyncio
 import os
 from functools import partial
 
+from rdzv.local_users import describe_stranger, is_own, user_of
 from rdzv.protocol.errors import Error, InvalidRequest, error_from_wire
 from rdzv.protocol.framing import reply_frame
 from rdzv.protocol.tcpstore import CommandReader
@@ -93,3 +95,15 @@ class TcpStorePortConnection(PeerConnection):
             self._transport.write(reply_frame(0, "refused", error.to_wire()))
         self._driver.drop_log.add(f"dropped the TCPStore connection from {self.describe_peer()}: {error}")
         self._driver.flush_soon(partial(self._driver.hang_up_after_replies, self))
+
+
+class OwnUsersConnection(TcpStorePortConnection):
+    """For a port on loopback that only the server's user may use."""
+
+    __slots__ = ()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        if not is_own(user := user_of(transport)):
+            self._driver.drop_log.add(f"the TCPStore port refused {describe_stranger(user)}")
+            self.hang_up()

@@ -253,6 +253,9 @@ class _Transport:
         return sum(map(len, self._unsent or ()))
 
     def get_extra_info(self, name: str) -> Any:
+        if name == "sockname":
+            with socket.socket(fileno=os.dup(self.descriptor)) as copy:
+                return copy.getsockname()
         return {"peername": self._peer, "socket": self}.get(name)
 
     def fileno(self) -> int:

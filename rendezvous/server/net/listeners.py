@@ -1,15 +1,13 @@
-"""The listening sockets, what the system allows them, and the event loop that gets the most from it."""
+"""The listening sockets."""
 
 from __future__ import annotations
 
 import asyncio
 import errno
 import ipaddress
-import resource
 import socket
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
 from rdzv.protocol.endpoints import Endpoint
@@ -18,8 +16,6 @@ _ABSENT_FAMILY = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 # Plain asyncio makes as many accepts a turn as the backlog that it is given, even while each fails for want of a
 # descriptor. So it is given a small one, and the socket the real one afterwards.
 _ACCEPTS_A_TURN = 32
-_DESCRIPTOR_FALLBACKS = (2**20, 2**16, 10240)  # where the hard limit reads as unlimited and is not (macOS)
-_BACKLOG_FALLBACK = 65535  # the kernel lowers it to what it allows
 
 
 class CannotListen(OSError):
@@ -90,31 +86,3 @@ def _bind_one(family: socket.AddressFamily, address: tuple[Any, ...], backlog: i
         listener.close()
         raise
     return listener
-
-
-def new_event_loop() -> asyncio.AbstractEventLoop:
-    try:
-        import uvloop
-    except ImportError:
-        return asyncio.new_event_loop()
-    return uvloop.new_event_loop()
-
-
-def raise_descriptor_limit() -> int:
-    """Raise the soft limit as far as it goes, and return it."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY:
-        return _DESCRIPTOR_FALLBACKS[0]
-    for wanted in _DESCRIPTOR_FALLBACKS if hard == resource.RLIM_INFINITY else (hard,):
-        if wanted > soft:
-            with suppress(ValueError, OSError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-                return wanted
-    return soft
-
-
-def largest_backlog() -> int:
-    try:
-        return int(Path("/proc/sys/net/core/somaxconn").read_text())
-    except (OSError, ValueError):
-        return _BACKLOG_FALLBACK

@@ -127,7 +127,7 @@ def test_a_workers_timeout_holds_while_the_server_is_frozen(daemon, relayed):
 async def test_the_last_writes_of_a_finished_host_arrive_though_the_server_was_frozen(daemon, monkeypatch):
     monkeypatch.setattr("rendezvous.agent.bridges.relay._DRAIN_SECONDS", 0)
     finished, running = join_all(2)
-    relay = Relay(tunnel_of(finished), pytest.fail)
+    relay = Relay(tunnel_of(finished), pytest.fail, is_open=False)
     await relay.start()
     daemon.signal(signal.SIGSTOP)
     with RawClient(relay.port) as worker:

@@ -130,7 +130,7 @@ def test_each_container_can_use_the_others_files_whatever_their_umasks(pods):
     readable |= {f"_rdzv_{name}.py": 4 for name in ("effects", "imports", "probe", "sampler", "standby", "waits")} | {
         "probes": 7
     }
-    assert for_others == {"run": 5, "probe": 5, "control": 7, "bell": 6, "probe.json": 6, **readable}
+    assert for_others == {"run": 5, "probe": 5, "control": 7, "bell": 6, "probe.json": 6, "token": 0, **readable}
 
 
 def test_a_topology_outranks_the_index(pods):

@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from rendezvous.core.sessions.access import job_token
+from rdzv.protocol.tokens import job_token
 from tests.agent.watch.test_probe import OTHER_PYTHONS
 from tests.support import hangs
 from tests.support.hangs import hang, suspects, waiting

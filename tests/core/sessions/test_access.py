@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from rendezvous.core.sessions.access import job_token, session_id
+from rdzv.protocol.tokens import job_token
+from rendezvous.core.sessions.access import session_id
 from tests.support.world import World
 
 SECRET = "the server's secret"
@@ -24,7 +25,7 @@ def test_a_jobs_token_opens_that_job_and_its_workers_and_no_other(world):
     assert agent.join("agent", 1).result
     assert world.peer(token=token, workers_of=1).told("welcome")
     for job, wrong in [("other", token), ("job ", token), ("job", job_token("another secret", "job"))]:
-        assert refusal(world.peer(job, token=wrong)).startswith("AuthError: the server did not accept the token")
+        assert refusal(world.peer(job, token=wrong)).startswith(f"AuthError: a client of job {job!r} has another token")
     assert list(world.core.jobs.by_name) == ["job"]
     assert world.peer("other", token=SECRET).told("welcome")
 

@@ -109,7 +109,7 @@ def test_a_connection_that_never_greets_is_dropped(world):
     assert world.core.take_batch().hang_ups == [(77, "no greeting came")]
 
 
-@pytest.mark.parametrize(("token", "told"), [(None, "needs a token"), ("wröng", "did not accept")])
+@pytest.mark.parametrize(("token", "told"), [(None, "asks for a token"), ("wröng", "has another token")])
 def test_a_token_is_checked_before_anything_is_made(token, told):
     world = World(token="secret")
     kind, message = refusal(world.peer(token=token))

@@ -233,7 +233,7 @@ ACTIONS = {
     "resume": resume,
     "explain": explain,
     "ping": lambda chance, peer: peer.ping(),
-    "hello": lambda chance, peer: peer.connect(),
+    **dict.fromkeys(("hello", "open"), lambda chance, peer: peer.connect()),
     "disconnect": lambda chance, peer: peer.disconnect(),
     "freeze": stop_answering,
     "history": lambda chance, peer: peer.send("history"),

@@ -105,7 +105,7 @@ class Network:
         return self.random.uniform(0, 0.1 if self.is_faulty and self.random.random() < 0.05 else 0.002)
 
     def repeats(self, data):
-        is_request = not any(word in data for word in (b"hello", b"cancel", b"bye"))
+        is_request = not any(word in data for word in (b"hello", b"\xa4open", b"cancel", b"bye"))
         return self.is_faulty and is_request and self.random.random() < 0.05
 
     async def connect(self, client, address, factory):

@@ -1,12 +1,17 @@
 """One seed: faults first, then a healed world in which everything must finish."""
 
 import asyncio
+import os
 from collections import Counter, defaultdict
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import rdzv.aio
+from rdzv.protocol.messages import NO_JOB
+from rdzv.session.credentials import default_token
 from rendezvous.core.core import Core
+from rendezvous.core.sessions.access import Access
 from rendezvous.server.connections.base import InactiveConnection
 from rendezvous.server.connections.native import NativeConnection
 from rendezvous.server.drop_log import DropLog
@@ -76,7 +81,9 @@ class Run:
         server.storage = SimulatedStorage(self.medium, machine)
 
         async def serve():
-            role = server.role = Role(Core, server.storage, DropLog())
+            role = server.role = Role(
+                partial(Core, None, Access(default_token(NO_JOB).text, float, os.urandom)), server.storage, DropLog()
+            )
             await role.start()
             machine.accept = lambda: (
                 NativeConnection(role.driver, None) if role.driver else InactiveConnection(role.why_not, 10)

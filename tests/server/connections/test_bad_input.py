@@ -13,7 +13,7 @@ import rdzv
 import rendezvous
 from rendezvous.core.kv.store import Store
 from tests.support.waiting import in_background, peek, wait_until
-from tests.support.wire import Wire, frame, hello
+from tests.support.wire import Wire, frame, hello, opening
 
 
 def framed(body):
@@ -43,19 +43,25 @@ def bystander(server):
         (frame(1, 0, "get", [0, "k"]), "first request must be hello"),
         (hello(version=1), "version 1, and the server 2"),
         (hello(job="evil\n\x1b[2J"), "job must be a string"),
-        (hello(ttl=float("nan")), "ttl must be at least"),
-        (hello() + b"\xff\xff\xff\xff", "--max-frame-bytes"),
-        (hello() + framed(b"\x91" * 100_000), "not a request in msgpack"),
-        (hello() + framed(b"\x94\x01\x00\xa1\xff\x90"), "not a request in msgpack"),
-        (hello() + frame(1, 65536, "get", [0, "k"]), "must be [id, lane"),
-        (hello() + frame(0, 0, "get", [0, "k"]), "above 0"),
-        (hello() + hello(), "only once"),
+        (hello(nonce=b"short"), "nonce must be 16 random bytes"),
+        (hello(nonce=None), "asks for a token"),
+        (hello() + frame(1, 0, "get", [0, "k"]), "second request must be open"),
+        (hello() + opening(), "has another token"),
+        (hello() + opening(bytes(32)), "has another token"),
+        (hello() + opening(ttl=float("nan")), "ttl must be at least"),
+        (hello() + struct.pack(">I", 4097), "speaks the rdzv protocol"),
+        (("in a session", b"\xff\xff\xff\xff"), "--max-frame-bytes"),
+        (("in a session", framed(b"\x91" * 100_000)), "not a request in msgpack"),
+        (("in a session", framed(b"\x94\x01\x00\xa1\xff\x90")), "not a request in msgpack"),
+        (("in a session", frame(1, 65536, "get", [0, "k"])), "must be [id, lane"),
+        (("in a session", frame(0, 0, "get", [0, "k"])), "above 0"),
+        (("in a session", hello()), "only once"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_is_not_the_protocol_costs_the_connection(server, bystander, caplog, data, told):
     with Wire(server.port) as wire:
-        wire.socket.sendall(data)
+        wire.socket.sendall(wire.opening() + data[1] if isinstance(data, tuple) else data)
         _, kind, (_, message, _) = wire.read_to_end()[-1]
     assert (kind, told in message) == ("refused", True)
     wait_until(lambda: told in caplog.text)
@@ -83,7 +89,7 @@ def test_a_cut_frame_has_no_effect(server, bystander):
 def test_requests_may_come_a_byte_at_a_time_or_thousands_at_once(server):
     with Wire(server.port) as wire:
         wire.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        for byte in hello() + frame(1, 0, "add", [0, "n", 1]):
+        for byte in wire.opening() + frame(1, 0, "add", [0, "n", 1]):
             wire.socket.sendall(bytes([byte]))
         sending = in_background(
             wire.socket.sendall, b"".join(frame(n, 0, "add", [0, "n", 1]) for n in range(2, 20_001))

@@ -17,7 +17,7 @@ import rendezvous
 from rendezvous.core.core import Core
 from rendezvous.server.net.epoll import EpollSockets
 from tests.support.waiting import join_all, on_each, until
-from tests.support.wire import Wire, frame, hello, join_arguments
+from tests.support.wire import Wire, frame, join_arguments
 
 LARGE = os.urandom(8 * 2**20)
 
@@ -203,7 +203,7 @@ def test_a_join_gets_its_welcome_and_its_seat_in_one_write(monkeypatch):
         monkeypatch.setattr(os, "write", lambda to, data: writes.append(bytes(data)) or write(to, data))
         wires = [stack.enter_context(Wire(server.port)) for _ in range(20)]
         for index, wire in enumerate(wires):
-            wire.socket.sendall(hello() + frame(1, 0, "join", join_arguments(20, f"m{index}")))
+            wire.socket.sendall(wire.opening() + frame(1, 0, "join", join_arguments(20, f"m{index}")))
         assert [(wire.read()[1], wire.read()[2][1]) for wire in wires] == [("welcome", rank) for rank in range(20)]
     assert sum(b"welcome" in data or b"ok" in data for data in writes) == 20
 

@@ -47,8 +47,8 @@ def test_a_stock_tls_client_is_served(server, files):
     context = ssl.create_default_context(cafile=files.ca)
     context.load_cert_chain(files.client)
     with context.wrap_socket(socket.create_connection(("127.0.0.1", server.port)), server_hostname="localhost") as tls:
-        tls.sendall(hello(token="s3cret-token"))
-        assert b"welcome" in tls.recv(100)
+        tls.sendall(hello())
+        assert b"challenge" in tls.recv(100)
 
 
 def test_each_mismatch_is_told_at_once(server, files, strangers):

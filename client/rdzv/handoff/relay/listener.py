@@ -18,6 +18,7 @@ from typing import cast
 
 from rdzv.handoff.relay.merging import Merger, Ticket
 from rdzv.handoff.relay.tunnel import Tunnel
+from rdzv.local_users import can_tell_users, describe_stranger, is_own, user_of
 from rdzv.protocol.errors import Error, GroupFailed, JobClosed, LimitError
 from rdzv.protocol.tcpstore import NOT_READY, WAIT_CANCELLED, WAITS, WAITS_MAX, Bounds, Command, CommandReader
 
@@ -33,8 +34,11 @@ _POLLED_KEY = b"/exception_dump"
 class RelayListener:
     port: int
 
-    def __init__(self, tunnel: Tunnel, bounds: Bounds, warn: Callable[[str], object]) -> None:
+    def __init__(self, tunnel: Tunnel, bounds: Bounds, warn: Callable[[str], object], is_open: bool) -> None:
+        """Unless it `is_open`, other users are refused."""
         self.bounds = bounds
+        self._is_open = is_open or not can_tell_users()
+        self._refused: set[int | None] = set()
         self.connections: set[RelayConnection] = set()
         self.idle = asyncio.Event()
         self.idle.set()
@@ -48,6 +52,17 @@ class RelayListener:
     async def listen(self, listener: socket.socket, backlog: int = socket.SOMAXCONN) -> None:
         self.port = listener.getsockname()[1]
         self._server = await self._loop.create_server(partial(RelayConnection, self), sock=listener, backlog=backlog)
+
+    def admits(self, transport: asyncio.BaseTransport) -> bool:
+        if self._is_open or self.is_workers_user(user := user_of(transport)):
+            return True
+        if user not in self._refused:
+            self._refused.add(user)
+            self._warn(f"the relay refused {describe_stranger(user)}")
+        return False
+
+    def is_workers_user(self, user: int | None) -> bool:
+        return is_own(user)
 
     def new_rewriter(self, transport: asyncio.BaseTransport) -> Callable[[Command], Command]:
         """Returns the function through which one connection's commands pass. A subclass may rewrite their keys."""
@@ -134,6 +149,8 @@ class RelayConnection(asyncio.Protocol):
         self._rewrite = self._relay.new_rewriter(transport)
         self._relay.connections.add(self)
         self._relay.idle.clear()
+        if not self._relay.admits(transport):
+            self.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._state is _State.OPEN:

@@ -93,7 +93,7 @@ def _open_port() -> tuple[socket.socket, str]:
 async def _serve(
     options: SessionOptions, generation: int, timeout: float, prefix: bytes, worker: int, descriptor: int
 ) -> None:
-    relay = WorkerRelay(PrefixTunnel(Link(options), generation, timeout, prefix), _NO_BOUNDS, say)
+    relay = WorkerRelay(PrefixTunnel(Link(options), generation, timeout, prefix), _NO_BOUNDS, say, not options.token)
     listener, host = _open_port()
     await relay.listen(listener)
     requests, replies = await asyncio.open_connection(sock=socket.socket(fileno=descriptor))

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from rendezvous.agent.watch.probe import is_python, path_variables
-from rendezvous.agent.workers.supervisor import remove_files
+from rendezvous.agent.workers.supervisor import remove_folders
 from rendezvous.agent.workers.supervisor_client import SupervisorClient, WorkerSpec
 from rendezvous.agent.workers.warm.import_list import ImportList
 
@@ -93,11 +93,11 @@ class Standbys:
         self,
         environment: dict[str, str],
         workers: list[WorkerSpec],
-        files: list[str],
+        folders: list[str],
         on_message: Callable[[list[Any]], None],
     ) -> None:
         """In place of `SupervisorClient.start`."""
-        self.supervisor.take_over(files, on_message)
+        self.supervisor.take_over(folders, on_message)
         for slot, pid in self._pids.items():
             on_message(["started", slot, pid])
         has_waited = False
@@ -113,7 +113,7 @@ class Standbys:
     async def discard(self) -> None:
         self.supervisor.stop(signal.SIGKILL, 0)
         await self.supervisor.wait_stopped()
-        remove_files([str(self._folder)])
+        remove_folders([str(self._folder)])
 
     async def _read(self, slot: int, connection: socket.socket) -> None:
         """It ends with the process. Anything else that Python wrote as it started comes here too."""

@@ -126,7 +126,7 @@ class WarmStarts:
                 all(self._imports) and time.monotonic() >= self._changed_at + _QUIET_SECONDS and not self._is_paused
             )
             if is_due and self._has_room(len(self._slots) * _STANDBY_BYTES):
-                self._standbys = Standbys(self._supervisor, self._plan.temporary_folder, self._on_cold)
+                self._standbys = Standbys(self._supervisor, self._plan.probes_folder, self._on_cold)
                 await self._start(self._standbys)
         elif standbys.has_lost_one:
             self._pause("a standby has died")
