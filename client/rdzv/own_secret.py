@@ -39,8 +39,10 @@ def _places() -> Iterator[tuple[str, str]]:
 
 def _make(base: str, path: str) -> None:
     """Of hosts that start together, the first link wins. Nobody can see a part of the file."""
-    os.makedirs(base, 0o700, exist_ok=True)
-    os.makedirs(folder := os.path.dirname(path), 0o700, exist_ok=True)
+    for folder in (base, os.path.dirname(path)):
+        with suppress(FileExistsError):
+            os.makedirs(folder, 0o700)
+            _give_to_owner_of_home(base, folder)
     if not _is_owned(base, os.lstat(folder)):
         raise PermissionError
     draft = f"{path}.{os.urandom(8).hex()}"
@@ -50,6 +52,7 @@ def _make(base: str, path: str) -> None:
             os.fsync(file.fileno())
         if os.stat(draft).st_mode & 0o066:  # The file system has no modes.
             raise PermissionError
+        _give_to_owner_of_home(base, draft)
         with suppress(FileExistsError):
             os.link(draft, path)
     finally:
@@ -57,6 +60,13 @@ def _make(base: str, path: str) -> None:
     give_up_at = time.monotonic() + _VISIBLE_SECONDS
     while not os.path.lexists(path) and time.monotonic() < give_up_at:
         time.sleep(0.1)
+
+
+def _give_to_owner_of_home(base: str, path: str) -> None:
+    """Root may have a user's home, as under `sudo -E`, and must not lock that user out."""
+    if not os.geteuid() and (home := os.stat(os.path.dirname(base))).st_uid:
+        with suppress(OSError):
+            os.chown(path, home.st_uid, home.st_gid, follow_symlinks=False)
 
 
 def _is_private(base: str, path: str) -> bool:

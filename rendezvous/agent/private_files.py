@@ -51,6 +51,10 @@ class PrivatePath:
         with suppress(FileNotFoundError):
             os.unlink(self.name, dir_fd=self.descriptor)
 
+    def read_bytes(self) -> bytes:
+        with open(os.open(self.name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=self.descriptor), "rb") as file:
+            return file.read()
+
     def open_to_append(self) -> BinaryIO:
         file = open(os.open(self.name, _WRITE | os.O_APPEND, 0o600, dir_fd=self.descriptor), "ab")  # noqa: SIM115
         self._share(0o600, 0o044)
@@ -65,9 +69,9 @@ class PrivatePath:
 
     def _share(self, own: int, sharable: int) -> None:
         with suppress(OSError):  # Some file systems have no modes.
-            if shared := (mode := os.fstat(self.descriptor).st_mode) & sharable:
-                group = mode & stat.S_ISGID if own & stat.S_IXUSR else 0
-                os.chmod(self.name, own | shared | group, dir_fd=self.descriptor)
+            if shared := (folder := os.fstat(self.descriptor)).st_mode & sharable:
+                os.chown(self.name, -1, folder.st_gid, dir_fd=self.descriptor)
+                os.chmod(self.name, own | shared, dir_fd=self.descriptor)
 
 
 def write_private_file(path: str, data: bytes) -> None:

@@ -81,7 +81,7 @@ class Doctor:
             self._note("endpoint", ", ".join(map(str, endpoints)))
             check, remedy = "TLS", "correct the --tls options, or the RDZV_TLS variables"
             self._tls = chosen_tls(self._tls)
-            check, remedy = "settings", "correct that option, or its RDZV_ variable"
+            check, remedy = "settings", "correct that option, variable or file"
             self._options(endpoint_text)
         except ValueError as problem:
             self._note(check, str(problem), remedy, USAGE)

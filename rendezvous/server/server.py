@@ -19,6 +19,7 @@ from rdzv.protocol.endpoints import Endpoint, is_loopback
 from rdzv.protocol.errors import AuthError
 from rdzv.protocol.framing import reply_frame
 from rdzv.protocol.messages import NO_JOB
+from rdzv.session.arguments import given_or_environment
 from rdzv.session.credentials import Token, choose_token, default_token
 from rdzv.tls import Tls, new_context
 from rendezvous.core.core import Core
@@ -145,6 +146,11 @@ class Server:
         if self._http is not None:
             await self._http.start(http)
         text = f"serving on {self.address}, with a backlog of {backlog} and {descriptors} descriptors"
+        if self.token is not None and not self._runs_in_agent:
+            if settings.insecure and not tcpstore:
+                log.warning("--insecure has no effect, since a token is given: drop that to open the server")
+            elif not settings.insecure and given_or_environment(None, "RDZV_INSECURE") not in (None, "0"):
+                log.warning("RDZV_INSECURE is for clients, whom this server will refuse: it needs --insecure")
         whom = "open to anyone who can reach it" if self.token is None else f"for those with {self.token.source}"
         log.info("%s, %s", text, whom, extra={"event": "serving"})
 

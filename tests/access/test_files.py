@@ -26,7 +26,7 @@ FAILS_ONCE = python("""
 
 
 def start(processes, *flags, **options):
-    agent = processes.plain_agent("--job=bert", "--max-restarts=1", *flags, worker=FAILS_ONCE, umask=0, **options)
+    agent = processes.plain_agent("--job=bert", "--max-restarts=1", *flags, worker=FAILS_ONCE, **{"umask": 0} | options)
     agent.expect("ready", "stderr")
     return agent
 
@@ -70,7 +70,8 @@ def test_an_error_file_that_another_user_has_planted_gets_nothing(processes, pub
 
 
 def test_a_team_can_be_let_in_while_the_job_runs(processes, public):
-    agent = start(processes, "--log-dir=logs", "--tee=3", cwd=public)
+    agent = start(processes, "--log-dir=logs", "--tee=3", cwd=public, umask=0o077)
+    (public / "logs").chmod(0o755)
     shown("security.md", "chgrp").replacing({"team": 65534}).run(processes, cwd=public)
     end(agent)
     assert readable_by_nobody(public) == files_in(public)
@@ -100,6 +101,9 @@ def test_a_token_is_kept_out_of_a_log_wherever_the_stream_is_cut(tmp_path):
     assert {path.read_bytes() for path in folder.root.iterdir()} == {b"A=[token] \xff B=[token]"}
 
 
-def test_a_short_token_is_not_looked_for_inside_words():
-    hide("zq")
-    assert masked("RDZV_TOKEN=zq azq zqa") == "RDZV_TOKEN=[token] azq zqa"
+def test_a_part_of_a_token_is_masked_and_ordinary_text_is_not():
+    hide("1234")
+    hide(token := job_token("another secret", "job"))
+    ordinary = f"step 1234 in job.48213.20260301 at {'ab' * 32}"
+    assert masked(ordinary) == ordinary
+    assert masked(f"RDZV_TOKEN=1234 \x1b[0m{token[6:46]}\n{token[46:]}") == "RDZV_TOKEN=[token] \x1b[0m[token]\n[token]"

@@ -152,7 +152,7 @@ def test_hosts_with_a_shared_home_need_nothing_and_others_cannot_use_their_store
     agents = [launch(processes, hosts, rank, *flags, env={"XDG_CONFIG_HOME": tmp_path / "new"}) for rank in (0, 1)]
     assert store_of(agents[0]) == store_of(agents[1])
     assert from_outside(processes, hosts, agents[0]) == "False"
-    assert f"from {SUBNET}.12, which is no host of this job" in agents[0].stderr + agents[1].stderr
+    assert f"from {SUBNET}.12, where this job has no agent" in agents[0].stderr + agents[1].stderr
     finish(agents)
 
 
@@ -227,7 +227,7 @@ def test_workers_get_only_their_jobs_token_and_no_token_is_kept(processes, tmp_p
     prints = f"env; env | grep RDZV_TOKEN >&2; cat {secret}; cat {secret} >&2"
     check = f"--check=echo $RDZV_TOKEN >of-check; [ -e checked ] || {{ touch checked; {prints}; exit 1; }}"
     options = "--job=job", "--log-dir=out", "--redirects=3", check
-    worker = f"echo $RDZV_TOKEN >of-worker; {prints}; exit 1"
+    worker = f"echo $RDZV_TOKEN >of-worker; {prints}; env >$TORCHELASTIC_ERROR_FILE; exit 1"
     agent = processes.plain_agent(*flags, *options, worker=worker, env=variables)
     assert agent.wait() == 1
     token = job_token(SECRET, "job")
@@ -237,8 +237,39 @@ def test_workers_get_only_their_jobs_token_and_no_token_is_kept(processes, tmp_p
     kept = {path.name: path.read_text("latin-1") for path in out.rglob("*") if path.is_file()}
     kept |= {"status": status, "agent": agent.stdout + agent.stderr, "server": server.stderr}
     assert not [name for name, text in kept.items() if SECRET[:24] in text or token[-24:] in text]
-    for name in ("stdout.log", "stderr.log", "record.txt", "record.json", "error", "status"):
+    for name in ("stdout.log", "stderr.log", "record.txt", "record.json", "error.json", "error", "status"):
         assert "RDZV_TOKEN=[token]" in kept[name]
+
+
+def test_a_launch_inside_a_worker_runs_with_the_outer_jobs_token(processes):
+    agent = processes.plain_agent(worker=[BIN / "rdzv", "run", "echo", "inner"], env={"RDZV_TOKEN": SECRET})
+    assert agent.succeeds() == "inner\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "variables", "told"),
+    [
+        ("rdzv run --insecure true", {"RDZV_TOKEN": SECRET}, "RDZV_TOKEN has no effect with --insecure"),
+        ("rdzv run --address=192.0.2.1 true", {}, "--address is not MASTER_ADDR here"),
+        ("rdzv-server --port=0 --insecure", {"RDZV_TOKEN": SECRET}, "--insecure has no effect, since a token"),
+        ("rdzv-server --port=0", {"RDZV_INSECURE": "1"}, "RDZV_INSECURE is for clients"),
+    ],
+)
+def test_a_setting_that_has_no_effect_is_named(processes, command, variables, told):
+    program, *arguments = command.split()
+    processes.start(BIN / program, *arguments, env=variables).expect(told, "stderr")
+
+
+@pytest.mark.long
+@pytest.mark.needs_torch("2.6")
+def test_torchruns_workers_can_join_when_it_has_only_the_jobs_token(processes):
+    server = processes.server(env={"RDZV_TOKEN": SECRET})
+    variables = {"RDZV_TOKEN": job_token(SECRET, "job"), "RDZV_ENDPOINT": server.endpoint}
+    worker = python("import rdzv\nwith rdzv.join() as group: print(group.job, group.size)")
+    agent = processes.start(
+        BIN / "torchrun", "--rdzv-backend=rdzv", "--rdzv-id=job", "--no-python", *worker, env=variables
+    )
+    assert agent.succeeds() == "job 1\n"
 
 
 @pytest.mark.long

@@ -55,6 +55,20 @@ def test_one_that_others_can_read_is_refused(secret):
         rdzv.Store("job")
 
 
+@pytest.mark.parametrize("content", [bytes(65), b"", b"two\nlines\n"])
+def test_one_that_is_damaged_is_refused_with_the_remedy(secret, content):
+    Path(own_secret_file()).write_bytes(content)
+    with pytest.raises(ValueError, match="delete it, and a new secret is made"):
+        rdzv.Store("job")
+
+
+def test_root_in_a_users_home_leaves_it_to_that_user(public, monkeypatch):
+    for name, value in home_of_nobody(public).items():
+        monkeypatch.setenv(name, str(value))
+    assert own_secret_file() == str(public / "nobody/.config/rdzv/token")
+    assert {each.stat().st_uid for each in (public / "nobody").rglob("*")} == {NOBODY}
+
+
 def test_one_that_another_user_has_put_there_is_not_used(public, monkeypatch):
     monkeypatch.setattr("rdzv.own_secret._places", lambda: [(str(public), "planted"), (str(public), "next")])
     (public / "planted").mkdir()

@@ -85,7 +85,12 @@ def secret_in_file(path: str | os.PathLike[str], what: str, strip: str | None = 
 def _own_secret() -> Token:
     if (path := own_secret_file()) is None:
         return _checked(Token(secret_of_process(), "a secret of this process alone, as no folder can hold one", False))
-    return _checked(Token(token_in_file(path), f"the secret in {path}", False))
+    try:
+        if not (secret := token_in_file(path)).isprintable():  # A crash can leave zeros.
+            raise ValueError(f"{path} is damaged")
+    except ValueError as problem:
+        raise ValueError(f"{problem}; delete it, and a new secret is made") from None
+    return _checked(Token(secret, f"the secret in {path}", False))
 
 
 def _is_insecure_by_variable() -> bool:

@@ -129,13 +129,15 @@ class StoreGuard:
             self._say(f"is open to any host that can reach it: {why}")
 
     def _review_held(self) -> None:
-        if not self._absent and self._loop.time() >= self._refuses_from:
+        if any(each.is_local for each in self._held()):
             self._users.update(process_tree.users_of_descendants())
+            self._admit_those_known()
+        if not self._absent and self._loop.time() >= self._refuses_from:
             if not all(each.is_local for each in self._held()) and process_tree.runs_containers():
                 self._admit_any_host("the workers run in containers, whose addresses are not known")
             self._admit_those_known()
             for each in self._held():
-                stranger = f"a connection from {each.host}, which is no host of this job: only --insecure lets it in"
+                stranger = f"a connection from {each.host}, where this job has no agent: only --insecure lets it in"
                 self._say(f"refused {describe_stranger(each.user) if each.is_local else stranger}")
                 each.is_held = False
                 each.transport.abort()

@@ -9,9 +9,10 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from rdzv.protocol.endpoints import is_loopback
 from rdzv.protocol.messages import HANG_SECONDS_MIN, HANG_WARNING_SECONDS
 from rdzv.protocol.ranges import format_ranges, to_ranges
-from rdzv.session.arguments import clipped, parse_seconds
+from rdzv.session.arguments import clipped, given_or_environment, parse_seconds
 from rdzv.session.credentials import read_token
 from rdzv.session.join_config import JoinConfig
 from rdzv.session.options import SessionOptions
@@ -111,6 +112,10 @@ def plan_agent(
     if token and flags.insecure:
         source = flags.sources.get("token_file") or flags.sources["token"]
         raise ValueError(f"{source} is for a job that is closed, and {flags.sources['insecure']} opens it: drop one")
+    if flags.insecure and given_or_environment(None, "RDZV_TOKEN"):
+        say(f"RDZV_TOKEN has no effect with {flags.sources['insecure']}: this job is open")
+    if flags.address and flags.size == (1, 1) and flags.store == "agent" and not is_loopback(flags.address):
+        say(f"{flags.sources['address']} is not MASTER_ADDR here: a job of one host keeps its store on loopback")
     settled = replace(flags, token=token, rejoin_timeout=rejoin_seconds)
     join = JoinOptions(
         job=flags.job or "",

@@ -14,6 +14,7 @@ import rdzv.aio
 from rdzv.handoff import open_mpi
 from rdzv.protocol.tokens import narrowed
 from rdzv.session.credentials import Token
+from rdzv.session.masking import hide
 from rendezvous.agent.plan.agent import JoinOptions
 
 # An outer agent or MPI launcher set these for the agent. They name descriptors and files that the workers do not get.
@@ -60,7 +61,10 @@ def client_variables(join: JoinOptions, names: Iterable[str]) -> dict[str, str]:
 
 def access_variables(token: Token | None, job: str) -> dict[str, str]:
     """What an agent starts gets its job's token only."""
-    return {"RDZV_INSECURE": "1"} if token is None else {"RDZV_TOKEN": narrowed(token.text, job)}
+    if token is None:
+        return {"RDZV_INSECURE": "1"}
+    hide(its_token := narrowed(token.text, job))
+    return {"RDZV_TOKEN": its_token}
 
 
 def with_access(variables: Mapping[str, str], join: JoinOptions) -> dict[str, str]:

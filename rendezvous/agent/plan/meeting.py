@@ -9,8 +9,10 @@ from typing import Literal, NamedTuple
 
 from rdzv import launchers
 from rdzv.protocol.endpoints import Endpoint, parse_endpoints
-from rdzv.protocol.messages import DEFAULT_PORT
+from rdzv.protocol.messages import DEFAULT_PORT, NO_JOB
+from rdzv.protocol.tokens import is_job_token
 from rdzv.session.arguments import given_or_environment
+from rdzv.session.credentials import default_token
 from rendezvous.agent.plan import slurm
 from rendezvous.agent.plan.flags import RunFlags
 
@@ -62,7 +64,7 @@ def _choose(flags: RunFlags, say: Callable[[str], None]) -> Meeting:
     if endpoint and typed:
         raise ValueError(f"--endpoint and {typed[0]} both say where the agents meet: drop one")
     # Under a sidecar, RDZV_ENDPOINT is for the outer job, and the PET variables are for this launch.
-    if not typed and not (places and "RDZV_GENERATION" in os.environ):
+    if not typed and not ("RDZV_GENERATION" in os.environ and (places or _is_locked_out(flags))):
         endpoint = given_or_environment(endpoint, "RDZV_ENDPOINT")
     if (backend in ("c10d", "rdzv") or flags.standalone) and sources.get("rank") in ("--node-rank", "PET_NODE_RANK"):
         if rank:  # Job scripts often give all hosts the same, which torchrun tolerates.
@@ -90,6 +92,12 @@ def _choose(flags: RunFlags, say: Callable[[str], None]) -> Meeting:
     if slurm.task_count():
         return Meeting(str(slurm.endpoint()), size, rank, "always" if slurm.is_first_node() else "never", "slurm")
     return Meeting(f"127.0.0.1:{DEFAULT_PORT}", size, rank, "if local" if flags.serve else "never")
+
+
+def _is_locked_out(flags: RunFlags) -> bool:
+    """An outer job's token opens no other job on its server, and a job of one host can do without that server."""
+    has_own = flags.token_file or flags.token or flags.insecure or not given_or_environment(None, "RDZV_TOKEN")
+    return flags.size == (1, 1) and not has_own and is_job_token(default_token(NO_JOB).text)
 
 
 def _alone(size: tuple[int, int], why: str) -> Meeting:

@@ -7,12 +7,11 @@ import signal
 from contextlib import suppress
 
 import rdzv.aio
-from rdzv.protocol.tokens import narrowed
 from rdzv.session.arguments import given_or_environment
 from rendezvous.agent.bridges.workers_store import WorkersStore
 from rendezvous.agent.console import Console
 from rendezvous.agent.lifecycle import Agent, Interrupted
-from rendezvous.agent.plan.environment import client_variables
+from rendezvous.agent.plan.environment import access_variables, client_variables
 from rendezvous.agent.plan.sidecar import SidecarPlan
 from rendezvous.agent.session import ask_for_outcome
 from rendezvous.agent.sidecar.http import serve_http
@@ -34,7 +33,7 @@ class PodAgent(Agent):
             self.console.say(notice)
         self.workers_store = WorkersStore(plan.agent.store, self.console.say, in_pod=True)
         session = self.join_options.session
-        token = None if session.token is None else narrowed(session.token.text, session.job)
+        token = access_variables(session.token, session.job).get("RDZV_TOKEN")
         self.volume = Volume(plan.folder, plan.agent.has_probe, session.tls, token)
         self.variables = client_variables(self.join_options, _PASSED_TO_COMMAND)  # for the command
         self.running_group: rdzv.aio.Group | None = None

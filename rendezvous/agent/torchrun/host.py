@@ -13,6 +13,7 @@ from pathlib import Path
 
 from rdzv.launchers import torchrun_job_name
 from rdzv.protocol.messages import Fault
+from rdzv.protocol.tokens import is_job_token
 from rdzv.session.arguments import given_or_environment
 from rendezvous.agent.bridges.relay import HOST, Relay
 from rendezvous.agent.job_server import JobServer
@@ -87,6 +88,8 @@ class Host:
         """For the job that a bare `rdzv.join()` in the workers enters."""
         token = self.session.options.session.token
         if token is None or token.is_given or "RDZV_TOKEN" in os.environ:  # Else they find the user's secret too.
+            if token is not None and is_job_token(token.text) and not given_or_environment(None, "RDZV_JOB"):
+                self._pass_on({"RDZV_JOB": job}, ["RDZV_GENERATION"])  # It would open no job of another name.
             workers_job = given_or_environment(None, "RDZV_JOB") or torchrun_job_name(job, *master)
             variables = access_variables(token, workers_job)
             self._pass_on(variables, ACCESS_VARIABLES)

@@ -85,13 +85,14 @@ class LocalWorkers:
         self._pmi = PmiConnections(self.session, self._fail) if self.plan.agent.mpi else None
         self._worker_ends = ExitStack()  # closes this process's copies of the workers' descriptors
         self._looking: asyncio.Task[None] | None = None
+        self._log_folder: PrivatePath | None = None
         self._stopping = False
         self.watched = Watched(folder, self.group.worker_ranks, self._process_of)
         self.import_logs = [self.watched.folder / f"imports-{slot}" for slot in range(len(self._workers))]  # for --warm
 
     async def start(self) -> None:
         try:
-            log_folder = await asyncio.to_thread(self._make_folders)
+            log_folder = self._log_folder = await asyncio.to_thread(self._make_folders)
             with self._worker_ends:
                 specs = [self._prepare(slot, log_folder) for slot in range(len(self._workers))]
                 start = self.supervisor.start if self.standbys is None else self.standbys.run
@@ -125,6 +126,8 @@ class LocalWorkers:
             worker.stop_probing()
         for stream in self._streams:
             stream.finish(has_heirs)
+        if self._log_folder is not None:
+            await asyncio.to_thread(self.routing.take_over_error_files, self._log_folder, len(self._workers))
         if self._streams:  # This only keeps the lines in order. Output that takes longer still comes out later.
             await asyncio.wait([asyncio.wrap_future(each.drained) for each in self._streams], timeout=_DRAIN_SECONDS)
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 import rdzv.aio
+from rdzv.session.masking import masked
 from rendezvous.agent.console import FLUSH_SECONDS, STDERR, STDOUT, Console
 from rendezvous.agent.plan import LaunchPlan
 from rendezvous.agent.plan.output import STREAM_NAMES
@@ -56,6 +57,12 @@ class Routing:
             for descriptor in filter(self._output.filters.get, STREAM_NAMES):
                 (attempt / f"filtered_{STREAM_NAMES[descriptor]}.log").open_to_append().close()
         return attempt
+
+    def take_over_error_files(self, attempt: PrivatePath, slots: int) -> None:
+        """The workers wrote them, with their own modes and perhaps a token. It may block on the disk."""
+        for path in (attempt / str(slot) / "error.json" for slot in range(slots)):
+            with suppress(OSError):
+                path.replace_with(masked(path.read_bytes().decode(errors="replace")).encode())
 
     def open_streams(self, folder: PrivatePath | None, slot: int, rank: int) -> Iterator[Stream]:
         """stderr's, and then stdout's unless that is the agent's own. The caller has the first if the second fails."""
