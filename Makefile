@@ -13,6 +13,11 @@ INTEL := $(VENV)-intel
 GPU := $(VENV)-gpu
 ONECCL := 2022.1.2
 
+# PyTorch's CUDA builds, for the stand-in: the last with the older NCCL backend, and the newest.
+NCCL_VERSIONS ?= 2.14.1 newest
+NCCL_MARKS ?= gpu and not wide
+NEWEST_TESTS := tests/agent/test_torchrun_lines.py tests/handoff/test_torch_contract.py
+
 # Some environments compile only the modules that are used, at their first import.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -45,7 +50,7 @@ SHORT_VERSION_TESTS ?= \
     tests/handoff/test_torchrun.py::test_a_worker_is_killed_and_then_rank_0s_node_is_replaced_by_a_spare[relay] \
     tests/tcpstore/test_port.py
 
-.PHONY: demo test test-all test-long test-wide test-backends test-intel test-gpu wheels test-torch
+.PHONY: demo test test-all test-long test-wide test-backends test-intel test-nccl test-gpu wheels test-torch
 .PHONY: test-versions test-versions-short
 .PHONY: environments simulate walk fuzz lint format bench bench-dask soak clean
 
@@ -56,19 +61,27 @@ demo: $(VENV)/.runtime  ## a group of real processes, then the 4000-host load te
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses $(JOBS) $(ARGS)
 
-test-all: test test-long test-backends test-intel
+test-all: test test-long test-backends test-intel test-nccl
 
 test-long: $(VENV)/.dev  ## etcd, the simulator, most faults of real gangs, the browser and Kubernetes
 	$(BIN)/python -m pytest --numprocesses $(JOBS) -m 'long and not wide' $(ARGS)
 
 test-wide: $(VENV)/.dev  ## more seeds, repetitions and variants of those
-	$(BIN)/python -m pytest --numprocesses $(JOBS) -m wide $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(JOBS) -m 'wide and not gpu' $(ARGS)
+	$(MAKE) test-nccl NCCL_MARKS='gpu and wide'
 
 test-backends: $(BACKENDS)/.installed  ## the large libraries, in an environment of their own
 	$(BACKENDS)/bin/python -m pytest --numprocesses $(JOBS) tests/backends --ignore tests/backends/intel $(ARGS)
 
 test-intel: $(INTEL)/.installed  ## oneCCL and Intel MPI, whose files clash with MPICH's
 	$(INTEL)/bin/python -m pytest tests/backends/intel $(ARGS)
+
+test-nccl: $(NCCL_VERSIONS:%=.tools/nccl/%/stand-in/libcuda.so.1)  ## PyTorch's NCCL backends on a stand-in; needs g++
+	status=0; for library in $(abspath $^); do \
+	    LD_PRELOAD=$$library LD_LIBRARY_PATH=$${library%/*} $${library%/*/*}/bin/python -m pytest \
+	        --numprocesses $(JOBS) -m '$(NCCL_MARKS)' tests/gpu $(ARGS) || status=1; \
+	done; exit $$status
+	$(dir $(lastword $^))../bin/python -m pytest --numprocesses $(JOBS) -m 'not wide' $(NEWEST_TESTS)
 
 test-gpu:  ## NCCL on one GPU, with the PyTorch that $(PYTHON) has
 	$(PYTHON) -m tests.gpu.environment $(GPU) $(BACKEND) $(WHEELS)
@@ -108,6 +121,7 @@ fuzz: $(VENV)/.dev
 	done
 
 environments: $(VENV)/.dev $(BACKENDS)/.installed $(INTEL)/.installed $(SHORT_VERSIONS:%=.tools/versions/%/.installed)
+environments: $(NCCL_VERSIONS:%=.tools/nccl/%/.installed)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -158,6 +172,18 @@ $(INTEL)/.installed: pyproject.toml
 	$(INTEL)/bin/python -m pip install --quiet --no-deps oneccl==$(ONECCL)
 	$(INTEL)/bin/python -m pip install --quiet --no-deps --force-reinstall oneccl-cpu==$(ONECCL)
 	touch $@
+
+.PRECIOUS: .tools/nccl/%/.installed
+.tools/nccl/%/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(version-pip) --editable $(if $(filter newest,$*),'.[test-nccl-newest]' --upgrade torch,'.[test-nccl]' torch==$*)
+	$(call speed-up-imports,$(@D))
+	touch $@
+
+.tools/nccl/%/stand-in/libcuda.so.1: .tools/nccl/%/.installed $(wildcard tests/gpu/stand_in/*)
+	mkdir -p $(@D)
+	$(CXX) -std=c++20 -shared -fPIC -pthread -o $@ $(filter %.cpp,$^) \
+	    $$(printf -- '-I %s ' $(<D)/lib/python*/site-packages/nvidia/*/include)
 
 version-pip = $(@D)/bin/python -m pip install --quiet --no-compile
 dask-pin = $(if $(filter $(OLDEST),$*),==$(OLDEST_DASK))

@@ -14,11 +14,11 @@ def spread(items, is_whole):
     """Unless `is_whole`, some cases may have been left out on the command line."""
     by_test = defaultdict(list)
     for item in items:
-        if item.get_closest_marker("cases") and not item.get_closest_marker("gpu"):
-            by_test[item.nodeid.partition("[")[0]].append(item)
-    for test, cases in by_test.items():
+        if item.get_closest_marker("cases"):
+            by_test[item.nodeid.partition("[")[0], bool(item.get_closest_marker("gpu"))].append(item)
+    for (test, is_on_gpu), cases in by_test.items():
         chosen = cases[0].get_closest_marker("cases").kwargs
-        quick = [case for case in cases if not case.get_closest_marker("long")][: chosen.get("quick")]
+        quick = [case for case in cases if not (case.get_closest_marker("long") or is_on_gpu)][: chosen.get("quick")]
         others = [case for case in cases if case not in quick]
         if isinstance(names := chosen.get("long"), list):
             in_ci = [case for case in others if case.callspec.id.endswith(tuple(names))]
@@ -26,6 +26,7 @@ def spread(items, is_whole):
         else:
             in_ci = others[:names]
         for case in others:
-            case.add_marker(pytest.mark.long)
+            if not is_on_gpu:  # `make test-nccl` has those.
+                case.add_marker(pytest.mark.long)
             if case not in in_ci:
                 case.add_marker(pytest.mark.wide)

@@ -56,7 +56,7 @@ def test_the_cores_work_per_host_does_not_grow_from_100_hosts_to_4000():
         finally:
             sys.setprofile(None)
         assert {(pending.done, pending.error) for pending in pendings} == {(True, None)}
-        assert {len(member.received) for member in members} == {4}
+        assert {len(member.received) for member in members} == {5}
         return calls / size
 
     assert python_calls_per_host(4000) <= python_calls_per_host(100)

@@ -26,7 +26,7 @@ from rendezvous.cli.torchrun_options import TorchrunOption, torchrun_options
 from rendezvous.text.terminal import escape_controls
 
 _SHARED_WITH_TORCHRUN = ("--nnodes", "--nproc-per-node", "--max-restarts", "--node-rank", "--role", "--log-dir")
-_WITHOUT_VARIABLE = ("--logs-specs", "--numa-binding")
+_WITHOUT_VARIABLE = ("--logs-specs", "--numa-binding", "--print-completion")
 # An option that is in no section is shown under "More".
 _SECTIONS = {
     "Main options": "nnodes nproc-per-node job endpoint serve max-restarts module log-dir tee token-file",
@@ -34,13 +34,15 @@ _SECTIONS = {
     "Workers": "store mpi no-python run-path no-probe numa-binding virtual-local-rank signals-to-handle",
     "Hangs": "hang-warning hang-timeout",
     "Recovery": "warm check check-timeout no-bench final-exit-codes restart-backoff restart-window",
-    "Output": "prefix redirects local-ranks-filter duplicate-stdout-filters duplicate-stderr-filters",
+    "Output": "prefix redirects local-ranks-filter duplicate-stdout-filters duplicate-stderr-filters "
+    "log-line-prefix-template",
     "Times": "last-call join-timeout rejoin-timeout stop-timeout linger-timeout ttl reconnect-grace server-timeout "
     "finish-timeout",
     "Access": "insecure tls tls-ca tls-cert tls-key",
     "torchrun's rendezvous": "standalone rdzv-backend rdzv-endpoint rdzv-id rdzv-conf master-addr master-port "
-    "local-addr shutdown-timeout",
-    "Accepted from torchrun, with no effect": "monitor-interval start-method event-log-handler logs-specs",
+    "local-addr shutdown-timeout print-completion",
+    "Accepted from torchrun, with no effect": "monitor-interval start-method event-log-handler logs-specs "
+    "exit-barrier-timeout",
 }
 
 

@@ -77,6 +77,16 @@ def _built_in(*names: str) -> Callable[[str], str]:
     return choice
 
 
+def _print_completion(context: click.Context, option: click.Parameter, shell: str | None) -> None:
+    if shell is not None:
+        from click.shell_completion import get_completion_class
+
+        completion = get_completion_class(shell)
+        assert completion is not None
+        click.echo(completion(context.find_root().command, {}, "rdzv", "_RDZV_COMPLETE").source())
+        context.exit()
+
+
 _IGNORED: dict[str, Any] = {"expose_value": False}
 
 torchrun_options = together(
@@ -102,8 +112,21 @@ torchrun_options = together(
         "--duplicate-stdout-filters", type=_substrings, metavar="TEXT,...", help="Copy teed lines that hold these."
     ),
     _option("--duplicate-stderr-filters", type=_substrings, metavar="TEXT,...", help="The same for stderr."),
+    _option(
+        "--log-line-prefix-template", metavar="TEXT", help="Before each teed line, such as '${hostname}:${rank}: '."
+    ),
     _option("--signals-to-handle", type=_signals, metavar="NAME,...", help="These stop the agent and its workers."),
     _option("--shutdown-timeout", type=parse_seconds, metavar="TIME", help="As --stop-timeout."),
+    _option("--exit-barrier-timeout", type=parse_seconds, metavar="TIME", help="Agents wait while their peers live."),
+    _option(
+        "--print-completion",
+        type=one_of("bash", "zsh", "fish"),
+        metavar="bash|zsh|fish",
+        callback=_print_completion,
+        is_eager=True,
+        help="Print a script that completes rdzv's commands in that shell.",
+        **_IGNORED,
+    ),
     _option("--monitor-interval", type=parse_seconds, metavar="TIME", help="The agent does not poll.", **_IGNORED),
     _option(
         "--start-method",

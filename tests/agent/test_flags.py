@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import signal
+import socket
 from unittest.mock import Mock
 
 import pytest
@@ -75,6 +76,16 @@ def parse(monkeypatch, tmp_path):
         ("--nnodes 4 --master-addr h --spare", {}, Meeting("h:29500", (4, 4), None, "never", "static")),
         ("--nnodes 4 --master-addr h --spare --node-rank 4", {}, Meeting("h:29500", (4, 4), None, "never", "static")),
         ("--nnodes 2:4", SRUN | {"SLURM_NODEID": "0"}, Meeting("127.0.3.1:26101", (2, 4), None, "always", "slurm")),
+        (
+            "--nnodes 4",
+            SRUN | {"SLURMD_NODENAME": "127.0.3.1"},
+            Meeting("127.0.3.1:26101", (4, 4), None, "always", "slurm"),
+        ),
+        (
+            "--nnodes 4",
+            SRUN | {"SLURM_NODEID": "0", "SLURMD_NODENAME": "127.0.9.1"},  # a heterogeneous step
+            Meeting("127.0.3.1:26101", (4, 4), None, "never", "slurm"),
+        ),
         ("--endpoint h", SRUN, Meeting("h", (1, 1), None, "never")),
         ("", SRUN | {"SLURM_PTY_PORT": "1"}, Meeting(None, (1, 1), None, "private")),
         ("--rdzv-backend c10d --rdzv-conf serve=0", {}, Meeting("localhost:29400", (1, 1), None, "never", "c10d")),
@@ -161,7 +172,7 @@ def test_making_a_plan_leaves_the_variables_alone(monkeypatch, tmp_path):
         ("--stop-timeout 1 --shutdown-timeout 2 train.py", {}, "--shutdown-timeout and --stop-timeout are one setting"),
         ("-m train", {"PET_NO_PYTHON": "1"}, "--module and PET_NO_PYTHON are two ways to run the command"),
         ("--virtual-local-rank --nproc 2 train.py", {"CUDA_VISIBLE_DEVICES": "0"}, "--virtual-local-rank needs a GPU"),
-        ("--numa-binding node train.py", {"PATH": ""}, "--numa-binding: each of 1 workers needs an NVIDIA GPU"),
+        ("--numa-binding node train.py", {"PATH": ""}, "--numa-binding: each of 1 workers needs a GPU"),
         ("--rdzv train.py", {}, "No such option"),
         ("--standalone", {}, "there is nothing to run"),
     ],
@@ -190,6 +201,7 @@ def test_values_as_people_and_scripts_leave_them(parse, tmp_path):
 def test_a_setting_that_has_no_effect_is_named(processes):
     options = ("--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0", "--node-rank=3", "--master-addr=h")
     options += ("--rdzv-conf=join_timout=1", "--duplicate-stdout-filters=loss")
+    options += ("--exit-barrier-timeout=9", "--log-line-prefix-template=x")
     agent = processes.agent(*options, worker="true", env={"TORCHELASTIC_HEALTH_CHECK_PORT": 1})
     agent.succeeds()
     for told in (
@@ -198,6 +210,8 @@ def test_a_setting_that_has_no_effect_is_named(processes):
         "mean join_timeout",
         "add --tee 1",
         "CHECK_PORT has no",
+        "--exit-barrier-timeout has no",
+        "--log-line-prefix-template has no",
     ):
         assert told in agent.stderr
 
@@ -213,6 +227,28 @@ def test_auto_counts_gpus_and_else_cpus(monkeypatch):
     assert devices.count_workers("auto") == 3
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert devices.count_workers("auto") == devices.count_workers("cpu")
+
+
+def test_on_rocm_hips_variable_outranks_cudas(parse, monkeypatch):
+    plan = parse("--virtual-local-rank --nproc 2 train.py", HIP_VISIBLE_DEVICES="5,3", CUDA_VISIBLE_DEVICES="0")
+    assert [slot.variables for slot in plan.slots] == [
+        {"LOCAL_RANK": "0", "HIP_VISIBLE_DEVICES": gpu, "CUDA_VISIBLE_DEVICES": gpu} for gpu in "53"
+    ]
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "5,3")
+    assert devices.count_workers("gpu") == 2
+
+
+def test_a_teed_line_may_start_with_its_host(processes):
+    options = "--tee=1", "--log-line-prefix-template=${hostname}/${rank}: "
+    assert processes.plain_agent(*options, worker=["echo", "hi"]).succeeds() == f"{socket.gethostname()}/0: hi\n"
+
+
+def test_the_printed_completion_completes_a_flag(processes):
+    script = f'''PATH={BIN}:$PATH; eval "$(rdzv run --print-completion bash)"
+        COMP_WORDS=(rdzv run --hang-t) COMP_CWORD=2 ; _rdzv_completion rdzv; echo "${{COMPREPLY[@]}}"'''
+    assert processes.start("bash", "-c", script).succeeds() == "--hang-timeout\n"
 
 
 def test_another_device_is_counted_by_pytorch_in_a_process_of_its_own(monkeypatch, tmp_path):

@@ -149,7 +149,7 @@ def test_across_namespaces_the_first_host_is_killed_and_comes_back(processes, li
         agents = [start(index) for index in (2, 1, 0)][::-1]
         for rank, agent in enumerate(agents):
             reduced(agent, 1, rank, 3)
-        assert ["open to whoever can reach it" in agent.stderr for agent in agents] == [True, False, False]
+        assert ["for those with the secret in" in agent.stderr for agent in agents] == [True, False, False]
         agents[0].signal_tree(signal.SIGKILL)
         agents[0] = start(0)
         for rank, agent in enumerate(agents):

@@ -8,6 +8,13 @@ from rendezvous.agent.plan import numa
 from tests.support.processes import python
 
 GPU_NODES = (1, 1, 1, 2)
+# What `nvidia-smi -L` printed on a host with one MIG instance, from a public guide to MIG.
+LISTING = """\
+GPU 0: NVIDIA A100-SXM4-40GB (UUID: GPU-42db43a1-526e-626d-ff2d-456bf26d9df0)
+GPU 1: NVIDIA A100-SXM4-40GB (UUID: GPU-143a66c4-bd69-7559-8898-26f9886a2a56)
+  MIG 3g.20gb     Device  0: (UUID: MIG-b065e8ea-01ff-598f-83fd-3eea1f2869b9)
+GPU 2: NVIDIA A100-SXM4-40GB (UUID: GPU-7d9ad99b-3d06-cf12-bab8-e1f31672e01f)
+GPU 3: NVIDIA A100-SXM4-40GB (UUID: GPU-7cf6fcb8-d173-0224-618c-4813e24a3383)"""
 
 
 def write(path, text):
@@ -17,7 +24,11 @@ def write(path, text):
 
 def install_gpus(folder, monkeypatch, nodes):
     lines = [f"{index}, GPU-{index}abc, 00000000:1{'ABCD'[index]}:00.0" for index in range(len(nodes))]
-    write(folder / "nvidia-smi", "#!/bin/sh\n" + "".join(f"echo {line}\n" for line in lines))
+    write(
+        folder / "nvidia-smi",
+        f'#!/bin/sh\n[ "$1" = -L ] && exec cat {folder}/listing\n' + "".join(f"echo {line}\n" for line in lines),
+    )
+    write(folder / "listing", LISTING)
     (folder / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -41,6 +52,7 @@ def machine(tmp_path, monkeypatch):
             write(folder / f"cache/index{level}/level", level)
             write(folder / f"cache/index{level}/shared_cpu_list", ",".join(f"{each},{each + 16}" for each in cores))
     monkeypatch.setattr(numa, "SYSFS", tmp_path)
+    monkeypatch.setenv("PYTHON_EXEC", "false")  # It has no PyTorch. `tests/gpu` has the case that does.
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(32)))
 
 
@@ -68,6 +80,20 @@ def test_only_visible_gpus_and_allowed_cpus_count(machine, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {9})
     with pytest.raises(ValueError, match="--numa-binding: this process may use too few of the CPUs near GPU 1"):
         numa.cpus_by_slot("node", 2)
+
+
+def test_a_mig_instance_is_where_its_gpu_is(machine, monkeypatch, tmp_path):
+    install_gpus(tmp_path, monkeypatch, (0, 3, 0, 0))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-b065e8ea-01ff-598f-83fd-3eea1f2869b9")
+    assert numa.cpus_by_slot("node", 1) == with_siblings(range(12, 16))
+
+
+def test_an_index_is_not_trusted_among_gpus_that_differ(machine, monkeypatch, tmp_path):
+    write(tmp_path / "listing", LISTING.replace("SXM4", "PCIE", 1))
+    with pytest.raises(ValueError, match="set CUDA_DEVICE_ORDER=PCI_BUS_ID"):
+        numa.cpus_by_slot("node", 1)
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    assert numa.cpus_by_slot("node", 1) == with_siblings(range(4, 8))
 
 
 def test_a_worker_starts_on_its_cpus(processes, monkeypatch):

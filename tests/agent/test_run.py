@@ -31,6 +31,7 @@ def test_ranks_follow_topology_with_unequal_hosts_on_one_connection_each(server,
         (" CPU ", {}, len(os.sched_getaffinity(0))),
         ("gpu", {"CUDA_VISIBLE_DEVICES": "2, GPU-8f3a,0,-1,5"}, 3),
         ("GPU", {"PATH": f".:{os.environ['PATH']}"}, 2),
+        ("gpu", {"PATH": f".:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "1,2,0"}, 1),
     ],
 )
 def test_workers_may_be_counted_by_device(processes, monkeypatch, word, variables, count):

@@ -34,6 +34,13 @@ def test_a_frozen_peer_ends_the_process_with_the_cause(server, processes):
     first.expect(r"as JAX cannot go on: .* rank 1 \('m1' on .*\) died", "stderr")
 
 
+def test_sigterm_still_stops_the_process(server, processes):
+    (alone,) = members(processes, 1, START + "print('started')\ninput()")
+    alone.expect("started")
+    alone.signal(signal.SIGTERM)
+    assert alone.wait() == -signal.SIGTERM
+
+
 def test_it_starts_once_and_is_shut_down_with_the_group(server, processes):
     source = (
         START

@@ -10,6 +10,7 @@ import msgpack
 import pytest
 
 import rendezvous.core
+from rdzv.protocol.messages import NO_JOB
 from tests.support.invariants import check_invariants
 from tests.support.world import World
 
@@ -218,11 +219,12 @@ def pages_of_members(world, size):
 
 def the_status_of_many_barriers(world, size):
     members, operator = world.group(size), world.peer()
+    of_server = world.peer(NO_JOB)
     for member in members:
         member.barrier(f"save-{member.seat.rank}")
     yield
     for view in ("summary", "job", "jobs", "members", "barriers", "history"):
-        assert operator.send("status", view, False, 0, 1000).result
+        assert (of_server if view == "jobs" else operator).send("status", view, False, 0, 1000).result
 
 
 CASES = [

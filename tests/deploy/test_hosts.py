@@ -80,7 +80,7 @@ def test_the_slurm_script(processes, monkeypatch, tmp_path):
 
     code, output = submit(1, "--", *WORKER)
     assert code == 0, output
-    assert "for those with its token" in output
+    assert "for those with RDZV_TOKEN" in output
     port = int(re.search(r"^slurm-1.0 \[0, 1\] 127.0.0.1:(\d+)$", output, re.MULTILINE)[1])
     wait_until(lambda: not [c for c in psutil.net_connections() if c.status == "LISTEN" and c.laddr.port == port])
 

@@ -141,14 +141,14 @@ def test_the_sidecar_job_outlasts_a_failure_a_lost_server_and_an_eviction(networ
 def test_the_torchrun_job_outlasts_a_failover_of_the_pair_and_a_failure(network, processes):
     cluster, servers = install(processes, network, start_etcd(processes, network))
     pods = cluster.start_job(job("job-torchrun.yaml"))
-    training(pods, r"\?")
+    training(pods, 1)
 
     standby, active = sorted(servers, key=lambda server: server.status(29401, "/readyz") == 200)
     assert standby.status(29401, "/readyz") == 503
     assert active.delete() == 0
     wait_until(lambda: standby.status(29401, "/readyz") == 200)
 
-    (fault := cluster.workdir / "raise-?-1").touch()
+    (fault := cluster.workdir / "raise-1-1").touch()
     pods[1].main.expect("ValueError: bad batch", "stderr")
     fault.unlink()
     for index, pod in enumerate(pods):

@@ -29,6 +29,7 @@ UNIT = ROOT / "deploy/systemd/rdzv-server.service"
         (shown("testing.md", "make walk"), "tests.proof.restore 0:20000"),
         (shown("testing.md", "make fuzz"), "tests.proof.fuzz"),
         (shown("nccl.md", "make test-gpu"), "-m gpu tests/gpu"),
+        (shown("nccl.md", "make test-nccl"), "-m 'gpu and not wide' tests/gpu"),
         (shown("nccl.md", "BACKEND=gloo"), "-m long tests/gpu"),
         (shown("nccl.md", "make wheels"), "--python-version 3.12"),
         (shown("versions.md", "make test-versions"), "for each in 3.10-2.4.0 3.14-2.10.0 3.13-2.14.1;"),

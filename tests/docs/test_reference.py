@@ -19,7 +19,7 @@ from tests.support.hangs import watch_status
 from tests.support.manual import shown
 from tests.support.pods import WRAPPER_NEEDS, Pod
 from tests.support.processes import ROOT
-from tests.support.programs import members, need
+from tests.support.programs import need
 from tests.support.slurm import start_slurm
 from tests.support.versions import torchrun_command
 from tests.support.waiting import in_background, join_all, on_each, parked, wait_until
@@ -60,21 +60,6 @@ def test_the_tcpstore_port(processes, head):
 
 
 @pytest.mark.long
-def test_the_check_before_a_save_keeps_out_a_failed_generations_data(server, processes, tmp_path):
-    """There is no GPU to synchronize with, so that one call does nothing here."""
-    save = shown("nccl.md", "torch.save").text
-    source = f"""
-        import torch
-        torch.cuda.synchronize, model = lambda: None, torch.nn.Linear(1, 1)
-        for path in ("good.pt", "bad.pt"):
-            exec({save!r})
-            group.abort("a peer was lost")
-    """
-    (member,) = members(processes, 1, source)
-    assert (member.wait(), [path.name for path in tmp_path.glob("*.pt")]) == (1, ["good.pt"])
-    assert "GroupFailed" in member.stderr
-
-
 def test_the_loop_with_should_stop_saves_at_one_step(server, processes, tmp_path):
     opening = """import time
 first_step, steps = 0, 10**6

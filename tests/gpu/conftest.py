@@ -1,4 +1,4 @@
-"""Each test runs on NCCL where there is a GPU, and on gloo anywhere, which shows that the test itself works."""
+"""Each test runs on NCCL where there is a GPU or the stand-in, and most also on gloo anywhere."""
 
 import os
 
@@ -14,6 +14,11 @@ ONE_GPU = {
     "NCCL_MULTI_RANK_GPU_ENABLE": "1",  # from 2.30 on
     "NCCL_DEBUG": "WARN",
 }
+
+
+@pytest.fixture(autouse=True)
+def folder_of_the_stand_in(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("STAND_IN_FOLDER", str(tmp_path_factory.mktemp("messages")))
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ def test_nccl_reduces_on_the_gpu_of_each_local_rank(server, processes):
         import torch, torch.distributed as dist
         from rdzv.handoff.torch import init_process_group
         init_process_group(group, "nccl")
-        dist.all_reduce(total := torch.ones(1, device="cuda"))
+        dist.all_reduce(total := torch.ones(1).cuda())
         print(total.device, total.item())
         dist.destroy_process_group()
     """

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.support.programs import members
 
 START = """
@@ -11,7 +13,7 @@ START = """
         backend = os.environ["BACKEND"]
         init_process_group(group, backend, timeout=60)
         device = "cuda" if backend == "nccl" else "cpu"
-        dist.all_reduce(total := torch.ones(1, device=device))
+        dist.all_reduce(total := torch.ones(1).to(device))
         assert total.item() == 2
 """
 
@@ -56,7 +58,6 @@ def test_a_collective_that_times_out_ends_on_every_rank_and_is_not_taken_for_a_r
         if group.rank == 0:
             dist.all_reduce(total, group=brief)
             total.item()
-            group.barrier("before saving")
         else:
             group.store.get("never")
         print("saved")
@@ -65,3 +66,25 @@ def test_a_collective_that_times_out_ends_on_every_rank_and_is_not_taken_for_a_r
     assert [rank.wait(120) for rank in ranks] == [1, 1]
     assert not any("saved" in rank.stdout for rank in ranks)
     assert re.search("GroupFailed: .* rank 0 .*(reported TIMEOUT|Timed out)", ranks[1].stderr), ranks[1].stderr
+
+
+@pytest.mark.gpu
+def test_a_save_goes_on_through_a_failure_and_the_result_of_an_aborted_collective_is_never_seen(
+    server, processes, nccl
+):
+    source = f"""{START}
+        if group.rank == 1:
+            group.store.wait("saving")
+            os._exit(9)
+        import threading
+        group.on_failure(lambda _, failed=(failed := threading.Event()): failed.set())
+        group.store.set("saving", "")
+        failed.wait()
+        time.sleep(1.5)  # a write of several of the interrupter's polls
+        print("saved", total.item())
+        dist.all_reduce(total)
+        print("saved", total.item())
+    """
+    survivor, _ = members(processes, 2, source, env={"BACKEND": nccl})
+    assert (survivor.wait(120), survivor.stdout) == (1, "saved 2.0\n")
+    assert re.search("rdzv.GroupFailed: .* rank 1 .* died", survivor.stderr), survivor.stderr

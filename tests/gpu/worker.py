@@ -4,6 +4,7 @@ It prints the sum of all ranks' numbers. With a fault, the last rank of the firs
 wait for it. They tell it so through files, which work whatever has become of the library under test.
 """
 
+import math
 import os
 import signal
 import sys
@@ -52,7 +53,7 @@ def reach_connection_before(owner, name):
 
 
 def numbers(rank):
-    return torch.full([1000], rank + 1.0, device=DEVICE)
+    return torch.full([1000], rank + 1.0).to(DEVICE)  # On the stand-in, only copies are real.
 
 
 def reduce_with_pytorch():
@@ -111,7 +112,8 @@ def by_group(group):
     bound = BOUND if FAULT == "sub-mesh" else {}  # so that the mesh is made by splits
     init_process_group(group, BACKEND, failure_grace=GRACE, **bound)
     result = reduce_with_pytorch()
-    group.barrier()  # only this tells that the result is not that of an aborted collective
+    assert not any(map(math.isnan, result[1])) or os._exit(3)  # the stand-in's undefined data
+    group.barrier()
     dist.destroy_process_group()
     return result
 

@@ -74,7 +74,7 @@ def test_every_backend_that_can_abort_is_aborted_at_once_and_with_a_warning(rank
         fail_once_rank_0_waits()
         dist.all_reduce(torch.ones(1), group=subgroup)
     """)
-    assert (rank.wait(), rank.stdout) == (1, "<abort><abort>")
+    assert (rank.wait(), rank.stdout) == (1, "<abort><abort>"), rank.stderr
     rank.expect(
         f"^rdzv: aborting custom, so the results of its unfinished collectives are undefined: {CAUSE}", "stderr"
     )
@@ -283,7 +283,7 @@ def test_no_barrier_vouches_for_an_abort_that_the_server_has_not_heard_of(proxy,
     proxy.refuse = True
     proxy.cut()
     alone.tell()
-    alone.expect("<abort>")
+    alone.expect("rdzv: aborting custom", "stderr")
     proxy.refuse = False
     alone.tell()
     assert alone.wait() == 1

@@ -14,10 +14,10 @@ WORKER = ROOT / "tests/agent/watch/hanging_worker.py"
 PATIENCE = 120
 
 
-def place(comment, function):
+def place(comment, function, worker=WORKER):
     """The `where` of the worker's line that ends with this comment."""
-    (number,) = [n for n, line in enumerate(WORKER.read_text().splitlines(), 1) if line.endswith(f"  # {comment}")]
-    return f"{WORKER}:{number} in {function}"
+    (number,) = [n for n, line in enumerate(worker.read_text().splitlines(), 1) if line.endswith(f"  # {comment}")]
+    return f"{worker}:{number} in {function}"
 
 
 def start_gang(processes, *options, faults, backend="gloo", env=None):

@@ -1,5 +1,6 @@
 """Outside programs and libraries, which a user's machine may lack."""
 
+import os
 import shutil
 
 import pytest
@@ -42,3 +43,8 @@ def need_gpus():
     import torch
 
     return torch.cuda.device_count() or pytest.skip("it needs a GPU, and a PyTorch that was built for it")
+
+
+def need_stand_in():
+    if "stand-in" not in os.environ.get("LD_PRELOAD", ""):
+        pytest.skip("it needs the stand-in for CUDA: see make test-nccl")

@@ -132,7 +132,7 @@ def test_a_stalled_or_malformed_request_is_dropped_and_not_logged(processes):
 @pytest.mark.long
 def test_readiness_tells_the_active_server_from_a_standby_and_from_one_without_etcd(processes):
     etcd = Etcd(processes, 1)
-    service = Service(processes, etcd.flag, "--http-port=0", servers=2)
+    service = Service(processes, etcd.flag, "--http-port=0", "--insecure", servers=2)
     active, standby = (http_port_of(each) for each in sorted(service.servers, key=lambda s: s is not service.active()))
 
     def probes(port):

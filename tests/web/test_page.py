@@ -135,7 +135,8 @@ def page(chromium):
 @pytest.fixture
 def served(processes, monkeypatch):
     def start(**variables):
-        daemon = processes.server("--http-port=0", env=variables)
+        daemon = processes.server("--http-port=0", *["--insecure"] * (not variables), env=variables)
+        variables = variables or {"RDZV_INSECURE": "1"}
         daemon.url = f"http://127.0.0.1:{http_port_of(daemon)}/"
         for name, value in {"RDZV_ENDPOINT": daemon.endpoint, **variables}.items():
             monkeypatch.setenv(name, value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable, MutableSequence
 from contextlib import suppress
 from typing import Any
@@ -159,6 +160,7 @@ class Group(BaseGroup):
         timeout: Duration | None = None,
     ) -> None:
         """End this generation for everyone. With `final`, also close the job as failed."""
+        self._link.told[threading.get_ident()] = self.generation
         with suppress(GroupFailed, JobClosed):
             self._link.call(self._operations.abort(Fault(kind, str(reason), str(detail)), final), timeout)
 
@@ -167,6 +169,7 @@ class Group(BaseGroup):
         latest = self._latest()
         if latest is not self and latest._state.ended is None:
             return latest
+        self._link.told[threading.get_ident()] = latest.generation
         assignment = self._link.call(self._next_join(), timeout)
         return Group(self._config, self._link, assignment)
 

@@ -21,7 +21,7 @@ from typing import Any, cast
 from rdzv.host import Address, literal_address, local_address, look_up
 from rdzv.process_hooks import CLOSE_WAIT_SECONDS, open_links
 from rdzv.protocol.endpoints import Endpoint
-from rdzv.protocol.errors import Error
+from rdzv.protocol.errors import Error, GroupFailed
 from rdzv.session.arguments import Duration, seconds
 from rdzv.session.calls import Call, Operation, T
 from rdzv.session.causes import CLOSED, CloseReason, process_exited
@@ -37,6 +37,7 @@ class Link:
     def __init__(self, options: SessionOptions) -> None:
         self.session = Session(options, _run_on_own_thread, time.time() - time.monotonic())
         self._posted: deque[Callable[[], object]] = deque()
+        self.told: dict[int, int] = {}  # by thread, the last generation that it knows to have ended
         self._started = False
         self._finished = threading.Event()
         self._thread_running = threading.Lock()  # an interrupted `_start` can start two threads, and only one may run
@@ -63,6 +64,8 @@ class Link:
         except BaseException:
             self.abandon(call)
             raise
+        if isinstance(call.error, GroupFailed):
+            self.told[threading.get_ident()] = call.error.generation
         return cast(T, call.result())
 
     def start(self, *calls: Call) -> None:

@@ -41,6 +41,8 @@ def initialize(
         "initialization_timeout": whole_seconds(limit),
         "cluster_detection_method": "deactivate",
     }
+    if "JAX_ENABLE_PREEMPTION_SERVICE" not in os.environ:  # It would swallow the SIGTERM that stops a worker.
+        jax.config.update("jax_enable_preemption_service", False)
     exit_on_failure(group, "JAX", grace)
     jax.distributed.initialize(coordinator, group.size, group.rank, **defaults | options)
     _started.append(group)

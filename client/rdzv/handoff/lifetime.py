@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import rdzv
 from rdzv.session.arguments import Duration, seconds
@@ -47,6 +48,41 @@ def on_group_failed(group: rdzv.Group, callback: Callable[[rdzv.GroupFailed], ob
     group.on_failure(lambda error: callback(error) if isinstance(error, rdzv.GroupFailed) else None)
 
 
+def raise_in(thread: int, failure: rdzv.GroupFailed) -> None:
+    """Call it before an abort. The thread then raises as it leaves its wait, and never sees the undefined data."""
+    import ctypes
+
+    class GroupFailed(rdzv.GroupFailed, RuntimeError):
+        """Python takes only a class. A program may catch it as PyTorch's error too."""
+
+        __module__, __qualname__ = "rdzv", "GroupFailed"
+
+        def __init__(self, *_: object) -> None:
+            self.args = failure.args
+            vars(self).update(vars(failure.copy()))
+
+        def __reduce__(self) -> str | tuple[Any, ...]:
+            return failure.__reduce__()
+
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(GroupFailed))
+
+
+class Owner:
+    """The thread that has made a hand-off. Make it on that thread."""
+
+    def __init__(self, group: rdzv.Group) -> None:
+        self.thread, self._group = threading.get_ident(), group
+        self._handled_at_start = id(sys.exc_info()[1])
+
+    def knows_of_failure(self) -> bool:
+        """Whether it has had the failure from rdzv, has moved on, or is dealing with a library's error."""
+        handled: object = sys._current_exceptions().get(self.thread)
+        handled = handled[1] if isinstance(handled, tuple) else handled  # before Python 3.12
+        is_handling = isinstance(handled, RuntimeError | rdzv.Error) and id(handled) != self._handled_at_start
+        session, told = self._group._session, self._group._link.told
+        return is_handling or session.closed or told.get(self.thread, 0) >= self._group.generation
+
+
 def exit_on_failure(group: rdzv.Group, library: str, grace: float) -> None:
     """End the process `grace` seconds after a failure, for a library that cannot be interrupted or restarted."""
 
@@ -75,10 +111,15 @@ class StuckThreads:
         self._may_be_stuck = may_be_stuck
         # By thread, function and instruction. Holding the frame itself would keep its variables alive.
         self._since: dict[tuple[int, str, int], float] = {}
+        self._looked_at = 0.0
+
+    def threads(self) -> set[int]:
+        """Those that have not moved since the last call but one of `longest`."""
+        return {thread for (thread, _, _), since in self._since.items() if since < self._looked_at}
 
     def longest(self) -> tuple[float, str]:
         """The longest that a watched thread has stayed at one instruction, and its function. Call it regularly."""
-        now = time.monotonic()
+        now = self._looked_at = time.monotonic()
         positions = [
             (thread, frame.f_code.co_name, frame.f_lasti)
             for thread, frame in sys._current_frames().items()

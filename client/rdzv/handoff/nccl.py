@@ -14,10 +14,12 @@ from rdzv.handoff.helpers import LibraryThread
 from rdzv.handoff.lifetime import (
     GPU_FAILURE_GRACE,
     STUCK_POLL_SECONDS,
+    Owner,
     StuckThreads,
     end_process,
     module_of,
     on_group_failed,
+    raise_in,
     say,
     time_limit,
 )
@@ -67,7 +69,7 @@ def communicator(
     """An `nccl.core.Communicator` of the group, on the GPU of this member's local rank. Every member must enter it.
 
     When the group fails, the communicator is revoked, which ends the collectives that wait for a peer. Their results
-    are then undefined, so leaving the block raises `GroupFailed`. A process that is still stuck in NCCL after
+    are then undefined, so the block raises `GroupFailed`, wherever it is. A process that is still stuck in NCCL after
     `failure_grace` is ended.
     """
     check_group(group)
@@ -105,7 +107,8 @@ class _Revoker:
 
     def __init__(self, group: rdzv.Group, gpu: Any, communicator: Any, grace: float) -> None:
         self._group, self._gpu, self._communicator, self._grace = group, gpu, communicator, grace
-        self._threads = {threading.get_ident()}
+        self._owner = Owner(group)
+        self._threads = {self._owner.thread}
         self._revoking = threading.Lock()
         self._is_armed = True
         self._failure: rdzv.GroupFailed | None = None
@@ -129,8 +132,12 @@ class _Revoker:
             raise self._failure from error
 
     def _revoke(self, failure: rdzv.GroupFailed) -> None:
+        if self._exited.wait(STUCK_POLL_SECONDS):  # The owner may be on its way out by itself.
+            return
         with self._revoking:
             if self._is_armed:
+                if not self._owner.knows_of_failure():
+                    raise_in(self._owner.thread, failure)
                 self._failure = failure
                 self._threads.add(threading.get_ident())
                 say(f"revoking NCCL, so the results of its unfinished collectives are undefined: {failure}")

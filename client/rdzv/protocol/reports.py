@@ -11,6 +11,7 @@ from rdzv.protocol.errors import InvalidRequest
 
 NOTE_LENGTH_MAX = 500
 STACK_LENGTH_MAX = 16_000
+ON_GPU = "/gpu"
 UNKNOWN_SHARE = 255  # in place of a worker's percentage of waiting
 
 # Why agents are asked. For a "hang", one whose workers have moved need not look. For a "failure", it tells of the
@@ -19,6 +20,7 @@ Purpose = Literal["hang", "stacks", "failure"]
 WorkerState = Literal[
     "running",  # its probe has answered; it may be waiting
     "in_loop",  # the same, and its main thread is in an event loop, whose tasks may be waiting for others
+    "may_wait",  # it stands in native code, where it may be waiting for its GPU
     "held",  # it cannot run Python: it is stopped, it holds the GIL, or its host is silent
     "left",  # it has exited with 0, or has destroyed its process groups
     "failed",
@@ -27,6 +29,7 @@ WorkerState = Literal[
 WaitKind = Literal[
     "collective",
     "peer",  # a send or a recv whose other end is known
+    "gpu",  # for its GPU, with no unfinished operation on record
     "init",  # init_process_group
     "rdzv",
     "other",  # a call of PyTorch's that does not show whom it waits for
@@ -44,7 +47,7 @@ class Inspect(NamedTuple):
 class WorkerWait(NamedTuple):
     kind: WaitKind
     operation: str
-    group: str  # PyTorch's name for the process group, which is the same on all its ranks
+    group: str  # PyTorch's name for the process group, which is the same on all its ranks, and `ON_GPU` for NCCL
     number: int  # of the collective in that group
     runs: Sequence[int]  # the group's ranks, or the peer: start, stop and step in turn. Empty if they are not known.
 
@@ -68,6 +71,7 @@ class HostReport(NamedTuple):
     workers: Sequence[WorkerReport] = ()
     stacks: Sequence[Stack] = ()
     has_timed_out: bool = False  # whether a worker here has failed because it gave up waiting for others
+    may_miss_moves: bool = False  # whether a worker here has a backend that the probe cannot read
 
     def encode(self) -> bytes:
         packed: bytes = msgpack.packb(self, unicode_errors="backslashreplace")
@@ -76,8 +80,9 @@ class HostReport(NamedTuple):
 
 def decode_report(data: bytes) -> HostReport:
     try:
-        workers, stacks, has_timed_out = msgpack.unpackb(data, use_list=False)
-        return HostReport(list(map(_worker, workers)), list(map(_stack, stacks)), has_timed_out is True)
+        workers, stacks, has_timed_out, may_miss_moves = msgpack.unpackb(data, use_list=False)
+        flags = has_timed_out is True, may_miss_moves is True
+        return HostReport(list(map(_worker, workers)), list(map(_stack, stacks)), *flags)
     except (ValueError, TypeError, msgpack.UnpackException):
         raise InvalidRequest("report must be an agent's report of its workers, in msgpack") from None
 

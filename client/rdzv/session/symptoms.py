@@ -13,14 +13,16 @@ from typing import NamedTuple
 from rdzv.protocol.errors import Symptom
 
 _GLOO = r"gloo/transport/\w+/\w+\.(?:cc|h):\d+\]|Application timeout caused pair closure"
+ABORTED = "NCCL communicator was aborted"  # It does not say why.
 _WORDS: dict[Symptom, str] = {
     "timed_out": (
         r"Timed out waiting \d+ms for \w+ operation|Timed out after \d+ seconds waiting for clients"
-        r"|wait timeout after \d+ms, keys: |collective operation timeout|failed to pass monitoredBarrier"
+        r"|wait timeout after \d+ms, keys: |collective operation timeout|Operation timed out after \d+ ms"
+        r"|failed to pass monitoredBarrier|NCCL operation timed out"
         r"|The client socket has timed out after \w+ while trying to connect|rdzv\.Timeout: "
     ),
     "lost_peer": (
-        rf"{_GLOO}|ncclRemoteError|DistNetworkError: (?!The server socket)"
+        rf"{_GLOO}|ncclRemoteError|nccl hit async error|{ABORTED}|DistNetworkError: (?!The server socket)"
         r"|rdzv\.GroupFailed: |rdzv: the first cause is elsewhere"
     ),
 }

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 import sys
 from itertools import takewhile
 
-_VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_CUDA, _HIP, _ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
 # Where one of these exists, there may be an accelerator that only PyTorch can count: AMD's, Intel's or Huawei's.
 _OTHER_ACCELERATORS = ("/dev/kfd", "/dev/dri/renderD128", "/dev/accel", "/dev/davinci_manager")
 _ASK_TORCH = "import sys, torch; print(getattr(torch, sys.argv[1]).device_count())"
+_ASK_ADDRESSES = """
+import torch
+for gpu in map(torch.cuda.get_device_properties, range(torch.cuda.device_count())):
+    print(f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0")
+"""
 _QUERY_SECONDS = 120
 
 
@@ -26,12 +32,12 @@ def count_workers(word: str) -> int:
         raise ValueError(f"{word!r} is not a number above 0, 'gpu', 'cpu', 'auto' or a device that PyTorch has here")
     if count := _count_gpus("cuda"):
         return count
-    if variable := _visible_variable():
+    if variable := _visible_variable(bool(_nvidia_gpus())):
         raise ValueError(f"{variable} is {os.environ[variable]!r}, which names no GPU: give a number")
-    raise ValueError(f"no GPU was found through nvidia-smi or {_VISIBLE_DEVICES[0]}: give a number")
+    raise ValueError(f"no GPU was found through nvidia-smi or {_CUDA}: give a number")
 
 
-def visible_gpus(variable: str = _VISIBLE_DEVICES[0]) -> list[str] | None:
+def visible_gpus(variable: str = _CUDA) -> list[str] | None:
     """None if all are visible. The drivers read up to the first entry that is no device, such as -1."""
     if variable not in os.environ:
         return None
@@ -39,11 +45,18 @@ def visible_gpus(variable: str = _VISIBLE_DEVICES[0]) -> list[str] | None:
     return list(takewhile(lambda entry: entry.isdigit() or entry[:4] in ("GPU-", "MIG-"), entries))
 
 
-def gpu_for_each_slot(slots: int, flag: str) -> list[str]:
-    gpus = visible_gpus()
+def one_gpu_for_each_slot(slots: int, flag: str) -> list[dict[str, str]]:
+    """The variables that show each worker its own. On ROCm, HIP's outranks CUDA's, so both are narrowed."""
+    variable = _HIP if os.environ.get(_HIP) else _CUDA
+    gpus = visible_gpus(variable)
     if gpus is not None and len(gpus) < slots:
-        raise ValueError(f"{flag} needs a GPU for each of {slots} workers, and {_VISIBLE_DEVICES[0]} has {len(gpus)}")
-    return list(map(str, range(slots))) if gpus is None else gpus[:slots]
+        raise ValueError(f"{flag} needs a GPU for each of {slots} workers, and {variable} has {len(gpus)}")
+    return [dict.fromkeys((_CUDA, variable), gpu) for gpu in (gpus or map(str, range(slots)))][:slots]
+
+
+def pci_addresses() -> list[str]:
+    """Of the visible GPUs, in the workers' order, as PyTorch sees them. Empty if it cannot tell."""
+    return re.findall(r"(?m)^\w{4,}:\w\w:\w\w\.0$", output_of(_python(), "-c", _ASK_ADDRESSES))
 
 
 def output_of(*command: str, timeout: float = _QUERY_SECONDS) -> str:
@@ -54,17 +67,32 @@ def output_of(*command: str, timeout: float = _QUERY_SECONDS) -> str:
         return ""
 
 
-def _visible_variable() -> str | None:
-    return next((variable for variable in _VISIBLE_DEVICES if variable in os.environ), None)
+def _python() -> str:
+    return os.environ.get("PYTHON_EXEC") or sys.executable
+
+
+def _nvidia_gpus() -> int:
+    return sum(line.startswith("GPU ") for line in output_of("nvidia-smi", "-L").splitlines())
+
+
+def _visible_variable(is_nvidia: bool) -> str | None:
+    """Slurm sets all three, whatever the GPUs are."""
+    return next(
+        (variable for variable in ([_CUDA] if is_nvidia else [_HIP, _ROCR, _CUDA]) if variable in os.environ), None
+    )
 
 
 def _count_gpus(torch_module: str) -> int:
-    if variable := _visible_variable():
-        return len(visible_gpus(variable) or ())
-    count = sum(line.startswith("GPU ") for line in output_of("nvidia-smi", "-L").splitlines())
-    return count or (_ask_torch(torch_module) if any(map(os.path.exists, _OTHER_ACCELERATORS)) else 0)
+    present = _nvidia_gpus()
+    if not present and any(map(os.path.exists, _OTHER_ACCELERATORS)) and (count := _ask_torch(torch_module)):
+        return count
+    if (variable := _visible_variable(bool(present))) is None:
+        return present
+    named = visible_gpus(variable) or []
+    real = list(takewhile(lambda each: not (present and each.isdigit() and int(each) >= present), named))
+    return len(real) if len(set(real)) == len(real) else 0  # A driver that is given one twice shows none.
 
 
 def _ask_torch(module: str) -> int:
-    *_, last = "", *output_of(os.environ.get("PYTHON_EXEC") or sys.executable, "-c", _ASK_TORCH, module).split()
+    *_, last = "", *output_of(_python(), "-c", _ASK_TORCH, module).split()
     return int(last) if last.isdecimal() else 0

@@ -89,6 +89,7 @@ class RunFlags(AgentFlags):
     master_port: int | None
     local_addr: str | None
     shutdown_timeout: float | None
+    exit_barrier_timeout: float | None
     signals_to_handle: tuple[signal.Signals, ...] | None
 
     module: bool
@@ -99,6 +100,7 @@ class RunFlags(AgentFlags):
 
     tee: StreamChoice | None
     redirects: StreamChoice | None
+    log_line_prefix_template: str | None
     local_ranks_filter: frozenset[int] | None
     duplicate_stdout_filters: tuple[str, ...] | None
     duplicate_stderr_filters: tuple[str, ...] | None

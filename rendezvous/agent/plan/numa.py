@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
-from rendezvous.agent.plan.devices import output_of, visible_gpus
+from rendezvous.agent.plan.devices import output_of, pci_addresses, visible_gpus
 
 MODES = ("node", "socket", "exclusive", "core-complex")
 
@@ -16,9 +17,9 @@ SYSFS = Path("/sys")
 def cpus_by_slot(mode: str, slots: int) -> list[list[int]]:
     """Raises `ValueError` if a worker would have no GPU or no CPU."""
     try:
-        nodes = [_node_of(bus_id) for bus_id in _bus_ids()]
+        nodes = [_node_of(bus_id) for bus_id in pci_addresses() or _addresses_from_nvidia_smi()]
         if len(nodes) < slots:
-            raise ValueError(f"each of {slots} workers needs an NVIDIA GPU, and nvidia-smi shows {len(nodes)}")
+            raise ValueError(f"each of {slots} workers needs a GPU, and PyTorch or nvidia-smi shows {len(nodes)}")
         chosen = [
             _cpus(mode, node, nodes[:slot].count(node), nodes.count(node)) for slot, node in enumerate(nodes[:slots])
         ]
@@ -29,13 +30,25 @@ def cpus_by_slot(mode: str, slots: int) -> list[list[int]]:
     return chosen
 
 
-def _bus_ids() -> list[str]:
-    """Of the visible GPUs, in the workers' order."""
+def _addresses_from_nvidia_smi() -> list[str]:
+    """For workers with no PyTorch, or an old one. Its indexes follow the bus, and CUDA's do only among equal GPUs."""
     listing = output_of("nvidia-smi", "--query-gpu=index,uuid,pci.bus_id", "--format=csv,noheader")
     gpus = [fields for line in listing.splitlines() if len(fields := line.replace(",", " ").split()) == 3]
+    described = re.findall(r"(?m)^GPU (\d+): (.*) \(UUID.*((?:\n +MIG .*)*)", output_of("nvidia-smi", "-L"))
+    instances = {index: re.findall(r"MIG-[^)\s]+", lines) for index, _, lines in described}
     visible = visible_gpus()
     names = [index for index, _, _ in gpus] if visible is None else visible
-    return [bus_id for name in names for index, uuid, bus_id in gpus if name == index or uuid.startswith(name)]
+    is_in_bus_order = (
+        len({model for _, model, _ in described}) < 2 or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    )
+    if not is_in_bus_order and any(map(str.isdigit, names)):
+        raise ValueError("the GPUs differ, so CUDA may number them otherwise: set CUDA_DEVICE_ORDER=PCI_BUS_ID")
+    return [
+        address
+        for name in names
+        for index, uuid, address in gpus
+        if name == index or any(each.startswith(name) for each in (uuid, *instances.get(index, ())))
+    ]
 
 
 def _node_of(bus_id: str) -> int:

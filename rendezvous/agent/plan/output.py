@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from string import Template
@@ -22,7 +23,8 @@ class Route(NamedTuple):
     prefix: str  # a template for the start of each line on the console
 
     def prefix_for(self, role: str, slot: int, rank: int) -> bytes:
-        return os.fsencode(Template(self.prefix).safe_substitute(role_name=role, local_rank=slot, rank=rank))
+        values = {"role_name": role, "local_rank": slot, "rank": rank, "hostname": socket.gethostname()}
+        return os.fsencode(Template(self.prefix).safe_substitute(values))
 
 
 class OutputPlan(NamedTuple):
@@ -38,7 +40,7 @@ def plan_output(flags: RunFlags, say: Callable[[str], None]) -> OutputPlan:
         if flags.tee or flags.redirects:
             say(f"with {flags.sources['log_dir']} {os.devnull} there are no files, so all output stays on the console")
         log_dir, tee, redirects = None, _NONE, _NONE
-    tee_prefix = os.environ.get(_PREFIX_VARIABLE) or "[${role_name}${local_rank}]:"
+    tee_prefix = flags.log_line_prefix_template or os.environ.get(_PREFIX_VARIABLE) or "[${role_name}${local_rank}]:"
 
     def route(slot: int, descriptor: int) -> Route:
         is_teed, is_redirected = tee.has(slot, descriptor), redirects.has(slot, descriptor)
@@ -50,6 +52,9 @@ def plan_output(flags: RunFlags, say: Callable[[str], None]) -> OutputPlan:
     for descriptor, name in STREAM_NAMES.items():
         if filters[descriptor] and not any(tee.has(slot, descriptor) for slot in slots):
             say(f"{flags.sources[f'duplicate_{name}_filters']} copies only teed lines, so add --tee {descriptor}")
+    if flags.log_line_prefix_template and (flags.prefix or not flags.tee):
+        remedy = "drop --prefix" if flags.prefix else "add --tee 3"
+        say(f"{flags.sources['log_line_prefix_template']} has no effect here: {remedy}")
     if flags.local_ranks_filter and flags.local_ranks_filter.isdisjoint(slots):
         say(f"{flags.sources['local_ranks_filter']} names none of the local ranks here, so no output is shown")
     for name, choice in (("tee", tee), ("redirects", redirects)):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rdzv.session.arguments import given_or_environment
 from rendezvous.agent.plan import numa
-from rendezvous.agent.plan.devices import gpu_for_each_slot
+from rendezvous.agent.plan.devices import one_gpu_for_each_slot
 from rendezvous.agent.plan.flags import RunFlags
 
 
@@ -23,11 +23,11 @@ class Slot(NamedTuple):
 def plan_slots(flags: RunFlags) -> tuple[Slot, ...]:
     command, count = _resolve_command(flags), flags.slots
     cpus = numa.cpus_by_slot(flags.numa_binding, count) if flags.numa_binding else None
-    gpus = gpu_for_each_slot(count, flags.sources["virtual_local_rank"]) if flags.virtual_local_rank else None
+    gpus = one_gpu_for_each_slot(count, flags.sources["virtual_local_rank"]) if flags.virtual_local_rank else None
     return tuple(
         Slot(
             [command[0], *(Template(each).safe_substitute(local_rank=slot) for each in command[1:])],
-            {"LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": gpus[slot]} if gpus else {},
+            {"LOCAL_RANK": "0", **gpus[slot]} if gpus else {},
             cpus[slot] if cpus else None,
         )
         for slot in range(count)

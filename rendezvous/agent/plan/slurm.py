@@ -26,6 +26,9 @@ def task_count() -> int | None:
 
 
 def is_first_node() -> bool:
+    """By name. In a heterogeneous step the list is sorted, while the nodes' ids follow the components."""
+    if name := given_or_environment(None, "SLURMD_NODENAME"):
+        return name == first_node(_text("SLURM_STEP_NODELIST"))
     return _number("SLURM_NODEID") == 0
 
 

@@ -14,9 +14,12 @@ from rendezvous.agent.plan.flags import RunFlags
 
 _STOP_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 _SAME_NAME = ("store", "finish_timeout", "serve", "hang_warning", "hang_timeout")  # as a field and in --rdzv-conf
+_WAITS_FOR_PEERS = "an agent waits at the end for as long as its peers live"
 _UNREAD_VARIABLES = {
     "TORCHELASTIC_ENABLE_FILE_TIMER": "rdzv run has no timer server",
     "TORCHELASTIC_HEALTH_CHECK_PORT": "rdzv run has no health port",
+    "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT": "--hang-timeout ends a job that waits for such a worker",
+    "TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT": _WAITS_FOR_PEERS,
 }
 STORES = ("rank0", "relay", "agent")
 TLS_KEYS = ("tls_ca", "tls_cert", "tls_key")
@@ -130,6 +133,8 @@ def merge_synonyms(flags: RunFlags, say: Callable[[str], None]) -> RunFlags:
             flags = replace(flags, **{name: value}, sources={**flags.sources, name: source})
         elif getattr(flags, name) != value and source.startswith("-"):
             raise ValueError(f"{source} and {other} are one setting, and differ: drop one")
+    if flags.exit_barrier_timeout is not None:
+        say(f"{flags.sources['exit_barrier_timeout']} has no effect: {_WAITS_FOR_PEERS}")
     for variable, reason in _UNREAD_VARIABLES.items():
         if given_or_environment(None, variable) not in (None, "0"):
             say(f"{variable} has no effect: {reason}")

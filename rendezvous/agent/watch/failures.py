@@ -17,7 +17,7 @@ from pathlib import Path
 from rdzv.protocol.errors import Symptom
 from rdzv.protocol.messages import DETAIL_LENGTH_MAX, Fault
 from rdzv.session.masking import masked
-from rdzv.session.symptoms import STORE_ERROR, symptom_in_output, symptom_of
+from rdzv.session.symptoms import ABORTED, STORE_ERROR, symptom_in_output, symptom_of
 from rendezvous.agent.watch.probe.reader import MainThreadError, ProbeReader
 
 PEER_LOSS_DELAY_SECONDS = 5.0  # A worker that raised may be slower to exit than the peers that it brought down.
@@ -120,11 +120,11 @@ def _explains(error: MainThreadError, code: int, signal_number: int) -> bool:
 
 def _symptom(error: MainThreadError | None, stderr_lines: list[str], is_death: bool) -> Symptom | None:
     if error is not None and error.message:
-        return symptom_of(error.chain) if error.chain else symptom_in_output(error.message)
+        symptom = symptom_of(error.chain) if error.chain else symptom_in_output(error.message)
+        is_vague = symptom is not None and ABORTED in error.message
+        return (symptom_in_output("\n".join(stderr_lines)) if is_vague else None) or symptom
     # NCCL's watchdog prints its reason long before the last lines, which hold its C++ stack.
-    if is_death and symptom_in_output("\n".join(stderr_lines)) == "timed_out":
-        return "timed_out"
-    return symptom_in_output("\n".join(stderr_lines[-_LINES_SEARCHED:]))
+    return symptom_in_output("\n".join(stderr_lines if is_death else stderr_lines[-_LINES_SEARCHED:]))
 
 
 def _describe_error(error: MainThreadError, code: int, recorded: str) -> str:

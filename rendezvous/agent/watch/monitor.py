@@ -31,6 +31,9 @@ _POLL_SECONDS = 0.5
 _SUMMARY_SECONDS_MIN = 2.0
 _SNAPSHOT_SECONDS_MIN = 1.0
 _CATCH_UP_SECONDS = 10.0
+_UNREAD_SECONDS = 1.0
+
+_told_unread: set[str] = set()  # once for all generations
 
 
 class Watched(NamedTuple):
@@ -53,12 +56,13 @@ class Monitor:
         self._events: SimpleQueue[tuple[float, Inspect | threading.Event] | None] = SimpleQueue()
         self._gone: dict[int, ProbedProcess] = {}
         self._complaints: list[Sample] = []  # the last words of workers that only lost a peer, or gave up on one
-        self._has_failed = False
+        self._has_failed = self._has_gpus = False
         self._summary_due = 0.0
         self._sent_moves, self._sent_still_seconds = 0, 0.0
         self._latest = -math.inf, HostReport()  # the last report, and when it was finished
         self._snapshot = -1, 0.0, HostReport()  # a report from during a wait, with the moves and the wait's age then
-        self._longest_waits: dict[bool, float] = defaultdict(float)  # that ended well, at the start and later
+        self._longest_waits: dict[str, float] = defaultdict(float)  # of each sort, that ended well
+        self._unread_since: dict[str, float] = {}  # by backend whose moves cannot be read
         # A summary comes a little before the session's own heartbeat would, and so takes its place.
         heartbeat = max(session.options.session.ttl / 3 - 2 * _POLL_SECONDS, _SUMMARY_SECONDS_MIN)
         self._summary_seconds = min(heartbeat, min(times) / 3 - _POLL_SECONDS, 25)
@@ -104,6 +108,7 @@ class Monitor:
             self._poll()
             self._send_summary()
             report = self._before_failure(report) if event.purpose == "failure" else report
+            report = report._replace(may_miss_moves=bool(self._unread_since))
             self._in_loop(self._session.send_report, self._generation, event.serial, report)
         elif event is not None:
             event.set()
@@ -123,11 +128,28 @@ class Monitor:
         self._gone.update((rank, each) for each, rank in ranks.items() if not each.is_alive and each.sample is not None)
         samples = (each.sample for each in processes if each.sample is not None and each.sample.symptom)
         self._complaints += [each for each in samples if each not in self._complaints]
-        waited, was_at_start = now - self._progress.moved_at, "init" in self._progress.wait_kinds
+        self._has_gpus |= any(each.sample.uses_gpu for each in processes if each.sample is not None)
+        self._note_unread({each.sample.unread for each in processes if each.sample is not None} - {""}, now)
+        waited, sort = now - self._progress.moved_at, self._sort_of_wait
         was_waiting, moves = bool(self._progress.wait_kinds), self._progress.moves
         self._progress.note(ranks, now)
         if was_waiting and self._progress.moves != moves:
-            self._longest_waits[was_at_start] = max(self._longest_waits[was_at_start], waited)
+            self._longest_waits[sort] = max(self._longest_waits[sort], waited)
+
+    @property
+    def _sort_of_wait(self) -> str:
+        """The start, and a GPU's own work, may take longer than the backend lets a collective."""
+        kinds = self._progress.wait_kinds
+        return "init" if "init" in kinds else "gpu" if kinds == {"gpu"} else ""
+
+    def _note_unread(self, backends: set[str], now: float) -> None:
+        """A recorder may show nothing until the first operation, so it gets a moment."""
+        self._unread_since = {name: self._unread_since.get(name, now) for name in backends}
+        for name in backends - _told_unread:
+            if now - self._unread_since[name] >= _UNREAD_SECONDS:
+                _told_unread.add(name)
+                ending = "a hang may be missed or reported wrongly, and --hang-timeout will not end this job"
+                self._in_loop(self._say, f"the probe cannot read all moves of the backend {name}, so {ending}")
 
     def _learn_ranks(self, processes: list[ProbedProcess]) -> None:
         for variables in (each.variables for each in processes if not self._ranks):
@@ -158,7 +180,7 @@ class Monitor:
         A look is costly, so a wait gets one only once it is longer than all before it, and again when it has doubled.
         """
         progress, (moves, age, _) = self._progress, self._snapshot
-        longest = min(self._longest_waits["init" in progress.wait_kinds], min(self._times))
+        longest = min(self._longest_waits[self._sort_of_wait], min(self._times))
         seconds = time.monotonic() - progress.moved_at
         if progress.wait_kinds and seconds > max(_SNAPSHOT_SECONDS_MIN, longest, 2 * age * (moves == progress.moves)):
             report = self._report()
@@ -174,7 +196,7 @@ class Monitor:
         if moves != self._progress.moves or len(earlier.workers) != len(report.workers):
             return report._replace(has_timed_out=has_timed_out)
         workers = [
-            then if now.state == "failed" or (then.wait and not now.wait) else now
+            then if now.state == "failed" or (then.wait and (not now.wait or now.wait.kind == "gpu")) else now
             for then, now in zip(earlier.workers, report.workers, strict=True)
         ]
         return HostReport(workers, earlier.stacks, has_timed_out)
@@ -184,7 +206,8 @@ class Monitor:
         for process, look in self._folder.look().items():
             looks[self._rank_of(process)][process] = look
         described = [
-            describe_worker(rank, looks[rank], self._gone.get(rank), self._process_of(rank)) for rank in self._ranks
+            describe_worker(rank, looks[rank], self._gone.get(rank), self._process_of(rank), self._has_gpus)
+            for rank in self._ranks
         ]
         report = HostReport([each for each, _ in described], merge_stacks(s for _, its in described for s in its))
         self._latest = time.monotonic(), report

@@ -45,7 +45,7 @@ class WorkerProcess(NamedTuple):
 
 
 def describe_worker(
-    rank: int, looks: Looks, gone: ProbedProcess | None, process: WorkerProcess | None
+    rank: int, looks: Looks, gone: ProbedProcess | None, process: WorkerProcess | None, has_gpus: bool
 ) -> tuple[WorkerReport, list[Stack]]:
     """`looks` are of the worker's live Pythons, and `gone` is the last that had a sample and has exited."""
     looks = {each: look for each, look in looks.items() if not any(map(_LAUNCHER.search, look.main))}
@@ -55,6 +55,8 @@ def describe_worker(
     main = min(looks, key=lambda each: _standing(each, looks[each]))
     look, children = looks[main], {each: look for each, look in looks.items() if each is not main}
     report = _with_python(rank, main, look)
+    if report.state == "held" and has_gpus and not main.is_stopped():  # `torch.save` waits for the GPU with the GIL.
+        report = report._replace(state="may_wait", note=f"{report.note}, perhaps in a wait for its GPU")
     if any(_LOADER_WAIT in frame for frame in look.main) and report.state != "held":
         report = _in_data_loader(report, children)
     stacks = [(look.silence, look.main), *_threads(look, "")]
@@ -95,7 +97,7 @@ def _with_python(rank: int, process: ProbedProcess, look: Look) -> WorkerReport:
     if facts.get("has_had_groups") and facts.get("counts") is None and facts.get("wait") is None:
         return WorkerReport(rank, "left", where, "has destroyed its process groups")
     is_in_loop = look.main and _IDLE.search(look.main[-1]) and any(map(_EVENT_LOOP.search, look.main[-3:]))
-    state: WorkerState = "in_loop" if is_in_loop else "running"
+    state: WorkerState = "in_loop" if is_in_loop else "may_wait" if facts.get("may_wait") else "running"
     with suppress(InvalidRequest, TypeError, OverflowError):  # The server would refuse the whole host's report.
         report = WorkerReport(rank, state, where, "", facts.get("wait"), facts.get("counts"))
         return decode_report(HostReport([report]).encode()).workers[0]

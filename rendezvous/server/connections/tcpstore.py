@@ -105,5 +105,6 @@ class OwnUsersConnection(TcpStorePortConnection):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         if not is_own(user := user_of(transport)):
-            self._driver.drop_log.add(f"the TCPStore port refused {describe_stranger(user)}")
+            if user is not None:  # Else it may only have looked whether the port is open.
+                self._driver.drop_log.add(f"the TCPStore port refused {describe_stranger(user)}")
             self.hang_up()

@@ -127,9 +127,10 @@ def test_each_container_can_use_the_others_files_whatever_their_umasks(pods):
         os.umask(umask)
     for_others = {path.name: path.stat().st_mode & 0o7 for path in pod.volume.rglob("*")}
     readable = dict.fromkeys(("env", "ranks.json", "order", "report", "stderr", "sitecustomize.py"), 4)
-    readable |= {f"_rdzv_{name}.py": 4 for name in ("effects", "imports", "probe", "sampler", "standby", "waits")} | {
-        "probes": 7
-    }
+    readable |= {
+        f"_rdzv_{name}.py": 4
+        for name in ("backends", "effects", "gpu", "imports", "probe", "sampler", "standby", "waits")
+    } | {"probes": 7}
     assert for_others == {"run": 5, "probe": 5, "control": 7, "bell": 6, "probe.json": 6, "token": 0, **readable}
 
 

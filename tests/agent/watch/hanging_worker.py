@@ -28,7 +28,7 @@ def hold():
 
 
 def step(group=None):
-    dist.all_reduce(total := torch.ones(1, device=DEVICE), group=group)  # step
+    dist.all_reduce(total := torch.ones(1).to(DEVICE), group=group)  # step
     return total.item()  # on NCCL the wait is here
 
 
@@ -76,35 +76,35 @@ def stopped():
 def recv():
     hold()
     if IS_CULPRIT:
-        dist.send(torch.ones(1, device=DEVICE), 1)
+        dist.send(torch.ones(1).to(DEVICE), 1)
     elif RANK == 1:
-        dist.recv(torch.ones(1, device=DEVICE), 2)
+        dist.recv(torch.ones(1).to(DEVICE), 2)
 
 
 def irecv():
     hold()
     if IS_CULPRIT:
-        dist.send(torch.ones(1, device=DEVICE), 1)
+        dist.send(torch.ones(1).to(DEVICE), 1)
     elif RANK == 1:
-        dist.irecv(torch.ones(1, device=DEVICE), 2).wait()
+        dist.irecv(torch.ones(1).to(DEVICE), 2).wait()
 
 
 def backward():
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).to(DEVICE))
-    loss = model(torch.ones(2, device=DEVICE)).sum()
+    loss = model(torch.ones(2).to(DEVICE)).sum()
     hold()
     loss.backward()  # backward
 
 
 def never_sent():
     if IS_CULPRIT:
-        dist.recv(torch.ones(1, device=DEVICE), 1)  # never sent
+        dist.recv(torch.ones(1).to(DEVICE), 1)  # never sent
 
 
 def mismatch():
     if IS_CULPRIT:
-        dist.broadcast(torch.ones(1, device=DEVICE), 0)  # mismatch
-        torch.zeros(1, device=DEVICE).item()
+        dist.broadcast(torch.ones(1).to(DEVICE), 0)  # mismatch
+        torch.zeros(1).to(DEVICE).item()
 
 
 def leaves():
@@ -115,7 +115,7 @@ def leaves():
 
 def slow():
     """It ends when the file `finish` is there."""
-    finish = torch.zeros(1, device=DEVICE)
+    finish = torch.zeros(1).to(DEVICE)
     while not finish.item():
         time.sleep(0.4 if IS_CULPRIT else 0.05)
         dist.all_reduce(finish := torch.tensor([float(os.path.exists("finish"))], device=DEVICE))
@@ -129,12 +129,12 @@ def all_busy():
 
 def only_sends():
     """Ranks 0 and 1 pass a tensor to and fro, while the others wait for them."""
-    finish = torch.zeros(1, device=DEVICE)
+    finish = torch.zeros(1).to(DEVICE)
     print("sending")
     while RANK < 2 and not finish.item():
         if RANK == 0:
             time.sleep(0.1)
-            dist.send(finish.fill_(os.path.exists("sent")), 1)
+            dist.send(finish.copy_(torch.tensor(os.path.exists("sent"))), 1)
         else:
             dist.recv(finish, 0)
 
@@ -152,9 +152,9 @@ def again():
 
 
 def only_begun():
-    work = None if IS_CULPRIT else dist.all_reduce(torch.ones(1, device=DEVICE), async_op=True)
+    work = None if IS_CULPRIT else dist.all_reduce(torch.ones(1).to(DEVICE), async_op=True)
     all_busy()
-    (work or dist.all_reduce(torch.ones(1, device=DEVICE), async_op=True)).wait()
+    (work or dist.all_reduce(torch.ones(1).to(DEVICE), async_op=True)).wait()
 
 
 def waits_for_a_child():

@@ -1,9 +1,9 @@
 """The probe's reading of PyTorch, and its manners as a guest."""
 
-import json
 import os
 import sys
-from types import SimpleNamespace
+from functools import partial
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -11,9 +11,12 @@ from hypothesis import strategies as st
 
 from rendezvous.agent.watch import probe
 from rendezvous.agent.watch.probe.folder import ProbeFolder
-from rendezvous.agent.watch.probe.site import _rdzv_waits
 from rendezvous.frames import innermost_own
 from tests.support.processes import python
+
+with patch.object(sys, "path", [*sys.path, str(probe.SITE_FOLDER)]):
+    import _rdzv_gpu
+    import _rdzv_waits
 
 
 @given(st.sets(st.integers(0, 60), max_size=30))
@@ -27,48 +30,27 @@ def test_a_group_of_any_size_is_short():
     assert _rdzv_waits._runs([n * n for n in range(1000)]) == []
 
 
-class Group:
-    def rank(self):
-        return 2
-
-    def size(self):
-        return 4
-
-
-def entry(name, number, retired, group="0", is_p2p=False):
-    fields = {"profiling_name": name, "collective_seq_id": number, "retired": retired, "is_p2p": is_p2p}
-    return fields | {"process_group": [group, "desc"], "input_sizes": [[2, 3]], "time_created_ns": number}
-
-
-@pytest.mark.parametrize("recorder", ["_dump_nccl_trace_json", "_dump_nccl2_trace_json"])
 @pytest.mark.parametrize(
-    ("entries", "wait", "counts"),
+    ("call", "callee"),
     [
-        (  # The CPU has run ahead, and the GPU is still in the oldest.
-            [entry("nccl:broadcast", 1, True), entry("nccl:all_reduce", 2, False), entry("nccl:barrier", 3, False)],
-            ("collective", "all_reduce of size 2x3", "0", 2, [0, 4, 1]),
-            {"0": 3},
-        ),
-        ([entry("nccl:recv 0<-1", 0, False, "pair", True)], ("peer", "recv", "", 0, [3, 4, 1]), {}),
-        ([entry("nccl:coalesced", 0, False, "pair", True)], ("other", "coalesced", "", 0, []), {}),
+        ("note()", "note"),
+        ("int(holder.note())", "note"),
+        ("holder.first(1).note(\n    str(2),\n    key=len([]))", "note"),
+        ("holder.first(holder.note())", "note"),
+        ("holder + 1", ""),
     ],
 )
-def test_entries_in_the_form_of_nccls_recorder(monkeypatch, recorder, entries, wait, counts):
-    status = {"0": {"last_enqueued_collective": "3", "last_completed_collective": "1"}}
+def test_the_function_that_a_thread_stands_in_is_found(call, callee):
+    found = []
 
-    def dump(with_entries, only_active):
-        return json.dumps({"pg_status": status} | ({"entries": entries} if with_entries else {})).encode()
+    def note(*_, **__):
+        found.append(_rdzv_gpu._callee(sys._getframe(1)))
+        return 0
 
-    default, pair = Group(), Group()
-    world = SimpleNamespace(default_pg=default, pg_names={default: "0", pair: "pair"}, pg_map={})
-    world.pg_group_ranks = {default: dict.fromkeys(range(4)), pair: {2: 0, 3: 1}}
-    bindings = SimpleNamespace(_distributed_c10d=SimpleNamespace(**{recorder: dump}))
-    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(_C=bindings))
-    monkeypatch.setitem(sys.modules, "torch.distributed.distributed_c10d", SimpleNamespace(_world=world))
-    monkeypatch.setattr(_rdzv_waits, "_LAUNCHED_AS", ("2", "4"))
-    waits = _rdzv_waits.Waits()
-    assert [waits.glance(None), waits.glance(None), waits.moves] == [("collective", True)] * 2 + [1]
-    assert waits.look(None) == {"wait": wait, "counts": counts, "has_had_groups": True}
+    # A partial is native code, so its caller stays at the call.
+    methods = {"note": staticmethod(partial(note)), "__add__": partial(note), "first": lambda self, _: self}
+    exec(call, {"note": partial(note), "holder": type("Holder", (), methods)()})
+    assert found == [callee] or sys.version_info < (3, 11)  # which knows no columns
 
 
 LIBRARY, TORCH = "/usr/lib/python3.12/queue.py:9 in get", "/v/lib/python3.12/site-packages/torch/x.py:1 in f"

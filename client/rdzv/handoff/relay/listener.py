@@ -38,7 +38,7 @@ class RelayListener:
         """Unless it `is_open`, other users are refused."""
         self.bounds = bounds
         self._is_open = is_open or not can_tell_users()
-        self._refused: set[int | None] = set()
+        self._refused: set[int] = set()
         self.connections: set[RelayConnection] = set()
         self.idle = asyncio.Event()
         self.idle.set()
@@ -56,7 +56,7 @@ class RelayListener:
     def admits(self, transport: asyncio.BaseTransport) -> bool:
         if self._is_open or self.is_workers_user(user := user_of(transport)):
             return True
-        if user not in self._refused:
+        if user is not None and user not in self._refused:
             self._refused.add(user)
             self._warn(f"the relay refused {describe_stranger(user)}")
         return False

@@ -103,5 +103,5 @@ def finish_last_hand_off() -> None:
 def _at_exit() -> None:
     if last := _latest.get(os.getpid()):
         last.source.flush()
-        last._interrupter.wait_for_aborts(GPU_FAILURE_GRACE)
+        last._interrupter.finish_at_exit(GPU_FAILURE_GRACE)
     keep_threads_out_of_pytorch()

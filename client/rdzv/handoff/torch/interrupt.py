@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import sys
 import threading
 import time
 import warnings
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from types import FrameType
@@ -16,16 +18,19 @@ import torch
 import torch.distributed as dist
 
 import rdzv
+from rdzv.handoff.helpers import run_into_future, wait_for_any
 from rdzv.handoff.lifetime import (
     GPU_FAILURE_GRACE,
     STUCK_POLL_SECONDS,
+    Owner,
     StuckThreads,
     end_process,
     module_of,
     on_group_failed,
+    raise_in,
     say,
 )
-from rdzv.handoff.torch.backends import Backend, backends_over, can_abort_nccl
+from rdzv.handoff.torch.backends import Backend, backends_over, can_abort_nccl, destroy_process_groups
 from rdzv.session.causes import CAUSE_SECONDS
 from rdzv.threads import run_in_thread
 
@@ -40,6 +45,10 @@ _COMMUNICATING_MODULES = {
     "torch.nn.parallel.distributed",
     Backend.__module__,
 }
+_WAITING_MODULES = {"torch.accelerator", "torch.cuda", "torch.cuda.streams"}
+_READS_OF_GPU = {"cpu", "copy_", "item", "numpy", "synchronize", "to", "tolist"}
+_POLLS = {"is_completed", "query"}
+_OTHER_STREAM_SECONDS = 10.0  # Only the default stream can be asked from here, so a wait for another is a guess.
 
 _inside_pytorch = threading.Lock()
 
@@ -56,7 +65,8 @@ def keep_threads_out_of_pytorch() -> None:
 class Interrupter:
     """Interrupts the process groups of one store. Create it before them, since a peer can die while they connect.
 
-    An aborted collective leaves undefined data and raises nothing, so `aborts` is only for a program that expects that.
+    An aborted collective leaves undefined data and raises nothing. So with `aborts`, the abort waits until the program
+    knows of the failure, or is stuck and can be made to raise it. Work that needs no peer, such as a save, goes on.
     With a `grace` of None, a process that uses only gloo is never ended, because gloo's own timeout frees it.
     """
 
@@ -75,12 +85,12 @@ class Interrupter:
         self.has_only_gloo = not nccl
         self._aborts = aborts
         self._grace = grace
-        self._owner = threading.get_ident()
+        self._owner = Owner(group)
         self._is_starting = True
         self._gpus = {gpu} if gpu else set()
         self._first_cause = threading.Lock()
         self._cause: str | None = None
-        self._has_warned = False
+        self._has_warned = self._has_waited = False
         self._interrupted: set[tuple[str, str]] = set()
         self._aborts_done: list[threading.Event] = []
         on_group_failed(group, lambda error: self.fail(str(error)))
@@ -126,14 +136,15 @@ class Interrupter:
         if not self._first_cause.acquire(blocking=False):
             return
         self._cause = cause
-        stuck = StuckThreads(self._may_be_stuck)
+        stuck, reading = StuckThreads(self._may_be_stuck), StuckThreads(_may_read_gpu)
         has_reported = False
         while True:
             with _inside_pytorch:
                 is_starting = self._is_starting
-                if not (self._interrupt(cause, self._aborts) or is_starting or self._is_aborting()):
-                    return
                 seconds, function = stuck.longest()
+                aborts = self._aborts and self._prepare_abort(cause, stuck, reading)
+                if not (self._interrupt(cause, aborts) or is_starting or self._is_aborting()):
+                    return
             limit = self.limit
             if limit is not None and function and seconds >= limit:
                 end_process(f"it is stuck in {function}() and PyTorch cannot be interrupted there", cause)
@@ -148,15 +159,49 @@ class Interrupter:
         if cause := self._cause or (isinstance(ended, rdzv.GroupFailed) and str(ended)):
             with _inside_pytorch:
                 self._interrupt(cause, True)
-        self.wait_for_aborts(math.inf)
+        self._wait_for_aborts(math.inf)
 
-    def wait_for_aborts(self, seconds: float) -> None:
+    def finish_at_exit(self, seconds: float) -> None:
+        """After an error, NCCL's watchdog needs Python for a traceback, and aborts the process if that goes.
+
+        Only the end of its process group waits for it.
+        """
+        if self._cause and self._aborts:
+            with _inside_pytorch:
+                self._interrupt(self._cause, True)
+        self._wait_for_aborts(seconds)
+        if self._aborts_done and not self._is_aborting() and any(backend.error for backend in self._backends()):
+            outcome: Future[None] = Future()
+            run_in_thread("rdzv-torch-destroy", partial(run_into_future, outcome, destroy_process_groups))
+            wait_for_any([outcome], seconds)
+
+    def _wait_for_aborts(self, seconds: float) -> None:
         give_up_at = time.monotonic() + seconds
         while self._is_aborting() and time.monotonic() < give_up_at:
             time.sleep(0.01)
 
     def _is_aborting(self) -> bool:
         return not all(done.is_set() for done in self._aborts_done)
+
+    def _prepare_abort(self, cause: str, stuck: StuckThreads, reading: StuckThreads) -> bool:
+        """Returns whether it is time. Each thread that could get undefined data is then made to raise."""
+        if self._aborts_done or not any(each.can_abort for each in self._backends()):
+            return bool(self._aborts_done)
+        owner, waiting = self._owner.thread, stuck.threads()
+        seconds, _ = reading.longest()
+        frame = sys._current_frames().get(owner)
+        waits = frame is not None and (module_of(frame) in _WAITING_MODULES or _POLLS & set(frame.f_code.co_names))
+        is_waiting = waiting or (waits and self._has_waited) or (seconds >= _OTHER_STREAM_SECONDS and reading.threads())
+        self._has_waited, knows = bool(waits), self._owner.knows_of_failure()
+        if not (knows or is_waiting or frame is None):
+            return False
+        ended = self._group._state.ended
+        failure = (
+            ended if isinstance(ended, rdzv.GroupFailed) else rdzv.GroupFailed(cause, kind="aborted", reason=cause)
+        )
+        for thread in {owner, *waiting, *reading.threads()} - ({owner} if knows else set()):
+            raise_in(thread, failure)
+        return True
 
     def _interrupt(self, cause: str, aborts: bool) -> bool:
         """Interrupt each backend once. Returns whether there is any."""
@@ -170,7 +215,7 @@ class Interrupter:
                 self.has_only_gloo = False
                 if backend.device is not None and backend.device.type == "cuda":
                     self._gpus.add(backend.device)
-                self._warn_once(cause, backend, aborts and backend.can_abort)
+                self._warn_once(cause, backend, (aborts or self._aborts) and backend.can_abort)
                 if not (aborts and backend.can_abort):
                     continue
                 self._aborts_done.append(done := threading.Event())
@@ -188,7 +233,9 @@ class Interrupter:
 
     def _may_be_stuck(self, thread: int, frame: FrameType) -> bool:
         """A GPU collective returns at once, so while the GPU is busy the program may be waiting at any line."""
-        return module_of(frame) in _COMMUNICATING_MODULES or (thread == self._owner and any(map(_is_busy, self._gpus)))
+        return module_of(frame) in _COMMUNICATING_MODULES or (
+            thread == self._owner.thread and any(map(_is_busy, self._gpus))
+        )
 
     def _watch_for_errors(self) -> None:
         while self._cause is None:
@@ -217,6 +264,10 @@ def _abort(backend: list[Backend], done: threading.Event) -> None:
         backend.pop().abort()
     finally:
         done.set()
+
+
+def _may_read_gpu(thread: int, frame: FrameType) -> bool:
+    return module_of(frame) in _WAITING_MODULES or not _READS_OF_GPU.isdisjoint(frame.f_code.co_names)
 
 
 def _is_busy(gpu: torch.device) -> bool:

@@ -45,6 +45,8 @@ class Sample(NamedTuple):
     wait_kind: str  # empty unless it may be waiting
     ending: str | None  # once Python is exiting: its uncaught exception, or empty
     symptom: Symptom | None = None  # of that exception
+    uses_gpu: bool = False
+    unread: str = ""  # the backend whose moves the probe cannot read, if there is one
 
 
 class Look(NamedTuple):
@@ -109,10 +111,13 @@ class ProbeFolder:
                 process.is_alive = _is_locked(self.path / name)
             if has_progress:
                 with suppress(*_BAD_FILE):
-                    *counts, kind, ending, chain = _read_literal(process.stem.with_suffix(".progress"))
+                    *counts, kind, ending, chain, uses_gpu, unread = _read_literal(
+                        process.stem.with_suffix(".progress")
+                    )
                     moves, samples, waiting = map(int, counts)
                     symptom = symptom_of(Raised(*map(str, each)) for each in chain)
-                    sample = Sample(moves, samples, waiting, str(kind), ending and str(ending), symptom)
+                    backends = bool(uses_gpu), str(unread)
+                    sample = Sample(moves, samples, waiting, str(kind), ending and str(ending), symptom, *backends)
                     if process.sample != sample:
                         process.sample, process.silent_since = sample, time.monotonic()
             if not process.is_alive:

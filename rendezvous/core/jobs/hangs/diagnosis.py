@@ -6,11 +6,11 @@ A suspect is a rank that others wait for, and that waits for nobody. Only what t
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from rdzv.protocol.ranges import format_ranges
-from rdzv.protocol.reports import WorkerReport, WorkerWait
+from rdzv.protocol.reports import ON_GPU, WorkerReport, WorkerWait
 from rendezvous.core.base.rank_set import RankSet
 from rendezvous.core.jobs.hangs.stacks import Ranks
 from rendezvous.core.membership.generation import Generation
@@ -79,6 +79,25 @@ def name_ranks(ranks: Ranks) -> str:
     return f"rank {text}" if ranks.size == 1 else f"ranks {text}" + f" ({ranks.size} in all)" * text.endswith("...")
 
 
+def with_gpu_waits_settled(workers: dict[int, WorkerReport]) -> dict[int, WorkerReport]:
+    """A rank that waits for its GPU surely waits for others if it has begun a collective that one of them has not."""
+    unsure = [each for each in workers.values() if each.wait is not None and each.wait.kind == "gpu"]
+    least = _extreme_counts(workers.values(), min) if unsure else {}
+    for each in unsure:
+        if not any(count > least.get(group, count) for group, count in (each.counts or {}).items()):
+            workers[each.rank] = each._replace(state="may_wait", wait=None, note="waits for its GPU")
+    return workers
+
+
+def _extreme_counts(workers: Iterable[WorkerReport], choose: Callable[[int, int], int]) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for worker in workers:
+        for group, count in (worker.counts or {}).items():
+            if group.endswith(ON_GPU):
+                found[group] = choose(found.get(group, count), count)
+    return found
+
+
 def diagnose(
     workers: Mapping[int, WorkerReport], hosts: Mapping[int, str], own_waits: Iterable[OwnWait]
 ) -> Diagnosis | None:
@@ -89,10 +108,14 @@ def diagnose(
     if not graph.titles:
         return None
     idle = workers.keys() - graph.titles.keys()
-    awaited = graph.awaited & idle
+    awaited: set[int] = set()
+    for more in graph.awaited_among(idle):
+        if suspects := _most_likely(awaited := awaited | more, workers):
+            break
     if not awaited and graph.has_open_wait:
-        awaited = _odd_ones_out(idle, workers)
-    suspects = _most_likely(awaited, workers)
+        suspects = _most_likely(awaited := _odd_ones_out(idle, workers), workers)
+    if not suspects and awaited == idle and all(_is_only_unsure(workers[rank]) for rank in idle):
+        suspects = idle  # No other rank is left that they could be waiting for.
 
     def listed(ranks: Iterable[int]) -> list[Suspect]:
         # A rank that cannot run at all comes first.
@@ -102,10 +125,15 @@ def diagnose(
     waiting = graph.waiting_sets()
     if suspects:
         return Diagnosis("suspects", listed(suspects), len(suspects), waiting)
-    is_deadlock = not awaited and (graph.is_mismatched or bool(graph.awaited) or (graph.has_open_wait and not idle))
+    is_deadlock = not awaited and (graph.has_crossed_waits or bool(graph.awaited) or (graph.has_open_wait and not idle))
     # Ranks that are all in one call may be stuck in the network.
-    is_deadlock &= len(waiting) > 1 or graph.is_all_on_server
+    is_deadlock &= (len(waiting) > 1 or graph.is_all_on_server) and not graph.has_matched_wait
     return Diagnosis("deadlock" if is_deadlock else "unclear", (), 0, waiting, listed(awaited))
+
+
+def _is_only_unsure(worker: WorkerReport) -> bool:
+    """With no counts, it may have begun all that it is awaited for."""
+    return worker.state == "may_wait" and worker.counts is not None
 
 
 def _odd_ones_out(idle: set[int], workers: Mapping[int, WorkerReport]) -> set[int]:
@@ -121,8 +149,8 @@ def _most_likely(awaited: set[int], workers: Mapping[int, WorkerReport]) -> set[
     by_state = defaultdict(set)
     for rank in awaited:
         state = workers[rank].state
-        by_state[state if state in ("left", "failed", "unknown") else "seen"].add(rank)
-    if by_state["seen"] or by_state["failed"]:
+        by_state[state if state in ("left", "failed", "unknown", "may_wait") else "seen"].add(rank)
+    if by_state["seen"] or by_state["failed"] or by_state["may_wait"]:
         return by_state["seen"] or by_state["failed"]
     if by_state["unknown"]:
         return by_state["unknown"] if len(by_state["unknown"]) == 1 else set()
@@ -136,7 +164,9 @@ class _WaitGraph:
         self.titles: dict[int, str] = {}  # of each waiting rank
         self.awaited: set[int] = set()
         self.has_open_wait = False  # whether some wait does not say whom it is for
-        self.is_mismatched = False  # whether ranks gave different operations as the same collective
+        self.has_crossed_waits = False  # whether a rank that a collective needs is in another operation
+        self.has_matched_wait = False  # whether all ranks of some operation have come to it
+        self._posted: list[set[int]] = []  # the peers of each rank's unfinished sends and receives on a GPU
         self.is_all_on_server = True
 
     def add_own_waits(self, waits: Iterable[OwnWait]) -> None:
@@ -148,7 +178,7 @@ class _WaitGraph:
                 self.has_open_wait |= absent is None
 
     def add_reported_waits(self) -> None:
-        collectives: dict[tuple[str, Sequence[int]], set[tuple[int, str]]] = defaultdict(set)
+        collectives: dict[tuple[str, Sequence[int]], set[WorkerWait]] = defaultdict(set)
         titles: dict[WorkerWait, str] = {}
         for rank, worker in self._workers.items():
             if (wait := worker.wait) is None or rank in self.titles:
@@ -156,9 +186,9 @@ class _WaitGraph:
             if wait not in titles:
                 titles[wait] = _title(wait)
                 if wait.kind == "collective":
-                    collectives[wait.group, wait.runs].add((wait.number, wait.operation))
-                elif wait.kind == "peer":
-                    self.awaited.update(self._ranks_in(wait.runs))
+                    collectives[wait.group, wait.runs].add(wait)
+            if wait.kind == "peer":
+                self._await_peers(rank, wait)
             self.titles[rank], self.is_all_on_server = titles[wait], False
         kinds = {wait.kind for wait in titles}
         self.has_open_wait |= not kinds.isdisjoint(("rdzv", "other"))
@@ -166,9 +196,18 @@ class _WaitGraph:
             self.awaited.update(
                 rank for rank, each in self._workers.items() if each.counts is None and rank not in self.titles
             )
-        for (group, runs), operations in collectives.items():
-            self.is_mismatched |= len(operations) > len(dict(operations))
-            self._await_members(group, runs, max(operations)[0])
+        for waits in collectives.values():
+            self._await_members(max(waits, key=lambda wait: (wait.number, wait.operation)))
+
+    def awaited_among(self, idle: set[int]) -> Iterator[set[int]]:
+        """By ever weaker evidence, for when the stronger names nobody."""
+        yield self.awaited & idle
+        # Whatever a backend has recorded, a GPU cannot finish a collective that another rank has not begun.
+        most = _extreme_counts((self._workers[rank] for rank in self.titles.keys() | self.awaited & idle), max)
+        counts = ((rank, (self._workers[rank].counts or {}).items()) for rank in idle)
+        yield {rank for rank, its in counts if any(count < most.get(group, 0) for group, count in its)}
+        # A receive may be posted long before it is needed, and some peers of a batch may have done their part.
+        yield {rank for peers in self._posted if len(peers & idle) == 1 for rank in peers & idle}
 
     def waiting_sets(self) -> list[WaitingSet]:
         ranks = defaultdict(list)
@@ -179,19 +218,40 @@ class _WaitGraph:
         return [WaitingSet(Ranks.of(its_ranks), *key) for key, its_ranks in kept]
 
     def _is_blocked(self, rank: int, is_certain: bool) -> bool:
-        if (worker := self._workers.get(rank)) is None or worker.state in ("held", "left", "failed"):
+        if (worker := self._workers.get(rank)) is None or worker.state in ("held", "left", "failed", "may_wait"):
             return False
         if worker.wait is not None:
             return worker.wait.kind in ("rdzv", "init")
         return is_certain or worker.state != "running"
 
-    def _await_members(self, group: str, runs: Sequence[int], number: int) -> None:
+    def _await_members(self, wait: WorkerWait) -> None:
         """A member that cannot say how far it is counts as absent."""
-        for rank in self._ranks_in(runs or (0, 2**31, 1)):
-            counts = self._workers[rank].counts
-            is_member = runs or counts is None or group in counts
-            if is_member and (counts or {}).get(group, 0) < number:
+        is_matched = True
+        for rank in self._ranks_in(wait.runs or (0, 2**31, 1)):
+            counts, its_wait = self._workers[rank].counts, self._workers[rank].wait
+            if not (wait.runs or counts is None or wait.group in counts):
+                continue
+            if (counts or {}).get(wait.group, 0) < wait.number:
                 self.awaited.add(rank)
+                is_matched = False
+            elif its_wait not in (None, wait):
+                self.has_crossed_waits, is_matched = True, False
+        self.has_matched_wait |= is_matched
+
+    def _await_peers(self, rank: int, wait: WorkerWait) -> None:
+        peers = set(self._ranks_in(wait.runs))
+        if wait.group:
+            self._posted.append(peers)
+        else:
+            self.awaited |= peers
+        answers = (self._workers[each].wait for each in peers)
+        is_matched = all(each is not None and self._answers(each, wait, rank) for each in answers)
+        self.has_matched_wait |= is_matched
+        self.has_crossed_waits |= not is_matched
+
+    def _answers(self, other: WorkerWait, wait: WorkerWait, rank: int) -> bool:
+        is_the_same_way = other.operation == wait.operation in ("send", "recv")
+        return other.kind == "peer" and not is_the_same_way and rank in self._ranks_in(other.runs)
 
     def _ranks_in(self, runs: Sequence[int]) -> Iterable[int]:
         for start, stop, step in zip(runs[::3], runs[1::3], runs[2::3], strict=True):
@@ -203,9 +263,11 @@ class _WaitGraph:
 
 def _title(wait: WorkerWait) -> str:
     if wait.kind == "collective":
-        return f"in {wait.operation} (collective {wait.number} of group {wait.group})"
+        return f"in {wait.operation} (collective {wait.number} of group {wait.group.removesuffix(ON_GPU)})"
     if wait.kind == "peer" and wait.runs:
-        return f"in {wait.operation} {'to' if wait.operation == 'send' else 'from'} rank {wait.runs[0]}"
+        towards = {"send": "to", "recv": "from"}.get(wait.operation, "with")
+        has_more = len(wait.runs) > 3 or wait.runs[1] - wait.runs[0] > 1
+        return f"in {wait.operation} {towards} rank {wait.runs[0]}" + " and others" * has_more
     return f"in {wait.operation}"
 
 

@@ -30,7 +30,7 @@ class Inspection:
         self.workers: dict[int, list[WorkerReport]] = {}  # by node rank
         self.stacks = StackMerger()
         self.has_timed_out = False
-        self.is_partial = False  # whether a report did not fit into the job's memory
+        self.is_partial = False  # whether a report may lack moves, or did not fit into the job's memory
         for member in generation.members:
             member.session.send(question)
         patience = _ANSWER_SECONDS + _SECONDS_FOR_EACH_HOST * generation.size
@@ -50,6 +50,7 @@ class Inspection:
             return
         self.workers[member.rank] = list(report.workers)
         self.has_timed_out |= report.has_timed_out
+        self.is_partial |= report.may_miss_moves
         for stack in report.stacks:
             self.stacks.add(stack, member.spec.host)
 

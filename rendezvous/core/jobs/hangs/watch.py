@@ -28,6 +28,7 @@ from rendezvous.core.jobs.hangs.diagnosis import (
     name_ranks,
     waits_among,
     waits_in_mpi,
+    with_gpu_waits_settled,
 )
 from rendezvous.core.jobs.hangs.inspection import Inspection
 from rendezvous.core.jobs.hangs.stacks import MergedStacks, Ranks
@@ -263,7 +264,7 @@ class HangWatch:
                 workers[rank] = WorkerReport(rank, "left", workers[rank].where, "is in the exit barrier")
         is_whole = all(rank in self._progress or generation.rounds.is_closing(rank) for rank in range(generation.size))
         is_whole &= inspection is None or not inspection.is_partial
-        return _Evidence(workers, members, is_whole)
+        return _Evidence(with_gpu_waits_settled(workers), members, is_whole)
 
     def _unreported(self, member: Member, inspection: Inspection | None) -> Iterator[WorkerReport]:
         """Notes the member's workers in the inspection's stacks. Like an agent, it reports only the first ones."""

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdzv.protocol.reports import WorkerReport, WorkerWait
-from rendezvous.core.jobs.hangs.diagnosis import OwnWait, diagnose
+from rendezvous.core.jobs.hangs.diagnosis import OwnWait, diagnose, with_gpu_waits_settled
 
 WORLD = (0, 4, 1)
 
@@ -29,7 +29,7 @@ def state(name):
 
 def verdict(*workers, own=()):
     reports = {rank: WorkerReport(rank, **{"state": "running"} | fields) for rank, fields in enumerate(workers)}
-    found = diagnose(reports, dict.fromkeys(reports, "host"), own)
+    found = diagnose(with_gpu_waits_settled(reports), dict.fromkeys(reports, "host"), own)
     return found and (found.verdict, [each.rank for each in found.suspects])
 
 
@@ -70,6 +70,37 @@ def recv(peer):
     ],
 )
 def test_the_suspect_is_awaited_and_waits_for_nobody(workers, expected):
+    assert verdict(*workers) == expected
+
+
+def on_gpu(count, wait=None, state="running"):
+    return {"state": state, "wait": wait, "counts": {"0/gpu": count}}
+
+
+def posted(operation, peer):
+    return WorkerWait("peer", operation, "0/gpu", 0, (peer, peer + 1, 1))
+
+
+FOR_GPU = WorkerWait("gpu", "a call that needs the GPU", "", 0, ())
+FIFTH = WorkerWait("collective", "all_reduce", "0/gpu", 5, (0, 3, 1))
+
+
+@pytest.mark.parametrize(
+    ("workers", "expected"),
+    [
+        ((on_gpu(4, FOR_GPU),) * 3, None),  # a long kernel
+        ((on_gpu(4, FOR_GPU), on_gpu(4), on_gpu(4)), None),
+        ((on_gpu(5, FOR_GPU), on_gpu(5, FOR_GPU), on_gpu(4)), ("suspects", [2])),  # a replay, which has no entry
+        ((on_gpu(5, FIFTH), on_gpu(5, FIFTH), on_gpu(4, FOR_GPU)), ("suspects", [2])),  # its own GPU is stuck
+        ((on_gpu(5, FIFTH), state("may_wait"), on_gpu(4)), ("suspects", [2])),  # rank 1 holds the GIL
+        ((on_gpu(5, FIFTH), on_gpu(5, FIFTH), state("may_wait")), ("unclear", [])),
+        ((on_gpu(5, posted("recv", 1)), on_gpu(5), on_gpu(4)), ("suspects", [2])),  # it was posted ahead
+        ((on_gpu(4, posted("recv", 1)), on_gpu(4), on_gpu(4)), ("suspects", [1])),
+        ((on_gpu(4, posted("recv", 1)), on_gpu(4, posted("send", 0)), on_gpu(4)), ("unclear", [])),
+        ((on_gpu(4, posted("recv", 1)), on_gpu(4, posted("recv", 0)), on_gpu(4)), ("deadlock", [])),
+    ],
+)
+def test_on_gpus_a_rank_that_may_only_be_waiting_is_not_blamed(workers, expected):
     assert verdict(*workers) == expected
 
 

@@ -131,7 +131,9 @@ class _Sampler:
     def _sample(self, missed: int) -> None:
         """Samples are missed while the program holds the GIL. It was not waiting then, even if it is by now."""
         if self.waits is not None and self._ending is None:
-            kind, is_sure = self.waits.glance(_current_frames().get(self._main_thread))
+            frames = _current_frames()
+            del frames[_thread.get_ident()]
+            kind, is_sure = self.waits.glance(frames.pop(self._main_thread, None), list(frames.values()))
             self._is_reporting |= bool(kind) or self.waits.has_had_groups
             if self._is_reporting and kind != "init":
                 self._samples += 1 + missed
@@ -141,7 +143,8 @@ class _Sampler:
     def _write_progress(self, kind: str) -> None:
         if self.waits is not None and self._is_reporting:
             counts = self.waits.moves, self._samples, self._waiting_samples
-            _write(self._stem + ".progress", (*counts, kind, self._ending, self._chain))
+            backends = self.waits.uses_gpu, self.waits.unread
+            _write(self._stem + ".progress", (*counts, kind, self._ending, self._chain, *backends))
 
     def _answer(self) -> None:
         with open(os.path.join(self.folder, "request"), "rb", buffering=0) as file:
@@ -165,7 +168,7 @@ class _Sampler:
         with self._in_torch:
             if self.waits is not None and self._ending is None:
                 try:
-                    look.update(self.waits.look(main))
+                    look.update(self.waits.look(main, list(frames.values())))
                 except Exception:  # A new PyTorch may have other fields, and the stacks are still of use.
                     look["is_unread"] = True
         return look

@@ -1,114 +1,195 @@
-"""The part of the probe that tells what a worker waits for, from PyTorch's recorders and from its main thread's stack.
+"""The part of the probe that tells whether a worker moves and what it waits for, from its backends and its stack.
 
 It imports nothing, and uses PyTorch only once the program has. A glance is cheap enough for several a second. A look
-reads the recorders' entries, which holds the GIL for about 0.1 s, so it is taken only when an agent asks.
+may read the recorders' entries, which holds the GIL for about 0.1 s, so it is taken only when an agent asks.
 """
 
 import os
-import sys
+from time import monotonic
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
+_backends, _gpu = __import__("_rdzv_backends"), __import__("_rdzv_gpu")
+
 _C10D_FILE, _LINK_FILE = "/torch/distributed/distributed_c10d.py", "/rdzv/blocking/link.py"
 _BLOCKING_PREFIXES = (
     *("all_", "_all_gather", "barrier", "broadcast", "gather", "monitored_barrier", "reduce", "_reduce_scatter"),
-    *("scatter", "send", "recv", "new_", "split_group"),
+    *("scatter", "send", "recv", "isend", "irecv", "batch_isend_irecv", "new_", "split_group"),
 )
 # gloo's threads finish out of order, so its counters can show work that is done. A wait also needs one of these.
 _WAITING_FILES = ("/torch/autograd/", "/torch/distributed/", "/torch/nn/parallel/")
-_GENERIC_RECORDER = "_dump_fr_trace_json"
-_PEER_ARGUMENTS = {"send": "dst", "recv": "src"}
+_PEER_ARGUMENTS = {"send": "dst", "recv": "src", "isend": "dst", "irecv": "src"}
 _SIZED_OPERATIONS = ("all_reduce", "broadcast")  # every rank must give these the same number of elements
 _GROUPS_MAX, _RUNS_MAX = 64, 32
+_FAILURE_SECONDS = 20  # `nccl2` takes 15 by default. A program that lives longer has got over the error.
 _LAUNCHED_AS = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
 
 
 class Waits:
     def __init__(self) -> None:
         self.moves = 0  # rises when the worker begins an operation or a wait; one that fails or ends is no move
-        self.has_had_groups = False
+        self.has_had_groups = self.uses_gpu = False
+        self.unread = ""  # the backend whose moves cannot be read, if there is one
+        self._graphs = _gpu.Graphs(lambda: _backends.gpu_counts(_backends.sequence_numbers()))
+        self._numbers: dict[tuple[str, str], int | None] = {}
+        self._counters: dict[str, dict[str, tuple[int, int]]] = {}  # by backend
+        self._misses_work = False  # whether a GPU's backend shows nothing of what is unfinished
         self._counts: dict[object, int] = {}
         self._last_wait: object = None
-        self._recorders: list[tuple[str, Any]] | None = None
+        self._failed_at: float | None = None
+        self._moved_at = self._still_since = monotonic()
+        self._position: object = None  # of the thread that may wait for the GPU
         self._wait_lines: dict[tuple[str, int], bool] = {}
-        self._entries: tuple[object, list[Any]] = (None, [])
+        self._entries: dict[str, tuple[object, Any]] = {}  # by backend: the state that they were read in, and a digest
 
-    def glance(self, frame: "FrameType | None") -> "tuple[str, bool]":
-        """Returns the kind of wait that the worker may be in, and whether it surely is."""
-        groups = self._groups()
-        kind, name, _ = self._blocking_call(frame, groups)
-        counters = self._counters() if groups else {}
-        has_moved = self._note({key: enqueued for key, (enqueued, _) in counters.items()})
-        if groups and not has_moved:
-            has_moved = self._note(_sequence_numbers(groups, only_gloo=bool(counters)))
-        pending = [(key, done) for key, (enqueued, done) in counters.items() if enqueued > done]
+    def glance(self, frame: "FrameType | None", others: "list[FrameType]") -> "tuple[str, bool]":
+        """The kind of wait that the worker may be in, and whether it surely is. `frame` is the main thread's."""
+        self._graphs.follow()
+        has_moved = self._read_backends()
+        kind, name, _ = self._blocking_call(frame, self._numbers)
+        if kind == "other" and not self.has_had_groups and _backends.world() is None:
+            self.unread = "of this PyTorch"
+        pending = self._pending()
         wait = (kind, name, pending) if kind or pending else None
-        self.moves += has_moved or wait not in (None, self._last_wait)
+        if (has_moved or wait not in (None, self._last_wait)) and not self._has_just_failed():
+            self.moves, self._moved_at = self.moves + 1, monotonic()
         self._last_wait = wait
+        likelihood, is_still = self._gpu_wait(frame, others)
         is_in_torch = frame is not None and any(each in frame.f_code.co_filename for each in _WAITING_FILES)
-        is_sure = bool(kind) or any(is_in_torch or key[0] != _GENERIC_RECORDER for key, _ in pending)
-        return kind or "collective" * bool(pending), is_sure
+        is_sure = any(is_in_torch if each[0] == _backends.GLOO else likelihood == _gpu.SURELY for each in pending)
+        may_wait = is_still and likelihood == _gpu.SURELY
+        is_sure |= may_wait and self._misses_work
+        return kind or "collective" * bool(pending) or "gpu" * may_wait, bool(kind) or is_sure
 
-    def look(self, frame: "FrameType | None") -> "dict[str, object]":
-        """`counts` has the number of each group's last collective. `wait` has the fields of a `WorkerWait`."""
-        groups = self._groups()
+    def look(self, frame: "FrameType | None", others: "list[FrameType]") -> "dict[str, object]":
+        """Call it just after a glance. `counts` has the number of each group's last collective. `wait` has the fields
+        of a `WorkerWait`.
+        """
+        groups = _backends.groups()
         kind, name, call = self._blocking_call(frame, groups)
-        entries = self._read_entries() if groups else []
-        counts = {each["process_group"][0]: each["collective_seq_id"] for each in entries if not each.get("is_p2p")}
-        for group, number in _sequence_numbers(groups, only_gloo=True).items() if groups else ():
-            if counts.get(group, 0) > number:  # That entry is of an earlier group of this name.
-                counts[group] = number
-        oldest = next((each for each in entries if not each["retired"]), None)
+        likelihood, is_still = self._gpu_wait(frame, others)
+        counts, on_gloo = self._read_gloo() if _backends.GLOO in self._counters else ({}, None)
+        counts.update(self._gpu_counts())
         wait: tuple[object, ...] | None = (kind, name, "", 0, []) if kind else None
+        is_in_torch = frame is not None and any(
+            each in frame.f_code.co_filename for each in ("/torch/", "/torchinductor")
+        )
         if call is not None and name in _PEER_ARGUMENTS:
-            wait = _peer_wait(name, _peer_of(call, name))
-        elif oldest is not None and (kind == "other" or (not kind and _may_block_on(oldest, frame))):
-            wait = _recorded_wait(oldest, groups)
-        latest = dict(list(counts.items())[-_GROUPS_MAX:])
-        return {"wait": wait, "counts": latest if groups else None, "has_had_groups": self.has_had_groups}
+            wait = _peer_wait(name.lstrip("i"), _peer_of(call, name))
+        elif on_gloo is not None and (kind == "other" or (not kind and is_in_torch)):
+            wait = _collective_wait(on_gloo, on_gloo["process_group"][0], on_gloo["collective_seq_id"], groups)
+        elif self.uses_gpu and is_still and (kind == "other" or (not kind and likelihood == _gpu.SURELY)):
+            wait = (
+                _wait_on_gpu(self._read_gpu(), counts, groups)
+                or wait
+                or ("gpu", "a call that needs the GPU", "", 0, [])
+            )
+        has_work = any(each[0] != _backends.GLOO for each in self._pending())
+        return {
+            "wait": wait,
+            "may_wait": wait is None and is_still and likelihood == _gpu.MAYBE and has_work,
+            "counts": dict(list(counts.items())[-_GROUPS_MAX:]) if groups else None,
+            "has_had_groups": self.has_had_groups,
+        }
 
     def has_used_torch(self) -> bool:
-        return bool(self._groups()) or self.has_had_groups
+        return bool(_backends.groups()) or self.has_had_groups
 
-    def _groups(self) -> "dict[Any, str]":
-        groups = dict(getattr(_world(), "pg_names", ()))
-        self.has_had_groups |= bool(groups)
-        return groups
+    def _has_just_failed(self) -> bool:
+        """`nccl2` frees the waiters before it ends the process. What they begin then must not clear the hang."""
+        self._failed_at = (self._failed_at or monotonic()) if self.uses_gpu and _backends.has_failed() else None
+        return self._failed_at is not None and monotonic() - self._failed_at < _FAILURE_SECONDS
 
-    def _note(self, counts: "dict[Any, int]") -> bool:
-        """A group that is made again has its old name, and counts from the start."""
-        changed = {key: count for key, count in counts.items() if 0 < count != self._counts.get(key)}
+    def _read_backends(self) -> bool:
+        """Returns whether any has been given work. A group that is made again has its old name, and counts anew."""
+        numbers = self._numbers = _backends.sequence_numbers()
+        by_backend: dict[str, list[int | None]] = {}
+        for (name, _), number in numbers.items():
+            by_backend.setdefault(name, []).append(number)
+        found = {name: _backends.counters(name) for name in by_backend}
+        self.unread = next(
+            (each for each in found if not _backends.can_read_moves(each, found[each], by_backend[each])), ""
+        )
+        self._counters = {name: counters or {} for name, counters in found.items()}
+        self.has_had_groups |= bool(numbers)
+        self.uses_gpu = bool(by_backend.keys() - {_backends.GLOO})
+        if not numbers:
+            self._graphs.corrections.clear()
+        self._misses_work = any(_backends.misses_sends(*each) for each in found.items())
+        if self._misses_work:
+            _backends.count_sends()
+        counts: dict[Any, Any] = {**numbers, **self._gpu_counts(), "sends": _backends.CountedMethod.uses}
+        for name, counters in self._counters.items():
+            counts.update(((name, index, "begun"), begun + 1) for index, (begun, _) in counters.items())
+        changed = {key: count for key, count in counts.items() if count and count != self._counts.get(key)}
         self._counts.update(changed)
         return bool(changed)
 
-    def _traces(self, with_entries: bool) -> "list[tuple[str, Any]]":
-        """gloo has one recorder and NCCL another. They are found by name, so that a new backend's is read too."""
-        if self._recorders is None:
-            module = vars(sys.modules["torch"]._C._distributed_c10d)
-            names = [name for name in module if name.startswith("_dump_") and name.endswith("_trace_json")]
-            self._recorders = [(name, module[name]) for name in names]
-        return [(name, sys.modules["json"].loads(dump(with_entries, False))) for name, dump in self._recorders]
+    def _gpu_counts(self) -> "dict[str, int]":
+        counts, corrections = _backends.gpu_counts(self._numbers), self._graphs.corrections
+        for before in list(self._graphs.open_captures.values()):
+            counts.update((group, count) for group, count in before.items() if group in counts)
+        return {group: max(count + corrections.get(group, 0), 0) for group, count in counts.items()}
 
-    def _counters(self) -> "dict[tuple[str, str], tuple[int, int]]":
-        return {
-            (name, index): (int(status["last_enqueued_collective"]), max(int(status["last_completed_collective"]), 0))
-            for name, trace in self._traces(with_entries=False)
-            for index, status in trace.get("pg_status", {}).items()
-        }
+    def _pending(self) -> "list[tuple[str, str, int]]":
+        """NCCL numbers sends apart from collectives, so its counters can fall."""
+        return [
+            (name, index, done)
+            for name, counters in self._counters.items()
+            for index, (begun, done) in counters.items()
+            if begun > done or (begun < done and name == "nccl")
+        ]
 
-    def _read_entries(self) -> "list[Any]":
-        """The oldest unfinished entry of all, and the latest collective of each group, in order of time."""
-        counters = self._counters()
-        if counters != self._entries[0]:
-            entries = [each for _, trace in self._traces(with_entries=True) for each in trace.get("entries", ())]
-            entries.sort(key=lambda each: each["time_created_ns"])
-            latest = {each["process_group"][0]: each for each in entries if not each.get("is_p2p")}
-            kept = [each for each in entries if not each["retired"]][:1] + list(latest.values())
-            self._entries = counters, sorted(kept, key=lambda each: each["time_created_ns"])
-        return self._entries[1]
+    def _gpu_wait(self, frame: "FrameType | None", others: "list[FrameType]") -> "tuple[int, bool]":
+        """How likely a wait for the GPU is, and whether its thread has stood there for most of this standstill."""
+        if frame is None or not self.uses_gpu:
+            return _gpu.NO, False
+        if frame.f_code.co_filename.endswith("/threading.py"):  # It may wait for the thread that trains.
+            frame = max(others, key=_gpu.waits_for_gpu, default=frame)
+        now, code = monotonic(), frame.f_code
+        position = code, "is_completed" in code.co_names or frame.f_lasti
+        is_same, self._position = position == self._position, position
+        self._still_since = self._still_since if is_same else now
+        return _gpu.waits_for_gpu(frame), is_same and 2 * (now - self._still_since) >= now - self._moved_at
+
+    def _read_gloo(self) -> "tuple[dict[str, int], Any]":
+        """The number of each group's last collective, and the oldest that is unfinished."""
+        state = self._counters[_backends.GLOO]
+        if self._entries.get(_backends.GLOO, (None,))[0] != state:
+            collectives = [each for each in _backends.entries(_backends.GLOO) if not each.get("is_p2p")]
+            counts = {each["process_group"][0]: each["collective_seq_id"] for each in collectives}
+            self._entries[_backends.GLOO] = (
+                state,
+                (counts, next((each for each in collectives if not each["retired"]), None)),
+            )
+        counts, oldest = self._entries[_backends.GLOO][1]
+        counts, on_gpu = dict(counts), _backends.gpu_counts(self._numbers)
+        for (name, group), number in self._numbers.items():
+            if (
+                name == _backends.GLOO
+                and group + _backends.ON_GPU not in on_gpu
+                and counts.get(group, 0) > (number or 0)
+            ):
+                counts[group] = number  # That entry is of an earlier group of this name.
+        return counts, oldest
+
+    def _read_gpu(self) -> "list[Any]":
+        """The unfinished entries, the oldest first. None are read during a capture, and no capture begins meanwhile."""
+        found = []
+        for name in self._counters.keys() - {_backends.GLOO}:
+            state = self._counters[name], self.moves
+            if not _backends.is_counting(self._counters[name]):
+                continue
+            if self._entries.get(name, (None,))[0] != state:
+                with self._graphs.no_capture_begins:
+                    if self._graphs.open_captures:
+                        return []
+                    self._entries[name] = state, _backends.unfinished(_backends.entries(name))
+            found += self._entries[name][1]
+        return sorted(found, key=lambda each: each["time_created_ns"])
 
     def _blocking_call(self, innermost: "FrameType | None", groups: object) -> "tuple[str, str, FrameType | None]":
         """The kind of call that the thread is blocked in, its name, and for one of PyTorch's, its frame."""
@@ -148,31 +229,9 @@ class Waits:
         return self._wait_lines[place]
 
 
-def _may_block_on(entry: "Any", frame: "FrameType | None") -> bool:
-    """A wait for a GPU can be on any line. With gloo, a worker in its own code has only begun an asynchronous call."""
-    file = "" if frame is None else frame.f_code.co_filename
-    return not entry["profiling_name"].startswith("gloo:") or "/torch/" in file or "/torchinductor" in file
-
-
-def _world() -> "Any":
-    return getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
-
-
-def _sequence_numbers(groups: "dict[Any, str]", only_gloo: bool) -> "dict[Any, int]":
-    """They count gloo's `send` and `recv`, which its recorder does not, and they work where there is no recorder."""
-    numbers, backends = {}, _world().pg_map
-    for group, name in groups.items():
-        try:
-            if not only_gloo or "gloo" in backends[group][0]:
-                numbers[name] = group._get_sequence_number_for_group()
-        except (AttributeError, KeyError, RuntimeError):  # Some backends have none, and a group may just have gone.
-            pass
-    return numbers
-
-
 def _members(group: object) -> "list[int]":
     """By their rank in the group. There are none if PyTorch's ranks are not the launcher's, as with `mp.spawn`."""
-    world = _world()
+    world = _backends.world()
     default = world.default_pg
     if (str(default.rank()), str(default.size())) != _LAUNCHED_AS:
         return []
@@ -185,20 +244,36 @@ def _peer_of(call: "FrameType", name: str) -> "list[int]":
     return [rank] if type(rank) is int and members else members[index : index + 1] if type(index) is int else []
 
 
-def _peer_wait(name: str, peers: "list[int]") -> "tuple[object, ...]":
-    return "peer" if peers else "other", name, "", 0, _runs(peers)
+def _peer_wait(name: str, peers: "list[int]", group: str = "") -> "tuple[object, ...]":
+    return "peer" if peers else "other", name, group, 0, _runs(peers)
 
 
-def _recorded_wait(entry: "Any", groups: "dict[Any, str]") -> "tuple[object, ...]":
-    name = entry["process_group"][0]
-    members = next((_members(group) for group in groups if groups[group] == name), [])
-    operation, _, ends = entry["profiling_name"].split(":")[-1].partition(" ")
-    if entry.get("is_p2p"):  # NCCL names them as in "nccl:recv 0<-1", unless they are batched.
-        index = ends.replace("<-", "->").rpartition("->")[2]
-        return _peer_wait(operation, members[int(index) : int(index) + 1] if index.isdigit() else [])
+def _members_of(entry: "Any", groups: "dict[Any, str]") -> "list[int]":
+    return next((_members(group) for group, name in groups.items() if name == entry["process_group"][0]), [])
+
+
+def _wait_on_gpu(
+    entries: "list[Any]", counts: "dict[str, int]", groups: "dict[Any, str]"
+) -> "tuple[object, ...] | None":
+    """The GPU is in the oldest unfinished operation, however far the program has run ahead."""
+    for oldest in entries:
+        key = oldest["process_group"][0] + _backends.ON_GPU
+        alike = [each for each in entries if all(each[fact] == oldest[fact] for fact in ("process_group", "is_p2p"))]
+        if oldest["is_p2p"] and key in counts:  # They are named as in "nccl:recv 0<-1".
+            names = [each["profiling_name"].split(":")[-1].replace("<-", "->").partition(" ") for each in alike]
+            members, indexes = _members_of(oldest, groups), {ends.rpartition("->")[2] for _, _, ends in names}
+            peers = [rank for index, rank in enumerate(members) if str(index) in indexes]
+            return _peer_wait(" and ".join(sorted({name for name, _, _ in names}, reverse=True)), sorted(peers), key)
+        if counts.get(key, 0) >= len(alike):
+            return _collective_wait(oldest, key, counts[key] - len(alike) + 1, groups)
+    return None
+
+
+def _collective_wait(entry: "Any", key: str, number: int, groups: "dict[Any, str]") -> "tuple[object, ...]":
+    operation = entry["profiling_name"].split(":")[-1].partition(" ")[0]
     if operation in _SIZED_OPERATIONS and len(entry["input_sizes"]) == 1:
         operation += " of size " + ("x".join(map(str, entry["input_sizes"][0])) or "1")
-    return "collective", operation, name, entry["collective_seq_id"], _runs(sorted(members))
+    return "collective", operation, key, number, _runs(sorted(_members_of(entry, groups)))
 
 
 def _runs(ranks: "list[int]") -> "list[int]":
