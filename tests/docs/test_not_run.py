@@ -23,7 +23,7 @@ UNIT = ROOT / "deploy/systemd/rdzv-server.service"
         (shown("README.md", "make demo"), "examples/demo.py"),
         (shown("README.md", "make test"), "-m pytest"),
         (shown("testing.md", "make test-all"), "tests/backends/intel"),
-        (shown("testing.md", "make test-wide"), "-m wide"),
+        (shown("testing.md", "make test-wide"), "-m 'wide and not gpu'"),
         (shown("testing.md", "make lint"), "mypy"),
         (shown("testing.md", "make simulate"), "tests.proof.simulator 0:2000"),
         (shown("testing.md", "make walk"), "tests.proof.restore 0:20000"),
