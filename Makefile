@@ -15,6 +15,7 @@ ONECCL := 2022.1.2
 
 # PyTorch's CUDA builds, for the stand-in: the last with the older NCCL backend, and the newest.
 NCCL_VERSIONS ?= 2.14.1 newest
+BACKEND_MARKS ?= not wide and not gpu
 NCCL_MARKS ?= gpu and not wide
 NEWEST_TESTS := tests/agent/test_torchrun_lines.py tests/handoff/test_torch_contract.py
 
@@ -52,7 +53,7 @@ SHORT_VERSION_TESTS ?= \
 
 .PHONY: demo test test-all test-long test-wide test-backends test-intel test-nccl test-gpu wheels test-torch
 .PHONY: test-versions test-versions-short
-.PHONY: environments simulate walk fuzz lint format bench bench-dask soak clean
+.PHONY: environments simulate walk fuzz lint format bench bench-dask bench-stalls soak clean
 
 demo: $(VENV)/.runtime  ## a group of real processes, then the 4000-host load test
 	$(BIN)/python examples/demo.py
@@ -68,10 +69,11 @@ test-long: $(VENV)/.dev  ## etcd, the simulator, most faults of real gangs, the 
 
 test-wide: $(VENV)/.dev  ## more seeds, repetitions and variants of those
 	$(BIN)/python -m pytest --numprocesses $(JOBS) -m 'wide and not gpu' $(ARGS)
-	$(MAKE) test-nccl NCCL_MARKS='gpu and wide'
+	$(MAKE) test-backends test-nccl BACKEND_MARKS='wide and not gpu' NCCL_MARKS='gpu and wide'
 
 test-backends: $(BACKENDS)/.installed  ## the large libraries, in an environment of their own
-	$(BACKENDS)/bin/python -m pytest --numprocesses $(JOBS) tests/backends --ignore tests/backends/intel $(ARGS)
+	$(BACKENDS)/bin/python -m pytest --numprocesses $(JOBS) -m '$(BACKEND_MARKS)' tests/backends \
+	    --ignore tests/backends/intel $(ARGS)
 
 test-intel: $(INTEL)/.installed  ## oneCCL and Intel MPI, whose files clash with MPICH's
 	$(INTEL)/bin/python -m pytest tests/backends/intel $(ARGS)
@@ -138,6 +140,9 @@ bench: $(VENV)/.dev  ## the figures of docs/performance.md
 
 bench-dask: $(BACKENDS)/.installed
 	$(BACKENDS)/bin/python -m loadtest.bench dask $(ARGS)
+
+bench-stalls: $(BACKENDS)/.installed
+	$(BACKENDS)/bin/python -m loadtest.bench stalls $(ARGS)
 
 soak: $(VENV)/.runtime  ## 15 minutes of failures among 4000 members
 	$(BIN)/python -m loadtest.soak $(ARGS)

@@ -25,19 +25,20 @@ _MODULES = {
     "probe": "hangs.probe",
     "hangs": "hangs.scale",
     "healthy": "hangs.healthy",
+    "stalls": "hangs.stalls",
     "warm": "healing.warm",
     "chaos": "healing.chaos",
     "torchrun": "torchrun",
     "dask": "dask_memory",
 }
-_BY_DEFAULT = [name for name in _MODULES if name not in ("chaos", "dask", "healthy")]
+_BY_DEFAULT = [name for name in _MODULES if name not in ("chaos", "dask", "healthy", "stalls")]
 
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(list(_MODULES)))
 @click.option("--runs", type=click.IntRange(min=1), default=5, show_default=True)
 def main(names: tuple[str, ...], runs: int) -> None:
-    """Print medians and ranges, and exit with 1 if a target is missed. chaos, dask and healthy run only by name."""
+    """Print medians and ranges, and exit with 1 if a target is missed. The soaks and dask run only by name."""
     all_met = True
     for name in names or _BY_DEFAULT:
         all_met &= report(import_module(f"loadtest.{_MODULES[name]}").benchmark(runs))

@@ -6,14 +6,20 @@ import re
 from collections.abc import Sequence
 
 _PYTHONS = (
-    r"^<frozen |^<string>:|/lib(64)?/python3[.\d]*t?/(?!(site|dist)-packages/)|/bin/[^/.]+:\d+ in |/_rdzv_\w+\.py:"
+    r"^\.\.\. |^<frozen |^<string>:|/lib(64)?/python3[.\d]*t?/(?!(site|dist)-packages/)|/bin/[^/.]+:\d+ in "
+    r"|/_rdzv_\w+\.py:"
 )
 _FRAMEWORKS = re.compile(rf"{_PYTHONS}|-packages/torch/|/rdzv/(aio|blocking|handoff|session)/|/sitecustomize\.py:")
 _PACKAGES = re.compile(r"/(site|dist)-packages/")
 
 
 def format_frame(file: str, line: int, function: str) -> str:
-    return f"{file}:{line} in {function}".replace("\n", "\\n")
+    """With no file, it stands for that many frames."""
+    return f"{file}:{line} in {function}".replace("\n", "\\n") if file else f"... {line} frames"
+
+
+def count_frames(lines: str) -> int:
+    return sum(int(cut[1]) if (cut := re.fullmatch(r"\.\.\. (\d+) frames", line)) else 1 for line in lines.splitlines())
 
 
 def is_users(frame: str) -> bool:

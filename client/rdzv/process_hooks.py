@@ -1,4 +1,4 @@
-"""What happens to open links when the process forks or exits."""
+"""The client's ties to its process: what happens to open links at a fork or the exit, and the agent's probe."""
 
 from __future__ import annotations
 
@@ -23,6 +23,11 @@ class OpenLink(Protocol):
 
 
 open_links: set[OpenLink] = set()
+
+
+def tell_probe(step: int) -> None:
+    if (steps := getattr(sys.modules.get("_rdzv_steps"), "current", None)) is not None:
+        steps.give(step)
 
 
 def _after_fork_in_child() -> None:

@@ -196,6 +196,7 @@ class Agent(ABC):
         """
         have_succeeded = self._work is Work.SUCCEEDED
         if self._monitor is not None:
+            await self._monitor.flush()
             self._monitor.stop()
             self._monitor = None
         if self._workers is not None:
@@ -221,6 +222,8 @@ class Agent(ABC):
 
     async def _report(self, failure: Failure) -> None:
         fault = failure.fault
+        if self._monitor is not None:
+            await self._monitor.flush()
         if code := self._final_code_in(failure):
             self._has_given_up = True
             reason = f"{fault.reason}; {code} is one of --final-exit-codes"

@@ -10,12 +10,14 @@ import errno
 import os
 import stat
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import BinaryIO
 
 _WRITE = os.O_WRONLY | os.O_CREAT
+_ROOM_BYTES_MIN = 2**20
 
 
 @dataclass(frozen=True)
@@ -51,20 +53,19 @@ class PrivatePath:
         with suppress(FileNotFoundError):
             os.unlink(self.name, dir_fd=self.descriptor)
 
-    def read_bytes(self) -> bytes:
-        with open(os.open(self.name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=self.descriptor), "rb") as file:
-            return file.read()
+    def open_to_read(self) -> BinaryIO:
+        return open(os.open(self.name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=self.descriptor), "rb")
 
     def open_to_append(self) -> BinaryIO:
         file = open(os.open(self.name, _WRITE | os.O_APPEND, 0o600, dir_fd=self.descriptor), "ab")  # noqa: SIM115
         self._share(0o600, 0o044)
         return file
 
-    def replace_with(self, data: bytes) -> None:
+    def replace_with(self, pieces: Iterable[bytes]) -> None:
         """A reader finds the old file or the new one, never a part."""
         draft = replace(self, name=self.name.with_name(f".{self.name.name}.{os.urandom(4).hex()}"))
         with draft.open_to_append() as file:
-            file.write(data)
+            file.writelines(pieces)
         os.replace(draft.name, self.name, src_dir_fd=self.descriptor, dst_dir_fd=self.descriptor)
 
     def _share(self, own: int, sharable: int) -> None:
@@ -88,10 +89,11 @@ def write_private_file(path: str, data: bytes) -> None:
 
 
 def guarded_folder(preferred: Path) -> Path:
-    """For what is found by its path: one in which nobody can rename another's files, if there is one."""
+    """For what is found by its path: one with room, in which nobody can rename another's files, if there is one."""
     for folder in (preferred, Path("/tmp"), Path("/dev/shm")):
         with suppress(OSError):
             mode = folder.stat().st_mode
-            if (mode & stat.S_ISVTX or not mode & 0o022) and os.access(folder, os.W_OK):
+            has_room = (disk := os.statvfs(folder)).f_bavail * disk.f_frsize >= _ROOM_BYTES_MIN or not disk.f_blocks
+            if (mode & stat.S_ISVTX or not mode & 0o022) and os.access(folder, os.W_OK) and has_room:
                 return folder
     return preferred

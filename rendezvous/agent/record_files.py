@@ -61,7 +61,7 @@ class RecordFiles:
 
 
 def _replace(path: PrivatePath, text: str) -> None:
-    path.replace_with(f"{text}\n".encode(errors="backslashreplace"))
+    path.replace_with([f"{text}\n".encode(errors="backslashreplace")])
 
 
 def write_own_error_file(error: rdzv.Error, code: int, say: Callable[[str], None]) -> None:

@@ -157,10 +157,11 @@ class AgentSession:
         return self._progress is not None and not self._progress.done
 
     def send_progress(self, generation: int, progress: Progress) -> None:
-        self._progress = self._send("progress", generation, *progress)
+        """Its last step still counts when the generation has ended."""
+        self._progress = self._send("progress", 0, generation, *progress[:-1], progress.steps and list(progress.steps))
 
     def send_report(self, generation: int, serial: int, report: HostReport) -> None:
-        self._send("report", generation, serial, report.encode())
+        self._send("report", generation, generation, serial, report.encode())
 
     @property
     def secret(self) -> bytes:
@@ -202,9 +203,9 @@ class AgentSession:
             except (rdzv.InvalidRequest, rdzv.LimitError) as refusal:
                 self._state.end(type(refusal)(f"the server refused the report of a failure: {refusal}"), failed=True)
 
-    def _send(self, name: str, generation: int, *arguments: object) -> Call:
+    def _send(self, name: str, ends_with: int, *arguments: object) -> Call:
         """Nobody waits for the reply. If the server is away, the next summary says it all again."""
-        operation = Operation(name, (generation, *arguments), nothing, generation=generation, quiet=True)
+        operation = Operation(name, arguments, nothing, generation=ends_with, quiet=True)
         self._link.start(call := Call(operation, 2 * _CALL_SECONDS, time.monotonic(), lambda: None))
         return call
 

@@ -21,6 +21,7 @@ from rdzv.protocol.messages import (
     MemberSpec,
     Policy,
     Progress,
+    Steps,
     make_record,
 )
 from rdzv.protocol.operations import check_join
@@ -166,11 +167,13 @@ class Handlers:
     def history(self, request: LaneRequest, job: Job) -> None:
         request.answer(job.history.failures())
 
-    # An agent's word on its workers. Nothing is stored, so the replies need not wait for the journal's confirmation.
+    # An agent's word on its workers. It says all again, so the replies need not wait for the journal's confirmation.
 
     def progress(self, request: LaneRequest, job: Job, number: int, *summary: Any) -> None:
         if (member := unended_member(request, job, number)) and job.watch is not None:
-            job.watch.note_progress(member, make_record(Progress, summary))
+            job.watch.note_progress(member, make_record(Progress, (*summary[:-1], None)))
+        if summary[-1] is not None:
+            named(job).note_steps(request.session, number, Steps(*summary[-1]))
         request.answer(PONG)
 
     def report(self, request: LaneRequest, job: Job, number: int, serial: int, report: bytes) -> None:

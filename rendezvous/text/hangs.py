@@ -13,6 +13,7 @@ _STACKS_SHOWN, _OWN_FRAMES_SHOWN, _SUSPECTS_SHOWN = 6, 5, 8
 _VERDICTS = {
     "deadlock": "The ranks wait for each other.",
     "unclear": "There is too little evidence to blame a rank.",
+    "stalled": "No rank waits for another, and none is working.",
 }
 
 
@@ -28,7 +29,8 @@ def hang_lines(hang: HangView, whole: bool) -> Iterator[str]:
     for unseen in hang["unseen"][:_SUSPECTS_SHOWN]:
         yield from _rank_lines("awaited", unseen)
     for each in hang["waiting"]:
-        yield one_line(f"  waiting: {named_ranks(each)}, {each['title']}")
+        word = "stalled" if hang["verdict"] == "stalled" else "waiting"
+        yield one_line(f"  {word}: {named_ranks(each)}, {each['title']}".removesuffix(", "))
         if each["where"]:
             yield one_line(f"           at {each['where']}")
 
@@ -60,7 +62,7 @@ def stack_lines(view: StacksView, whole: bool) -> Iterator[str]:
     if len(shown) < len(stacks):
         yield f"and {len(stacks) - len(shown)} other stacks, which --all shows"
     if view["stacks_left_out"]:
-        yield f"and {view['stacks_left_out']} other stacks, for which the server had no room"
+        yield f"and {view['stacks_left_out']} other stacks, for which there was no room"
 
 
 def _rank_lines(title: str, each: SuspectView) -> Iterator[str]:

@@ -5,20 +5,43 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rdzv.protocol.messages import shown_name
+from rendezvous.core.base.wording import counted
 from rendezvous.core.views.shapes import GenerationView, MemberView, Overview, StandingView, WholeJob
 from rendezvous.text.hangs import stack_lines
 from rendezvous.text.terminal import duration, escape_controls, one_line, rank_list, table, time_of_day
 
 _HOSTS_SHOWN, _MEMBERS_SHOWN = 8, 16
+_LOSSES = {
+    "failures": "failures",
+    "hangs": "hangs",
+    "planned_stops": "planned stops",
+    "start_up": "start-up",
+    "steps_redone": "steps done twice",
+}
 
 
 def run_lines(job: Overview) -> Iterator[str]:
     if job["started_at"] is not None:
         facts = [f"started {time_of_day(job['started_at'])}"]
         facts += [f"ended {time_of_day(job['ended_at'])}"] if job["ended_at"] is not None else []
-        if failures := job["failures"]:
-            facts.append(f"{duration(job['lost_seconds'])} lost to {failures} failure{'s' * (failures > 1)}")
         yield ", ".join(facts)
+    if job["step"] is not None and job["step_at"] is not None:
+        pace = "" if job["step_seconds"] is None else f", {job['step_seconds']:.3g} s a step"
+        yield f"step {job['step']} at {time_of_day(job['step_at'])}{pace}"
+    if job["lost_seconds"] or job["failures"]:
+        yield from _loss_lines(job)
+
+
+def _loss_lines(job: Overview) -> Iterator[str]:
+    share, unknown = job["useful_share"], [_LOSSES[loss] for loss, seconds in job["lost"].items() if seconds is None]
+    after = f", with {counted(job['failures'], 'failure')}" * bool(job["failures"])
+    useful = "" if share is None else f"; {share:.1%} of the time was useful"
+    yield f"{'at least ' * bool(unknown)}{duration(job['lost_seconds'])} lost{after}{useful}"
+    titles = _LOSSES | {"steps_redone": f"{counted(job['steps_redone'] or 0, 'step')} done twice"}
+    if parts := [f"{titles[loss]}: {duration(seconds)}" for loss, seconds in job["lost"].items() if seconds]:
+        yield f"  {', '.join(parts)}"
+    if unknown:
+        yield f"  unknown: {', '.join(unknown)}"
 
 
 def generation_lines(job: Overview, whole: bool) -> Iterator[str]:
@@ -31,7 +54,8 @@ def generation_lines(job: Overview, whole: bool) -> Iterator[str]:
     for each in generations:
         yield one_line(f"  {each['generation']}: {each['cause']['text'] if each['cause'] else each['state']}")
         if each["started_at"] is not None:
-            yield f"     {_span(each['started_at'], each['ended_at'])}"
+            steps = "" if each["first_step"] is None else f", steps {each['first_step']} to {each['last_step']}"
+            yield f"     {_span(each['started_at'], each['ended_at'])}{steps}"
             yield one_line(f"     on {_hosts(each, whole)}")
         if each["hang"] and not (each["cause"] and each["cause"]["kind"] == "hung"):
             yield one_line(f"     hung since {time_of_day(each['hang']['since'])}: {each['hang']['text']}")

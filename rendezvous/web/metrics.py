@@ -65,7 +65,7 @@ def _job_gauges(core: Core) -> Iterator[Metric]:
     yield _gauge("longest_join_wait_seconds", "Longest wait for a generation to seal.", max(join_ages, default=0))
     watches = [job.watch for job in jobs if job.watch is not None]
     hang_ages = [core.now - hang.began_at for watch in watches if (hang := watch.hang)]
-    yield _gauge("hung_jobs", "Jobs in which ranks wait and nothing has moved for --hang-warning.", len(hang_ages))
+    yield _gauge("hung_jobs", "Jobs that have been hung or stalled for --hang-warning.", len(hang_ages))
     yield _gauge("longest_hang_seconds", "Time since the last move in the oldest of those.", max(hang_ages, default=0))
     yield _gauge(
         "slow_jobs", "Jobs with a rank that others keep waiting for.", sum(bool(w.stragglers()) for w in watches)

@@ -1,5 +1,6 @@
 """The recipes of docs/frameworks.md: the examples as they are, with two workers."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -29,7 +30,7 @@ def no_hub_and_no_saved_settings(monkeypatch, tmp_path):
 
 
 def rdzv_run(processes, *script):
-    return [processes.start(BIN / "rdzv", "run", "--max-restarts=3", "--nproc-per-node", 2, *script)]
+    return [processes.start(BIN / "rdzv", "run", "--max-restarts=3", "--nproc-per-node", 2, "--log-dir=logs", *script)]
 
 
 def accelerate(processes, *arguments, **env):
@@ -78,6 +79,10 @@ def test_kills_in_a_step_and_in_a_save_change_no_result(processes, tmp_path, exa
         starts = re.findall(rf"rank {rank} starts from (\S+)", text)
         assert [Path(each).name for each in starts] == ["None", *checkpoints]
         assert (tmp_path / f"steps-{rank}").read_text() == "20"
+    if launch is rdzv_run:
+        record = json.loads(next(tmp_path.glob("logs/*/record.json")).read_text())
+        spans = [(each["first_step"], each["last_step"]) for each in reversed(record["generations"])]
+        assert (spans, record["steps_redone"]) == ([(1, with_faults.FAULT_STEP), (11, 30), (21, 40)], 15)
 
 
 def test_accelerate_on_one_machine_runs_the_server_itself(processes):

@@ -312,7 +312,7 @@ def healthy_pause():
     ring()
     works = [dist.irecv(ones(), 1)] if RANK == 2 and is_armed else []
     works += [dist.all_reduce(ones(), group=group_of(0, 1), async_op=True)] if RANK == 0 else []
-    while goes_on():
+    for _ in iter(goes_on, False):
         time.sleep(0.2)
     if RANK == 1:
         dist.send(ones(), 2)

@@ -91,7 +91,7 @@ _REQUESTS = [
     ("join", join_arguments(2, "m0")),
     ("barrier", [1, "name", [0, 2]]),
     ("collective", [1, "scatter", 0, False, [b"a", b"b"]]),
-    ("abort", [1, ["aborted", "reason", "detail", None], False]),
+    ("abort", [1, ["aborted", "reason", "detail", None, ""], False]),
     ("multi_set", [0, ["a", "b"], [b"1", b"2"]]),
     ("add", [0, "a", 1]),
     ("queue_pop", [1, "queue"]),

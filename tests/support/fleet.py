@@ -28,9 +28,10 @@ class Fleet:
     def standing(self):
         return {each["host"]: each["state"] for each in look(self.world)["standing"]}
 
-    def fail(self, host, kind="raised", reason="bad", symptom=None):
-        """Returns who has a seat 0.2 s later."""
-        self.agents[host].abort(kind, reason, symptom=symptom)
+    def fail(self, host, kind="raised", reason="bad", symptom=None, signature=""):
+        """Returns who has a seat once the cause is announced."""
+        self.agents[host].abort(kind, reason, symptom=symptom, signature=signature)
+        self.world.advance(bool(signature))
         return self.rejoin()
 
     def rejoin(self):

@@ -16,6 +16,7 @@ class Gang:
 
     def begin(self):
         self.moves, self.moved_at, self.sleeper, self.answered = 0, self.world.now, None, {}
+        self.is_working, self.works, self.worked_at, self.steps = True, 0, self.world.now, None
         self.states, self.mute, self.has_timed_out = {}, set(), False
         self.summarize()
 
@@ -38,8 +39,13 @@ class Gang:
 
     def summarize(self):
         still = self.world.now - self.moved_at
+        if self.is_working:
+            self.works, self.worked_at = self.works + 1, self.world.now
+        work = self.works, self.world.now - self.worked_at, self.steps and list(self.steps.seen_from(self.world.now))
         for n, agent in self.speaking():
-            agent.on_group("progress", *self.times, self.moves, still, self.sleeper is not None, n * SLOTS, 0, bytes(2))
+            agent.on_group(
+                "progress", *self.times, self.moves, still, self.sleeper is not None, n * SLOTS, 0, bytes(2), *work
+            )
 
     def answer(self):
         for n, agent in self.speaking():

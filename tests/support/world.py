@@ -265,8 +265,8 @@ class Peer:
     def close(self, **options):
         return self.on_group("close", **options)
 
-    def abort(self, kind="aborted", reason="", detail="", final=False, symptom=None):
-        return self.on_group("abort", Fault(kind, reason, detail, symptom), final)
+    def abort(self, kind="aborted", reason="", detail="", final=False, symptom=None, signature=""):
+        return self.on_group("abort", Fault(kind, reason, detail, symptom, signature), final)
 
     def told(self, kind):
         return [payload for event, payload in self.events if event == kind]

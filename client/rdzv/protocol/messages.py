@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from rdzv.protocol.errors import FailureKind, Symptom
 
@@ -22,6 +22,8 @@ SESSION_LINGER_SECONDS = 600.0  # how long a session without a connection is rem
 REASON_LENGTH_MAX = 2000
 DETAIL_LENGTH_MAX = 32_000
 TOKEN_LENGTH_MAX = 512
+SIGNATURE_LENGTH_MAX = 32
+STEP_MAX = 2**62
 HANG_WARNING_SECONDS, HANG_SECONDS_MIN = 60.0, 1.0
 REPORT_BYTES_MAX = 2**20
 WATCHED_WORKERS_MAX = 1024  # of one agent
@@ -134,12 +136,13 @@ class Launch(NamedTuple):
 
 
 class Fault(NamedTuple):
-    """What a member says has gone wrong. The server acts on `kind` and `symptom`, and only shows the texts."""
+    """What a member says has gone wrong. The server only shows the texts, and acts on the rest."""
 
     kind: FailureKind
     reason: str = ""
     detail: str = ""
     symptom: Symptom | None = None
+    signature: str = ""  # equal for the same error on any host; empty if it is vague, or speaks of the hardware
 
 
 class Claim(NamedTuple):
@@ -153,17 +156,48 @@ class Claim(NamedTuple):
     fault: Fault | None  # if the generation has failed, or this agent is about to report a failure
 
 
+# The best is last. "counted" is since the workers' start, and "cyclic" is given to rdzv but has gone backwards.
+StepSource = Literal["counted", "optimizer", "given", "cyclic"]
+
+
+class Steps(NamedTuple):
+    """The first and the latest step of a generation. On the wire, the times are ages."""
+
+    source: StepSource
+    first: int
+    last: int
+    first_at: float
+    last_at: float
+    seconds: float | None = None  # that a step has taken lately
+
+    def seen_from(self, now: float) -> Steps:
+        """Turns times into ages, and ages into times."""
+        return self._replace(first_at=max(now - self.first_at, 0), last_at=max(now - self.last_at, 0))
+
+    def outranks(self, other: Steps | None) -> bool:
+        """A lower step counts only if it is clearly the newer, as after a rollback."""
+        if other is None or self.source != other.source:
+            return other is None or _SOURCES.index(self.source) > _SOURCES.index(other.source)
+        return (self.last > other.last and self.last_at > other.last_at - 1) or self.last_at > other.last_at + 1
+
+
+_SOURCES = get_args(StepSource)
+
+
 class Progress(NamedTuple):
     """An agent's summary of its workers, which takes the place of its heartbeat."""
 
     warning: float  # its --hang-warning
     timeout: float
-    moves: int  # rises when a worker begins a collective, a send, a recv or a wait
+    moves: int  # rises when a worker begins a collective, a send, a recv or a wait, or takes a step
     still_seconds: float  # since the last move
     is_waiting: bool  # whether any worker may be waiting for another
     first_rank: int
     samples: int
     shares: bytes  # for each worker, the percentage of those samples in which it waited
+    works: int = 0  # rises while a worker computes or moves data, or may be doing so unseen
+    idle_seconds: float = 0.0  # since that last rose
+    steps: Steps | None = None
 
 
 class RankAssignment(NamedTuple):

@@ -17,11 +17,14 @@ from rdzv.protocol.messages import (
     PAGE_LENGTH_MAX,
     REASON_LENGTH_MAX,
     REPORT_BYTES_MAX,
+    SIGNATURE_LENGTH_MAX,
+    STEP_MAX,
     WATCHED_WORKERS_MAX,
     WINDOW_RESTARTS_MAX,
     JobSpec,
     MemberSpec,
     Policy,
+    StepSource,
 )
 from rdzv.protocol.pmi import LINE_BYTES_MAX
 from rdzv.protocol.tokens import NONCE_BYTES
@@ -164,6 +167,18 @@ _FAULT = _record(
         "reason": _REASON,
         "detail": _text(DETAIL_LENGTH_MAX),
         "symptom": _one_of(*get_args(Symptom)).or_none(),
+        "signature": _text(SIGNATURE_LENGTH_MAX),
+    }
+)
+_STEP, _AGE = _integer(-STEP_MAX, STEP_MAX), Rule((float, int), "a finite number of seconds", bounds=(0, _COUNT_MAX))
+_STEPS = _record(
+    {
+        "source": _one_of(*get_args(StepSource)),
+        "first": _STEP,
+        "last": _STEP,
+        "first_at": _AGE,
+        "last_at": _AGE,
+        "seconds": _AGE.or_none(),
     }
 )
 
@@ -252,6 +267,9 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         "first_rank": _integer(0),
         "samples": _integer(0),
         "shares": _bytes(WATCHED_WORKERS_MAX),
+        "works": _integer(0, INT64_MAX),
+        "idle_seconds": _seconds(0),
+        "steps": _STEPS.or_none(),
     },
     "report": {"generation": _GENERATION, "serial": _integer(1, INT64_MAX), "report": _bytes(REPORT_BYTES_MAX)},
     "set": {**_ONE_KEY, "value": _VALUE},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from operator import index
 from typing import Literal, NamedTuple, cast, get_args
 
 import msgpack
@@ -59,6 +60,7 @@ class WorkerReport(NamedTuple):
     note: str = ""  # completes "rank 3 ...", as in "holds the GIL"
     wait: WorkerWait | None = None
     counts: Mapping[str, int] | None = None  # the number of its last collective in each group; None with no groups
+    is_culprit: bool = False  # whatever it waits for: it has raised, or one of its own processes holds up the others
 
 
 class Stack(NamedTuple):
@@ -72,6 +74,7 @@ class HostReport(NamedTuple):
     stacks: Sequence[Stack] = ()
     has_timed_out: bool = False  # whether a worker here has failed because it gave up waiting for others
     may_miss_moves: bool = False  # whether a worker here has a backend that the probe cannot read
+    stacks_left_out: int = 0
 
     def encode(self) -> bytes:
         packed: bytes = msgpack.packb(self, unicode_errors="backslashreplace")
@@ -80,9 +83,9 @@ class HostReport(NamedTuple):
 
 def decode_report(data: bytes) -> HostReport:
     try:
-        workers, stacks, has_timed_out, may_miss_moves = msgpack.unpackb(data, use_list=False)
-        flags = has_timed_out is True, may_miss_moves is True
-        return HostReport(list(map(_worker, workers)), list(map(_stack, stacks)), *flags)
+        workers, stacks, has_timed_out, may_miss_moves, left_out = msgpack.unpackb(data, use_list=False)
+        facts = has_timed_out is True, may_miss_moves is True, min(max(index(left_out), 0), _RANK_MAX)
+        return HostReport(list(map(_worker, workers)), list(map(_stack, stacks)), *facts)
     except (ValueError, TypeError, msgpack.UnpackException):
         raise InvalidRequest("report must be an agent's report of its workers, in msgpack") from None
 
@@ -93,7 +96,7 @@ _RANK_MAX = 2**31
 
 def _worker(fields: object) -> WorkerReport:
     match fields:
-        case (int(rank), str(state), str(where), str(note), wait, dict() | None as counts) if (
+        case (int(rank), str(state), str(where), str(note), wait, dict() | None as counts, bool(is_culprit)) if (
             0 <= rank < _RANK_MAX and state in _STATES and _are_numbers((counts or {}).values())
         ):
             where, note, waiting = (
@@ -101,7 +104,7 @@ def _worker(fields: object) -> WorkerReport:
                 note[:NOTE_LENGTH_MAX],
                 None if wait is None else _wait(wait),
             )
-            return WorkerReport(rank, cast(WorkerState, state), where, note, waiting, counts)
+            return WorkerReport(rank, cast(WorkerState, state), where, note, waiting, counts, is_culprit)
     raise ValueError
 
 

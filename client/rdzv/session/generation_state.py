@@ -7,6 +7,7 @@ from collections.abc import Callable
 from operator import index
 from typing import Any
 
+from rdzv.process_hooks import tell_probe
 from rdzv.protocol.errors import Error
 from rdzv.protocol.operations import INT64_MAX, INT64_MIN
 from rdzv.protocol.reports import Inspect
@@ -36,6 +37,7 @@ class StopState:
         """Returns whether a stop is asked for."""
         (rewinds, last), step = self._position, index(step)
         self._position = rewinds + (step < last), step
+        tell_probe(step)
         return self.is_asked
 
     def question(self, generation: int) -> Operation[bool]:

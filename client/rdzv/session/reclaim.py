@@ -12,7 +12,7 @@ from rdzv.session.causes import to_wire
 from rdzv.session.generation_state import GenerationState
 
 # These rest on nothing that the server has lost. A store would give wrong answers, since it is empty now.
-_OPERATIONS_THAT_GO_ON = frozenset({"abort", "close", "members", "plan_stop", "pmi", "progress", "quit", "report"})
+_OPERATIONS_THAT_GO_ON = frozenset({"abort", "close", "members", "plan_stop", "pmi", "quit", "report"})
 _SPEC_LENGTH = len(JobSpec._fields) + len(MemberSpec._fields)
 
 
@@ -40,7 +40,7 @@ class Reclaim:
         if (seat := self.seat) is not None and state is not None and not self.is_spare:
             rank, fault = None, None
             if isinstance(ending := state.ended, GroupFailed) and ending.rank >= 0:
-                rank, fault = ending.rank, Fault(*(getattr(ending, each) for each in Fault._fields))._replace(detail="")
+                rank, fault = ending.rank, Fault(ending.kind, ending.reason, "", ending.symptom)
             elif state.stop.announcement is not None:  # Workers that exit with 0 at the agreed step have not finished.
                 rank, fault = seat.rank, Fault("resize", state.stop.announcement)
             elif any(call.operation.name in ("abort", "give_up") for call in waiting):

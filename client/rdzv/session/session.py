@@ -405,7 +405,7 @@ class Session:
             self.generation_state(payload[0]).set_waiting(payload[1])
         elif kind == "inspect":
             self.generation_state(payload[0]).tell_agent(Inspect(*payload[1:]))
-        elif kind == "hang":
+        elif kind == "notice":
             self.generation_state(payload[0]).tell_agent(payload[1])
         elif kind == "stop":
             stop = self.generation_state(payload[0]).stop

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from rdzv.protocol.errors import Symptom
 
-_GLOO = r"gloo/transport/\w+/\w+\.(?:cc|h):\d+\]|Application timeout caused pair closure"
+# gloo's "[enforce fail at FILE]" is an error in its own right, such as sizes that differ.
+_GLOO = r"\[\S*gloo/transport/\w+/\w+\.(?:cc|h):\d+\]|Application timeout caused pair closure"
 ABORTED = "NCCL communicator was aborted"  # It does not say why.
 _WORDS: dict[Symptom, str] = {
     "timed_out": (

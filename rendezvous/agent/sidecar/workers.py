@@ -16,6 +16,7 @@ from rendezvous.agent.plan.environment import command_variables, default_variabl
 from rendezvous.agent.session import AgentSession
 from rendezvous.agent.sidecar.volume import Report, Volume, describe_ranks, until
 from rendezvous.agent.watch.failures import Failure, OnExit
+from rendezvous.agent.watch.memory import MemoryWatch
 from rendezvous.agent.watch.monitor import Watched
 from rendezvous.agent.watch.probe.reader import ProbeReader
 
@@ -90,22 +91,26 @@ class ContainerWorkers:
 
     async def _watch(self) -> None:
         probing = self.console.in_background(self._report_stalled_exit(), "watching the command's exit")
+        following = self.console.in_background((memory := MemoryWatch()).follow(), "watching the memory")
         try:
             await until(self._has_exited)
         finally:
+            following.cancel()
             probing.cancel()
         report = self._report()
         if self.volume.wrapper_is_leaving() and self.volume.last_order() != (self._launch, "hold"):
             return  # The pod is being stopped, so the command's exit is no failure.
         if report is None or report.code is None:
-            self.on_exit(Failure(Fault("died", "its main container was killed, perhaps for lack of memory")))
+            self.on_exit(Failure(Fault("died", f"its main container was killed; {memory.shortage().text}")))
         elif report.code:
             await until(lambda: _is_over(self.volume, self._launch), _STDERR_SECONDS)
             stderr, error_file = self.volume.stderr_tail(), self.volume.error_file
             if self.plan.mpi and open_mpi.has_refused(stderr.decode(errors="replace")):
                 self.on_exit(Failure.of_agent(open_mpi.NEEDS_MPIRUN, final=True))
             else:
-                self.on_exit(Failure.of_exit("its command", report.code, stderr, self._probe, error_file))
+                self.on_exit(
+                    Failure.of_exit("its command", report.code, stderr, self._probe, error_file, memory.shortage())
+                )
         else:
             if self.plan.mpi:
                 self._pmi.worker_succeeded(self.group.worker_ranks[0])

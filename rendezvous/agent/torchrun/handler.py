@@ -116,7 +116,7 @@ class Handler(api.RendezvousHandler):
         assert self._loop is not None
         self._workers_running, self._have_workers_succeeded, seconds = False, True, self._config.finish_timeout
         try:
-            self._loop.run(self._host.session.pass_exit_barrier(seconds, "--rdzv-conf finish_timeout", say))
+            self._loop.run(self._host.finish(seconds))
         except rdzv.Error as error:
             self._exit_barrier_error = error
             raise

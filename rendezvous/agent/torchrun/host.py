@@ -22,7 +22,7 @@ from rendezvous.agent.private_files import guarded_folder
 from rendezvous.agent.session import AgentSession, grow_when_due
 from rendezvous.agent.torchrun.config import TOKENS_BEHIND, Config, say
 from rendezvous.agent.watch import probe
-from rendezvous.agent.watch.failures import PEER_LOSS_DELAY_SECONDS, REMARKS
+from rendezvous.agent.watch.failures import PEER_LOSS_DELAY_SECONDS, REMARKS, signature_of
 from rendezvous.agent.watch.monitor import Monitor, Watched
 
 
@@ -60,6 +60,7 @@ class Host:
         self._pass_on_token(group.job, master := await self._start_store())
         self._monitor = Monitor(session, Watched(self._make_probe_folder(), None), self._config.hang_times, say)
         stack.callback(self._monitor.stop)
+        stack.push_async_callback(self._monitor.flush)
         stack.callback(asyncio.create_task(grow_when_due(session)).cancel)
         return master
 
@@ -71,12 +72,16 @@ class Host:
         stack.push_async_callback(relay.stop)  # not before, since the workers' last writes may still be on their way
         return HOST, relay.port
 
+    async def finish(self, seconds: float) -> None:
+        await self._monitor.flush()
+        await self.session.pass_exit_barrier(seconds, "--rdzv-conf finish_timeout", say)
+
     async def report(self, reason: str, final: bool = False) -> None:
         """A worker that only lost a peer must not get its host benched, so the peer's agent gets the time to report."""
         group, fault = self.session.group, Fault("raised", reason)
-        if (last := await asyncio.to_thread(self._monitor.complaint)) is not None:
+        if (last := await asyncio.to_thread(self._monitor.last_word)) is not None:
             reason += f"; one{REMARKS[last.symptom]} ended with {last.ending}"
-            fault = Fault("raised", reason, symptom=last.symptom)
+            fault = Fault("raised", reason, "", last.symptom, "" if last.symptom else signature_of(last.ending or ""))
         if fault.symptom == "lost_peer" and group.size > 1:
             has_ended = asyncio.Event()
             group.on_failure(lambda _: has_ended.set())

@@ -6,20 +6,29 @@ is quoted with its source.
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
 
 from rdzv.protocol.errors import Symptom
-from rdzv.protocol.messages import DETAIL_LENGTH_MAX, Fault
+from rdzv.protocol.messages import SIGNATURE_LENGTH_MAX, Fault
 from rdzv.session.masking import masked
 from rdzv.session.symptoms import ABORTED, STORE_ERROR, symptom_in_output, symptom_of
+from rendezvous.agent.watch.last_words import (
+    describe_detail,
+    last_printed_exception,
+    lines_of,
+    place_of_crash,
+    reason_for_abort,
+)
+from rendezvous.agent.watch.memory import Shortage
 from rendezvous.agent.watch.probe.reader import MainThreadError, ProbeReader
 
+ERROR_FILE_BYTES_MAX = 2**20
 PEER_LOSS_DELAY_SECONDS = 5.0  # A worker that raised may be slower to exit than the peers that it brought down.
 REMARKS: dict[Symptom | None, str] = {
     "lost_peer": ", which seems to have lost a peer,",
@@ -34,16 +43,11 @@ _SHELL_SIGNAL_BASE = 128
 _LINES_SEARCHED = 8
 _QUOTED_LENGTH_MAX = 300
 _TORCHRUN_FAILED = "torch.distributed.elastic.multiprocessing.errors.ChildFailedError"
-TAIL_BYTES = 32 * 1024  # that an agent keeps of each stream
-
-_LAST_LINES = 20
-_CUT_MARK = "[earlier output is cut]"
-_STDERR_MARK, _TRACEBACK_MARK = "[the end of its stderr]", "[its uncaught exception]"
-_MARKS_LENGTH = sum(len(mark) + 1 for mark in (_CUT_MARK, _STDERR_MARK, _TRACEBACK_MARK))
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_TORCH_PREFIX = re.compile(r"^\[rank\d+\]: ?")
-_STACK_START = re.compile(r"Traceback \(most recent call last\):|Fatal Python error: ")
-_CHAIN_LINK = re.compile("During handling of the above exception|The above exception was the direct cause")
+_DEBUGGER_QUIT = "bdb.BdbQuit"
+_OLD_OUTPUT_MARK = "[its last output, which may be old and is not the reason]"
+_QUOTED_TRACEBACK = re.compile(r"(?:Original )?Traceback \(most recent call last\):\n(?:  .*\n|\[\.\.\. .*\n.*\n)*")
+# Several hosts with one of these are several bad hosts.
+_OF_HARDWARE = re.compile(r"(?i)\b(?:ecc|xid|nvlink|uncorrectable|hardware error|fallen off|launch failure)\b")
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,9 @@ class Failure:
         return cls(Fault("raised", reason), final=final)
 
     @classmethod
-    def of_exit(cls, worker: str, code: int, stderr_tail: bytes, probe: ProbeReader, error_file: Path) -> Failure:
+    def of_exit(
+        cls, worker: str, code: int, stderr_tail: bytes, probe: ProbeReader, error_file: Path, shortage: Shortage
+    ) -> Failure:
         """A negative `code` is a signal."""
         number = -code if code < 0 else code - _SHELL_SIGNAL_BASE
         error, lines = probe.error(), lines_of(stderr_tail)
@@ -74,21 +80,32 @@ class Failure:
         delay = PEER_LOSS_DELAY_SECONDS if symptom == "lost_peer" else _STOP_DELAY_SECONDS * (number in _STOP_SIGNALS)
         # A Python that chose to exit may have handled what it printed, so that only delays its report.
         if symptom and not (error and error.message) and probe.python_has_run() and not is_death:
-            symptom, delay = None, PEER_LOSS_DELAY_SECONDS
+            symptom = symptom_in_output(last_printed_exception(lines))
+            delay = delay if symptom else PEER_LOSS_DELAY_SECONDS
 
-        reason = f"{worker}{REMARKS[symptom]} {describe_exit(code)}"
-        if is_death:
-            reason += f", a shell's word for {_signal_name(number)}" if code > 0 else ""
-        elif error is not None and error.message:
+        reason, signed = f"{worker}{REMARKS[symptom]} {describe_exit(code)}", ""
+        detail = describe_detail(stderr_tail, error.traceback if error is not None else "")
+        if error is not None and error.message:
             reason += _describe_error(error, code, _recorded_exception(error_file))
+            signed = error.message
+        elif is_death or number == signal.SIGABRT:
+            why = reason_for_abort(lines)[1] if number == signal.SIGABRT else ""
+            reason += f", a shell's word for {_signal_name(number)}" * (code > 0) + f": {_quote(why)}" * bool(why)
+            signed = why or (place_of_crash(lines) if number == signal.SIGSEGV else "")
         elif recorded := _recorded_exception(error_file):
             reason += f" after @record noted {_quote(recorded)}"
+            signed = recorded
         elif lines and not probe.python_has_run():
             reason += f"; the last line on its stderr: {_quote(lines[-1])}"
-        excerpt = describe_detail(stderr_tail, error.traceback if error is not None else "")
+        is_killed = is_death and number == signal.SIGKILL
+        if is_killed or (shortage.is_shown and error is not None and "kill" in error.message.lower()):
+            reason += f"; {shortage.text}"
+        if is_killed:
+            signed, detail = shortage.text * shortage.is_shown, detail and f"{_OLD_OUTPUT_MARK}\n{detail}"
         return cls(
-            Fault("died" if is_death else "raised", reason, excerpt, symptom),
+            Fault("died" if is_death else "raised", reason, detail, symptom, "" if symptom else signature_of(signed)),
             delay,
+            final=_has_quit_debugger(error),
             exit_code=_SHELL_SIGNAL_BASE - code if code < 0 else code,
             lost_store=error is not None and any(each.type == STORE_ERROR for each in error.chain),
         )
@@ -100,8 +117,10 @@ class Failure:
         subject = "its main thread" if error.is_worker else _program(error)
         outcome = _quote(error.message) or f"sys.exit({error.code})"
         reason = f"{worker}{REMARKS[symptom]} had not exited {seconds:g} s after {subject} ended with {outcome}"
-        fault = Fault("raised", reason, describe_detail(stderr_tail, error.traceback), symptom)
-        return cls(fault, PEER_LOSS_DELAY_SECONDS * (symptom == "lost_peer"), exit_code=error.code)
+        signature = "" if symptom else signature_of(error.message)
+        fault = Fault("raised", reason, describe_detail(stderr_tail, error.traceback), symptom, signature)
+        delay = PEER_LOSS_DELAY_SECONDS * (symptom == "lost_peer")
+        return cls(fault, delay, _has_quit_debugger(error), error.code)
 
 
 OnExit = Callable[[Failure | None], None]  # None for a worker that has succeeded
@@ -109,6 +128,19 @@ OnExit = Callable[[Failure | None], None]  # None for a worker that has succeede
 
 def describe_exit(code: int) -> str:
     return f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with code {code}"
+
+
+def signature_of(message: str) -> str:
+    """Numbers are left out, since they tell ranks, shards, offsets and addresses apart."""
+    if not message or _OF_HARDWARE.search(message):
+        return ""
+    text = re.sub(r"\w*\d\w*", "", _quote(re.sub(r"\d+", "0", message)))
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:SIGNATURE_LENGTH_MAX]
+
+
+def _has_quit_debugger(error: MainThreadError | None) -> bool:
+    """A restart would only come to the same breakpoint."""
+    return error is not None and any(each.type == _DEBUGGER_QUIT for each in error.chain)
 
 
 def _explains(error: MainThreadError, code: int, signal_number: int) -> bool:
@@ -130,9 +162,15 @@ def _symptom(error: MainThreadError | None, stderr_lines: list[str], is_death: b
 def _describe_error(error: MainThreadError, code: int, recorded: str) -> str:
     # torchrun copies the error file of its worker that failed first.
     message = _quote(recorded if recorded and error.message.startswith(_TORCHRUN_FAILED) else error.message)
+    if _has_quit_debugger(error):
+        return ", as its debugger was quit"
+    if error.then:
+        message += f"; then its clean-up failed with {_quote(error.then)}"
     if not error.is_worker:
         return f" just after {_program(error)} ended with {message}"
-    return f": {message}" if code == error.code else f" on its way out after {message}"
+    if code != error.code:
+        return f" on its way out after {message}"
+    return f"{' after catching' if error.was_caught else ':'} {message}"
 
 
 def _program(error: MainThreadError) -> str:
@@ -140,15 +178,17 @@ def _program(error: MainThreadError) -> str:
 
 
 def _quote(text: str) -> str:
-    """Makes one line of bounded length. Lines with no word in them, such as rows of dashes, are left out."""
-    line = " ".join(line.strip() for line in masked(text).splitlines() if re.search(r"\w", line))
+    """Makes one line of bounded length. Rows of dashes are left out, and so are the frames of a child's traceback."""
+    lines = masked(_QUOTED_TRACEBACK.sub("", text)).splitlines()
+    line = " ".join(line.strip() for line in lines if re.search(r"\w", line))
     return line if len(line) <= _QUOTED_LENGTH_MAX else f"{line[:_QUOTED_LENGTH_MAX]}..."
 
 
 def _recorded_exception(error_file: Path) -> str:
     """What a worker's `@record` decorator wrote to TORCHELASTIC_ERROR_FILE."""
     try:
-        return str(json.loads(error_file.read_bytes())["message"]["message"])
+        with error_file.open("rb") as file:
+            return str(json.loads(file.read(ERROR_FILE_BYTES_MAX))["message"]["message"])
     except (OSError, ValueError, LookupError, TypeError):
         return ""
 
@@ -158,44 +198,3 @@ def _signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
-
-
-def lines_of(output: bytes) -> list[str]:
-    text = masked(_COLOUR.sub("", output.decode(errors="replace")))
-    return [line.rstrip() for line in text.splitlines() if line.strip()]
-
-
-def describe_detail(stderr_tail: bytes, traceback: str) -> str:
-    """`traceback` is that of the worker's uncaught exception, or empty."""
-    lines = _without(lines_of(stderr_tail), lines_of(traceback.encode(errors="backslashreplace")))
-    start = min(max(len(lines) - _LAST_LINES, 0), _start_of_last_stack(lines))
-    if traceback:  # Other output must not take the room that it needs.
-        room = DETAIL_LENGTH_MAX - len(traceback) - _MARKS_LENGTH
-        lengths = accumulate(len(line) + 1 for line in reversed(lines))
-        start = max(start, sum(length > room for length in lengths))
-    is_cut = start > 0 or len(stderr_tail) >= TAIL_BYTES
-    excerpt = [_CUT_MARK] * is_cut + lines[start:]
-    if traceback and excerpt:
-        excerpt = [_STDERR_MARK, *excerpt, _TRACEBACK_MARK]
-    return "\n".join(excerpt + traceback.splitlines())
-
-
-def _without(lines: list[str], block: list[str]) -> list[str]:
-    """Leaves out the last copy of `block`, which PyTorch prints with the rank before each line."""
-    plain = [(index, text) for index, line in enumerate(lines) if (text := _TORCH_PREFIX.sub("", line))]
-    texts = [text for _, text in plain]
-    for first in reversed(range(len(texts) - len(block) + 1) if block else ()):
-        if texts[first : first + len(block)] == block:
-            return lines[: plain[first][0]] + lines[plain[first + len(block) - 1][0] + 1 :]
-    return lines
-
-
-def _start_of_last_stack(lines: list[str]) -> int:
-    """A stack is a traceback with those that it is chained to, or what faulthandler printed."""
-    start = len(lines)
-    for index in reversed(range(len(lines))):
-        if _STACK_START.search(lines[index]):
-            start = index
-            if not any(map(_CHAIN_LINK.search, lines[max(index - 2, 0) : index])):
-                break
-    return start

@@ -12,14 +12,16 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from concurrent import futures
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from rdzv.protocol.messages import WATCHED_WORKERS_MAX, Progress
-from rdzv.protocol.reports import HostReport, Inspect
+from rdzv.protocol.messages import WATCHED_WORKERS_MAX, Progress, Steps
+from rdzv.protocol.reports import HostReport, Inspect, WorkerReport
 from rendezvous.agent.console import describe_own_fault
 from rendezvous.agent.plan.agent import HangTimes
 from rendezvous.agent.session import AgentSession
@@ -32,8 +34,9 @@ _SUMMARY_SECONDS_MIN = 2.0
 _SNAPSHOT_SECONDS_MIN = 1.0
 _CATCH_UP_SECONDS = 10.0
 _UNREAD_SECONDS = 1.0
+_FLUSH_SECONDS = 0.2
 
-_told_unread: set[str] = set()  # once for all generations
+_told: set[str] = set()  # once for all generations
 
 
 class Watched(NamedTuple):
@@ -53,12 +56,14 @@ class Monitor:
         self._folder, self._process_of = ProbeFolder(watched.folder), watched.process_of
         self._given_ranks, self._ranks = watched.ranks, (watched.ranks or range(0))[:WATCHED_WORKERS_MAX]
         self._progress = HostProgress(time.monotonic())
-        self._events: SimpleQueue[tuple[float, Inspect | threading.Event] | None] = SimpleQueue()
+        self._events: SimpleQueue[tuple[float, Inspect | Future[None]] | None] = SimpleQueue()
         self._gone: dict[int, ProbedProcess] = {}
-        self._complaints: list[Sample] = []  # the last words of workers that only lost a peer, or gave up on one
-        self._has_failed = self._has_gpus = False
+        self._last_words: list[Sample] = []  # of the Pythons that have ended with an exception
+        self._has_failed = self._has_gpus = self._is_stopped = False
+        self._sent_steps: Steps | None = None
         self._summary_due = 0.0
         self._sent_moves, self._sent_still_seconds = 0, 0.0
+        self._sent_works, self._sent_idle_seconds = 0, 0.0
         self._latest = -math.inf, HostReport()  # the last report, and when it was finished
         self._snapshot = -1, 0.0, HostReport()  # a report from during a wait, with the moves and the wait's age then
         self._longest_waits: dict[str, float] = defaultdict(float)  # of each sort, that ended well
@@ -72,26 +77,35 @@ class Monitor:
         threading.Thread(target=self._run, name="rdzv-monitor", daemon=True).start()
 
     def stop(self) -> None:
+        self._is_stopped = True
         self._events.put(None)
 
-    def complaint(self) -> Sample | None:
-        """The last word of a worker here that only waited for another, if there is one. It blocks to read them."""
-        self._events.put((0, done := threading.Event()))
-        done.wait(_CATCH_UP_SECONDS)
-        return min(self._complaints, key=lambda each: each.symptom != "timed_out", default=None)
+    async def flush(self) -> None:
+        """Sends the latest step, which the server needs before the generation's account is closed."""
+        await asyncio.wait([asyncio.wrap_future(self._catch_up())], timeout=_FLUSH_SECONDS)
+
+    def last_word(self) -> Sample | None:
+        """Of a worker here that has failed: one with an error of its own, if there is one. It blocks to read them."""
+        futures.wait([self._catch_up()], _CATCH_UP_SECONDS)
+        return min(self._last_words, key=lambda each: (bool(each.symptom), each.symptom != "timed_out"), default=None)
+
+    def _catch_up(self) -> Future[None]:
+        self._events.put((0, done := Future[None]()))
+        return done
 
     def _run(self) -> None:
         with ExitStack() as stack:
+            stack.callback(self._folder.close)
             with suppress(OSError):  # systemd's cleaner of old files leaves a locked folder alone.
                 stack.callback(os.close, descriptor := os.open(self._folder.path, os.O_RDONLY))
                 fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
             while True:
                 try:  # Hosts whose clocks agree poll together, so the server wakes once for many summaries.
-                    event: tuple[float, Inspect | threading.Event | None] | None
+                    event: tuple[float, Inspect | Future[None] | None] | None
                     event = self._events.get(timeout=_POLL_SECONDS - time.time() % _POLL_SECONDS)
                 except Empty:
                     event = 0, None
-                if event is None:
+                if event is None or self._is_stopped:
                     return
                 try:
                     self._handle(*event)
@@ -100,7 +114,7 @@ class Monitor:
                         self._in_loop(self._say, describe_own_fault("a look for hangs", error) + "; it keeps looking")
                     self._has_failed = True
 
-    def _handle(self, came_at: float, event: Inspect | threading.Event | None) -> None:
+    def _handle(self, came_at: float, event: Inspect | Future[None] | None) -> None:
         self._poll(checks_all=event is not None)
         if isinstance(event, Inspect):
             has_moved = event.purpose == "hang" and time.monotonic() - self._progress.moved_at < event.still_seconds
@@ -108,10 +122,12 @@ class Monitor:
             self._poll()
             self._send_summary()
             report = self._before_failure(report) if event.purpose == "failure" else report
-            report = report._replace(may_miss_moves=bool(self._unread_since))
+            report = report._replace(may_miss_moves=bool(self._unread_since) or self._folder.is_blind)
             self._in_loop(self._session.send_report, self._generation, event.serial, report)
         elif event is not None:
-            event.set()
+            if self._progress.steps != self._sent_steps:
+                self._send_summary()
+            event.set_result(None)
         else:
             self._send_summary_if_due()
             self._take_snapshot_if_due()
@@ -125,16 +141,41 @@ class Monitor:
         if self._given_ranks is None:
             self._learn_ranks(processes)
         ranks = {process: self._rank_of(process) for process in processes}
-        self._gone.update((rank, each) for each, rank in ranks.items() if not each.is_alive and each.sample is not None)
-        samples = (each.sample for each in processes if each.sample is not None and each.sample.symptom)
-        self._complaints += [each for each in samples if each not in self._complaints]
+        for each, rank in ranks.items():
+            if not each.is_alive and each.sample is not None and not _has_just_raised(self._gone.get(rank), now):
+                self._gone[rank] = each
+        samples = (each.sample for each in processes if each.sample is not None and each.sample.ending)
+        self._last_words = [*self._last_words, *(each for each in samples if each not in self._last_words)][-64:]
+        self._note_trouble()
         self._has_gpus |= any(each.sample.uses_gpu for each in processes if each.sample is not None)
         self._note_unread({each.sample.unread for each in processes if each.sample is not None} - {""}, now)
         waited, sort = now - self._progress.moved_at, self._sort_of_wait
         was_waiting, moves = bool(self._progress.wait_kinds), self._progress.moves
         self._progress.note(ranks, now)
+        self._progress.note_work(self._times_of_work(ranks, now), now)
         if was_waiting and self._progress.moves != moves:
             self._longest_waits[sort] = max(self._longest_waits[sort], waited)
+
+    def _times_of_work(self, ranks: Mapping[ProbedProcess, int], now: float) -> Iterator[float]:
+        """A worker that cannot be seen may be working."""
+        seen = {rank for each, rank in ranks.items() if each.is_alive}
+        if self._folder.is_blind or not seen or not all(rank in seen or self._has_exited(rank) for rank in self._ranks):
+            yield -math.inf if self._ranks and all(map(self._has_exited, self._ranks)) else now
+        yield from (each.worked_at(now) for each in ranks if each.is_alive)
+
+    def _has_exited(self, rank: int) -> bool:
+        return rank in self._gone if (process := self._process_of(rank)) is None else process.code is not None
+
+    def _note_trouble(self) -> None:
+        if (trouble := self._folder.trouble) and not self._is_stopped:
+            unwatched = "no worker is" if self._folder.is_blind else "processes that start now are not"
+            ending = f"{unwatched} watched for hangs, steps and errors: make room there, or set TMPDIR"
+            self._say_once(unwatched, f"the probes cannot write to {self._folder.path} ({trouble}), so {ending}")
+
+    def _say_once(self, topic: str, text: str) -> None:
+        if topic not in _told:
+            _told.add(topic)
+            self._in_loop(self._say, text)
 
     @property
     def _sort_of_wait(self) -> str:
@@ -145,11 +186,10 @@ class Monitor:
     def _note_unread(self, backends: set[str], now: float) -> None:
         """A recorder may show nothing until the first operation, so it gets a moment."""
         self._unread_since = {name: self._unread_since.get(name, now) for name in backends}
-        for name in backends - _told_unread:
+        for name in backends:
             if now - self._unread_since[name] >= _UNREAD_SECONDS:
-                _told_unread.add(name)
                 ending = "a hang may be missed or reported wrongly, and --hang-timeout will not end this job"
-                self._in_loop(self._say, f"the probe cannot read all moves of the backend {name}, so {ending}")
+                self._say_once(name, f"the probe cannot read all moves of the backend {name}, so {ending}")
 
     def _learn_ranks(self, processes: list[ProbedProcess]) -> None:
         for variables in (each.variables for each in processes if not self._ranks):
@@ -161,17 +201,23 @@ class Monitor:
         return process.rank if process.rank is not None and process.rank in self._ranks else self._ranks.start
 
     def _send_summary_if_due(self) -> None:
-        """A move after a standstill is sent at once, since the server may be showing a hang."""
-        resumes = self._progress.moves != self._sent_moves and self._sent_still_seconds >= min(self._times) / 2
-        if (resumes or time.monotonic() >= self._summary_due) and not self._session.is_progress_unanswered:
+        """The end of a standstill is sent at once, since the server may be showing a hang, and so is the first step."""
+        progress, sent, long = self._progress, self._sent_steps, min(self._times) / 2
+        is_news = progress.moves != self._sent_moves and self._sent_still_seconds >= long
+        is_news |= progress.works != self._sent_works and self._sent_idle_seconds >= long
+        is_news |= progress.steps is not None and (sent is None or sent[:2] != progress.steps[:2])
+        if (is_news or time.monotonic() >= self._summary_due) and not self._session.is_progress_unanswered:
             self._send_summary()
 
     def _send_summary(self) -> None:
         progress, ranks, now = self._progress, self._ranks, time.monotonic()
         self._sent_moves, self._sent_still_seconds = progress.moves, now - progress.moved_at
+        self._sent_works, self._sent_idle_seconds = progress.works, now - max(progress.worked_at, progress.moved_at)
+        self._sent_steps = progress.steps
         self._summary_due = now + self._summary_seconds - _POLL_SECONDS / 2
         facts = progress.moves, self._sent_still_seconds, bool(progress.wait_kinds), ranks.start
-        summary = Progress._make([*self._times, *facts, *progress.shares(ranks)])
+        work = progress.works, now - progress.worked_at, progress.steps and progress.steps.seen_from(now)
+        summary = Progress._make([*self._times, *facts, *progress.shares(ranks), *work])
         self._in_loop(self._session.send_progress, self._generation, summary)
 
     def _take_snapshot_if_due(self) -> None:
@@ -192,14 +238,14 @@ class Monitor:
     def _before_failure(self, report: HostReport) -> HostReport:
         """Workers that have failed, or have given up a wait, are shown as they were during that wait."""
         moves, _, earlier = self._snapshot
-        has_timed_out = any(each.symptom == "timed_out" for each in self._complaints)
+        has_timed_out = any(each.symptom == "timed_out" for each in self._last_words)
         if moves != self._progress.moves or len(earlier.workers) != len(report.workers):
             return report._replace(has_timed_out=has_timed_out)
         workers = [
-            then if now.state == "failed" or (then.wait and (not now.wait or now.wait.kind == "gpu")) else now
+            then if _has_lost_evidence(then, now) else now
             for then, now in zip(earlier.workers, report.workers, strict=True)
         ]
-        return HostReport(workers, earlier.stacks, has_timed_out)
+        return earlier._replace(workers=workers, has_timed_out=has_timed_out)
 
     def _report(self) -> HostReport:
         looks: dict[int, dict[ProbedProcess, Look]] = defaultdict(dict)
@@ -209,6 +255,19 @@ class Monitor:
             describe_worker(rank, looks[rank], self._gone.get(rank), self._process_of(rank), self._has_gpus)
             for rank in self._ranks
         ]
-        report = HostReport([each for each, _ in described], merge_stacks(s for _, its in described for s in its))
+        stacks, left_out = merge_stacks(stack for _, its in described for stack in its)
+        left_out += sum(look.threads_left_out for its in looks.values() for look in its.values())
+        report = HostReport([each for each, _ in described], stacks, stacks_left_out=left_out)
         self._latest = time.monotonic(), report
         return report
+
+
+def _has_lost_evidence(then: WorkerReport, now: WorkerReport) -> bool:
+    has_given_up = then.wait is not None and (now.wait is None or now.wait.kind == "gpu")
+    return (now.state == "failed" or has_given_up) and not now.is_culprit
+
+
+def _has_just_raised(process: ProbedProcess | None, now: float) -> bool:
+    """It then stands for its worker, and not the processes that it has brought down."""
+    is_recent = process is not None and now - process.gone_at < _CATCH_UP_SECONDS
+    return is_recent and process is not None and process.sample is not None and bool(process.sample.raised)

@@ -20,10 +20,11 @@ from rendezvous.agent.bridges.workers_store import WorkersStore
 from rendezvous.agent.console import STDOUT, Console
 from rendezvous.agent.plan import LaunchPlan
 from rendezvous.agent.plan.environment import worker_variables
-from rendezvous.agent.private_files import PrivatePath
+from rendezvous.agent.private_files import PrivatePath, guarded_folder
 from rendezvous.agent.session import AgentSession
 from rendezvous.agent.watch import probe
 from rendezvous.agent.watch.failures import Failure, OnExit
+from rendezvous.agent.watch.memory import MemoryWatch
 from rendezvous.agent.watch.monitor import Watched
 from rendezvous.agent.watch.probe.reader import ProbeReader
 from rendezvous.agent.watch.worker_reports import WorkerProcess
@@ -79,7 +80,7 @@ class LocalWorkers:
 
     def __post_init__(self) -> None:
         self.group = self.session.group
-        folder = self.plan.probes_folder / f"rdzv-{os.urandom(12).hex()}"
+        folder = guarded_folder(self.plan.probes_folder) / f"rdzv-{os.urandom(12).hex()}"
         self._workers = [_Worker(rank, folder / f"rank-{rank}") for rank in self.group.worker_ranks]
         self._streams: list[Stream] = []
         self._pmi = PmiConnections(self.session, self._fail) if self.plan.agent.mpi else None
@@ -87,6 +88,8 @@ class LocalWorkers:
         self._looking: asyncio.Task[None] | None = None
         self._log_folder: PrivatePath | None = None
         self._stopping = False
+        self._memory = MemoryWatch()
+        self._following_memory = self.console.in_background(self._memory.follow(), "watching the memory")
         self.watched = Watched(folder, self.group.worker_ranks, self._process_of)
         self.import_logs = [self.watched.folder / f"imports-{slot}" for slot in range(len(self._workers))]  # for --warm
 
@@ -118,6 +121,7 @@ class LocalWorkers:
         self.supervisor.stop(signal.SIGKILL, 0)
 
     async def _finish(self, has_heirs: bool) -> None:
+        self._following_memory.cancel()
         if self._looking is not None:
             self._looking.cancel()
         if self._pmi is not None:
@@ -229,4 +233,5 @@ class LocalWorkers:
         elif self._pmi is not None and open_mpi.has_refused(worker.stderr.tail().decode(errors="replace")):
             self.on_exit(Failure.of_agent(open_mpi.NEEDS_MPIRUN, final=True))
         else:
-            self.on_exit(Failure.of_exit(str(worker), code, worker.stderr.tail(), worker.probe, worker.error_file))
+            evidence = worker.stderr.tail(), worker.probe, worker.error_file, self._memory.shortage()
+            self.on_exit(Failure.of_exit(str(worker), code, *evidence))

@@ -17,12 +17,13 @@ from contextlib import ExitStack, suppress
 from queue import SimpleQueue
 
 from rendezvous.agent.private_files import PrivatePath
-from rendezvous.agent.watch.failures import TAIL_BYTES
+from rendezvous.agent.watch.last_words import DUMP_START, TAIL_BYTES
 from rendezvous.agent.workers.sinks import Sink
 
 _READ_BYTES = 64 * 1024
 _TERMINAL_READ_BYTES = 4095  # A terminal gives no more at once, wherever that cuts a line.
 _READS_MAX = 16
+_DUMP_START, _DUMP_BYTES_KEPT = DUMP_START.encode(), 2048
 _PAUSE_SECONDS = 0.25  # A worker that stops this long within a line has shown a prompt or a progress bar.
 _KEEP_COPYING = "import os\nwhile data := os.read(0, 65536):\n while data: data = data[os.write(1, data):]"
 
@@ -41,7 +42,7 @@ class Stream:
         self._sink, self._home, self._copier = sink, home, copier
         self._reading = threading.Lock()
         self._backlog: deque[bytes] = deque()  # read, and not yet given to the sink
-        self._tail = b""
+        self._tail = self._start_of_dump = b""
         self.written_at = -math.inf
         self._ended = self._is_finishing = self._has_heirs = False
         self.drained: Future[None] = Future()
@@ -53,7 +54,8 @@ class Stream:
         """The end of what the worker has written, including what the sink has not had yet."""
         self._read_all()
         self._copier.wake()
-        return self._tail
+        is_pushed_out = self._start_of_dump and _DUMP_START not in self._tail
+        return self._start_of_dump + b"\n[...]\n" + self._tail if is_pushed_out else self._tail
 
     def finish(self, has_heirs: bool) -> None:
         """Stops copying once the channel is empty. With `has_heirs`, processes that still hold it can go on writing."""
@@ -102,10 +104,20 @@ class Stream:
             except OSError:  # That is how a terminal ends.
                 data = b""
             if data:
-                self._tail, self.written_at = (self._tail + data)[-TAIL_BYTES:], time.monotonic()
+                self._keep(self._tail + data)
+                self.written_at = time.monotonic()
                 self._backlog.append(data)
             self._ended = not data
             return len(data)
+
+    def _keep(self, text: bytes) -> None:
+        """The reason for a crash comes before its dump, so that is kept for as long as the dump goes on."""
+        if (at := text.rfind(_DUMP_START)) >= 0:  # The first read that shows it has the most of what came before.
+            before = self._start_of_dump.rpartition(_DUMP_START)[0] if _DUMP_START in self._tail else b""
+            self._start_of_dump = (before or text[:at][-TAIL_BYTES // 2 :]) + text[at : at + _DUMP_BYTES_KEPT]
+        self._tail = text[-TAIL_BYTES:]
+        if self._start_of_dump and b'\n  File "' not in self._tail:
+            self._start_of_dump = b""
 
     def _write_backlog(self) -> None:
         try:

@@ -11,6 +11,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
@@ -24,6 +25,7 @@ from rendezvous.agent.workers.output import Copier, Stream
 from rendezvous.agent.workers.sinks import LogFile, MatchingLines, PrefixedLines, Sink, Unchanged
 
 _FILE_NAME_LENGTH_MAX = 200
+_PIECE_BYTES = 2**20  # An exception's message may be of any size.
 
 
 class Routing:
@@ -61,8 +63,8 @@ class Routing:
     def take_over_error_files(self, attempt: PrivatePath, slots: int) -> None:
         """The workers wrote them, with their own modes and perhaps a token. It may block on the disk."""
         for path in (attempt / str(slot) / "error.json" for slot in range(slots)):
-            with suppress(OSError):
-                path.replace_with(masked(path.read_bytes().decode(errors="replace")).encode())
+            with suppress(OSError), path.open_to_read() as file:
+                path.replace_with(map(_masked, iter(partial(file.read, _PIECE_BYTES), b"")))
 
     def open_streams(self, folder: PrivatePath | None, slot: int, rank: int) -> Iterator[Stream]:
         """stderr's, and then stdout's unless that is the agent's own. The caller has the first if the second fails."""
@@ -92,6 +94,10 @@ class Routing:
         if wanted := self._output.filters[descriptor]:
             sinks.append(MatchingLines(wanted, prefix, LogFile(folder / f"filtered_{name}.log", console, Sink())))
         return Stream(Sink(*sinks), path, copier)
+
+
+def _masked(data: bytes) -> bytes:
+    return masked(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
 def _make_folder(plan: LaunchPlan) -> PrivatePath:

@@ -287,6 +287,8 @@ class Job(JobScope):
         assert self.membership.job_spec is not None
         culprit, max_restarts = generation.members[cause.rank].spec, self.membership.job_spec.max_restarts
         told = cause.with_others(generation.gone, self.membership.seats.silent_ranks(), culprit.is_agent)
+        why_shared = self.standing.judge(generation, cause, self._new_work_seconds()) if cause.spends_restart else ""
+        told = told.shared(why_shared, culprit) if why_shared else told
         generation.is_last = self._is_restart_unasked(generation, cause)
         self._end(generation, told.as_error(self.title, generation.number, culprit))
         self.context.counters.generations_failed[cause.kind] += 1
@@ -304,10 +306,15 @@ class Job(JobScope):
         elif when := rules.why_spent(self.restarts, max_restarts, culprit.is_agent):
             self.fail(told.describe(culprit), cause.detail, when)
         else:
-            if cause.spends_restart and rules.policy.bench_hosts:
+            if cause.spends_restart and not why_shared:
                 spares = (each.spec for each in self.membership.queue.by_name.values())
-                self.standing.note_failure(generation, cause, spares)
+                self.standing.note_failure(generation, cause, spares if rules.policy.bench_hosts else None)
             self.membership.await_rejoins(rules.pause_seconds * cause.spends_restart)
+
+    def _new_work_seconds(self) -> float:
+        if self.record is None or (run := self.record.run).resumed_at is None:
+            return 0
+        return run.ledger.seconds_of_new_work(run.resumed_at, self.context.unix_time(), run.steps)
 
     def _is_restart_unasked(self, generation: Generation, cause: Cause) -> bool:
         """A host that leaves spends no restart. But a script that cannot resume must not start over when it is back."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
 from rdzv.protocol.errors import Conflict, InvalidRequest, JobClosed, StateLost
-from rdzv.protocol.messages import OWN_KEYS, Claim, Fault, Launch
+from rdzv.protocol.messages import OWN_KEYS, Claim, Fault, Launch, Steps
 from rendezvous.core.base.context import Context
 from rendezvous.core.base.limits import Account
 from rendezvous.core.base.requests import OK, Reply
@@ -126,6 +127,17 @@ class NamedJob(Job):
             generation.report(cause)
         return self.planned_stop is not None
 
+    def note_steps(self, session: Session, number: int, steps: Steps) -> None:
+        """An agent's last word on them may come when the generation has ended."""
+        steps, record = steps.seen_from(self.context.unix_time()), self.record
+        is_member = number in self.participants.generations.get(session, ())
+        if not (record and is_member and self._records.note_steps(self.name, number, steps)):
+            return
+        if self.watch is not None and (reached := record.run.ledger.setback(steps)) is not None:
+            text = f"generation {number} began at step {steps.first}, though the job had reached step {reached}"
+            self.log("steps_lost", text, logging.WARNING)
+            self.watch.tell_agents(f"{text}: the script probably does not resume, or had saved no checkpoint since")
+
     # A generation begins
 
     def is_stranger(self, launch: Launch) -> bool:
@@ -150,7 +162,7 @@ class NamedJob(Job):
         for launch in launches:
             self.launches.remember(*launch[:3])
         self.reclaims.release_spares()
-        self._records.generation_sealed(self.name, generation)
+        self._records.generation_sealed(self.name, generation, self.restarts)
 
     def _meeting(self, has_agents: bool) -> Job | None:
         """The job whose members are the workers. Agents' own barriers and keys say nothing of those."""
@@ -161,7 +173,8 @@ class NamedJob(Job):
     # The end of a generation, and of the job
 
     def _end(self, generation: Generation, ending: Ending, already_told: Collection[Session] = ()) -> None:
-        self._records.generation_ended(self.name, generation, ending, self.watch.final_hang if self.watch else None)
+        hang, stop = self.watch.final_hang if self.watch else None, self.planned_stop
+        self._records.generation_ended(self.name, generation, ending, hang, None if stop is None else stop.asked_at)
         self._stop_watching(ending)
         super()._end(generation, ending, already_told)
         if child := self.children.get(generation.number):

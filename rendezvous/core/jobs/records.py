@@ -8,15 +8,18 @@ from itertools import chain
 from typing import NamedTuple
 
 from rdzv.protocol.errors import GroupFailed, JobClosed
+from rdzv.protocol.messages import Steps
 from rendezvous.core.base.context import Context
 from rendezvous.core.base.limits import ENTRY_BYTES, Account
 from rendezvous.core.base.requests import Reply
 from rendezvous.core.base.timers import Timer
 from rendezvous.core.jobs.hangs.watch import Hang
+from rendezvous.core.jobs.ledger import Ledger, Loss
 from rendezvous.core.membership.generation import Ending, Generation
 
 _JOB_BYTES, _GENERATION_BYTES, _HANG_BYTES = 4 * ENTRY_BYTES, 4 * ENTRY_BYTES, 40 * ENTRY_BYTES
 HISTORY_LENGTH = 100
+_STORE_STEPS_SECONDS = 60.0
 
 
 class HistoryRecorder:
@@ -57,6 +60,7 @@ class GenerationRecord(NamedTuple):
     ended_at: float | None = None
     ending: Ending | None = None
     hang: Hang | None = None  # the one that ended it, or that stood when it ended
+    steps: Steps | None = None  # once a later generation has begun; until then, they are in the `Run`
 
     @property
     def size(self) -> int:
@@ -79,16 +83,32 @@ class Run(NamedTuple):
     started_at: float
     changed_at: float
     failures: int = 0
-    lost_seconds: float = 0.0  # from each failure, or the start of each hang, until the next generation
-    stopped_at: float | None = None  # when the failure began that the job has not yet recovered from
+    ledger: Ledger = Ledger()  # up to the start of the latest generation
+    stopped_at: float | None = None  # when the work of that generation stopped
     is_over: bool = False
     outcome: JobClosed | None = None
+    stopped_for: Loss | None = None  # what the time since then is lost to, unless the job has finished
+    resumed_at: float | None = None  # when that generation began
+    steps: Steps | None = None  # of that generation
+
+    def ledger_at(self, now: float) -> Ledger:
+        if self.resumed_at is None:
+            return self.ledger
+        stopped_at = now if self.stopped_at is None else self.stopped_at
+        ledger = self.ledger.with_generation(self.resumed_at, stopped_at, self.steps)
+        return ledger if self.stopped_for is None else ledger.plus(self.stopped_for, now - stopped_at)
 
 
 class JobRecord:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.generations: dict[int, GenerationRecord] = {}  # oldest first
+        self.steps_stored_at = -math.inf
+
+    @property
+    def latest(self) -> int:
+        """The number of the generation whose steps the run has."""
+        return next(reversed(self.generations), 0) if self.run.resumed_at is not None else 0
 
     @property
     def run_weight(self) -> int:
@@ -115,9 +135,14 @@ class Records:
         self.used_bytes = 0
         self._timer = Timer(self.trim)
 
-    def generation_sealed(self, name: str, generation: Generation) -> None:
+    def generation_sealed(self, name: str, generation: Generation, restarts: int) -> None:
+        """A first generation has `restarts` if the server has lost the earlier ones."""
         now, record = self._context.unix_time(), self.by_name.get(name)
-        run = Run(now, now) if record is None or record.run.is_over else _resumed(record.run, now)
+        run = Run(now, now, ledger=Ledger(unknown=["steps_redone"] if restarts else ()), resumed_at=now)
+        if record is not None and record.latest and record.run.steps is not None:
+            self.put_generation(name, record.latest, record.generations[record.latest]._replace(steps=record.run.steps))
+        if record is not None and not record.run.is_over:
+            run = Run(record.run.started_at, now, record.run.failures, record.run.ledger_at(now), resumed_at=now)
         specs = [member.spec for member in generation.members]
         slots = [spec.slots for spec in specs]
         hosts = "\n".join([spec.host for spec in specs])
@@ -127,15 +152,36 @@ class Records:
         )
         self.trim()
 
-    def generation_ended(self, name: str, generation: Generation, ending: Ending, hang: Hang | None) -> None:
+    def note_steps(self, name: str, number: int, steps: Steps) -> bool:
+        """Returns whether they are the first of their source. Later ones are stored only now and then."""
+        record, now = self.by_name.get(name), self._context.now
+        if record is None or record.latest != number or not steps.outranks(known := record.run.steps):
+            return False
+        is_first = known is None or known[:2] != steps[:2]
+        if known is not None and not is_first:  # It must not change with the host that tells it.
+            steps = steps._replace(first_at=known.first_at)
+        record.run = record.run._replace(steps=steps)
+        if is_first or record.run.stopped_at is not None or now - record.steps_stored_at >= _STORE_STEPS_SECONDS:
+            record.steps_stored_at = now
+            self._recorder.run_changed(name, record.run)
+        return is_first
+
+    def generation_ended(
+        self, name: str, generation: Generation, ending: Ending, hang: Hang | None, asked_to_stop_at: float | None
+    ) -> None:
         record = self.by_name.get(name)
         if record is None or generation.number not in record.generations:  # Stored format 1 has no records.
             return
         now, cause = self._context.unix_time(), generation.cause
-        run = record.run._replace(changed_at=now)
-        if isinstance(ending, GroupFailed) and cause is not None and cause.spends_restart:
-            stopped_at = self._context.unix_time_of(cause.at) if hang is None else hang.since
-            run = run._replace(failures=run.failures + 1, stopped_at=stopped_at)
+        run = record.run._replace(changed_at=now, stopped_at=now)
+        if isinstance(ending, GroupFailed):
+            has_failed = cause is not None and cause.spends_restart
+            at = now if cause is None else self._context.unix_time_of(cause.at)
+            if asked_to_stop_at is not None and run.steps is not None and not has_failed:  # The save is part of it.
+                at = max(self._context.unix_time_of(asked_to_stop_at), run.steps.last_at)
+            loss: Loss = "hangs" if hang is not None else "failures" if has_failed else "planned_stops"
+            stopped_at = at if hang is None else hang.since
+            run = run._replace(failures=run.failures + has_failed, stopped_at=stopped_at, stopped_for=loss)
         self.put_run(name, run)
         ended = record.generations[generation.number]._replace(ended_at=now, ending=ending, hang=hang)
         self.put_generation(name, generation.number, ended)
@@ -145,7 +191,7 @@ class Records:
         """With no outcome, all of its members have gone."""
         now, record = self._context.unix_time(), self.by_name.get(name)
         if record is not None and not record.run.is_over:
-            self.put_run(name, _resumed(record.run, now)._replace(is_over=True, outcome=outcome))
+            self.put_run(name, record.run._replace(changed_at=now, is_over=True, outcome=outcome))
         elif outcome is not None:  # It never had a generation.
             self.put_run(name, Run(now, now, is_over=True, outcome=outcome))
         self.trim()
@@ -200,8 +246,3 @@ class Records:
         self._recorder.generation_removed(name, number)
         if len(generations) == 1:
             del self._with_past[name]
-
-
-def _resumed(run: Run, now: float) -> Run:
-    lost = 0 if run.stopped_at is None else max(now - run.stopped_at, 0)
-    return run._replace(changed_at=now, lost_seconds=run.lost_seconds + lost, stopped_at=None)

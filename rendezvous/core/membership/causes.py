@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from rdzv.protocol.errors import FailureKind, GroupFailed, Symptom
-from rdzv.protocol.messages import Fault, MemberSpec
+from rdzv.protocol.messages import REASON_LENGTH_MAX, Fault, MemberSpec
 from rdzv.protocol.ranges import format_ranges, to_ranges
 from rendezvous.core.base.wording import counted, rank_noun, seated
 
 # A death often shows first as errors in its peers. The server waits this long for a report of the death itself.
 BETTER_CAUSE_SECONDS = 0.1
+SAME_ERROR_SECONDS = 1.0  # And this long for another host with the same error, since processes are slow to exit.
 
 _ROOT_KINDS = ("died", "hung")  # these cause the other kinds in a member's peers
 _VERBS: dict[FailureKind, str] = {
@@ -27,12 +28,13 @@ _VERBS: dict[FailureKind, str] = {
 class Cause(NamedTuple):
     """A `Fault` with its place and time. It is stored as it is, so a new field goes last and has a default."""
 
-    rank: int  # -1 for a hang with no suspect, and for an operator's restart
+    rank: int  # -1 for a hang with no suspect, a fault that hosts share, and an operator's restart
     kind: FailureKind
     reason: str
     at: float
     detail: str = ""
     symptom: Symptom | None = None
+    signature: str = ""
 
     @classmethod
     def of(cls, rank: int, fault: Fault, at: float) -> Cause:
@@ -57,6 +59,11 @@ class Cause(NamedTuple):
         ]
         return self._replace(reason="; ".join(filter(None, [self.reason, *clauses])))
 
+    def shared(self, why: str, first: MemberSpec) -> Cause:
+        """The host that was first is still named, since its log has the error."""
+        told = self.reason if self.kind == "hung" else self.describe(first)
+        return self._replace(rank=-1, reason=f"no host is at fault, as {why}; {told}"[:REASON_LENGTH_MAX])
+
     def describe(self, culprit: MemberSpec) -> str:
         if self.rank < 0 and self.kind != "hung":
             return self.reason
@@ -68,5 +75,6 @@ class Cause(NamedTuple):
     def as_error(self, job_title: str, generation: int, culprit: MemberSpec) -> GroupFailed:
         message = f"generation {generation} of {job_title} ended: {self.describe(culprit)}"
         name, host = (culprit.name, culprit.host) if self.rank >= 0 else ("", "")
-        facts = {field: getattr(self, field) for field in Fault._fields}
-        return GroupFailed(message, self.rank, name, host, generation=generation, **facts)
+        return GroupFailed(
+            message, self.rank, name, host, self.kind, self.reason, self.detail, generation, self.symptom
+        )

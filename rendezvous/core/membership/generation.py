@@ -25,7 +25,7 @@ from rendezvous.core.base.timers import Timer
 from rendezvous.core.base.wording import rank_noun
 from rendezvous.core.kv.service import KeyValueService
 from rendezvous.core.kv.store import StoreRecorder
-from rendezvous.core.membership.causes import BETTER_CAUSE_SECONDS, Cause
+from rendezvous.core.membership.causes import BETTER_CAUSE_SECONDS, SAME_ERROR_SECONDS, Cause
 from rendezvous.core.sessions.session import LaneRequest, Session
 from rendezvous.core.sync.rounds import RoundRecorder, Rounds
 
@@ -119,6 +119,7 @@ class Generation:
         self.is_last = False  # whether it has ended in a way that the job must not restart from
         self.exit_code: int | None = None  # a worker's that closes the job; it is announced at once, so it needs no row
         self.gone: dict[int, FailureKind] = {}  # the ranks that have been reported to have died or left
+        self._signatures: dict[str, str] = {}  # of the first error that each host has reported
         self.held = WaitList("for the first cause of the group's failure")
         self._away: dict[int, float] = {}  # ranks within their reconnect grace, and since when, oldest first
         self._reports_close_at = 0.0
@@ -218,8 +219,11 @@ class Generation:
         if cause.kind in ("died", "left") and cause.rank not in self.gone:
             self.gone[cause.rank] = cause.kind
             self.recorder.member_gone(cause.rank, cause.kind)
+        if cause.signature and cause.rank >= 0:
+            self._signatures.setdefault(self.members[cause.rank].spec.host.casefold(), cause.signature)
         if (worker := self.worker_cause) is not None and not cause.outranks(worker):
-            cause = worker._replace(detail=worker.detail or (cause.detail if cause.rank == worker.rank else ""))
+            same = cause if cause.rank == worker.rank else worker
+            cause = worker._replace(detail=worker.detail or same.detail, signature=same.signature)
         if self.cause is None:
             self._reports_close_at = self.context.now + BETTER_CAUSE_SECONDS
             self.context.timers.set(self._announce_timer, self._reports_close_at)
@@ -229,6 +233,13 @@ class Generation:
         self.closes_job |= final
         if (self.cause, self.closes_job) != before:  # every member may report, and a cause may be long
             self.recorder.changed(self)
+        if self.context.now >= self._reports_close_at and not self._away:  # It may have been waiting for just this.
+            self.context.timers.set(self._announce_timer, self.context.now)
+
+    def other_host_with(self, cause: Cause) -> str | None:
+        """One that has reported the same error."""
+        own = self.members[cause.rank].spec.host.casefold()
+        return next((host for host, each in self._signatures.items() if each == cause.signature and host != own), None)
 
     def replace_cause(self, cause: Cause) -> None:
         """For a generation that is failing, once it is known who is behind the failure that was reported."""
@@ -253,10 +264,19 @@ class Generation:
         """A member whose connection was down when reports closed may have died, which would be the better cause."""
         if self.cause is None or self.ended or self.context.now < self._reports_close_at:
             return
+        due = self._reports_close_at - BETTER_CAUSE_SECONDS + SAME_ERROR_SECONDS
+        if self.context.now < due and self._may_be_shared(self.cause):
+            self.context.timers.set(self._announce_timer, due)
+            return
         away_longest_since = next(iter(self._away.values()), None)
         is_sure = away_longest_since is None or away_longest_since > self._reports_close_at
         if is_sure and not self._owner.is_reviewing(self.cause):
             self.announce()
+
+    def _may_be_shared(self, cause: Cause) -> bool:
+        if not cause.signature or cause.kind == "hung" or self.other_host_with(cause):
+            return False
+        return any(member.spec.host.casefold() not in self._signatures for member in self.members)
 
     def _report_worker_cause(self) -> None:
         if self.worker_cause is not None:

@@ -1,7 +1,8 @@
 """The standing of a job's hosts: which are cordoned, which fail their check, and which are benched for its failures.
 
-A host is benched when it is the first cause twice in a row. It is cleared if the next failure shows that the fault went
-with its rank. Names of hosts are compared without regard to case, and a cordon of node1 covers node1.example.
+A host is benched when it is the first cause twice in a row. It is cleared if a failure shows that the fault goes with
+its rank, or that other hosts have it too. Names of hosts are compared without regard to case, and a cordon of
+node1 covers node1.example.
 """
 
 from __future__ import annotations
@@ -23,12 +24,14 @@ State = Literal["cordoned", "benched", "cleared"]
 
 _CLEARED_MAX = 100
 _CAUSE_LENGTH_MAX = 500
+_RECOVERED_SECONDS = 600.0  # After so much new work, the same error on another host is a new fault.
 
 
 class Mark(NamedTuple):
     host: str
     reason: str
     since: float  # a Unix time
+    signature: str = ""  # of the error that it is benched for
 
     @property
     def weight(self) -> int:
@@ -42,6 +45,8 @@ class Blame(NamedTuple):
     node_rank: int
     is_last_rank: bool
     kind: FailureKind
+    signature: str = ""
+    is_shared: bool = False  # whether it was found to be no host's fault
 
     def is_repeated_by(self, other: Blame) -> bool:
         """When a job shrinks, the last rank's work goes to another number."""
@@ -53,6 +58,15 @@ def is_same_host(one: str, other: str) -> bool:
     """People leave out the domain, and so do some machines."""
     short, long = sorted((name.casefold().rstrip(".") for name in (one, other)), key=len)
     return short == long or (long.startswith(f"{short}.") and not long.replace(".", "").isdecimal())
+
+
+def _blame_for(generation: Generation, cause: Cause) -> Blame | None:
+    """A worker that only lost a peer says nothing of its host, and neither does a hang with no suspect."""
+    member = generation.members[cause.rank]
+    if cause.rank < 0 or cause.symptom or not member.session.id:
+        return None
+    is_last_rank = cause.rank == generation.size - 1
+    return Blame(member.spec.host.casefold(), cause.rank, is_last_rank, cause.kind, cause.signature)
 
 
 class StandingRecorder:
@@ -116,29 +130,53 @@ class Standing:
 
     # After a failure
 
-    def note_failure(self, generation: Generation, cause: Cause, spares: Iterable[MemberSpec]) -> None:
-        """A worker that only lost a peer says nothing of its host, and neither does a hang with no suspect."""
-        member = generation.members[cause.rank]
-        if cause.rank < 0 or cause.symptom or not member.session.id:
+    def judge(self, generation: Generation, cause: Cause, seconds_of_new_work: float) -> str:
+        """Returns why no host is at fault for this failure, if that is so, and clears those benched for it."""
+        if (blame := _blame_for(generation, cause)) is None:
+            return ""
+        last, why = self.blame, ""
+        if other := generation.other_host_with(cause):
+            why = f"{other} had the same error"
+        elif last is not None and last.signature == blame.signature and (last.is_shared or last.host != blame.host):
+            follows_rank = last.is_repeated_by(blame)
+            if blame.signature and (follows_rank or seconds_of_new_work < _RECOVERED_SECONDS):
+                why = (
+                    "other hosts have had the same error"
+                    if last.is_shared
+                    else f"{last.host} had the same error before"
+                )
+            elif follows_rank and cause.kind != "died" and (last.is_shared or last.host in self.benched):
+                why = "the fault has followed its rank to another host"
+        if why:
+            for host, mark in list(self.benched.items()):
+                if mark.signature == blame.signature and (blame.signature or (last and last.host == host)):
+                    self._clear(host, f"{blame.host} has failed in the same way, so no host is at fault")
+            self._set_blame(blame._replace(is_shared=True))
+        return why
+
+    def note_failure(self, generation: Generation, cause: Cause, spares: Iterable[MemberSpec] | None) -> None:
+        """For one that may be its host's fault. With no `spares`, the job benches no hosts."""
+        if (blame := _blame_for(generation, cause)) is None or (spares is None and not cause.signature):
             return
-        host, last = member.spec.host, self.blame
-        blame = Blame(host.casefold(), cause.rank, cause.rank == generation.size - 1, cause.kind)
+        host, last = generation.members[cause.rank].spec.host, self.blame
         self._set_blame(blame)
-        if last is not None and last.host == blame.host:
+        if spares is not None and last is not None and last.host == blame.host and not last.is_shared:
             hosts = {spec.host.casefold() for spec in (*(each.spec for each in generation.members), *spares)}
-            self._bench(host, f"it was the first cause twice in a row: {cause.reason[:_CAUSE_LENGTH_MAX]}", hosts)
+            reason = f"it was the first cause twice in a row: {cause.reason[:_CAUSE_LENGTH_MAX]}"
+            self._bench(Mark(host, reason, self._job.context.unix_time(), cause.signature), hosts)
         elif last is not None and last.host in self.benched and last.is_repeated_by(blame):
             self._clear(last.host, f"the fault followed its rank to {host}")
 
-    def _bench(self, host: str, reason: str, hosts: set[str]) -> None:
+    def _bench(self, mark: Mark, hosts: set[str]) -> None:
         """If most hosts seem bad, the fault is more likely the program's."""
         if len(hosts) == 1:
             return
+        host, reason = mark.host, mark.reason
         if host.casefold() not in self.benched:
             self._job.context.counters.hosts_benched += 1
             self._job.log("host_benched", f"{host} is benched, since {quote(reason, 300)}", logging.WARNING)
         self.remove("cleared", host)
-        self.put("benched", Mark(host, reason, self._job.context.unix_time()))
+        self.put("benched", mark)
         for each in [each for each in self.benched if each in hosts][: -(len(hosts) // 2)]:
             self._clear(each, "more than half of the hosts would have been benched")
 

@@ -8,20 +8,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from rdzv.protocol.errors import GroupFailed, JobClosed, error_from_wire
+from rdzv.protocol.errors import Error, GroupFailed, JobClosed, WireError, error_from_wire
+from rdzv.protocol.messages import Steps
 from rendezvous.core.jobs.hangs.diagnosis import Diagnosis, Suspect, WaitingSet
 from rendezvous.core.jobs.hangs.stacks import MergedStack, MergedStacks, Ranks
 from rendezvous.core.jobs.hangs.watch import Hang
+from rendezvous.core.jobs.ledger import LOSSES, Ledger, Peak
 from rendezvous.core.jobs.records import GenerationRecord, RecordRecorder, Records, Run
 from rendezvous.core.persistence.changes import RowTree, Writer
 
 
 class RecordWriter(Writer, RecordRecorder):
     def run_changed(self, name: str, run: Run) -> None:
-        self._log.put((*self._path, name), (*run[:-1], run.outcome and run.outcome.to_wire()))
+        self._log.put((*self._path, name), tuple((run._asdict() | {"outcome": _wire(run.outcome)}).values()))
 
     def generation_changed(self, name: str, number: int, record: GenerationRecord) -> None:
-        row = *record[:-2], record.ending and record.ending.to_wire(), record.hang
+        row = tuple((record._asdict() | {"ending": _wire(record.ending)}).values())
         self._log.put((*self._path, name, number), row)
 
     def generation_removed(self, name: str, number: int) -> None:
@@ -48,16 +50,30 @@ class RecordWriter(Writer, RecordRecorder):
         return unreadable
 
 
+def _wire(error: Error | None) -> WireError | None:
+    return None if error is None else error.to_wire()
+
+
 def _run(fields: Sequence[Any]) -> Run:
-    outcome = fields[-1] and error_from_wire(fields[-1])
+    row: Any = Run(*fields)
+    outcome = row.outcome and error_from_wire(row.outcome)
     assert isinstance(outcome, JobClosed | None)
-    return Run._make([*fields[:-1], outcome])
+    if isinstance(row.ledger, int | float):  # Format 2 has one sum, for failures and hangs.
+        ledger = Ledger(unknown=sorted(LOSSES[1:])).plus("failures", row.ledger)
+        row = row._replace(stopped_for=row.stopped_at and "failures", resumed_at=row.changed_at)
+    else:
+        ledger = Ledger(*row.ledger)
+        ledger = ledger._replace(peak=ledger.peak and Peak(*ledger.peak))
+    run: Run = row._replace(ledger=ledger, outcome=outcome, steps=row.steps and Steps(*row.steps))
+    return run
 
 
 def _generation(fields: Sequence[Any]) -> GenerationRecord:
-    ending, hang = fields[-2] and error_from_wire(fields[-2]), fields[-1] and _hang(fields[-1])
+    row: Any = GenerationRecord(*fields)
+    ending, hang = row.ending and error_from_wire(row.ending), row.hang and _hang(row.hang)
     assert isinstance(ending, GroupFailed | JobClosed | None)
-    return GenerationRecord._make([*fields[:-2], ending, hang])
+    record: GenerationRecord = row._replace(ending=ending, hang=hang, steps=row.steps and Steps(*row.steps))
+    return record
 
 
 def _hang(fields: Sequence[Any]) -> Hang:

@@ -6,9 +6,10 @@ from itertools import accumulate
 from typing import cast
 
 from rdzv.protocol.errors import GroupFailed, InvalidRequest, JobClosed
+from rdzv.protocol.messages import Steps
 from rendezvous.core.jobs.hangs.stacks import MergedStacks
 from rendezvous.core.jobs.job import Job
-from rendezvous.core.jobs.records import GenerationRecord
+from rendezvous.core.jobs.records import GenerationRecord, Run
 from rendezvous.core.views import hangs
 from rendezvous.core.views.shapes import CauseView, GenerationView, HostView, Page, RunView, page
 
@@ -26,18 +27,34 @@ def last_generation(job: Job) -> int:
 
 def times(job: Job) -> RunView:
     """Of the latest run under the job's name. A job that is forming again has had none yet."""
-    record = job.record
-    if record is None or (record.run.is_over and job.membership.job_spec is not None):
-        return {"started_at": None, "ended_at": None, "failures": 0, "lost_seconds": 0}
-    run, hang = record.run, None if job.watch is None else job.watch.hang
-    stopped_at = run.stopped_at if hang is None else hang.since
-    lost = run.lost_seconds + (0 if stopped_at is None else max(job.context.unix_time() - stopped_at, 0))
+    record, now = job.record, job.context.unix_time()
+    has_run = record is not None and not (record.run.is_over and job.membership.job_spec is not None)
+    run = record.run if record is not None and has_run else Run(now, now)
+    if job.watch is not None and (hang := job.watch.hang) is not None:
+        run = run._replace(stopped_at=hang.since, stopped_for="hangs")
+    end = run.changed_at if run.is_over else now
+    ledger = run.ledger_at(end)
+    lost = ledger.known_seconds()
+    total, steps = sum(filter(None, lost.values())), run.steps or _last_steps(job, run)
+    is_whole = None not in lost.values() and end > run.started_at
     return {
-        "started_at": round(run.started_at, 3),
+        "started_at": round(run.started_at, 3) if has_run else None,
         "ended_at": round(run.changed_at, 3) if run.is_over else None,
         "failures": run.failures,
-        "lost_seconds": round(lost, 3),
+        "lost_seconds": round(total, 3),
+        "lost": {loss: seconds and round(seconds, 3) for loss, seconds in lost.items()},
+        "useful_share": round(max(1 - total / (end - run.started_at), 0), 4) if is_whole else None,
+        "step": None if steps is None else steps.last,
+        "step_at": None if steps is None else round(steps.last_at, 3),
+        "step_seconds": None if steps is None else steps.seconds and float(f"{steps.seconds:.4g}"),
+        "steps_redone": None if lost["steps_redone"] is None else ledger.steps_redone,
     }
+
+
+def _last_steps(job: Job, run: Run) -> Steps | None:
+    """Until a new generation has a step, the job is where the last one left it."""
+    earlier = (each for each in reversed(_generations(job).values()) if each.started_at >= run.started_at)
+    return next((each.steps for each in earlier if each.steps is not None), None)
 
 
 def history(job: Job, offset: int, limit: int) -> Page[GenerationView]:
@@ -48,6 +65,7 @@ def history(job: Job, offset: int, limit: int) -> Page[GenerationView]:
     def describe(number: int) -> GenerationView:
         record = records.get(number)
         ending, hang = job.history.endings.get(number) or (record and record.ending), record and record.hang
+        steps = job.record.run.steps if job.record and job.record.latest == number else record and record.steps
         state = job.state if current is not None and current.number == number else "ended"
         return {
             "generation": number,
@@ -57,6 +75,8 @@ def history(job: Job, offset: int, limit: int) -> Page[GenerationView]:
             "ended_at": record and record.ended_at and round(record.ended_at, 3),
             "size": record and record.size,
             "world_size": record and record.world_size,
+            "first_step": steps.first if steps else None,
+            "last_step": steps.last if steps else None,
             "hosts": [] if record is None else _hosts(record, 0, _HOSTS_SHOWN)["items"],
             "hang": record and hang and hangs.describe(hang, (record.ended_at or hang.since) - hang.since),
             **hangs.stacks(MergedStacks() if hang is None else hang.stacks),

@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 from typing_extensions import TypedDict
 
 from rdzv.protocol.errors import FailureKind, Symptom
+from rendezvous.core.jobs.ledger import Loss
 
 T = TypeVar("T")
 V = TypeVar("V")
@@ -165,6 +166,8 @@ class GenerationView(StacksView):
     ended_at: float | None
     size: int | None
     world_size: int | None
+    first_step: int | None
+    last_step: int | None
     hosts: list[HostView]
     hang: HangView | None
 
@@ -181,7 +184,13 @@ class RunView(TypedDict):
     started_at: float | None
     ended_at: float | None
     failures: int
-    lost_seconds: float
+    lost_seconds: float  # the sum of the known parts of `lost`
+    lost: dict[Loss, float | None]
+    useful_share: float | None
+    step: int | None
+    step_at: float | None
+    step_seconds: float | None
+    steps_redone: int | None
 
 
 class Summary(RunView):

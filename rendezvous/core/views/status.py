@@ -154,7 +154,7 @@ def standing(job: Job, offset: int, limit: int) -> Page[shapes.StandingView]:
     seated = {member.spec.host.casefold() for member in job.membership.seats.by_name.values()} if found else set()
 
     def describe(each: tuple[str, Mark]) -> shapes.StandingView:
-        state, (host, reason, since) = each
+        state, (host, reason, since, _) = each
         has_seat = job.state == "running" and any(is_same_host(host, each) for each in seated)
         return {"host": host, "state": state, "reason": reason, "since": round(since, 3), "has_seat": has_seat}
 

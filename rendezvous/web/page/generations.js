@@ -49,6 +49,7 @@ function generation(each, view) {
       startedAt && ["started ", time(startedAt)],
       endedAt && ["ended ", time(endedAt)],
       startedAt && endedAt && `ran ${duration(endedAt - startedAt)}`,
+      Number.isInteger(each.first_step) && `steps ${each.first_step} to ${each.last_step}`,
     ),
     cause && paragraph(cause.text),
     cause?.detail && fold(cause.kind === "raised" ? "Traceback" : "Detail", element("pre", {}, cause.detail)),

@@ -4,7 +4,11 @@ import { element } from "./dom.js";
 import { code, faint, fold, more, paragraph, rankList, section, strong, table, time, unbroken, whole } from "./parts.js";
 import { capitalised, counted, duration } from "./words.js";
 
-const VERDICTS = { deadlock: "the ranks wait for each other", unclear: "there is too little evidence to blame a rank" };
+const VERDICTS = {
+  deadlock: "the ranks wait for each other",
+  unclear: "there is too little evidence to blame a rank",
+  stalled: "no rank waits for another, and none is working",
+};
 const RANK_AND_HOST = [["Rank", (one) => one.rank], ["Host", (one) => one.host]];
 
 const otherSuspects = ({ suspect_count: count }) => (count > 1 ? ` and ${count - 1} more` : "");
@@ -28,10 +32,10 @@ export function pastHang(hang) {
 }
 
 // `named` is how many suspects the text above has described in full.
-function evidence({ suspects, suspect_count: count, unseen, waiting }, named) {
+function evidence({ suspects, suspect_count: count, unseen, waiting, verdict }, named) {
   const columns = [...RANK_AND_HOST, ["At", (one) => code(one.where)], ["Note", (one) => one.note]];
   const places = (title, ranks) => ranks.length > 0 && [element("h3", {}, title), table(columns, ranks, (one) => one.rank)];
-  const sets = [["Ranks", (set) => rankList(set.ranks, set.count)], ["Waiting", (set) => set.title], ["At", (set) => code(set.where)]];
+  const sets = [["Ranks", (set) => rankList(set.ranks, set.count)], [verdict === "stalled" ? "Note" : "Waiting", (set) => set.title], ["At", (set) => code(set.where)]];
   return [
     suspects.length > named && places("Suspects", suspects),
     more(count - suspects.length, "suspect"),
@@ -45,7 +49,7 @@ export function stacksOf({ stacks, stacks_left_out: leftOut }) {
     const who = count === 1 ? `Rank ${rankList(ranks)} on ${host}` : `Ranks ${rankList(ranks, count)}, the first on ${host}`;
     return element("div", {}, element("h3", {}, who, title && `: ${title}`), element("pre", {}, frames.join("\n")));
   };
-  const content = [faint("The rarest first, each with its innermost call last."), stacks.map(stackOf), more(leftOut, "stack", ", for which the server had no room")];
+  const content = [faint("The rarest first, each with its innermost call last."), stacks.map(stackOf), more(leftOut, "stack", ", for which there was no room")];
   return stacks.length + leftOut > 0 && fold(counted(stacks.length, "stack"), content);
 }
 

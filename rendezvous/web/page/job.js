@@ -5,11 +5,12 @@ import { generations, loadGenerations } from "./generations.js";
 import { rankGrid } from "./grid.js";
 import { currentHang, stragglers } from "./hang.js";
 import { loadMembers, members } from "./members.js";
+import { losses, stepFacts } from "./progress.js";
 import { badge, facts, fold, paragraph, section, stateOf, time } from "./parts.js";
 import { plannedStop, standing } from "./recovery.js";
 import { ask } from "./server.js";
 import { late, loadBarriers, silent, waits } from "./waits.js";
-import { capitalised, counted, duration, hasNodes, rankNoun } from "./words.js";
+import { capitalised, counted, hasNodes, rankNoun } from "./words.js";
 
 export async function loadJob(name) {
   const job = await ask("job", { job: name });
@@ -31,7 +32,7 @@ export function jobView({ job, memberPage, history, workersHistory }) {
     facts(
       job.started_at && ["started ", time(job.started_at)],
       job.ended_at && ["ended ", time(job.ended_at)],
-      (job.failures > 0 || job.lost_seconds > 0) && `${duration(job.lost_seconds)} lost to ${lostTo(job)}`,
+      ...stepFacts(job),
     ),
     job.hang && currentHang(job.hang),
     failure(job),
@@ -41,6 +42,7 @@ export function jobView({ job, memberPage, history, workersHistory }) {
     stragglers(job),
     waits(job),
     standing(job),
+    losses(job),
     job.ranks && section("ranks", `${capitalised(rankNoun(job))}s`, rankGrid(job.job, job, false)),
     members(job, memberPage),
     late(job, "late"),
@@ -67,10 +69,6 @@ function sizes(job) {
     job.restarts > 0 && counted(job.restarts, "restart"),
     job.keys > 0 && counted(job.keys, "key"),
   );
-}
-
-function lostTo({ failures, hang }) {
-  return [failures > 0 && counted(failures, "failure"), hang && "this hang"].filter(Boolean).join(" and ") || "restarts";
 }
 
 // Why the job is not running now.

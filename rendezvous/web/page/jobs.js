@@ -16,6 +16,7 @@ const COLUMNS = [
   ["Job", (job) => element("a", { href: linkTo({ job: job.job }) }, job.job)],
   ["State", stateCell, (job) => -STATES.indexOf(stateOf(job))],
   ["Members", (job) => job.size > 0 && unbroken(job.size + (job.spares ? ` + ${job.spares} spare` : "")), (job) => job.size],
+  ["Step", (job) => Number.isInteger(job.step) && `${job.step}`, (job) => job.step],
   ["Generation", (job) => job.generation || "", (job) => job.generation],
   ["Failures", (job) => job.failures || "", (job) => job.failures],
   ["Lost", (job) => job.lost_seconds > 0 && unbroken(duration(job.lost_seconds)), (job) => job.lost_seconds],

@@ -123,7 +123,7 @@ def slow():
 
 def all_busy():
     print("busy")
-    while not os.path.exists("compiled"):
+    for _ in iter(lambda: os.path.exists("compiled"), True):
         time.sleep(0.02)
 
 
@@ -158,7 +158,11 @@ def only_begun():
 
 
 def waits_for_a_child():
-    os.posix_spawnp("sh", ["sh", "-c", "echo busy; until [ -e compiled ]; do sleep 0.05; done"], os.environ)
+    os.posix_spawnp(
+        "sh",
+        ["sh", "-c", "echo busy; until [ -e compiled ]; do printf %2000s >/dev/null; sleep 0.05; done"],
+        os.environ,
+    )
     os.wait()
 
 

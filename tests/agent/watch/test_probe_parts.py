@@ -79,7 +79,7 @@ def test_the_thread_imports_nothing_and_is_not_listed(processes):
         folder = os.environ["RDZV_PROBE_DIR"]
         with open(f"{folder}/request", "w") as request:
             request.write("1")
-        while not any(each.name.endswith(".look") and each.stat().st_size > 20 for each in os.scandir(folder)):
+        while not any(each.name[-5:] == ".look" and b"main" in open(each, "rb").read() for each in os.scandir(folder)):
             time.sleep(0.01)
         print(set(sys.modules) - before, "torch" in before, threading.active_count())
     """

@@ -150,7 +150,7 @@ def test_a_thread_that_watches_for_a_key_causes_no_restart(server, processes, fl
         import threading
         group = rdzv.join()
         threading.Thread(target=group.store.get, args=["stop"], daemon=True).start()
-        (work := threading.Thread(target=time.sleep, args=[6])).start()
+        (work := threading.Thread(target=lambda: [time.sleep(0.5) for _ in range(12)])).start()
         work.join()
         group.close()
     """

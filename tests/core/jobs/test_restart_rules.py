@@ -71,7 +71,7 @@ def test_a_final_exit_code_reaches_members_spares_and_late_hosts(world, seconds_
         fleet.agents["a"].abort("died")
         world.advance(seconds_after_a_death)
     with pytest.raises(rdzv.GroupFailed):
-        _ = fleet.agents["b"].on_group("give_up", ["raised", "bad config", "a traceback", None], 78).result
+        _ = fleet.agents["b"].on_group("give_up", ["raised", "bad config", "a traceback", None, ""], 78).result
     world.restart()
     fleet.rejoin()
     fleet.add("late", launch=("other", "id", "sum", False, 0))

@@ -4,7 +4,7 @@ import pytest
 
 import rdzv
 from rdzv.protocol.messages import Policy
-from tests.support.fleet import Fleet
+from tests.support.fleet import BENCHING, Fleet
 from tests.support.watched import look
 from tests.support.world import World
 
@@ -70,7 +70,7 @@ def test_a_fault_that_follows_the_rank_clears_the_host_which_then_goes_behind_un
     fleet = Fleet(world, "abst", 2)
     assert [fleet.fail("b"), fleet.fail("b"), fleet.fail("s")] == ["ab", "as", "as"]
     assert fleet.standing == {"b": "cleared"}
-    assert fleet.fail("s") == "at"
+    assert [fleet.fail("s", "died"), fleet.fail("s", "died")] == ["as", "at"]
 
 
 def test_another_fault_at_that_rank_clears_nobody(world):
@@ -212,3 +212,59 @@ def test_those_who_wait_for_more_hosts_are_told_of_unfit_ones(world):
     fleet = Fleet(world, "a", 2)
     assert world.peer().send("host_check", "b", "its check exited with code 1\nno GPU").result is False
     assert str(fleet.agents["a"].joining.cancel().error).endswith("; unfit: b (its check exited with code 1)")
+
+
+def cause_of(fleet):
+    return next(each["cause"] for each in look(fleet.world)["generations"] if each["cause"])
+
+
+def test_the_same_error_from_two_hosts_blames_neither(world):
+    fleet = Fleet(world, "abcs", 3)
+    for _ in range(3):
+        fleet.agents["b"].abort("raised", "EOFError", signature="eof")
+        world.advance(0.8)
+        assert fleet.fail("c", signature="eof") == "abc"
+    cause = cause_of(fleet)
+    assert (cause["rank"], cause["host"], cause["kind"], fleet.standing) == (-1, "", "raised", {})
+    assert cause["text"].startswith("no host is at fault, as c had the same error; rank 1 ('b-1' on b) failed: EOF")
+
+
+def test_another_error_on_a_second_host_excuses_nobody(world):
+    fleet = Fleet(world, "abs", 2)
+    for _ in range(2):
+        fleet.agents["b"].abort("raised", signature="disk")
+        fleet.fail("a", signature="other")
+    assert (cause_of(fleet)["host"], fleet.standing) == ("b", {"b": "benched"})
+
+
+@pytest.mark.parametrize("signature", ["full", ""])
+def test_an_error_that_follows_the_rank_benches_no_further_host(world, signature):
+    fleet = Fleet(world, "abst", 2)
+    seats = []
+    for _ in range(6):
+        seats.append(fleet.fail(fleet.seated[0], signature=signature))
+        world.restart()
+    assert (seats, fleet.standing) == (["ab", *["sb"] * 5], {"a": "cleared"})
+    assert [each["cause"]["host"] for each in look(world)["generations"][1:]] == [""] * 4 + ["a"] * 2
+
+
+@pytest.mark.parametrize("policy", [BENCHING, None])
+def test_the_same_error_from_one_host_after_another_blames_none_from_the_second_on(world, policy):
+    fleet = Fleet(world, "abcs", 3, policy)
+    assert [fleet.fail(host, signature="eof") for host in "abbcc"] == ["abc"] * 5
+    assert [each["cause"]["host"] for each in look(world)["generations"][1:]] == [""] * 4 + ["a"]
+
+
+def test_the_same_error_elsewhere_after_much_new_work_is_a_new_fault(world):
+    fleet = Fleet(world, "abs", 2, ttl=10_000)
+    assert [fleet.fail("a", signature="io") for _ in range(2)] == ["ab", "sb"]
+    world.advance(3600)
+    fleet.fail("b", signature="io")
+    assert (cause_of(fleet)["host"], fleet.standing) == ("b", {"a": "benched"})
+
+
+def test_a_host_that_is_benched_for_another_error_stays_so(world):
+    fleet = Fleet(world, "abcs", 3)
+    assert [fleet.fail("a", "died") for _ in range(2)] == ["abc", "sbc"]
+    assert [fleet.fail(host, signature="eof") for host in "bc"] == ["sbc"] * 2
+    assert (cause_of(fleet)["host"], fleet.standing) == ("", {"a": "benched"})

@@ -41,7 +41,11 @@ def test_a_failing_generation_changes_nothing_even_before_its_cause_is_known(wor
 def test_an_old_generation_cannot_touch_the_new_one(world):
     a, b = world.group(2)
     fail_and_rejoin(world, [a, b])
-    for call in [("set", 1, "k", b""), ("barrier", 1, "default", []), ("abort", 1, ["aborted", "", "", None], True)]:
+    for call in [
+        ("set", 1, "k", b""),
+        ("barrier", 1, "default", []),
+        ("abort", 1, ["aborted", "", "", None, ""], True),
+    ]:
         assert a.send(*call).error.generation == 1
     world.advance(5)
     assert (b.on_group("keys", "").result, b.barrier().done) == ([], False)

@@ -20,7 +20,7 @@ def test_it_gets_the_cause_and_changes_nothing_once_the_generation_fails(world):
     (survivor, lost), relay = world.group(2, size=(1, 2)), world.peer()
     waiting = command(relay, 1, "wait")
     lost.disconnect()
-    survivor.on_group("abort", ["raised", "peer closed", "", None], False)
+    survivor.on_group("abort", ["raised", "peer closed", "", None, ""], False)
     while_failing = command(relay, 1, "set", b"v")
     assert not waiting.done
     assert not while_failing.done

@@ -78,7 +78,7 @@ def write(folder):
             for wire in hosts:
                 wait_until(lambda wire=wire: wire.read()[1] == "ok")
             if number < 3:
-                hosts[1].send("abort", number, ["raised", "bad memory", "", None], False)
+                hosts[1].send("abort", number, ["raised", "bad memory", "", None, ""], False)
                 wait_until(lambda: hosts[1].read()[1] == "error")
         for operation, *arguments in [("cordon", "node9", "new disks"), ("restart_job", "new code")]:
             session("benched", operation).call(operation, *arguments)
@@ -93,7 +93,7 @@ def write(folder):
             wire.send("join", *arguments[:5], 0, *arguments[6:])
         for wire in agents:
             wait_until(lambda wire=wire: wire.read()[1] == "ok")
-        agents[1].send("abort", 1, ["left", "its agent got SIGTERM", "", None], False)
+        agents[1].send("abort", 1, ["left", "its agent got SIGTERM", "", None, ""], False)
         wait_until(lambda: agents[1].read()[1] == "error")
         departed = session("keys", "departed", attempt=2)
         departed.socket.sendall(frame(0, 0, "bye", [None, ""]))

@@ -130,7 +130,7 @@ def abort(chance, peer):
 
 def fail_again(chance, peer):
     for _ in range(2):
-        peer.send("abort", generation_of(peer), ["raised", "why", "", None], False)
+        peer.send("abort", generation_of(peer), ["raised", "why", "", None, ""], False)
         peer.world.advance(0.2)
         for each in peer.world.peers:
             if each.joining and each.joining.done:
@@ -149,7 +149,8 @@ def stop_at_a_step(chance, peer):
 
 def progress(chance, peer):
     times = chance.choice((1, 60)), chance.choice((2, math.inf))
-    peer.send("progress", generation_of(peer), *times, chance.randrange(2), 0, True, chance.randrange(3), 30, b"\0\x50")
+    waits = chance.randrange(2), 0, True, chance.randrange(3), 30, b"\0\x50"
+    peer.send("progress", generation_of(peer), *times, *waits, 0, 0, None)
 
 
 def report(chance, peer):

@@ -6,10 +6,14 @@ Every call may block on the disk. What the files hold is checked, since under a 
 from __future__ import annotations
 
 import ast
+import errno
 import fcntl
 import math
 import os
 import re
+import shutil
+import stat
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,8 +24,11 @@ from typing import Any, NamedTuple
 import psutil
 
 from rdzv.protocol.errors import Symptom
+from rdzv.protocol.messages import Steps
+from rdzv.protocol.operations import OPERATIONS
+from rdzv.session.masking import masked
 from rdzv.session.symptoms import Raised, symptom_of
-from rendezvous.frames import format_frame
+from rendezvous.frames import format_frame, innermost_own
 
 STOPPED_STATES = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
@@ -35,6 +42,9 @@ _DUMPED_THREAD = re.compile(r"^(Current thread|Thread) 0x.*\n((?:  .*\n)*)", re.
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _BAD_FILE = (OSError, ValueError, SyntaxError, TypeError, LookupError, MemoryError, RecursionError)
 _IDLE_SECONDS, _OTHERS_SHARE = 0.02, 0.1
+_SAMPLE_LATE_SECONDS, _CPU_SHARE = 1.5, 0.05
+_ERROR_LENGTH_MAX = 300
+_BLIND_SECONDS = 2.0  # After the folder is made again, the probes need this long to come back.
 _WAKE_UPS_MIN = 20  # A thread that waits for the GIL wakes every 5 ms.
 
 
@@ -47,6 +57,8 @@ class Sample(NamedTuple):
     symptom: Symptom | None = None  # of that exception
     uses_gpu: bool = False
     unread: str = ""  # the backend whose moves the probe cannot read, if there is one
+    raised: str = ""  # an exception of its own that it is cleaning up after, or has ended with
+    steps: Steps | None = None
 
 
 class Look(NamedTuple):
@@ -57,6 +69,7 @@ class Look(NamedTuple):
     facts: dict[str, Any]  # what `Waits.look` found
     silence: str = ""  # why the probe's thread did not answer, as in "holds the GIL"
     is_busy: bool = False  # whether that is only because other threads keep it from running
+    threads_left_out: int = 0
 
 
 @dataclass(eq=False)
@@ -68,12 +81,31 @@ class ProbedProcess:
     variables: dict[str, int]
     sample: Sample | None = None
     is_alive: bool = True
+    gone_at: float = math.inf
     silent_since: float = math.inf  # when its sample last changed, or when it was asked and did not answer
     dumped_bytes: int = field(default=0, repr=False)
+    _use: tuple[float, float, int] | None = None  # while its probe is silent: the time, its CPU time and its wake-ups
 
     @property
     def rank(self) -> int | None:
         return self.variables.get("RDZV_PROBE_RANK", self.variables.get("RANK"))
+
+    def worked_at(self, now: float) -> float:
+        """It is `now` if that cannot be known. A probe is silent while native code holds the GIL."""
+        try:
+            sampled_at, worked_at = map(float, _read_literal(self.stem.with_suffix(".work")))
+            if now - sampled_at < _SAMPLE_LATE_SECONDS:
+                self._use = None
+                return min(worked_at, now)
+            if not self.is_visible:
+                return now
+            process = psutil.Process(self.pid)
+            use = now, sum(process.cpu_times()[:4]), sum(process.num_ctx_switches())
+        except (*_BAD_FILE, psutil.Error):
+            return now
+        if self._use is None or use[2] != self._use[2] or use[1] - self._use[1] > _CPU_SHARE * (now - self._use[0] + 1):
+            self._use = use
+        return self._use[0]
 
     def is_stopped(self) -> bool:
         return self.status() in STOPPED_STATES
@@ -85,13 +117,22 @@ class ProbedProcess:
 
 
 class ProbeFolder:
-    """The folder must exist."""
-
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.trouble = ""  # why new processes cannot be watched
+        self.is_blind = False  # whether the old ones cannot either
         self._processes: dict[str, ProbedProcess] = {}
         self._request = self._polls = 0
         self._namespace = os.readlink("/proc/self/ns/pid") if os.path.exists("/proc/self/ns/pid") else ""
+        self._mode, self._made_again_at = 0o700, -math.inf
+        with suppress(OSError):
+            self._mode = stat.S_IMODE(path.stat().st_mode)
+        self._ask()
+
+    def close(self) -> None:
+        """Whoever made the folder removes it, but may have done so before it was made again here."""
+        if self._made_again_at > -math.inf and self._mode == 0o700:
+            shutil.rmtree(self.path, ignore_errors=True)
 
     def poll(self, checks_all: bool = False) -> list[ProbedProcess]:
         """Reads the latest samples. A process that has gone is returned once more, with its last."""
@@ -100,29 +141,24 @@ class ProbeFolder:
         names = set()
         with suppress(OSError):
             names = set(os.listdir(self.path))
+        if checks_all or self.is_blind or "request" not in names or self._polls == 2:
+            self._mend(has_lost_files="request" not in names)
         for name in names:
             if name.endswith(".process") and name not in self._processes:
                 with suppress(*_BAD_FILE):
                     self._processes[name] = self._read_process(self.path / name)
         found = list(self._processes.items())
         for name, process in found:
-            has_progress = f"{process.stem.name}.progress" in names
-            if has_progress or checks_all:
+            sample = _read_sample(process.stem.with_suffix(".progress"))
+            if sample is not None or checks_all:
                 process.is_alive = _is_locked(self.path / name)
-            if has_progress:
-                with suppress(*_BAD_FILE):
-                    *counts, kind, ending, chain, uses_gpu, unread = _read_literal(
-                        process.stem.with_suffix(".progress")
-                    )
-                    moves, samples, waiting = map(int, counts)
-                    symptom = symptom_of(Raised(*map(str, each)) for each in chain)
-                    backends = bool(uses_gpu), str(unread)
-                    sample = Sample(moves, samples, waiting, str(kind), ending and str(ending), symptom, *backends)
-                    if process.sample != sample:
-                        process.sample, process.silent_since = sample, time.monotonic()
+                sample = sample if process.is_alive else _read_sample(process.stem.with_suffix(".progress"))
+            if sample is not None and process.sample != sample:
+                process.sample, process.silent_since = sample, time.monotonic()
             if not process.is_alive:
                 del self._processes[name]
-                for suffix in (".process", ".progress", ".look", ".thread", ".bell", ".new"):
+                process.gone_at = time.monotonic()
+                for suffix in (".process", ".work", ".progress", ".look", ".thread", ".bell", ".new"):
                     with suppress(OSError):
                         process.stem.with_suffix(suffix).unlink()
         return [process for _, process in found]
@@ -130,9 +166,8 @@ class ProbeFolder:
     def look(self) -> dict[ProbedProcess, Look]:
         """Asks each live process. One that stays silent is made to dump its stacks, if that is safe."""
         self._request += 1
-        with suppress(OSError), _opened(self.path / "request", os.O_WRONLY | os.O_CREAT) as descriptor:
-            os.fchmod(descriptor, 0o644)
-            os.write(descriptor, b"%12d" % self._request)
+        if self.is_blind or self._ask():
+            return {each: Look([], [], {}, "could not be asked", is_busy=True) for each in self._processes.values()}
         looks: dict[ProbedProcess, Look] = {}
         watches: dict[ProbedProcess, Stillness | None] = {}
         were_still: dict[ProbedProcess, bool] = {}
@@ -156,6 +191,37 @@ class ProbeFolder:
                     were_still[process] = _ring_if_still(process, watches[process], has_begun)
         return looks
 
+    def _ask(self) -> str:
+        """Returns why it could not."""
+        try:
+            with _opened(self.path / "request", os.O_WRONLY | os.O_CREAT) as descriptor:
+                os.fchmod(descriptor, 0o644)
+                os.write(descriptor, b"%12d" % self._request)
+        except OSError as error:
+            return error.strerror or "it cannot be written"
+        return ""
+
+    def _mend(self, has_lost_files: bool) -> None:
+        """Makes the folder again after a cleaner, and finds out whether it can be written."""
+        try:
+            with suppress(FileExistsError):
+                self.path.mkdir(0o700, parents=True)
+                self.path.chmod(self._mode)
+            if has_lost_files:
+                self._made_again_at = time.monotonic()
+                if (found := self.path.lstat()).st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
+                    raise PermissionError(errno.EPERM, "another user has taken its name")
+            trouble = self._ask()
+        except OSError as error:
+            trouble = error.strerror or "it cannot be made"
+        self.is_blind = bool(trouble) or time.monotonic() < self._made_again_at + _BLIND_SECONDS
+        try:
+            with tempfile.TemporaryFile(dir=self.path, buffering=0) as file:
+                file.write(b" ")
+        except OSError as error:
+            trouble = trouble or error.strerror or "it cannot be written"
+        self.trouble = trouble
+
     def _read_process(self, path: Path) -> ProbedProcess:
         pid, namespace, started_at, variables = _read_literal(path)
         numbers = {name: int(text) for name, text in dict(variables).items() if str(text).strip().isdecimal()}
@@ -166,9 +232,27 @@ class ProbeFolder:
             number, facts = _read_literal(process.stem.with_suffix(".look"))
             if number == self._request and facts is not None:
                 others = [(str(name), _frames(stack)) for name, stack in facts["others"]]
-                return True, Look(_frames(facts["main"]), others, facts)
+                return True, Look(
+                    _frames(facts["main"]), others, facts, threads_left_out=int(facts["threads_left_out"])
+                )
             return number == self._request, None
         return False, None
+
+
+def _read_sample(path: Path) -> Sample | None:
+    with suppress(*_BAD_FILE):
+        *counts, kind, ending, chain, raised_at, uses_gpu, unread, reading = _read_literal(path)
+        moves, samples, waiting = map(int, counts)
+        chain = [Raised(*map(str, each)) for each in chain]
+        symptom, raised = symptom_of(chain), ""
+        if chain and not symptom:
+            first = f"{chain[0].type.removeprefix('builtins.')}: {chain[0].message}".removesuffix(": ")
+            place = f" at {innermost_own(_frames(raised_at))}" if raised_at else ""
+            raised = " ".join(masked(first).split())[:_ERROR_LENGTH_MAX] + place
+        is_fit = reading is not None and OPERATIONS["progress"]["steps"].accepts([*reading, None])
+        facts = symptom if ending else None, bool(uses_gpu), str(unread), raised, Steps(*reading) if is_fit else None
+        return Sample(moves, samples, waiting, str(kind), ending and str(ending), *facts)
+    return None
 
 
 def _watch(process: ProbedProcess) -> Stillness | None:
@@ -223,8 +307,8 @@ def _opened(path: Path, flags: int) -> Iterator[int]:
 
 
 def _read_literal(path: Path) -> Any:
-    with _opened(path, os.O_RDONLY) as descriptor:
-        return ast.literal_eval(os.read(descriptor, _FILE_BYTES_MAX).partition(b"\n")[0].decode())
+    with _opened(path, os.O_RDONLY) as descriptor, open(descriptor, "rb", closefd=False) as file:
+        return ast.literal_eval(file.readline(_FILE_BYTES_MAX).decode())
 
 
 def _is_locked(path: Path) -> bool:

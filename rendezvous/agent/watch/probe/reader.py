@@ -13,6 +13,7 @@ from rdzv.session.symptoms import Raised
 
 _RUNNING_BYTE, _EXITING_BYTE = 0, 1
 _POLL_SECONDS = 0.25
+_LINE_BYTES_MAX = 2**21
 _SCRIPT_EXIT_SECONDS = 1.0  # A script that goes on for longer after its Python has failed has handled the failure.
 
 
@@ -25,6 +26,8 @@ class MainThreadError(NamedTuple):
     message: str  # the exception, or the text given to sys.exit
     traceback: str
     chain: Sequence[Raised] = ()  # the exception, and those that led to it
+    then: str = ""  # what its clean-up raised, if that failed too
+    was_caught: bool = False  # whether the program itself chose to exit after it
     is_worker: bool = False  # Otherwise the worker is a script, and this is one of its commands.
 
 
@@ -80,6 +83,7 @@ class ProbeReader:
 
     def _read(self) -> bytes:
         try:
-            return self.path.read_bytes()
+            with self.path.open("rb") as file:
+                return file.readline(_LINE_BYTES_MAX)
         except OSError:
             return b""

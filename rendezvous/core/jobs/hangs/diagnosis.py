@@ -18,7 +18,7 @@ from rendezvous.core.membership.membership import Membership
 from rendezvous.core.sync.round import EXIT
 from rendezvous.core.sync.standalone import StandaloneBarriers
 
-Verdict = Literal["suspects", "deadlock", "unclear"]
+Verdict = Literal["suspects", "deadlock", "unclear", "stalled"]
 
 _SUSPECTS_MAX, _SETS_MAX, _SETS_IN_TEXT = 32, 16, 3
 _VISITS_FOR_EACH_RANK = 64  # A rank is in few groups. This bounds the work that false reports can cause.
@@ -54,6 +54,12 @@ class WaitingSet(NamedTuple):
             f" at {self.where}" if self.where else ""
         )
 
+    def describe_as_stalled(self) -> str:
+        """Its title is then what is noted of each of them."""
+        place = f" at {self.where}" if self.where else ""
+        text = f"{name_ranks(self.ranks)} stand{'s' * (self.ranks.size == 1)} still{place}"
+        return f"{text}, and {'it' if self.ranks.size == 1 else 'each'} {self.title}" if self.title else text
+
 
 class Diagnosis(NamedTuple):
     verdict: Verdict
@@ -64,7 +70,10 @@ class Diagnosis(NamedTuple):
 
     def describe(self) -> str:
         shown = self.waiting if len(self.waiting) <= _SETS_IN_TEXT else [*self.waiting[:2], self.waiting[-1]]
-        waits = "; ".join(each.describe() for each in shown) + "; and more" * (len(shown) < len(self.waiting))
+        describe = WaitingSet.describe_as_stalled if self.verdict == "stalled" else WaitingSet.describe
+        waits = "; ".join(map(describe, shown)) + "; and more" * (len(shown) < len(self.waiting))
+        if self.verdict == "stalled":
+            return f"no rank waits for another, and none is working: {waits}"
         if self.suspects:
             first, more = self.suspects[0], self.suspect_count - 1
             others = f" ({more} more {'is' if more == 1 else 'are'} awaited too)" if more else ""
@@ -116,6 +125,7 @@ def diagnose(
         suspects = _most_likely(awaited := _odd_ones_out(idle, workers), workers)
     if not suspects and awaited == idle and all(_is_only_unsure(workers[rank]) for rank in idle):
         suspects = idle  # No other rank is left that they could be waiting for.
+    suspects = {rank for rank, each in workers.items() if each.is_culprit} or suspects
 
     def listed(ranks: Iterable[int]) -> list[Suspect]:
         # A rank that cannot run at all comes first.
@@ -129,6 +139,24 @@ def diagnose(
     # Ranks that are all in one call may be stuck in the network.
     is_deadlock &= (len(waiting) > 1 or graph.is_all_on_server) and not graph.has_matched_wait
     return Diagnosis("deadlock" if is_deadlock else "unclear", (), 0, waiting, listed(awaited))
+
+
+def diagnose_stall(workers: Mapping[int, WorkerReport]) -> Diagnosis | None:
+    """For ranks of which none waits or works. None if one may be doing so unseen, or if all have exited."""
+    stuck = {rank: each.note for rank, each in workers.items() if each.where or each.state == "held"}
+    if not stuck or any(each.state in ("unknown", "may_wait") for each in workers.values()):
+        return None
+    return Diagnosis("stalled", (), 0, _sets_of((rank, note, workers[rank].where) for rank, note in stuck.items()))
+
+
+def _sets_of(places: Iterable[tuple[int, str, str]]) -> list[WaitingSet]:
+    """Each place is a rank, a title and a line."""
+    ranks = defaultdict(list)
+    for rank, title, where in places:
+        ranks[title, where].append(rank)
+    ordered = sorted(ranks.items(), key=lambda item: (len(item[1]), min(item[1])))
+    kept = ordered if len(ordered) <= _SETS_MAX else [*ordered[: _SETS_MAX - 1], ordered[-1]]
+    return [WaitingSet(Ranks.of(its_ranks), *key) for key, its_ranks in kept]
 
 
 def _is_only_unsure(worker: WorkerReport) -> bool:
@@ -210,12 +238,9 @@ class _WaitGraph:
         yield {rank for peers in self._posted if len(peers & idle) == 1 for rank in peers & idle}
 
     def waiting_sets(self) -> list[WaitingSet]:
-        ranks = defaultdict(list)
-        for rank, title in self.titles.items():
-            ranks[title, self._workers[rank].where].append(rank)
-        ordered = sorted(ranks.items(), key=lambda item: (len(item[1]), min(item[1])))
-        kept = ordered if len(ordered) <= _SETS_MAX else [*ordered[: _SETS_MAX - 1], ordered[-1]]
-        return [WaitingSet(Ranks.of(its_ranks), *key) for key, its_ranks in kept]
+        """A culprit's line is given with it as a suspect, and may be of another process than its wait."""
+        workers = ((self._workers[rank], title) for rank, title in self.titles.items())
+        return _sets_of((each.rank, title, "" if each.is_culprit else each.where) for each, title in workers)
 
     def _is_blocked(self, rank: int, is_certain: bool) -> bool:
         if (worker := self._workers.get(rank)) is None or worker.state in ("held", "left", "failed", "may_wait"):

@@ -47,10 +47,12 @@ class Inspection:
             self._account.charge(ENTRY_BYTES * entries + self.stacks.weight_of_new(report.stacks))
         except LimitError:
             self.is_partial = True
+            self.stacks.left_out += len(report.stacks)
             return
         self.workers[member.rank] = list(report.workers)
         self.has_timed_out |= report.has_timed_out
         self.is_partial |= report.may_miss_moves
+        self.stacks.left_out += report.stacks_left_out
         for stack in report.stacks:
             self.stacks.add(stack, member.spec.host)
 

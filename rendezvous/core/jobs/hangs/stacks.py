@@ -53,7 +53,7 @@ class StackMerger:
     def __init__(self) -> None:
         self._ranks: dict[tuple[str, str], list[range]] = {}
         self._firsts: dict[tuple[str, str], tuple[int, str]] = {}
-        self._left_out = 0
+        self.left_out = 0
 
     def weight_of_new(self, stacks: Iterable[Stack]) -> int:
         return sum(len(each.title) + len(each.frames) for each in stacks if each[:2] not in self._ranks)
@@ -65,7 +65,7 @@ class StackMerger:
             self._ranks.setdefault(key, []).extend(runs)
             self._firsts[key] = min(self._firsts.get(key, first), first)
         else:
-            self._left_out += 1
+            self.left_out += 1
 
     def merged(self, bytes_max: int, first_rank: int = -1) -> MergedStacks:
         """What does not fit is left out from the middle: the largest set shows what most ranks do."""
@@ -77,7 +77,7 @@ class StackMerger:
             if id(each) not in kept and _weight(each) <= bytes_max:
                 kept.add(id(each))
                 bytes_max -= _weight(each)
-        return MergedStacks([each for each in stacks if id(each) in kept], self._left_out + len(stacks) - len(kept))
+        return MergedStacks([each for each in stacks if id(each) in kept], self.left_out + len(stacks) - len(kept))
 
 
 def _weight(stack: MergedStack) -> int:

@@ -1,4 +1,4 @@
-"""Watches one generation for a hang: ranks wait, and nothing has moved for a time.
+"""Watches one generation for a hang: nothing has moved for a time, and ranks wait, or none of them works.
 
 Agents say with their heartbeats how long ago a worker last moved, and the server sees its own barriers and keys. Only
 when all that has stood still does it ask the agents where each worker is. Nothing here is stored: after a restart of
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import logging
 import math
+from binascii import crc32
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import chain, count, filterfalse
@@ -24,6 +25,7 @@ from rendezvous.core.jobs.hangs.diagnosis import (
     Meeting,
     OwnWait,
     diagnose,
+    diagnose_stall,
     finished_ranks,
     name_ranks,
     waits_among,
@@ -39,6 +41,7 @@ from rendezvous.core.membership.generation import Generation, Member
 _KEPT_STACKS_BYTES, _SHOWN_STACKS_BYTES = 32 * 1024, 1024 * 1024
 _CLEAR_SECONDS = 1.0
 _REPEAT_SECONDS_MIN = 5.0
+_STALL_SECONDS_MIN = 5.0  # Work is measured over seconds.
 
 
 class _Evidence(NamedTuple):
@@ -66,12 +69,13 @@ class HangWatch:
         self._timer = Timer(self._check)
         self._hang: Hang | None = None
         self._fatal: Hang | None = None  # the hang that was offered as the generation's cause
-        self._job.moved_at = self._context.now
+        self._job.moved_at = self._worked_at = self._context.now
         self._context.timers.set(self._timer, self._context.now + self._warning)
 
     @property
     def hang(self) -> Hang | None:
-        return self._hang if self._hang is not None and self._hang.began_at == self._job.moved_at else None
+        hang = self._hang
+        return hang if hang is not None and hang.began_at == self._still_since(hang.diagnosis) else None
 
     @property
     def final_hang(self) -> Hang | None:
@@ -106,6 +110,8 @@ class HangWatch:
         self._progress[member.rank] = progress
         if last is None or last.moves != progress.moves:  # The time alone would creep with the network's delay.
             self._job.moved_at = max(self._job.moved_at, self._context.now - progress.still_seconds)
+        if last is None or last.works != progress.works:
+            self._worked_at = max(self._worked_at, self._context.now - progress.idle_seconds)
         if self._hang is not None and self.hang is None:
             self._context.timers.set(self._timer, self._context.now)
         elif last is None or progress.is_waiting > last.is_waiting:
@@ -121,21 +127,34 @@ class HangWatch:
     def _patience(self) -> float:
         return min(self._warning, self._timeout)
 
+    @property
+    def _idle_since(self) -> float:
+        return max(self._job.moved_at, self._worked_at)
+
+    @property
+    def _stall_due(self) -> float:
+        return self._idle_since + max(self._patience, _STALL_SECONDS_MIN) if self.has_agents else math.inf
+
+    def _still_since(self, diagnosis: Diagnosis) -> float:
+        """Work ends a stall. It does not end a wait for a rank that works on something else."""
+        return self._idle_since if diagnosis.verdict == "stalled" else self._job.moved_at
+
     def _check(self) -> None:
         if not self._generation.live or self._is_checking:
             return
-        now, moved_at = self._context.now, self._job.moved_at
+        now, moved_at = self._context.now, self._job.moved_at if self.hang is None else self.hang.began_at
         if self.hang is None:
             self._clear()
         due = moved_at + self._patience
         if self._checked_at >= due:
             due = self._checked_at + max(self._patience, _REPEAT_SECONDS_MIN)
+            due = min(due, self._stall_due) if self._checked_at < self._stall_due else due
             due = min(due, moved_at + self._timeout) if self._checked_at < moved_at + self._timeout else due
         if now < due:
             self._context.timers.set(self._timer, min(due, now + _CLEAR_SECONDS) if self._hang else due)
-        elif not (self._has_waiting_worker() or any(self._own_waits())):
+        elif not (self._has_waiting_worker() or any(self._own_waits()) or now >= self._stall_due):
             self._clear()
-            self._context.timers.set(self._timer, now + self._patience)
+            self._context.timers.set(self._timer, min(now + self._patience, self._stall_due))
         elif self.has_agents:
             self._is_checking = True
             self._inspect("hang", self._conclude)
@@ -152,12 +171,13 @@ class HangWatch:
         if self._generation.live and now >= moved_at + self._patience:
             self._checked_at = now
             evidence = self._evidence(inspection)
-            if (diagnosis := self._diagnose(evidence)) is None:
+            if (diagnosis := self._diagnose(evidence) or self._diagnose_stall(evidence, inspection)) is None:
                 self._clear()
             else:
                 hang = self._as_hang(diagnosis, evidence, inspection)
                 self._announce(hang)
-                if now >= moved_at + self._timeout and evidence.is_whole and self._is_sure_of_a_wait(evidence):
+                is_sure = evidence.is_whole and (diagnosis.verdict == "stalled" or self._is_sure_of_a_wait(evidence))
+                if now >= hang.began_at + self._timeout and is_sure:
                     self._blame(hang, hang.cause(f"nothing moved for {self._timeout:g} s (--hang-timeout)"))
         self._check()
 
@@ -173,19 +193,20 @@ class HangWatch:
             seconds = f"{self._context.now - hang.began_at:.0f} s"
             text = hang.diagnosis.describe()
             self._job.log("hang", f"nothing has moved for {seconds}: {quote(text, 1000)}", logging.WARNING)
-            self._tell_agents(f"the job seems hung, as nothing has moved for {seconds}: {text}")
+            self.tell_agents(f"the job seems hung, as nothing has moved for {seconds}: {text}")
 
     def _clear(self) -> None:
         if self._hang is not None:
             seconds = f"{self._context.now - self._hang.began_at:.0f} s"
             self._hang = None
             self._job.log("hang_cleared", f"it moves again, after {seconds}")
-            self._tell_agents(f"the job moves again, after {seconds}")
+            self.tell_agents(f"the job moves again, after {seconds}")
 
-    def _tell_agents(self, text: str) -> None:
-        event = Reply("hang", (self._generation.number, text))
-        for rank in self._progress:
-            self._generation.members[rank].session.send(event)
+    def tell_agents(self, text: str) -> None:
+        event = Reply("notice", (self._generation.number, text))
+        for member in self._generation.members:
+            if member.spec.is_agent or member.rank in self._progress:
+                member.session.send(event)
 
     # A failure that may be another rank's fault
 
@@ -291,11 +312,20 @@ class HangWatch:
         hosts = {rank: member.spec.host for rank, member in evidence.members.items()}
         return diagnose(evidence.workers, hosts, self._own_waits())
 
+    def _diagnose_stall(self, evidence: _Evidence, inspection: Inspection | None) -> Diagnosis | None:
+        """A host that has not answered may be working."""
+        if inspection is None or not evidence.is_whole or self._context.now < self._stall_due:
+            return None
+        running = filterfalse(self._generation.rounds.is_closing, range(self._generation.size))
+        return diagnose_stall(evidence.workers) if all(map(inspection.workers.get, running)) else None
+
     def _as_hang(self, diagnosis: Diagnosis, evidence: _Evidence, inspection: Inspection | None) -> Hang:
         suspect = diagnosis.suspects[0].rank if diagnosis.suspects else -1
         stacks = inspection.stacks.merged(_KEPT_STACKS_BYTES, suspect) if inspection else MergedStacks()
-        began_at = self._job.moved_at
-        since = self._hang.since if self.hang and self._hang else self._context.unix_time_of(began_at)
+        began_at = self._still_since(diagnosis)
+        since = (
+            self._hang.since if self._hang and self._hang.began_at == began_at else self._context.unix_time_of(began_at)
+        )
         return Hang(diagnosis, stacks, evidence.members[suspect].rank if suspect >= 0 else -1, began_at, since)
 
 
@@ -308,7 +338,9 @@ class Hang(NamedTuple):
 
     def cause(self, ending: str, detail: str = "") -> Cause:
         reason = f"{self.diagnosis.describe()[: REASON_LENGTH_MAX - len(ending) - 2]}; {ending}"
-        return Cause(self.node_rank, "hung", reason, self.began_at, detail)
+        where = self.diagnosis.suspects[0].where if self.diagnosis.suspects else ""
+        signature = where and f"{crc32(where.encode(errors='replace')):x}"
+        return Cause(self.node_rank, "hung", reason, self.began_at, detail, signature=signature)
 
     def cause_behind(self, complaint: Cause) -> Cause:
         return self.cause(f"then {complaint.reason[: REASON_LENGTH_MAX // 2]}", complaint.detail)
@@ -318,6 +350,10 @@ def blame_for_complaint(
     complaint: Cause, workers: Mapping[int, WorkerReport], members: Mapping[int, Member]
 ) -> Cause | None:
     """gloo closes a rank's connections when it leaves its loop early, and it is the others that fail."""
+    if culprits := sorted(rank for rank, worker in workers.items() if worker.is_culprit):
+        first = members[culprits[0]]
+        reason = f"rank {culprits[0]} {workers[culprits[0]].note}; then {complaint.reason}"
+        return complaint._replace(rank=first.rank, kind="raised", reason=reason[:REASON_LENGTH_MAX], symptom=None)
     left = sorted(rank for rank, worker in workers.items() if worker.state == "left")
     if not left or 2 * len(left) > len(workers):
         return None

@@ -41,7 +41,7 @@ def test_a_hang_is_said_once_and_clears_when_the_job_moves(world):
     gang.run(60)
     gang.run(1, moving=True)
     assert gang.status()["hang"] is None
-    said = [text.partition(",")[0] for _, text in gang.agents[0].told("hang")]
+    said = [text.partition(",")[0] for _, text in gang.agents[0].told("notice")]
     assert (said, world.core.counters.hangs) == (["the job seems hung", "the job moves again"], 1)
 
 
@@ -58,7 +58,7 @@ def test_a_move_on_one_host_is_a_move_of_the_job(world):
     gang = Gang(world, warning=5, timeout=6)
     gang.move(sleeper=2)
     for moves in range(2, 30):
-        gang.agents[1].on_group("progress", 5, 6, moves, 0, False, 2, 0, bytes(2))
+        gang.agents[1].on_group("progress", 5, 6, moves, 0, False, 2, 0, bytes(2), moves, 0, None)
         gang.mute = {1}
         gang.run(1)
     assert (gang.status()["hang"], gang.agents[0].ending) == (None, None)
@@ -111,7 +111,7 @@ def test_beside_an_agent_that_cannot_tell_of_moves_there_is_no_restart(world):
 def test_the_shortest_times_of_the_hosts_count(world):
     agents = world.group(2)
     for agent, times in zip(agents, [(100, 200), (200, 150)], strict=True):
-        agent.on_group("progress", *times, 1, 0, True, agent.seat.rank, 0, bytes(1))
+        agent.on_group("progress", *times, 1, 0, True, agent.seat.rank, 0, bytes(1), 0, 0, None)
     world.advance(99)
     assert not agents[0].told("inspect")
     world.advance(2)
@@ -256,3 +256,46 @@ def test_nothing_that_a_host_sends_or_receives_grows_with_the_job(world):
     (few, *small), (many, *large) = largest(4), largest(120)
     assert few == many
     assert all(math.isclose(a, b, abs_tol=16) for a, b in zip(small, large, strict=True))
+
+
+def test_ranks_that_neither_wait_nor_work_are_stalled_until_one_works(world):
+    gang = Gang(world, warning=10)
+    gang.run(30)
+    assert gang.status()["hang"] is None
+    gang.is_working = False
+    gang.run(10)
+    hang = gang.status()["hang"]
+    assert (hang["verdict"], hang["suspects"], 10 <= hang["seconds"] < 14) == ("stalled", [], True)
+    assert hang["text"] == f"no rank waits for another, and none is working: ranks 0-3 stand still at {SLEEP}"
+    gang.is_working = True
+    gang.run(1)
+    assert gang.status()["hang"] is None
+    assert gang.agents[1].told("notice")[-1][1].startswith("the job moves again")
+
+
+@pytest.mark.parametrize(("times", "seconds"), [((60, 20), 20), ((7, 20), 20), ((1, 1), 5)])
+def test_the_timeout_ends_a_stall_and_blames_no_host(world, times, seconds):
+    gang = Gang(world, warning=times[0], timeout=times[1])
+    gang.run(33)
+    gang.is_working = False
+    gang.run(seconds + 2)
+    ended = gang.status()["generations"][0]
+    assert (ended["cause"]["kind"], ended["cause"]["rank"]) == ("hung", -1)
+    assert seconds <= ended["hang"]["seconds"] < seconds + 2
+
+
+@pytest.mark.parametrize("doubt", ["a silent host", "unknown", "may_wait", "all have left"])
+def test_a_rank_that_may_be_working_unseen_is_no_stall(world, doubt):
+    gang = Gang(world, warning=5, timeout=5, ttl=1000)
+    gang.is_working = False
+    gang.mute = {1} if doubt == "a silent host" else set()
+    gang.states = dict.fromkeys(range(4), "left") if doubt == "all have left" else {} if gang.mute else {3: doubt}
+    gang.run(40)
+    assert (gang.status()["hang"], gang.status()["state"]) == (None, "running")
+
+
+def test_work_does_not_end_a_wait_for_the_rank_that_works(world):
+    gang = Gang(world, warning=5)
+    gang.move(sleeper=2)
+    gang.run(6)
+    assert gang.status()["hang"]["verdict"] == "suspects"

@@ -28,7 +28,7 @@ def is_library(file: str) -> bool:
     return "/site-packages/" in file or "/dist-packages/" in file or file.startswith(_PYTHONS_LIBRARY)
 
 
-def _is_own(file: str) -> bool:
+def is_own(file: str) -> bool:
     """rdzv's code is not the user's, even in an editable install."""
     ours = (__file__, getattr(sys.modules.get("rdzv"), "__file__", None) or __file__)
     is_ours = file.startswith(tuple(os.path.dirname(each) + os.sep for each in ours))
@@ -71,7 +71,7 @@ class ImportLog:
         frame = sys._getframe(1)
         while frame.f_back is not None and "importlib" in frame.f_code.co_filename:
             frame = frame.f_back
-        if _is_own(frame.f_code.co_filename) and (place := self._effects.first_before(frame, _is_own)):
+        if is_own(frame.f_code.co_filename) and (place := self._effects.first_before(frame, is_own)):
             self.write(f".cut {place}, which may change what a later library does as it is imported")
             self._is_cut = True
 
@@ -95,7 +95,7 @@ class ImportLog:
             except AttributeError:
                 attributes = {}
             spec, file = attributes.get("__spec__"), attributes.get("__file__")
-            if isinstance(file, str) and _is_own(file):
+            if isinstance(file, str) and is_own(file):
                 lines.append(f"@{checksum(file)} {os.path.abspath(file)}")
             if isinstance(file, str) and getattr(spec, "name", None) == name and not name.startswith(_UNLISTED):
                 if not is_library(file):

@@ -3,29 +3,48 @@
 It runs in the worker's own Python, which may be as old as 3.6 and may not have rdzv. It leaves `sys.excepthook` alone,
 since programs replace that and also call it for exceptions that they have handled.
 
-The file that RDZV_PROBE_FILE names holds `{}` from the start, and a JSON object once the main thread has failed. A
-script may run several Pythons, and each starts the file afresh. Locks tell who is alive, because a sidecar cannot
-see the worker's processes: byte 0 is locked while a main thread runs, and byte 1 while a failed process is exiting.
+The first line of the file that RDZV_PROBE_FILE names is `{}` from the start, and a JSON object once the main thread has
+failed. The rest holds room for that, since the disk may be full by then. A script may run several Pythons, and each
+starts the file afresh. Locks tell who is alive, because a sidecar cannot see the worker's processes: byte 0 is locked
+while a main thread runs, and byte 1 while a failed process is exiting.
 """
 
+import _thread
 import os
 import sys
 
 TYPE_CHECKING = False  # Importing typing would slow the start of every Python.
 if TYPE_CHECKING:
-    from typing import Any, Callable, NoReturn  # noqa: UP035
+    from typing import Any, NoReturn
+
+_errors = __import__("_rdzv_errors")
 
 _RUNNING_BYTE, _EXITING_BYTE = 0, 1
 _INTERRUPTED_CODE = 130
-_CHAIN_LENGTH_MAX, _MESSAGE_LENGTH_MAX = 16, 16000
+_MESSAGE_LENGTH_MAX, _TRACEBACK_LENGTH_MAX, _RESERVED_BYTES = 4000, 30_000, 64 * 1024
 
 _has_started = False
 
 
 class _ExitCall:
-    def __init__(self, status: object) -> None:
-        self.status = status.code if isinstance(status, SystemExit) else status
+    """Frameworks such as Hydra print an exception and exit. It is described at once, or its frames would stay alive."""
+
+    def __init__(self, status: object, caller: str = "") -> None:
+        status = status.code if isinstance(status, SystemExit) else status
+        code = status % 256 if isinstance(status, int) else int(status is not None)
+        handled = sys.exc_info()[1]
         self.is_uncaught = False
+        self.error: dict[str, Any] = {"message": "", "traceback": ""}
+        if code and caller.endswith("/pdb.py"):
+            self.error.update(message="bdb.BdbQuit", chain=[("bdb.BdbQuit", caller, "")])
+        elif code and isinstance(handled, Exception):
+            try:
+                self.error.update(_describe_exception(handled), was_caught=isinstance(status, int))
+            except Exception:  # The program may have no descriptor left for an import.
+                pass
+        if code and not isinstance(status, int):
+            self.error["message"] = _errors.without_middle(str(status), _MESSAGE_LENGTH_MAX)
+        self.error["code"] = code
 
 
 class _CatchDetector:
@@ -42,15 +61,24 @@ class _CatchDetector:
 class _Exit:
     """In place of `sys.exit`, since Python keeps no trace of an uncaught SystemExit. It must not bind as a method."""
 
-    def __init__(self, probe: "_Probe", thread_id: "Callable[[], int]") -> None:
-        self._probe, self._plain_exit = probe, sys.exit
-        self._thread_id, self._main_thread = thread_id, thread_id()
+    last = _ExitCall(None)
+
+    def __init__(self) -> None:
+        self._main_thread = _thread.get_ident()
+        self.__wrapped__, self.__doc__, self.__module__ = sys.exit, sys.exit.__doc__, "sys"
+        self.__name__ = self.__qualname__ = "exit"
 
     def __call__(self, status: "Any" = None) -> "NoReturn":
-        if self._thread_id() == self._main_thread:
-            self._probe.last_exit = _ExitCall(status)
-            _detector = _CatchDetector(self._probe.last_exit)
-        self._plain_exit(status)
+        _detector = self.note(status)
+        self.__wrapped__(status)
+
+    def note(self, status: object) -> "_CatchDetector | None":
+        """The caller holds the result while it raises."""
+        if _thread.get_ident() != self._main_thread:
+            return None
+        caller = sys._getframe(1).f_back
+        _Exit.last = _ExitCall(status, "" if caller is None else caller.f_code.co_filename)
+        return _CatchDetector(_Exit.last)
 
     def __reduce__(self) -> str:
         return "exit"
@@ -60,13 +88,11 @@ class _Probe:
     def __init__(self, path: str) -> None:
         self._path = path
         self._pid = os.getpid()
-        self.last_exit = _ExitCall(None)
         self._descriptor = self._lock(_RUNNING_BYTE)
         self._file_status = os.fstat(self._descriptor)
-        _replace_text(self._descriptor, "{}")
+        os.pwrite(self._descriptor, b"{}\n".ljust(_RESERVED_BYTES), 0)
 
     def install(self) -> None:
-        import functools
         import threading
 
         # Python calls this first when the main thread has ended. Exit handlers come later, and may never be reached.
@@ -79,7 +105,6 @@ class _Probe:
                 join_threads()
 
         threading._shutdown = report_and_join_threads  # type: ignore[attr-defined]
-        sys.exit = functools.update_wrapper(_Exit(self, threading.get_ident), sys.exit)
 
     def _lock(self, byte: int) -> int:
         import fcntl
@@ -89,16 +114,14 @@ class _Probe:
         return descriptor
 
     def _report(self) -> None:
-        exception, call = _uncaught_exception(), self.last_exit
-        if os.getpid() != self._pid or (exception is None and not (call.is_uncaught and _exit_code(call.status))):
+        if os.getpid() != self._pid or not has_failed():
             return
         try:
             self._release()
             import json
 
-            error = _describe_exit(call.status) if exception is None else _describe_exception(exception)
-            error.update(pid=self._pid, program=os.path.basename(sys.argv[0]))
-            _replace_text(self._lock(_EXITING_BYTE), json.dumps(error))
+            error = dict(describe_failure(), pid=self._pid, program=os.path.basename(sys.argv[0]))
+            os.pwrite(self._lock(_EXITING_BYTE), json.dumps(error).encode() + b"\n", 0)
         except Exception:  # The program's own failure matters more, and the agent still has its stderr.
             pass
 
@@ -111,6 +134,17 @@ class _Probe:
             pass
 
 
+def has_failed() -> bool:
+    """For a main thread that has ended."""
+    return _uncaught_exception() is not None or (_Exit.last.is_uncaught and bool(_Exit.last.error["code"]))
+
+
+def describe_failure() -> "dict[str, Any]":
+    """Fields of the agent's `MainThreadError`."""
+    exception = _uncaught_exception()
+    return _Exit.last.error if exception is None else _describe_exception(exception)
+
+
 def _uncaught_exception() -> "BaseException | None":
     """pytest and interactive consoles leave exceptions here too, but those never reached the outermost frame."""
     exception: BaseException | None = getattr(sys, "last_value", None)
@@ -121,47 +155,38 @@ def _uncaught_exception() -> "BaseException | None":
     return exception if frame.f_back is None and frame.f_globals.get("__name__") in ("__main__", "runpy") else None
 
 
-def _describe_exception(exception: BaseException) -> "dict[str, object]":
+def _describe_exception(exception: BaseException) -> "dict[str, Any]":
     import traceback
 
-    # A SyntaxError starts with indented lines that show its place.
-    lines = traceback.format_exception_only(type(exception), exception)
+    def message_of(each: BaseException) -> str:
+        """A SyntaxError starts with indented lines that show its place."""
+        lines = traceback.format_exception_only(type(each), each)
+        text: str = _errors.without_middle(next(line for line in lines if line[:1] != " "), _MESSAGE_LENGTH_MAX)
+        return text
+
+    first = _errors.first_of(exception)
+    parts = traceback.format_exception(type(exception), exception, exception.__traceback__)
     return {
         "code": _INTERRUPTED_CODE if isinstance(exception, KeyboardInterrupt) else 1,
-        "message": next(line for line in lines if not line.startswith(" ")),
-        "traceback": "".join(traceback.format_exception(type(exception), exception, sys.last_traceback)),
-        "chain": describe_chain(exception),
+        "message": message_of(first),
+        "then": "" if first is exception else message_of(exception),
+        "traceback": _errors.without_middle("".join(parts), _TRACEBACK_LENGTH_MAX),
+        "chain": _errors.describe_chain(first),
     }
 
 
-def describe_chain(exception: "BaseException | None") -> "list[tuple[str, str, str]]":
-    """The fields of `Raised` in rdzv/session/symptoms.py, for the exception and for those that led to it."""
-    chain: list[tuple[str, str, str]] = []
-    while exception is not None and len(chain) < _CHAIN_LENGTH_MAX:
-        kind, traceback, origin = type(exception), exception.__traceback__, ""
-        while traceback is not None:
-            origin, traceback = traceback.tb_frame.f_code.co_filename, traceback.tb_next
-        try:
-            message = str(exception)[-_MESSAGE_LENGTH_MAX:]
-        except Exception:
-            message = ""
-        chain.append((f"{kind.__module__}.{kind.__qualname__}", origin, message))
-        before = exception.__cause__ if exception.__suppress_context__ else exception.__context__
-        exception = before or vars(exception).get("rdzv_first_cause")
-    return chain
+def _note_exits() -> None:
+    """`exit()` needs no import, so scripts use it too. Python may not have made it yet, so its class is changed."""
+    import _sitebuiltins
 
+    sys.exit = wrapper = _Exit()
+    quit_plainly = _sitebuiltins.Quitter.__call__
 
-def _describe_exit(status: object) -> "dict[str, object]":
-    return {"code": _exit_code(status), "message": "" if isinstance(status, int) else str(status), "traceback": ""}
+    def note_and_quit(quitter: "Any", code: "Any" = None) -> "NoReturn":
+        _detector = wrapper.note(code)
+        quit_plainly(quitter, code)
 
-
-def _exit_code(status: object) -> int:
-    return status % 256 if isinstance(status, int) else int(status is not None)
-
-
-def _replace_text(descriptor: int, text: str) -> None:
-    os.ftruncate(descriptor, 0)
-    os.pwrite(descriptor, text.encode(), 0)
+    _sitebuiltins.Quitter.__call__ = note_and_quit  # type: ignore[method-assign, assignment]
 
 
 def _watch_main_thread() -> None:
@@ -192,5 +217,6 @@ def start(standby: "Any" = None) -> None:
     global _has_started
     if not _has_started:
         _has_started = True
+        _note_exits()
         _watch_main_thread()
         _start_sampler(standby)

@@ -1,11 +1,13 @@
 """The probe's thread. It samples the worker's progress, and gives its stacks when the agent asks.
 
 It speaks through files in the folder that RDZV_PROBE_DIR names, since a sidecar shares nothing else with the worker.
-Each holds a Python literal on one line. NAME is new for each process.
+The first line of each is a Python literal. The rest holds room, since the disk may fill up. NAME is new for each
+process.
 
     request         from the agent: a number, which rises to ask for a look
     NAME.process    who this is. It is locked while the process lives, and faulthandler appends to it.
-    NAME.progress   the latest sample, once the process has had a process group or has waited for others
+    NAME.work       when the last sample was taken, and when the process last worked
+    NAME.progress   the latest sample, once the process has stepped, had a process group, waited for others or failed
     NAME.look       the answer to a request: first its number alone, and then with the stacks and the wait
     NAME.thread     this thread's id
     NAME.bell       a FIFO. A write makes the kernel signal this thread, and faulthandler then needs no GIL.
@@ -26,13 +28,18 @@ from time import monotonic
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
-    from typing import Callable  # noqa: UP035
+    from typing import Callable, TypeVar  # noqa: UP035
+
+    T = TypeVar("T")
 
 _Waits = __import__("_rdzv_waits").Waits
-_describe_chain = __import__("_rdzv_probe").describe_chain
+_Steps, _Work = __import__("_rdzv_steps").Steps, __import__("_rdzv_work").Work
+_probe, _errors = __import__("_rdzv_probe"), __import__("_rdzv_errors")
 
 _SAMPLE_SECONDS, _HELPER_SECONDS = 0.25, 0.5
-_FRAMES_MAX, _THREADS_MAX, _ERROR_LENGTH_MAX = 100, 32, 1000
+_FRAMES_MAX, _FRAMES_ON_A_FULL_DISK, _THREADS_MAX, _ERROR_LENGTH_MAX = 100, 20, 32, 1000
+_RESERVED_BYTES = {".work": 100, ".progress": 16 * 1024, ".look": 16 * 1024}
+_DEBUGGERS_PROMPTS = ("interaction", "do_wait_suspend")  # of pdb and its kin, and of debugpy and PyCharm
 _F_SETSIG, _F_SETOWN_EX, _F_OWNER_TID = 10, 15, 0
 _IS_LINUX = sys.platform == "linux"
 _STACKS_SIGNAL = _signal.SIGRTMAX - 3 if _IS_LINUX else None
@@ -47,29 +54,32 @@ class _Sampler:
     def __init__(self, folder: str, is_helper: bool) -> None:
         self.folder = folder
         self.pid = os.getpid()
-        self.waits = None if is_helper else _Waits()
-        self._stem = os.path.join(folder, os.urandom(8).hex())
+        self._alarm = _held_lock()
+        self._steps = None if is_helper else _Steps(self._wake)
+        self.waits = None if self._steps is None else _Waits(self._steps.count)
+        self._work = _Work()
+        self._stem, self._owner, self._started_at = "", os.stat(folder).st_uid, monotonic()
         self._main_thread = _thread.get_ident()
         self._in_torch = _thread.allocate_lock()
-        self._has_bell, self._may_park, self._has_parked = _held_lock(), _held_lock(), _held_lock()
-        self._samples = self._waiting_samples = 0
-        self._is_reporting = False
+        self._has_bell, self._has_parked = _held_lock(), _held_lock()
+        self._samples = self._waiting_samples = self._advances = 0
+        self._is_reporting = self._may_park = False
+        self._kind = ""
+        self._reading: object = None
         self._ending: str | None = None  # once Python is exiting: its uncaught exception, or empty
-        self._chain: object = ()
+        self._chain: object = ()  # of that exception, or of one that is unwinding
+        self._raised_at: object = ()  # the frames of the one that is unwinding
         self._answered = b""
         self.also: Callable[[], None] = lambda: None  # called with each sample, and at the exit
 
     def start(self) -> None:
-        facts = {name: os.environ[name] for name in _LAUNCH_VARIABLES if name in os.environ}
-        namespace = os.readlink("/proc/self/ns/pid") if os.path.exists("/proc/self/ns/pid") else ""
-        descriptor = _create(self._stem + ".new")
-        fcntl.lockf(descriptor, fcntl.LOCK_EX)
-        os.write(descriptor, _line((self.pid, namespace, monotonic(), facts)))
-        os.rename(self._stem + ".new", self._stem + ".process")
+        self._facts = {name: os.environ[name] for name in _LAUNCH_VARIABLES if name in os.environ}
         if _STACKS_SIGNAL is not None:
             faulthandler.unregister(_STACKS_SIGNAL)  # A fork has its parent's.
             _signal.signal(_STACKS_SIGNAL, _signal.SIG_IGN)  # Python puts this back as it exits.
-            faulthandler.register(_STACKS_SIGNAL, descriptor)
+        self._register()
+        if self._steps is not None:
+            self._steps.follow()  # A standby has imported PyTorch already.
         # The thread inherits the mask. It must not take a signal that the program has blocked to wait for it.
         before = _signal.pthread_sigmask(_signal.SIG_BLOCK, _OTHER_SIGNALS)
         try:
@@ -82,18 +92,45 @@ class _Sampler:
         """Python ends a thread that wants the GIL after this. That aborts the process if the thread is inside PyTorch,
         or if libgcc cannot be loaded, as with no descriptor left. So the thread is parked for good.
         """
-        self._may_park.release()
+        self._may_park = True
+        self._wake()
         self._has_parked.acquire(timeout=1)
         is_locked = self._in_torch.acquire(timeout=1)
-        error = getattr(sys, "last_value", None)
-        self._ending = "" if error is None else f"{type(error).__name__}: {error}"[:_ERROR_LENGTH_MAX]
-        self._chain = _describe_chain(error)
+        error = _probe.describe_failure() if _probe.has_failed() else {}
+        self._ending = " ".join(error.get("message", "").split())[:_ERROR_LENGTH_MAX]
+        self._chain, self._raised_at = error.get("chain", ()), ()
         # A worker can lose a peer before any sample has seen its process group.
-        self._is_reporting |= error is not None and "torch.distributed" in sys.modules
+        self._is_reporting |= bool(self._ending) and "torch.distributed" in sys.modules
         if is_locked:
-            self._write_progress("")
+            self._kind = ""
+            self._write_progress()
             self._in_torch.release()
         self.also()
+
+    def _register(self) -> None:
+        stem = os.path.join(self.folder, os.urandom(8).hex())
+        namespace = os.readlink("/proc/self/ns/pid") if os.path.exists("/proc/self/ns/pid") else ""
+        for suffix, size in _RESERVED_BYTES.items():
+            _write(stem + suffix, None, size)
+        descriptor = _create(stem + ".new")
+        fcntl.lockf(descriptor, fcntl.LOCK_EX)
+        os.write(descriptor, _line((self.pid, namespace, self._started_at, self._facts)))
+        os.rename(stem + ".new", stem + ".process")
+        if _STACKS_SIGNAL is not None:
+            faulthandler.register(_STACKS_SIGNAL, descriptor)
+        self._stem = stem
+
+    def _register_again(self) -> None:
+        """After a cleaner has removed the files. Another user may have taken the folder's name."""
+        if os.stat(self.folder).st_uid == self._owner:
+            self._register()
+            self._open_bell()
+
+    def _wake(self) -> None:
+        try:
+            self._alarm.release()
+        except RuntimeError:  # It has been woken already.
+            pass
 
     def _run(self) -> None:
         try:
@@ -101,14 +138,23 @@ class _Sampler:
         except OSError:  # All else works without it.
             pass
         self._has_bell.release()
+        due, is_sampled = 0.0, True
         while True:
-            # The pause varies, so that the samples cannot keep time with the program's steps.
-            pause = _SAMPLE_SECONDS * (0.5 + os.urandom(1)[0] / 256) if self.waits else _HELPER_SECONDS
-            due = monotonic() + pause
-            if self._may_park.acquire(timeout=pause):
+            if is_sampled:  # The pause varies, so that the samples cannot keep time with the program's steps.
+                pause = _SAMPLE_SECONDS * (0.5 + os.urandom(1)[0] / 256) if self.waits else _HELPER_SECONDS
+                due = monotonic() + pause
+            self._alarm.acquire(timeout=max(due - monotonic(), 0))
+            if self._may_park:
                 self._has_parked.release()
-                self._may_park.acquire()
+                _held_lock().acquire()
+            is_sampled = monotonic() >= due
             try:
+                if not is_sampled:
+                    with self._in_torch:
+                        self._write_progress()
+                    continue
+                if not os.path.exists(self._stem + ".process"):
+                    self._register_again()
                 with self._in_torch:
                     self._sample(missed=int((monotonic() - due) / _SAMPLE_SECONDS + 0.5))
                 self.also()
@@ -130,21 +176,42 @@ class _Sampler:
 
     def _sample(self, missed: int) -> None:
         """Samples are missed while the program holds the GIL. It was not waiting then, even if it is by now."""
-        if self.waits is not None and self._ending is None:
-            frames = _current_frames()
-            del frames[_thread.get_ident()]
-            kind, is_sure = self.waits.glance(frames.pop(self._main_thread, None), list(frames.values()))
-            self._is_reporting |= bool(kind) or self.waits.has_had_groups
-            if self._is_reporting and kind != "init":
+        frames, threads = _current_frames(), _threads()
+        main = frames.pop(self._main_thread, None)
+        del frames[_thread.get_ident()]
+        native_ids = {ident: getattr(threads.get(ident), "native_id", None) for ident in frames}
+        self._work.sample(main, {native: frames[ident] for ident, native in native_ids.items() if native})
+        _write(self._stem + ".work", (monotonic(), self._work.worked_at))
+        if self._steps is not None and self.waits is not None and self._ending is None:
+            self._steps.follow()
+            self._kind, is_sure = self.waits.glance(main, list(frames.values()))
+            is_at_prompt = any(
+                name in _DEBUGGERS_PROMPTS and ("pdb" in file or "pydevd" in file) for file, _, name in _stack(main, 30)
+            )
+            self._advances += is_at_prompt
+            self._note_unwinding()
+            self._is_reporting |= bool(self._kind) or self.waits.has_had_groups or is_at_prompt
+            if self._is_reporting and self._kind != "init":
                 self._samples += 1 + missed
                 self._waiting_samples += is_sure and not missed
-            self._write_progress(kind)
+            self._write_progress()
 
-    def _write_progress(self, kind: str) -> None:
-        if self.waits is not None and self._is_reporting:
-            counts = self.waits.moves, self._samples, self._waiting_samples
-            backends = self.waits.uses_gpu, self.waits.unread
-            _write(self._stem + ".progress", (*counts, kind, self._ending, self._chain, *backends))
+    def _note_unwinding(self) -> None:
+        exception = _without_collections(lambda: _errors.unwinding_in(self._main_thread))
+        self._chain = _errors.describe_chain(exception, _errors.plain_text)
+        self._raised_at = () if exception is None else _shortened(_errors.stack_of(exception), _FRAMES_ON_A_FULL_DISK)
+
+    def _write_progress(self) -> None:
+        if self._steps is None or self.waits is None:
+            return
+        reading = self._steps.read(self.waits.replayed_steps)
+        self._advances += reading != self._reading and not self.waits.has_just_failed()
+        self._reading = reading
+        self._is_reporting |= reading is not None
+        if self._is_reporting:
+            counts = self.waits.moves + self._advances, self._samples, self._waiting_samples
+            error, backends = (self._ending, self._chain, self._raised_at), (self.waits.uses_gpu, self.waits.unread)
+            _write(self._stem + ".progress", (*counts, self._kind, *error, *backends, reading))
 
     def _answer(self) -> None:
         with open(os.path.join(self.folder, "request"), "rb", buffering=0) as file:
@@ -154,17 +221,21 @@ class _Sampler:
         self._answered, number = request, int(request)
         if number:
             _write(self._stem + ".look", (number, None))
-            look = self._look()
-            _write(self._stem + ".new", (number, look))
-            os.rename(self._stem + ".new", self._stem + ".look")
+            try:
+                _write(self._stem + ".look", (number, self._look(_FRAMES_MAX, _THREADS_MAX)))
+            except OSError:
+                _write(self._stem + ".look", (number, self._look(_FRAMES_ON_A_FULL_DISK, 0)))
 
-    def _look(self) -> "dict[str, object]":
-        frames = _current_frames()
+    def _look(self, frames_max: int, threads_max: int) -> "dict[str, object]":
+        frames, threads = _current_frames(), _threads()
         main = frames.pop(self._main_thread, None)
         del frames[_thread.get_ident()]
-        names = {each.ident: each.name for each in list(getattr(sys.modules.get("threading"), "_active", {}).values())}
-        others = [(names.get(ident, "unnamed"), _stack(frame)) for ident, frame in list(frames.items())[:_THREADS_MAX]]
-        look: dict[str, object] = {"main": _stack(main), "others": others}
+        others = [
+            (getattr(threads.get(ident), "name", "unnamed"), _shortened(_stack(frame), frames_max))
+            for ident, frame in list(frames.items())[:threads_max]
+        ]
+        look: dict[str, object] = {"main": _shortened(_stack(main), frames_max), "others": others}
+        look["threads_left_out"] = len(frames) - len(others)
         with self._in_torch:
             if self.waits is not None and self._ending is None:
                 try:
@@ -180,24 +251,39 @@ def _held_lock() -> "_thread.LockType":
     return lock
 
 
+def _threads() -> "dict[int, object]":
+    return dict(getattr(sys.modules.get("threading"), "_active", {}))
+
+
 def _current_frames() -> "dict[int, FrameType]":
-    """Before 3.11.9, a collection inside this call can deadlock."""
+    return _without_collections(sys._current_frames)
+
+
+def _without_collections(look_at_threads: "Callable[[], T]") -> "T":
+    """Before 3.11.9, a collection inside such a call can deadlock."""
     if not ((3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled()):
-        return sys._current_frames()
+        return look_at_threads()
     gc.disable()
     try:
-        return sys._current_frames()
+        return look_at_threads()
     finally:
         gc.enable()
 
 
-def _stack(frame: "FrameType | None") -> "list[tuple[str, int, str]]":
+def _stack(frame: "FrameType | None", frames_max: int = sys.maxsize) -> "list[tuple[str, int, str]]":
     """The innermost frame comes first."""
     stack: list[tuple[str, int, str]] = []
-    while frame is not None and len(stack) < _FRAMES_MAX:
+    while frame is not None and len(stack) < frames_max:
         stack.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
         frame = frame.f_back
     return stack
+
+
+def _shortened(stack: "list[tuple[str, int, str]]", frames_max: int) -> "list[tuple[str, int, str]]":
+    """A frame with no file stands for that many in the middle."""
+    outer = frames_max // 4
+    cut = len(stack) - frames_max
+    return [*stack[: frames_max - outer], ("", cut, ""), *stack[-outer:]] if cut > 0 else stack
 
 
 def _line(value: object) -> bytes:
@@ -210,11 +296,12 @@ def _create(path: str) -> int:
     return descriptor
 
 
-def _write(path: str, value: object) -> None:
+def _write(path: str, value: object, size: int = 0) -> None:
     """It keeps no descriptor, since a program may close them all and then use the number again."""
-    descriptor = _create(path)
+    descriptor, data = _create(path), _line(value).ljust(size)
     try:
-        os.write(descriptor, _line(value))
+        while data:
+            data = data[os.write(descriptor, data) :]
     finally:
         os.close(descriptor)
 

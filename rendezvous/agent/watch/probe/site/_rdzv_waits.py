@@ -9,6 +9,7 @@ from time import monotonic
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import FrameType
     from typing import Any
 
@@ -26,14 +27,20 @@ _SIZED_OPERATIONS = ("all_reduce", "broadcast")  # every rank must give these th
 _GROUPS_MAX, _RUNS_MAX = 64, 32
 _FAILURE_SECONDS = 20  # `nccl2` takes 15 by default. A program that lives longer has got over the error.
 _LAUNCHED_AS = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+_GIVEN_STORE = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+_STEPS = "/steps"  # Graphs count them as if they were a group's collectives.
 
 
 class Waits:
-    def __init__(self) -> None:
+    """`count_steps` gives the optimizer steps that the program has called, captured ones included."""
+
+    def __init__(self, count_steps: "Callable[[], int]") -> None:
         self.moves = 0  # rises when the worker begins an operation or a wait; one that fails or ends is no move
         self.has_had_groups = self.uses_gpu = False
         self.unread = ""  # the backend whose moves cannot be read, if there is one
-        self._graphs = _gpu.Graphs(lambda: _backends.gpu_counts(_backends.sequence_numbers()))
+        self._graphs = _gpu.Graphs(
+            lambda: {**_backends.gpu_counts(_backends.sequence_numbers()), _STEPS: count_steps()}
+        )
         self._numbers: dict[tuple[str, str], int | None] = {}
         self._counters: dict[str, dict[str, tuple[int, int]]] = {}  # by backend
         self._misses_work = False  # whether a GPU's backend shows nothing of what is unfinished
@@ -54,7 +61,7 @@ class Waits:
             self.unread = "of this PyTorch"
         pending = self._pending()
         wait = (kind, name, pending) if kind or pending else None
-        if (has_moved or wait not in (None, self._last_wait)) and not self._has_just_failed():
+        if (has_moved or wait not in (None, self._last_wait)) and not self.has_just_failed():
             self.moves, self._moved_at = self.moves + 1, monotonic()
         self._last_wait = wait
         likelihood, is_still = self._gpu_wait(frame, others)
@@ -73,7 +80,8 @@ class Waits:
         likelihood, is_still = self._gpu_wait(frame, others)
         counts, on_gloo = self._read_gloo() if _backends.GLOO in self._counters else ({}, None)
         counts.update(self._gpu_counts())
-        wait: tuple[object, ...] | None = (kind, name, "", 0, []) if kind else None
+        remark = _remark_on_store(frame) if kind == "init" else ""
+        wait: tuple[object, ...] | None = (kind, name + remark, "", 0, []) if kind else None
         is_in_torch = frame is not None and any(
             each in frame.f_code.co_filename for each in ("/torch/", "/torchinductor")
         )
@@ -95,10 +103,16 @@ class Waits:
             "has_had_groups": self.has_had_groups,
         }
 
+    @property
+    def replayed_steps(self) -> int:
+        """Less those that were only captured."""
+        replayed: int = self._graphs.corrections.get(_STEPS, 0)
+        return replayed
+
     def has_used_torch(self) -> bool:
         return bool(_backends.groups()) or self.has_had_groups
 
-    def _has_just_failed(self) -> bool:
+    def has_just_failed(self) -> bool:
         """`nccl2` frees the waiters before it ends the process. What they begin then must not clear the hang."""
         self._failed_at = (self._failed_at or monotonic()) if self.uses_gpu and _backends.has_failed() else None
         return self._failed_at is not None and monotonic() - self._failed_at < _FAILURE_SECONDS
@@ -117,7 +131,8 @@ class Waits:
         self.has_had_groups |= bool(numbers)
         self.uses_gpu = bool(by_backend.keys() - {_backends.GLOO})
         if not numbers:
-            self._graphs.corrections.clear()
+            for group in self._graphs.corrections.keys() - {_STEPS}:
+                del self._graphs.corrections[group]
         self._misses_work = any(_backends.misses_sends(*each) for each in found.items())
         if self._misses_work:
             _backends.count_sends()
@@ -227,6 +242,19 @@ class Waits:
             except (OSError, IndexError):
                 self._wait_lines[place] = False
         return self._wait_lines[place]
+
+
+def _remark_on_store(frame: "FrameType | None") -> str:
+    """Where the agent hosts the store, no rank does. So a script that names an address of its own finds none there."""
+    while frame is not None and frame.f_code.co_name != "_create_c10d_store":
+        frame = frame.f_back
+    if frame is None or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return ""
+    host, port = frame.f_locals.get("hostname"), str(frame.f_locals.get("port"))
+    if (host, port) == _GIVEN_STORE:
+        return ""
+    advice = "leave MASTER_ADDR and MASTER_PORT as they are given, or pass --store rank0"
+    return f" for a store at {host}:{port}, which the script has chosen and nobody hosts ({advice})"
 
 
 def _members(group: object) -> "list[int]":
