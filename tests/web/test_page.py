@@ -346,7 +346,7 @@ def test_an_ended_job_keeps_its_story(page, served):
         group = group.rejoin()
     group.close()
     page.open(f"{daemon.url}#job=job")
-    page.shows("finished", "lost to 11 failures", "1–10 of 12")
+    page.shows("finished", "lost, with 11 failures", "1–10 of 12")
     page.type("#find", "0")
     page.lists("#members td:first-child", ["gpu-7"])
     page.click("Next", "#generations")

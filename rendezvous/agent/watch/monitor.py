@@ -229,23 +229,20 @@ class Monitor:
         longest = min(self._longest_waits[self._sort_of_wait], min(self._times))
         seconds = time.monotonic() - progress.moved_at
         if progress.wait_kinds and seconds > max(_SNAPSHOT_SECONDS_MIN, longest, 2 * age * (moves == progress.moves)):
-            report = self._report()
-            if moves != progress.moves or any(each.wait for each in report.workers):
-                self._snapshot = progress.moves, seconds, report
-            else:
-                self._snapshot = moves, seconds, self._snapshot[2]
+            self._snapshot = progress.moves, seconds, self._with_earlier_evidence(self._report())
 
     def _before_failure(self, report: HostReport) -> HostReport:
-        """Workers that have failed, or have given up a wait, are shown as they were during that wait."""
-        moves, _, earlier = self._snapshot
         has_timed_out = any(each.symptom == "timed_out" for each in self._last_words)
+        return self._with_earlier_evidence(report)._replace(has_timed_out=has_timed_out)
+
+    def _with_earlier_evidence(self, report: HostReport) -> HostReport:
+        """Workers that have failed, given up a wait or fallen silent are shown as they were in this standstill."""
+        moves, _, earlier = self._snapshot
         if moves != self._progress.moves or len(earlier.workers) != len(report.workers):
-            return report._replace(has_timed_out=has_timed_out)
-        workers = [
-            then if _has_lost_evidence(then, now) else now
-            for then, now in zip(earlier.workers, report.workers, strict=True)
-        ]
-        return earlier._replace(workers=workers, has_timed_out=has_timed_out)
+            return report
+        pairs = zip(earlier.workers, report.workers, strict=True)
+        workers = [then if _has_lost_evidence(then, now) else now for then, now in pairs]
+        return report if workers == report.workers else earlier._replace(workers=workers)
 
     def _report(self) -> HostReport:
         looks: dict[int, dict[ProbedProcess, Look]] = defaultdict(dict)
@@ -264,7 +261,8 @@ class Monitor:
 
 def _has_lost_evidence(then: WorkerReport, now: WorkerReport) -> bool:
     has_given_up = then.wait is not None and (now.wait is None or now.wait.kind == "gpu")
-    return (now.state == "failed" or has_given_up) and not now.is_culprit
+    is_unseen = now.state == "failed" or (now.state in ("unknown", "held") and bool(then.where) and not now.where)
+    return (is_unseen or has_given_up) and not now.is_culprit
 
 
 def _has_just_raised(process: ProbedProcess | None, now: float) -> bool:
