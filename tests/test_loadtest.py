@@ -152,7 +152,7 @@ def test_the_soak_notices_a_leak(leak, verdicts):
 @pytest.mark.long
 @pytest.mark.needs_torch("2.13")
 @pytest.mark.parametrize("kind", healthy.KINDS)
-@pytest.mark.cases(long=["fsdp2", "pipeline"])
+@pytest.mark.cases(long=["pipeline"])
 def test_a_healthy_job_is_not_restarted(server, kind):
     soak = healthy.soak(server.endpoint, kind, seconds=10)
     assert (soak.epochs > 0, soak.restarts) == (True, 0)

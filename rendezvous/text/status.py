@@ -19,14 +19,14 @@ def describe_jobs(jobs: Sequence[Summary]) -> str:
         (
             job["job"],
             _state(job),
-            "-" if job["step"] is None else job["step"],
             *(job["generation"], job["size"], job["spares"], job["restarts"], job["bytes"]),
             "-" if job["waited_seconds"] is None else duration(job["waited_seconds"]),
             "-" if job["ended_at"] is None else time_of_day(job["ended_at"]),
+            "-" if job["step"] is None else job["step"],
         )
         for job in jobs
     ]
-    titles = ("JOB", "STATE", "STEP", "GENERATION", "MEMBERS", "SPARES", "RESTARTS", "BYTES", "LONGEST WAIT", "ENDED")
+    titles = ("JOB", "STATE", "GENERATION", "MEMBERS", "SPARES", "RESTARTS", "BYTES", "LONGEST WAIT", "ENDED", "STEP")
     return "\n".join(table(titles, rows)) if jobs else "no jobs"
 
 

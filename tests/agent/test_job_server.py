@@ -136,6 +136,7 @@ LINES = {
 
 @pytest.mark.long
 @pytest.mark.parametrize("line", LINES)
+@pytest.mark.cases(long=1)
 def test_across_namespaces_the_first_host_is_killed_and_comes_back(processes, line):
     def start(index):
         names = f"{ALIAS} alias\n{'127.0.1.1' if index == 0 else f'{SUBNET}.10'} head\n"

@@ -390,8 +390,8 @@ def test_the_users_server_may_speak_tls(dask_client, tmp_path):
         ({"max_restarts": -1}, ValueError, "max_restarts must be 0 or more"),
         ({"timeout": "soon"}, TypeError, "timeout must be seconds"),
         ({"stop_grace": -1}, ValueError, "stop_grace must be 0 or more"),
-        ({"token": "secret"}, ValueError, "a token or TLS needs its endpoint"),
-        ({"tls": True}, ValueError, "a token or TLS needs its endpoint"),
+        ({"token": "secret"}, ValueError, "a token, insecure or TLS needs its endpoint"),
+        ({"tls": True}, ValueError, "a token, insecure or TLS needs its endpoint"),
         ({"endpoint": "http://host"}, ValueError, "is not host:port"),
     ],
 )

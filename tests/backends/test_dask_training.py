@@ -69,6 +69,7 @@ class FreezeHalfway(xgboost.callback.TrainingCallback):
 
 
 @pytest.mark.parametrize("source", [local_partitions, read_ahead])
+@pytest.mark.cases(quick=1, long=0)
 def test_xgboost_finishes_on_a_full_gang_after_a_worker_freezes(tmp_path, caplog, source):
     def member(group, partitions):
         callbacks = [FreezeHalfway(tmp_path)] if group.rank == 1 else []

@@ -61,7 +61,8 @@ def test_under_lightning_a_hook_that_blocks_after_an_exception_does_not_hide_it(
                 trainer.strategy.barrier()
         (module := Module()).layer = torch.nn.Linear(2, 1)
         options = {"devices": 1, "num_nodes": 2, "callbacks": [SaveOnError()], "logger": False}
-        lightning.Trainer(accelerator="cpu", strategy="ddp", **options).fit(module, [torch.ones(2)] * 9)
+        batches = torch.utils.data.DataLoader(torch.ones(20, 2))
+        lightning.Trainer(accelerator="cpu", strategy="ddp", **options).fit(module, batches)
     """
     host, reason = cause_of(processes, source, "--hang-timeout=20")
     assert (host, hangs.status()["step"]) == ("node1", 3)

@@ -133,6 +133,7 @@ def test_survivors_rejoin_and_go_on_after_a_kill(processes, victim):
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["with the tracker", "another"])
 @pytest.mark.parametrize("end", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.cases(quick=2, long=0)
 def test_every_member_that_waits_for_a_lost_peer_is_released_with_no_timeout(processes, end, victim):
     members = [processes.python(LISTENING_MEMBER, rank, victim) for rank in range(3)]
     for member in members:

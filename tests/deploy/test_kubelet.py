@@ -194,6 +194,7 @@ def test_the_sidecar_job_runs_mpi_in_pods_of_one_node(network, processes):
 
 
 @pytest.mark.parametrize("installed", ["a token", "the chart"])
+@pytest.mark.cases(long=1)
 def test_the_kubeflow_job_outlasts_a_failure_and_the_loss_of_node_0(network, processes, installed):
     has_chart = installed == "the chart"
     cluster = install_with_tls(processes, network, {})[0] if has_chart else Cluster(processes, network, [])

@@ -30,6 +30,7 @@ def test_ranks_that_wait_for_each_other_are_shown_and_nobody_is_blamed(server, p
 @pytest.mark.parametrize(
     ("option", "env"), [("--hang-timeout=15", {}), ("--hang-warning=60", {"BACKEND_TIMEOUT": 6})], ids=["ours", "its"]
 )
+@pytest.mark.cases(long=["ours"])
 def test_either_timeout_restarts_the_gang_with_the_suspect_as_the_cause(server, processes, backend, option, env):
     agents = start_gang(processes, option, faults=["asleep"], backend=backend, env=env | {"HANGS_ONCE": 1})
     assert [agent.wait(hangs.PATIENCE) for agent in agents] == [0, 0]

@@ -67,9 +67,7 @@ def check_failures(server, processes, failed, fault, survivors_may_end):
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("store", ["agent", "rank0", "relay"])
-@pytest.mark.cases(
-    long=["agent-collective", "agent-sub-mesh", "rank0-collective", "relay-collective", "relay-connection"]
-)
+@pytest.mark.cases(long=["agent-sub-mesh", "rank0-collective", "relay-connection"])
 def test_rdzv_run(server, processes, backend, store, fault):
     options = ("--job=job", f"--nproc-per-node={SIZES[fault]}", f"--store={store}", "--max-restarts=1")
     agent = processes.agent(*options, worker=worker("env", backend, fault))
@@ -80,7 +78,7 @@ def test_rdzv_run(server, processes, backend, store, fault):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.cases(long=["collective", "sub-mesh"])
+@pytest.mark.cases(long=["collective"])
 def test_torchrun(server, processes, backend, fault):
     options = ("--rdzv-backend=rdzv", "--rdzv-id=job", f"--nproc-per-node={SIZES[fault]}", "--max-restarts=1")
     torchrun = (sys.executable, "-m", "rdzv.handoff.torchrun" if torch_lacks("2.6") else "torch.distributed.run")
@@ -90,7 +88,7 @@ def test_torchrun(server, processes, backend, fault):
 
 
 @pytest.mark.parametrize("fault", [*FAULTS, "new_group"])
-@pytest.mark.cases(long=["collective", "connection", "new_group"])
+@pytest.mark.cases(long=["collective", "new_group"])
 def test_init_process_group(server, processes, backend, fault):
     """The survivors go on in their own processes, except from NCCL's connecting, which no abort reaches."""
     failed, succeeded = run_without_launcher(processes, worker("group", backend, fault), SIZES[fault])
@@ -100,7 +98,7 @@ def test_init_process_group(server, processes, backend, fault):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.cases(long=["collective", "connection"])
+@pytest.mark.cases(long=["collective"])
 def test_init_method(server, processes, backend, fault):
     """NCCL is not aborted for such a script. Its process is ended, by rdzv or by PyTorch's watchdog."""
     failed, succeeded = run_without_launcher(processes, worker("url", backend, fault), SIZES[fault])

@@ -70,14 +70,21 @@ def test_a_folder_of_this_format_opens_whole(tmp_path, version):
         assert [each["host"] for each in status["generations"][-1]["hosts"]] == ["node0", "node1"]
         assert call(agent, 21, 0, "should_stop", [3, 0, 2]) is True
         if version < 3:
+            assert (status["lost"]["failures"] > 0, status["lost"]["hangs"], status["steps_redone"]) == (
+                True,
+                None,
+                None,
+            )
             return
 
+        assert (status["step"], status["steps_redone"], status["generations"][-1]["last_step"]) == (34, 5, 24)
         assert ending[2]["symptom"] == "lost_peer"
         stack.enter_context(Wire(server.port)).greet(job="benched").call("abort_job", "")
         outcome = call(agent, 22, 0, "status", ["job", False, 0, 10])["outcome"]
         assert outcome["reason"].endswith(
             "the first failure, in generation 1: rank 1 ('m1' on node1) failed: bad memory"
         )
+        assert call(resumed("deserted", "agent1"), 9, 0, "status", ["job", False, 0, 10])["step"] == 24
         refusal = call(resumed("deserted", "agent0"), 9, 0, "join", join_arguments(2, "m0"))[1]
         assert "from a checkpoint): host node1 ('m1', node rank 1) left" in refusal
 

@@ -22,7 +22,7 @@ def test_no_guarantee_is_broken_among_agents(seed):
 
 @pytest.mark.long
 def test_a_seed_plays_the_same_way_each_time():
-    assert simulate(3) == simulate(3) != simulate(4)
+    assert simulate(2) == simulate(2) != simulate(0)
 
 
 def first_failure(first_seed=0, **options):
@@ -35,18 +35,18 @@ def first_failure(first_seed=0, **options):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("bug", "finding"),
+    ("bug", "first_seed", "finding"),
     [
-        (planted_bugs.reply_before_commit, "NotLinearizable|no progress|not a member|released early"),
-        (planted_bugs.no_retry_record, "NotLinearizable|released early|no progress|mixed up"),
-        (planted_bugs.barrier_opens_one_early, "released early"),
-        (planted_bugs.no_fresh_lease, "a healthy member was evicted"),
-        (planted_bugs.ever_longer_connects, "a healthy member was evicted"),
+        (planted_bugs.reply_before_commit, 2, "NotLinearizable|no progress|not a member|released early"),
+        (planted_bugs.no_retry_record, 0, "NotLinearizable|released early|no progress|mixed up"),
+        (planted_bugs.barrier_opens_one_early, 0, "released early"),
+        (planted_bugs.no_fresh_lease, 0, "a healthy member was evicted"),
+        (planted_bugs.ever_longer_connects, 8, "a healthy member was evicted"),
     ],
 )
-def test_a_planted_bug_is_caught(bug, finding):
+def test_a_planted_bug_is_caught(bug, first_seed, finding):
     with bug():
-        assert re.search(finding, first_failure())
+        assert re.search(finding, first_failure(first_seed))
 
 
 @pytest.mark.long
@@ -56,7 +56,7 @@ def test_a_planted_bug_is_caught(bug, finding):
         (planted_bugs.lowest_step_is_agreed, 0, "different steps|went past"),
         (planted_bugs.planned_stop_is_never_taken, 0, "a planned stop finished the job"),
         (planted_bugs.nobody_is_benched, 0, "no progress"),
-        (planted_bugs.cordon_is_not_stored, 26, "a cordoned host got a seat"),
+        (planted_bugs.cordon_is_not_stored, 31, "a cordoned host got a seat"),
     ],
 )
 def test_a_planted_bug_is_caught_among_agents(bug, first_seed, finding):

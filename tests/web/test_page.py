@@ -356,6 +356,24 @@ def test_an_ended_job_keeps_its_story(page, served):
     page.shows("started 20", "ended 20", "Traceback of fault 1", "gpu-7 rank 0", within=oldest)
 
 
+def test_the_step_a_stall_and_the_lost_time_are_shown(page, served, processes):
+    daemon = served()
+    worker = python("""
+        import os, time, rdzv
+        group, is_first = rdzv.join(), os.environ["RDZV_GENERATION"] == "1"
+        for step in range(0, 8) if is_first else range(5, 10):
+            time.sleep(0.05)
+            group.should_stop(step)
+        assert not is_first
+        time.sleep(600)
+    """)
+    processes.agent("--job=job", "--hang-warning=1", worker=worker)
+    page.open(f"{daemon.url}#job=job")
+    page.shows("No rank waits for another, and none is working", "<string>:8", within="#hang")
+    page.shows("step 9 at", "s a step", "steps 0 to 7", "steps 5 to 9")
+    page.shows("lost, with 1 failure", "% of the time was useful", "Steps done twice (3)", within="#lost")
+
+
 def test_a_server_that_is_away_cannot_be_missed_and_no_job_shows_under_another(page, served):
     daemon = served()
     with rdzv.join("first", size=1, host="gpu-1", ttl=600), rdzv.join("second", size=1, host="gpu-2", ttl=600):

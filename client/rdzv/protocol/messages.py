@@ -156,7 +156,7 @@ class Claim(NamedTuple):
     fault: Fault | None  # if the generation has failed, or this agent is about to report a failure
 
 
-# The best is last. "counted" is since the workers' start, and "cyclic" is given to rdzv but has gone backwards.
+# The best is last. "counted" is since the workers' start, and "cyclic" is one of the others that has gone backwards.
 StepSource = Literal["counted", "optimizer", "given", "cyclic"]
 
 

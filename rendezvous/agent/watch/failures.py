@@ -46,6 +46,7 @@ _TORCHRUN_FAILED = "torch.distributed.elastic.multiprocessing.errors.ChildFailed
 _DEBUGGER_QUIT = "bdb.BdbQuit"
 _OLD_OUTPUT_MARK = "[its last output, which may be old and is not the reason]"
 _QUOTED_TRACEBACK = re.compile(r"(?:Original )?Traceback \(most recent call last\):\n(?:  .*\n|\[\.\.\. .*\n.*\n)*")
+_VARYING = re.compile(r"[\d/]|\btmp")
 # Several hosts with one of these are several bad hosts.
 _OF_HARDWARE = re.compile(r"(?i)\b(?:ecc|xid|nvlink|uncorrectable|hardware error|fallen off|launch failure)\b")
 
@@ -97,6 +98,9 @@ class Failure:
             signed = recorded
         elif lines and not probe.python_has_run():
             reason += f"; the last line on its stderr: {_quote(lines[-1])}"
+        elif printed := last_printed_exception(lines):
+            reason += f"; its stderr ends with the traceback of {_quote(printed)}"
+            signed = printed
         is_killed = is_death and number == signal.SIGKILL
         if is_killed or (shortage.is_shown and error is not None and "kill" in error.message.lower()):
             reason += f"; {shortage.text}"
@@ -131,16 +135,16 @@ def describe_exit(code: int) -> str:
 
 
 def signature_of(message: str) -> str:
-    """Numbers are left out, since they tell ranks, shards, offsets and addresses apart."""
+    """Numbers and paths are left out, since they tell ranks, shards, temporary files and addresses apart."""
     if not message or _OF_HARDWARE.search(message):
         return ""
-    text = re.sub(r"\w*\d\w*", "", _quote(re.sub(r"\d+", "0", message)))
+    text = _quote(" ".join(word for word in _QUOTED_TRACEBACK.sub("", message).split() if not _VARYING.search(word)))
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:SIGNATURE_LENGTH_MAX]
 
 
 def _has_quit_debugger(error: MainThreadError | None) -> bool:
     """A restart would only come to the same breakpoint."""
-    return error is not None and any(each.type == _DEBUGGER_QUIT for each in error.chain)
+    return error is not None and (error.was_debugged or any(each.type == _DEBUGGER_QUIT for each in error.chain))
 
 
 def _explains(error: MainThreadError, code: int, signal_number: int) -> bool:
@@ -162,8 +166,10 @@ def _symptom(error: MainThreadError | None, stderr_lines: list[str], is_death: b
 def _describe_error(error: MainThreadError, code: int, recorded: str) -> str:
     # torchrun copies the error file of its worker that failed first.
     message = _quote(recorded if recorded and error.message.startswith(_TORCHRUN_FAILED) else error.message)
-    if _has_quit_debugger(error):
+    if error.message.startswith(_DEBUGGER_QUIT):
         return ", as its debugger was quit"
+    if _has_quit_debugger(error):
+        message += "; it has just left a debugger, so it is not restarted"
     if error.then:
         message += f"; then its clean-up failed with {_quote(error.then)}"
     if not error.is_worker:

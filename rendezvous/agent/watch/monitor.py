@@ -25,7 +25,8 @@ from rdzv.protocol.reports import HostReport, Inspect, WorkerReport
 from rendezvous.agent.console import describe_own_fault
 from rendezvous.agent.plan.agent import HangTimes
 from rendezvous.agent.session import AgentSession
-from rendezvous.agent.watch.probe.folder import Look, ProbedProcess, ProbeFolder, Sample
+from rendezvous.agent.watch.probe.folder import ProbeFolder
+from rendezvous.agent.watch.probe.process import Look, ProbedProcess, Sample
 from rendezvous.agent.watch.progress import HostProgress
 from rendezvous.agent.watch.worker_reports import WorkerProcess, describe_worker, merge_stacks
 

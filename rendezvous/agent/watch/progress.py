@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from rdzv.protocol.messages import Steps
 from rdzv.protocol.reports import UNKNOWN_SHARE
-from rendezvous.agent.watch.probe.folder import ProbedProcess, Sample
+from rendezvous.agent.watch.probe.process import ProbedProcess, Sample
 
 _POLLS_KEPT, _STEPS_KEPT = 240, 32
 _WORK_SECONDS = 1.0  # Work as recent as this needs no search for newer.

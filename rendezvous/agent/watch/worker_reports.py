@@ -24,7 +24,7 @@ from rdzv.protocol.reports import (
 )
 from rendezvous.agent import process_tree
 from rendezvous.agent.watch.last_words import lines_of
-from rendezvous.agent.watch.probe.folder import STOPPED_STATES, Look, ProbedProcess
+from rendezvous.agent.watch.probe.process import STOPPED_STATES, Look, ProbedProcess
 from rendezvous.frames import count_frames, format_frame, innermost_own, is_users
 
 _STACKS_BYTES_MAX, _STACK_BYTES_MIN = 64 * 1024, 1024

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 import re
 import signal
@@ -209,11 +210,14 @@ class LocalWorkers:
         self.on_exit(Failure.of_stalled_exit(str(worker), error, seconds, worker.stderr.tail()))
 
     async def _look_for_python_without_probe(self) -> None:
-        await asyncio.sleep(min(_PROBE_SECONDS, *self.plan.agent.hang_times))
         worker = self._workers[0]
+        for _ in range(math.ceil(min(_PROBE_SECONDS, *self.plan.agent.hang_times))):
+            await asyncio.sleep(1)
+            if worker.probe.python_has_run() or any(self.watched.folder.glob("*.process")):  # A cleaner may come.
+                return
         if worker.pid is not None and worker.code is None:
             commands = await asyncio.to_thread(process_tree.commands_under, worker.pid)
-            if (python := next(filter(probe.is_python, commands), None)) and not worker.probe.python_has_run():
+            if python := next(filter(probe.is_python, commands), None):
                 self.console.say(
                     f"{worker} runs {python[0]} without the probe, so its hangs are not seen: install rdzv for that "
                     "Python, or make it the command itself, and drop -E, -I and -S"

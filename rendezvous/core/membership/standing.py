@@ -24,6 +24,7 @@ State = Literal["cordoned", "benched", "cleared"]
 
 _CLEARED_MAX = 100
 _CAUSE_LENGTH_MAX = 500
+_EXCUSES_MAX, _EXCUSES_FOR_EVER = 2, 2**31
 _RECOVERED_SECONDS = 600.0  # After so much new work, the same error on another host is a new fault.
 
 
@@ -46,7 +47,7 @@ class Blame(NamedTuple):
     is_last_rank: bool
     kind: FailureKind
     signature: str = ""
-    is_shared: bool = False  # whether it was found to be no host's fault
+    excuses: int = 0  # how often its host may now have this error alone, since other hosts have had it
 
     def is_repeated_by(self, other: Blame) -> bool:
         """When a job shrinks, the last rank's work goes to another number."""
@@ -134,24 +135,25 @@ class Standing:
         """Returns why no host is at fault for this failure, if that is so, and clears those benched for it."""
         if (blame := _blame_for(generation, cause)) is None:
             return ""
-        last, why = self.blame, ""
+        last = self.blame if self.blame is not None and self.blame.signature == blame.signature else None
+        follows_rank = last is not None and last.is_repeated_by(blame)
+        is_recent = seconds_of_new_work < _RECOVERED_SECONDS
+        if not (follows_rank or is_recent if blame.signature else follows_rank and cause.kind != "died"):
+            last = None
+        why, excuses = "", 0 if last is None else last.excuses
         if other := generation.other_host_with(cause):
-            why = f"{other} had the same error"
-        elif last is not None and last.signature == blame.signature and (last.is_shared or last.host != blame.host):
-            follows_rank = last.is_repeated_by(blame)
-            if blame.signature and (follows_rank or seconds_of_new_work < _RECOVERED_SECONDS):
-                why = (
-                    "other hosts have had the same error"
-                    if last.is_shared
-                    else f"{last.host} had the same error before"
-                )
-            elif follows_rank and cause.kind != "died" and (last.is_shared or last.host in self.benched):
-                why = "the fault has followed its rank to another host"
+            why, excuses = f"{other} had the same error", max(excuses, _EXCUSES_MAX)
+        elif last is not None and last.host == blame.host:
+            why, excuses = "other hosts have had the same error" * bool(excuses), excuses - 1
+        elif last is not None and (last.host in self.benched or (follows_rank and (blame.signature or excuses))):
+            why, excuses = f"the error has moved here from {last.host}", _EXCUSES_FOR_EVER
+        elif last is not None and blame.signature:
+            why, excuses = f"{last.host} had the same error before", max(excuses, min(excuses + 1, _EXCUSES_MAX))
         if why:
             for host, mark in list(self.benched.items()):
                 if mark.signature == blame.signature and (blame.signature or (last and last.host == host)):
                     self._clear(host, f"{blame.host} has failed in the same way, so no host is at fault")
-            self._set_blame(blame._replace(is_shared=True))
+            self._set_blame(blame._replace(excuses=excuses))
         return why
 
     def note_failure(self, generation: Generation, cause: Cause, spares: Iterable[MemberSpec] | None) -> None:
@@ -160,7 +162,7 @@ class Standing:
             return
         host, last = generation.members[cause.rank].spec.host, self.blame
         self._set_blame(blame)
-        if spares is not None and last is not None and last.host == blame.host and not last.is_shared:
+        if spares is not None and last is not None and last.host == blame.host and not last.excuses:
             hosts = {spec.host.casefold() for spec in (*(each.spec for each in generation.members), *spares)}
             reason = f"it was the first cause twice in a row: {cause.reason[:_CAUSE_LENGTH_MAX]}"
             self._bench(Mark(host, reason, self._job.context.unix_time(), cause.signature), hosts)

@@ -18,6 +18,7 @@ import rdzv.aio
 from rdzv.host import free_port
 from rendezvous.agent.plan.agent import JoinOptions
 from rendezvous.agent.sidecar import pod as pod_agent
+from rendezvous.agent.watch import probe
 from tests.agent.scripts import scripts
 from tests.support.gangs import cause, finish, reduced
 from tests.support.pods import UNTIL_FINISH, WRAPPER_NEEDS, Pod
@@ -126,11 +127,8 @@ def test_each_container_can_use_the_others_files_whatever_their_umasks(pods):
     finally:
         os.umask(umask)
     for_others = {path.name: path.stat().st_mode & 0o7 for path in pod.volume.rglob("*")}
-    readable = dict.fromkeys(("env", "ranks.json", "order", "report", "stderr", "sitecustomize.py"), 4)
-    readable |= {
-        f"_rdzv_{name}.py": 4
-        for name in ("backends", "effects", "gpu", "imports", "probe", "sampler", "standby", "waits")
-    } | {"probes": 7}
+    modules = [path.name for path in probe.SITE_FOLDER.glob("*.py")]
+    readable = dict.fromkeys(("env", "ranks.json", "order", "report", "stderr", "request", *modules), 4) | {"probes": 7}
     assert for_others == {"run": 5, "probe": 5, "control": 7, "bell": 6, "probe.json": 6, "token": 0, **readable}
 
 

@@ -18,6 +18,8 @@ try:
 except KeyError:
     traceback.print_exc()
 """
+PRINTED = "; its stderr ends with the traceback of "
+DIVISION = f"{PRINTED}ZeroDivisionError: division by zero"
 RAISE = "raise ValueError('real')"
 # The start of what PyTorch 2.13 raised.
 GLOO = "[/__w/pytorch/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:553] Connection closed by peer"
@@ -118,18 +120,21 @@ def test_a_failure_in_the_workers_group_is_the_gangs_and_names_the_right_host(
 @pytest.mark.parametrize(
     ("source", "told"),
     [
-        (f"{HANDLED}\nimport sys; sys.exit(1)", ""),
-        (f"{HANDLED}\nimport os; os._exit(1)", ""),
+        (f"{HANDLED}\nimport sys; sys.exit(1)", f"{PRINTED}KeyError: 'handled'"),
+        (f"{HANDLED}\nimport os; os._exit(1)", f"{PRINTED}KeyError: 'handled'"),
         (f"import atexit, os; atexit.register(os.close, 99); {RAISE}", ": ValueError: real"),
         ("import atexit, os, sys; atexit.register(os.close, 99); sys.exit(1)", ""),
         (f"import atexit, os; atexit.register(os.write, 2, b'noise\\n' * 25); {RAISE}", ": ValueError: real"),
         (f"import sys; sys.excepthook = lambda *_: None; {RAISE}", ": ValueError: real"),
         (f"import sys; sys.excepthook = lambda *_: sys.exit(1); {RAISE}", ": ValueError: real"),
         ("import sys; sys.excepthook(KeyError, KeyError('handled'), None); sys.exit(1)", ""),
-        ("import code, sys; code.InteractiveInterpreter().runsource('1 / 0'); sys.exit(1)", ""),
-        ("import sys, threading; t = threading.Thread(target=lambda: 1 / 0); t.start(); t.join(); sys.exit(1)", ""),
-        ("import os\nif os.fork() == 0: 1 / 0\nos.wait(); os._exit(1)", ""),
-        ("import os, subprocess, sys; subprocess.run([sys.executable, '-c', '1 / 0']); os._exit(1)", ""),
+        ("import code, sys; code.InteractiveInterpreter().runsource('1 / 0'); sys.exit(1)", DIVISION),
+        (
+            "import sys, threading; t = threading.Thread(target=lambda: 1 / 0); t.start(); t.join(); sys.exit(1)",
+            DIVISION,
+        ),
+        ("import os\nif os.fork() == 0: 1 / 0\nos.wait(); os._exit(1)", DIVISION),
+        ("import os, subprocess, sys; subprocess.run([sys.executable, '-c', '1 / 0']); os._exit(1)", DIVISION),
         (f"import os, sys; os.execv(sys.executable, [sys.executable, '-c', {RAISE!r}])", ": ValueError: real"),
         ("import sys; sys.exit('no data in /mnt')", ": no data in /mnt"),
         ("import sys\ntry: sys.exit('handled')\nexcept SystemExit: pass\nraise SystemExit(1)", ""),
@@ -166,7 +171,7 @@ def test_a_failure_in_the_workers_group_is_the_gangs_and_names_the_right_host(
     ],
 )
 @pytest.mark.cases(quick=8)
-def test_a_python_workers_headline_has_its_uncaught_exception_and_no_other(processes, source, told):
+def test_a_python_workers_headline_has_its_uncaught_exception_and_any_other_only_as_printed(processes, source, told):
     assert fail(processes, python(source))[0] == f"exited with code 1{told}"
 
 

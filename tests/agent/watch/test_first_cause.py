@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import textwrap
 from pathlib import Path
 
@@ -9,12 +10,14 @@ import psutil
 import pytest
 
 from rdzv.host import free_port
+from rendezvous.agent.watch.failures import signature_of
 from rendezvous.agent.watch.memory import MemoryWatch
 from tests.agent.watch.test_causes import GLOO, fail
 from tests.support import hangs
 from tests.support.processes import python
 from tests.support.waiting import wait_until
 
+THEN = "then its clean-up failed with"
 NO_SHORTAGE = "the kernel's counters show no lack of memory"
 
 
@@ -34,11 +37,24 @@ NO_SHORTAGE = "the kernel's counters show no lack of memory"
             "class Writer:\n def __enter__(_): pass\n def __exit__(*_): 1 / 0\nwith Writer(): {}[0]",
             ": KeyError: 0; then its clean-up failed with ZeroDivisionError: division by zero",
         ),
+        ("try: {}[0]\nexcept KeyError:\n if [][0]: raise", ": IndexError: list index out of range"),
+        ("import sys\ntry: {}[0]\nexcept KeyError: [][0]; sys.exit(0)", ": IndexError: list index out of range"),
+        (
+            "import sys\ntry: {}[0]\nexcept KeyError: [][0]; sys.exit(2)",
+            f": KeyError: 0; {THEN} IndexError: list index out of range",
+        ),
+        ("try: {}[0]\nfinally: raise OSError('not done')", f": KeyError: 0; {THEN} OSError: not done"),
+        ("raise ExceptionGroup('tasks', [ExceptionGroup('more', [KeyError(0)])])", ": KeyError: 0"),
     ],
-    ids=["sys.exit", "exit", "finally", "a fallback", "other words", "an exit with words", "with"],
+    ids=[
+        *("sys.exit", "exit", "finally", "a fallback", "other words", "an exit with words", "with"),
+        *("a fallback that may raise", "one that exits with 0", "one that fails", "a raise in finally", "a group"),
+    ],
 )
 @pytest.mark.cases(quick=4)
 def test_an_exception_that_is_wrapped(processes, source, told):
+    if sys.version_info < (3, 11) and source.count("finally: raise") + source.count("Group"):
+        pytest.skip("it needs Python 3.11")
     assert fail(processes, python(source))[0] == f"exited with code 1{told}"
 
 
@@ -213,6 +229,30 @@ def test_quitting_a_debugger_restarts_nothing(processes):
     agent.tell("quit\ny")
     assert (agent.wait(), "generation 2" in agent.stderr) == (1, False)
     assert "exited with code 1, as its debugger was quit" in agent.stderr
+
+
+def test_nor_does_quitting_one_after_an_exception(server, processes):
+    source = "import pdb\ntry: {}[0]\nexcept KeyError: pdb.post_mortem(); raise"
+    agent = processes.agent("--job=job", worker=python(source))
+    agent.expect(r"\(Pdb\)")
+    folder = agent.tree()[-1].environ()["RDZV_PROBE_DIR"]
+    wait_until(lambda: [each for each in Path(folder).glob("*.progress") if each.read_bytes().startswith(b"(")])
+    agent.tell("quit")
+    assert (agent.wait(), "generation 2" in agent.stderr) == (1, False)
+    assert "KeyError: 0; it has just left a debugger, so it is not restarted" in agent.stderr
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "are_same"),
+    [
+        ("OSError: [Errno 28] No space left: '/shared/tmpwfypzvci'", "OSError: [Errno 28] No space left: '/x/b'", True),
+        ("RuntimeError: unexpected pos 64 vs 0", "RuntimeError: unexpected pos 4096 vs 3968", True),
+        ("OSError: [Errno 28] No space left", "OSError: [Errno 5] Input/output error", False),
+        ("KeyError: 'loss'", "KeyError: 'step'", False),
+    ],
+)
+def test_which_errors_are_the_same(one, other, are_same):
+    assert (signature_of(one) == signature_of(other), signature_of(f"{one}: uncorrectable ECC error")) == (are_same, "")
 
 
 def test_hosts_that_all_fail_to_load_are_not_blamed(server, processes):

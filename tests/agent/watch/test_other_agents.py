@@ -37,6 +37,7 @@ def torchruns(server, processes, conf, restarts, **env):
 
 
 @pytest.mark.parametrize(("conf", "env"), [("hang_timeout=15", {}), ("hang_warning=60", {"BACKEND_TIMEOUT": 6})])
+@pytest.mark.cases(long=["env1"])
 def test_torchrun_restarts_with_the_suspect_as_the_cause(server, processes, conf, env):
     agents = torchruns(server, processes, conf, 1, HANGS_ONCE=1, **env)
     assert [agent.wait(hangs.PATIENCE) for agent in agents] == [0, 0]

@@ -44,7 +44,7 @@ def test_the_function_that_a_thread_stands_in_is_found(call, callee):
     found = []
 
     def note(*_, **__):
-        found.append(_rdzv_gpu._callee(sys._getframe(1)))
+        found.append(_rdzv_gpu.callee_of(sys._getframe(1)))
         return 0
 
     # A partial is native code, so its caller stays at the call.

@@ -25,6 +25,10 @@ STALLS = {
         "threading.Thread(target=read_shard, name='feeder').start(); queue.Queue().get()",
         r"train.py:6 in <module>, and each seems to wait for its thread feeder, which is at \S+:4 in read_shard",
     ),
+    "lock": (
+        "(lock := threading.Lock()).acquire()\nwhile not lock.acquire(timeout=0.5): pass",
+        "train.py:7 in <module>;",
+    ),
     "gil": ("ctypes.PyDLL(None).sleep(600)", "train.py:6 in <module>, and each holds the GIL"),
     "child": ("subprocess.run(['cat', 'dead-file-system'], timeout=600)", "train.py:6 in <module>;"),
 }
@@ -38,6 +42,13 @@ WORK = {
         ThreadPoolExecutor().submit(feed.stdout.read).result()
     """,
     "paced-evaluation": "for _ in iter(goes_on, False): time.sleep(0.5)",
+    "short-commands": "while goes_on(): subprocess.run(['sleep', '1'], timeout=60)",
+    "download-with-retries": """
+        feed = subprocess.Popen(LOOP.format("echo x; sleep 0.5"), shell=True, stdout=-1)
+        while goes_on():
+            try: os.read(feed.stdout.fileno(), 100)
+            except OSError: time.sleep(1)
+    """,
     "event-loop": """
         async def evaluate():
             while goes_on(): await asyncio.sleep(0.5)

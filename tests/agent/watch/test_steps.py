@@ -27,7 +27,8 @@ def run(processes, source, *options):
     return agent, job, [(each["first_step"], each["last_step"]) for each in reversed(job["generations"])]
 
 
-@pytest.mark.parametrize("options", [(), pytest.param(("--warm",), marks=pytest.mark.long)], ids=["cold", "warm"])
+@pytest.mark.parametrize("options", [(), ("--warm",)], ids=["cold", "warm"])
+@pytest.mark.long
 def test_a_script_that_resumes_has_its_redone_steps_counted(server, processes, options):
     source = """
         optimizer = torch.optim.AdamW([weight])
@@ -125,6 +126,26 @@ def test_the_step_of_should_stop_is_used_and_outlives_a_kill(server, processes):
         ),
         (
             """
+            class Clipped(torch.optim.SGD):
+                def step(self): super().step()
+            torch.optim.SGD([weight], 0.1), train(Clipped([weight], 0.1), 5)
+            """,
+            (1, 5),
+        ),
+        (
+            """
+            (seldom := torch.nn.Parameter(torch.ones(1))).grad = torch.ones(1)
+            plain, old, new = torch.optim.SGD([weight], 0.1), *(torch.optim.Adam([seldom, weight]) for _ in "ab")
+            old.step.__wrapped__(old)
+            seldom.grad, weight.grad = None, torch.ones(2)
+            [old.step.__wrapped__(old) for _ in range(20)]
+            new.load_state_dict(old.state_dict())
+            [(train(plain, 1), train(new, 1)) for _ in range(5)]
+            """,
+            (21, 25),
+        ),
+        (
+            """
             import gc, weakref
             train(optimizer := torch.optim.Adam([weight]), 2)
             kept = weakref.ref(optimizer.state[weight]["exp_avg"])
@@ -135,9 +156,12 @@ def test_the_step_of_should_stop_is_used_and_outlives_a_kill(server, processes):
             (1, 2),
         ),
     ],
-    ids=["SGD", "two optimizers", "fused", "a late load", "a checkpoint's empty step", "an odd state", "a freed one"],
+    ids=[
+        *("SGD", "two optimizers", "fused", "a late load", "a checkpoint's empty step", "an odd state", "a subclass"),
+        *("a seldom used parameter beside SGD", "a freed one"),
+    ],
 )
-@pytest.mark.cases(quick=0)
+@pytest.mark.cases(quick=1, long=["two optimizers", "a late load", "empty step", "subclass", "beside SGD"])
 def test_the_steps_of(server, processes, source, span):
     assert run(processes, source, "--max-restarts=0")[2] == [span]
 
@@ -152,6 +176,9 @@ def test_a_compiled_step_is_counted_and_never_compiled_again(server, processes):
             for _ in range(10):
                 train(optimizer, 3)
                 time.sleep(0.1)
+        class Plain(torch.optim.Optimizer):
+            def step(self): weight.data.sub_(weight.grad)
+        torch.compile(Plain([weight], {}).step, fullgraph=True, backend="eager")()
         print(len(graphs))
     """
     agent, _, spans = run(processes, source, "--max-restarts=0")

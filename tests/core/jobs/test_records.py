@@ -101,7 +101,7 @@ def test_a_resize_is_no_failure(world):
     (member,) = world.group(1)
     member.rejoin()
     world.advance(5)
-    assert (look(world)["failures"], look(world)["lost_seconds"]) == (0, 0)
+    assert [look(world)["failures"], *map(look(world)["lost"].get, ("failures", "planned_stops"))] == [0, 0, 0.1]
 
 
 def test_all_hosts_of_a_generation_can_be_paged(world):

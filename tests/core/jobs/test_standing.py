@@ -255,6 +255,12 @@ def test_the_same_error_from_one_host_after_another_blames_none_from_the_second_
     assert [each["cause"]["host"] for each in look(world)["generations"][1:]] == [""] * 4 + ["a"]
 
 
+def test_a_host_that_goes_on_having_that_error_alone_is_benched_after_all(world):
+    fleet = Fleet(world, "abs", 2)
+    assert [fleet.fail(host, signature="io") for host in "abbb"] == ["ab", "ab", "ab", "as"]
+    assert (fleet.fail("a", signature="io"), fleet.standing) == ("as", {"b": "cleared"})
+
+
 def test_the_same_error_elsewhere_after_much_new_work_is_a_new_fault(world):
     fleet = Fleet(world, "abs", 2, ttl=10_000)
     assert [fleet.fail("a", signature="io") for _ in range(2)] == ["ab", "sb"]

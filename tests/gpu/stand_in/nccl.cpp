@@ -62,6 +62,7 @@ struct ncclComm {
   string next_file(const string& channel, int from, int to) {
     string stem = name + "-" + channel + "-" + to_string(from) + "-" + to_string(to);
     std::lock_guard lock(mutex_);
+    if (!getenv("STAND_IN_FOLDER")) throw std::runtime_error("the stand-in needs an empty folder in STAND_IN_FOLDER");
     // To itself, a rank both posts and takes.
     return getenv("STAND_IN_FOLDER") + ("/" + stem + "-") + to_string(from == to ? counts_[stem]++ / 2 : counts_[stem]++);
   }

@@ -1,8 +1,9 @@
 """Writes the state folder that stands for today's format: `python -m tests.journal.formats.write FOLDER`.
 
-Run it once, for a new format version. The folders that are here must never be written again.
+Run it once, for a new format version. The folder of a format that has been released must never be written again.
 """
 
+import os
 import sys
 from contextlib import ExitStack
 from unittest.mock import patch
@@ -38,6 +39,11 @@ def write(folder):
             wire.socket.sendall(frame(0, 0, "ping", []))
             wait_until(lambda: wire.read()[1] == "pong")
 
+        def tell_steps(wire, number):
+            steps = ["optimizer", 10 * number, 10 * number + 14, 0, 0, 0.5]
+            wire.send("progress", number, 60, 600, 1, 0, False, 0, 0, b"", 1, 0, steps)
+            wait_until(lambda: wire.read()[1] == "pong")
+
         # In the snapshot
         keys = session("keys", "keys")
         keys.call("multi_set", 0, ["text", "é", "gone"], [b"value", LARGE, b""])
@@ -45,7 +51,7 @@ def write(folder):
         (finished,) = group("finished", 1)
         finished.call("close", 1)
         failed = group("failed", 2)
-        failed[1].call("abort", 1, ["raised", "bad batch", "traceback", "lost_peer"], False)
+        failed[1].call("abort", 1, ["raised", "bad batch", "traceback", "lost_peer", ""], False)
         with patch("rendezvous.journal.journal._GARBAGE_BYTES_MIN", 0):
             for _ in range(20):
                 keys.call("add", 0, "count", 1)
@@ -78,7 +84,8 @@ def write(folder):
             for wire in hosts:
                 wait_until(lambda wire=wire: wire.read()[1] == "ok")
             if number < 3:
-                hosts[1].send("abort", number, ["raised", "bad memory", "", None, ""], False)
+                tell_steps(hosts[0], number)
+                hosts[1].send("abort", number, ["raised", "bad memory", "", None, "signed"], False)
                 wait_until(lambda: hosts[1].read()[1] == "error")
         for operation, *arguments in [("cordon", "node9", "new disks"), ("restart_job", "new code")]:
             session("benched", operation).call(operation, *arguments)
@@ -93,6 +100,7 @@ def write(folder):
             wire.send("join", *arguments[:5], 0, *arguments[6:])
         for wire in agents:
             wait_until(lambda wire=wire: wire.read()[1] == "ok")
+        tell_steps(agents[0], 1)
         agents[1].send("abort", 1, ["left", "its agent got SIGTERM", "", None, ""], False)
         wait_until(lambda: agents[1].read()[1] == "error")
         departed = session("keys", "departed", attempt=2)
@@ -101,4 +109,5 @@ def write(folder):
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("RDZV_TOKEN", "only for this run")
     write(sys.argv[1])

@@ -28,6 +28,7 @@ class MainThreadError(NamedTuple):
     chain: Sequence[Raised] = ()  # the exception, and those that led to it
     then: str = ""  # what its clean-up raised, if that failed too
     was_caught: bool = False  # whether the program itself chose to exit after it
+    was_debugged: bool = False  # whether it has just left a debugger's prompt
     is_worker: bool = False  # Otherwise the worker is a script, and this is one of its commands.
 
 

@@ -1,7 +1,7 @@
 """The part of the probe that finds the first thing that went wrong, and describes it within a bound.
 
-An exception is *unwinding* while a `finally`, an `__exit__`, or an `except` that will raise or exit, cleans up after
-it. If that blocks or fails, the exception is still the cause. One that an `except` gets over is not.
+An exception is *unwinding* while a `finally`, an `__exit__`, or an `except` that can only raise or exit, cleans up
+after it. If that blocks or fails, the exception is still the cause. One that an `except` may get over is not.
 """
 
 import dis
@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 _CHAIN_LENGTH_MAX, _MESSAGE_LENGTH_MAX = 16, 8000
-_LEAVING = ("RERAISE", "RAISE_VARARGS", "END_FINALLY", "exit")
+_RAISING = ("RERAISE", "RAISE_VARARGS", "END_FINALLY", "WITH_EXCEPT_START")
+_PLAIN_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE")
 
 
 def without_middle(text: str, length_max: int) -> str:
@@ -47,6 +48,13 @@ def stack_of(exception: BaseException) -> "list[tuple[str, int, str]]":
     return stack[::-1]
 
 
+def without_groups(exception: "Any") -> BaseException:
+    """An ExceptionGroup's own message tells nothing."""
+    while isinstance(exception, getattr(sys.modules["builtins"], "BaseExceptionGroup", ())):
+        exception = exception.exceptions[0]  # type: ignore[union-attr]
+    return exception  # type: ignore[no-any-return]
+
+
 def first_of(exception: BaseException) -> BaseException:
     """The exception itself, or the one whose clean-up has raised it."""
     for _ in range(_CHAIN_LENGTH_MAX):
@@ -56,10 +64,11 @@ def first_of(exception: BaseException) -> BaseException:
         frame = before.__traceback__.tb_frame
         while traceback is not None and traceback.tb_frame is not frame:
             traceback = traceback.tb_next
-        # A `raise` in the handler itself puts the error in the program's own words.
-        if traceback is None or (traceback.tb_next is None and _is_raise(frame.f_code, traceback.tb_lasti)):
+        if traceback is None:
             break
-        if not _goes_on_raising(frame.f_code, traceback.tb_lasti):
+        is_raise = dis.opname[frame.f_code.co_code[traceback.tb_lasti]] == "RAISE_VARARGS"
+        # A `raise` in an `except` puts the error in the program's own words.
+        if not (_is_in_finally if is_raise else _goes_on_raising)(frame.f_code, traceback.tb_lasti):
             break
         exception = before
     return exception
@@ -85,18 +94,44 @@ _verdicts: "dict[tuple[CodeType, int], bool]" = {}  # of the last question, sinc
 
 
 def _goes_on_raising(code: "CodeType", offset: int) -> bool:
-    """Whether the handler that stands at this offset ends by raising or by exiting."""
+    """Whether the handler that stands at this offset cannot get over its exception."""
     verdict = _verdicts.get((code, offset))
     if verdict is None:
-        ahead = (each for each in dis.get_instructions(code) if each.offset >= offset)
-        names = (
-            "exit" if "LOAD" in each.opname and each.argval in ("exit", "_exit") else each.opname for each in ahead
-        )
-        verdict = next((name in _LEAVING for name in names if name in (*_LEAVING, "POP_EXCEPT")), False)
+        verdict = _ends_of(list(dis.get_instructions(code)), offset) == {"raises"}
         _verdicts.clear()
         _verdicts[code, offset] = verdict
     return verdict
 
 
-def _is_raise(code: "CodeType", offset: int) -> bool:
-    return dis.opname[code.co_code[offset]] == "RAISE_VARARGS"
+def _ends_of(steps: "list[dis.Instruction]", offset: int) -> "set[str]":
+    """Follows every way on from there."""
+    indexes = {each.offset: index for index, each in enumerate(steps)}
+    ends, seen, todo = set(), set(), [sum(each.offset <= offset for each in steps) - 1]
+    while todo:
+        index = todo.pop()
+        if index in seen or index >= len(steps):
+            continue
+        seen.add(index)
+        name, value = steps[index].opname, steps[index].argval
+        is_exit = "LOAD" in name and value in ("exit", "_exit") and _is_given_a_failure(steps[index + 1 : index + 3])
+        if name in _RAISING or is_exit:
+            ends.add("raises")
+        elif name == "POP_EXCEPT" or name.startswith("RETURN"):
+            ends.add("goes on")
+        else:
+            todo += [indexes[value]] if "JUMP" in name or name == "FOR_ITER" else []
+            todo += [] if name.startswith(_PLAIN_JUMPS) else [index + 1]
+    return ends
+
+
+def _is_given_a_failure(steps: "list[dis.Instruction]") -> bool:
+    return any(each.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and each.argval for each in steps)
+
+
+def _is_in_finally(code: "CodeType", offset: int) -> bool:
+    """Before Python 3.11, nothing marks where a handler starts."""
+    names = [each.opname for each in dis.get_instructions(code) if each.offset <= offset]
+    starts = [index for index, name in enumerate(names) if name == "PUSH_EXC_INFO"]
+    return (
+        bool(starts) and names[starts[-1] + 1] != "POP_TOP" and not any("MATCH" in each for each in names[starts[-1] :])
+    )

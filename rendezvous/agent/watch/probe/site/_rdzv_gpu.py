@@ -5,6 +5,7 @@ stands in. It also follows graphs: nothing may be asked of CUDA during a capture
 """
 
 import _thread
+import dis
 import sys
 
 TYPE_CHECKING = False
@@ -30,7 +31,7 @@ _callees: "dict[CodeType, dict[int, str]]" = {}
 
 def waits_for_gpu(frame: "FrameType") -> int:
     """How likely that is, for a thread that stays in this innermost frame."""
-    file, callee = frame.f_code.co_filename, _callee(frame)
+    file, callee = frame.f_code.co_filename, callee_of(frame)
     if not callee or "is_completed" in frame.f_code.co_names:  # An operator may read a tensor, and a loop may poll.
         return SURELY
     if callee.startswith(_SYSTEM_CALLS) or file.endswith(("/threading.py", "/queue.py")):
@@ -40,7 +41,7 @@ def waits_for_gpu(frame: "FrameType") -> int:
     return SURELY if is_of_gpu or is_in_torch else MAYBE
 
 
-def _callee(frame: "FrameType") -> str:
+def callee_of(frame: "FrameType") -> str:
     """The name of the function that the frame is calling, or empty if it is calling none."""
     if frame.f_code not in _callees:
         if len(_callees) == _CODES_MAX:
@@ -52,7 +53,7 @@ def _callee(frame: "FrameType") -> str:
 def _callees_in(code: "CodeType") -> "dict[int, str]":
     """A call starts where its function's name does. Before Python 3.11 only the line is known, with the arguments."""
     found, names, line = {}, {}, None
-    for each in sys.modules["dis"].get_instructions(code):  # PyTorch has imported it.
+    for each in dis.get_instructions(code):
         place = getattr(each, "positions", None)
         line = each.starts_line or line
         start = (place.lineno, place.col_offset) if place else line

@@ -12,6 +12,7 @@ while a main thread runs, and byte 1 while a failed process is exiting.
 import _thread
 import os
 import sys
+from time import monotonic
 
 TYPE_CHECKING = False  # Importing typing would slow the start of every Python.
 if TYPE_CHECKING:
@@ -23,7 +24,10 @@ _RUNNING_BYTE, _EXITING_BYTE = 0, 1
 _INTERRUPTED_CODE = 130
 _MESSAGE_LENGTH_MAX, _TRACEBACK_LENGTH_MAX, _RESERVED_BYTES = 4000, 30_000, 64 * 1024
 
+_DEBUGGED_SECONDS = 2.0
+
 _has_started = False
+prompted_at = -_DEBUGGED_SECONDS  # when the sampler last saw a debugger's prompt
 
 
 class _ExitCall:
@@ -64,7 +68,7 @@ class _Exit:
     last = _ExitCall(None)
 
     def __init__(self) -> None:
-        self._main_thread = _thread.get_ident()
+        self._thread_id, self._main_thread = _thread.get_ident, _thread.get_ident()  # gevent replaces that function.
         self.__wrapped__, self.__doc__, self.__module__ = sys.exit, sys.exit.__doc__, "sys"
         self.__name__ = self.__qualname__ = "exit"
 
@@ -74,7 +78,7 @@ class _Exit:
 
     def note(self, status: object) -> "_CatchDetector | None":
         """The caller holds the result while it raises."""
-        if _thread.get_ident() != self._main_thread:
+        if self._thread_id() != self._main_thread:
             return None
         caller = sys._getframe(1).f_back
         _Exit.last = _ExitCall(status, "" if caller is None else caller.f_code.co_filename)
@@ -121,6 +125,7 @@ class _Probe:
             import json
 
             error = dict(describe_failure(), pid=self._pid, program=os.path.basename(sys.argv[0]))
+            error["was_debugged"] = monotonic() - prompted_at < _DEBUGGED_SECONDS
             os.pwrite(self._lock(_EXITING_BYTE), json.dumps(error).encode() + b"\n", 0)
         except Exception:  # The program's own failure matters more, and the agent still has its stderr.
             pass
@@ -164,12 +169,13 @@ def _describe_exception(exception: BaseException) -> "dict[str, Any]":
         text: str = _errors.without_middle(next(line for line in lines if line[:1] != " "), _MESSAGE_LENGTH_MAX)
         return text
 
-    first = _errors.first_of(exception)
+    last = _errors.without_groups(exception)
+    first = _errors.first_of(last)
     parts = traceback.format_exception(type(exception), exception, exception.__traceback__)
     return {
         "code": _INTERRUPTED_CODE if isinstance(exception, KeyboardInterrupt) else 1,
         "message": message_of(first),
-        "then": "" if first is exception else message_of(exception),
+        "then": "" if first is last else message_of(last),
         "traceback": _errors.without_middle("".join(parts), _TRACEBACK_LENGTH_MAX),
         "chain": _errors.describe_chain(first),
     }

@@ -28,13 +28,14 @@ from time import monotonic
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
-    from typing import Callable, TypeVar  # noqa: UP035
+    from typing import Any, Callable, TypeVar  # noqa: UP035
 
     T = TypeVar("T")
 
 _Waits = __import__("_rdzv_waits").Waits
 _Steps, _Work = __import__("_rdzv_steps").Steps, __import__("_rdzv_work").Work
-_probe, _errors = __import__("_rdzv_probe"), __import__("_rdzv_errors")
+_probe: "Any" = __import__("_rdzv_probe")
+_errors = __import__("_rdzv_errors")
 
 _SAMPLE_SECONDS, _HELPER_SECONDS = 0.25, 0.5
 _FRAMES_MAX, _FRAMES_ON_A_FULL_DISK, _THREADS_MAX, _ERROR_LENGTH_MAX = 100, 20, 32, 1000
@@ -61,7 +62,7 @@ class _Sampler:
         self._stem, self._owner, self._started_at = "", os.stat(folder).st_uid, monotonic()
         self._main_thread = _thread.get_ident()
         self._in_torch = _thread.allocate_lock()
-        self._has_bell, self._has_parked = _held_lock(), _held_lock()
+        self._has_bell, self._has_parked, self._for_ever = _held_lock(), _held_lock(), _held_lock()
         self._samples = self._waiting_samples = self._advances = 0
         self._is_reporting = self._may_park = False
         self._kind = ""
@@ -111,7 +112,8 @@ class _Sampler:
         stem = os.path.join(self.folder, os.urandom(8).hex())
         namespace = os.readlink("/proc/self/ns/pid") if os.path.exists("/proc/self/ns/pid") else ""
         for suffix, size in _RESERVED_BYTES.items():
-            _write(stem + suffix, None, size)
+            if self.waits is not None or suffix != ".progress":
+                _write(stem + suffix, (monotonic(),) * 2 if suffix == ".work" else None, size)
         descriptor = _create(stem + ".new")
         fcntl.lockf(descriptor, fcntl.LOCK_EX)
         os.write(descriptor, _line((self.pid, namespace, self._started_at, self._facts)))
@@ -146,7 +148,7 @@ class _Sampler:
             self._alarm.acquire(timeout=max(due - monotonic(), 0))
             if self._may_park:
                 self._has_parked.release()
-                _held_lock().acquire()
+                self._for_ever.acquire()
             is_sampled = monotonic() >= due
             try:
                 if not is_sampled:
@@ -189,8 +191,9 @@ class _Sampler:
                 name in _DEBUGGERS_PROMPTS and ("pdb" in file or "pydevd" in file) for file, _, name in _stack(main, 30)
             )
             self._advances += is_at_prompt
+            _probe.prompted_at = monotonic() if is_at_prompt else _probe.prompted_at
             self._note_unwinding()
-            self._is_reporting |= bool(self._kind) or self.waits.has_had_groups or is_at_prompt
+            self._is_reporting |= bool(self._kind or self._raised_at) or self.waits.has_had_groups or is_at_prompt
             if self._is_reporting and self._kind != "init":
                 self._samples += 1 + missed
                 self._waiting_samples += is_sure and not missed

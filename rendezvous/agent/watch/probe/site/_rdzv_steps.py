@@ -1,7 +1,8 @@
 """The part of the probe that counts a worker's steps.
 
 The step is the one that the program gives to rdzv, or else its optimizer's own count, or else the number of optimizer
-steps since the start. A program may have several optimizers, and the one that steps most often stands for them.
+steps since the start. A program may have several optimizers. Of those with a count, the one that steps most often
+stands for them.
 """
 
 import sys
@@ -15,9 +16,11 @@ if TYPE_CHECKING:
     Reading = tuple[str, int, int, float, float]  # the first fields of `Steps` in rdzv/protocol/messages.py
 
 _TELL_SECONDS = 0.1
+_NESTED_FRAMES_MAX = 12
 _WARM_UP_STEPS = 100  # A state that is loaded this early is where the training begins.
 _IDLE_STEPS = 100  # An optimizer that has let another take this many has been set aside.
 _REREAD_STEPS = 1000  # A fused optimizer does not count the steps that a gradient scaler skips.
+_PARAMETERS_READ = 64  # Each has a count, and one that is seldom used has a lower.
 _UNCOPIED, _PINNED_MAX = -1, 256
 
 _pinned: "list[Any]" = []  # Freeing one calls CUDA, which the probe's thread must never do.
@@ -33,38 +36,48 @@ class _Tally:
         self.first_at = self.last_at = monotonic()
         self.state_id = 0  # `load_state_dict` makes a new state.
         self.first = 1
+        self.may_nest = not type(optimizer).__module__.startswith("torch.optim.")
         self.pinned: Any = None
         self.offset: int | None = None  # from `count` to the optimizer's own count, if it has one
         self.copy: tuple[Any, int, float] | None = None  # of its own count, with `count` and the time then
 
+    @property
+    def standing(self) -> "tuple[bool, int]":
+        return self.offset is not None or self.copy is not None, self.count
+
     def ask(self, optimizer: "Any") -> None:
-        """On the program's thread. A count that is on a GPU is copied behind the work that is queued there."""
-        torch, state = sys.modules["torch"], optimizer.state
-        self.state_id, self.read_at = id(state), self.count
-        own: Any = next(iter(state.values())).get("step") if state else None
-        own = own.to_local() if hasattr(own, "to_local") else own
-        if isinstance(own, torch.Tensor) and own.device.type != "cpu":
-            if own.device.type != "cuda":
-                return
-            if torch.cuda.is_current_stream_capturing():
-                self.state_id = 0
-                return
-            if self.pinned is None or self.copy is not None:
-                if len(_pinned) == _PINNED_MAX:
-                    return
-                self.pinned = torch.empty(own.shape, dtype=own.dtype, device="cpu", pin_memory=True)
-                _pinned.append(self.pinned)
-            own = self.pinned.fill_(_UNCOPIED).copy_(own, non_blocking=True)
-        elif own is not None:
-            own = int(own)
-        if own is not None:
-            self.copy = own, self.count, self.last_at
+        """On the program's thread. Counts that are on a GPU are copied behind the work that is queued there."""
+        torch, states = sys.modules["torch"], list(optimizer.state.values())
+        self.state_id, self.read_at = id(optimizer.state), self.count
+        found = (each.get("step") for each in states[:: len(states) // _PARAMETERS_READ + 1])
+        counts = [each.to_local() if hasattr(each, "to_local") else each for each in found if each is not None]
+        on_gpu = [each for each in counts if getattr(each, "is_cuda", False)]
+        if not on_gpu:
+            counts = [int(each) for each in counts if getattr(each, "is_cpu", True)]
+        elif torch.cuda.is_current_stream_capturing():
+            self.state_id, counts = 0, []
+        else:
+            counts = self._copied(torch, on_gpu)
+        if len(counts):
+            self.copy = counts, self.count, self.last_at
+
+    def _copied(self, torch: "Any", counts: "list[Any]") -> "Any":
+        if self.pinned is None or self.copy is not None:
+            if len(_pinned) == _PINNED_MAX:
+                return []
+            self.pinned = torch.empty(_PARAMETERS_READ, dtype=counts[0].dtype, device="cpu", pin_memory=True)
+            _pinned.append(self.pinned)
+        copies = self.pinned[: len(counts)].fill_(_UNCOPIED)
+        for copy, count in zip(copies, counts):  # noqa: B905
+            copy.copy_(count.reshape(()), non_blocking=True)
+        return copies
 
     def settle(self) -> None:
         """On the probe's thread, with no call to CUDA."""
         copy = self.copy
-        if copy is not None and int(copy[0]) != _UNCOPIED:
-            own, count, at = int(copy[0]), copy[1], copy[2]
+        counts = [_UNCOPIED] if copy is None else copy[0] if isinstance(copy[0], list) else copy[0].tolist()
+        if copy is not None and _UNCOPIED not in counts:
+            own, count, at = int(max(counts)), copy[1], copy[2]
             if count <= _WARM_UP_STEPS and own - count != self.offset:
                 self.first, self.first_at = own, at
             self.offset, self.copy = own - count, None if self.copy is copy else self.copy
@@ -80,8 +93,9 @@ class Steps:
         self._tallies: dict[int, _Tally] = {}
         self._leader: _Tally | None = None
         self._given: Reading | None = None
-        self._hook: Any = None
-        self._is_hidden = False
+        self._is_hooked = self._is_hidden = False
+        self._note = self._note_step
+        self._own: Reading | None = None  # the last from an optimizer's own count
         self._replayed, self._replayed_at = 0, 0.0
 
     def give(self, step: int) -> None:
@@ -94,14 +108,24 @@ class Steps:
 
     def follow(self) -> None:
         """Call it regularly. It adds the hook once the program has imported PyTorch."""
-        module = sys.modules.get("torch.optim.optimizer")
-        if self._hook is None and hasattr(module, "register_optimizer_step_post_hook"):
-            self._hook = module.register_optimizer_step_post_hook(self._after_step)  # type: ignore[union-attr]
+        torch, module = sys.modules.get("torch"), sys.modules.get("torch.optim.optimizer")
+        if not self._is_hooked and module and hasattr(torch, "optim") and hasattr(torch, "compiler"):
+            self._is_hooked = True
+            module.register_optimizer_step_post_hook(self._make_hook(torch))
         disable = getattr(sys.modules.get("torch._dynamo"), "disable", None)
-        if self._hook is not None and disable is not None and not self._is_hidden:
-            # `torch.compile` would trace the hook, and compile again for each count.
-            self._hook.hooks_dict_ref()[self._hook.id] = disable(self._after_step)
-            self._is_hidden = True
+        if disable is not None and not self._is_hidden:  # `torch.compile` would compile again for each count.
+            self._note, self._is_hidden = disable(self._note_step), True
+
+    def _make_hook(self, torch: "Any") -> "Callable[..., None]":
+        """A hidden call breaks a compiled graph, so there it is made only after a step that has done so itself."""
+        is_traced = torch.compiler.is_dynamo_compiling
+        breaking = tuple(each for each in list(vars(torch.optim).values()) if _breaks_graphs(each))
+
+        def after_step(optimizer: "Any", arguments: object, options: object) -> None:
+            if not is_traced() or type(optimizer) in breaking:
+                self._note(optimizer)
+
+        return after_step
 
     def count(self) -> int:
         return max((each.count for each in list(self._tallies.values())), default=0)
@@ -110,20 +134,28 @@ class Steps:
         """`replayed` is the number of steps that graphs have replayed, less those that were only captured."""
         if replayed != self._replayed:
             self._replayed, self._replayed_at = replayed, monotonic()
-        tally = self._choose_leader()
+        leader, tally = self._leader, self._choose_leader()
         if self._given is not None or tally is None:
             return self._given
         tally.settle()
         last, last_at = tally.count + replayed, max(tally.last_at, self._replayed_at)
         if tally.offset is not None:
-            return "optimizer", tally.first, last + tally.offset, tally.first_at, last_at
+            own = self._own
+            setback = 0 if own is None else own[2] - last - tally.offset
+            if own is not None and (own[0] == "cyclic" or setback > (_WARM_UP_STEPS if tally is leader else 0)):
+                self._own = "cyclic", own[1], last + tally.offset, own[3], last_at
+            else:
+                self._own = "optimizer", tally.first, last + tally.offset, tally.first_at, last_at
+            return self._own
         return None if tally.copy is not None or last < 1 else ("counted", 1, last, tally.first_at, last_at)
 
     def _choose_leader(self) -> "_Tally | None":
         leader, tallies = self._leader, list(self._tallies.values())
         for each in tallies:
             lead = each.count - each.count_at_leaders_step
-            if leader is None or (lead and (each.count > leader.count or lead > _IDLE_STEPS or not leader.optimizer())):
+            if leader is None or (
+                lead and (each.standing > leader.standing or lead > _IDLE_STEPS or not leader.optimizer())
+            ):
                 leader = each
         if leader is not None and leader.count != leader.count_at_leaders_step:
             for each in tallies:
@@ -134,13 +166,15 @@ class Steps:
         self._leader = leader
         return leader
 
-    def _after_step(self, optimizer: "Any", *_: object) -> None:
+    def _note_step(self, optimizer: "Any") -> None:
         try:
             tally = self._tallies.get(id(optimizer))
             if tally is None or tally.optimizer() is not optimizer:
                 if _is_only_making_state():
                     return
                 tally = self._tallies[id(optimizer)] = _Tally(optimizer)
+            if tally.may_nest and _is_inside_own_step(optimizer):
+                return
             tally.count += 1
             now = tally.last_at = monotonic()
             if id(optimizer.state) != tally.state_id or (
@@ -163,3 +197,25 @@ def _is_only_making_state() -> bool:
     while frame is not None and frame.f_code.co_name != "_init_optim_state":
         frame = frame.f_back
     return frame is not None
+
+
+def _is_inside_own_step(optimizer: object) -> bool:
+    """PyTorch calls the hooks after `super().step()` too."""
+    frame: Any = sys._getframe()
+    wrappers = []
+    for _ in range(_NESTED_FRAMES_MAX):
+        if frame.f_code.co_name == "wrapper" and frame.f_code.co_filename.endswith("/optim/optimizer.py"):
+            wrappers.append(frame)
+        frame = frame.f_back
+        if frame is None:
+            break
+    return any(each.f_locals.get("self") is optimizer for each in wrappers[1:])
+
+
+def _breaks_graphs(optimizer_class: object) -> bool:
+    step = getattr(optimizer_class, "step", None) if isinstance(optimizer_class, type) else None
+    while hasattr(step, "__wrapped__"):
+        if step.__code__.co_name == "_use_grad":  # type: ignore[union-attr]
+            return True
+        step = step.__wrapped__  # type: ignore[union-attr]
+    return False

@@ -8,6 +8,7 @@ import dis
 import os
 import sys
 import time
+from time import monotonic
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,20 +16,47 @@ if TYPE_CHECKING:
 
     Use = dict[str, tuple[float, int]]  # by pid: CPU time, with that of the children that have ended, and bytes
 
-_is_own = __import__("_rdzv_imports").is_own
+_is_own, _callee = __import__("_rdzv_imports").is_own, __import__("_rdzv_gpu").callee_of
 
 _WINDOW_SECONDS = 1.0
 _CPU_SHARE, _BYTES_A_SECOND = 0.05, 8192  # An idle process with PyTorch's threads, or a logger's, uses less.
 _HISTORY, _AWAKE_MIN = 0xFFFF, 4  # Of 16 samples. One alone may have caught a sleep loop at its test.
 _WAITING_FILES = ("/threading.py", "/selectors.py", "/subprocess.py", "/popen_fork.py")
+_SLEEPS = ("sleep", "acquire")
 _CODES_MAX = 1000
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 
 
+_AWAKE, _IN_OWN_SLEEP, _IN_LIBRARYS_WAIT = range(3)
+
+
+class _Thread:
+    def __init__(self, native_id: int) -> None:
+        self._id = native_id
+        self._seconds, self._calls = 0.0, b""
+        self._awake, self._in_own_sleep = _HISTORY, 0  # a bit for each sample
+
+    def has_worked(self, state: int) -> bool:
+        """A library's loop may end and begin again between samples, which only the thread's reads and writes show."""
+        before = self._seconds, self._calls
+        try:
+            self._seconds = time.clock_gettime(~self._id << 3 | 6)  # `pthread_getcpuclockid` crashes if it has ended.
+            if state == _IN_LIBRARYS_WAIT and self._seconds != before[0]:
+                with open(f"/proc/self/task/{self._id}/io", "rb", buffering=0) as file:
+                    self._calls = file.read()
+        except OSError:
+            return True
+        self._awake = (self._awake << 1 | (state == _AWAKE)) & _HISTORY
+        self._in_own_sleep = (self._in_own_sleep << 1 | (state == _IN_OWN_SLEEP)) & _HISTORY
+        if state == _AWAKE:
+            return self._seconds != before[0] and bin(self._awake).count("1") >= _AWAKE_MIN
+        return self._calls != before[1] and not self._in_own_sleep
+
+
 class Work:
     def __init__(self) -> None:
-        self.worked_at = time.monotonic()
-        self._threads: dict[int, tuple[float, int]] = {}  # by id: CPU time, and a bit for each sample that was awake
+        self.worked_at = monotonic()
+        self._threads: dict[int, _Thread] = {}
         self._loops: dict[CodeType, list[tuple[int, int, bool]]] = {}
         self._is_related: dict[str, bool] = {}  # by pid
         self._use: Use = {}
@@ -36,7 +64,7 @@ class Work:
 
     def sample(self, main: "FrameType | None", others: "dict[int, FrameType]") -> None:
         """`others` are by the kernel's id of the thread."""
-        now, frames = time.monotonic(), others if main is None else {os.getpid(): main, **others}
+        now, frames = monotonic(), others if main is None else {os.getpid(): main, **others}
         self._threads = {each: state for each, state in self._threads.items() if each in frames}
         programs = (each for each, frame in frames.items() if frame is main or _is_programs(frame))
         if sys.platform != "linux" or any(self._has_worked(each, frames[each]) for each in programs):
@@ -48,29 +76,22 @@ class Work:
             self._use_read_at = now
 
     def _has_worked(self, thread: int, frame: "FrameType") -> bool:
-        try:
-            seconds = time.clock_gettime(~thread << 3 | 6)  # as `pthread_getcpuclockid`, which crashes if it has ended
-        except OSError:
-            return True
-        before, history = self._threads.get(thread, (0, _HISTORY))
-        is_awake = not self._is_in_sleep_loop(frame)
-        history = (history << 1 | is_awake) & _HISTORY
-        self._threads[thread] = seconds, history
-        return seconds != before and is_awake and bin(history).count("1") >= _AWAKE_MIN
+        return self._threads.setdefault(thread, _Thread(thread)).has_worked(self._state_of(frame))
 
-    def _is_in_sleep_loop(self, innermost: "FrameType") -> bool:
+    def _state_of(self, innermost: "FrameType") -> int:
         """A `for` gets somewhere with each turn, and an event loop's tasks cannot be seen."""
-        if not ("sleep" in innermost.f_code.co_names or innermost.f_code.co_filename.endswith(_WAITING_FILES)):
-            return False
+        if not (innermost.f_code.co_filename.endswith(_WAITING_FILES) or _callee(innermost) in _SLEEPS):
+            return _AWAKE
         frame: FrameType | None = innermost
         while frame is not None:
-            if frame.f_code.co_filename.endswith("/asyncio/base_events.py"):
-                return False
+            file = frame.f_code.co_filename
             around = [each for each in self._loops_in(frame.f_code) if each[0] <= frame.f_lasti <= each[1]]
+            if file.endswith("/asyncio/base_events.py") or (around and min(around, key=_length)[2]):
+                return _AWAKE
             if around:
-                return not min(around, key=lambda each: each[1] - each[0])[2]
+                return _IN_OWN_SLEEP if _is_own(file) or file == "<string>" else _IN_LIBRARYS_WAIT
             frame = frame.f_back
-        return True
+        return _IN_OWN_SLEEP
 
     def _loops_in(self, code: "CodeType") -> "list[tuple[int, int, bool]]":
         """The first and last offset of each, and whether it is a `for`."""
@@ -105,6 +126,10 @@ class Work:
             except (OSError, ValueError):
                 continue
         return [pid for pid, verdict in known.items() if verdict]
+
+
+def _length(loop: "tuple[int, int, bool]") -> int:
+    return loop[1] - loop[0]
 
 
 def _have_worked(before: "Use", after: "Use", seconds: float) -> bool:
