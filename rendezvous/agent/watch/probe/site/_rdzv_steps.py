@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     Reading = tuple[str, int, int, float, float]  # the first fields of `Steps` in rdzv/protocol/messages.py
 
-_TELL_SECONDS = 0.1
+_SLOW_SECONDS = 0.1
 _NESTED_FRAMES_MAX = 12
 _WARM_UP_STEPS = 100  # A state that is loaded this early is where the training begins.
 _IDLE_STEPS = 100  # An optimizer that has let another take this many has been set aside.
@@ -84,12 +84,12 @@ class _Tally:
 
 
 class Steps:
-    """`tell` is called after a step, but seldom, so that a worker which is killed has left its last."""
+    """`tell` is called after a slow step, so that a worker which is killed has left its last."""
 
     def __init__(self, tell: "Callable[[], None]") -> None:
         global current
         current = self
-        self._tell, self._told_at = tell, 0.0
+        self._tell = tell
         self._tallies: dict[int, _Tally] = {}
         self._leader: _Tally | None = None
         self._given: Reading | None = None
@@ -104,7 +104,8 @@ class Steps:
             self._given = "given", step, step, now, now
         elif step != given[2]:
             self._given = "cyclic" if step < given[2] else given[0], given[1], step, given[3], now
-        self._tell_if_due(now)
+        if given is None or (now - given[4] >= _SLOW_SECONDS and step != given[2]):
+            self._tell()
 
     def follow(self) -> None:
         """Call it regularly. It adds the hook once the program has imported PyTorch."""
@@ -176,19 +177,15 @@ class Steps:
             if tally.may_nest and _is_inside_own_step(optimizer):
                 return
             tally.count += 1
-            now = tally.last_at = monotonic()
+            before, tally.last_at = tally.last_at, monotonic()
             if id(optimizer.state) != tally.state_id or (
                 tally.count - tally.read_at >= _REREAD_STEPS and not tally.copy
             ):
                 tally.ask(optimizer)
-            self._tell_if_due(now)
+            if tally.last_at - before >= _SLOW_SECONDS and tally is self._leader and self._given is None:
+                self._tell()
         except Exception:  # Any class may be an optimizer, and its step must not fail for the probe's sake.
             pass
-
-    def _tell_if_due(self, now: float) -> None:
-        if now - self._told_at >= _TELL_SECONDS:
-            self._told_at = now
-            self._tell()
 
 
 def _is_only_making_state() -> bool:
