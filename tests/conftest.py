@@ -16,8 +16,9 @@ from tests.support.versions import torch_lacks
 # PyTorch's store looks up the name of every address it meets. No test should wait for DNS, or reach it.
 os.environ["RES_OPTIONS"] = "attempts:0"
 
-# A shell's background job ignores Ctrl-C, and the children that the tests interrupt would inherit that.
+# A shell's background job ignores Ctrl-C and QUIT, and the children that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -18,7 +18,7 @@ from loadtest.figures import Figures, at_most, spread, table
 from loadtest.hangs.watching import wait_for_hang
 from loadtest.run import prepare_for, run_on_new_loop
 from loadtest.server_process import ServerProcess, server_process
-from rdzv.protocol.messages import Progress
+from rdzv.protocol.messages import Progress, Steps
 from rdzv.protocol.reports import HostReport, Inspect, Stack, WorkerReport, WorkerWait
 from rendezvous.agent.plan.agent import JoinOptions
 from rendezvous.agent.session import AgentSession
@@ -72,7 +72,8 @@ class _Job:
         self._moves[group.rank] += self._moved_at is None
         still = 0.0 if self._moved_at is None else time.monotonic() - self._moved_at
         facts = self._moves[group.rank], still, True, group.worker_ranks[0], 480, bytes([40] * _SLOTS)
-        host.send_progress(group.generation, Progress(_WARNING_SECONDS, math.inf, *facts))
+        steps = Steps("optimizer", 1, self._moves[group.rank], 60, still, 1.5)
+        host.send_progress(group.generation, Progress(_WARNING_SECONDS, math.inf, *facts, 0, still, steps))
 
     def _answer(self, host: AgentSession, report: HostReport, event: Inspect | str) -> None:
         if isinstance(event, Inspect):

@@ -45,7 +45,7 @@ def test_training_runs_on_and_a_later_failure_restarts_it(processes, daemon, sto
     os.kill(pids[1], signal.SIGKILL)
     for rank, agent in enumerate(agents):
         reduced(agent, 2, rank, 2)
-        assert cause(agent, 1).endswith(f"failed: rank 1 (pid {pids[1]}) was killed by SIGKILL")
+        assert f"failed: rank 1 (pid {pids[1]}) was killed by SIGKILL; " in cause(agent, 1)
     assert finish(processes, agents)
 
 

@@ -29,7 +29,7 @@ def test_a_worker_is_killed_and_then_one_raises(node, processes):
     reduced(agents[0], 1, 0, 3)
     os.kill(victim := reduced(agents[1], 1, 2, 3), signal.SIGKILL)
     told = f"host node1 ('agent1', node rank 1) failed: rank 2 (pid {victim}) was killed by SIGKILL"
-    assert [cause(agent, 1) for agent in agents] == [told] * 2
+    assert [cause(agent, 1).partition(";")[0] for agent in agents] == [told] * 2
 
     victim = reduced(agents[0], 2, 1, 3)
     (processes.folder / "raise-2-1").touch()

@@ -220,16 +220,19 @@ class Generation:
             self.gone[cause.rank] = cause.kind
             self.recorder.member_gone(cause.rank, cause.kind)
         if cause.signature and cause.rank >= 0:
-            self._signatures.setdefault(self.members[cause.rank].spec.host.casefold(), cause.signature)
+            self._signatures.setdefault(self._host_of(cause), cause.signature)
         if (worker := self.worker_cause) is not None and not cause.outranks(worker):
-            same = cause if cause.rank == worker.rank else worker
-            cause = worker._replace(detail=worker.detail or same.detail, signature=same.signature)
+            cause = worker._replace(detail=worker.detail or (cause.detail if cause.rank == worker.rank else ""))
         if self.cause is None:
             self._reports_close_at = self.context.now + BETTER_CAUSE_SECONDS
             self.context.timers.set(self._announce_timer, self._reports_close_at)
         before = self.cause, self.closes_job
         if self.cause is None or cause.outranks(self.cause):
             self.cause, self.live = cause, False
+        if self.worker_cause is not None and self.cause.at == self.worker_cause.at:  # Only its agent signs it.
+            self.cause = self.cause._replace(
+                signature=self._signatures.get(self._host_of(self.cause), self.cause.signature)
+            )
         self.closes_job |= final
         if (self.cause, self.closes_job) != before:  # every member may report, and a cause may be long
             self.recorder.changed(self)
@@ -238,7 +241,7 @@ class Generation:
 
     def other_host_with(self, cause: Cause) -> str | None:
         """One that has reported the same error."""
-        own = self.members[cause.rank].spec.host.casefold()
+        own = self._host_of(cause)
         return next((host for host, each in self._signatures.items() if each == cause.signature and host != own), None)
 
     def replace_cause(self, cause: Cause) -> None:
@@ -273,8 +276,12 @@ class Generation:
         if is_sure and not self._owner.is_reviewing(self.cause):
             self.announce()
 
+    def _host_of(self, cause: Cause) -> str:
+        return self.members[cause.rank].spec.host.casefold()
+
     def _may_be_shared(self, cause: Cause) -> bool:
-        if not cause.signature or cause.kind == "hung" or self.other_host_with(cause):
+        is_yet_unsigned = self.worker_cause is not None and self._signatures and cause.at == self.worker_cause.at
+        if not (cause.signature or is_yet_unsigned) or cause.kind == "hung" or self.other_host_with(cause):
             return False
         return any(member.spec.host.casefold() not in self._signatures for member in self.members)
 

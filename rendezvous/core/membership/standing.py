@@ -54,6 +54,18 @@ class Blame(NamedTuple):
         has_same_place = self.node_rank == other.node_rank or (self.is_last_rank and other.is_last_rank)
         return has_same_place and self.kind == other.kind
 
+    def is_same_fault(self, later: Blame, seconds_of_new_work: float) -> bool:
+        """With no signature, only the rank links two failures, and hosts are lost whatever their ranks."""
+        if self.signature != later.signature:
+            return False
+        if self.signature:
+            return self.is_repeated_by(later) or seconds_of_new_work < _RECOVERED_SECONDS
+        return self.is_repeated_by(later) and self.kind != "died"
+
+    def has_followed_rank(self, later: Blame) -> bool:
+        """A vague error must have been found to be shared before."""
+        return self.is_repeated_by(later) and bool(self.signature or self.excuses)
+
 
 def is_same_host(one: str, other: str) -> bool:
     """People leave out the domain, and so do some machines."""
@@ -135,17 +147,13 @@ class Standing:
         """Returns why no host is at fault for this failure, if that is so, and clears those benched for it."""
         if (blame := _blame_for(generation, cause)) is None:
             return ""
-        last = self.blame if self.blame is not None and self.blame.signature == blame.signature else None
-        follows_rank = last is not None and last.is_repeated_by(blame)
-        is_recent = seconds_of_new_work < _RECOVERED_SECONDS
-        if not (follows_rank or is_recent if blame.signature else follows_rank and cause.kind != "died"):
-            last = None
+        last = self.blame if self.blame is not None and self.blame.is_same_fault(blame, seconds_of_new_work) else None
         why, excuses = "", 0 if last is None else last.excuses
         if other := generation.other_host_with(cause):
             why, excuses = f"{other} had the same error", max(excuses, _EXCUSES_MAX)
         elif last is not None and last.host == blame.host:
             why, excuses = "other hosts have had the same error" * bool(excuses), excuses - 1
-        elif last is not None and (last.host in self.benched or (follows_rank and (blame.signature or excuses))):
+        elif last is not None and (last.host in self.benched or last.has_followed_rank(blame)):
             why, excuses = f"the error has moved here from {last.host}", _EXCUSES_FOR_EVER
         elif last is not None and blame.signature:
             why, excuses = f"{last.host} had the same error before", max(excuses, min(excuses + 1, _EXCUSES_MAX))

@@ -184,9 +184,9 @@ def test_a_module_has_its_exception_too(processes, tmp_path):
     ("script", "told"),
     [
         ("{python} train.py 2>/dev/null; exit $?", "1 just after train.py ended with ValueError: real"),
-        ("{python} train.py; {python} -c 'raise SystemExit(1)'", "1"),
-        ("{python} train.py; exit 3", "3"),
-        ("{python} train.py; sleep 3; exit 1", "1"),
+        ("{python} train.py; {python} -c 'raise SystemExit(1)'", f"1{PRINTED}ValueError: real"),
+        ("{python} train.py; exit 3", f"3{PRINTED}ValueError: real"),
+        ("{python} train.py; sleep 3; exit 1", f"1{PRINTED}ValueError: real"),
         ("echo 'Error: retrying' >&2; echo 'disk full' >&2; exit 1", "1; the last line on its stderr: disk full"),
     ],
     ids=["its last command", "a later Python", "another code", "it went on", "no Python"],

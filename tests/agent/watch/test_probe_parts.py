@@ -2,6 +2,8 @@
 
 import os
 import sys
+import threading
+import weakref
 from functools import partial
 from unittest.mock import patch
 
@@ -16,6 +18,7 @@ from tests.support.processes import python
 
 with patch.object(sys, "path", [*sys.path, str(probe.SITE_FOLDER)]):
     import _rdzv_gpu
+    import _rdzv_stacks
     import _rdzv_waits
 
 
@@ -131,3 +134,16 @@ def test_a_worker_that_fails_before_the_first_sample_leaves_its_exception(proces
     assert processes.start(*python(source), env=probe.variables(folder)).wait() == 1
     (process,) = ProbeFolder(folder).poll(checks_all=True)
     assert (process.sample and process.sample.ending) == ending
+
+
+def test_a_look_at_a_thread_keeps_none_of_its_variables_alive():
+    def train():
+        kept.append(weakref.ref(_batch := threading.Event()))
+        inside.set(), go_on.wait()
+
+    kept, inside, go_on = [], threading.Event(), threading.Event()
+    (thread := threading.Thread(target=train)).start()
+    inside.wait()
+    frame = _rdzv_stacks.other_threads(detailed=True)[thread.ident]
+    go_on.set(), thread.join()
+    assert ("train" in [name for *_, name in _rdzv_stacks.stack_of(frame)], kept[0]()) == (True, None)

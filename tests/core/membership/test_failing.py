@@ -213,6 +213,18 @@ def test_workers_may_fail_and_rejoin_without_their_agents_and_numbers_keep_risin
     assert world.group(2, workers_of=agents[0].seat.generation)[0].seat.generation == 3
 
 
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_workers_exception_that_both_agents_sign_alike_blames_neither(world, order):
+    agents = [world.applicant(f"m{n}", 2, host=f"node{n}") for n in range(2)]
+    workers = [world.applicant(f"w{rank}", 2, rank=rank, workers_of=1) for rank in range(2)]
+    workers[1].abort("raised", "EOFError")
+    for index in order:
+        world.advance(0.5)
+        agents[index].abort("raised", "it exited with code 1", signature="eof")
+    world.advance(0.1)
+    assert agents[0].ending.reason.startswith("no host is at fault, as node0 had the same error; ")
+
+
 def test_a_workers_exception_outranks_the_exit_of_a_peer_that_it_brought_down(world):
     agents = world.group(2, slots=2)
     workers = [world.applicant(f"w{rank}", 4, rank=rank, workers_of=1) for rank in range(4)]

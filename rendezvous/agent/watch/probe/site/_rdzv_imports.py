@@ -71,7 +71,8 @@ class ImportLog:
         frame = sys._getframe(1)
         while frame.f_back is not None and "importlib" in frame.f_code.co_filename:
             frame = frame.f_back
-        if is_own(frame.f_code.co_filename) and (place := self._effects.first_before(frame, is_own)):
+        place = is_own(frame.f_code.co_filename) and self._effects.first_before(frame, is_own)
+        if place:
             self.write(f".cut {place}, which may change what a later library does as it is imported")
             self._is_cut = True
 

@@ -20,27 +20,22 @@ import _thread
 import atexit
 import faulthandler
 import fcntl
-import gc
 import os
 import sys
 from time import monotonic
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
-    from typing import Any, Callable, TypeVar  # noqa: UP035
-
-    T = TypeVar("T")
+    from typing import Any, Callable  # noqa: UP035
 
 _Waits = __import__("_rdzv_waits").Waits
 _Steps, _Work = __import__("_rdzv_steps").Steps, __import__("_rdzv_work").Work
 _probe: "Any" = __import__("_rdzv_probe")
-_errors = __import__("_rdzv_errors")
+_errors, _stacks = __import__("_rdzv_errors"), __import__("_rdzv_stacks")
 
 _SAMPLE_SECONDS, _HELPER_SECONDS = 0.25, 0.5
 _FRAMES_MAX, _FRAMES_ON_A_FULL_DISK, _THREADS_MAX, _ERROR_LENGTH_MAX = 100, 20, 32, 1000
 _RESERVED_BYTES = {".work": 100, ".progress": 16 * 1024, ".look": 16 * 1024}
-_DEBUGGERS_PROMPTS = ("interaction", "do_wait_suspend")  # of pdb and its kin, and of debugpy and PyCharm
 _F_SETSIG, _F_SETOWN_EX, _F_OWNER_TID = 10, 15, 0
 _IS_LINUX = sys.platform == "linux"
 _STACKS_SIGNAL = _signal.SIGRTMAX - 3 if _IS_LINUX else None
@@ -178,18 +173,15 @@ class _Sampler:
 
     def _sample(self, missed: int) -> None:
         """Samples are missed while the program holds the GIL. It was not waiting then, even if it is by now."""
-        frames, threads = _current_frames(), _threads()
+        frames, threads = _stacks.other_threads(), _threads()
         main = frames.pop(self._main_thread, None)
-        del frames[_thread.get_ident()]
         native_ids = {ident: getattr(threads.get(ident), "native_id", None) for ident in frames}
         self._work.sample(main, {native: frames[ident] for ident, native in native_ids.items() if native})
         _write(self._stem + ".work", (monotonic(), self._work.worked_at))
         if self._steps is not None and self.waits is not None and self._ending is None:
             self._steps.follow()
             self._kind, is_sure = self.waits.glance(main, list(frames.values()))
-            is_at_prompt = any(
-                name in _DEBUGGERS_PROMPTS and ("pdb" in file or "pydevd" in file) for file, _, name in _stack(main, 30)
-            )
+            is_at_prompt = _stacks.is_at_prompt(main)
             self._advances += is_at_prompt
             _probe.prompted_at = monotonic() if is_at_prompt else _probe.prompted_at
             self._note_unwinding()
@@ -200,9 +192,11 @@ class _Sampler:
             self._write_progress()
 
     def _note_unwinding(self) -> None:
-        exception = _without_collections(lambda: _errors.unwinding_in(self._main_thread))
+        exception = _stacks.without_collections(lambda: _errors.unwinding_in(self._main_thread))
         self._chain = _errors.describe_chain(exception, _errors.plain_text)
-        self._raised_at = () if exception is None else _shortened(_errors.stack_of(exception), _FRAMES_ON_A_FULL_DISK)
+        self._raised_at = (
+            () if exception is None else _stacks.shortened(_errors.stack_of(exception), _FRAMES_ON_A_FULL_DISK)
+        )
 
     def _write_progress(self) -> None:
         if self._steps is None or self.waits is None:
@@ -230,14 +224,13 @@ class _Sampler:
                 _write(self._stem + ".look", (number, self._look(_FRAMES_ON_A_FULL_DISK, 0)))
 
     def _look(self, frames_max: int, threads_max: int) -> "dict[str, object]":
-        frames, threads = _current_frames(), _threads()
+        frames, threads = _stacks.other_threads(detailed=True), _threads()
         main = frames.pop(self._main_thread, None)
-        del frames[_thread.get_ident()]
         others = [
-            (getattr(threads.get(ident), "name", "unnamed"), _shortened(_stack(frame), frames_max))
+            (getattr(threads.get(ident), "name", "unnamed"), _stacks.shortened(_stacks.stack_of(frame), frames_max))
             for ident, frame in list(frames.items())[:threads_max]
         ]
-        look: dict[str, object] = {"main": _shortened(_stack(main), frames_max), "others": others}
+        look: dict[str, object] = {"main": _stacks.shortened(_stacks.stack_of(main), frames_max), "others": others}
         look["threads_left_out"] = len(frames) - len(others)
         with self._in_torch:
             if self.waits is not None and self._ending is None:
@@ -256,37 +249,6 @@ def _held_lock() -> "_thread.LockType":
 
 def _threads() -> "dict[int, object]":
     return dict(getattr(sys.modules.get("threading"), "_active", {}))
-
-
-def _current_frames() -> "dict[int, FrameType]":
-    return _without_collections(sys._current_frames)
-
-
-def _without_collections(look_at_threads: "Callable[[], T]") -> "T":
-    """Before 3.11.9, a collection inside such a call can deadlock."""
-    if not ((3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled()):
-        return look_at_threads()
-    gc.disable()
-    try:
-        return look_at_threads()
-    finally:
-        gc.enable()
-
-
-def _stack(frame: "FrameType | None", frames_max: int = sys.maxsize) -> "list[tuple[str, int, str]]":
-    """The innermost frame comes first."""
-    stack: list[tuple[str, int, str]] = []
-    while frame is not None and len(stack) < frames_max:
-        stack.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
-        frame = frame.f_back
-    return stack
-
-
-def _shortened(stack: "list[tuple[str, int, str]]", frames_max: int) -> "list[tuple[str, int, str]]":
-    """A frame with no file stands for that many in the middle."""
-    outer = frames_max // 4
-    cut = len(stack) - frames_max
-    return [*stack[: frames_max - outer], ("", cut, ""), *stack[-outer:]] if cut > 0 else stack
 
 
 def _line(value: object) -> bytes:
