@@ -43,8 +43,11 @@ def two_machines(processes, *arguments):
 
 
 def accelerate_with_no_server(processes, *script):
-    first = ("--main_process_ip", "127.0.0.1", "--main_process_port", free_port())
-    return two_machines(processes, *first, "--rdzv_conf", "serve=1", *script)
+    """Here both machines have the address. If the second served first, Accelerate would find its port taken."""
+    shared = ("--main_process_ip", "127.0.0.1", "--main_process_port", free_port(), "--rdzv_conf", "serve=1", *script)
+    first = accelerate(processes, "--num_machines", 2, "--machine_rank", 0, *shared)
+    first.expect("runs the job's server", "stderr", PATIENCE)
+    return [first, accelerate(processes, "--num_machines", 2, "--machine_rank", 1, *shared)]
 
 
 def output(launchers):
