@@ -11,7 +11,7 @@ from rdzv.session.masking import masked
 TAIL_BYTES = 32 * 1024  # that an agent keeps of each stream
 DUMP_START = "Fatal Python error: "  # faulthandler's, whose stacks may be longer than the tail
 
-_LAST_LINES, _LINES_BEFORE_DUMP = 20, 3
+_LAST_LINES, _LINES_BEFORE_DUMP, _MESSAGE_AND_REMARK_LINES = 20, 3, 3
 _CUT_MARK = "[earlier output is cut]"
 _STDERR_MARK, _TRACEBACK_MARK = "[the end of its stderr]", "[its uncaught exception]"
 _MARKS_LENGTH = sum(len(mark) + 1 for mark in (_CUT_MARK, _STDERR_MARK, _TRACEBACK_MARK))
@@ -52,7 +52,7 @@ def last_printed_exception(lines: list[str]) -> str:
     """The message of a traceback that nothing but a remark follows."""
     after = [_TORCH_PREFIX.sub("", line) for line in lines[_last_with(_TRACEBACK_START, lines) + 1 :]]
     unindented = [line for line in after if line[:1].strip()]
-    return unindented[0] if 0 < len(unindented) <= _LINES_BEFORE_DUMP else ""
+    return unindented[0] if 0 < len(unindented) <= _MESSAGE_AND_REMARK_LINES else ""
 
 
 def describe_detail(stderr_tail: bytes, traceback: str) -> str:

@@ -42,7 +42,7 @@ class Ledger(NamedTuple):
         pace = _mean_pace(steps)
         ledger = ledger.plus("start_up", min(steps.first_at - pace, stopped_at) - started_at)
         if peak is None or not self._can_compare(steps):
-            unknown = tuple({*self.unknown, "steps_redone"}) if peak else self.unknown
+            unknown = {*self.unknown, "steps_redone"} if peak else self.unknown
             return ledger._replace(peak=Peak(steps.source, steps.last, steps.first), unknown=sorted(unknown))
         redone = max(min(steps.last, peak.step) - steps.first + 1, 0)
         peak = Peak(steps.source, max(peak.step, steps.last), steps.first)
