@@ -12,6 +12,7 @@ from tempfile import TemporaryFile
 from typing import Any
 
 import rdzv
+from rdzv.aio.timeouts import within
 from rdzv.session.masking import masked
 from rendezvous.agent.plan.environment import with_access
 from rendezvous.agent.session import AgentSession
@@ -77,14 +78,14 @@ class HostCheck:
 
         # A process that is stuck in a driver outlasts KILL, and the host is unfit for as long as it does.
         try:
-            await asyncio.wait_for(self._supervisor.wait_stopped(), _RETRY_SECONDS_MAX)
-        except asyncio.TimeoutError:
+            await within(_RETRY_SECONDS_MAX, self._supervisor.wait_stopped())
+        except TimeoutError:
             return "has left a process that KILL cannot end"
         shell = WorkerSpec(["/bin/sh", "-c", self._command], {}, None, streams, {})
         await self._supervisor.start(self._variables, [shell], [], on_message, are_workers=False)
         try:
-            return await asyncio.wait_for(endings.get(), self._seconds)
-        except asyncio.TimeoutError:
+            return await within(self._seconds, endings.get())
+        except TimeoutError:
             return f"took over {self._seconds:g} s (--check-timeout)"
         finally:
             self._supervisor.stop(signal.SIGKILL, 0)

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import rdzv
 import rendezvous
+from rdzv.aio.timeouts import within
 from rdzv.host import look_up
 from rdzv.protocol.endpoints import Endpoint, is_loopback
 from rdzv.session.arguments import given_or_environment
@@ -49,7 +50,7 @@ class JobServer:
         """Raises `Unavailable` if it is this agent's turn, and it cannot serve."""
         try:
             self._is_local = await names_this_machine(self._endpoint)
-        except (OSError, asyncio.TimeoutError):  # A pod's name may come a moment after the pod.
+        except OSError:  # A pod's name may come a moment after the pod.
             if not even_if_not_local:
                 self._waiting = asyncio.create_task(self._start_once_resolved())
         if self._is_local or even_if_not_local:
@@ -107,7 +108,7 @@ class JobServer:
             except rdzv.Unavailable as problem:
                 self._say(str(problem))
                 return
-            except (OSError, asyncio.TimeoutError):
+            except OSError:
                 continue
 
     async def _serve_unless_served(self) -> None:
@@ -179,7 +180,7 @@ async def names_this_machine(endpoint: Endpoint) -> bool:
 
     if is_loopback(endpoint.host) or endpoint.host.lower() == socket.gethostname().lower():
         return True
-    found = await asyncio.wait_for(asyncio.wrap_future(look_up(endpoint)), _ANSWER_SECONDS)
+    found = await within(_ANSWER_SECONDS, asyncio.wrap_future(look_up(endpoint)))
     own = {each.address.partition("%")[0] for interface in psutil.net_if_addrs().values() for each in interface}
     return any(is_loopback(address[0]) or address[0].partition("%")[0] in own for _, address in found)
 
@@ -189,10 +190,10 @@ def every_interface() -> str:
 
 
 async def _accepts_connections(endpoint: Endpoint) -> bool:
-    with suppress(OSError, asyncio.TimeoutError):
-        for _, address in await asyncio.wait_for(asyncio.wrap_future(look_up(endpoint)), _RETRY_SECONDS):
+    with suppress(OSError):
+        for _, address in await within(_RETRY_SECONDS, asyncio.wrap_future(look_up(endpoint))):
             with suppress(OSError):
-                _, writer = await asyncio.wait_for(asyncio.open_connection(*address[:2]), _RETRY_SECONDS)
+                _, writer = await within(_RETRY_SECONDS, asyncio.open_connection(*address[:2]))
                 writer.close()
                 return True
     return False

@@ -10,6 +10,7 @@ import ssl
 from contextlib import suppress
 from urllib.parse import urlsplit
 
+from rdzv.aio.timeouts import within
 from rdzv.session.encryption import describe_error
 from rendezvous.journal.storage import BadState, StorageFull, StorageLost
 
@@ -108,8 +109,8 @@ async def tls_refusal(url: str, tls: ssl.SSLContext | None) -> MemberRefused | N
     The request's own error seldom says so. Under TLS 1.3 a client certificate is refused after the handshake, and the
     alert is lost when the request is written. With the wrong scheme, etcd closes the connection with no reply.
     """
-    with suppress(asyncio.TimeoutError):
-        return await asyncio.wait_for(_probe(url, tls or ssl.create_default_context()), _TIMEOUT_SECONDS)
+    with suppress(TimeoutError):
+        return await within(_TIMEOUT_SECONDS, _probe(url, tls or ssl.create_default_context()))
     return None
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import aiohttp
 
+from rdzv.aio.timeouts import within
 from rendezvous.journal.etcd_errors import MemberRefused, NoAnswer, error_for_message, error_for_page, tls_refusal
 from rendezvous.journal.etcd_login import Credentials, Logins
 
@@ -42,8 +43,8 @@ class Gateway:
         start = self._urls.index(self._preferred)
         for url in self._urls[start:] + self._urls[:start]:
             try:
-                answer = await asyncio.wait_for(self._request_member(url, method, request), timeout)
-            except asyncio.TimeoutError:
+                answer = await within(timeout, self._request_member(url, method, request))
+            except TimeoutError:
                 errors[url] = NoAnswer(f"silent for {timeout:g} s")
             except (aiohttp.ClientError, OSError, NoAnswer, MemberRefused, ValueError) as error:
                 errors[url] = error
@@ -70,7 +71,7 @@ class Gateway:
         return await (post(None) if self._logins is None else self._logins.send(url, post))
 
     async def _authenticate(self, url: str, request: dict[str, str]) -> dict[str, Any]:
-        return await asyncio.wait_for(self._post(url, "auth/authenticate", request, None), _LOGIN_SECONDS)
+        return await within(_LOGIN_SECONDS, self._post(url, "auth/authenticate", request, None))
 
     async def _post(self, url: str, method: str, request: dict[str, Any], token: str | None) -> dict[str, Any]:
         if self._http is None:

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import msgpack
 
+from rdzv.aio.timeouts import within
 from rendezvous.core.base.context import Change
 from rendezvous.core.persistence.changes import RowTree
 from rendezvous.journal import records
@@ -115,6 +116,6 @@ class Journal:
     async def _write(self, pieces: list[Piece]) -> None:
         timeout = _WRITE_SECONDS + len(pieces)
         try:
-            await asyncio.wait_for(self._storage.write(pieces), timeout)
-        except asyncio.TimeoutError:
+            await within(timeout, self._storage.write(pieces))
+        except TimeoutError:
             raise StorageLost(f"{self._storage.name} did not finish a write within {timeout:g} s") from None

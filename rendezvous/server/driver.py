@@ -12,6 +12,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import count
 
+from rdzv.aio.timeouts import within
 from rendezvous.core.base.context import Batch
 from rendezvous.core.base.requests import PONG
 from rendezvous.core.core import Core
@@ -138,8 +139,8 @@ class Driver:
         flushed = asyncio.Event()
         self.flush_soon(flushed.set)
         give_up_at = time.monotonic() + _DRAIN_SECONDS
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(flushed.wait(), _DRAIN_SECONDS)
+        with suppress(TimeoutError):
+            await within(_DRAIN_SECONDS, flushed.wait())
         while self.connections:
             self._fan_out.flush(self.connections)
             out_of_time = time.monotonic() > give_up_at

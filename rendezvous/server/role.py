@@ -122,12 +122,6 @@ async def _run_until_one_raises(*coroutines: Coroutine[Any, Any, NoReturn]) -> N
 
 
 async def _cancel(tasks: Iterable[asyncio.Task[Any]]) -> None:
-    """Before Python 3.12, `wait_for` may swallow a cancellation, so it is repeated."""
     for task in tasks:
         task.cancel()
-    for task in tasks:
-        while not task.done():
-            await asyncio.wait([task], timeout=_RETRY_SECONDS)
-            task.cancel()
-        if not task.cancelled():
-            task.exception()
+    await asyncio.gather(*tasks, return_exceptions=True)

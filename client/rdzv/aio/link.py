@@ -6,11 +6,12 @@ import asyncio
 import inspect
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
+from rdzv.aio.timeouts import within
 from rdzv.host import Address, literal_address, local_address, look_up
 from rdzv.process_hooks import open_links
 from rdzv.session.arguments import Duration, seconds
@@ -158,7 +159,7 @@ class Link:
         reconnect = self.session.reconnect
         reconnect.looking_up(time.monotonic())
         addresses = literal_address(reconnect.endpoint)
-        *others, last = addresses or await _within(
+        *others, last = addresses or await within(
             reconnect.look_up_timeout, asyncio.wrap_future(look_up(reconnect.endpoint))
         )
         for address in others:
@@ -171,7 +172,7 @@ class Link:
         self.session.reconnect.connecting(time.monotonic())
         scope = f"%{peer[3]}" if len(peer) > 3 and peer[3] else ""
         connecting = self._loop.create_connection(partial(_Connection, self), peer[0] + scope, peer[1], family=family)
-        transport, connection = await _within(self.session.reconnect.connect_timeout, connecting)
+        transport, connection = await within(self.session.reconnect.connect_timeout, connecting)
         self._connection = connection
         try:
             own_address = local_address(transport.get_extra_info("sockname") or peer, peer)
@@ -226,13 +227,6 @@ class _Connection(asyncio.Protocol):
         else:
             self.transport.abort()
         _resolve(self.lost, error)
-
-
-async def _within(limit: float, step: Awaitable[T]) -> T:
-    try:
-        return await asyncio.wait_for(step, limit)
-    except asyncio.TimeoutError:  # before Python 3.11, this is not an OSError
-        raise TimeoutError from None
 
 
 def _resolve(future: asyncio.Future[Any], result: object) -> None:

@@ -30,6 +30,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from rdzv.aio.timeouts import within
 from rdzv.handoff.relay.listener import RelayListener
 from rdzv.handoff.relay.tunnel import Tunnel
 from rdzv.protocol.errors import Error, GroupFailed, JobClosed
@@ -71,8 +72,8 @@ class Relay(RelayListener):
         """With `drain`, the last writes of workers that have exited still reach the server."""
         self._server.close()
         if drain:  # Each connection closes by itself after its last write.
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self.idle.wait(), _DRAIN_SECONDS)
+            with suppress(TimeoutError):
+                await within(_DRAIN_SECONDS, self.idle.wait())
         else:
             for connection in list(self.connections):
                 connection.close()

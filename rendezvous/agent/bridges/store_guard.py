@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import cast
 
+from rdzv.aio.timeouts import within
 from rdzv.host import Address, literal_address, look_up
 from rdzv.local_users import can_tell_users, describe_stranger, is_own, plain_host, user_of
 from rdzv.protocol.endpoints import Endpoint
@@ -47,12 +48,12 @@ async def knock(store: Endpoint, secret: bytes, node_rank: int) -> None:
 async def _knock_at(address: Address, secret: bytes, node_rank: int, heard: set[Address]) -> None:
     family, (host, port, *more) = address
     scope = f"%{more[1]}" if more and more[1] else ""
-    with suppress(OSError, asyncio.TimeoutError):
+    with suppress(OSError):
         connecting = asyncio.open_connection(host + scope, port, family=family)
-        reader, writer = await asyncio.wait_for(connecting, _CONNECT_SECONDS)
+        reader, writer = await within(_CONNECT_SECONDS, connecting)
         try:
             writer.write(_KNOCK.pack(_MARK, secret, node_rank, plain_host(writer.get_extra_info("sockname")).packed))
-            if await asyncio.wait_for(reader.read(1), _CONNECT_SECONDS) == _HEARD:
+            if await within(_CONNECT_SECONDS, reader.read(1)) == _HEARD:
                 heard.add(address)
         finally:
             writer.close()

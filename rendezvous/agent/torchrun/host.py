@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from rdzv.aio.timeouts import within
 from rdzv.launchers import torchrun_job_name
 from rdzv.protocol.messages import Fault
 from rdzv.protocol.tokens import is_job_token
@@ -85,8 +86,8 @@ class Host:
         if fault.symptom == "lost_peer" and group.size > 1:
             has_ended = asyncio.Event()
             group.on_failure(lambda _: has_ended.set())
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(has_ended.wait(), PEER_LOSS_DELAY_SECONDS)
+            with suppress(TimeoutError):
+                await within(PEER_LOSS_DELAY_SECONDS, has_ended.wait())
         await self.session.report(fault, final, self._config.close_timeout if final else group.timeout)
 
     def _pass_on_token(self, job: str, master: tuple[str, int]) -> None:

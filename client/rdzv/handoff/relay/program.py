@@ -21,6 +21,7 @@ import socket
 import sys
 from contextlib import suppress
 
+from rdzv.aio.timeouts import within
 from rdzv.blocking.link import Link
 from rdzv.handoff.lifetime import say
 from rdzv.handoff.relay.listener import RelayListener
@@ -53,8 +54,8 @@ class WorkerRelay(RelayListener):
         has_clients = True
         while has_clients and self.connections:
             has_clients = not all(connection.is_draining for connection in self.connections)
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self.idle.wait(), _DRAIN_SECONDS)
+            with suppress(TimeoutError):
+                await within(_DRAIN_SECONDS, self.idle.wait())
 
 
 async def _guard(
@@ -68,8 +69,8 @@ async def _guard(
         ran.clear()
         lines.write(b"running?\n")
         try:
-            await asyncio.wait_for(ran.wait(), max(grace, _ASK_SECONDS))
-        except asyncio.TimeoutError:
+            await within(max(grace, _ASK_SECONDS), ran.wait())
+        except TimeoutError:
             if os.getppid() == worker:
                 say(f"ending this process, as it is stuck in native code that holds the GIL: {cause}")
                 os.kill(worker, signal.SIGKILL)
@@ -105,8 +106,8 @@ async def _serve(
             match line.split():
                 case [b"flush"]:
                     guard.cancel()  # no thread answers while Python is finalizing
-                    with suppress(asyncio.TimeoutError):
-                        await asyncio.wait_for(relay.flush(), _DRAIN_SECONDS)
+                    with suppress(TimeoutError):
+                        await within(_DRAIN_SECONDS, relay.flush())
                     replies.write(b"flushed\n")
                 case [b"guard", grace]:
                     guard = asyncio.create_task(_guard(relay, worker, float(grace), replies, ran))

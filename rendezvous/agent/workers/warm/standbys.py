@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from rdzv.aio.timeouts import within
 from rendezvous.agent.watch.probe import is_python, path_variables
 from rendezvous.agent.workers.supervisor import remove_folders
 from rendezvous.agent.workers.supervisor_client import SupervisorClient, WorkerSpec
@@ -185,7 +186,7 @@ def parse_python(command: list[str]) -> PythonCommand | None:
 
 async def is_held_by_probe(python: PythonCommand, environment: dict[str, str]) -> bool:
     """A trial with an empty program, since a Python that skips the probe would run the real one too early."""
-    with suppress(OSError, asyncio.TimeoutError):
+    with suppress(OSError):
         process = await asyncio.create_subprocess_exec(
             *python.interpreter,
             *("-c", ""),
@@ -195,7 +196,7 @@ async def is_held_by_probe(python: PythonCommand, environment: dict[str, str]) -
             stderr=asyncio.subprocess.DEVNULL,
         )
         try:
-            output, _ = await asyncio.wait_for(process.communicate(), _TRIAL_SECONDS)
+            output, _ = await within(_TRIAL_SECONDS, process.communicate())
         finally:
             if process.returncode is None:
                 process.kill()
