@@ -53,7 +53,7 @@ SHORT_VERSION_TESTS ?= \
 
 .PHONY: demo test test-all test-long test-wide test-backends test-intel test-nccl test-gpu wheels test-torch
 .PHONY: test-versions test-versions-short
-.PHONY: environments simulate walk fuzz lint format bench bench-dask bench-stalls soak clean
+.PHONY: environments simulate chaos walk fuzz lint format bench bench-dask bench-stalls soak clean
 
 demo: $(VENV)/.runtime  ## a group of real processes, then the 4000-host load test
 	$(BIN)/python examples/demo.py
@@ -112,6 +112,9 @@ test-torch:  ## the hand-offs on gloo with a release from PyPI, as in TORCH=2.15
 simulate: $(VENV)/.dev
 	$(BIN)/python -m tests.proof.simulator $(SEEDS)
 	$(BIN)/python -m tests.proof.simulator $(SEEDS) --agents
+
+chaos: $(VENV)/.dev  ## real agents in network namespaces; needs root
+	$(BIN)/python -m tests.chaos $(SEEDS) $(JOBS)
 
 walk: $(VENV)/.dev  ## the restore proof
 	$(BIN)/python -m tests.proof.restore $(SEEDS)

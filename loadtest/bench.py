@@ -19,6 +19,7 @@ _MODULES = {
     "latency": "side_by_side.latency",
     "start-up": "start_up",
     "launch": "launch",
+    "network": "network",
     "recovery": "recovery",
     "durability": "durability",
     "looking": "looking",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,16 @@ from rdzv.protocol.messages import LIVE_GENERATION, PAGE_LENGTH_MAX, REASON_LENG
 from rdzv.session.arguments import clipped
 from rdzv.session.calls import Operation, T, nothing
 from rdzv.session.group_operations import decode_members
-from rendezvous.core.views.shapes import Overview, Page, ServerView, StacksView, Summary, WholeJob
+from rendezvous.core.views.shapes import (
+    GenerationView,
+    HostView,
+    Overview,
+    Page,
+    ServerView,
+    StacksView,
+    Summary,
+    WholeJob,
+)
 
 Ask = Callable[[Operation[Any]], Awaitable[Any]]
 
@@ -39,20 +48,31 @@ async def fetch_jobs(ask: Ask) -> list[Summary]:
     return list({each["job"]: each for each in found["items"]}.values())
 
 
-async def fetch_job(ask: Ask, whole: bool) -> WholeJob:
-    """Unless `whole`, it has only the first members, generations and hosts."""
+async def fetch_job(ask: Ask, whole: bool, known: Container[int] | None = None) -> WholeJob:
+    """Unless `whole`, it has only the first members, generations and hosts.
+
+    A caller that gives the generations which it already knows fetches their hosts itself.
+    """
     overview: Overview = await ask(get_overview())
     members = await _pages(ask, partial(_status, "members"), whole)
     job: WholeJob = {**overview, "members": members["items"], "member_count": members["total"]}
     if whole and job["standing_count"] > len(job["standing"]):
         job["standing"] = (await _pages(ask, partial(_status, "standing")))["items"]
-    if whole and job["generation_count"] > len(job["generations"]):
+    is_caught_up = any(each["generation"] in (known or ()) for each in job["generations"][-1:])
+    if whole and job["generation_count"] > len(job["generations"]) and not is_caught_up:
         history = await _pages(ask, partial(_status, "history", limit=_GENERATIONS_A_PAGE))
         job["generations"] = list({each["generation"]: each for each in history["items"]}.values())
-    for generation in job["generations"] if whole else ():
-        if len(generation["hosts"]) < (generation["size"] or 0):
-            generation["hosts"] = (await _pages(ask, partial(_hosts, generation["generation"])))["items"]
+    for generation in filter(lacks_hosts, job["generations"] if whole and known is None else ()):
+        generation["hosts"] = await fetch_hosts(ask, generation["generation"])
     return job
+
+
+def lacks_hosts(generation: GenerationView) -> bool:
+    return len(generation["hosts"]) < (generation["size"] or 0)
+
+
+async def fetch_hosts(ask: Ask, generation: int) -> list[HostView]:
+    return (await _pages(ask, partial(_hosts, generation)))["items"]
 
 
 def live_members() -> Operation[list[Member]]:

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from loadtest import network
 from loadtest.figures import report
 from loadtest.groups import replay, scripts, traffic
 from loadtest.million import runs
@@ -106,3 +107,7 @@ def test_each_phase_of_a_large_job_is_measured():
     results = runs.run(runs.in_memory, 6000)
     assert list(results) == ["Start", "Barrier", "A heartbeat", "Mass failure", "Start with `--state-dir`", "Restore"]
     assert all(each.cpu_microseconds > 0 for each in results.values())
+
+
+def test_the_benchmark_of_the_network_check_comes_to_its_verdicts(capsys):
+    assert (len(network.benchmark(1)[1]), capsys.readouterr().out) == (2, "")

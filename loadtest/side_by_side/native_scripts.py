@@ -20,7 +20,7 @@ from rendezvous.core.base.limits import Limits
 TOKEN = os.urandom(16).hex()
 TTL_SECONDS = 15.0
 PING: Step = request_frame(0, 0, encode_request("ping")), reply_frame(0, "pong")
-WELCOME = reply_frame(0, "welcome", (VERSION, Limits().max_frame_bytes))
+WELCOME = reply_frame(0, "welcome", (VERSION, Limits().max_frame_bytes, None))
 
 _HOSTS_PER_RACK = 32
 _JOB_TOKEN = job_token(TOKEN, "job")

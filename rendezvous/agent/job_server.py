@@ -16,6 +16,7 @@ from rdzv.protocol.endpoints import Endpoint, is_loopback
 from rdzv.session.arguments import given_or_environment
 from rendezvous.agent.plan.agent import JoinOptions
 from rendezvous.agent.session import ask_about_server
+from rendezvous.core.base.context import ServingAgent
 
 _LOOPBACK = "127.0.0.1"
 _RETRY_SECONDS = 0.5
@@ -41,6 +42,7 @@ class JobServer:
         self._workers_store = workers_store
         self._waiting: asyncio.Task[None] | None = None
         self.server: rendezvous.Server | None = None
+        self._agent = ServingAgent(options.job, options.config.member_spec.host)
         self._is_local = False  # whether the endpoint names this machine
         self._has_moved = False
         self.is_anothers = False  # whether the server that answers has another token
@@ -77,11 +79,26 @@ class JobServer:
         own = self._endpoint.host if (self._is_local or self.server) and not self._has_moved else None
         return given_or_environment(None, "RDZV_ADDRESS") or own
 
+    def belongs_to(self, name: str) -> None:
+        """The member whose loss is the server's."""
+        self._describe_agent(self._agent._replace(name=name))
+
+    def begin_leaving(self) -> None:
+        """No generation starts from now on, since it would lose its server at once."""
+        self._describe_agent(self._agent._replace(is_leaving=True))
+
+    async def wait_for_other_workers(self, timeout: float, is_hurried: Callable[[], bool]) -> None:
+        """Without the server, those that are still saving would be paused."""
+        await self._wait_while(lambda: 0 if is_hurried() else self._agents_stopping(), timeout)
+
     async def wait_for_other_agents(self, timeout: float) -> None:
         """They learn the job's outcome only when their workers have stopped."""
+        self._describe_agent(self._agent._replace(job=""))  # The next launch under this name is a guest too.
+        await self._wait_while(self._agents_to_tell, timeout)
+
+    async def _wait_while(self, agents: Callable[[], int], timeout: float) -> None:
         began_at, has_said = time.monotonic(), False
-        self._host(job="")  # The next launch under this name is a guest too.
-        while (count := self._agents_to_tell()) and time.monotonic() - began_at < timeout:
+        while (count := agents()) and time.monotonic() - began_at < timeout:
             if not has_said and time.monotonic() - began_at > _NOTICE_SECONDS:
                 has_said = True
                 self._say(f"this agent runs the job's server, so it stays for the {count} that still need it")
@@ -147,10 +164,13 @@ class JobServer:
         # A machine's own name may resolve to loopback on that machine alone, so any name means every interface.
         await self._listen(Endpoint(host if is_loopback(host) else every_interface(), port))
         self._has_moved = host != self._endpoint.host
-        self._host(self._session.job)
         whom = "every user of this machine" if is_loopback(host) else "whoever can reach it"
         access = f"for those with {token.source}" if (token := self._session.token) else f"open to {whom} (--insecure)"
         self._say(f"this agent runs the job's server at {Endpoint(host, port)}, {access}")
+        if not (spec := self._options.config.job_spec).is_rigid and spec.max_size > 1:
+            self._say(
+                "this host cannot be replaced: to survive its loss, run rdzv-server elsewhere and pass --endpoint"
+            )
 
     async def _listen(self, address: Endpoint) -> None:
         from rendezvous.server.server import HostingAgent, Server  # Most agents need no server.
@@ -158,10 +178,18 @@ class JobServer:
         agent = HostingAgent(self._session.token, lambda text: self._say(f"the server {text}"), self._workers_store)
         await (server := Server(rendezvous.Settings(host=address.host, port=address.port), agent)).start()
         self.server = server
+        self._describe_agent(self._agent)
 
-    def _host(self, job: str) -> None:
+    def _describe_agent(self, agent: ServingAgent) -> None:
+        self._agent = agent
         if self.server is not None and self.server.core is not None:
-            self.server.core.jobs.context.host_job = job
+            self.server.core.jobs.context.agent = agent
+
+    def _agents_stopping(self) -> int:
+        core = None if self.server is None else self.server.core
+        if core is None or (job := core.jobs.by_name.get(self._session.job)) is None or job.state == "running":
+            return 0
+        return sum(member.session.connection is not None for member in job.membership.seats.awaited.values())
 
     def _agents_to_tell(self) -> int:
         """Once the job has closed, a newcomer is of the next launch, which must not hold this one up."""

@@ -32,6 +32,7 @@ _FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 _PASSED_TO_WORKERS = ("endpoint", "host", "address", "ttl", "reconnect_grace")
 _COMMAND_KEY = "rdzv/command-of-rank-0"
 _COMMAND_SECONDS = 10.0
+_STOP_SLACK_SECONDS = 2.0
 
 
 class Launcher(Agent):
@@ -42,7 +43,8 @@ class Launcher(Agent):
         self._routing = Routing(plan, console)
         for notice in plan.notices:
             console.say(notice)
-        self.is_server_replaceable = not plan.first_host_serves
+        self.workers_environment = plan.environment
+        self._is_hurried = False  # by a second Ctrl-C
         self._has_given_hints = False
         self._launch_guard = LaunchGuard(plan.agent.join.command)
         self._supervisor = SupervisorClient()
@@ -57,13 +59,13 @@ class Launcher(Agent):
         with suppress(OSError):  # The start of the workers tries again, and reports the error as their failure.
             await self._supervisor.ensure_running()
 
-    def make_workers(self, on_exit: OnExit) -> LocalWorkers:
+    def make_workers(self, on_exit: OnExit, defaults: dict[str, str]) -> LocalWorkers:
         if standbys := self._warm.take(self._supervisor):
             self._supervisor = standbys.supervisor
             self.console.say("the workers start warm")
         workers = LocalWorkers(
             self._plan,
-            self._environment(),
+            self._environment() | defaults,
             self.workers_store,
             self._supervisor,
             self._routing,
@@ -76,7 +78,19 @@ class Launcher(Agent):
         self._warm.follow(self.session.group, workers.import_logs)
         return workers
 
+    def runs_server(self) -> bool:
+        return self._server.server is not None
+
+    def interrupt(self, number: signal.Signals) -> None:
+        self._server.begin_leaving()
+        super().interrupt(number)
+
+    def kill_workers(self) -> None:
+        self._is_hurried = True
+        super().kill_workers()
+
     async def join(self) -> rdzv.aio.Group:
+        self._server.belongs_to(self.session.name)
         if self._plan.warm and not self.session.has_joined:
             self._warm.begin(self.session)
         group = await super().join()
@@ -129,7 +143,12 @@ class Launcher(Agent):
             stack.push_async_callback(lambda: self._supervisor.close())  # A warm start changes the supervisor.
             stack.push_async_callback(self._warm.close)
             self._handle_signals()
-            return await self.serve()
+            try:
+                return await self.serve()
+            except Interrupted:
+                seconds = self._plan.agent.stop_seconds + _STOP_SLACK_SECONDS
+                await self._server.wait_for_other_workers(seconds, lambda: self._is_hurried)
+                raise
 
     async def prepare(self) -> None:
         await self.check()  # so that the supervisor starts up while the server does

@@ -9,7 +9,7 @@ import asyncio
 import math
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
@@ -21,6 +21,8 @@ from rdzv.protocol.messages import Fault
 from rendezvous.agent.bridges.workers_store import WorkersStore
 from rendezvous.agent.console import Console
 from rendezvous.agent.host_check import HostCheck
+from rendezvous.agent.peers.fence import Fenced
+from rendezvous.agent.peers.neighbourhood import FirstHostLost, Neighbourhood
 from rendezvous.agent.plan.agent import AgentPlan
 from rendezvous.agent.session import AgentSession, grow_when_due
 from rendezvous.agent.watch.failures import Failure, OnExit
@@ -59,7 +61,7 @@ class Interrupted(Exception):
         self.number = number
 
 
-class Workers(Protocol):
+class Workers(Fenced, Protocol):
     """An agent's workers in one generation."""
 
     watched: Watched
@@ -67,19 +69,19 @@ class Workers(Protocol):
     async def start(self) -> None: ...
     async def stop(self, number: signal.Signals) -> None: ...
     async def release(self) -> None: ...
-    def kill(self) -> None: ...
 
 
 class Agent(ABC):
     """`serve` runs the phases."""
 
     session: AgentSession  # a new one in each `serve`
+    _neighbourhood: Neighbourhood  # likewise
+    workers_environment: Mapping[str, str] | None = None  # if this agent knows it
 
     def __init__(self, plan: AgentPlan, console: Console, temporary_folder: Path | None = None) -> None:
         self.console = console
         self.join_options = plan.join  # `prepare` may add where the server is
         self.workers_store = WorkersStore(plan.store, console.say)
-        self.is_server_replaceable = True  # If not, the first host may be gone for good, and the server with it.
         self.last_error: rdzv.Error | None = None
         self._agent_plan = plan
         self._host_check = plan.check and HostCheck(plan.check, plan.check_seconds, temporary_folder, console.say)
@@ -91,10 +93,12 @@ class Agent(ABC):
         self._interruptible: list[asyncio.Task[None]] = []
 
     async def _run_generations(self) -> None:
+        await self._neighbourhood.open(self._agent_plan.peer_port)
         while True:
             await self.check()
             if self._host_check:
                 await self._host_check.wait_until_passed(self.session)
+            await self._neighbourhood.keep_promises()
             is_first, group = not self.session.has_joined, await self.join()
             start = _describe_start(group, self.join_options.config.member_spec.host)
             self.console.say("; ".join([start, *(self.describe_launch() if is_first else ())]))
@@ -113,6 +117,9 @@ class Agent(ABC):
     def planned_stop_began(self) -> None:  # noqa: B027
         """This host is leaving, but its workers are to get no signal until the generation has ended."""
 
+    def runs_server(self) -> bool:
+        return False
+
     async def finish(self) -> None:  # noqa: B027
         """Runs once, after this agent has left the job, unless it was interrupted."""
 
@@ -127,7 +134,8 @@ class Agent(ABC):
     async def join(self) -> rdzv.aio.Group:
         """Waits until this host is in a generation."""
         session, is_rigid = self.session, self.join_options.config.job_spec.is_rigid
-        if not session.has_joined or self.is_server_replaceable or not is_rigid or session.is_stopping_by_plan:
+        may_go_on = not (is_rigid and self._neighbourhood.depends_on_other_agent)
+        if not session.has_joined or may_go_on or session.is_stopping_by_plan:
             return await session.join()
         # The host that has left may have taken the server with it, before that could close the job.
         if await session.unless_away(session.join(), 0):
@@ -142,10 +150,16 @@ class Agent(ABC):
             await self.workers_store.start(self.session, lambda reason: events.put_nowait(Failure.of_agent(reason)))
         except OSError as error:
             events.put_nowait(Failure.of_agent(f"the workers' store could not be started: {error}"))
-        else:
-            self._workers = self.make_workers(events.put_nowait)
+            return events
+        if (defaults := await self._neighbourhood.begin(self.workers_store.at_rank_0, events.put_nowait)) is None:
+            return events
+        try:
+            self._workers = self.make_workers(events.put_nowait, defaults)
+            self._neighbourhood.guard(self._workers)
             await self._workers.start()
             self._monitor = Monitor(self.session, self._workers.watched, self._agent_plan.hang_times, self.on_notice)
+        except (OSError, RuntimeError) as error:  # The second is for a thread that cannot start.
+            events.put_nowait(Failure.of_agent(f"the workers could not be started: {error}"))
         return events
 
     async def run(self, events: asyncio.Queue[Event]) -> Event:
@@ -173,13 +187,20 @@ class Agent(ABC):
 
         The workers run on meanwhile. If they were stopped first, other hosts would report that as a competing cause.
         """
-        reports = []
-        if isinstance(event, Failure):
-            reports.append(asyncio.create_task(self._give_up_without_server(event.fault, events)))
+        reports: list[asyncio.Task[None]] = []
         try:
-            while not isinstance(event, rdzv.Error):
-                if event is not None:
-                    reports.append(self.console.in_background(self._report(event), "the report of a failure"))
+            while not isinstance(event, rdzv.Error) or isinstance(event, FirstHostLost):
+                failure = (
+                    Failure(Fault("raised", str(event), "", "lost_peer")) if isinstance(event, rdzv.Error) else event
+                )
+                if failure is not None:
+                    if not reports:
+                        reports.append(asyncio.create_task(self._give_up_without_server(failure.fault, events)))
+                    reports.append(self.console.in_background(self._report(failure), "the report of a failure"))
+                if isinstance(event, FirstHostLost):
+                    self.console.say("stopping the workers, since the job cannot go on without that host")
+                    self._neighbourhood.give_up()
+                    await self.stop()
                 event = await events.get()
         finally:
             for report in reports:
@@ -202,11 +223,12 @@ class Agent(ABC):
         if self._workers is not None:
             await (self._workers.release() if have_succeeded else self._workers.stop(number))
             self._workers = None
+            self._neighbourhood.guard(None)
         await self.workers_store.workers_stopped(have_succeeded)
 
     @abstractmethod
-    def make_workers(self, on_exit: OnExit) -> Workers:
-        """They call `on_exit` as each one ends: with its failure, or with None."""
+    def make_workers(self, on_exit: OnExit, defaults: dict[str, str]) -> Workers:
+        """They call `on_exit` as each one ends: with its failure, or with None. `defaults` are for their variables."""
 
     def on_wait(self, text: str) -> None:
         self.console.say(text)
@@ -233,6 +255,8 @@ class Agent(ABC):
             await asyncio.sleep(failure.delay_seconds)
         elif why := await self.workers_store.why_lost(self.session.group, failure.delay_seconds):
             fault = fault._replace(reason=f"{why}, and {fault.reason}")
+        if fault.symptom is not None and self._neighbourhood.finding:
+            fault = fault._replace(reason=f"{fault.reason}; before the start, {self._neighbourhood.finding}")
         await self.session.report(fault, failure.final)
 
     def _final_code_in(self, event: Event) -> int | None:
@@ -245,12 +269,14 @@ class Agent(ABC):
         return self.session.group.restarts == options.max_restarts and options.restart_window in (None, math.inf)
 
     async def _give_up_without_server(self, fault: Fault, events: asyncio.Queue[Event]) -> None:
+        is_replaceable, options = not self._neighbourhood.depends_on_other_agent, self.join_options.session
         if self._has_no_restart_left:  # The server has nothing to decide.
-            await self.session.outage(self.join_options.session.ttl if self.is_server_replaceable else 0)
-            events.put_nowait(self._failure_without_server(fault))
+            await self.session.outage(options.ttl if is_replaceable else 0)
+            self._neighbourhood.announce_failure(outcome := self._failure_without_server(fault))
+            events.put_nowait(outcome)
         else:
             notice = f"the server is away, so the job cannot restart yet after this: {fault.reason}"
-            limit = math.inf if self.is_server_replaceable else self.join_options.session.timeout
+            limit = math.inf if is_replaceable else options.timeout
             events.put_nowait(await self.session.outage(limit, lambda: self.console.say(notice)))
 
     def _failure_without_server(self, fault: Fault) -> rdzv.JobClosed:
@@ -265,6 +291,8 @@ class Agent(ABC):
         try:
             await self._until_interrupted(self.prepare())
             self.session = AgentSession(self.join_options, self.on_wait, self.on_standby)
+            environment, say = self.workers_environment, self.console.say
+            self._neighbourhood = Neighbourhood(self.session, environment, self.runs_server, say)
             await self._take_part()
         except rdzv.Error as error:
             if isinstance(error, rdzv.JobClosed) and not error.failed:
@@ -300,10 +328,18 @@ class Agent(ABC):
             if self._workers is not None and self._work is not Work.SUCCEEDED:
                 self.console.say(f"got {self._signal.name}: passing it to the workers, and leaving the job")
                 await self.session.report(Fault("left", self._reason_to_leave), timeout=_LEAVE_SECONDS)
+                self._neighbourhood.give_up()
                 await self.stop(self._signal)
             raise
+        except rdzv.Unavailable as error:
+            if self._neighbourhood.depends_on_other_agent and self._work is not Work.SUCCEEDED:
+                text = f"{self.session.describe_lost_server()}, and has not returned in time (--join-timeout): {error}"
+                raise rdzv.Unavailable(text, error.outage) from None
+            raise
         finally:
+            self._neighbourhood.give_up()
             await self.stop()
+            await self._neighbourhood.close()
             self.workers_store.generation_ended()
             await self._leave()
             if self._host_check:

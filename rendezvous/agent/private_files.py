@@ -64,9 +64,12 @@ class PrivatePath:
     def replace_with(self, pieces: Iterable[bytes]) -> None:
         """A reader finds the old file or the new one, never a part."""
         draft = replace(self, name=self.name.with_name(f".{self.name.name}.{os.urandom(4).hex()}"))
-        with draft.open_to_append() as file:
-            file.writelines(pieces)
-        os.replace(draft.name, self.name, src_dir_fd=self.descriptor, dst_dir_fd=self.descriptor)
+        try:
+            with draft.open_to_append() as file:
+                file.writelines(pieces)
+            os.replace(draft.name, self.name, src_dir_fd=self.descriptor, dst_dir_fd=self.descriptor)
+        finally:
+            draft.unlink()
 
     def _share(self, own: int, sharable: int) -> None:
         with suppress(OSError):  # Some file systems have no modes.

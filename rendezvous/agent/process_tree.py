@@ -75,6 +75,16 @@ def descendants() -> list[psutil.Process]:
     return psutil.Process().children(recursive=True)
 
 
+def with_descendants(roots: list[psutil.Process]) -> list[psutil.Process]:
+    return _walk(list(roots), lambda parent, child, tree: True)
+
+
+def shares_session(process: psutil.Process) -> bool:
+    with suppress(OSError):
+        return os.getsid(process.pid) == os.getsid(0)
+    return False
+
+
 def users_of_descendants() -> set[int]:
     """A worker may change its user, as with sudo or in a rootless container."""
     users = set()

@@ -6,8 +6,9 @@ import asyncio
 import math
 import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Container
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import rdzv
 import rdzv.aio
@@ -15,20 +16,24 @@ from rdzv.aio.link import Link
 from rdzv.handoff.pmi_bridge import Bridge
 from rdzv.handoff.relay.tunnel import Tunnel
 from rdzv.protocol.errors import FailureKind
-from rdzv.protocol.messages import JOB_STORE, NO_JOB, OWN_KEYS, Fault, JobSpec, Progress
+from rdzv.protocol.messages import JOB_STORE, NO_JOB, OWN_KEYS, REASON_LENGTH_MAX, Fault, JobSpec, Progress
 from rdzv.protocol.reports import HostReport
 from rdzv.protocol.tokens import is_job_token
+from rdzv.session.arguments import clipped
+from rdzv.session.briefing import Briefing
 from rdzv.session.calls import Call, Operation, T, nothing
 from rdzv.session.causes import to_wire
 from rdzv.session.generation_state import AgentEvent, GenerationState
 from rdzv.session.join_config import JoinConfig
+from rdzv.session.liveness import Lease
 from rendezvous import operations
 from rendezvous.agent.plan.agent import JoinOptions
-from rendezvous.core.views.shapes import Outcome, ServerView, WholeJob
+from rendezvous.core.views.shapes import HostView, Outcome, ServerView, WholeJob
 
 _CALL_SECONDS, _LEAVE_SECONDS, _STATUS_SECONDS = 5.0, 1.0, 3.0
 _POLL_SECONDS = 0.25
 _OUTAGE_SECONDS_MIN = 2.0  # A heartbeat that is unanswered for a shorter time does not show that the server is away.
+_DOUBT_SECONDS_MAX = 0.3  # But that long is enough to ask the other agents whether they have lost it too.
 _SUCCEEDED = "this host's workers have succeeded"
 
 Say = Callable[[str], object]
@@ -46,11 +51,17 @@ class AgentSession:
         self._config = JoinConfig(**options.arguments(), on_wait=on_wait)
         self._link = Link(self._config.options._replace(on_standby=on_standby))
         self._progress: Call | None = None
+        self.name = self._config.member_spec.name
 
     # Its seat
 
+    def offer_peer_port(self, port: int) -> None:
+        self._config.offer_peer_port(port)
+
     async def join(self) -> rdzv.aio.Group:
         """Waits until this host is in the next generation."""
+        if self.briefing.outcome is not None:  # The server may have gone since.
+            raise self.briefing.outcome.copy()
         if self.has_joined:
             self.group = await self.group.rejoin()
         else:
@@ -78,6 +89,45 @@ class AgentSession:
         """Unlike `leave`, it keeps this host's arrival, so the job can finish without it."""
         with suppress(rdzv.Error):
             await self.group.close(wait=False)
+
+    # What it knows without the server
+
+    @property
+    def briefing(self) -> Briefing:
+        return self._link.session.briefing
+
+    @property
+    def lease(self) -> Lease:
+        return self._link.session.lease
+
+    @property
+    def away_since(self) -> float:
+        """Since when the server has left it open whether this agent still has its seat, or infinity."""
+        return min(self.lease.dropped_at, self.lease.asked_at)
+
+    @property
+    def is_server_away(self) -> bool:
+        doubt_seconds = min(self.options.session.ttl / 10, _DOUBT_SECONDS_MAX)
+        has_no_connection = self.lease.dropped_at < math.inf or self._link.session.ended is not None
+        return has_no_connection or time.monotonic() - self.lease.asked_at >= doubt_seconds
+
+    @property
+    def is_server_down(self) -> bool:
+        """Whether its host says that it is not running. Silence may be a partition."""
+        return self._link.session.reconnect.is_refused
+
+    def describe_outage(self) -> str:
+        return self._link.session.reconnect.describe_outage(time.monotonic())[1]
+
+    def describe_lost_server(self) -> str:
+        return f"the agent that runs the job's server, on {self.briefing.server_host}, is lost or out of reach"
+
+    def warn_others(self, text: str) -> None:
+        self._send("warn", self.group.generation, self.group.generation, clipped(text, REASON_LENGTH_MAX))
+
+    @property
+    def has_other_hosts(self) -> bool:
+        return self.group.local_size < self.group.size
 
     # The end of a generation
 
@@ -252,9 +302,20 @@ async def ask_for_outcome(options: JoinOptions) -> Outcome | None:
         return (await link.call(operations.get_summary(), None))["outcome"]
 
 
-async def ask_for_record(options: JoinOptions) -> WholeJob:
+async def ask_for_record(
+    options: JoinOptions,
+    known: Container[int],
+    with_hosts: Container[int],
+    keep_hosts: Callable[[int, list[HostView]], Awaitable[None]],
+) -> WholeJob:
+    """It may leave out old generations that are `known`. Long lists of hosts that are new go to `keep_hosts`."""
     async with _operator(options, options.job) as link:
-        return await operations.fetch_job(lambda operation: link.call(operation, _STATUS_SECONDS), whole=True)
+        ask = partial(link.call, timeout=_STATUS_SECONDS)
+        job = await operations.fetch_job(ask, whole=True, known=known)
+        for each in job["generations"]:
+            if operations.lacks_hosts(each) and (number := each["generation"]) not in with_hosts:
+                await keep_hosts(number, await operations.fetch_hosts(ask, number))
+        return job
 
 
 @asynccontextmanager

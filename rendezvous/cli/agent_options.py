@@ -94,6 +94,14 @@ gang_options = together(
     _count("--multiple-of", 1, "Run on a multiple of this many hosts.", default=1),
     _count("--node-rank", 0, "A rank for this host. Needs a fixed --nnodes.", "rank"),
     option("--address", help="Where other hosts reach this one.  [default: its address towards the server]"),
+    option(
+        "--peer-port",
+        type=click.IntRange(0, 65535),
+        default=0,
+        show_default=False,
+        metavar="PORT",
+        help="Where other agents reach this one.  [default: any free port]",
+    ),
     option("--role", default="default", help="Workers are also numbered within their role."),
     option("--mpi", is_flag=True, help="Run an MPI program with no mpirun: MPICH, or a relative such as Intel MPI."),
     option(

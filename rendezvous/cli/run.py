@@ -30,7 +30,7 @@ _WITHOUT_VARIABLE = ("--logs-specs", "--numa-binding", "--print-completion")
 # An option that is in no section is shown under "More".
 _SECTIONS = {
     "Main options": "nnodes nproc-per-node job endpoint serve max-restarts module log-dir tee token-file",
-    "Hosts": "node-rank spare name host address topology role multiple-of",
+    "Hosts": "node-rank spare name host address peer-port topology role multiple-of",
     "Workers": "store mpi no-python run-path no-probe numa-binding virtual-local-rank signals-to-handle",
     "Hangs": "hang-warning hang-timeout",
     "Recovery": "warm check check-timeout no-bench final-exit-codes restart-backoff restart-window",

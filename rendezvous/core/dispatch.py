@@ -16,7 +16,7 @@ from rendezvous.core.session_manager import Connection, SessionManager
 _SESSION_OPERATIONS = frozenset({"ping", "cancel", "explain", "bye", "hello", "open"})  # no lane, and no reply
 # Any other request that takes effect or begins to wait shows that the job is not hung.
 _NO_MOVES = frozenset(
-    {"abort", "join", "members", "quit", "reclaim", "reclaim_spare", "stacks"}
+    {"abort", "join", "members", "quit", "reclaim", "remind", "stacks", "warn"}
     | {"cordon", "plan_stop", "restart_job", "should_stop", "uncordon"}
 )
 

@@ -31,6 +31,7 @@ from rendezvous.core.compat.pmi import Pmi
 from rendezvous.core.compat.tcpstore import TcpStore
 from rendezvous.core.jobs import steering
 from rendezvous.core.jobs.job import Job
+from rendezvous.core.jobs.memory import Memory
 from rendezvous.core.jobs.named_job import NamedJob
 from rendezvous.core.jobs.planned_stop import ANSWERS
 from rendezvous.core.jobs.registry import JobRegistry
@@ -94,19 +95,20 @@ class Handlers:
     def reclaim(self, request: LaneRequest, job: Job, *arguments: Any) -> None:
         claimant = self._candidate(request, job, arguments)
         job_spec, spec = claimant.job_spec, claimant.spec
-        *seat, fault = arguments[_MEMBER_SPEC_END:-2]
-        claim = Claim._make([*seat, fault and Fault(*fault)])
+        *fields, memory = arguments[_MEMBER_SPEC_END:-2]
+        claim = Claim._make(fields)
+        claim = claim._replace(fault=claim.fault and Fault(*claim.fault))
         is_possible = job_spec.min_size <= claim.size == job_spec.usable(claim.size) and spec.rank in (None, claim.seat)
-        if not is_possible or max(claim.seat, claim.failed_rank or 0) >= claim.size:
+        if not is_possible or max(claim.seat, claim.failed_rank, claim.server_seat or 0) >= claim.size:
             raise InvalidRequest(f"no generation of {job_spec.describe_size()} could have had that seat")
-        named(job).reclaim(claimant, claim)
+        named(job).reclaim(claimant, claim, memory and Memory(*memory))
 
     def _candidate(self, request: LaneRequest, job: Job, arguments: tuple[Any, ...]) -> Candidate:
         """The arguments that a join and a claim begin and end with."""
         assert request.session.connection is not None
-        name, host, address, port, rank, slots, role, topology, is_agent = arguments[_JOB_SPEC_END:_MEMBER_SPEC_END]
+        name, host, address, port, rank, *rest = arguments[_JOB_SPEC_END:_MEMBER_SPEC_END]
         address = address or self._sessions.connections[request.session.connection].address
-        spec = make_record(MemberSpec, (name, host, address, port, rank, slots, role, topology, is_agent))
+        spec = make_record(MemberSpec, (name, host, address, port, rank, *rest))
         policy, launch = arguments[-2] and Policy(*arguments[-2]), arguments[-1] and Launch(*arguments[-1])
         job_spec = job.membership.job_spec  # members that agree share one object, which is checked only once
         if job_spec is None or job_spec != arguments[:_JOB_SPEC_END]:
@@ -117,8 +119,13 @@ class Handlers:
 
     quit = _steering(steering.quit_job)
 
-    def reclaim_spare(self, request: LaneRequest, job: Job) -> None:
-        named(job).reclaim_spare(request)
+    def remind(self, request: LaneRequest, job: Job, is_spare: bool, memory: list[Any] | None) -> None:
+        named(job).remind(request, is_spare, Memory(*memory) if memory else None)
+
+    def warn(self, request: LaneRequest, job: Job, number: int, text: str) -> None:
+        if member := unended_member(request, job, number):
+            named(job).briefings.pass_on_warning(member, text)
+        request.answer(OK)
 
     def members(self, request: LaneRequest, job: Job, number: int) -> None:
         if number == LIVE_GENERATION:

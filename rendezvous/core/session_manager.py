@@ -45,7 +45,7 @@ class SessionManager:
         self.connections: dict[int, Connection] = {}
         self.leases = Leases(context, self)
         self._session_limits = SessionLimits(context.limits, self.sessions, self.connections)
-        self._welcome = 0, Reply("welcome", (VERSION, context.limits.max_frame_bytes))
+        self._welcome = 0, Reply("welcome", (VERSION, context.limits.max_frame_bytes, None))
         self._ungreeted: dict[int, float] = {}  # new connections, and when they came, oldest first
         self._challenges: dict[int, Challenge] = {}  # of those among them that have said hello
         self._greeting_timer = Timer(self._hang_up_on_ungreeted)
@@ -120,7 +120,10 @@ class SessionManager:
         session.attempt = attempt
         self._attach(number, session, job, address)
         self.leases.watch(session)
-        self._context.batch.sends.setdefault(number, []).append(self._welcome)
+        welcome = self._welcome
+        if self._context.agent is not None and (agent := job.serving_agent):
+            welcome = 0, Reply("welcome", (VERSION, self._limits.max_frame_bytes, agent.host))
+        self._context.batch.sends.setdefault(number, []).append(welcome)
         if known is not None:
             job.reconnected(session)
         return True

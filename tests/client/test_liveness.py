@@ -1,5 +1,6 @@
 """When heartbeats go out."""
 
+import math
 import random
 import time
 
@@ -48,3 +49,24 @@ def test_a_silent_connection_is_not_pinged_again_an_instant_before_it_is_dropped
     liveness = idle_since(1.8e9 + 0.1, 77.7)
     liveness.pinged(liveness.heartbeat_at + 0.004)
     assert liveness.reconnect_at <= liveness.heartbeat_at
+
+
+def test_the_server_timeout_counts_from_when_the_server_last_heard():
+    liveness = Liveness(ttl=15, server_timeout=14, wall_clock_lead=0)
+    liveness.welcomed = True
+    liveness.pinged(liveness.heartbeat_at)
+    assert liveness.give_up_at == 14
+
+
+def test_only_an_answer_to_a_request_on_this_connection_renews_an_agents_lease():
+    liveness = Liveness(ttl=15, server_timeout=math.inf, wall_clock_lead=0, keeps_lease=True)
+    liveness.connected_at, liveness.welcomed = 0, True
+    liveness.pinged(5)
+    liveness.ponged(is_seat_known=True)
+    liveness.connection_ended(7)
+    liveness.connected_at, liveness.welcomed = 8, True
+    liveness.confirmed(6)
+    assert (liveness.lease[:2], liveness.heartbeat_at) == ((5, 7), 8)
+    liveness.pinged(8)
+    liveness.ponged(is_seat_known=True)
+    assert liveness.lease[:2] == (8, math.inf)

@@ -27,6 +27,7 @@ UNIT = ROOT / "deploy/systemd/rdzv-server.service"
         (shown("testing.md", "make lint"), "mypy"),
         (shown("testing.md", "make simulate"), "tests.proof.simulator 0:2000"),
         (shown("testing.md", "make walk"), "tests.proof.restore 0:20000"),
+        (shown("testing.md", "make chaos"), "tests.chaos 0:300"),
         (shown("testing.md", "make fuzz"), "tests.proof.fuzz"),
         (shown("nccl.md", "make test-gpu"), "-m gpu tests/gpu"),
         (shown("nccl.md", "make test-nccl"), "-m 'gpu and not wide' tests/gpu"),

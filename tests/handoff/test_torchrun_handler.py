@@ -65,7 +65,9 @@ def test_a_peer_lost_during_rank_assignment_means_a_restart_and_not_the_agents_e
     own = handler((1, 2), name=survivor, last_call_timeout=600)
     agent = IdleAgent(own, workers=2)
     running = in_background(agent.start_up)
-    rdzv.join("job", size=(1, 2), name="m", last_call=600, **AS_AN_AGENT).leave()
+    peer = rdzv.join("job", size=(1, 2), name="m", last_call=600, **AS_AN_AGENT)
+    wait_until(lambda: own._workers_running)  # It has had its ranks.
+    peer.leave()
     running.result(60)
     assert wait_until(own.num_nodes_waiting) == 1
     agent.start_up()

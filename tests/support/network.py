@@ -45,3 +45,21 @@ def bridged_hosts(count):
     finally:
         for name in names:
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+def address_of(index):
+    """Of a host, or of the hub for None."""
+    return f"{SUBNET}.{1 if index is None else 10 + index}"
+
+
+def drop_packets(namespace, address, device="eth0"):
+    """What it sends there is lost with no error, since it goes to a card that does not exist."""
+    ip(namespace, "neigh", "replace", address, "lladdr", "02:00:00:00:00:01", "nud", "permanent", "dev", device)
+
+
+def pass_packets(namespace, address, device="eth0"):
+    ip(namespace, "neigh", "delete", address, "dev", device)
+
+
+def pids_in(namespace):
+    return subprocess.run(["ip", "netns", "pids", namespace], capture_output=True, text=True).stdout.split()

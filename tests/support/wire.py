@@ -54,6 +54,7 @@ def join_arguments(size, name, host="host", policy=None, launch=None):
         "default",
         [],
         bool(launch),
+        0,
         None,
         policy,
         launch,

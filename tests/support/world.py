@@ -226,6 +226,7 @@ class Peer:
             role,
             list(topology),
             is_agent or bool(launch),
+            6000,
         ]
         self._policy = policy or (Policy() if launch else None)
         self._last_seat, self.joining = (
@@ -234,13 +235,18 @@ class Peer:
         )
         return self.joining
 
-    def reclaim(self, old, failure=(None, None, ""), launch=None, **changes):
+    def reclaim(self, old, failure=(None, -1, ""), launch=None, server_seat=None, is_closing=False, **changes):
         """As the new session of `old`, a peer in another world."""
         self._application, self._policy, self._last_seat = old._application, old._policy, old.seat._replace(**changes)
         seat, self.joining = self._last_seat, Pending(self, 0, 0, "join", ())
         kind, rank, reason = failure
         claim = seat.generation, seat.rank, seat.size, seat.restarts, rank, kind and Fault(kind, reason)
+        claim += server_seat, bool(old.told("stopping")), is_closing, old.memory
         return self.send("reclaim", *self._application, *claim, self._policy, launch and Launch(*launch))
+
+    @property
+    def memory(self):
+        return next(reversed(self.told("memory")), None)
 
     def rejoin(self, reason=None):
         self._last_seat = self.seat

@@ -29,6 +29,7 @@ REPORT_BYTES_MAX = 2**20
 WATCHED_WORKERS_MAX = 1024  # of one agent
 RESTARTS_WITHOUT_LIMIT = 2**31 - 1  # as `max_restarts`, since workers expect a number
 PLANNED_STOP_SECONDS = 600.0
+REMEMBERED_GENERATIONS_MAX, REMEMBERED_MARKS_MAX, REMEMBERED_HOSTS_LENGTH_MAX = 20, 1000, 2000
 WINDOW_RESTARTS_MAX = 1000  # the time of each restart in a window is kept
 
 # `make_record(Type, values)` is `Type(*values)` in a third of the time, for records that are made for every member.
@@ -122,6 +123,7 @@ class MemberSpec(NamedTuple):
     role: str
     topology: Sequence[str]
     is_agent: bool = False  # whether it stands for workers that it starts
+    peer_port: int = 0  # where an agent listens for other agents
 
 
 class Launch(NamedTuple):
@@ -152,8 +154,37 @@ class Claim(NamedTuple):
     seat: int  # its rank
     size: int
     restarts: int
-    failed_rank: int | None  # if the first cause was announced
-    fault: Fault | None  # if the generation has failed, or this agent is about to report a failure
+    failed_rank: int  # -1 if the cause names nobody
+    fault: Fault | None  # the first cause, if that was announced
+    server_seat: int | None  # the rank of the agent that ran the server
+    is_stopping: bool  # whether the workers have agreed on a step to stop at
+    is_closing: bool  # whether it waits in the exit barrier
+
+
+class Peer(NamedTuple):
+    """Another agent of a generation."""
+
+    rank: int
+    host: str
+    address: str
+    port: int
+
+
+class Peers(NamedTuple):
+    """What an agent needs for its link to the others. A spare has no neighbours."""
+
+    generation: int
+    secret: bytes
+    server_seat: int | None  # the rank of the agent that runs the server
+    first: Peer  # rank 0
+    neighbours: Sequence[Peer]
+
+
+class Rivals(NamedTuple):
+    """The agents that could take a generation's place if all of its members were cut off."""
+
+    waiting: int = 0  # spares
+    away: int = 0  # those that the server has lost, or that fail their checks, and that may yet join
 
 
 # The best is last. "counted" is since the workers' start, and "cyclic" is one of the others that has gone backwards.

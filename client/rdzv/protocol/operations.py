@@ -16,6 +16,9 @@ from rdzv.protocol.messages import (
     HANG_SECONDS_MIN,
     PAGE_LENGTH_MAX,
     REASON_LENGTH_MAX,
+    REMEMBERED_GENERATIONS_MAX,
+    REMEMBERED_HOSTS_LENGTH_MAX,
+    REMEMBERED_MARKS_MAX,
     REPORT_BYTES_MAX,
     SIGNATURE_LENGTH_MAX,
     STEP_MAX,
@@ -107,6 +110,12 @@ def _record(rules: dict[str, Rule]) -> Rule:
     return Rule((list,), f"[{', '.join(rules)}]", _as_one_test(rules.values()), fields=rules)
 
 
+def _several(item: Rule, count_max: int) -> Rule:
+    test = _as_one_test([item])
+    expected = f"at most {count_max} of {item.expected}"
+    return Rule((list,), expected, lambda items: all(test([each]) for each in items), (0, count_max))
+
+
 def _are_names(levels: list[Any]) -> bool:
     for level in levels:
         if type(level) is not str or not (0 < len(level) <= _NAME_LENGTH_MAX and level.isprintable()):
@@ -143,6 +152,7 @@ _MEMBER = {
         (list,), f"at most {_TOPOLOGY_DEPTH_MAX} names, each {_NAME.expected}", _are_names, (0, _TOPOLOGY_DEPTH_MAX)
     ),
     "is_agent": _FLAG,
+    "peer_port": _integer(0, 65535),
 }
 _POLICY = {
     "restart_backoff": Rule(
@@ -161,9 +171,10 @@ LAUNCH = {
     "is_id_given": _FLAG,
 }
 _RECORDS = {"policy": _record(_POLICY).or_none(), "launch": _record(LAUNCH).or_none()}
+_KIND = _one_of(*get_args(FailureKind))
 _FAULT = _record(
     {
-        "kind": _one_of(*get_args(FailureKind)),
+        "kind": _KIND,
         "reason": _REASON,
         "detail": _text(DETAIL_LENGTH_MAX),
         "symptom": _one_of(*get_args(Symptom)).or_none(),
@@ -179,6 +190,57 @@ _STEPS = _record(
         "first_at": _AGE,
         "last_at": _AGE,
         "seconds": _AGE.or_none(),
+    }
+)
+
+_TIME = Rule((float, int), "a finite time", bounds=(0, 2**34))
+_SIGNATURE, _MESSAGE = _text(SIGNATURE_LENGTH_MAX), _text(2 * REASON_LENGTH_MAX)
+_PAST_GENERATION = {
+    "number": _integer(1),
+    "started_at": _TIME,
+    "ended_at": _TIME.or_none(),
+    "hosts": _text(REMEMBERED_HOSTS_LENGTH_MAX),
+    "slots": _several(_integer(1), REMEMBERED_HOSTS_LENGTH_MAX),
+    "ending": _record(
+        {"message": _MESSAGE, "rank": _integer(-1), "member": _REASON, "host": _REASON, "fault": _FAULT}
+    ).or_none(),
+}
+_STORY = {
+    "restarts": _integer(0),
+    "failed_at": _several(_TIME, WINDOW_RESTARTS_MAX + 1),
+    "quick_failures": _integer(0),
+    "first_failure": _record({"generation": _integer(1), "cause": _MESSAGE}).or_none(),
+    "blame": _record(
+        {
+            "host": _REASON,
+            "node_rank": _integer(0),
+            "is_last_rank": _FLAG,
+            "kind": _KIND,
+            "signature": _SIGNATURE,
+            "excuses": _integer(-1, INT64_MAX),
+        }
+    ).or_none(),
+    "started_at": _TIME,
+    "failures": _integer(0),
+    "lost": _several(_TIME.or_none(), 16),
+    "steps_redone": _integer(0, INT64_MAX),
+    "peak": _record({"source": _one_of(*get_args(StepSource)), "step": _STEP, "first": _STEP}).or_none(),
+    "generations": _several(_record(_PAST_GENERATION), REMEMBERED_GENERATIONS_MAX),
+}
+_MARK = {
+    "state": _one_of("cordoned", "benched", "cleared"),
+    "host": _NAME,
+    "reason": _REASON,
+    "since": _TIME,
+    "signature": _SIGNATURE,
+}
+_MEMORY = _record(
+    {
+        "generation": _integer(0),
+        "issued_at": _TIME,
+        "marks": _several(_record(_MARK), REMEMBERED_MARKS_MAX),
+        "stop": _record({"rank": _integer(-1), "kind": _KIND, "reason": _MESSAGE}).or_none(),
+        "story": _record(_STORY).or_none(),
     }
 )
 
@@ -210,11 +272,16 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         "seat": _integer(0),
         "size": _integer(1),
         "restarts": _integer(0),
-        "failed_rank": _integer(0).or_none(),
+        "failed_rank": _integer(-1),
         "fault": _FAULT.or_none(),
+        "server_seat": _integer(0).or_none(),
+        "is_stopping": _FLAG,
+        "is_closing": _FLAG,
+        "memory": _MEMORY.or_none(),
         **_RECORDS,
     },
-    "reclaim_spare": {},
+    "remind": {"is_spare": _FLAG, "memory": _MEMORY.or_none()},
+    "warn": {"generation": _GENERATION, "text": _REASON},
     "quit": {"reason": _REASON},
     "history": {},
     "status": {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 # Waking up costs the server several times what a heartbeat does. So each heartbeat is sent a little early, on a tick of
 # the wall clock. Hosts whose clocks agree then send theirs together, and the server wakes once for many.
@@ -12,8 +13,21 @@ _PONG_TIMEOUT_SECONDS_MIN = 1.0
 _WELCOME_TIMEOUT_SECONDS_MIN = 5.0
 
 
+class Lease(NamedTuple):
+    """The server keeps a seat for `ttl` after the first of these times, and for `reconnect_grace` after the second."""
+
+    confirmed_at: float  # when the latest request that the server has answered was sent
+    dropped_at: float = math.inf  # when a connection first ended after that
+    asked_at: float = math.inf  # when a heartbeat was first sent after that
+
+
 class Liveness:
-    def __init__(self, ttl: float, server_timeout: float, wall_clock_lead: float) -> None:
+    def __init__(self, ttl: float, server_timeout: float, wall_clock_lead: float, keeps_lease: bool = False) -> None:
+        """With `keeps_lease`, only an answer to a recent request puts the next heartbeat off."""
+        self._keeps_lease = keeps_lease
+        self._pings: list[float] = []  # when each that is unanswered was sent
+        self._pinged_at = self._silent_since = self.connected_at = -math.inf
+        self.lease = Lease(-math.inf)
         self._heartbeat = min(ttl / 3, server_timeout / 3, _HEARTBEAT_SECONDS_MAX)
         self._server_timeout = server_timeout
         self._wall_clock_lead = wall_clock_lead  # wall time minus monotonic time; all other times are monotonic
@@ -30,6 +44,10 @@ class Liveness:
         if self.asked_at < math.inf:  # not early here, or it would be sent just before `reconnect_at`
             return self.sent_at + self._heartbeat
         due = min(self.sent_at, self.heard_at) + self._heartbeat
+        if self._keeps_lease:
+            if self._pinged_at < self.connected_at and self.lease.dropped_at < math.inf:
+                return self.connected_at
+            due = max(self.lease.confirmed_at, self._pinged_at, self.connected_at) + self._heartbeat
         return due - (due + self._wall_clock_lead) % (self._heartbeat / TICKS_PER_HEARTBEAT)
 
     @property
@@ -39,22 +57,38 @@ class Liveness:
 
     @property
     def give_up_at(self) -> float:
-        return self.unreachable_since + self._server_timeout
+        return math.inf if self.unreachable_since == math.inf else self._silent_since + self._server_timeout
 
     @property
     def next_check_at(self) -> float:
         return min(self.heartbeat_at, self.reconnect_at, self.give_up_at)
 
     def pinged(self, now: float) -> None:
-        self.sent_at = now
+        self.sent_at = self._pinged_at = now
+        self._pings.append(now)
+        self.lease = self.lease._replace(asked_at=min(self.lease.asked_at, now))
         self.asked_at = min(self.asked_at, now)
-        self.mark_unreachable(now)
+        if self.unreachable_since == math.inf:  # The server has been counting since the last heartbeat.
+            self.unreachable_since, self._silent_since = now, max(self.heard_at, now - self._heartbeat)
+
+    def ponged(self, is_seat_known: bool) -> None:
+        sent_at = self._pings.pop(0) if self._pings else math.inf
+        if is_seat_known:
+            self.confirmed(sent_at)
+
+    def confirmed(self, sent_at: float) -> None:
+        """Any word of a lost seat comes before the answer to a request that was first sent on this connection."""
+        if self._keeps_lease and max(self.connected_at, self.lease.confirmed_at) <= sent_at < math.inf:
+            self.lease = Lease(sent_at, asked_at=min(self._pings, default=math.inf))
 
     def answered(self) -> None:
         self.asked_at = self.unreachable_since = math.inf
 
     def mark_unreachable(self, now: float) -> None:
-        self.unreachable_since = min(self.unreachable_since, now)
+        if self.unreachable_since == math.inf:
+            self.unreachable_since = self._silent_since = now
 
-    def connection_ended(self) -> None:
+    def connection_ended(self, now: float) -> None:
         self.welcomed, self.asked_at = False, math.inf
+        self._pings.clear()
+        self.lease = self.lease._replace(dropped_at=min(self.lease.dropped_at, now))

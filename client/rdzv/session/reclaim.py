@@ -6,13 +6,15 @@ import math
 from collections.abc import Iterable
 
 from rdzv.protocol.errors import GroupFailed, StateLost
+from rdzv.protocol.framing import encode_request
 from rdzv.protocol.messages import Fault, JobSpec, MemberSpec, RankAssignment
+from rdzv.session.briefing import Briefing
 from rdzv.session.calls import Call, Operation, nothing
 from rdzv.session.causes import to_wire
 from rdzv.session.generation_state import GenerationState
 
 # These rest on nothing that the server has lost. A store would give wrong answers, since it is empty now.
-_OPERATIONS_THAT_GO_ON = frozenset({"abort", "close", "members", "plan_stop", "pmi", "quit", "report"})
+_OPERATIONS_THAT_GO_ON = frozenset({"abort", "close", "give_up", "members", "plan_stop", "pmi", "quit", "report"})
 _SPEC_LENGTH = len(JobSpec._fields) + len(MemberSpec._fields)
 
 
@@ -34,20 +36,23 @@ class Reclaim:
     def seated(self, join: Call) -> None:
         self.seat, self.is_spare = join.result(), False
 
-    def new_claim(self, state: GenerationState | None, waiting: Iterable[Call], now: float) -> Call:
+    def new_claim(self, state: GenerationState | None, waiting: Iterable[Call], briefing: Briefing, now: float) -> Call:
         """`state` is that of the seat's generation."""
-        operation = Operation("reclaim_spare", (), nothing)
+        name = "remind"
+        before: tuple[object, ...] = (self.is_spare,)
+        after: tuple[object, ...] = ()
         if (seat := self.seat) is not None and state is not None and not self.is_spare:
-            rank, fault = None, None
-            if isinstance(ending := state.ended, GroupFailed) and ending.rank >= 0:
-                rank, fault = ending.rank, Fault(ending.kind, ending.reason, "", ending.symptom)
-            elif state.stop.announcement is not None:  # Workers that exit with 0 at the agreed step have not finished.
-                rank, fault = seat.rank, Fault("resize", state.stop.announcement)
-            elif any(call.operation.name in ("abort", "give_up") for call in waiting):
-                fault = Fault("raised")
-            place = seat.generation, seat.rank, seat.size, seat.restarts
-            claim = *place, rank, fault and to_wire(fault), self._policy, self._launch
-            operation, self._lost_generation = Operation("reclaim", (*self._specs, *claim), nothing), seat.generation
+            rank, fault, peers = -1, None, briefing.peers
+            if isinstance(ending := state.ended, GroupFailed):
+                rank, fault = ending.rank, to_wire(Fault(ending.kind, ending.reason, "", ending.symptom))
+            server_seat = peers.server_seat if peers is not None and peers.generation == seat.generation else None
+            is_closing = any(call.operation.name == "close" for call in waiting)
+            claim = seat.generation, seat.rank, seat.size, seat.restarts, rank, fault, server_seat
+            name, self._lost_generation = "reclaim", seat.generation
+            before = (*self._specs, *claim, state.stop.announcement is not None, is_closing)
+            after = self._policy, self._launch
+        operation = Operation(name, (*before, briefing.memory, *after), nothing)
+        operation.if_too_large = lambda _: encode_request(name, (*before, None, *after))
         self.claim = Call(operation, math.inf, now, lambda: None)
         return self.claim
 

@@ -36,6 +36,7 @@ class ReconnectPolicy:
         self._step_began_at = 0.0
         self._reached_at: float | None = None
         self._was_reached = False
+        self.is_refused = False  # whether the last attempt found a host with no server that could be used
 
     @property
     def endpoint(self) -> Endpoint:
@@ -77,7 +78,9 @@ class ReconnectPolicy:
         reached_at, self._reached_at = self._reached_at, None
         step, self._step = self._step, None
         if reached_at is not None and not isinstance(error, TimeoutError):
+            self.is_refused = False
             return 0.0 if now - reached_at > _BACKOFF_SECONDS_MIN else _BACKOFF_SECONDS_MIN * self._jitter()
+        self.is_refused = isinstance(error, ConnectionRefusedError)
         self._failures[self.endpoint] = step if step and isinstance(error, TimeoutError) else _classify(error)
         self._position = (self._position + 1) % len(self._endpoints)
         self._failures_in_a_row += 1

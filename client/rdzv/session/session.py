@@ -34,11 +34,12 @@ from rdzv.protocol.framing import (
 )
 from rdzv.protocol.messages import SESSION_LINGER_SECONDS, Fault
 from rdzv.protocol.reports import Inspect
+from rdzv.session.briefing import Briefing
 from rdzv.session.calls import Call, Calls
 from rdzv.session.causes import to_wire
 from rdzv.session.generation_state import GenerationState, RunCallback
 from rdzv.session.greeting import Greeting, refusal_in
-from rdzv.session.liveness import Liveness
+from rdzv.session.liveness import Lease, Liveness
 from rdzv.session.options import SessionOptions
 from rdzv.session.reclaim import Reclaim
 from rdzv.session.reconnect import ReconnectPolicy, ServerUnusable
@@ -67,6 +68,7 @@ class Session:
         self.ended: Error | None = None  # what calls raise once the session is over
         self.closed = False  # this side ended it, so leaving `with` has nothing left to do
         self.wake_at = math.inf
+        self.briefing = Briefing()
         self._id = b""
         self._run_callback = run_callback
         self._calls = Calls()
@@ -78,7 +80,7 @@ class Session:
             from rdzv.session.encryption import Encryption  # it imports ssl, which is slow
 
             self._encryption = Encryption(options.tls)
-        self._liveness = Liveness(options.ttl, options.server_timeout, wall_clock_lead)
+        self._liveness = Liveness(options.ttl, options.server_timeout, wall_clock_lead, options.outlives_server)
         self._reclaim = Reclaim() if options.outlives_server else None
 
         self._messages_sent = self._messages_received = self._bytes_sent = self._bytes_received = 0
@@ -101,6 +103,10 @@ class Session:
     def unreachable_since(self) -> float:
         """When the server began to leave heartbeats unanswered, or infinity."""
         return self._liveness.unreachable_since
+
+    @property
+    def lease(self) -> Lease:
+        return self._liveness.lease
 
     def generation_state(self, generation: int) -> GenerationState:
         return self._generations.get(generation) or self._generations.setdefault(
@@ -169,7 +175,7 @@ class Session:
         self._connected, self._address, self._reader = True, address, FrameReader()
         if self._encryption is not None:
             self._encryption.connection_made(self.reconnect.endpoint)
-        self._liveness.asked_at = self._liveness.sent_at = now
+        self._liveness.asked_at = self._liveness.sent_at = self._liveness.connected_at = now
         self.reconnect.greeting(now)
         self._greeting = Greeting(self.options.job, self.options.token)
         self._output.append(request_frame(0, 0, encode_request("hello", self._greeting.hello)))
@@ -178,7 +184,7 @@ class Session:
     def connection_lost(self, error: OSError | None, now: float) -> float:
         """The connection, or the attempt at one, is over. Returns the seconds to wait before the next."""
         self._connected = False
-        self._liveness.connection_ended()
+        self._liveness.connection_ended(now)
         self._output.clear()
         self._held_back.clear()
         self._set_standby(False, now)
@@ -234,14 +240,22 @@ class Session:
         silent = now >= self._liveness.reconnect_at
         if silent:
             self._connected = False
-            self._liveness.connection_ended()
+            self._liveness.connection_ended(now)
         elif now >= self._liveness.heartbeat_at:
-            self._output.append(_PING)
-            self._liveness.pinged(now)
+            self._ping(now)
         deadlines = (min(call.deadline, call.explain_at) for call in self._calls.in_flight.values())
         self.wake_at = min(self._liveness.next_check_at, min(deadlines, default=math.inf))
         if silent:
             raise TimeoutError
+
+    def _ping(self, now: float) -> None:
+        self._output.append(_PING)
+        self._liveness.pinged(now)
+
+    @property
+    def _is_claiming(self) -> bool:
+        """The server's answers then say nothing of the seat."""
+        return self._reclaim is not None and self._reclaim.claim is not None
 
     # The greeting
 
@@ -339,6 +353,8 @@ class Session:
                 self._finish(call, payload, error)
                 if self._reclaim is not None and call is self._reclaim.claim:
                     self._on_claim_answered(self._reclaim, error, now)
+                elif not self._is_claiming:
+                    self._liveness.confirmed(call.sent_at)
         elif call is None:
             self._calls.cancel_confirmed(request_id)
         elif call.expired:  # otherwise this answers the cancel of the earlier call that was resumed
@@ -357,10 +373,10 @@ class Session:
         """Open another session on the next connection, and claim the seat before anything else is sent."""
         self._id, self._is_known, calls = b"", False, list(self._calls.in_flight.values())
         reclaim.loss = loss
-        if (reclaim.seat is not None or reclaim.is_spare) and reclaim.claim is None:
+        if (reclaim.seat or reclaim.is_spare or self.briefing.memory) and reclaim.claim is None:
             self._report_wait("the server has lost its state, so the job is being formed again")
             state = None if reclaim.seat is None else self.generation_state(reclaim.seat.generation)
-            self.submit(reclaim.new_claim(state, calls, now), now)
+            self.submit(reclaim.new_claim(state, calls, self.briefing, now), now)
         for call in calls:
             call.sent_at = math.inf
             if reclaim.needs_lost_state(call):
@@ -371,6 +387,7 @@ class Session:
         reclaim.claim = None
         if isinstance(error, GroupFailed):  # the server has no seat for this member, which may join as a newcomer
             reclaim.seat = None
+            self.briefing.note("unseated", (error.generation, True))
             self._on_ended(error.generation, error)
             for call in [
                 call for call in self._calls.in_flight.values() if call.operation.generation == error.generation
@@ -378,8 +395,11 @@ class Session:
                 self._finish(call, None, error.copy())
         elif error is not None:
             self.end(error, failed=True)
-        elif not reclaim.is_spare:
+        elif reclaim.seat is not None and not reclaim.is_spare:
+            self.briefing.reclaimed = reclaim.seat.generation
             self._report_wait("the job has been formed again on the server")
+        if self.ended is None:
+            self._ping(now)
         for call in list(self._calls.in_flight.values()):
             self._transmit(call, now)
 
@@ -387,14 +407,18 @@ class Session:
 
     def _on_event(self, kind: str, payload: Any, now: float) -> None:
         if kind == "welcome":
+            self.briefing.server_host = payload[2]
             self._on_welcome(payload[1], now)
+        elif kind == "pong":
+            self._liveness.ponged(is_seat_known=not self._is_claiming)
         elif kind == "refused":
             self._connected = False
-            if isinstance(error := error_from_wire(payload), StateLost) and self._reclaim is not None:
+            error = self.briefing.outcome or error_from_wire(payload)
+            if isinstance(error, StateLost) and self._reclaim is not None:
                 self._start_anew(self._reclaim, error, now)
             self.end(error, failed=True)
         elif kind == "probe":
-            self._output.append(_PING)
+            self._ping(now)
         elif kind == "standby":
             if self._reclaim is not None:
                 self._reclaim.is_spare = payload
@@ -418,6 +442,8 @@ class Session:
             self._report_wait(payload[1])
         elif kind == "ended":
             self._on_ended(payload[0], error_from_wire(payload[1]))
+        else:
+            self.briefing.note(kind, payload)
 
     def _on_welcome(self, frame_bytes_max: int, now: float) -> None:
         self._liveness.welcomed = self._established = self._is_known = True

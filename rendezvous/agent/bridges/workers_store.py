@@ -33,6 +33,7 @@ class WorkersStore:
         self._knocking: asyncio.Task[None] | None = None
         self.shared_port: int | None = None  # the job's server listens there, and passes the workers' connections on
         self.variables: dict[str, str] = {}
+        self.at_rank_0: Endpoint | None = None  # if that host's agent hosts it
 
     async def start(self, session: AgentSession, on_failure: Callable[[str], None]) -> None:
         """Raises `OSError`."""
@@ -48,6 +49,7 @@ class WorkersStore:
             self.variables |= {"MASTER_ADDR": relay.HOST, "MASTER_PORT": str(started.port)}
         if self._mode != "agent":
             return
+        self.at_rank_0 = master
         if group.size == 1 and not is_loopback(master.host):
             master = master._replace(host=relay.HOST)
             self.variables |= dict.fromkeys(["MASTER_ADDR", *["PET_MASTER_ADDR"] * self._in_pod], master.host)

@@ -87,6 +87,7 @@ class AgentPlan:
     stop_seconds: float  # between TERM and KILL
     linger_seconds: float
     finish_seconds: float
+    peer_port: int  # 0 for any
 
 
 def plan_agent(
@@ -138,4 +139,5 @@ def plan_agent(
         # A thread may still be writing a checkpoint. But an MPI rank waits for the others, and would never exit.
         linger_seconds=flags.linger_timeout if flags.linger_timeout is not None else 4 if flags.mpi else 300,
         finish_seconds=flags.finish_timeout,
+        peer_port=flags.peer_port,
     )

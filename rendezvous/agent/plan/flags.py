@@ -68,6 +68,7 @@ class AgentFlags(JoinFlags):
     check_timeout: float | None
     linger_timeout: float | None
     finish_timeout: float
+    peer_port: int
 
 
 @dataclass(frozen=True, kw_only=True)

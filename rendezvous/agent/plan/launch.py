@@ -28,7 +28,6 @@ class LaunchPlan:
     agent: AgentPlan
     notices: tuple[str, ...]  # of settings that have no effect, or that the user may not expect
     meeting: Meeting
-    first_host_serves: bool  # whether the launch counts on an agent for its server, if none answers
     hints: tuple[str, ...]  # what may explain a long wait for the first generation
     token_file: Path | None
     run_id: str
@@ -75,7 +74,6 @@ def plan_launch(flags: RunFlags) -> LaunchPlan:
         output=plan_output(flags, say),
         notices=tuple(notices),
         meeting=meeting,
-        first_host_serves=first_host_serves,
         hints=tuple(hints),
         token_file=flags.token_file,
         run_id=names.run_id,

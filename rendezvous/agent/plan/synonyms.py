@@ -13,7 +13,14 @@ from rendezvous.agent.plan.agent import parse_hang_seconds
 from rendezvous.agent.plan.flags import RunFlags
 
 _STOP_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
-_SAME_NAME = ("store", "finish_timeout", "serve", "hang_warning", "hang_timeout")  # as a field and in --rdzv-conf
+_SAME_NAME = (
+    "store",
+    "peer_port",
+    "finish_timeout",
+    "serve",
+    "hang_warning",
+    "hang_timeout",
+)  # as a field and in --rdzv-conf
 _WAITS_FOR_PEERS = "an agent waits at the end for as long as its peers live"
 _UNREAD_VARIABLES = {
     "TORCHELASTIC_ENABLE_FILE_TIMER": "rdzv run has no timer server",
@@ -54,6 +61,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _port(text: str) -> int:
+    if (port := _count(text)) > 65535:
+        raise ValueError(f"{text!r} is not a port")
+    return port
+
+
 def _positive_count(text: str) -> int:
     if not (count := _count(text)):
         raise ValueError("it must be above 0")
@@ -89,6 +102,7 @@ KEYS: dict[str, tuple[Callable[[str], object], str | None]] = {
     "server_timeout": (parse_seconds, "server_timeout"),
     "exit_timeout": (parse_seconds, "exit_timeout"),
     "finish_timeout": (_positive_seconds, None),
+    "peer_port": (_port, None),
     "hang_warning": (parse_hang_seconds, None),
     "hang_timeout": (parse_hang_seconds, None),
     "probe": (_switch, None),

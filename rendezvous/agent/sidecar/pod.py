@@ -65,9 +65,9 @@ class PodAgent(Agent):
         finally:
             self._is_joining = False
 
-    def make_workers(self, on_exit: OnExit) -> ContainerWorkers:
+    def make_workers(self, on_exit: OnExit, defaults: dict[str, str]) -> ContainerWorkers:
         self.running_group, variables = self.session.group, self.variables | self.workers_store.variables
-        return ContainerWorkers(self.plan.agent, variables, self.volume, self.console, self.session, on_exit)
+        return ContainerWorkers(self.plan.agent, variables, self.volume, self.console, self.session, on_exit, defaults)
 
     def planned_stop_began(self) -> None:
         launch, verb = self.volume.last_order()

@@ -56,7 +56,7 @@ class Volume:
         self._tls, self._ca = tls, folder / "ca.pem"
         self._variables, self._ranks = folder / "env", folder / "ranks.json"
         self._control = folder / "control"
-        self._fifo = self._control / "bell"
+        self._fifo, self._lifeline = self._control / "bell", self._control / "lifeline"
         self._site_folder = folder / "probe" if with_probe else None
         self.probe_file, self.error_file = self._control / "probe.json", self._control / "error.json"
         self.probe_folder = self._control / "probes"
@@ -67,9 +67,10 @@ class Volume:
         self._control.parent.mkdir(0o700, parents=True, exist_ok=True)
         self._control.mkdir(exist_ok=True)
         self._control.chmod(0o777)  # The main container may run as any user.
-        with suppress(FileExistsError):
-            os.mkfifo(self._fifo)
-        self._fifo.chmod(0o666)
+        for fifo in (self._fifo, self._lifeline):
+            with suppress(FileExistsError):
+                os.mkfifo(fifo)
+            fifo.chmod(0o666)
         if not (self._control / "order").exists():
             self.order(NO_LAUNCH, "stop")
         if self._site_folder is not None:
@@ -103,6 +104,14 @@ class Volume:
     def order(self, subject: str | int, verb: Literal["start", "hold", "stop", "kill", "exit"]) -> None:
         _replace(self._control / "order", f"{subject} {verb}\n")
         self._write_to_fifo(b"\n")  # This wakes the wrapper.
+
+    def grant_lease(self, launch: str, serial: int, seconds: float) -> None:
+        _replace(self._control / "lease", f"{launch} {serial} {max(seconds, 0):.3f}\n")
+        self._write_to_fifo(b"\n")
+
+    def hold_lifeline(self) -> int:
+        """Returns a descriptor. If that is closed during a launch, the wrapper knows that the sidecar has died."""
+        return os.open(self._lifeline, os.O_RDWR | os.O_NONBLOCK)
 
     def last_order(self) -> tuple[str, str]:
         subject, _, verb = _read(self._control / "order").strip().partition(" ")

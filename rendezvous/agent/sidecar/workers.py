@@ -5,7 +5,10 @@ from __future__ import annotations
 import asyncio
 import os
 import signal
+import time
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from itertools import count
 
 from rdzv.handoff import open_mpi
 from rdzv.protocol.messages import Fault
@@ -33,6 +36,7 @@ class ContainerWorkers:
     console: Console
     session: AgentSession
     on_exit: OnExit
+    defaults: dict[str, str]
 
     def __post_init__(self) -> None:
         self.group = self.session.group
@@ -42,6 +46,7 @@ class ContainerWorkers:
         self._is_stalled = False  # whether the command has failed, and is taking too long to exit
         self._pmi = PmiConnections(self.session, lambda reason: self.on_exit(Failure.of_agent(reason)))
         self._watching: asyncio.Task[None] | None = None
+        self._leases, self._lifeline = count(), ExitStack()
         self.watched = Watched(self.volume.probe_folder, self.group.worker_ranks)
 
     async def start(self) -> None:
@@ -50,7 +55,8 @@ class ContainerWorkers:
         if self.plan.mpi:
             variables |= self._pmi.listen()
         defaults = default_variables(len(group.worker_ranks)) | {"PYTHONUNBUFFERED": "1"}  # as torchrun's -u
-        volume.publish(describe_ranks(group), variables, defaults)
+        volume.publish(describe_ranks(group), variables, defaults | self.defaults)
+        self._lifeline.callback(os.close, volume.hold_lifeline())
         volume.order(self._launch, "start")
         if not volume.wrapper_is_alive():
             self.console.say(f"waiting for the main container to start its command with {volume.wrapper}")
@@ -61,11 +67,16 @@ class ContainerWorkers:
         if self._watching is not None:
             self._watching.cancel()
         await stop_command(self.volume, self.plan.stop_seconds, self.console, is_exiting=self._is_stalled)
+        self._lifeline.close()
         self._pmi.close()
 
     async def release(self) -> None:
         """Nothing outlives a container's command."""
         await self.stop(signal.SIGTERM)
+
+    def run_until(self, lease_ends_at: float) -> None:
+        with suppress(OSError):  # The last lease then runs out, which is safe.
+            self.volume.grant_lease(self._launch, next(self._leases), lease_ends_at - time.monotonic())
 
     def kill(self) -> None:
         self.volume.order(self._launch, "kill")

@@ -5,8 +5,10 @@
 # outcome. The sidecar writes this file. It needs a POSIX shell with mv, rm, sleep, tail and tee.
 #
 #   control/order    from the sidecar:  LAUNCH start | LAUNCH hold | LAUNCH stop | LAUNCH kill | CODE exit
+#   control/lease    from the sidecar:  LAUNCH SERIAL SECONDS|inf, after which the command is paused
 #   control/report   to the sidecar:    LAUNCH busy|idle CODE|- staying|leaving PID|-
 #   control/bell     a FIFO of events for the main loop. If it has a reader, the sidecar knows that this script lives.
+#   control/lifeline a FIFO that the sidecar holds open during a launch, so that its death is known at once.
 
 # Every variable here starts with rdzv_, so that none overwrites one of the command's.
 
@@ -54,10 +56,79 @@ run_command() {
 }
 
 start() {
-    rdzv_state=busy rdzv_pid='' rdzv_sent=''
+    rdzv_state=busy rdzv_pid='' rdzv_sent='' rdzv_lease='' rdzv_lapsed='' rdzv_held=''
     in_foreground rm -f "$rdzv_control/stderr" "$TORCHELASTIC_ERROR_FILE"
     report
     (exec 3>&1 9>&- && run_command "$@") &
+    in_background watch_lifeline
+}
+
+# It is opened to write as well for a moment, or the opening would wait for a sidecar that has died already.
+watch_lifeline() {
+    # shellcheck disable=SC2094
+    exec 7<>"$rdzv_control/lifeline" 8<"$rdzv_control/lifeline" 7>&-
+    read -r rdzv_line <&8
+    post_event "$rdzv_launch orphaned"
+}
+
+time_lease() {
+    sleep "$rdzv_seconds" &
+    trap 'kill -KILL "$!"' HUP
+    wait "$!" && post_event "$rdzv_launch lapsed $rdzv_lease"
+}
+
+cancel_timer() {
+    [ -z "${rdzv_timer-}" ] || kill -HUP "$rdzv_timer" 2>/dev/null
+    rdzv_timer=''
+}
+
+# Stops the command and all that it has started, and prints their pids. A launcher's workers have sessions of their own.
+hold_family() {
+    rdzv_found=" $rdzv_pid " rdzv_before=''
+    kill -STOP "-$rdzv_pid" || kill -STOP "$rdzv_pid"
+    while [ "$rdzv_found" != "$rdzv_before" ]; do
+        rdzv_before=$rdzv_found
+        for rdzv_file in /proc/[0-9]*/stat; do
+            read -r rdzv_stat <"$rdzv_file" || continue
+            # shellcheck disable=SC2086 # It is a list: the state, the parent, the group and the session.
+            set -- "${rdzv_stat%% *}" ${rdzv_stat##*) }
+            case $rdzv_found in
+            *" $1 "*) ;;
+            *" ${3-x} "* | *" ${5-x} "*) kill -STOP "$1" && rdzv_found="$rdzv_found$1 " ;;
+            esac
+        done
+    done
+    echo "$rdzv_found"
+}
+
+signal_held() {
+    # shellcheck disable=SC2086 # It is a list.
+    [ -z "${rdzv_held-}" ] || kill "-$1" "-$rdzv_pid" $rdzv_held 2>/dev/null
+}
+
+# Once the lease has run out, another pod may have this one's ranks.
+apply_lease() {
+    [ "$rdzv_state" = busy ] || return 0
+    if read -r rdzv_subject rdzv_serial rdzv_seconds <"$rdzv_control/lease" &&
+        [ "$rdzv_subject" = "$rdzv_launch" ] && [ "$rdzv_serial" != "$rdzv_lease" ]; then
+        rdzv_lease=$rdzv_serial rdzv_lapsed=''
+        cancel_timer
+        case $rdzv_seconds in
+        inf) ;;
+        0.000) rdzv_lapsed=yes ;;
+        *) in_background time_lease && rdzv_timer=$! ;;
+        esac
+    fi 2>/dev/null
+    if [ -z "$rdzv_lapsed" ]; then
+        signal_held CONT
+        rdzv_held=''
+    elif [ -z "$rdzv_held" ] && [ -n "$rdzv_pid" ]; then
+        rdzv_held=$(ignore_group_signals && hold_family 2>/dev/null)
+    fi
+    if [ "$rdzv_lapsed" = "for good" ] && [ -n "$rdzv_held" ] && [ "$rdzv_sent" != KILL ]; then
+        say "killing the command: its sidecar has gone, so another pod may get its ranks"
+        signal_group KILL
+    fi
 }
 
 # The next five functions read /proc. Without it, the command counts as a program that has started no other.
@@ -130,7 +201,7 @@ deliver() {
     [ -z "$rdzv_paused" ] || sleep 0.1
     kill "-$rdzv_signal" "$@"
     # shellcheck disable=SC2086 # It is a list.
-    [ -z "$rdzv_paused" ] || { sleep 0.5; kill -CONT $rdzv_paused; }
+    [ -z "$rdzv_paused" ] || [ -n "$rdzv_held" ] || { sleep 0.5; kill -CONT $rdzv_paused; }
 }
 
 # TERM is for the command, and for the commands of its scripts. What those have started, such as a data loader, must
@@ -166,7 +237,7 @@ forward() {
 is_running() { [ "$rdzv_state $rdzv_code" = "busy -" ] && [ -n "$rdzv_pid" ]; }
 
 stop() {
-    if is_running && [ -z "$rdzv_sent" ]; then
+    if is_running && [ -z "$rdzv_sent$rdzv_held" ]; then
         rdzv_sent=programs
         in_background terminate
     fi
@@ -176,12 +247,14 @@ stop() {
 signal_group() {
     if [ "$rdzv_state" = busy ] && [ -n "$rdzv_pid" ] && [ "$rdzv_sent" != "$1" ] && [ "$rdzv_sent" != KILL ]; then
         rdzv_sent=$1
+        [ "$1" != KILL ] || signal_held KILL
         kill "-$1" "-$rdzv_pid" 2>/dev/null || { [ "$rdzv_code" = - ] && kill "-$1" "$rdzv_pid" 2>/dev/null; }
     fi
 }
 
 finish() {
     signal_group KILL
+    cancel_timer
     rdzv_state=idle
     report
 }
@@ -190,6 +263,7 @@ apply_order() {
     read -r rdzv_subject rdzv_order <"$rdzv_control/order" || return
     if [ "$rdzv_order" = exit ]; then
         signal_group KILL
+        cancel_timer
         [ "$rdzv_subject" = 0 ] || say "exiting with code $rdzv_subject: the sidecar's log says why"
         exit "$rdzv_subject"
     elif [ "$rdzv_subject" != "$rdzv_launch" ] && [ "$rdzv_state" = idle ]; then
@@ -221,6 +295,8 @@ handle_event() {
     exited) rdzv_code=$rdzv_number && report && [ "$rdzv_sent" != programs ] && signal_group TERM ;;
     terminated) signal_group TERM ;;
     drained) finish ;;
+    lapsed) [ "$rdzv_number" != "$rdzv_lease" ] || rdzv_lapsed=${rdzv_lapsed:-yes} rdzv_timer='' ;;
+    orphaned) [ "${rdzv_seconds-inf}" = inf ] || rdzv_lapsed="for good" ;;
     stop_timeout) [ "$rdzv_order" = hold ] || stop ;;
     esac
 }
@@ -255,6 +331,7 @@ while :; do
         [ "$rdzv_intent" = leaving ] || begin_leaving
         [ "$rdzv_state" = busy ] || exit "$rdzv_stopped"
     fi
+    apply_lease
     apply_order "$@"
     [ "$rdzv_intent $rdzv_state" = "leaving idle" ] || handle_event
 done

@@ -37,6 +37,7 @@ class Config:
     finish_timeout: float
     hang_times: HangTimes
     with_probe: bool
+    peer_port: int
 
 
 def read_config(parameters: RendezvousParameters) -> Config:
@@ -82,6 +83,7 @@ def read_config(parameters: RendezvousParameters) -> Config:
         finish_timeout=given.get("finish_timeout", 300),
         hang_times=hang_times,
         with_probe=given.get("probe", True),
+        peer_port=given.get("peer_port", 0),
     )
 
 

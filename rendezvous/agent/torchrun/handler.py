@@ -13,6 +13,7 @@ from torch.distributed.elastic.rendezvous import api
 
 import rdzv
 from rdzv.handoff.torch.store import as_timedelta, prefer_batched_reads
+from rendezvous.agent.peers.neighbourhood import FirstHostLost
 from rendezvous.agent.torchrun.agent_store import AgentStore
 from rendezvous.agent.torchrun.config import read_config, say
 from rendezvous.agent.torchrun.host import Host
@@ -71,9 +72,9 @@ class Handler(api.RendezvousHandler):
 
         It is above 0 only once the generation has ended. Otherwise peers would report our workers' end as a failure.
         """
-        ending = self._host.session.ending if self._workers_running else None
+        ending = (self._host.session.ending or self._host.trouble) if self._workers_running else None
         with self._as_torch_errors():
-            if ending is not None and not isinstance(ending, rdzv.GroupFailed):
+            if ending is not None and not isinstance(ending, rdzv.GroupFailed | FirstHostLost):
                 raise ending
         return int(ending is not None)
 

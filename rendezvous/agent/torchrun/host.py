@@ -18,10 +18,12 @@ from rdzv.protocol.tokens import is_job_token
 from rdzv.session.arguments import given_or_environment
 from rendezvous.agent.bridges.relay import HOST, Relay
 from rendezvous.agent.job_server import JobServer
+from rendezvous.agent.peers.neighbourhood import Neighbourhood, Trouble
 from rendezvous.agent.plan.environment import ACCESS_VARIABLES, access_variables
 from rendezvous.agent.private_files import guarded_folder
 from rendezvous.agent.session import AgentSession, grow_when_due
 from rendezvous.agent.torchrun.config import TOKENS_BEHIND, Config, say
+from rendezvous.agent.torchrun.guard import Guard
 from rendezvous.agent.watch import probe
 from rendezvous.agent.watch.failures import PEER_LOSS_DELAY_SECONDS, REMARKS, signature_of
 from rendezvous.agent.watch.monitor import Monitor, Watched
@@ -30,21 +32,26 @@ from rendezvous.agent.watch.monitor import Monitor, Watched
 class Host:
     session: AgentSession
     _monitor: Monitor
+    _neighbourhood: Neighbourhood
 
     def __init__(self, config: Config) -> None:
         self._config = config
+        self.trouble: Trouble | None = None  # for which the workers must stop, though the server has not said so
         self._whole_run, self._generation = AsyncExitStack(), AsyncExitStack()
 
     async def open(self) -> None:
-        options = self._config.join
+        options, server = self._config.join, JobServer(self._config.join, say)
         if self._config.serves:
-            server = JobServer(options, say)
             self._whole_run.push_async_callback(server.stop)
             self._whole_run.push_async_callback(server.wait_for_other_agents, self._config.finish_timeout)
             await server.start(even_if_not_local=self._config.is_host)
             options = replace(options, address=options.address or server.own_address)
         self.session = AgentSession(options, say)
+        server.belongs_to(self.session.name)
         self._whole_run.push_async_callback(self.session.leave)
+        self._neighbourhood = Neighbourhood(self.session, dict(os.environ), lambda: server.server is not None, say)
+        self._whole_run.push_async_callback(self._neighbourhood.close)
+        await self._neighbourhood.open(self._config.peer_port)
 
     async def close(self) -> None:
         await self._generation.aclose()
@@ -53,17 +60,30 @@ class Host:
     async def join(self) -> tuple[str, int]:
         """Returns where the workers of the next generation find their store."""
         session, stack = self.session, self._generation
-        if session.has_joined and session.ending is None:
+        if session.has_joined and session.ending is None and self.trouble is None:
             await self.report("a worker failed, as torchrun's log on that host tells")
         await stack.aclose()
-        group = await session.join()
-        group.on_failure(lambda error: say(str(error)))
+        defaults = None
+        while defaults is None:  # The generation may end before its workers can start.
+            self.trouble = None
+            await self._neighbourhood.keep_promises()
+            group = await session.join()
+            group.on_failure(lambda error: say(str(error)))
+            defaults = await self._neighbourhood.begin(None, self._note_trouble)
+        self._pass_on(defaults, ())
+        stack.callback((guard := Guard()).close)
+        self._neighbourhood.guard(guard)
+        stack.callback(self._neighbourhood.guard, None)
         self._pass_on_token(group.job, master := await self._start_store())
         self._monitor = Monitor(session, Watched(self._make_probe_folder(), None), self._config.hang_times, say)
         stack.callback(self._monitor.stop)
         stack.push_async_callback(self._monitor.flush)
         stack.callback(asyncio.create_task(grow_when_due(session)).cancel)
         return master
+
+    def _note_trouble(self, trouble: Trouble) -> None:
+        self.trouble = trouble
+        self._neighbourhood.give_up()
 
     async def _start_store(self) -> tuple[str, int]:
         session, stack = self.session, self._generation
@@ -74,6 +94,7 @@ class Host:
         return HOST, relay.port
 
     async def finish(self, seconds: float) -> None:
+        self._neighbourhood.guard(None)
         await self._monitor.flush()
         await self.session.pass_exit_barrier(seconds, "--rdzv-conf finish_timeout", say)
 

@@ -31,6 +31,7 @@ from rendezvous.agent.watch.probe.reader import ProbeReader
 from rendezvous.agent.watch.worker_reports import WorkerProcess
 from rendezvous.agent.workers.output import Stream
 from rendezvous.agent.workers.routing import Routing
+from rendezvous.agent.workers.supervisor import remove_folders
 from rendezvous.agent.workers.supervisor_client import SupervisorClient, WorkerSpec
 from rendezvous.agent.workers.warm.standbys import Standbys, parse_python
 
@@ -101,7 +102,8 @@ class LocalWorkers:
                 specs = [self._prepare(slot, log_folder) for slot in range(len(self._workers))]
                 start = self.supervisor.start if self.standbys is None else self.standbys.run
                 await start(self.environment, specs, [str(self.watched.folder)], self._on_message)
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # The second is for a thread that cannot start.
+            remove_folders([str(self.watched.folder)])
             self._fail(f"the workers could not be started: {error}")
         if self.plan.agent.has_probe and not self.group.restarts:
             self._looking = self.console.in_background(self._look_for_python_without_probe(), "the probe's check")
@@ -118,7 +120,11 @@ class LocalWorkers:
         await self.supervisor.release()
         await self._finish(has_heirs=True)
 
+    def run_until(self, lease_ends_at: float) -> None:
+        self.supervisor.run_until(lease_ends_at)
+
     def kill(self) -> None:
+        self._stopping = True
         self.supervisor.stop(signal.SIGKILL, 0)
 
     async def _finish(self, has_heirs: bool) -> None:

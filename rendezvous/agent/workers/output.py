@@ -12,9 +12,9 @@ import termios
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from queue import SimpleQueue
 
 from rendezvous.agent.private_files import PrivatePath
 from rendezvous.agent.watch.last_words import DUMP_START, TAIL_BYTES
@@ -23,6 +23,7 @@ from rendezvous.agent.workers.sinks import Sink
 _READ_BYTES = 64 * 1024
 _TERMINAL_READ_BYTES = 4095  # A terminal gives no more at once, wherever that cuts a line.
 _READS_MAX = 16
+_WAITING_BYTES_MAX = 64 * 2**20  # of workers that have ended
 _DUMP_START, _DUMP_BYTES_KEPT = DUMP_START.encode(), 2048
 _PAUSE_SECONDS = 0.25  # A worker that stops this long within a line has shown a prompt or a progress bar.
 _KEEP_COPYING = "import os\nwhile data := os.read(0, 65536):\n while data: data = data[os.write(1, data):]"
@@ -59,8 +60,15 @@ class Stream:
 
     def finish(self, has_heirs: bool) -> None:
         """Stops copying once the channel is empty. With `has_heirs`, processes that still hold it can go on writing."""
+        if not has_heirs:  # The copier may be waiting for a reader, for any number of generations.
+            self._read_all()
+            self._close_reader()
         self._has_heirs, self._is_finishing = has_heirs, True
-        self._copier.wake()
+        self._copier.finished(self)
+
+    @property
+    def waiting_bytes(self) -> int:
+        return self._is_finishing * (TAIL_BYTES + sum(map(len, self._backlog.copy())))
 
     # On the copier's thread
 
@@ -87,8 +95,15 @@ class Stream:
         self._sink.close()
         if is_held and self._has_heirs:
             self._hand_over()
-        os.close(self.reader)
+        self._close_reader()
         self.drained.set_result(None)
+
+    def _close_reader(self) -> None:
+        with self._reading:
+            if self.reader >= 0:
+                self._copier.unwatch(self)
+                os.close(self.reader)
+                self.reader, self._ended = -1, True
 
     def _read_all(self) -> None:
         for _ in range(_READS_MAX):
@@ -131,7 +146,7 @@ class Stream:
     def _follow_terminal(self) -> None:
         """The size comes from the real one. Modes go to it, since curses sets those of the keyboard through stdout."""
         if self._terminal is not None:
-            with suppress(OSError, termios.error):
+            with self._reading, suppress(OSError, ValueError, termios.error):
                 if (modes := termios.tcgetattr(self.reader)) != self._modes:
                     self._modes, real = modes, termios.tcgetattr(self._terminal)
                     termios.tcsetattr(self._terminal, termios.TCSANOW, [modes[0], real[1], *modes[2:]])
@@ -150,16 +165,35 @@ class Stream:
 class Copier:
     """One thread for all the streams with one destination, so that their output keeps its order as far as it can."""
 
-    def __init__(self) -> None:
-        self._new: SimpleQueue[Stream | None] = SimpleQueue()
-        self._bell, self._rope = os.pipe()
-        os.set_blocking(self._rope, False)
-        self._selector = selectors.DefaultSelector()  # The thread may find no descriptor left for it.
-        self._thread = threading.Thread(target=self._run, name="rdzv-output", daemon=True)
-        self._thread.start()
+    def __init__(self, say: Callable[[str], object]) -> None:
+        self._say = say
+        self._streams: dict[Stream, None] = {}
+        self._is_closing = self._has_dropped = False
+        with ExitStack() as on_failure:
+            self._bell, self._rope = os.pipe()
+            on_failure.callback(os.close, self._bell)
+            on_failure.callback(os.close, self._rope)
+            os.set_blocking(self._rope, False)
+            self._selector = on_failure.enter_context(selectors.DefaultSelector())
+            self._selector.register(self._bell, selectors.EVENT_READ)
+            self._thread = threading.Thread(target=self._run, name="rdzv-output", daemon=True)
+            self._thread.start()
+            on_failure.pop_all()
 
-    def add(self, stream: Stream | None) -> None:
-        self._new.put(stream)
+    def add(self, stream: Stream) -> None:
+        self._streams[stream] = None
+        self._selector.register(stream.reader, selectors.EVENT_READ, stream)
+        self.wake()
+
+    def unwatch(self, stream: Stream) -> None:
+        self._selector.unregister(stream.reader)
+
+    def finished(self, stream: Stream) -> None:
+        if stream.reader < 0 and sum(each.waiting_bytes for each in self._streams.copy()) > _WAITING_BYTES_MAX:
+            self._streams.pop(stream, None)
+            if not self._has_dropped:
+                self._has_dropped = True
+                self._say("nothing reads the workers' output, so that of further generations is dropped until it does")
         self.wake()
 
     def wake(self) -> None:
@@ -168,29 +202,21 @@ class Copier:
 
     def close(self, seconds: float | None) -> None:
         """Waits for its streams to end."""
-        self.add(None)
+        self._is_closing = True
+        self.wake()
         self._thread.join(seconds)
 
     def _run(self) -> None:
-        selector, is_closing = self._selector, False
-        selector.register(self._bell, selectors.EVENT_READ)
-        streams: list[Stream] = []
-        while streams or not is_closing:
-            for key, _ in selector.select(_PAUSE_SECONDS if streams else None):
+        while self._streams or not self._is_closing:
+            for key, _ in self._selector.select(_PAUSE_SECONDS if self._streams else None):
                 if key.data is None:
                     os.read(self._bell, _READ_BYTES)
                 else:
                     key.data.copy()
-            while not self._new.empty():
-                if (stream := self._new.get()) is None:
-                    is_closing = True
-                else:
-                    streams.append(stream)
-                    selector.register(stream.reader, selectors.EVENT_READ, stream)
-            for stream in [each for each in streams if each.tend()]:
-                streams.remove(stream)
-                selector.unregister(stream.reader)
-                stream.close()
+            for stream in self._streams.copy():
+                if stream.tend():
+                    stream.close()
+                    self._streams.pop(stream, None)
 
 
 def _open_terminal(real: int) -> tuple[int, int]:

@@ -33,7 +33,7 @@ class Routing:
         """Raises `ValueError` if the folder cannot be made."""
         self._output, self._console = plan.output, console
         self._role = plan.agent.join.config.member_spec.role
-        self._copiers: dict[int | None, Copier] = defaultdict(Copier)  # by the console's descriptor; None for files
+        self._copiers: dict[int | None, Copier] = defaultdict(partial(Copier, console.say))  # None for files
         self._has_files = any(route.to_file for route in plan.output.routes.values())
         self._folder = _make_folder(plan) if self._has_files or plan.output.log_dir else None
         self.record_folder = self._folder if plan.output.log_dir else None

@@ -10,11 +10,14 @@ The socket is its stdin, since anything in a Python process may print to stdout.
     start ENVIRONMENT WORKERS FILES             started SLOT PID, or unstartable SLOT REASON
                                                 exited SLOT CODE, where a negative code is a signal
     remove FILES, as well as those
+    lease TIME, until which they may run
     forward SIGNAL                              unhandled SLOT SIGNAL
     stop SIGNAL SECONDS SPARED_PIDS             killing PIDS, if the time runs out
                                                 stopped, when no process is left: a generation's last message
     release, to exit and leave all running      stopped
                                                 signalled SIGNAL, if this process gets one that stops a launcher
+
+Processes whose lease has run out are paused, and get their signals only once it is renewed, but for KILL.
 
 The workers' descriptors come just before `start`, attached to spaces, which JSON ignores.
 """
@@ -39,6 +42,7 @@ DESCRIPTORS_PER_MESSAGE = 200  # Linux allows 253.
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _POLL_SECONDS = 0.05  # during a stop, since only the exit of a direct child sends a signal
+_WAIT_SECONDS_MAX = 3600.0
 _REPORTED_PIDS_MAX = 16
 _READ_BYTES = 65536
 _AGENT_SOCKET = 0
@@ -65,6 +69,7 @@ class Supervisor:
         self._unread = b""
         self._descriptors: list[int] = []  # for the next generation
         self._generation: _Generation | None = None
+        self._lease_ends_at = math.inf
 
     def run(self) -> None:
         adopt_orphans()
@@ -77,13 +82,13 @@ class Supervisor:
                 signal.signal(signal.Signals[name], _tell_of_signal)
 
         while self._agent_is_alive or self._generation is not None:
-            timeout = _POLL_SECONDS if self._generation is not None and self._generation.is_stopping else None
+            timeout = None if self._generation is None else self._generation.seconds_to_wait
             ready = select.select([signals, *[_AGENT_SOCKET] * self._agent_is_alive], [], [], timeout)[0]
             if signals in ready:
                 os.read(signals, _READ_BYTES)
             if _AGENT_SOCKET in ready:
                 self._receive()
-            if self._generation is not None and self._generation.advance():
+            if self._generation is not None and self._generation.advance(self._lease_ends_at):
                 self._generation = None
                 _send("stopped")
 
@@ -106,14 +111,17 @@ class Supervisor:
                 self._generation = _Generation(environment, workers, folders, self._descriptors)
                 while self._descriptors:
                     os.close(self._descriptors.pop())
+            case ["lease", ends_at]:
+                self._lease_ends_at = ends_at
             case ["remove", folders] if self._generation is not None:
                 self._generation.folders += folders
             case ["release"] if self._generation is not None:
+                self._generation.advance(math.inf)
                 remove_folders(self._generation.folders)
                 _send("stopped")
                 sys.exit()
             case ["forward", number] if self._generation is not None:
-                self._generation.forward(number)
+                self._generation.to_forward.append(number)
             case ["stop", number, seconds, spared_pids] if self._generation is not None:
                 self._generation.stop(number, seconds, spared_pids)
 
@@ -125,41 +133,59 @@ class _Generation:
         self.folders = folders
         self._workers: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}  # by pid, with their slots
         self._kill_at = math.inf
-        self._has_killed = self.is_stopping = False
+        self._has_killed = self._is_stopping = False
+        self._pause_at = math.inf
+        self._stop_order: tuple[int, list[int]] | None = None  # until its signal has been sent
+        self.to_forward: list[int] = []
         unclaimed = iter(descriptors)
         for slot, (command, variables, cpus, inherited_names) in enumerate(workers):
             streams = list(islice(unclaimed, 3))
             inherited = {name: next(unclaimed) for name in inherited_names}
             self._spawn(slot, command, shared | variables, cpus, streams, inherited)
         # psutil is slow to import, so the first workers do not wait for it.
+        import psutil
+
+        from rendezvous.agent.workers.pausing import Pauser
         from rendezvous.agent.workers.termination import Signaller
 
-        self._signaller = Signaller()
+        self._signaller, self._pauser = Signaller(), Pauser(psutil.Process())
 
-    def forward(self, number: int) -> None:
-        for pid in self._signaller.forward(number, self._workers):
-            _send("unhandled", self._workers[pid][0], number)
+    @property
+    def seconds_to_wait(self) -> float:
+        due = max(self._pause_at - time.monotonic(), 0)
+        return min(due, _POLL_SECONDS if self._is_stopping else _WAIT_SECONDS_MAX)
 
     def stop(self, number: int, seconds: float, spared_pids: list[int]) -> None:
         """A later call can only bring the KILL forward."""
         self._kill_at = min(self._kill_at, time.monotonic() + seconds)
-        if not self.is_stopping and self._reap():
-            self._signaller.begin_stop(number, self._workers, spared_pids)
-        self.is_stopping = True
+        if not self._is_stopping:
+            self._is_stopping, self._stop_order = True, (number, spared_pids)
 
-    def advance(self) -> bool:
-        """Reports exits and continues a stop. Returns whether the stop is complete."""
+    def advance(self, lease_ends_at: float) -> bool:
+        """Reports exits, and sends the signals that are due. Returns whether a stop is complete."""
+        self._pause_at = self._pauser.apply(lease_ends_at)
         has_processes = self._reap()
-        if not self.is_stopping:
+        if has_processes and not self._pauser.is_paused:
+            self._send_signals()
+        if not self._is_stopping:
             return False
         if not has_processes:
             remove_folders(self.folders)
         elif time.monotonic() < self._kill_at:
-            self._signaller.continue_stop()
-        elif (pids := self._signaller.kill()) and not self._has_killed:
+            if not self._pauser.is_paused:
+                self._signaller.continue_stop()
+        elif (pids := self._signaller.kill(self._pauser.family())) and not self._has_killed:
             self._has_killed = True
             _send("killing", pids[:_REPORTED_PIDS_MAX])
         return not has_processes
+
+    def _send_signals(self) -> None:
+        while self.to_forward:
+            for pid in self._signaller.forward(number := self.to_forward.pop(0), self._workers):
+                _send("unhandled", self._workers[pid][0], number)
+        if self._stop_order is not None:
+            (number, spared_pids), self._stop_order = self._stop_order, None
+            self._signaller.begin_stop(number, self._workers, spared_pids)
 
     def _spawn(
         self,

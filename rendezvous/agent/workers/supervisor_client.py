@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import json
+import math
 import os
 import socket
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
+import psutil
+
+from rendezvous.agent import process_tree
 from rendezvous.agent.workers import supervisor
 from rendezvous.agent.workers.termination import Signaller
 
 _KILL_AGAIN_SECONDS = 0.03
+_WATCH_SECONDS = 1.0
+
+_supervisors: set[int] = set()  # the pids of all in this process: the workers', the standbys' and the check's
 
 
 class WorkerSpec(NamedTuple):
@@ -35,6 +42,7 @@ class SupervisorClient:
         self._on_message: Callable[[list[Any]], None] = lambda message: None
         self._folders: list[str] = []
         self._has_workers = False
+        self._lease_ends_at = math.inf
         self._idle = asyncio.Event()  # set while no generation has processes
         self._idle.set()
 
@@ -43,9 +51,12 @@ class SupervisorClient:
             return
         await self.close()
         supervisor.adopt_orphans()  # If the supervisor is killed, its descendants become this process's.
+        elders = set(psutil.Process().children())
         self._socket, theirs = socket.socketpair()
-        with theirs:
+        with theirs, ExitStack() as on_failure:
+            on_failure.callback(self._socket.close)
             reader, self._writer = await asyncio.open_connection(sock=self._socket)
+            on_failure.callback(self._writer.close)
             process = await asyncio.create_subprocess_exec(
                 sys.executable,
                 supervisor.__file__,
@@ -53,7 +64,9 @@ class SupervisorClient:
                 stdout=asyncio.subprocess.DEVNULL,
                 start_new_session=True,
             )
-        self._reading = asyncio.create_task(self._read(process, reader, self._writer))
+            on_failure.pop_all()
+        _supervisors.add(process.pid)
+        self._reading = asyncio.create_task(self._read(process, reader, self._writer, elders))
 
     async def start(
         self,
@@ -65,8 +78,8 @@ class SupervisorClient:
     ) -> None:
         """Starts a generation. The caller still owns the descriptors. The `folders` are removed when it has stopped.
 
-        `on_message` gets the supervisor's messages, and `["died", PID, CODE]` if the supervisor itself ends. All of
-        this process's descendants are then killed, but only if these `are_workers`.
+        `on_message` gets the supervisor's messages, and `["died", PID, CODE]` if the supervisor itself ends. What it
+        leaves behind is then killed, but only if these `are_workers`.
         """
         await self.ensure_running()
         assert self._socket is not None
@@ -80,12 +93,17 @@ class SupervisorClient:
         self._on_message, self._folders, self._has_workers = on_message, folders, are_workers
         self._idle.clear()
         specs = [(each.command, each.variables, each.cpus, list(each.inherited)) for each in workers]
+        self._send("lease", self._lease_ends_at)
         self._send("start", environment, specs, folders)
 
     def take_over(self, folders: list[str], on_message: Callable[[list[Any]], None]) -> None:
         """The processes that it has started are workers from now on, with more folders."""
         self._on_message, self._folders, self._has_workers = on_message, self._folders + folders, True
         self._send("remove", folders)
+
+    def run_until(self, lease_ends_at: float) -> None:
+        self._lease_ends_at = lease_ends_at
+        self._send("lease", lease_ends_at)
 
     def forward(self, number: int) -> None:
         self._send("forward", number)
@@ -116,8 +134,13 @@ class SupervisorClient:
             self._writer.write(json.dumps(message).encode() + b"\n")
 
     async def _read(
-        self, process: asyncio.subprocess.Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self,
+        process: asyncio.subprocess.Process,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        elders: set[psutil.Process],
     ) -> None:
+        waking = asyncio.create_task(_keep_awake(process))
         try:
             with suppress(ConnectionError):
                 async for line in reader:
@@ -128,19 +151,37 @@ class SupervisorClient:
         finally:  # Even after an error in `on_message`, nobody may be left waiting for `stopped`.
             writer.close()
             code = await process.wait()
+            waking.cancel()
+            _supervisors.discard(process.pid)
             if not self._idle.is_set():
                 if self._has_workers:
-                    await _kill_orphans()
+                    await _kill_orphans(elders)
                 supervisor.remove_folders(self._folders)
                 self._idle.set()
                 self._on_message(["died", process.pid, code])
 
 
-async def _kill_orphans() -> None:
-    signaller = Signaller()
-    with suppress(ChildProcessError):
+async def _keep_awake(process: asyncio.subprocess.Process) -> None:
+    """A supervisor that somebody has stopped would report no exit, pause nothing and obey no order."""
+    with suppress(psutil.Error):
+        watched = psutil.Process(process.pid)
         while True:
-            signaller.kill()
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-            await asyncio.sleep(_KILL_AGAIN_SECONDS)
+            await asyncio.sleep(_WATCH_SECONDS)
+            if process_tree.is_stopped(watched):
+                watched.resume()
+
+
+async def _kill_orphans(elders: set[psutil.Process]) -> None:
+    """The agent may have other children, such as the `tee` of its output. No worker is in the agent's session."""
+
+    def orphans() -> list[psutil.Process]:
+        children = (each for each in psutil.Process().children() if each not in elders)
+        return [each for each in children if each.pid not in _supervisors and not process_tree.shares_session(each)]
+
+    signaller = Signaller()
+    while left := orphans():
+        signaller.kill(process_tree.with_descendants(left))
+        for each in left:
+            with suppress(ChildProcessError):
+                os.waitpid(each.pid, os.WNOHANG)
+        await asyncio.sleep(_KILL_AGAIN_SECONDS)

@@ -80,13 +80,14 @@ class Signaller:
         elif time.monotonic() >= self._busy_at + _CLEANER_SECONDS:
             process_tree.send(filter(process_tree.is_shm_cleaner, left), signal.SIGKILL)
 
-    def kill(self) -> list[int]:
+    def kill(self, left: list[psutil.Process]) -> list[int]:
         """In place of `continue_stop`, once the time is up. Returns the pids that were killed."""
-        left = process_tree.descendants()
         if victims := [process for process in left if not process_tree.is_shm_cleaner(process)]:
             self._busy_at = time.monotonic()
         elif time.monotonic() >= self._busy_at + _CLEANER_SECONDS:
             victims = left
+        else:
+            process_tree.send(left, signal.SIGCONT)  # They may have been paused with the workers.
         process_tree.send(victims, signal.SIGKILL)
         return [process.pid for process in victims]
 

@@ -58,14 +58,22 @@ class Counters:
     stalled_seconds: float = 0.0
 
 
+class ServingAgent(NamedTuple):
+    """A server in an agent ends with that agent."""
+
+    job: str  # empty once the job is over
+    host: str
+    name: str = ""  # as a member
+    is_leaving: bool = False
+
+
 class Context:
     def __init__(self, limits: Limits, unix_time: Callable[[], float]) -> None:
         self.limits = limits
         self.unix_time = unix_time  # for the record alone: no rule goes by it
         self.now = 0.0
         self.batch = Batch()
-        # An agent's server ends with that agent's job. This is the job's name, until the job is over.
-        self.host_job: str | None = None
+        self.agent: ServingAgent | None = None  # if the server runs in one
         self.timers = TimerQueue()
         self.unsettled: dict[JobScope, None] = {}
         self.counters = Counters()
@@ -88,6 +96,12 @@ class JobScope(ABC):
         self.waits_account = Account(account)
         self.root: JobScope = self  # the named job
         self.moved_at = context.now  # of the root: when a worker last changed something or began to wait
+
+    @property
+    def serving_agent(self) -> ServingAgent | None:
+        """If the server runs in an agent of this job."""
+        agent = self.context.agent
+        return agent if agent is not None and agent.job == self.name and not self.parent_generation else None
 
     def settle_later(self) -> None:
         """Members have come or gone, so the job settles when the step ends."""

@@ -61,7 +61,7 @@ class Job(JobScope):
         self.session_scope = SessionScope(self, recorder.sessions)
         self.viewers: set[Session] = set()  # the sessions whose last request was for the status
         self.participants = Participants(self.session_scope)
-        self.standing = Standing(self, recorder.standing)
+        self.standing = Standing(self, recorder.standing, self._present_hosts)
         self.membership = Membership(self, self, self.standing)
         self.restart_rules = RestartRules(context, recorder.restarts)
         self.kv = KeyValueService(self, recorder.store)
@@ -120,12 +120,16 @@ class Job(JobScope):
     @property
     def own_store(self) -> KeyValueService:
         """The store that outlives generations, for a request. Its keys must not vanish with another job's agent."""
-        if self.context.host_job not in (None, self.name) and self.root.membership.of_agents:
+        if self.context.agent and not self.root.serving_agent and self.root.membership.of_agents:
             raise Conflict(
                 f"{self.title} cannot keep keys on this server, which runs in another job's agent and ends with that "
                 "job: give each job a port of its own, or run rdzv-server"
             )
         return self.kv
+
+    def _present_hosts(self) -> Iterable[MemberSpec]:
+        seated, waiting = self.membership.seats.by_name.values(), self.membership.queue.by_session.values()
+        return [each.spec for each in seated] + [each.spec for each in waiting]
 
     def ending_of(self, number: int) -> Ending | None:
         """How one of this job's generations ended, or None while it has not."""
@@ -249,7 +253,27 @@ class Job(JobScope):
     # A generation begins
 
     def first_member_came(self, policy: Policy | None) -> None:
-        self.restart_rules.start_afresh(policy or Policy())
+        self.restart_rules.set_policy(policy or Policy())
+
+    def forms_anew(self, sessions: Iterable[Session]) -> None:
+        """Before a generation that follows none. One who had a seat before all seats were lost carries the job on."""
+        if not self._goes_on(sessions):
+            self.restarts = 0
+            self.restart_rules.start_afresh()
+
+    def _goes_on(self, sessions: Iterable[Session]) -> bool:
+        return any(map(self.participants.generations.get, sessions))
+
+    def pause_seconds_for(self, session: Session) -> float:
+        """What is left of the backoff, for a member that returns to a job that has had no members meanwhile."""
+        return self.restart_rules.pause_seconds_left if self._goes_on([session]) else 0
+
+    def leave_cordoned_hosts(self) -> None:
+        """For cordons that the server has only now learned of."""
+        generation = self.membership.generation
+        if generation is not None and generation.live and self.planned_stop is None and self.standing.cordoned:
+            for member in filter(lambda each: self.standing.is_cordoned(each.spec), generation.members):
+                generation.report(Cause(-1, "resize", f"an operator cordoned {member.spec.host}", self.context.now))
 
     def is_stranger(self, launch: Launch) -> bool:
         return False
@@ -346,7 +370,8 @@ class Job(JobScope):
 
     def close(self, outcome: JobClosed) -> None:
         reply = Reply.of_error(outcome)
-        self.outcome = outcome
+        self.outcome, self.restarts = outcome, 0
+        self.restart_rules.start_afresh()
         self.participants.job_closed(reply)
         self.membership.job_closed(self.participants.kept_outcomes)
         self._forget_members()
@@ -366,14 +391,15 @@ class Job(JobScope):
         """A job's parts refer to each other. So what may be large goes now, and does not wait for the collector."""
         self.kv.store.clear()
         self.history.endings.clear()
+        self.standing.forget("benched", "cleared")
         self.account.clear()
         self.recorder.dropped()
 
     def _deserted(self) -> None:
-        """All members have gone, so the next join starts the job afresh. Its own store stays."""
+        """All members have gone, so the next launch starts the job afresh. Its own store stays."""
         self._forget_members()
 
     def _forget_members(self) -> None:
-        self.restarts = self.session_scope.lanes_account.reserve = 0
+        self.session_scope.lanes_account.reserve = 0
         self.lateness.keep_only(())
         self.recorder.changed()

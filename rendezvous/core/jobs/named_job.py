@@ -6,15 +6,17 @@ import logging
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
-from rdzv.protocol.errors import Conflict, InvalidRequest, JobClosed, StateLost
+from rdzv.protocol.errors import Conflict, GroupFailed, InvalidRequest, JobClosed, StateLost
 from rdzv.protocol.messages import OWN_KEYS, Claim, Fault, Launch, Steps
 from rendezvous.core.base.context import Context
 from rendezvous.core.base.limits import Account
 from rendezvous.core.base.requests import OK, Reply
 from rendezvous.core.base.wording import counted
+from rendezvous.core.jobs.briefings import Briefings
 from rendezvous.core.jobs.hangs.watch import HangWatch
 from rendezvous.core.jobs.job import Job, JobRecorder
 from rendezvous.core.jobs.launches import AgentJoin, Launches
+from rendezvous.core.jobs.memory import Memory, Recall
 from rendezvous.core.jobs.planned_stop import PlannedStop
 from rendezvous.core.jobs.reclaims import Claimant, Reclaims, superseded
 from rendezvous.core.jobs.records import JobRecord, Records
@@ -37,7 +39,10 @@ class NamedJob(Job):
         super().__init__(context, recorder_for, name, title, account)
         self.children: dict[int, WorkersJob] = {}  # by the generation of their agents
         self.launches = Launches(self, self.recorder.launch)
-        self.reclaims = Reclaims(self)
+        self.briefings = Briefings(self)
+        self._recall = Recall(self, records)
+        self.reclaims = Reclaims(self, self._recall)
+        self._is_claimed = False  # by a member whose session the server had forgotten
         self._records = records
 
     @property
@@ -68,6 +73,7 @@ class NamedJob(Job):
 
     def settle(self) -> None:
         super().settle()
+        self.briefings.settle()
         for child in [each for each in self.children.values() if not each.sessions and each.is_orphan]:
             self.children.pop(child.parent_generation).free()
 
@@ -81,38 +87,58 @@ class NamedJob(Job):
                 self.launches.arrive_after_end(AgentJoin(candidate, launch, partial(self.join, candidate, fault)))
                 return
             self.launches.forget()  # this join opens the job again
+        is_newcomer = candidate.spec.is_agent and candidate.session not in self.membership.seats.by_session
         self._enqueue(candidate, fault)
-        if self.reclaims.by_session:
-            self.reclaims.resume_if_complete()
+        if is_newcomer:
+            self.briefings.newcomer_came(candidate)
 
-    def reclaim(self, claimant: Candidate, claim: Claim) -> None:
+    def reclaim(self, claimant: Candidate, claim: Claim, memory: Memory | None) -> None:
         """A server that still has its state forgets a session too, if that is away for long."""
         session, number = claimant.session, claim.generation
-        if self.last_generation < number and self.launches.late_reply is not None:  # that was another launch's end
-            self.launches.forget()
         if session in self.participants.generations:
             raise InvalidRequest("only an agent's new session can reclaim a seat")
+        if self.last_generation < number and self.launches.late_reply is not None:  # that was another launch's end
+            self.launches.forget()
+        self._take(memory)
         if self.membership.generation is None and self.last_generation < number:
             self.membership.check_join(claimant)
             self.reclaims.add(Claimant(claimant, claim))
-        elif self.membership.job_spec is None:
-            lost = StateLost(f"{self.title} ended while this member was away, too long ago to say how")
-            claimant.request.answer(Reply.of_error(self.outcome or lost))
+        elif self.membership.job_spec is None and (outcome := self._last_outcome()):
+            claimant.request.answer(Reply.of_error(outcome))
+        elif self.membership.job_spec is None and self.record is None:
+            raise StateLost(f"{self.title} ended while this member was away, too long ago to say how")
         else:
-            self.last_generation = max(self.last_generation, number)
+            self.last_generation, self._is_claimed = max(self.last_generation, number), True
             self.recorder.changed()
-            claimant.request.answer(Reply.of_error(superseded(self, claim)))
+            ending = self.history.endings.get(number)
+            claimant.request.answer(
+                Reply.of_error(ending if isinstance(ending, GroupFailed) else superseded(self, claim))
+            )
 
-    def reclaim_spare(self, request: LaneRequest) -> None:
+    def remind(self, request: LaneRequest, is_spare: bool, memory: Memory | None) -> None:
         """A spare joins again only once the members are back. Otherwise it might run the job in their place."""
-        if self.outcome is not None and self.membership.job_spec is None:
-            request.answer(Reply.of_error(self.outcome))
+        self._take(memory)
+        if is_spare and self.membership.job_spec is None and (outcome := self._last_outcome()):
+            request.answer(Reply.of_error(outcome))
             return
         self.participants.add(request.session)  # so that its join gets the outcome, if the job closes first
-        if self.membership.generation is None:
+        if is_spare and self.membership.generation is None:
             self.reclaims.add_spare(request)
         else:
             request.answer(OK)
+
+    def _take(self, memory: Memory | None) -> None:
+        if memory is not None and not (self._last_outcome() and self.last_generation >= memory.generation):
+            self._recall.take(memory)
+            self.reclaims.refuse_ended()
+            self.leave_cordoned_hosts()
+
+    def _last_outcome(self) -> JobClosed | None:
+        return self.outcome or (None if self.record is None else self.record.run.outcome)
+
+    def reconnected(self, session: Session) -> None:
+        self.briefings.reconnected(session)
+        super().reconnected(session)
 
     def plan_stop(self, generation: Generation, cause: Cause) -> bool:
         """For the live generation. Returns whether its workers are asked to agree on a step."""
@@ -123,6 +149,7 @@ class NamedJob(Job):
         elif seconds and workers is not None and workers.generation is not None and workers.generation.live:
             self.planned_stop = PlannedStop(generation, cause, seconds, self.recorder.stop)
             self.planned_stop.ask(workers)
+            self.settle_later()
         else:
             generation.report(cause)
         return self.planned_stop is not None
@@ -139,6 +166,15 @@ class NamedJob(Job):
             self.watch.tell_agents(f"{text}: the script probably does not resume, or had saved no checkpoint since")
 
     # A generation begins
+
+    def forms_anew(self, sessions: Iterable[Session]) -> None:
+        if self._goes_on(sessions := list(sessions)):
+            self._records.reopen(self.name)
+        super().forms_anew(sessions)
+        self._recall.resume_rules()
+
+    def _goes_on(self, sessions: Iterable[Session]) -> bool:
+        return self._is_claimed or super()._goes_on(sessions)
 
     def is_stranger(self, launch: Launch) -> bool:
         return self.launches.is_stranger(launch)
@@ -163,6 +199,8 @@ class NamedJob(Job):
             self.launches.remember(*launch[:3])
         self.reclaims.release_spares()
         self._records.generation_sealed(self.name, generation, self.restarts)
+        self.briefings.generation_sealed(generation)
+        self._is_claimed = False
 
     def _meeting(self, has_agents: bool) -> Job | None:
         """The job whose members are the workers. Agents' own barriers and keys say nothing of those."""
@@ -189,6 +227,9 @@ class NamedJob(Job):
         self.watch = self.planned_stop = None
 
     def close(self, outcome: JobClosed) -> None:
+        if outcome.failed:
+            self.briefings.job_failed(Reply.of_error(outcome))
+        self._recall.story, self._is_claimed = None, False
         self.reclaims.refuse_all(outcome)
         self.reclaims.release_spares()
         candidates = list(self.membership.queue.by_session.values())
@@ -200,6 +241,7 @@ class NamedJob(Job):
         self._records.run_ended(self.name, outcome)
 
     def free(self) -> None:
+        self._records.run_ended(self.name, None)  # An agent may have brought one that nobody has taken up.
         self.launches.forget()
         super().free()
 

@@ -63,6 +63,13 @@ class PlannedStop:
         self._context.timers.set(self._timer, self._context.now + _POLL_SECONDS)
         self._recorder.changed(self)
 
+    def go_on_without_workers(self) -> None:
+        """The server has lost them after they agreed. They get their time to save, and any exit is part of the stop."""
+        self.has_leaver = True
+        self._generation.worker_cause = self.cause
+        self._generation.recorder.changed(self._generation)
+        self.ask(None, is_restored=True)
+
     def note_leaver(self) -> None:
         if not self.has_leaver:
             self.has_leaver = True
@@ -107,6 +114,8 @@ class PlannedStop:
 
     def _agree_if_complete(self) -> None:
         if self._unanswered or not self._generation.live:
+            return
+        if self._workers is None and self._generation.worker_cause == self.cause:
             return
         if not self._positions:
             self.end_generation()

@@ -7,6 +7,7 @@ other, with the first absent member as its cause. A claim is only a parked reque
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from rdzv.protocol.errors import Conflict, Error, GroupFailed, StateLost
@@ -15,13 +16,16 @@ from rendezvous.core.base.requests import OK, Reply, Request, Wait, WaitList
 from rendezvous.core.base.timers import Timer
 from rendezvous.core.jobs.job import Job
 from rendezvous.core.jobs.launches import UNKNOWN_LAUNCH
+from rendezvous.core.jobs.memory import Recall
+from rendezvous.core.jobs.planned_stop import PlannedStop
 from rendezvous.core.membership.causes import Cause
-from rendezvous.core.membership.generation import Member
+from rendezvous.core.membership.generation import Generation, Member
 from rendezvous.core.membership.join_queue import Candidate
 from rendezvous.core.sessions.session import LaneRequest, Session
 
 RETURN_SECONDS = 15.0  # how long after the latest claim the others may take, unless their leases are longer
 _NOT_BACK = "it did not return after the server lost its state"
+_SERVER_LOST = "its agent, which ran the job's server, was lost"
 _ABSENT_FOR_EACH_CLAIM_MAX = 1024  # so that one request cannot make the server build a large generation
 
 
@@ -31,12 +35,12 @@ class Claimant(NamedTuple):
 
 
 class Reclaims(Wait):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, recall: Recall) -> None:
         self._job = job
+        self._recall = recall
         self.by_session: dict[Session, Claimant] = {}
         self._by_rank: dict[int, Claimant] = {}
         self._names: set[str] = set()
-        self._is_failing = False
         self._timer = Timer(self._resume)
         self._spares = WaitList("for the members to return to a server that lost its state")
         self._spares_timer = Timer(self.release_spares)
@@ -47,7 +51,7 @@ class Reclaims(Wait):
         if request.session in self.by_session:
             raise Conflict("this member is already waiting to join")
         if self.by_session:
-            first = next(iter(self.by_session.values()))
+            first = self._first
             agrees = (first.claim.generation, first.claim.size) == (claim.generation, claim.size)
             if claim.generation > first.claim.generation:
                 self.refuse_all(superseded(self._job, first.claim))
@@ -55,13 +59,15 @@ class Reclaims(Wait):
                 raise superseded(self._job, claim)
         self.by_session[request.session] = self._by_rank[claim.seat] = claimant
         self._names.add(claimant.join.spec.name)
-        self._is_failing |= claim.fault is not None
         request.wait = self
         self._job.membership.pause_sealing(True)
         context = self._job.context
         context.timers.cancel(self._timer)
         context.timers.set(self._timer, _return_deadline(request.session))
-        self.resume_if_complete()
+        # A member that is only late must not be replaced, since its workers may be running. The server's is gone.
+        has_lost_server = claim.server_seat is not None and claim.server_seat not in self._by_rank
+        if len(self._by_rank) + has_lost_server >= claim.size:
+            self._resume()
 
     def add_spare(self, request: LaneRequest) -> None:
         self._spares.add(request)
@@ -71,16 +77,15 @@ class Reclaims(Wait):
         self._job.context.timers.cancel(self._spares_timer)
         self._spares.answer_all(OK)
 
-    def resume_if_complete(self) -> None:
-        """Nobody waits for the absent if newcomers ask for their ranks, or could take them after a failure."""
-        queue = self._job.membership.queue
-        successors = len(queue) if self._is_failing else len(queue.by_requested_rank)
-        if len(self.by_session) + successors >= self._size:
-            self._resume()
+    def refuse_ended(self) -> None:
+        """Another agent has shown that the job had gone on to a later generation."""
+        if self.by_session and (claim := self._first.claim).generation <= self._job.last_generation:
+            self.refuse_all(superseded(self._job, claim))
 
     def refuse_all(self, error: Error) -> None:
         for claimant in self._take_all().values():
             claimant.join.request.answer(Reply.of_error(error))
+        self._job.membership.pause_sealing(False)
 
     def withdraw(self, request: Request) -> None:
         assert isinstance(request, LaneRequest)
@@ -97,54 +102,85 @@ class Reclaims(Wait):
         )
 
     @property
+    def _first(self) -> Claimant:
+        return next(iter(self.by_session.values()))
+
+    @property
     def _size(self) -> int:
-        return next(iter(self.by_session.values())).claim.size
+        return self._first.claim.size
 
     def _take_all(self) -> dict[int, Claimant]:
         claimants, self._by_rank, self.by_session, self._names = self._by_rank, {}, {}, set()
-        self._is_failing = False
         self._job.context.timers.cancel(self._timer)
         return claimants
 
     def _resume(self) -> None:
         try:
-            workers = sum(each.join.spec.slots for each in self.by_session.values()) + self._size - len(self.by_session)
-            self._job.context.limits.check("max_job_workers", workers, "the least number of the job's workers")
-            if self._size > _ABSENT_FOR_EACH_CLAIM_MAX * len(self.by_session):
-                raise StateLost(f"the server has lost its state, and nearly all of {self._job.title} is gone")
+            self._check_claims()
         except Error as error:
             self.refuse_all(error)
-            self._job.membership.pause_sealing(False)
             return
+        job, (first, claim) = self._job, self._first
         names, claimants = self._names, self._take_all()
-        first = next(iter(claimants.values()))
-        job, claim = self._job, first.claim
-        job.first_member_came(first.join.policy)
+        job.first_member_came(first.policy)
         for claimant in claimants.values():
             job.participants.add(claimant.join.session)
-        job.last_generation, job.restarts, job.outcome = claim.generation, claim.restarts, None
+        if self._recall.story is None:
+            job.restart_rules.start_afresh()
+        self._recall.resume_rules()
+        job.last_generation, job.restarts = max(job.last_generation, claim.generation), claim.restarts
+        job.outcome = None
         job.log("generation_resumed", f"generation {claim.generation} was formed again from its agents' claims")
         generation = job.new_generation(claim.generation, claim.size)
-        nobody = Session(self._job.session_scope, b"", 0, 0)
+        nobody, hosts = Session(job.session_scope, b"", 0, 0), self._known_hosts(claim)
         for rank in range(generation.size):
             each = claimants.get(rank)
-            session, spec = (each.join.session, each.join.spec) if each else (nobody, _unknown_member(rank, names))
+            session = nobody if each is None else each.join.session
+            spec = _absent_member(rank, hosts.get(rank), names) if each is None else each.join.spec
             generation.members.append(Member(generation, rank, session, spec, stayed=False))
         absent = dict.fromkeys(member for member in generation.members if member.session is nobody)
         launches = [join.launch for join, _ in claimants.values() if join.launch] + [UNKNOWN_LAUNCH] * bool(absent)
-        self._job.membership.adopt(first.join.job_spec, generation, absent, launches)
-
-        now = self._job.context.now
+        job.membership.adopt(first.job_spec, generation, absent, launches)
         for claimant in claimants.values():
             claimant.join.request.commit(OK)
-        announced = [  # a cause never changes
-            Cause.of(claim.failed_rank, claim.fault, now)
-            for *_, claim in claimants.values()
-            if claim.fault is not None and claim.failed_rank is not None
+        self._take_up(generation, [each.claim for each in claimants.values()], absent)
+
+    def _check_claims(self) -> None:
+        job, claimants, absent = self._job, self.by_session.values(), self._size - len(self.by_session)
+        workers = sum(each.join.spec.slots for each in claimants) + absent
+        job.context.limits.check("max_job_workers", workers, "the least number of the job's workers")
+        if self._size > _ABSENT_FOR_EACH_CLAIM_MAX * len(claimants):
+            raise StateLost(f"the server has lost its state, and nearly all of {job.title} is gone")
+        if absent and all(claim.is_closing and not claim.is_stopping for _, claim in claimants):
+            raise StateLost(f"the server has lost its state, and {job.title} may have finished before that")
+
+    def _known_hosts(self, claim: Claim) -> dict[int, str]:
+        record, agent = self._job.record, self._job.serving_agent
+        if record is not None and (past := record.generations.get(claim.generation)):
+            return dict(enumerate(past.hosts.split("\n")))
+        return {} if agent is None or claim.server_seat is None else {claim.server_seat: agent.host}
+
+    def _take_up(self, generation: Generation, claims: list[Claim], absent: Iterable[Member]) -> None:
+        """Whatever was under way in the generation. A cause that was announced never changes."""
+        job, now, memory = self._job, self._job.context.now, self._recall.memory
+        causes = [Cause.of(each.failed_rank, each.fault, now) for each in claims if each.fault is not None][:1]
+        causes = causes or [
+            Cause(each.rank, "died", _SERVER_LOST if each.rank == claims[0].server_seat else _NOT_BACK, now)
+            for each in absent
         ]
-        for cause in announced[:1] or [Cause(member.rank, "died", _NOT_BACK, now) for member in absent]:
+        stop = Cause(-1, "resize", "the workers had agreed to stop", now)
+        is_planned = False
+        if memory.stop is not None and memory.generation >= generation.number and memory.stop[0] < generation.size:
+            stop, is_planned = Cause(*memory.stop, now), True
+        if not causes and any(each.is_stopping for each in claims):
+            job.planned_stop = PlannedStop(generation, stop, job.policy.stop_timeout, job.recorder.stop)
+            job.planned_stop.go_on_without_workers()
+        elif not causes and is_planned:
+            causes = [stop]
+        for cause in causes:
             generation.report(cause)
         generation.announce()
+        job.leave_cordoned_hosts()
 
 
 def superseded(job: Job, claim: Claim) -> GroupFailed:
@@ -157,8 +193,8 @@ def _return_deadline(session: Session) -> float:
     return session.context.now + max(filter(math.isfinite, (RETURN_SECONDS, session.ttl, session.reconnect_grace)))
 
 
-def _unknown_member(rank: int, taken_names: set[str]) -> MemberSpec:
+def _absent_member(rank: int, host: str | None, taken_names: set[str]) -> MemberSpec:
     name = generated_name(True, rank, bytes(6))
     while name in taken_names:
         name += "?"
-    return MemberSpec(name, "of unknown name", None, 0, None, 1, "default", (), is_agent=True)
+    return MemberSpec(name, host or "of unknown name", None, 0, None, 1, "default", (), is_agent=True)

@@ -138,6 +138,9 @@ class Records:
     def generation_sealed(self, name: str, generation: Generation, restarts: int) -> None:
         """A first generation has `restarts` if the server has lost the earlier ones."""
         now, record = self._context.unix_time(), self.by_name.get(name)
+        if record is not None and not record.latest and (recalled := record.generations.get(generation.number)):
+            self.put_run(name, record.run._replace(changed_at=now, resumed_at=recalled.started_at))
+            return
         run = Run(now, now, ledger=Ledger(unknown=["steps_redone"] if restarts else ()), resumed_at=now)
         if record is not None and record.latest and record.run.steps is not None:
             self.put_generation(name, record.latest, record.generations[record.latest]._replace(steps=record.run.steps))
@@ -195,6 +198,11 @@ class Records:
         elif outcome is not None:  # It never had a generation.
             self.put_run(name, Run(now, now, is_over=True, outcome=outcome))
         self.trim()
+
+    def reopen(self, name: str) -> None:
+        """Members have returned after all had gone."""
+        if (record := self.by_name.get(name)) is not None and record.run.is_over and record.run.outcome is None:
+            self.put_run(name, record.run._replace(is_over=False))
 
     def put_run(self, name: str, run: Run) -> None:
         if (record := self.by_name.get(name)) is None:

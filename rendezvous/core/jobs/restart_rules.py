@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from rdzv.protocol.messages import Policy
 from rendezvous.core.base.context import Context
@@ -30,10 +32,25 @@ class RestartRules:
         doublings = min(self.quick_failures - 2, _DOUBLINGS_MAX)
         return 0 if doublings < 0 else self.policy.restart_backoff * 2.0**doublings
 
-    def start_afresh(self, policy: Policy) -> None:
-        if policy != self.policy or self.failed_at:
-            self.policy, self.failed_at, self.quick_failures, self.first_failure = policy, [], 0, None
+    @property
+    def pause_seconds_left(self) -> float:
+        return max(self.failed_at[-1] + self.pause_seconds - self.context.now, 0) if self.failed_at else 0
+
+    def set_policy(self, policy: Policy) -> None:
+        if policy != self.policy:
+            self.policy = policy
             self._recorder.changed(self)
+
+    def start_afresh(self) -> None:
+        if self.failed_at:
+            self.resume((), 0, None)
+
+    def resume(self, failed_at: Iterable[float], quick_failures: int, first_failure: Sequence[Any] | None) -> None:
+        """From Unix times, since a server's own clock starts anew."""
+        now, unix_now = self.context.now, self.context.unix_time()
+        self.failed_at, self.quick_failures = [now - max(unix_now - at, 0) for at in failed_at], quick_failures
+        self.first_failure = (first_failure[0], first_failure[1]) if first_failure else None
+        self._recorder.changed(self)
 
     def note_failure(self, generation: int, cause: str) -> None:
         self.first_failure = self.first_failure or (generation, cause)

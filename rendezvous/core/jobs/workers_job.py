@@ -36,6 +36,7 @@ class WorkersJob(Job):
 
     def next_number(self) -> int:
         """Workers start at their agents' number and share their counter, so that they can fence writes by it."""
+        self.root.settle_later()  # Its agents must remember the number.
         return self.root.take_number() if self.last_generation else self.parent_generation
 
     def generation_sealed(self, generation: Generation, launches: Iterable[Launch]) -> None:

@@ -33,6 +33,7 @@ from rendezvous.core.sessions.session import Session
 _PROBE = Reply("probe")
 _STANDBY = {is_spare: Reply("standby", is_spare) for is_spare in (True, False)}
 _WAITING_DELAY_SECONDS = 0.05  # so that a wave of newcomers costs each member one message
+CLAIMS_DUE_AT = 3.5  # By this time after a server's start, every agent that had lost it has tried again.
 
 
 class MembershipOwner(Protocol):
@@ -43,6 +44,8 @@ class MembershipOwner(Protocol):
     @property
     def policy(self) -> Policy: ...
     def first_member_came(self, policy: Policy | None) -> None: ...
+    def pause_seconds_for(self, session: Session) -> float: ...
+    def forms_anew(self, sessions: Iterable[Session]) -> None: ...
     def is_stranger(self, launch: Launch) -> bool: ...
     def describe_inheritance(self) -> str: ...
     def take_number(self) -> int: ...
@@ -63,6 +66,7 @@ class Membership:
         self.joining_since = 0.0  # when the wait for the next generation began
         self._last_call_ends_at: float | None = None
         self._backoff_ends_at: float | None = None
+        self._may_be_claimed = False  # whether members of a server before this one may be on their way
         self.is_paused = False  # while a generation that the server had lost is being claimed
         self._gone: list[Session] = []  # that gave up a seat or a place in the queue in this step
         self._seal_timer = Timer(job.settle_later)
@@ -92,6 +96,8 @@ class Membership:
     def join(self, candidate: Candidate) -> None:
         """For a join that has passed `check_join`."""
         candidate.request.wait, candidate.seater, candidate.arrived_at = candidate, self, self._context.now
+        if (launch := candidate.launch) is not None and launch.age > self._context.now and not self._context.agent:
+            self._may_be_claimed = True  # It has waited through an outage, in which those ran on.
         self._admit(candidate)
         if self.generation is not None or len(self.queue.by_name) >= candidate.job_spec.min_size:
             self._job.settle_later()
@@ -109,6 +115,8 @@ class Membership:
         """It gives up its seat, if it has one, and is in nobody's way any more."""
         if (member := self.seats.by_session.get(session)) is not None:
             self.seats.remove(member)
+            if member.spec.is_agent:
+                session.send(Reply("unseated", (member.generation.number, True)))
         self._gone.append(session)
         self._job.settle_later()
 
@@ -140,6 +148,8 @@ class Membership:
         absent = [member.generation.absentee(member.rank) for member in islice(awaited, DETAILED_MEMBERS)]
         if absent:
             text += f"; seats are kept for:{describe_absentees(absent, len(awaited), self.of_agents)}"
+        elif self._is_server_leaving:
+            text += "; the agent that runs the job's server is leaving"
         elif self.backoff_seconds_left:
             text += f"; it keeps failing, so it restarts in {self.backoff_seconds_left:.1f} s (--restart-backoff)"
         elif self._last_call_ends_at is not None and self._last_call_ends_at > self._context.now:
@@ -159,6 +169,10 @@ class Membership:
     @property
     def backoff_seconds_left(self) -> float:
         return 0 if self._backoff_ends_at is None else max(self._backoff_ends_at - self._context.now, 0)
+
+    @property
+    def _is_server_leaving(self) -> bool:
+        return (agent := self._job.serving_agent) is not None and agent.is_leaving
 
     def standing_changed(self) -> None:
         """An operator has cordoned a host, or taken that back."""
@@ -180,6 +194,9 @@ class Membership:
         if self.job_spec is None:
             self.job_spec, self.joining_since = candidate.job_spec, self._context.now
             self._owner.first_member_came(candidate.policy)
+            if seconds := self._owner.pause_seconds_for(candidate.session):
+                self._backoff_ends_at = self._context.now + seconds
+                _tell_standby([candidate], True)
         may_differ = candidate.job_spec is not self.job_spec or candidate.policy is not None
         blocker = self._find_other_terms(candidate, self.job_spec) if may_differ else None
         if blocker := blocker or find_holder(candidate, self.queue, seats, self.generation):
@@ -230,6 +247,7 @@ class Membership:
     # What happens to a member's session
 
     def disconnected(self, session: Session) -> None:
+        self._standing.unfit.pop(session, None)
         if (member := self.seats.by_session.get(session)) is not None and not member.generation.ended:
             member.generation.disconnected(member)
 
@@ -309,10 +327,13 @@ class Membership:
 
     def _seal_when_ready(self) -> None:
         job_spec, context = self.job_spec, self._context
-        if job_spec is None or self.is_paused:
+        if job_spec is None or self.is_paused or self._is_server_leaving:
             return
         if self.generation is not None and not self.generation.ended:
             context.timers.set(self._waiting_timer, context.now + _WAITING_DELAY_SECONDS)
+            return
+        if self._may_be_claimed and self.generation is None and context.now < CLAIMS_DUE_AT:
+            context.timers.set(self._seal_timer, CLAIMS_DUE_AT)
             return
         if self.backoff_seconds_left:
             context.timers.set(self._seal_timer, context.now + self.backoff_seconds_left)
@@ -358,6 +379,8 @@ class Membership:
         if (spares := self.queue.meant_as_spares) and self.generation is None:
             specs = sorted(specs, key=lambda spec: spec.name in spares)[: max(size, len(specs) - len(spares))]
         remark = self._describe_launch(specs) if self.generation is None and specs[0].is_agent else ""
+        if self.generation is None:
+            self._owner.forms_anew(self.queue.by_session)
         self._drop_generation()
         generation = self.generation = self._owner.new_generation(self._owner.take_number(), size)
         ordered = order_members(specs, size, last_ranks, len(last_ranks))

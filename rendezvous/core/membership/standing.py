@@ -8,13 +8,14 @@ node1 covers node1.example.
 from __future__ import annotations
 
 import logging
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Literal, NamedTuple
 
 from rdzv.protocol.errors import FailureKind
 from rdzv.protocol.messages import JobSpec, MemberSpec
 from rendezvous.core.base.context import JobScope
 from rendezvous.core.base.limits import ENTRY_BYTES, Account
+from rendezvous.core.base.timers import Timer
 from rendezvous.core.base.wording import listing, quote
 from rendezvous.core.membership.causes import Cause
 from rendezvous.core.membership.generation import Generation
@@ -23,6 +24,7 @@ from rendezvous.core.sessions.session import Session
 State = Literal["cordoned", "benched", "cleared"]
 
 _CLEARED_MAX = 100
+_SWEEP_SECONDS = 3600.0  # A host that is only being restarted must keep its mark.
 _CAUSE_LENGTH_MAX = 500
 _EXCUSES_MAX, _EXCUSES_FOR_EVER = 2, 2**31
 _RECOVERED_SECONDS = 600.0  # After so much new work, the same error on another host is a new fault.
@@ -89,8 +91,11 @@ class StandingRecorder:
 
 
 class Standing:
-    def __init__(self, job: JobScope, recorder: StandingRecorder) -> None:
+    def __init__(self, job: JobScope, recorder: StandingRecorder, present: Callable[[], Iterable[MemberSpec]]) -> None:
         self._job = job
+        self._present = present
+        self._absent: set[str] = set()  # at the last sweep
+        self._sweep_timer = Timer(self._sweep)
         self._recorder = recorder
         self._account = Account(job.account)
         self.cordoned: dict[str, Mark] = {}  # each by the folded name, oldest first
@@ -101,6 +106,7 @@ class Standing:
             "benched": self.benched,
             "cleared": self.cleared,
         }
+        self.changes = 0  # counts those of the marks
         self.blame: Blame | None = None
         self.unfit: dict[Session, Mark] = {}  # Agents repeat that their checks fail, so these need no rows.
 
@@ -122,12 +128,9 @@ class Standing:
     def _cordon_of(self, host: str) -> Mark | None:
         return next((mark for name, mark in self.cordoned.items() if is_same_host(name, host)), None)
 
-    def unfit_marks(self) -> list[Mark]:
-        return [mark for session, mark in self.unfit.items() if session.connection is not None]
-
     def describe_unfit(self) -> str:
-        marks = self.unfit_marks()
-        return listing((f"{mark.host} ({mark.reason.partition(chr(10))[0]})" for mark in marks), len(marks), 8)
+        lines = (f"{mark.host} ({mark.reason.partition(chr(10))[0]})" for mark in self.unfit.values())
+        return listing(lines, len(self.unfit), 8)
 
     def choose(self, specs: list[MemberSpec], job_spec: JobSpec, survivors: Container[str]) -> list[MemberSpec]:
         """Cleared hosts go behind the spares. Benched ones only make up the least size, the longest benched first."""
@@ -161,7 +164,7 @@ class Standing:
             for host, mark in list(self.benched.items()):
                 if mark.signature == blame.signature and (blame.signature or (last and last.host == host)):
                     self._clear(host, f"{blame.host} has failed in the same way, so no host is at fault")
-            self._set_blame(blame._replace(excuses=excuses))
+            self.set_blame(blame._replace(excuses=excuses))
         return why
 
     def note_failure(self, generation: Generation, cause: Cause, spares: Iterable[MemberSpec] | None) -> None:
@@ -169,7 +172,7 @@ class Standing:
         if (blame := _blame_for(generation, cause)) is None or (spares is None and not cause.signature):
             return
         host, last = generation.members[cause.rank].spec.host, self.blame
-        self._set_blame(blame)
+        self.set_blame(blame)
         if spares is not None and last is not None and last.host == blame.host and not last.excuses:
             hosts = {spec.host.casefold() for spec in (*(each.spec for each in generation.members), *spares)}
             reason = f"it was the first cause twice in a row: {cause.reason[:_CAUSE_LENGTH_MAX]}"
@@ -198,6 +201,23 @@ class Standing:
         if len(self.cleared) > _CLEARED_MAX:
             self.remove("cleared", next(iter(self.cleared)))
 
+    def _sweep(self) -> None:
+        """Drops the marks of hosts that were absent at two sweeps in a row. Only an operator lifts a cordon."""
+        present = {spec.host.casefold() for spec in self._present()}
+        absent = {*self.benched, *self.cleared} - present - {mark.host.casefold() for mark in self.unfit.values()}
+        for host in sorted(absent & self._absent):
+            self.remove("benched", host)
+            self.remove("cleared", host)
+        self._absent = absent - self._absent
+        self._sweep_later()
+        self._job.settle_later()
+
+    def _sweep_later(self) -> None:
+        if self.benched or self.cleared:
+            self._job.context.timers.set(self._sweep_timer, self._job.context.now + _SWEEP_SECONDS)
+        else:
+            self._job.context.timers.cancel(self._sweep_timer)
+
     # By an operator, and at the job's end
 
     def cordon(self, host: str, reason: str) -> None:
@@ -208,12 +228,12 @@ class Standing:
     def forget_host(self, host: str) -> list[State]:
         """Returns the states that it had."""
         if self.blame is not None and is_same_host(self.blame.host, host):
-            self._set_blame(None)
+            self.set_blame(None)
         found = [(state, name) for state, marks in self.marks.items() for name in marks if is_same_host(name, host)]
         return list({state: self.remove(state, name) for state, name in found})
 
     def forget(self, *states: State) -> None:
-        self._set_blame(None)
+        self.set_blame(None)
         self.unfit.clear()
         for state in states:
             for host in list(self.marks[state]):
@@ -223,15 +243,20 @@ class Standing:
         self.remove(state, mark.host)
         self.marks[state][mark.host.casefold()] = mark
         self._account.adjust(mark.weight)
+        self.changes += 1
+        self._absent.discard(mark.host.casefold())
+        self._sweep_later()
         self._recorder.marked(state, mark)
 
     def remove(self, state: State, host: str) -> bool:
         if (mark := self.marks[state].pop(host.casefold(), None)) is not None:
             self._account.adjust(-mark.weight)
+            self.changes += 1
+            self._sweep_later()
             self._recorder.unmarked(state, mark)
         return mark is not None
 
-    def _set_blame(self, blame: Blame | None) -> None:
+    def set_blame(self, blame: Blame | None) -> None:
         if blame != self.blame:
             self.blame = blame
             self._recorder.blamed(blame)

@@ -40,10 +40,10 @@ class RestartWriter(Writer, RestartRecorder):
 
     def restore(self, node: RowTree, rules: RestartRules) -> None:
         if node.row:
-            row, now, unix_now = RestartsRow(*node.row), rules.context.now, rules.context.unix_time()
-            rules.policy, rules.quick_failures = Policy(*row.policy), row.quick_failures
-            rules.first_failure = row.first_failure and (row.first_failure[0], row.first_failure[1])
-            rules.failed_at = [now - max(unix_now - at, 0) for at in row.failed_at]
+            row = RestartsRow(*node.row)
+            rules.policy = Policy(*row.policy)
+            with self._log.muted():
+                rules.resume(row.failed_at, row.quick_failures, row.first_failure)
 
 
 class StandingWriter(Writer, StandingRecorder):

@@ -144,7 +144,7 @@ def barriers(job: Job, offset: int, limit: int) -> Page[shapes.BarrierView]:
 
 
 def marks(job: Job) -> Iterator[tuple[str, Mark]]:
-    yield from (("unfit", mark) for mark in job.standing.unfit_marks())
+    yield from (("unfit", mark) for mark in job.standing.unfit.values())
     for state, by_host in job.standing.marks.items():
         yield from ((state, mark) for mark in by_host.values())
 

@@ -128,8 +128,11 @@ def test_each_container_can_use_the_others_files_whatever_their_umasks(pods):
         os.umask(umask)
     for_others = {path.name: path.stat().st_mode & 0o7 for path in pod.volume.rglob("*")}
     modules = [path.name for path in probe.SITE_FOLDER.glob("*.py")]
-    readable = dict.fromkeys(("env", "ranks.json", "order", "report", "stderr", "request", *modules), 4) | {"probes": 7}
-    assert for_others == {"run": 5, "probe": 5, "control": 7, "bell": 6, "probe.json": 6, "token": 0, **readable}
+    readable = dict.fromkeys(("env", "ranks.json", "order", "lease", "report", "stderr", "request", *modules), 4) | {
+        "probes": 7
+    }
+    writable = dict.fromkeys(("bell", "lifeline", "probe.json"), 6)
+    assert for_others == {"run": 5, "probe": 5, "control": 7, "token": 0, **writable, **readable}
 
 
 def test_a_topology_outranks_the_index(pods):

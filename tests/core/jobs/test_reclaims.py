@@ -4,6 +4,7 @@ import pytest
 
 import rdzv
 from rendezvous.core.jobs.reclaims import RETURN_SECONDS
+from rendezvous.core.membership.membership import CLAIMS_DUE_AT
 from tests.support.world import World
 
 
@@ -61,14 +62,44 @@ def test_newcomers_cannot_seal_while_claims_wait_and_become_spares():
     assert [(spare.seat, spare.told("standby")) for spare in spares] == [(None, [True])] * 2
 
 
-@pytest.mark.parametrize(("rank", "failure"), [(0, (None, None, "")), (None, ("raised", None, ""))])
-def test_nobody_waits_for_a_member_whose_successor_is_there(rank, failure):
+@pytest.mark.parametrize("rank", [0, None])
+def test_a_member_that_is_late_is_not_replaced_by_a_newcomer(rank):
     world, olds = World(), second_generation(2)
-    successor = world.applicant("again", 2, rank=rank)
-    [survivor], _ = claim(world, olds[1:], failure=failure)
-    assert survivor.ending.rank == 0
+    newcomer = world.applicant("new", 2, rank=rank)
+    _, [early] = claim(world, olds[1:])
+    world.advance(RETURN_SECONDS - 1)
+    [late], _ = claim(world, olds[:1])
+    assert (early.result, late.ending, newcomer.seat) == (None, None, None)
+
+
+def test_nobody_waits_for_the_agent_that_ran_the_server():
+    world, olds = World(), second_generation(2)
+    successor = world.applicant("again", 2)
+    [survivor], _ = claim(world, olds[1:], server_seat=0)
+    assert (survivor.ending.rank, survivor.ending.reason) == (0, "its agent, which ran the job's server, was lost")
     survivor.rejoin()
     assert (successor.seat.generation, successor.seat.rank, survivor.seat.rank) == (3, 0, 1)
+
+
+def test_hosts_that_waited_through_the_outage_do_not_begin_before_the_members_can_return():
+    world, olds = World(), second_generation(1)
+    newcomer = world.applicant("new", 1, launch=("agent", None, "sum", False, 60, False))
+    world.advance(CLAIMS_DUE_AT - 0.1)
+    _, [claimed] = claim(world, olds)
+    world.advance(1)
+    assert (claimed.result, newcomer.seat) == (None, None)
+
+
+def test_a_job_that_may_have_finished_is_not_run_again():
+    world = World()
+    _, [claimed] = claim(world, second_generation(2, (1, 2))[1:], is_closing=True)
+    world.advance(RETURN_SECONDS)
+    assert (type(claimed.error), "may have finished" in str(claimed.error)) == (rdzv.StateLost, True)
+
+
+def test_a_cause_that_names_nobody_stands_too():
+    peers, _ = claim(World(), second_generation(2), failure=("resize", -1, "an operator asked for a restart"))
+    assert {str(peer.ending) for peer in peers} == {"generation 2 of job 'job' ended: an operator asked for a restart"}
 
 
 def test_a_cause_that_was_announced_stands_and_a_leave_spends_no_restart():
@@ -144,19 +175,19 @@ def test_the_limit_on_workers_holds_for_claims():
 def test_a_spare_waits_for_the_members_and_gets_the_outcome_however_late_it_is():
     world, olds = World(), second_generation(1)
     early = world.peer()
-    waiting = early.send("reclaim_spare")
+    waiting = early.send("remind", True, None)
     world.advance(RETURN_SECONDS - 1)
     assert not waiting.done
     [member], _ = claim(world, olds)
     assert waiting.result is None
     member.close()
-    refusals = early.join("spare", 1).error, world.peer().send("reclaim_spare").error
+    refusals = early.join("spare", 1).error, world.peer().send("remind", True, None).error
     assert [(type(each), each.failed) for each in refusals] == [(rdzv.JobClosed, False)] * 2
 
 
 def test_a_spare_goes_on_when_no_member_returns():
     world = World()
-    waiting = world.peer().send("reclaim_spare")
+    waiting = world.peer().send("remind", True, None)
     world.advance(RETURN_SECONDS)
     assert waiting.result is None
 

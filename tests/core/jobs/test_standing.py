@@ -274,3 +274,15 @@ def test_a_host_that_is_benched_for_another_error_stays_so(world):
     assert [fleet.fail("a", "died") for _ in range(2)] == ["abc", "sbc"]
     assert [fleet.fail(host, signature="eof") for host in "bc"] == ["sbc"] * 2
     assert (cause_of(fleet)["host"], fleet.standing) == ("", {"a": "benched"})
+
+
+def test_the_mark_of_a_host_that_has_gone_is_dropped_in_the_end_and_a_cordon_is_not(world):
+    fleet = Fleet(world, "abcd", 2)
+    fleet.fail("b"), fleet.fail("b")
+    fleet.operator("cordon", "z", "")
+    world.advance(3 * 3600)
+    fleet.agents.pop("b").bye()
+    world.advance(3599)
+    assert fleet.standing == {"b": "benched", "z": "cordoned"}
+    world.advance(3601)
+    assert fleet.standing == {"z": "cordoned"}

@@ -90,15 +90,22 @@ def join_launch(chance, peer):
     join(chance, peer, (agent, launch_id, command, is_spare, chance.choice((0, 0, 50)), launch_id is not None))
 
 
+def a_memory(chance, world):
+    """Any that the server has given out, perhaps passed off as a later one's."""
+    memory = chance.choice(world.peers).memory
+    return memory and [memory[0] + chance.choice((0, 0, 2)), *memory[1:]]
+
+
 def reclaim(chance, peer):
     world = peer.world
     least, most = world.size if isinstance(world.size, tuple) else (world.size, world.size)
     job_spec = least, most, 1, 1, 60, chance.choice((None, 1)), None
-    spec = f"m{chance.randrange(5)}", "host", None, 5000, None, 1, "default", [], True
-    failure = chance.choice(((None, None), (None, None), (None, Fault("raised")), (0, Fault("left", "why"))))
+    spec = f"m{chance.randrange(5)}", "host", None, 5000, None, 1, "default", [], True, 6000
+    failure = chance.choice(((-1, None), (-1, None), (-1, Fault("raised")), (0, Fault("left", "why"))))
     launch = chance.choice((None, (chance.choice("abcde"), None, "sum", False, 0, False)))
     world.last_generation = max(world.last_generation + (chance.random() < 0.2), 2)
-    claim = world.last_generation, chance.randrange(most), most, 1, *failure
+    claim = world.last_generation, chance.randrange(most), most, 1, *failure, chance.choice((None, None, 0))
+    claim += chance.random() < 0.1, chance.random() < 0.1, a_memory(chance, world)
     peer.send("reclaim", *job_spec, *spec, *claim, Policy(bench_hosts=True), launch)
 
 
@@ -223,7 +230,8 @@ ACTIONS = {
     "cordon": lambda chance, peer: peer.send("cordon", chance.choice(HOSTS), "repair"),
     "uncordon": lambda chance, peer: peer.send("uncordon", chance.choice(HOSTS)),
     "host_check": lambda chance, peer: peer.send("host_check", "node0", chance.choice((None, "no disk"))),
-    "reclaim_spare": lambda chance, peer: peer.send("reclaim_spare"),
+    "remind": lambda chance, peer: peer.send("remind", chance.random() < 0.8, a_memory(chance, peer.world)),
+    "warn": lambda chance, peer: peer.send("warn", generation_of(peer), "no route"),
     "barrier": barrier,
     "collective": collective,
     "close": lambda chance, peer: peer.send("close", generation_of(peer)),

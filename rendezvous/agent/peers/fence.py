@@ -1,0 +1,134 @@
+"""Keeps a host's workers from running once their seat may have been given away.
+
+The workers have a lease, which their supervisor enforces even if this agent is frozen. It ends before the server could
+declare this host dead. Only a promise from all other members makes it longer: see link.py.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from rendezvous.agent.peers.link import PeerLink
+from rendezvous.agent.session import AgentSession
+
+_TTL_SHARE, _GRACE_SHARE, _REJOIN_SHARE = 5 / 6, 1 / 2, 9 / 10  # The rest is the time for pausing.
+
+
+class Fenced(Protocol):
+    def run_until(self, lease_ends_at: float) -> None: ...
+    def kill(self) -> None: ...
+
+
+def contact_ends_at(session: AgentSession) -> float:
+    """When the server counts as lost, if nothing more is heard."""
+    return session.lease.confirmed_at + _TTL_SHARE * session.options.session.ttl
+
+
+class Fence:
+    """For one generation's workers."""
+
+    def __init__(self, session: AgentSession, link: PeerLink, say: Callable[[str], object]) -> None:
+        self._session, self._group, self._link, self._say = session, session.group, link, say
+        self._workers: Fenced | None = None
+        self._granted: float | None = None
+        self._ended_at = math.inf
+        self.paused_since = math.inf
+        self._is_lifted = self._has_given_up = self._has_killed = False
+
+    def guard(self, workers: Fenced | None) -> None:
+        self._workers, self._granted = workers, None
+        self.paused_since = math.inf
+
+    def lift(self) -> None:
+        """Nobody can get the seat."""
+        self._is_lifted = True
+
+    def give_up(self) -> None:
+        """The workers are about to be stopped, and the server may never say whether they still have their seat."""
+        self._has_given_up = True
+        is_rigid = self._session.options.config.job_spec.is_rigid
+        if self._session.is_server_away and (is_rigid or self._promised_until() > time.monotonic()):
+            self.lift()
+
+    def lease_ends_at(self) -> float:
+        session, briefing = self._session, self._session.briefing
+        is_alone = self._group.size == 1 and not any(briefing.rivals)
+        if self._has_lost_seat():
+            return -math.inf
+        if self._is_lifted or is_alone or briefing.outcome is not None:
+            return math.inf
+        dropped = session.lease.dropped_at + _GRACE_SHARE * session.options.session.reconnect_grace
+        ends_at = max(min(contact_ends_at(session), dropped), self._promised_until())
+        if session.is_server_away:  # A server that nobody reaches seals nothing.
+            return ends_at
+        return min(ends_at, self._seat_ends_at())
+
+    def limit_of_promises(self) -> float:
+        """Rank 0 answers for the agents that could run the job without any of its members."""
+        waiting, away = self._session.briefing.rivals if self._session.group.rank == 0 else (0, 0)
+        away *= not self._session.is_server_down
+        if waiting + away < self._session.options.config.job_spec.smallest:
+            return math.inf
+        return -math.inf if away else self._link.held_from_spares(waiting)
+
+    def update(self) -> None:
+        now = time.monotonic()
+        if self._session.ending is not None:
+            self._ended_at = min(self._ended_at, now)
+        if (workers := self._workers) is None or self._has_killed:
+            return
+        ends_at = self.lease_ends_at()
+        if ends_at <= now and (why := self._why_kill(now)):
+            self._has_killed = True
+            self._say(f"killing the workers, with no time to save: {why}")
+            workers.run_until(-math.inf)
+            workers.kill()
+            return
+        if self._granted is None or _is_worth_sending(ends_at - now, self._granted - now):
+            self._granted = ends_at
+            workers.run_until(ends_at)
+        if ends_at <= now and self.paused_since == math.inf:
+            self.paused_since = now
+            self._say(
+                f"pausing the workers until the server answers, since their ranks may be given away: {self._why()}"
+            )
+        elif ends_at > now and self.paused_since < math.inf:
+            self._say(f"the workers run on, after a pause of {now - self.paused_since:.1f} s")
+            self.paused_since = math.inf
+
+    def _promised_until(self) -> float:
+        if not self._session.is_server_away:
+            return -math.inf
+        return min(self._link.held_until(), self.limit_of_promises())
+
+    def _seat_ends_at(self) -> float:
+        return self._ended_at + _REJOIN_SHARE * self._session.options.config.job_spec.rejoin_timeout
+
+    def _has_lost_seat(self) -> bool:
+        """A server that has lost its state cannot vouch for a seat, unless all members have come back to theirs."""
+        briefing = self._session.briefing
+        if briefing.reclaimed == self._group.generation and self._session.ending and self.paused_since < math.inf:
+            return True
+        return briefing.unseated == self._group.generation and (briefing.is_succeeded or self._group.size > 1)
+
+    def _why_kill(self, now: float) -> str | None:
+        if self._has_lost_seat():
+            return "this host has lost its seat, so others may have their ranks"
+        if self._has_given_up:
+            return "without the server, this host cannot know whether others have their ranks"
+        return "their time to rejoin is up (--rejoin-timeout)" if self._seat_ends_at() <= now else None
+
+    def _why(self) -> str:
+        if self._session.away_since > contact_ends_at(self._session):
+            return "this agent was frozen or held up"
+        if self._link.held_until() <= time.monotonic():
+            return f"{self._session.describe_outage()}, and not all other hosts confirm that they have lost it too"
+        return f"{self._session.describe_outage()}, and spares could take the job over"
+
+
+def _is_worth_sending(seconds: float, seconds_granted: float) -> bool:
+    """Each renewal costs a pod's wrapper a process, so a small gain is not."""
+    return seconds < seconds_granted or seconds > max(1.25 * seconds_granted, 0)

@@ -1,0 +1,187 @@
+"""Before the workers start, an agent tries the ways that they will take: to its neighbours, and to rank 0.
+
+A finding is only said. The workers may need none of those ways, and torchrun would start them too.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import socket
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from rdzv.aio.timeouts import within
+from rdzv.protocol.endpoints import Endpoint, is_loopback
+from rdzv.protocol.messages import Peer, Peers
+from rendezvous.agent.peers import interfaces
+from rendezvous.agent.peers.connection import ANSWER_SECONDS, Keys, Rejected, Unanswered, connect, dial
+from rendezvous.agent.peers.interfaces import GLOO, HOST_NAME, NCCL
+
+T = TypeVar("T")
+
+_PAUSE_SECONDS_MIN, _PAUSE_SECONDS_MAX = 0.005, 0.25
+_LOOK_UP_SECONDS = 1.0
+_SOURCES = {
+    HOST_NAME: f"where gloo will listen, since that host's name resolves to it: set {GLOO} there",
+    GLOO: f"where gloo will listen, by that host's {GLOO}: change that",
+    NCCL: f"where NCCL will listen, by that host's {NCCL}: change that",
+}
+
+
+class Finding(NamedTuple):
+    subject: tuple[str, str]  # the kind of trouble, and the host: each is said once
+    text: str
+
+
+class _Stuck(ConnectionError):
+    """Small packets pass, and full ones do not."""
+
+
+class OwnAddresses:
+    """`environment` is the workers', or None if this agent does not know it."""
+
+    def __init__(self, environment: Mapping[str, str] | None) -> None:
+        self._environment = environment
+        self._looking_up: asyncio.Task[str | None] | None = None
+
+    def look_up(self) -> asyncio.Task[str | None]:
+        """Call it early, since a resolver may be slow."""
+        self._looking_up = self._looking_up or asyncio.create_task(interfaces.address_of_host_name())
+        return self._looking_up
+
+    async def for_peers(self) -> dict[str, str]:
+        """By what decides each."""
+        if self._environment is None:
+            return {}
+        chosen = interfaces.chosen_addresses(self._environment)
+        if GLOO not in chosen and await self._has_answer() and (address := self.look_up().result()):
+            chosen[HOST_NAME] = address
+        return chosen
+
+    async def interface_for_gloo(self, others: list[Peer], has_other_hosts: bool) -> str | None:
+        """The one that leads to the other hosts, if gloo would otherwise listen on loopback."""
+        if (self._environment or {}).get(GLOO) or not await self._has_answer() or self.look_up().result():
+            return None
+        with suppress(TimeoutError):
+            routes = await within(
+                _LOOK_UP_SECONDS, asyncio.gather(*(interfaces.route_to(each.address) for each in others))
+            )
+            for name, is_this_machine in sorted(filter(None, routes), key=lambda route: route[1]):
+                return name if has_other_hosts or not is_this_machine else None
+        return None
+
+    async def _has_answer(self) -> bool:
+        return bool((await asyncio.wait([self.look_up()], timeout=_LOOK_UP_SECONDS))[0])
+
+
+class NetworkCheck:
+    def __init__(self, keys: Keys, peers: Peers, own_host: str, is_linked_to: Callable[[int], bool]) -> None:
+        self._keys, self._peers, self._own_host, self._is_linked_to = keys, peers, own_host, is_linked_to
+
+    async def run(self, others: list[Peer], store: Endpoint | None) -> list[Finding]:
+        """`store` is the workers', if rank 0's agent hosts it."""
+        checks = [self._check_peer(each) for each in others if each.port]
+        findings = await asyncio.gather(*([] if store is None else [self._check_store(store)]), *checks)
+        return list(filter(None, findings))
+
+    async def _check_store(self, store: Endpoint) -> Finding | None:
+        first = self._peers.first
+        try:
+            (await _patiently(partial(connect, store))).close()
+        except OSError as error:
+            place = f"the workers' store on {_named(first)} at {store}, their MASTER_ADDR and MASTER_PORT"
+            fix = f"{_address_fix(first)}, and if a firewall is in the way, open the port or pass --store relay"
+            return Finding(("store", first.host), f"{self._cannot_reach(place, error)}: {fix}")
+        return None
+
+    async def _check_peer(self, peer: Peer) -> Finding | None:
+        try:
+            addresses = await self._echo(peer.address, peer)
+        except OSError as error:
+            return self._describe(peer, error)
+        if is_loopback(peer.address):
+            return None
+        for source, address in addresses.items():
+            if not address:
+                return Finding(
+                    (source, peer.host), f"{source} on {_named(peer)} names no interface with an address there"
+                )
+            try:
+                if address != peer.address:
+                    await self._echo(address, peer)
+            except OSError as error:
+                fix = f"{_SOURCES[source]} to the interface that has {peer.address}"
+                return Finding(
+                    (source, peer.host), f"{self._cannot_reach(f'{_named(peer)} at {address}', error)}. That is {fix}"
+                )
+        return None
+
+    async def _echo(self, address: str, peer: Peer) -> dict[str, str]:
+        """Returns where the peer's workers will listen, if it says so in time."""
+        try:
+            connection = await _patiently(partial(dial, Endpoint(address, peer.port), self._keys, self._peers, None))
+        except Unanswered:  # That is for the server to judge.
+            return {}
+        try:
+            connection.send("echo", payload := os.urandom(2 * connection.segment_bytes))
+            match await within(ANSWER_SECONDS + _LOOK_UP_SECONDS, connection.receive()):
+                case ["echo", echoed, dict(addresses)] if echoed == payload:
+                    return {name: each for name, each in addresses.items() if name in _SOURCES and type(each) is str}
+            raise Rejected("sent other bytes back")
+        except TimeoutError:
+            raise _Stuck(f"packets of {connection.segment_bytes} bytes get lost, though small ones pass") from None
+        except ConnectionResetError:  # It has gone on to another generation.
+            return {}
+        finally:
+            connection.abort()
+
+    def _describe(self, peer: Peer, error: OSError) -> Finding:
+        text = self._cannot_reach(f"{_named(peer)} at {Endpoint(peer.address, peer.port)}", error)
+        if isinstance(error, _Stuck):
+            return Finding(("mtu", peer.host), f"{text}: give both hosts an MTU that the network between them carries")
+        text += f": {_address_fix(peer)}, and if a firewall is in the way, open a port and pass it as --peer-port"
+        if peer in self._peers.neighbours and not self._is_linked_to(peer.rank):
+            text += ". The job runs without the link between its agents, so its workers pause while the server is away"
+        return Finding(("link", ""), text)
+
+    def _cannot_reach(self, place: str, error: OSError) -> str:
+        if isinstance(error, _Stuck):
+            why = str(error)
+        elif isinstance(error, Rejected):
+            why = f"what answers there {error}"
+        elif isinstance(error, socket.gaierror):
+            why = "that name does not resolve"
+        else:
+            why = (
+                "no answer"
+                if isinstance(error, TimeoutError)
+                else os.strerror(error.errno)
+                if error.errno
+                else str(error)
+            )
+        return f"{self._own_host} cannot reach {place} ({why})"
+
+
+async def _patiently(attempt: Callable[[], Awaitable[T]]) -> T:
+    """The other agent may not be ready yet. Or it has just died, and then the generation ends meanwhile."""
+    give_up_at, pause = time.monotonic() + ANSWER_SECONDS, _PAUSE_SECONDS_MIN
+    while True:
+        try:
+            return await attempt()
+        except OSError:
+            if time.monotonic() + pause >= give_up_at:
+                raise
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, _PAUSE_SECONDS_MAX)
+
+
+def _named(peer: Peer) -> str:
+    return f"{peer.host} (node rank {peer.rank})"
+
+
+def _address_fix(peer: Peer) -> str:
+    return f"if that address is wrong, give {peer.host} the right one with --address"

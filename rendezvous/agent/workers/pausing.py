@@ -1,0 +1,97 @@
+"""Pauses the workers' processes when their lease runs out.
+
+The one who does that must not be the agent, which may be frozen itself. `rdzv run` has its supervisor. Under torchrun,
+this file runs as a program beside the workers, and reads lines from the agent: a lease's end, or `kill`.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import select
+import signal
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+
+_AGAIN_SECONDS = 1.0  # Whoever has frozen a whole job may let all of its processes run again.
+
+
+class Pauser:
+    """For the descendants of a process. Times are monotonic, which all processes of a host share."""
+
+    def __init__(self, root: psutil.Process) -> None:
+        self._root = root
+        self._paused: list[psutil.Process] = []
+        self._paused_at = -math.inf
+
+    @property
+    def is_paused(self) -> bool:
+        return self._paused_at > -math.inf
+
+    def apply(self, lease_ends_at: float) -> float:
+        """Pauses or resumes them. Returns when to call it again."""
+        now = time.monotonic()
+        if now < lease_ends_at:
+            _send(self._paused, signal.SIGCONT)
+            self._paused, self._paused_at = [], -math.inf
+            return lease_ends_at
+        if now >= self._paused_at + _AGAIN_SECONDS:
+            self._paused_at = now
+            self._pause()
+        return self._paused_at + _AGAIN_SECONDS
+
+    def family(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            return [each for each in self._root.children(recursive=True) if each.pid != os.getpid()]
+        return []
+
+    def _pause(self) -> None:
+        """One may fork between the listing and the signal. One that somebody else has stopped is not resumed."""
+        seen: set[psutil.Process] = set()
+        while found := [each for each in self.family() if each not in seen]:
+            seen.update(found)
+            _send(running := list(filter(_is_running, found)), signal.SIGSTOP)
+            self._paused += set(running).difference(self._paused)
+            if not running:
+                break
+
+
+def _is_running(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.status() != psutil.STATUS_STOPPED
+    return False
+
+
+def _send(processes: list[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def _guard_children_of_parent() -> None:
+    """If the agent is killed, its seat is lost, so the workers that were last seen are killed too."""
+    pauser, lease_ends_at, unread = Pauser(psutil.Process(os.getppid())), math.inf, b""
+    known: list[psutil.Process] = []
+    while True:
+        due = min(pauser.apply(lease_ends_at) - time.monotonic(), _AGAIN_SECONDS)
+        if not select.select([sys.stdin], [], [], max(due, 0))[0]:
+            known = pauser.family() or known
+            continue
+        if not (data := os.read(sys.stdin.fileno(), 4096)):
+            _send(known if lease_ends_at < math.inf else [], signal.SIGKILL)
+            return
+        *lines, unread = (unread + data).split(b"\n")
+        for line in lines:
+            if line == b"kill":
+                _send(pauser.family(), signal.SIGKILL)
+            else:
+                lease_ends_at = float(line)
+
+
+if __name__ == "__main__":
+    for each in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(each, signal.SIG_IGN)  # A scheduler may signal every process of a job.
+    _guard_children_of_parent()

@@ -1,0 +1,75 @@
+"""The agent that runs the job's server is lost, leaves, or returns."""
+
+import json
+import signal
+
+import psutil
+import pytest
+
+from tests.support.gangs import cause, finish, reduced
+from tests.support.processes import is_gone
+from tests.support.service import unassignable_port
+from tests.support.waiting import wait_until
+
+WORKER = """
+    trap 'until [ $RANK = 0 -o -e save ]; do sleep 0.02; done; echo saved; exit' TERM
+    echo generation $RDZV_GENERATION: rank $RANK of $WORLD_SIZE, pid $$
+    until [ -e finish ]; do sleep 0.02; done
+"""
+
+
+@pytest.fixture
+def start(processes):
+    endpoint = f"127.0.0.1:{unassignable_port()}"
+
+    def agent(host, *options):
+        options = ("--job=job", "--endpoint", endpoint, "--nnodes=1:2", "--last-call=60", "--ttl=3", *options)
+        return processes.agent(*options, "--host", host, *["--serve"] * (host == "a"), worker=WORKER)
+
+    return agent
+
+
+@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL], ids=["silent", "killed"])
+@pytest.mark.cases(quick=0)
+def test_the_others_say_so_stop_their_workers_wait_and_exit_with_the_cause(start, number):
+    first = start("a")
+    first.expect("this host cannot be replaced: to survive its loss, run rdzv-server elsewhere", "stderr")
+    other = start("b", "--join-timeout=6")
+    worker = psutil.Process(reduced(other, 1, 1, 2))
+    first.signal_tree(number)
+    other.expect("the agent that runs the job's server, on a, is lost or out of reach", "stderr")
+    wait_until(lambda: is_gone(worker))
+    assert other.process.poll() is None
+    assert other.wait() == 4
+    assert (
+        "on a, is lost or out of reach, and has not returned in time (--join-timeout)" in other.stderr.splitlines()[-1]
+    )
+
+
+def test_when_it_leaves_the_others_save_and_start_nothing_until_it_is_back_and_the_record_goes_on(processes, start):
+    first, other = start("a"), start("b")
+    reduced(first, 1, 0, 2), reduced(other, 1, 1, 2)
+    first.signal(signal.SIGTERM)
+    first.expect("so it stays for the 1 that still need it", "stderr")
+    (processes.folder / "save").touch()
+    assert (first.wait(), other.stdout.splitlines()[1:]) == (128 + signal.SIGTERM, ["[1] saved"])
+    assert "starting" not in other.stderr.partition(" ended: ")[2]
+
+    first = start("a", "--log-dir=logs")
+    other.expect(r"generation 2: rank \d of \d")
+    first.expect(r"generation \d: rank \d of 2")
+    assert finish(processes, [first, other])
+    [record] = processes.folder.glob("logs/*/record.json")
+    assert json.loads(record.read_text())["generations"][-1]["cause"]["text"] == cause(other, 1)
+
+
+@pytest.mark.long
+def test_when_it_returns_after_a_loss_it_is_the_cause(processes, start):
+    first, other = start("a"), start("b")
+    reduced(other, 1, 1, 2)
+    first.end()
+    other.expect("stopping the workers", "stderr")
+    first = start("a")
+    assert cause(other, 1) == "host a (node rank 0) failed: its agent, which ran the job's server, was lost"
+    first.expect(r"of 2\), after 1 restart", "stderr")
+    assert finish(processes, [first, other])

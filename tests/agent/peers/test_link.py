@@ -1,0 +1,112 @@
+"""Links between agents in one process, over real sockets."""
+
+import asyncio
+import math
+import time
+from contextlib import AsyncExitStack
+
+import pytest
+
+from rdzv.protocol.endpoints import Endpoint
+from rdzv.protocol.messages import Peer, Peers
+from rdzv.protocol.tokens import job_token
+from rendezvous.agent.peers.connection import Keys, Rejected, Unanswered, connect, dial
+from rendezvous.agent.peers.link import PeerLink
+from rendezvous.core.jobs.briefings import neighbours_of
+from tests.support.waiting import until
+
+KEYS, SECONDS = Keys("job", "the server's"), 60.0
+PEERS = Peers(1, b"secret", None, Peer(0, "", "", 0), ())
+
+
+class Member:
+    def __init__(self, keys=KEYS):
+        self.is_lost = False
+        self.link = PeerLink(keys, SECONDS, lambda: PEERS, self.addresses, self.exchange)
+
+    async def addresses(self):
+        return {}
+
+    def exchange(self):
+        self.link.exchange(self.is_lost, math.inf, math.inf)
+
+    @property
+    def is_confirmed(self):
+        return self.link.held_until() > time.monotonic()
+
+
+@pytest.fixture
+async def listening():
+    async with AsyncExitStack() as stack:
+
+        async def listen(member):
+            stack.push_async_callback(member.link.close)
+            return Endpoint("127.0.0.1", await member.link.listen("127.0.0.1", 0))
+
+        yield listen
+
+
+async def test_a_promise_needs_every_member_and_is_never_longer_than_any_has_given(listening):
+    members = [Member() for _ in range(30)]
+    places = [Peer(rank, "", *await listening(each)) for rank, each in enumerate(members)]
+    for rank, each in enumerate(members):
+        each.link.follow(PEERS, rank, [places[other] for other in neighbours_of(rank, len(members))])
+    for each in members[:-1]:
+        each.is_lost = True
+        each.exchange()
+    parent = members[neighbours_of(29, 30)[0]].link
+    await until(lambda: parent.held_until(but_for=29) > time.monotonic())
+    assert not any(each.is_confirmed for each in members)
+
+    members[-1].is_lost = True
+    members[-1].exchange()
+    await until(lambda: all(each.is_confirmed for each in members))
+    for holder in members:
+        assert holder.link.held_until() <= min(each.link.promised_until for each in members if each is not holder)
+        assert len(holder.link._channels) <= 10
+
+
+@pytest.mark.parametrize("token", [KEYS.token, job_token(KEYS.token, "job"), job_token(KEYS.token, "job", 2**33)])
+async def test_the_servers_token_and_the_jobs_open_each_others_links(listening, token):
+    for listener, caller in ((KEYS, Keys("job", token)), (Keys("job", token), KEYS)):
+        connection = await dial(await listening(Member(listener)), caller, PEERS, None)
+        connection.send("echo", b"x")
+        assert await connection.receive() == ["echo", b"x", {}]
+        connection.close()
+
+
+@pytest.mark.parametrize(
+    ("keys", "peers", "error"),
+    [
+        (Keys("job", "another"), PEERS, Rejected),
+        (Keys("job", None), PEERS, Rejected),
+        (Keys("job", job_token(KEYS.token, "other job")), PEERS, Rejected),
+        (KEYS, PEERS._replace(secret=b"of another launch"), Rejected),
+        (KEYS, PEERS._replace(generation=2), Unanswered),
+    ],
+)
+async def test_a_stranger_is_not_believed(listening, keys, peers, error):
+    with pytest.raises(error):
+        await dial(await listening(Member()), keys, peers, 1)
+
+
+@pytest.mark.parametrize("proof", [[("proof", bytes(32))], []])
+async def test_a_caller_with_no_proof_is_not_heard(listening, proof):
+    connection = await connect(await listening(member := Member()))
+    for message in [("hello", 2, 1, None, bytes(16), 1), *proof, ("failed", "text", "reason")]:
+        connection.send(*message)
+    assert (await connection.receive())[0] == "challenge"
+    with pytest.raises(ConnectionError):
+        await connection.receive()
+    connection.close()
+    assert member.link.failure is None
+
+
+async def test_bytes_that_are_no_frames_only_lose_their_connection(listening):
+    endpoint = await listening(Member())
+    for junk in (b"GET / HTTP/1.1\r\n\r\n", b"\0\0\0\1\xc1", b"\0\0\0\3\x81\1\1"):
+        reader, writer = await asyncio.open_connection(*endpoint)
+        writer.write(junk)
+        assert await reader.read() == b""
+        writer.close()
+    (await dial(endpoint, KEYS, PEERS, None)).close()
