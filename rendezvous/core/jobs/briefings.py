@@ -37,7 +37,7 @@ class Briefings:
         self._warned_in, self._issued_at = 0, 0.0
 
     def generation_sealed(self, generation: Generation) -> None:
-        if generation.of_agents:
+        if any(member.spec.is_agent for member in generation.members):
             self._story, self._rivals, self._memory = write_story(self._job), None, None
             peers = self._peers_of_spare(generation)
             for member in generation.members:

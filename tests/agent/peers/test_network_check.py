@@ -7,6 +7,7 @@ import pytest
 
 from rendezvous.agent.peers import interfaces
 from tests.support.gangs import GLOO_WORKER, finish, reduced
+from tests.support.manual import shown
 from tests.support.network import address_of, bridged_hosts, drop_packets, inside, ip, with_hosts_file
 from tests.support.processes import BIN
 
@@ -72,6 +73,7 @@ def test_an_interface_that_leads_nowhere_is_named_on_every_host_and_a_choice_is_
     assert first == second
     assert first.startswith("a cannot reach b (node rank 1) at 10.214.0.1 (Network is unreachable)")
     assert first.endswith(f"{told} to the interface that has {B}")
+    assert "name_is" not in settings or shown("network.md", "network check").text == f"network check: {first}\n"
     assert "GLOO_SOCKET_IFNAME" not in settings or agents[1].stdout == "[1] ran side0\n"
 
 
