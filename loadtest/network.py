@@ -13,7 +13,7 @@ from rendezvous.agent.peers.neighbourhood import Neighbourhood
 from rendezvous.agent.plan.agent import JoinOptions
 from rendezvous.agent.session import AgentSession
 
-_SIZES = (2, 21)  # The second is a full tree of three levels.
+_SIZES = (2, 9)  # With nine, one has as many neighbours as any agent of a larger job.
 _SECONDS_MAX = 0.2
 
 

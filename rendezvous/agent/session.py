@@ -85,6 +85,11 @@ class AgentSession:
     async def leave(self) -> None:
         await (self.group.leave() if self.has_joined else self._link.close())
 
+    def end(self, outcome: rdzv.JobClosed) -> None:
+        """With an outcome that has come from other agents."""
+        self._link.session.end(outcome, failed=True)
+        self._link.flush()
+
     async def leave_exit_barrier(self) -> None:
         """Unlike `leave`, it keeps this host's arrival, so the job can finish without it."""
         with suppress(rdzv.Error):

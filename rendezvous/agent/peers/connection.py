@@ -2,6 +2,7 @@
 
 A frame is four bytes of length and a msgpack array. The key is the job's token together with a secret that the server
 gives to one generation, so an agent of another launch, or one with a token that the server no longer takes, has none.
+It also holds the rank that is called, since a wrong address may lead to another agent of the job.
 
     hello VERSION GENERATION EXPIRY NONCE CALLER    challenge EXPIRY NONCE PROOF, or no REASON
     proof PROOF
@@ -21,7 +22,7 @@ import msgpack
 from rdzv.aio.timeouts import within
 from rdzv.host import literal_address, look_up
 from rdzv.protocol.endpoints import Endpoint
-from rdzv.protocol.messages import VERSION, Peers
+from rdzv.protocol.messages import VERSION, Peer, Peers
 from rdzv.protocol.tokens import NONCE_BYTES, expiry_of, job_token, proofs
 
 ANSWER_SECONDS = 3.0
@@ -48,11 +49,11 @@ class Keys(NamedTuple):
         """None if it can make the job's token of any expiry."""
         return None if self.token is None else expiry_of(self.token)
 
-    def for_link(self, peers: Peers, expiry: int) -> str:
+    def for_link(self, peers: Peers, expiry: int, rank: int) -> str:
         token = self.token or ""
         if self.token is not None and self.expiry is None:
             token = job_token(token, self.job, expiry)
-        return f"{token} link {peers.secret.hex()}"
+        return f"{token} link {peers.secret.hex()} {rank}"
 
 
 class Connection:
@@ -91,14 +92,14 @@ class Connection:
     def abort(self) -> None:
         self._writer.transport.abort()
 
-    async def greet(self, keys: Keys, peers: Peers, caller: Caller) -> None:
+    async def greet(self, keys: Keys, peers: Peers, caller: Caller, rank: int) -> None:
         nonce = os.urandom(NONCE_BYTES)
         self.send("hello", VERSION, peers.generation, keys.expiry, nonce, caller)
         match await self.receive():
             case ["challenge", int(expiry), bytes(their_nonce), bytes(their_proof)]:
-                expected, proof = proofs(keys.for_link(peers, expiry), nonce, their_nonce)
+                expected, proof = proofs(keys.for_link(peers, expiry, rank), nonce, their_nonce)
                 if not hmac.compare_digest(expected, their_proof):
-                    raise Rejected("is an agent of another job, or has a token with another expiry")
+                    raise Rejected("is another agent, or has a token with another expiry")
                 self.send("proof", proof)
                 self._frame_bytes_max = _FRAME_BYTES_MAX
             case ["no", _]:
@@ -106,15 +107,16 @@ class Connection:
             case _:
                 raise Rejected("is not an agent of rdzv")
 
-    async def admit(self, keys: Keys, current: Callable[[], Peers | None]) -> Caller:
-        """Raises `OSError` for a stranger."""
+    async def admit(self, keys: Keys, seat: Callable[[], tuple[Peers | None, Caller]]) -> Caller:
+        """`seat` gives this agent's generation and rank. Raises `OSError` for a stranger."""
         match await self.receive():
             case ["hello", version, generation, int() | None as expiry, bytes(nonce), int() | str() | None as caller]:
-                if version != VERSION or (peers := current()) is None or peers.generation != generation:
+                peers, rank = seat()
+                if version != VERSION or peers is None or peers.generation != generation or not isinstance(rank, int):
                     self.send("no", "another version or generation")
                     raise Rejected("is of another generation")
                 expiry, own_nonce = (expiry if keys.expiry is None else keys.expiry) or 0, os.urandom(NONCE_BYTES)
-                proof, expected = proofs(keys.for_link(peers, expiry), nonce, own_nonce)
+                proof, expected = proofs(keys.for_link(peers, expiry, rank), nonce, own_nonce)
                 self.send("challenge", expiry, own_nonce, proof)
                 match await self.receive():
                     case ["proof", bytes(theirs)] if hmac.compare_digest(expected, theirs):
@@ -137,11 +139,11 @@ async def connect(endpoint: Endpoint) -> Connection:
     raise error
 
 
-async def dial(endpoint: Endpoint, keys: Keys, peers: Peers, caller: Caller) -> Connection:
+async def dial(peer: Peer, keys: Keys, peers: Peers, caller: Caller) -> Connection:
     """Raises `OSError`."""
-    connection = await connect(endpoint)
+    connection = await connect(Endpoint(peer.address, peer.port))
     try:
-        await within(ANSWER_SECONDS, connection.greet(keys, peers, caller))
+        await within(ANSWER_SECONDS, connection.greet(keys, peers, caller, peer.rank))
     except BaseException as error:
         connection.abort()
         if isinstance(error, TimeoutError):

@@ -22,7 +22,6 @@ from contextlib import suppress
 from typing import Any
 
 from rdzv.aio.timeouts import within
-from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.messages import Peer, Peers
 from rendezvous.agent.peers.connection import ANSWER_SECONDS, Caller, Connection, Keys, dial
 from rendezvous.server.net.listeners import bind
@@ -60,18 +59,17 @@ class PeerLink:
         self,
         keys: Keys,
         promise_seconds: float,
-        current: Callable[[], Peers | None],
         own_addresses: Callable[[], Awaitable[dict[str, str]]],
         on_change: Callable[[], object],
     ) -> None:
-        """`current` gives the latest word from the server."""
         self.keys = keys
         self._promise_seconds = promise_seconds
-        self._current, self._own_addresses, self._on_change = current, own_addresses, on_change
+        self._own_addresses, self._on_change = own_addresses, on_change
         self._listeners: list[asyncio.Server] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._channels: set[_Channel] = set()
         self._following: tuple[int, Caller] | None = None
+        self._peers: Peers | None = None
         self._neighbours: set[int] = set()
         self._dialling: list[asyncio.Task[None]] = []
         self._promises: dict[Caller, float] = {}  # that this agent holds, by whom
@@ -88,6 +86,7 @@ class PeerLink:
 
     def follow(self, peers: Peers | None, caller: Caller, neighbours: Sequence[Peer]) -> None:
         """From now on it keeps connections to these, and to no others."""
+        self._peers = peers  # A server that has lost its state gives a new secret.
         if (following := peers and (peers.generation, caller)) == self._following:
             return
         for task in self._dialling:
@@ -97,7 +96,7 @@ class PeerLink:
         self._channels.clear()
         self._following, self._promises, self.failure = following, {}, None
         self._neighbours = {each.rank for each in neighbours}
-        self._dialling = [self._start(self._stay(each, peers, caller)) for each in neighbours if peers and each.port]
+        self._dialling = [self._start(self._stay(each, caller)) for each in neighbours if each.port]
 
     async def close(self) -> None:
         for listener in self._listeners:
@@ -143,11 +142,11 @@ class PeerLink:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _stay(self, peer: Peer, peers: Peers, caller: Caller) -> None:
+    async def _stay(self, peer: Peer, caller: Caller) -> None:
         pause = _PAUSE_SECONDS_MIN
-        while True:
+        while self._peers is not None:
             with suppress(OSError):
-                connection = await dial(Endpoint(peer.address, peer.port), self.keys, peers, caller)
+                connection = await dial(peer, self.keys, self._peers, caller)
                 await self._serve(connection, peer.rank)
             await asyncio.sleep(pause)
             pause = min(2 * pause, _PAUSE_SECONDS_MAX)
@@ -155,11 +154,14 @@ class PeerLink:
     def _accepted(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._start(self._admit(Connection(reader, writer)))
 
+    def _seat(self) -> tuple[Peers | None, Caller]:
+        self._on_change()  # The caller may have been quicker to act on a new generation.
+        return self._peers, None if self._following is None else self._following[1]
+
     async def _admit(self, connection: Connection) -> None:
         try:
             with suppress(OSError):
-                caller = await within(ANSWER_SECONDS, connection.admit(self.keys, self._current))
-                self._on_change()  # so that it follows the caller's generation
+                caller = await within(ANSWER_SECONDS, connection.admit(self.keys, self._seat))
                 await self._serve(connection, caller)
         finally:
             connection.close()

@@ -24,8 +24,6 @@ _PROMISE_SECONDS_MAX = 4.0  # A restart just after an outage waits for this long
 _TICK_SECONDS_MAX = 0.1
 _TICKS_A_PROMISE = 40  # A promise loses up to one tick at each agent on its way, which is 12 at 4000 hosts.
 
-Trouble = rdzv.Unavailable | rdzv.JobClosed
-
 
 class FirstHostLost(rdzv.Unavailable):
     """The server has gone with the agent that ran it, which may yet return."""
@@ -47,12 +45,13 @@ class Neighbourhood:
         self._tick_seconds = max(min(promise_seconds / _TICKS_A_PROMISE, _TICK_SECONDS_MAX), 0.02)
         self._addresses = OwnAddresses(environment)
         keys = Keys(options.job, options.token and options.token.text)
-        self._link = PeerLink(keys, promise_seconds, self._peers, self._addresses.for_peers, self._update)
+        self._link = PeerLink(keys, promise_seconds, self._addresses.for_peers, self._update)
         self._fence: Fence | None = None
-        self._on_trouble: Callable[[Trouble], object] | None = None
+        self._on_trouble: Callable[[rdzv.Unavailable], object] | None = None
         self._ticking: asyncio.Task[None] | None = None
         self._checking: asyncio.Task[None] | None = None
         self._said: set[object] = set()
+        self._passed: set[object] = set()
         self._is_outage_said = False
         self.finding = ""  # of the network check, in this generation
 
@@ -89,7 +88,9 @@ class Neighbourhood:
         if (seconds := self._link.promised_until - time.monotonic()) > 0:
             await asyncio.sleep(seconds)
 
-    async def begin(self, store: Endpoint | None, on_trouble: Callable[[Trouble], object]) -> dict[str, str] | None:
+    async def begin(
+        self, store: Endpoint | None, on_trouble: Callable[[rdzv.Unavailable], object]
+    ) -> dict[str, str] | None:
         """For a new generation. Returns defaults for the workers' variables once they may start, or else None.
 
         `on_trouble` is called once if the workers must be stopped without the server's word.
@@ -105,11 +106,10 @@ class Neighbourhood:
                 return None
             await asyncio.sleep(self._tick_seconds)
         self._update()
-        others = list(dict.fromkeys([*peers.neighbours, *[peers.first] * bool(session.group.rank)]))
         if self._checking is not None:
             self._checking.cancel()
-        self._checking = asyncio.create_task(self._check(peers, others, store if session.group.rank else None))
-        variables = await self._variables(others)
+        self._checking = asyncio.create_task(self._check(peers, store))
+        variables = await self._variables([*peers.neighbours, *[peers.first] * bool(session.group.rank)])
         while self._on_trouble is not None and session.ending is None:
             if is_first and not self._checking.done():
                 await asyncio.wait([self._checking], timeout=self._tick_seconds)
@@ -133,8 +133,6 @@ class Neighbourhood:
 
     def announce_failure(self, outcome: rdzv.JobClosed) -> None:
         self._link.announce_failure(str(outcome), outcome.reason)
-        self._on_trouble = None
-        self._update()
 
     def _peers(self) -> Peers | None:
         return self._session.briefing.peers
@@ -174,9 +172,9 @@ class Neighbourhood:
         if has_lost_host and not self._is_outage_said:
             self._say(f"{session.describe_lost_server()}: {session.describe_outage()}")
         self._is_outage_said = has_lost_host
-        trouble: Trouble | None = None
+        trouble: rdzv.Unavailable | None = None
         if self._link.failure is not None:
-            trouble = rdzv.JobClosed(self._link.failure[0], True, self._link.failure[1])
+            session.end(rdzv.JobClosed(self._link.failure[0], True, self._link.failure[1]))
         elif has_lost_host:
             trouble = FirstHostLost(session.describe_lost_server())
         elif self._fence is not None and now - self._fence.paused_since > (limit := session.options.session.timeout):
@@ -196,10 +194,10 @@ class Neighbourhood:
             self._say(f"this host's name leads to no address that other hosts can reach, so {GLOO} defaults to {name}")
         return {GLOO: name} if name else {}
 
-    async def _check(self, peers: Peers, others: list[Peer], store: Endpoint | None) -> None:
-        session = self._session
-        check = NetworkCheck(self._link.keys, peers, session.options.config.member_spec.host, self._link.is_linked_to)
-        findings = await check.run(others, store)
+    async def _check(self, peers: Peers, store: Endpoint | None) -> None:
+        session, link, host = self._session, self._link, self._session.options.config.member_spec.host
+        check = NetworkCheck(link.keys, peers, host, link.is_linked_to, self._passed)
+        findings = await check.run(session.group.rank, session.group.size, store)
         if findings and session.ending is None and not session.is_server_away:
             self.finding = findings[0].text
             for finding in findings:

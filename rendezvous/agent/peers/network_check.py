@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 _PAUSE_SECONDS_MIN, _PAUSE_SECONDS_MAX = 0.005, 0.25
 _LOOK_UP_SECONDS = 1.0
+_CALLERS_OF_RANK_0 = 32  # The others only connect, or thousands would wait for its one thread.
 _SOURCES = {
     HOST_NAME: f"where gloo will listen, since that host's name resolves to it: set {GLOO} there",
     GLOO: f"where gloo will listen, by that host's {GLOO}: change that",
@@ -79,13 +80,29 @@ class OwnAddresses:
 
 
 class NetworkCheck:
-    def __init__(self, keys: Keys, peers: Peers, own_host: str, is_linked_to: Callable[[int], bool]) -> None:
-        self._keys, self._peers, self._own_host, self._is_linked_to = keys, peers, own_host, is_linked_to
+    """`passed` has the places that an earlier generation's check has reached, and gets those of this one."""
 
-    async def run(self, others: list[Peer], store: Endpoint | None) -> list[Finding]:
+    def __init__(
+        self, keys: Keys, peers: Peers, own_host: str, is_linked_to: Callable[[int], bool], passed: set[object]
+    ) -> None:
+        self._keys, self._peers, self._own_host, self._is_linked_to = keys, peers, own_host, is_linked_to
+        self._passed = passed
+
+    async def run(self, rank: int, size: int, store: Endpoint | None) -> list[Finding]:
         """`store` is the workers', if rank 0's agent hosts it."""
-        checks = [self._check_peer(each) for each in others if each.port]
-        findings = await asyncio.gather(*([] if store is None else [self._check_store(store)]), *checks)
+        first, others = self._peers.first, list(self._peers.neighbours)
+        checks: dict[object, Callable[[], Awaitable[Finding | None]]] = {}
+        if rank and store is not None:
+            checks[store.host] = partial(self._check_store, store)
+        if rank and first not in others:
+            if rank % -(-size // _CALLERS_OF_RANK_0) == 0:
+                others.append(first)
+            elif store is None and first.port:
+                checks[first.address] = partial(self._check_port, first)
+        checks |= {(each.address, each.port): partial(self._check_peer, each) for each in others if each.port}
+        new = [place for place in checks if place not in self._passed]
+        findings = await asyncio.gather(*(checks[place]() for place in new))
+        self._passed.update(place for place, finding in zip(new, findings, strict=True) if finding is None)
         return list(filter(None, findings))
 
     async def _check_store(self, store: Endpoint) -> Finding | None:
@@ -96,6 +113,13 @@ class NetworkCheck:
             place = f"the workers' store on {_named(first)} at {store}, their MASTER_ADDR and MASTER_PORT"
             fix = f"{_address_fix(first)}, and if a firewall is in the way, open the port or pass --store relay"
             return Finding(("store", first.host), f"{self._cannot_reach(place, error)}: {fix}")
+        return None
+
+    async def _check_port(self, peer: Peer) -> Finding | None:
+        try:
+            (await _patiently(partial(connect, Endpoint(peer.address, peer.port)))).close()
+        except OSError as error:
+            return self._describe(peer, error)
         return None
 
     async def _check_peer(self, peer: Peer) -> Finding | None:
@@ -123,7 +147,7 @@ class NetworkCheck:
     async def _echo(self, address: str, peer: Peer) -> dict[str, str]:
         """Returns where the peer's workers will listen, if it says so in time."""
         try:
-            connection = await _patiently(partial(dial, Endpoint(address, peer.port), self._keys, self._peers, None))
+            connection = await _patiently(partial(dial, peer._replace(address=address), self._keys, self._peers, None))
         except Unanswered:  # That is for the server to judge.
             return {}
         try:

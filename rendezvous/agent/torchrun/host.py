@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
+import rdzv
 from rdzv.aio.timeouts import within
 from rdzv.launchers import torchrun_job_name
 from rdzv.protocol.messages import Fault
@@ -18,7 +19,7 @@ from rdzv.protocol.tokens import is_job_token
 from rdzv.session.arguments import given_or_environment
 from rendezvous.agent.bridges.relay import HOST, Relay
 from rendezvous.agent.job_server import JobServer
-from rendezvous.agent.peers.neighbourhood import Neighbourhood, Trouble
+from rendezvous.agent.peers.neighbourhood import Neighbourhood
 from rendezvous.agent.plan.environment import ACCESS_VARIABLES, access_variables
 from rendezvous.agent.private_files import guarded_folder
 from rendezvous.agent.session import AgentSession, grow_when_due
@@ -36,7 +37,7 @@ class Host:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self.trouble: Trouble | None = None  # for which the workers must stop, though the server has not said so
+        self.trouble: rdzv.Unavailable | None = None  # for which the workers must stop without the server's word
         self._whole_run, self._generation = AsyncExitStack(), AsyncExitStack()
 
     async def open(self) -> None:
@@ -81,7 +82,7 @@ class Host:
         stack.callback(asyncio.create_task(grow_when_due(session)).cancel)
         return master
 
-    def _note_trouble(self, trouble: Trouble) -> None:
+    def _note_trouble(self, trouble: rdzv.Unavailable) -> None:
         self.trouble = trouble
         self._neighbourhood.give_up()
 

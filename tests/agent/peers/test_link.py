@@ -22,7 +22,7 @@ PEERS = Peers(1, b"secret", None, Peer(0, "", "", 0), ())
 class Member:
     def __init__(self, keys=KEYS):
         self.is_lost = False
-        self.link = PeerLink(keys, SECONDS, lambda: PEERS, self.addresses, self.exchange)
+        self.link = PeerLink(keys, SECONDS, self.addresses, self.exchange)
 
     async def addresses(self):
         return {}
@@ -39,17 +39,19 @@ class Member:
 async def listening():
     async with AsyncExitStack() as stack:
 
-        async def listen(member):
+        async def listen(member, rank=0):
             stack.push_async_callback(member.link.close)
-            return Endpoint("127.0.0.1", await member.link.listen("127.0.0.1", 0))
+            member.link.follow(PEERS, rank, [])
+            return Peer(rank, "", "127.0.0.1", await member.link.listen("127.0.0.1", 0))
 
         yield listen
 
 
 async def test_a_promise_needs_every_member_and_is_never_longer_than_any_has_given(listening):
     members = [Member() for _ in range(30)]
-    places = [Peer(rank, "", *await listening(each)) for rank, each in enumerate(members)]
+    places = [await listening(each, rank) for rank, each in enumerate(members)]
     for rank, each in enumerate(members):
+        each.link.follow(None, None, [])
         each.link.follow(PEERS, rank, [places[other] for other in neighbours_of(rank, len(members))])
     for each in members[:-1]:
         each.is_lost = True
@@ -92,7 +94,7 @@ async def test_a_stranger_is_not_believed(listening, keys, peers, error):
 
 @pytest.mark.parametrize("proof", [[("proof", bytes(32))], []])
 async def test_a_caller_with_no_proof_is_not_heard(listening, proof):
-    connection = await connect(await listening(member := Member()))
+    connection = await connect(Endpoint(*(await listening(member := Member()))[2:]))
     for message in [("hello", 2, 1, None, bytes(16), 1), *proof, ("failed", "text", "reason")]:
         connection.send(*message)
     assert (await connection.receive())[0] == "challenge"
@@ -103,10 +105,15 @@ async def test_a_caller_with_no_proof_is_not_heard(listening, proof):
 
 
 async def test_bytes_that_are_no_frames_only_lose_their_connection(listening):
-    endpoint = await listening(Member())
+    peer = await listening(Member())
     for junk in (b"GET / HTTP/1.1\r\n\r\n", b"\0\0\0\1\xc1", b"\0\0\0\3\x81\1\1"):
-        reader, writer = await asyncio.open_connection(*endpoint)
+        reader, writer = await asyncio.open_connection(peer.address, peer.port)
         writer.write(junk)
         assert await reader.read() == b""
         writer.close()
-    (await dial(endpoint, KEYS, PEERS, None)).close()
+    (await dial(peer, KEYS, PEERS, None)).close()
+
+
+async def test_an_agent_does_not_pass_for_another_of_its_job(listening):
+    with pytest.raises(Rejected, match="is another agent"):
+        await dial((await listening(Member(), rank=2))._replace(rank=1), KEYS, PEERS, 0)
