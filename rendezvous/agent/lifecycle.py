@@ -246,6 +246,10 @@ class Agent(ABC):
         fault = failure.fault
         if self._monitor is not None:
             await self._monitor.flush()
+        if self._monitor is not None and failure.is_unexplained:
+            ranks = self.session.group.worker_ranks if failure.rank is None else [failure.rank]
+            if all(map(self._monitor.was_waiting, ranks)):  # It may have caught the backend's timeout.
+                fault = fault._replace(reason=f"{fault.reason}, just after a wait for others", symptom="waited")
         if code := self._final_code_in(failure):
             self._has_given_up = True
             reason = f"{fault.reason}; {code} is one of --final-exit-codes"

@@ -60,6 +60,8 @@ class Failure:
     final: bool = False  # whether a restart could only end the same way
     exit_code: int | None = None
     lost_store: bool = False  # whether the worker could not reach a store of PyTorch's
+    is_unexplained: bool = False  # whether a Python chose to exit, and left no sign of why
+    rank: int | None = None
 
     @classmethod
     def of_agent(cls, reason: str, final: bool = False) -> Failure:
@@ -111,6 +113,7 @@ class Failure:
             delay,
             final=_has_quit_debugger(error),
             exit_code=_SHELL_SIGNAL_BASE - code if code < 0 else code,
+            is_unexplained=not (symptom or signed or is_death or code < 0) and probe.python_has_run(),
             lost_store=error is not None and any(each.type == STORE_ERROR for each in error.chain),
         )
 

@@ -36,6 +36,7 @@ _SNAPSHOT_SECONDS_MIN = 1.0
 _CATCH_UP_SECONDS = 10.0
 _UNREAD_SECONDS = 1.0
 _FLUSH_SECONDS = 0.2
+_CLEAN_UP_SECONDS = 3.0  # between a timeout and the exit that it leads to
 
 _told: set[str] = set()  # once for all generations
 
@@ -59,6 +60,7 @@ class Monitor:
         self._progress = HostProgress(time.monotonic())
         self._events: SimpleQueue[tuple[float, Inspect | Future[None]] | None] = SimpleQueue()
         self._gone: dict[int, ProbedProcess] = {}
+        self._seen_waiting_at: dict[int, float] = {}  # by rank, until its main thread has long gone on
         self._last_words: list[Sample] = []  # of the Pythons that have ended with an exception
         self._has_failed = self._has_gpus = self._is_stopped = False
         self._sent_steps: Steps | None = None
@@ -89,6 +91,12 @@ class Monitor:
         """Of a worker here that has failed: one with an error of its own, if there is one. It blocks to read them."""
         futures.wait([self._catch_up()], _CATCH_UP_SECONDS)
         return min(self._last_words, key=lambda each: (bool(each.symptom), each.symptom != "timed_out"), default=None)
+
+    def was_waiting(self, rank: int) -> bool:
+        """For a worker that has just exited: whether it did so from an unusually long wait, with no move since."""
+        moves, _, report = self._snapshot
+        is_shown = any(each.rank == rank and each.wait for each in report.workers)
+        return is_shown and moves == self._progress.moves and rank in self._seen_waiting_at
 
     def _catch_up(self) -> Future[None]:
         self._events.put((0, done := Future[None]()))
@@ -145,6 +153,11 @@ class Monitor:
         for each, rank in ranks.items():
             if not each.is_alive and each.sample is not None and not _has_just_raised(self._gone.get(rank), now):
                 self._gone[rank] = each
+            elif each.is_alive and each.sample is not None and each.sample.ending is None:
+                if each.sample.wait_kind:
+                    self._seen_waiting_at[rank] = now
+                elif now - self._seen_waiting_at.get(rank, now) > _CLEAN_UP_SECONDS:
+                    del self._seen_waiting_at[rank]
         samples = (each.sample for each in processes if each.sample is not None and each.sample.ending)
         self._last_words = [*self._last_words, *(each for each in samples if each not in self._last_words)][-64:]
         self._note_trouble()

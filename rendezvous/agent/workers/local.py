@@ -9,7 +9,7 @@ import re
 import signal
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -244,4 +244,4 @@ class LocalWorkers:
             self.on_exit(Failure.of_agent(open_mpi.NEEDS_MPIRUN, final=True))
         else:
             evidence = worker.stderr.tail(), worker.probe, worker.error_file, self._memory.shortage()
-            self.on_exit(Failure.of_exit(str(worker), code, *evidence))
+            self.on_exit(replace(Failure.of_exit(str(worker), code, *evidence), rank=worker.rank))

@@ -118,6 +118,32 @@ def test_a_rank_that_timed_out_is_not_blamed_though_its_framework_prints_that_an
 
 
 @pytest.mark.long
+@pytest.mark.needs_torch("_dump_fr_trace_json")
+@pytest.mark.parametrize(
+    ("seconds", "leave", "culprit"),
+    [(600, "raise SystemExit(1)", "node1"), (3, "raise SystemExit(1)", "node0"), (600, "os._exit(1)", "node1")],
+)
+@pytest.mark.cases(long=2)
+def test_a_rank_that_exits_without_a_word_is_blamed_only_if_its_wait_had_ended(
+    server, processes, seconds, leave, culprit
+):
+    body = f"""\
+        dist.init_process_group("gloo")
+        dist.barrier()
+        group = dist.new_group(timeout=datetime.timedelta(seconds=6))
+        time.sleep({seconds} * dist.get_rank())
+        try:
+            dist.all_reduce(torch.ones(8), group=group)
+            for _ in range(dist.get_rank()):
+                dist.all_reduce(torch.ones(8), group=group)
+        finally:
+            {leave}
+    """
+    host, reason = gloo_gang(processes, body)
+    assert (host, reason.startswith("rank 0 (pid")) == (culprit, culprit == "node0"), reason
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fault", "told"),
     [

@@ -214,7 +214,7 @@ class HangWatch:
         """Whether the announcement of this cause must wait. It is then made from here."""
         if self._review == "not begun" and self.has_agents and cause.symptom:
             self._review = "open"
-            if (hang := self.hang) is not None and cause.symptom == "timed_out":
+            if (hang := self.hang) is not None and cause.symptom != "lost_peer":
                 self._blame(hang, hang.cause_behind(cause))
                 self._review = "done"
             else:
@@ -225,13 +225,25 @@ class HangWatch:
         self._review, cause = "done", self._generation.cause
         if cause is not None and cause.symptom:
             evidence = self._evidence(inspection)
-            if cause.symptom == "timed_out" or inspection.has_timed_out:
+            if cause.symptom == "waited":
+                self._review_exit(cause, evidence, inspection)
+            elif cause.symptom == "timed_out" or inspection.has_timed_out:
                 diagnosis = None if self.hang else self._diagnose(evidence)
                 if hang := self.hang or (diagnosis and self._as_hang(diagnosis, evidence, inspection)):
                     self._blame(hang, hang.cause_behind(cause))
             elif better := blame_for_complaint(cause, evidence.workers, evidence.members):
                 self._generation.replace_cause(better)
         self._generation.announce_when_sure()
+
+    def _review_exit(self, cause: Cause, evidence: _Evidence, inspection: Inspection) -> None:
+        """Its wait may have ended well. Only a rank that still runs, and is still behind, shows that it did not."""
+        diagnosis = self._diagnose(evidence)
+        suspects = [evidence.workers.get(each.rank) for each in diagnosis.suspects] if diagnosis else []
+        if diagnosis and suspects and all(each and each.state not in ("failed", "left") for each in suspects):
+            hang = self._as_hang(diagnosis, evidence, inspection)
+            self._blame(hang, hang.cause_behind(cause))
+        else:
+            self._generation.replace_cause(cause._replace(symptom=None))
 
     def _blame(self, hang: Hang, cause: Cause) -> None:
         self._fatal = hang
