@@ -14,7 +14,7 @@ import time
 import traceback
 import warnings
 from collections import deque
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from queue import SimpleQueue
 
@@ -32,8 +32,8 @@ class Console:
     def __init__(self) -> None:
         # Separate files get separate locks, so that a stalled stdout cannot block the agent's messages.
         _fill_closed_streams()
-        stderr, self.is_one_file = _SharedFile(), os.path.sameopenfile(STDOUT, STDERR)
-        self.files = {STDOUT: stderr if self.is_one_file else _SharedFile(), STDERR: stderr}
+        stderr, self.is_one_file = _SharedFile(self.say), os.path.sameopenfile(STDOUT, STDERR)
+        self.files = {STDOUT: stderr if self.is_one_file else _SharedFile(self.say), STDERR: stderr}
         self._messages: SimpleQueue[bytes | PrivatePath] = SimpleQueue()
         self._printer = threading.Thread(target=self._print_messages, name="rdzv-console", daemon=True)
         self._printer.start()
@@ -84,7 +84,8 @@ class Console:
 class _SharedFile:
     """A file with several writers. It breaks lines so that none holds the text of two."""
 
-    def __init__(self) -> None:
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say, self._has_complained = say, False
         self._lock = threading.Lock()
         self._last_writer: object = None
         self._is_mid_line = False
@@ -93,7 +94,7 @@ class _SharedFile:
         """Writes the bytes as they are. Raises `OSError`."""
         with self._lock:
             self._last_writer, self._is_mid_line = None, not data.endswith(b"\n")
-            write_all(descriptor, data)
+            self._write(descriptor, data)
 
     def write(self, descriptor: int, text: bytes, prefix: bytes, writer: object, continues: bool) -> None:
         """Puts `prefix` before each line. With `continues`, `writer` has shown the start of the first one already."""
@@ -103,7 +104,16 @@ class _SharedFile:
                 is_ended_already = continues and first in (b"\n", b"\r\n")
                 first = b"\n" * self._is_mid_line + (b"" if is_ended_already else prefix + first)
             self._last_writer, self._is_mid_line = writer, not text.endswith((b"\n", b"\r"))
-            write_all(descriptor, prefix.join([first, *others]))
+            self._write(descriptor, prefix.join([first, *others]))
+
+    def _write(self, descriptor: int, data: bytes) -> None:
+        try:
+            write_all(descriptor, data)
+        except OSError as error:
+            if descriptor == STDOUT and not (self._has_complained or isinstance(error, BrokenPipeError)):
+                self._has_complained = True
+                self._say(f"cannot write to stdout ({error.strerror}), so the workers' output there is lost")
+            raise
 
 
 def describe_own_fault(what: str, error: BaseException) -> str:

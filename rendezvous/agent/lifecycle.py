@@ -190,9 +190,7 @@ class Agent(ABC):
         reports: list[asyncio.Task[None]] = []
         try:
             while not isinstance(event, rdzv.Error) or isinstance(event, FirstHostLost):
-                failure = (
-                    Failure(Fault("raised", str(event), "", "lost_peer")) if isinstance(event, rdzv.Error) else event
-                )
+                failure = self._failure_for(event) if isinstance(event, rdzv.Error) else event
                 if failure is not None:
                     if not reports:
                         reports.append(asyncio.create_task(self._give_up_without_server(failure.fault, events)))
@@ -262,6 +260,10 @@ class Agent(ABC):
         if fault.symptom is not None and self._neighbourhood.finding:
             fault = fault._replace(reason=f"{fault.reason}; before the start, {self._neighbourhood.finding}")
         await self.session.report(fault, failure.final)
+
+    def _failure_for(self, loss: FirstHostLost) -> Failure:
+        reason = f"{self.join_options.config.member_spec.host} has stopped its workers, since {loss}"
+        return Failure(Fault("raised", reason, "", "lost_server"))
 
     def _final_code_in(self, event: Event) -> int | None:
         code = event.exit_code if isinstance(event, Failure) else None

@@ -105,6 +105,10 @@ class AgentSession:
     def lease(self) -> Lease:
         return self._link.session.lease
 
+    def confirm_lease(self) -> None:
+        self._link.session.confirm_lease(time.monotonic())
+        self._link.flush()
+
     @property
     def away_since(self) -> float:
         """Since when the server has left it open whether this agent still has its seat, or infinity."""
@@ -122,6 +126,8 @@ class AgentSession:
         return self._link.session.reconnect.is_refused
 
     def describe_outage(self) -> str:
+        if self._link.session.is_claiming and self._link.session.is_connected:
+            return "the server has lost its state, and waits for the other hosts to return"
         return self._link.session.reconnect.describe_outage(time.monotonic())[1]
 
     def describe_lost_server(self) -> str:
@@ -129,10 +135,6 @@ class AgentSession:
 
     def warn_others(self, text: str) -> None:
         self._send("warn", self.group.generation, self.group.generation, clipped(text, REASON_LENGTH_MAX))
-
-    @property
-    def has_other_hosts(self) -> bool:
-        return self.group.local_size < self.group.size
 
     # The end of a generation
 

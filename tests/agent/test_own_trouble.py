@@ -138,3 +138,8 @@ async def test_each_generations_hosts_are_fetched_once_and_the_last_record_is_wh
     os.close(folder.descriptor)
     assert (host_counts(), sorted(fetched)) == ([20] * 3, [1, 2, 3])
     assert (folder.root / "record.txt").read_text().count(" (19)") == 3
+
+
+def test_output_that_a_full_disk_loses_is_told_of_once(processes):
+    agent = processes.agent(worker=["seq", "100000"], before=("sh", "-c", 'exec "$@" >/dev/full', "sh"))
+    assert (agent.wait(), agent.stderr.count("cannot write to stdout (No space left on device)")) == (0, 1)

@@ -9,7 +9,7 @@ from rdzv.protocol.ranges import from_ranges
 
 FailureKind = Literal["died", "raised", "aborted", "left", "resize", "hung"]
 # A member that only gave up on another, or lost it, is not the cause of the failure that it reports.
-Symptom = Literal["timed_out", "lost_peer", "waited"]
+Symptom = Literal["timed_out", "lost_peer", "waited", "lost_server"]
 Outage = Literal["dns", "refused", "silence"]
 WireError = tuple[str, str, dict[str, Any]]
 

@@ -158,7 +158,7 @@ class Claim(NamedTuple):
     fault: Fault | None  # the first cause, if that was announced
     server_seat: int | None  # the rank of the agent that ran the server
     is_stopping: bool  # whether the workers have agreed on a step to stop at
-    is_closing: bool  # whether it waits in the exit barrier
+    is_unsure: bool  # whether the job may have ended unheard: it waits in the exit barrier, or was cut off
 
 
 class Peer(NamedTuple):
@@ -185,6 +185,7 @@ class Rivals(NamedTuple):
 
     waiting: int = 0  # spares
     away: int = 0  # those that the server has lost, or that fail their checks, and that may yet join
+    silent: int = 0  # those among them that fell silent, and so may only be cut off
 
 
 # The best is last. "counted" is since the workers' start, and "cyclic" is one of the others that has gone backwards.

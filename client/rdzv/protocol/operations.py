@@ -276,7 +276,7 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         "fault": _FAULT.or_none(),
         "server_seat": _integer(0).or_none(),
         "is_stopping": _FLAG,
-        "is_closing": _FLAG,
+        "is_unsure": _FLAG,
         "memory": _MEMORY.or_none(),
         **_RECORDS,
     },

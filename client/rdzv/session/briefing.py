@@ -18,6 +18,7 @@ class Briefing:
         self.unseated = 0  # the latest generation in which it has lost its seat
         self.is_succeeded = False  # whether anybody could have taken that seat
         self.reclaimed = 0  # the latest generation that a server knows only from its members' claims
+        self.outage_since: float | None = None  # the last confirmation, if the server is known to have gone after it
         self.warning: str | None = None  # another agent's, until it is shown
 
     def note(self, event: str, payload: Any) -> None:

@@ -36,8 +36,10 @@ class Reclaim:
     def seated(self, join: Call) -> None:
         self.seat, self.is_spare = join.result(), False
 
-    def new_claim(self, state: GenerationState | None, waiting: Iterable[Call], briefing: Briefing, now: float) -> Call:
-        """`state` is that of the seat's generation."""
+    def new_claim(
+        self, state: GenerationState | None, waiting: Iterable[Call], briefing: Briefing, was_cut_off: bool, now: float
+    ) -> Call:
+        """`state` is that of the seat's generation. The job may have ended while a member `was_cut_off`."""
         name = "remind"
         before: tuple[object, ...] = (self.is_spare,)
         after: tuple[object, ...] = ()
@@ -46,10 +48,13 @@ class Reclaim:
             if isinstance(ending := state.ended, GroupFailed):
                 rank, fault = ending.rank, to_wire(Fault(ending.kind, ending.reason, "", ending.symptom))
             server_seat = peers.server_seat if peers is not None and peers.generation == seat.generation else None
-            is_closing = any(call.operation.name == "close" for call in waiting)
+            is_stopping, is_closing = (
+                state.stop.announcement is not None,
+                any(each.operation.name == "close" for each in waiting),
+            )
             claim = seat.generation, seat.rank, seat.size, seat.restarts, rank, fault, server_seat
             name, self._lost_generation = "reclaim", seat.generation
-            before = (*self._specs, *claim, state.stop.announcement is not None, is_closing)
+            before = (*self._specs, *claim, is_stopping, was_cut_off or (is_closing and not is_stopping))
             after = self._policy, self._launch
         operation = Operation(name, (*before, briefing.memory, *after), nothing)
         operation.if_too_large = lambda _: encode_request(name, (*before, None, *after))

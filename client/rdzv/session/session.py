@@ -105,6 +105,10 @@ class Session:
         return self._liveness.unreachable_since
 
     @property
+    def is_connected(self) -> bool:
+        return self._liveness.welcomed
+
+    @property
     def lease(self) -> Lease:
         return self._liveness.lease
 
@@ -154,6 +158,11 @@ class Session:
         self.ended, self.wake_at = error, math.inf
         for call in list(self._calls.in_flight.values()):
             self._finish(call, None, error.copy())
+
+    def confirm_lease(self, now: float) -> None:
+        if self._liveness.welcomed and self.ended is None:
+            self._ping(now)
+            self.wake_at = min(self.wake_at, self._liveness.next_check_at)
 
     def detach(self) -> None:
         """In a forked child: end the session without telling the server or waking any caller."""
@@ -253,7 +262,7 @@ class Session:
         self._liveness.pinged(now)
 
     @property
-    def _is_claiming(self) -> bool:
+    def is_claiming(self) -> bool:
         """The server's answers then say nothing of the seat."""
         return self._reclaim is not None and self._reclaim.claim is not None
 
@@ -353,7 +362,7 @@ class Session:
                 self._finish(call, payload, error)
                 if self._reclaim is not None and call is self._reclaim.claim:
                     self._on_claim_answered(self._reclaim, error, now)
-                elif not self._is_claiming:
+                elif not self.is_claiming:
                     self._liveness.confirmed(call.sent_at)
         elif call is None:
             self._calls.cancel_confirmed(request_id)
@@ -373,10 +382,15 @@ class Session:
         """Open another session on the next connection, and claim the seat before anything else is sent."""
         self._id, self._is_known, calls = b"", False, list(self._calls.in_flight.values())
         reclaim.loss = loss
+        if reclaim.seat and self.briefing.peers and self.briefing.peers.generation == reclaim.seat.generation:
+            reclaim.is_spare = False  # It only waits out a backoff or a cordon.
         if (reclaim.seat or reclaim.is_spare or self.briefing.memory) and reclaim.claim is None:
             self._report_wait("the server has lost its state, so the job is being formed again")
             state = None if reclaim.seat is None else self.generation_state(reclaim.seat.generation)
-            self.submit(reclaim.new_claim(state, calls, self.briefing, now), now)
+            briefing, confirmed_at = self.briefing, self.lease.confirmed_at
+            was_cut_off = now > confirmed_at + self.options.ttl and briefing.outage_since != confirmed_at
+            was_cut_off &= briefing.peers is not None and briefing.server_host is None
+            self.submit(reclaim.new_claim(state, calls, briefing, was_cut_off, now), now)
         for call in calls:
             call.sent_at = math.inf
             if reclaim.needs_lost_state(call):
@@ -410,7 +424,7 @@ class Session:
             self.briefing.server_host = payload[2]
             self._on_welcome(payload[1], now)
         elif kind == "pong":
-            self._liveness.ponged(is_seat_known=not self._is_claiming)
+            self._liveness.ponged(is_seat_known=not self.is_claiming)
         elif kind == "refused":
             self._connected = False
             error = self.briefing.outcome or error_from_wire(payload)

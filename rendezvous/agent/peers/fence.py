@@ -11,8 +11,10 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
+from rdzv.protocol.messages import Rivals
 from rendezvous.agent.peers.link import PeerLink
 from rendezvous.agent.session import AgentSession
+from rendezvous.agent.workers.pausing import FROZEN_SECONDS
 
 _TTL_SHARE, _GRACE_SHARE, _REJOIN_SHARE = 5 / 6, 1 / 2, 9 / 10  # The rest is the time for pausing.
 
@@ -32,9 +34,13 @@ class Fence:
 
     def __init__(self, session: AgentSession, link: PeerLink, say: Callable[[str], object]) -> None:
         self._session, self._group, self._link, self._say = session, session.group, link, say
+        self._is_rigid = session.options.config.job_spec.is_rigid  # The loss of a host then ends the job.
         self._workers: Fenced | None = None
         self._granted: float | None = None
         self._ended_at = math.inf
+        self._updated_at = time.monotonic()
+        self._gap: tuple[float, float] | None = None  # in which this agent did not run, until the lease is renewed
+        self._is_confirmed = False  # by all other hosts, at some time in this outage
         self.paused_since = math.inf
         self._is_lifted = self._has_given_up = self._has_killed = False
 
@@ -49,8 +55,7 @@ class Fence:
     def give_up(self) -> None:
         """The workers are about to be stopped, and the server may never say whether they still have their seat."""
         self._has_given_up = True
-        is_rigid = self._session.options.config.job_spec.is_rigid
-        if self._session.is_server_away and (is_rigid or self._promised_until() > time.monotonic()):
+        if self._session.is_server_away and (self._is_rigid or self._promised_until() > time.monotonic()):
             self.lift()
 
     def lease_ends_at(self) -> float:
@@ -58,9 +63,12 @@ class Fence:
         is_alone = self._group.size == 1 and not any(briefing.rivals)
         if self._has_lost_seat():
             return -math.inf
-        if self._is_lifted or is_alone or briefing.outcome is not None:
+        if self._is_lifted or is_alone or briefing.outcome is not None or (self._is_confirmed and self._is_rigid):
             return math.inf
-        dropped = session.lease.dropped_at + _GRACE_SHARE * session.options.session.reconnect_grace
+        dropped = session.lease.dropped_at
+        if self._gap is not None and self._gap[0] <= dropped < math.inf:  # It may have closed at any time in the gap.
+            dropped = self._gap[0]
+        dropped += _GRACE_SHARE * session.options.session.reconnect_grace
         ends_at = max(min(contact_ends_at(session), dropped), self._promised_until())
         if session.is_server_away:  # A server that nobody reaches seals nothing.
             return ends_at
@@ -68,26 +76,29 @@ class Fence:
 
     def limit_of_promises(self) -> float:
         """Rank 0 answers for the agents that could run the job without any of its members."""
-        waiting, away = self._session.briefing.rivals if self._session.group.rank == 0 else (0, 0)
-        away *= not self._session.is_server_down
+        waiting, away, silent = self._session.briefing.rivals if self._session.group.rank == 0 else Rivals()
+        away = silent if self._session.is_server_down else away
         if waiting + away < self._session.options.config.job_spec.smallest:
             return math.inf
         return -math.inf if away else self._link.held_from_spares(waiting)
 
     def update(self) -> None:
         now = time.monotonic()
-        if self._session.ending is not None:
-            self._ended_at = min(self._ended_at, now)
+        self._note_state(now)
         if (workers := self._workers) is None or self._has_killed:
             return
         ends_at = self.lease_ends_at()
         if ends_at <= now and (why := self._why_kill(now)):
             self._has_killed = True
             self._say(f"killing the workers, with no time to save: {why}")
+            self.paused_since = math.inf
             workers.run_until(-math.inf)
             workers.kill()
             return
-        if self._granted is None or _is_worth_sending(ends_at - now, self._granted - now):
+        may_renew = (
+            self._gap is None or self._granted is None or not now < ends_at < math.inf
+        )  # The supervisor may have paused them meanwhile.
+        if may_renew and (self._granted is None or _is_worth_sending(ends_at - now, self._granted - now)):
             self._granted = ends_at
             workers.run_until(ends_at)
         if ends_at <= now and self.paused_since == math.inf:
@@ -95,9 +106,23 @@ class Fence:
             self._say(
                 f"pausing the workers until the server answers, since their ranks may be given away: {self._why()}"
             )
-        elif ends_at > now and self.paused_since < math.inf:
+        elif ends_at > now and self.paused_since < math.inf and not self._has_given_up:
             self._say(f"the workers run on, after a pause of {now - self.paused_since:.1f} s")
             self.paused_since = math.inf
+
+    def _note_state(self, now: float) -> None:
+        session, is_promised = self._session, self._promised_until() > now
+        if session.ending is not None:
+            self._ended_at = min(self._ended_at, now)
+        if now - self._updated_at > FROZEN_SECONDS:
+            self._gap = self._updated_at if self._gap is None else self._gap[0], now
+            session.confirm_lease()
+        elif self._gap is not None and (session.lease.confirmed_at >= self._gap[1] or is_promised):
+            self._gap = self._granted = None
+        self._updated_at = now
+        self._is_confirmed = session.is_server_away and (self._is_confirmed or is_promised)
+        if self._is_confirmed or (session.is_server_down and now < contact_ends_at(session)):
+            session.briefing.outage_since = session.lease.confirmed_at
 
     def _promised_until(self) -> float:
         if not self._session.is_server_away:

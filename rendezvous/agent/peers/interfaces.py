@@ -14,7 +14,6 @@ from rdzv.host import Address, literal_address, look_up
 from rdzv.protocol.endpoints import Endpoint, is_loopback
 
 GLOO, NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
-HOST_NAME = "name"
 
 
 def interfaces() -> dict[str, list[str]]:
@@ -32,7 +31,8 @@ def chosen_addresses(environment: Mapping[str, str]) -> dict[str, str]:
     """For each variable that the user has set, the address that it leads to. That is empty if it leads to none."""
     usable, chosen = {name: found[0] for name, found in interfaces().items() if found}, {}
     if names := environment.get(GLOO):
-        chosen[GLOO] = usable.get(names.split(",")[0], "")
+        found = [usable.get(name, "") for name in names.split(",") if name] or [""]
+        chosen[GLOO] = found[0] if all(found) else ""
     if pattern := environment.get(NCCL):
         chosen[NCCL] = next((address for name, address in usable.items() if _nccl_takes(pattern, name)), "")
     return chosen
@@ -55,8 +55,8 @@ async def address_of_host_name() -> str | None:
     return None
 
 
-async def route_to(host: str) -> tuple[str, bool] | None:
-    """The interface whose address that host would see, and whether it is this machine. None for loopback."""
+async def interface_towards(host: str) -> str | None:
+    """The one whose address that host would see. None for loopback."""
     endpoint = Endpoint(host, 9)  # Connecting a UDP socket sends nothing.
     with suppress(OSError):
         found: list[Address] = literal_address(endpoint) or await asyncio.wrap_future(look_up(endpoint))
@@ -66,5 +66,5 @@ async def route_to(host: str) -> tuple[str, bool] | None:
             own = probe.getsockname()[0]
         for name, addresses in interfaces().items():
             if own in addresses and not ipaddress.ip_address(own).is_loopback:
-                return name, own == remote[0]
+                return name
     return None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 
 import rdzv
 from rdzv.protocol.endpoints import Endpoint, is_loopback
-from rdzv.protocol.messages import Peer, Peers
+from rdzv.protocol.messages import Peers
 from rdzv.session.arguments import given_or_environment
 from rendezvous.agent.console import describe_own_fault
 from rendezvous.agent.job_server import every_interface
@@ -43,7 +43,7 @@ class Neighbourhood:
         options = session.options.session
         promise_seconds = min(options.ttl / 2, _PROMISE_SECONDS_MAX)
         self._tick_seconds = max(min(promise_seconds / _TICKS_A_PROMISE, _TICK_SECONDS_MAX), 0.02)
-        self._addresses = OwnAddresses(environment)
+        self._addresses = OwnAddresses(environment, self._peers)
         keys = Keys(options.job, options.token and options.token.text)
         self._link = PeerLink(keys, promise_seconds, self._addresses.for_peers, self._update)
         self._fence: Fence | None = None
@@ -109,7 +109,7 @@ class Neighbourhood:
         if self._checking is not None:
             self._checking.cancel()
         self._checking = asyncio.create_task(self._check(peers, store))
-        variables = await self._variables([*peers.neighbours, *[peers.first] * bool(session.group.rank)])
+        variables = await self._variables()
         while self._on_trouble is not None and session.ending is None:
             if is_first and not self._checking.done():
                 await asyncio.wait([self._checking], timeout=self._tick_seconds)
@@ -186,9 +186,8 @@ class Neighbourhood:
 
     # The network
 
-    async def _variables(self, others: list[Peer]) -> dict[str, str]:
-        others = [each for each in others if not is_loopback(each.address)]
-        name = others and await self._addresses.interface_for_gloo(others, self._session.has_other_hosts)
+    async def _variables(self) -> dict[str, str]:
+        name = await self._addresses.interface_for_gloo()
         if name and (GLOO, name) not in self._said:
             self._said.add((GLOO, name))
             self._say(f"this host's name leads to no address that other hosts can reach, so {GLOO} defaults to {name}")
@@ -200,14 +199,14 @@ class Neighbourhood:
         findings = await check.run(session.group.rank, session.group.size, store)
         if findings and session.ending is None and not session.is_server_away:
             self.finding = findings[0].text
+            session.warn_others(self.finding)
             for finding in findings:
                 self._say_once(finding)
 
     def _say_once(self, finding: Finding) -> None:
         if finding.subject not in self._said:
             self._said.update([finding.subject, "warning"])
-            self._say(text := f"network check: {finding.text}")
-            self._session.warn_others(text)
+            self._say(f"network check: {finding.text}")
 
     def _pass_on_warning(self) -> None:
         """Any one log should be enough, but an agent with a finding of its own needs no other's."""
@@ -215,5 +214,5 @@ class Neighbourhood:
         if briefing.warning is not None and self._checking is not None and self._checking.done():
             if "warning" not in self._said:
                 self._said.add("warning")
-                self._say(briefing.warning)
-            briefing.warning = None
+                self._say(f"network check: {briefing.warning}")
+            self.finding, briefing.warning = self.finding or briefing.warning, None

@@ -19,17 +19,20 @@ from rdzv.protocol.endpoints import Endpoint, is_loopback
 from rdzv.protocol.messages import Peer, Peers
 from rendezvous.agent.peers import interfaces
 from rendezvous.agent.peers.connection import ANSWER_SECONDS, Keys, Rejected, Unanswered, connect, dial
-from rendezvous.agent.peers.interfaces import GLOO, HOST_NAME, NCCL
+from rendezvous.agent.peers.interfaces import GLOO, NCCL
 
 T = TypeVar("T")
 
 _PAUSE_SECONDS_MIN, _PAUSE_SECONDS_MAX = 0.005, 0.25
 _LOOK_UP_SECONDS = 1.0
 _CALLERS_OF_RANK_0 = 32  # The others only connect, or thousands would wait for its one thread.
+HOST_NAME, DEFAULT = "name", "default"
 _SOURCES = {
-    HOST_NAME: f"where gloo will listen, since that host's name resolves to it: set {GLOO} there",
-    GLOO: f"where gloo will listen, by that host's {GLOO}: change that",
-    NCCL: f"where NCCL will listen, by that host's {NCCL}: change that",
+    DEFAULT: "where gloo will listen, as the first address of its interface: make that host's name resolve to",
+    HOST_NAME: f"where gloo will listen, since that host's name resolves to it: "
+    f"set {GLOO} there to the interface that has",
+    GLOO: f"where gloo will listen, by that host's {GLOO}: change that to the interface that has",
+    NCCL: f"where NCCL will listen, by that host's {NCCL}: change that to the interface that has",
 }
 
 
@@ -43,10 +46,10 @@ class _Stuck(ConnectionError):
 
 
 class OwnAddresses:
-    """`environment` is the workers', or None if this agent does not know it."""
+    """`environment` is the workers', or None if this agent does not know it. `peers` gives the server's latest word."""
 
-    def __init__(self, environment: Mapping[str, str] | None) -> None:
-        self._environment = environment
+    def __init__(self, environment: Mapping[str, str] | None, peers: Callable[[], Peers | None]) -> None:
+        self._environment, self._peers = environment, peers
         self._looking_up: asyncio.Task[str | None] | None = None
 
     def look_up(self) -> asyncio.Task[str | None]:
@@ -56,24 +59,29 @@ class OwnAddresses:
 
     async def for_peers(self) -> dict[str, str]:
         """By what decides each."""
-        if self._environment is None:
+        if self._environment is None or not self._remote_addresses():
             return {}
         chosen = interfaces.chosen_addresses(self._environment)
-        if GLOO not in chosen and await self._has_answer() and (address := self.look_up().result()):
+        if name := await self.interface_for_gloo():
+            chosen[DEFAULT] = interfaces.chosen_addresses({GLOO: name})[GLOO]
+        elif GLOO not in chosen and self.look_up().done() and (address := self.look_up().result()):
             chosen[HOST_NAME] = address
         return chosen
 
-    async def interface_for_gloo(self, others: list[Peer], has_other_hosts: bool) -> str | None:
-        """The one that leads to the other hosts, if gloo would otherwise listen on loopback."""
-        if (self._environment or {}).get(GLOO) or not await self._has_answer() or self.look_up().result():
+    async def interface_for_gloo(self) -> str | None:
+        """The one that leads to the other agents, if gloo would otherwise listen on loopback."""
+        if (self._environment or {}).get(GLOO) or not (addresses := self._remote_addresses()):
             return None
         with suppress(TimeoutError):
-            routes = await within(
-                _LOOK_UP_SECONDS, asyncio.gather(*(interfaces.route_to(each.address) for each in others))
-            )
-            for name, is_this_machine in sorted(filter(None, routes), key=lambda route: route[1]):
-                return name if has_other_hosts or not is_this_machine else None
+            for address in addresses if await self._has_answer() and not self.look_up().result() else ():
+                if name := await within(_LOOK_UP_SECONDS, interfaces.interface_towards(address)):
+                    return name
         return None
+
+    def _remote_addresses(self) -> list[str]:
+        peers = self._peers()
+        others = [*peers.neighbours, peers.first] if peers is not None and peers.neighbours else []
+        return [each.address for each in others if not is_loopback(each.address)]
 
     async def _has_answer(self) -> bool:
         return bool((await asyncio.wait([self.look_up()], timeout=_LOOK_UP_SECONDS))[0])
@@ -131,14 +139,13 @@ class NetworkCheck:
             return None
         for source, address in addresses.items():
             if not address:
-                return Finding(
-                    (source, peer.host), f"{source} on {_named(peer)} names no interface with an address there"
-                )
+                text = f"{source} on {_named(peer)} names an interface that has no address there"
+                return Finding((source, peer.host), f"{text}: set it to the one that has {peer.address}")
             try:
                 if address != peer.address:
                     await self._echo(address, peer)
             except OSError as error:
-                fix = f"{_SOURCES[source]} to the interface that has {peer.address}"
+                fix = f"{_SOURCES[source]} {peer.address}"
                 return Finding(
                     (source, peer.host), f"{self._cannot_reach(f'{_named(peer)} at {address}', error)}. That is {fix}"
                 )
@@ -152,7 +159,7 @@ class NetworkCheck:
             return {}
         try:
             connection.send("echo", payload := os.urandom(2 * connection.segment_bytes))
-            match await within(ANSWER_SECONDS + _LOOK_UP_SECONDS, connection.receive()):
+            match await within(ANSWER_SECONDS + 2 * _LOOK_UP_SECONDS, connection.receive()):
                 case ["echo", echoed, dict(addresses)] if echoed == payload:
                     return {name: each for name, each in addresses.items() if name in _SOURCES and type(each) is str}
             raise Rejected("sent other bytes back")
@@ -167,7 +174,7 @@ class NetworkCheck:
         text = self._cannot_reach(f"{_named(peer)} at {Endpoint(peer.address, peer.port)}", error)
         if isinstance(error, _Stuck):
             return Finding(("mtu", peer.host), f"{text}: give both hosts an MTU that the network between them carries")
-        text += f": {_address_fix(peer)}, and if a firewall is in the way, open a port and pass it as --peer-port"
+        text += f": {_address_fix(peer)}, and if a firewall is in the way, open that port, which --peer-port chooses"
         if peer in self._peers.neighbours and not self._is_linked_to(peer.rank):
             text += ". The job runs without the link between its agents, so its workers pause while the server is away"
         return Finding(("link", ""), text)

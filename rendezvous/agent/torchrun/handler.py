@@ -104,9 +104,7 @@ class Handler(api.RendezvousHandler):
     def _leave_if_signalled(self) -> None:
         """After a signal, torchrun exits with an exception and calls no `shutdown`. That is no failure of the job."""
         if self._loop is not None and type(getattr(sys, "last_value", None)).__name__ == "SignalException":
-            if self._have_workers_succeeded:
-                self._loop.run(self._host.session.leave_exit_barrier())
-            self._loop.run(self._host.session.leave())
+            self._loop.run(self._host.leave_after_signal(self._have_workers_succeeded))
 
     def _forget_outer_launch(self) -> None:
         """Under an outer agent, neither this agent nor a bare join in its workers must enter the outer job."""

@@ -29,10 +29,13 @@ from rendezvous.agent.watch import probe
 from rendezvous.agent.watch.failures import PEER_LOSS_DELAY_SECONDS, REMARKS, signature_of
 from rendezvous.agent.watch.monitor import Monitor, Watched
 
+_STOP_SECONDS = 32.0  # torchrun gives its workers 30.
+
 
 class Host:
     session: AgentSession
     _monitor: Monitor
+    _server: JobServer
     _neighbourhood: Neighbourhood
 
     def __init__(self, config: Config) -> None:
@@ -42,6 +45,7 @@ class Host:
 
     async def open(self) -> None:
         options, server = self._config.join, JobServer(self._config.join, say)
+        self._server = server
         if self._config.serves:
             self._whole_run.push_async_callback(server.stop)
             self._whole_run.push_async_callback(server.wait_for_other_agents, self._config.finish_timeout)
@@ -57,6 +61,14 @@ class Host:
     async def close(self) -> None:
         await self._generation.aclose()
         await self._whole_run.aclose()
+
+    async def leave_after_signal(self, have_workers_succeeded: bool) -> None:
+        self._server.begin_leaving()
+        if have_workers_succeeded:
+            await self.session.leave_exit_barrier()
+        self._neighbourhood.guard(None)
+        await self.session.leave()
+        await self._server.wait_for_other_workers(_STOP_SECONDS, lambda: False)
 
     async def join(self) -> tuple[str, int]:
         """Returns where the workers of the next generation find their store."""

@@ -13,17 +13,26 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from itertools import filterfalse
 
 import psutil
 
 _AGAIN_SECONDS = 1.0  # Whoever has frozen a whole job may let all of its processes run again.
+_LOOK_SECONDS, FROZEN_SECONDS = 0.1, 0.25
 
 
 class Pauser:
-    """For the descendants of a process. Times are monotonic, which all processes of a host share."""
+    """For the descendants of a process. Times are monotonic, which all processes of a host share.
 
-    def __init__(self, root: psutil.Process) -> None:
-        self._root = root
+    An agent that is stopped would not notice that its connection has closed, so its lease ends at once.
+    """
+
+    def __init__(self, root: psutil.Process, agent_pid: int) -> None:
+        self._root, self._agent = root, None
+        with suppress(psutil.Error):
+            self._agent = psutil.Process(agent_pid)
+        self._agent_ran_at = time.monotonic()
+        self._void_lease: float | None = None
         self._paused: list[psutil.Process] = []
         self._paused_at = -math.inf
 
@@ -34,10 +43,14 @@ class Pauser:
     def apply(self, lease_ends_at: float) -> float:
         """Pauses or resumes them. Returns when to call it again."""
         now = time.monotonic()
-        if now < lease_ends_at:
+        if lease_ends_at == math.inf or self._agent is None or not _is_stopped(self._agent):
+            self._agent_ran_at = now
+        elif now - self._agent_ran_at > FROZEN_SECONDS + _LOOK_SECONDS:
+            self._void_lease = lease_ends_at
+        if now < lease_ends_at != self._void_lease:
             _send(self._paused, signal.SIGCONT)
             self._paused, self._paused_at = [], -math.inf
-            return lease_ends_at
+            return lease_ends_at if lease_ends_at == math.inf else min(lease_ends_at, now + _LOOK_SECONDS)
         if now >= self._paused_at + _AGAIN_SECONDS:
             self._paused_at = now
             self._pause()
@@ -53,15 +66,15 @@ class Pauser:
         seen: set[psutil.Process] = set()
         while found := [each for each in self.family() if each not in seen]:
             seen.update(found)
-            _send(running := list(filter(_is_running, found)), signal.SIGSTOP)
+            _send(running := list(filterfalse(_is_stopped, found)), signal.SIGSTOP)
             self._paused += set(running).difference(self._paused)
             if not running:
                 break
 
 
-def _is_running(process: psutil.Process) -> bool:
+def _is_stopped(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
-        return process.status() != psutil.STATUS_STOPPED
+        return process.status() == psutil.STATUS_STOPPED
     return False
 
 
@@ -73,12 +86,14 @@ def _send(processes: list[psutil.Process], number: int) -> None:
 
 def _guard_children_of_parent() -> None:
     """If the agent is killed, its seat is lost, so the workers that were last seen are killed too."""
-    pauser, lease_ends_at, unread = Pauser(psutil.Process(os.getppid())), math.inf, b""
+    pauser, lease_ends_at, unread = Pauser(psutil.Process(os.getppid()), os.getppid()), math.inf, b""
     known: list[psutil.Process] = []
+    listed_at = -math.inf
     while True:
         due = min(pauser.apply(lease_ends_at) - time.monotonic(), _AGAIN_SECONDS)
         if not select.select([sys.stdin], [], [], max(due, 0))[0]:
-            known = pauser.family() or known
+            if not known or time.monotonic() >= listed_at + _AGAIN_SECONDS:
+                known, listed_at = pauser.family() or known, time.monotonic()
             continue
         if not (data := os.read(sys.stdin.fileno(), 4096)):
             _send(known if lease_ends_at < math.inf else [], signal.SIGKILL)

@@ -148,7 +148,7 @@ class _Generation:
         from rendezvous.agent.workers.pausing import Pauser
         from rendezvous.agent.workers.termination import Signaller
 
-        self._signaller, self._pauser = Signaller(), Pauser(psutil.Process())
+        self._signaller, self._pauser = Signaller(), Pauser(psutil.Process(), os.getppid())
 
     @property
     def seconds_to_wait(self) -> float:

@@ -34,6 +34,7 @@ class Briefings:
         self._story: Story | None = None
         self._memory: tuple[object, Reply] | None = None  # with the facts that it rests on
         self._rivals: Rivals | None = None
+        self.silent: set[Session] = set()  # the participants whose leases have run out
         self._warned_in, self._issued_at = 0, 0.0
 
     def generation_sealed(self, generation: Generation) -> None:
@@ -64,13 +65,15 @@ class Briefings:
         if (generation := membership.generation) is not None and generation.live:
             participants, queue = job.participants, membership.queue
             known = len(participants.generations) - len(participants.kept_outcomes)
-            rivals = Rivals(len(queue), max(known - len(membership.seats.by_session) - len(queue.by_session), 0))
+            away = max(known - len(membership.seats.by_session) - len(queue.by_session), 0)
+            rivals = Rivals(len(queue), away, min(len(self.silent), away))
             if rivals != self._rivals:
                 self._rivals = rivals
                 _tell(generation.members[0], Reply("rivals", rivals))
 
     def reconnected(self, session: Session) -> None:
         """A lost seat is told first, since an agent gives its workers no time to save once it has heard that."""
+        self.silent.discard(session)
         job, numbers = self._job, self._job.participants.generations.get(session)
         if (member := job.membership.seats.by_session.get(session)) is not None:
             if member.spec.is_agent:

@@ -136,6 +136,16 @@ class NamedJob(Job):
     def _last_outcome(self) -> JobClosed | None:
         return self.outcome or (None if self.record is None else self.record.run.outcome)
 
+    def member_died(self, session: Session, reason: str, at: float) -> None:
+        if session.heard_at + session.ttl <= session.disconnected_at and session in self.participants.generations:
+            self.briefings.silent.add(session)
+            self.settle_later()
+        super().member_died(session, reason, at)
+
+    def remove_session(self, session: Session, fault: Fault | None, reason: str) -> None:
+        self.briefings.silent.discard(session)
+        super().remove_session(session, fault, reason)
+
     def reconnected(self, session: Session) -> None:
         self.briefings.reconnected(session)
         super().reconnected(session)

@@ -151,8 +151,14 @@ class Reclaims(Wait):
         job.context.limits.check("max_job_workers", workers, "the least number of the job's workers")
         if self._size > _ABSENT_FOR_EACH_CLAIM_MAX * len(claimants):
             raise StateLost(f"the server has lost its state, and nearly all of {job.title} is gone")
-        if absent and all(claim.is_closing and not claim.is_stopping for _, claim in claimants):
-            raise StateLost(f"the server has lost its state, and {job.title} may have finished before that")
+        if (
+            absent
+            and all(claim.is_unsure for _, claim in claimants)
+            and not (job.membership.queue or self._spares.requests)
+        ):
+            raise StateLost(
+                f"the server has lost its state, and {job.title} may have ended before that: no other host is here"
+            )
 
     def _known_hosts(self, claim: Claim) -> dict[int, str]:
         record, agent = self._job.record, self._job.serving_agent

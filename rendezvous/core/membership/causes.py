@@ -38,6 +38,8 @@ class Cause(NamedTuple):
 
     @classmethod
     def of(cls, rank: int, fault: Fault, at: float) -> Cause:
+        if fault.symptom == "lost_server":  # Nobody knows whether the member was cut off, or the server's host froze.
+            return cls(-1, fault.kind, fault.reason, at)
         return cls(rank=rank, at=at, **fault._asdict())
 
     def outranks(self, other: Cause) -> bool:

@@ -97,9 +97,10 @@ def loopback_warning(members: Sequence[MemberSpec]) -> str | None:
         return None
     for rank, member in enumerate(members):
         if is_loopback(member.address) and routed_hosts != {member.host}:
+            setting = "--address" if member.is_agent else "`address`"
             return (
                 f"{seated(rank, member, member.is_agent)} advertises the loopback address {member.address}, which "
-                "other hosts cannot reach: set `address` on that member, or give it an endpoint that is not loopback"
+                f"other hosts cannot reach: set {setting} on that member, or give it an endpoint that is not loopback"
             )
     return None
 

@@ -71,8 +71,8 @@ def close_port(way):
 
 @pytest.mark.parametrize(
     ("size", "harm"),
-    [(2, close_port), (2, lose_packets), (2, "Ctrl-Z"), (1, close_port), (1, "Ctrl-Z")],
-    ids=["closed", "silent", "Ctrl-Z", "one host closed", "one host Ctrl-Z"],
+    [(2, close_port), (2, lose_packets), (2, "Ctrl-Z"), (2, "Ctrl-Z and closed"), (1, close_port), (1, "Ctrl-Z")],
+    ids=["closed", "silent", "Ctrl-Z", "Ctrl-Z and closed", "one host closed", "one host Ctrl-Z"],
 )
 @pytest.mark.cases(quick=1)
 def test_the_old_rank_0_stops_before_the_new_one_begins_and_never_runs_again(processes, way, size, harm):
@@ -83,7 +83,9 @@ def test_the_old_rank_0_stops_before_the_new_one_begins_and_never_runs_again(pro
     old = psutil.Process(reduced(agents[0], 1, 0, size))
     agents.append(start(processes, size, "c", "--spare"))
     agents[-1].expect("a spare for now", "stderr")
-    agents[0].signal(signal.SIGSTOP) if harm == "Ctrl-Z" else harm(way)
+    agents[0].signal(signal.SIGSTOP) if isinstance(harm, str) else harm(way)
+    if harm == "Ctrl-Z and closed":
+        way.cut()
     reduced(agents[-1], 2, 0, size)
     assert is_paused(old.pid)
     agents[0].signal(signal.SIGCONT)
@@ -204,3 +206,49 @@ def test_a_cordon_and_the_record_outlast_the_servers_state(processes, daemon):
         None,
         "an operator cordoned b",
     ]
+
+
+@pytest.mark.long
+def test_a_short_ctrl_z_costs_only_a_pause(processes, daemon):
+    agents = [start(processes, 2, host, "--ttl=600") for host in "ab"]
+    pid = reduced(agents[0], 1, 0, 2)
+    agents[0].signal(signal.SIGSTOP)
+    wait_until(lambda: is_paused(pid))
+    agents[0].signal(signal.SIGCONT)
+    assert finish(processes, agents)
+    assert [agent.stdout.count("generation") for agent in agents] == [1, 1]
+
+
+@pytest.mark.long
+def test_a_closed_port_is_no_proof_while_a_host_that_fell_silent_may_return(processes, way):
+    first, other = start(processes, "1:2", "a", "--endpoint", way.endpoint), start(processes, "1:2", "b")
+    reduced(other, 1, 1, 2)
+    other.signal(signal.SIGSTOP)
+    reduced(first, 2, 0, 1)
+    close_port(way)
+    other.signal(signal.SIGCONT)
+    reduced(other, 3, 0, 1)
+    assert steps(processes, 2)[-1] < steps(processes, 3)[0]
+
+
+@pytest.mark.long
+def test_a_host_that_was_cut_off_does_not_run_a_job_again_that_has_ended(processes, daemon):
+    first, other = (start(processes, "1:2", host) for host in "ab")
+    reduced(other, 1, 1, 2)
+    other.signal(signal.SIGSTOP)
+    reduced(first, 2, 0, 1)
+    assert finish(processes, [first])
+    daemon.end()
+    processes.server(port=daemon.port)
+    other.signal(signal.SIGCONT)
+    assert (other.wait(), other.stdout.count("generation"), "may have ended" in other.stderr) == (4, 1, True)
+
+
+@pytest.mark.long
+def test_a_failure_before_a_backoff_outlasts_the_servers_state(processes, daemon):
+    options = ("--job=job", "--max-restarts=2", "--restart-backoff=5")
+    agent = processes.agent(*options, worker="echo $TORCHELASTIC_RESTART_COUNT; exit 1")
+    agent.expect("it keeps failing", "stderr")
+    daemon.end()
+    processes.server(port=daemon.port)
+    assert (agent.wait(), agent.stdout) == (1, "[0] 0\n[0] 1\n[0] 2\n")

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.support.gangs import cause, finish, reduced
-from tests.support.processes import is_gone
+from tests.support.processes import BIN, is_gone
 from tests.support.service import unassignable_port
 from tests.support.waiting import wait_until
 
@@ -73,3 +73,36 @@ def test_when_it_returns_after_a_loss_it_is_the_cause(processes, start):
     assert cause(other, 1) == "host a (node rank 0) failed: its agent, which ran the job's server, was lost"
     first.expect(r"of 2\), after 1 restart", "stderr")
     assert finish(processes, [first, other])
+
+
+@pytest.mark.long
+def test_when_it_was_only_frozen_no_other_host_is_blamed(processes, start):
+    first, other = start("a"), start("b")
+    reduced(other, 1, 1, 2)
+    first.signal(signal.SIGSTOP)
+    other.expect("stopping the workers", "stderr")
+    first.signal(signal.SIGCONT)
+    assert cause(first, 1).startswith("b has stopped its workers, since the agent that runs the job's server, on a,")
+    assert finish(processes, [first, other])
+
+
+@pytest.mark.long
+def test_under_torchrun_it_stays_for_the_others_saves_too(processes):
+    options = (
+        "--rdzv-backend=rdzv",
+        "--rdzv-id=job",
+        f"--rdzv-endpoint=127.0.0.1:{unassignable_port()}",
+        "--nnodes=1:2",
+    )
+
+    def torchrun(conf):
+        flags = (f"--rdzv-conf=serve=1,last_call_timeout=60,{conf}", "--no-python", "sh", "-c", WORKER)
+        return processes.start(BIN / "torchrun", *options, *flags)
+
+    first, other = torchrun("host=a,is_host=1"), torchrun("host=b,is_host=0")
+    first.expect("rank 0 of 2"), other.expect("rank 1 of 2")
+    first.signal(signal.SIGTERM)
+    first.expect("so it stays for the 1 that still need it", "stderr")
+    (processes.folder / "save").touch()
+    other.expect("saved")
+    first.wait()

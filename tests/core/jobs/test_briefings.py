@@ -31,7 +31,10 @@ def test_rank_0_alone_knows_who_could_take_the_job_over(world):
     fleet = Fleet(world, "abc", 2, is_agent=True)
     fleet.agents["c"].disconnect()
     fleet.agents["c"].connect().bye()
-    assert fleet.agents["a"].told("rivals") == [[0, 0], [1, 0], [0, 1], [1, 0], [0, 0]]
+    assert fleet.agents["a"].told("rivals") == [[0, 0, 0], [1, 0, 0], [0, 1, 0], [1, 0, 0], [0, 0, 0]]
+    fleet.add("d", ttl=5)
+    world.advance(6)
+    assert fleet.agents["a"].told("rivals")[-1] == [0, 1, 1]
     assert not fleet.agents["b"].told("rivals")
 
 

@@ -92,9 +92,9 @@ def test_hosts_that_waited_through_the_outage_do_not_begin_before_the_members_ca
 
 def test_a_job_that_may_have_finished_is_not_run_again():
     world = World()
-    _, [claimed] = claim(world, second_generation(2, (1, 2))[1:], is_closing=True)
+    _, [claimed] = claim(world, second_generation(2, (1, 2))[1:], is_unsure=True)
     world.advance(RETURN_SECONDS)
-    assert (type(claimed.error), "may have finished" in str(claimed.error)) == (rdzv.StateLost, True)
+    assert (type(claimed.error), "may have ended" in str(claimed.error)) == (rdzv.StateLost, True)
 
 
 def test_a_cause_that_names_nobody_stands_too():
