@@ -387,8 +387,8 @@ class Session:
         if (reclaim.seat or reclaim.is_spare or self.briefing.memory) and reclaim.claim is None:
             self._report_wait("the server has lost its state, so the job is being formed again")
             state = None if reclaim.seat is None else self.generation_state(reclaim.seat.generation)
-            briefing, confirmed_at = self.briefing, self.lease.confirmed_at
-            was_cut_off = now > confirmed_at + self.options.ttl and briefing.outage_since != confirmed_at
+            briefing = self.briefing
+            was_cut_off = briefing.outage_since != self.lease.confirmed_at
             was_cut_off &= briefing.peers is not None and briefing.server_host is None
             self.submit(reclaim.new_claim(state, calls, briefing, was_cut_off, now), now)
         for call in calls:
