@@ -37,24 +37,18 @@ class Reclaim:
         self.seat, self.is_spare = join.result(), False
 
     def new_claim(
-        self, state: GenerationState | None, waiting: Iterable[Call], briefing: Briefing, was_cut_off: bool, now: float
+        self, state: GenerationState | None, waiting: Iterable[Call], briefing: Briefing, heard_at: float, now: float
     ) -> Call:
-        """`state` is that of the seat's generation. The job may have ended while a member `was_cut_off`."""
+        """`state` is that of the seat's generation, and `heard_at` the lost server's last confirmation."""
+        seat, peers = self.seat, briefing.peers
+        if seat is not None and peers is not None and peers.generation == seat.generation:
+            self.is_spare = False  # It only waits out a backoff or a cordon.
         name = "remind"
         before: tuple[object, ...] = (self.is_spare,)
         after: tuple[object, ...] = ()
-        if (seat := self.seat) is not None and state is not None and not self.is_spare:
-            rank, fault, peers = -1, None, briefing.peers
-            if isinstance(ending := state.ended, GroupFailed):
-                rank, fault = ending.rank, to_wire(Fault(ending.kind, ending.reason, "", ending.symptom))
-            server_seat = peers.server_seat if peers is not None and peers.generation == seat.generation else None
-            is_stopping, is_closing = (
-                state.stop.announcement is not None,
-                any(each.operation.name == "close" for each in waiting),
-            )
-            claim = seat.generation, seat.rank, seat.size, seat.restarts, rank, fault, server_seat
+        if seat is not None and state is not None and not self.is_spare:
             name, self._lost_generation = "reclaim", seat.generation
-            before = (*self._specs, *claim, is_stopping, was_cut_off or (is_closing and not is_stopping))
+            before = (*self._specs, *_claim_of(seat, state, waiting, briefing, heard_at))
             after = self._policy, self._launch
         operation = Operation(name, (*before, briefing.memory, *after), nothing)
         operation.if_too_large = lambda _: encode_request(name, (*before, None, *after))
@@ -64,3 +58,18 @@ class Reclaim:
     def needs_lost_state(self, call: Call) -> bool:
         operation = call.operation
         return 0 < operation.generation == self._lost_generation and operation.name not in _OPERATIONS_THAT_GO_ON
+
+
+def _claim_of(
+    seat: RankAssignment, state: GenerationState, waiting: Iterable[Call], briefing: Briefing, heard_at: float
+) -> tuple[object, ...]:
+    """The fields of a `Claim`."""
+    rank, fault, peers = -1, None, briefing.peers
+    if isinstance(ending := state.ended, GroupFailed):
+        rank, fault = ending.rank, to_wire(Fault(ending.kind, ending.reason, "", ending.symptom))
+    server_seat = peers.server_seat if peers is not None and peers.generation == seat.generation else None
+    is_stopping = state.stop.announcement is not None  # Workers that exit with 0 at the agreed step have not finished.
+    has_finished = not is_stopping and any(call.operation.name == "close" for call in waiting)
+    was_cut_off = peers is not None and briefing.server_host is None and briefing.outage_since != heard_at
+    place = seat.generation, seat.rank, seat.size, seat.restarts
+    return *place, rank, fault, server_seat, is_stopping, has_finished or was_cut_off

@@ -382,15 +382,10 @@ class Session:
         """Open another session on the next connection, and claim the seat before anything else is sent."""
         self._id, self._is_known, calls = b"", False, list(self._calls.in_flight.values())
         reclaim.loss = loss
-        if reclaim.seat and self.briefing.peers and self.briefing.peers.generation == reclaim.seat.generation:
-            reclaim.is_spare = False  # It only waits out a backoff or a cordon.
         if (reclaim.seat or reclaim.is_spare or self.briefing.memory) and reclaim.claim is None:
             self._report_wait("the server has lost its state, so the job is being formed again")
             state = None if reclaim.seat is None else self.generation_state(reclaim.seat.generation)
-            briefing = self.briefing
-            was_cut_off = briefing.outage_since != self.lease.confirmed_at
-            was_cut_off &= briefing.peers is not None and briefing.server_host is None
-            self.submit(reclaim.new_claim(state, calls, briefing, was_cut_off, now), now)
+            self.submit(reclaim.new_claim(state, calls, self.briefing, self.lease.confirmed_at, now), now)
         for call in calls:
             call.sent_at = math.inf
             if reclaim.needs_lost_state(call):

@@ -41,6 +41,7 @@ class Fence:
         self._updated_at = time.monotonic()
         self._gap: tuple[float, float] | None = None  # in which this agent did not run, until the lease is renewed
         self._is_confirmed = False  # by all other hosts, at some time in this outage
+        self._told_of: float | None = None  # the outage, by the last confirmation before it
         self.paused_since = math.inf
         self._is_lifted = self._has_given_up = self._has_killed = False
 
@@ -63,7 +64,8 @@ class Fence:
         is_alone = self._group.size == 1 and not any(briefing.rivals)
         if self._has_lost_seat():
             return -math.inf
-        if self._is_lifted or is_alone or briefing.outcome is not None or (self._is_confirmed and self._is_rigid):
+        is_irreplaceable = self._is_rigid and self._is_confirmed and session.is_server_down  # even if a peer has gone
+        if self._is_lifted or is_alone or is_irreplaceable or briefing.outcome is not None:
             return math.inf
         dropped = session.lease.dropped_at
         if self._gap is not None and self._gap[0] <= dropped < math.inf:  # It may have closed at any time in the gap.
@@ -95,20 +97,27 @@ class Fence:
             workers.run_until(-math.inf)
             workers.kill()
             return
-        may_renew = (
-            self._gap is None or self._granted is None or not now < ends_at < math.inf
-        )  # The supervisor may have paused them meanwhile.
+        # After a gap the supervisor may have paused them, and only a new word from the server or the peers ends that.
+        may_renew = self._gap is None or self._granted is None or not now < ends_at < math.inf
         if may_renew and (self._granted is None or _is_worth_sending(ends_at - now, self._granted - now)):
             self._granted = ends_at
             workers.run_until(ends_at)
         if ends_at <= now and self.paused_since == math.inf:
             self.paused_since = now
-            self._say(
-                f"pausing the workers until the server answers, since their ranks may be given away: {self._why()}"
-            )
+            why = self._why()
+            self._say(f"pausing the workers until the server answers, since their ranks may be given away: {why}")
         elif ends_at > now and self.paused_since < math.inf and not self._has_given_up:
             self._say(f"the workers run on, after a pause of {now - self.paused_since:.1f} s")
             self.paused_since = math.inf
+        elif now < ends_at and self._told_of != (lease := self._session.lease).confirmed_at and self._is_in_outage(now):
+            self._told_of = lease.confirmed_at
+            self._say(f"the server is away, and the workers run on meanwhile: {self._session.describe_outage()}")
+
+    def _is_in_outage(self, now: float) -> bool:
+        """For so long that this host would otherwise count as dead."""
+        session = self._session
+        is_long = now >= max(contact_ends_at(session), session.away_since + 1)
+        return is_long and not (self._has_given_up or session.ending or session.briefing.server_host)
 
     def _note_state(self, now: float) -> None:
         session, is_promised = self._session, self._promised_until() > now

@@ -63,7 +63,7 @@ class Neighbourhood:
     async def open(self, port: int) -> None:
         """Before the first join. Raises `Unavailable` if a port that the user has chosen cannot be used."""
         options = self._session.options
-        if options.size == (1, 1) and self._runs_server():
+        if options.size == (1, 1) and self._runs_server() and not port:
             return
         server_hosts = [each.host for each in options.session.endpoints]
         address = given_or_environment(options.address, "RDZV_ADDRESS")

@@ -28,11 +28,11 @@ class Pauser:
     """
 
     def __init__(self, root: psutil.Process, agent_pid: int) -> None:
+        self.lease_ends_at = math.inf
         self._root, self._agent = root, None
         with suppress(psutil.Error):
             self._agent = psutil.Process(agent_pid)
         self._agent_ran_at = time.monotonic()
-        self._void_lease: float | None = None
         self._paused: list[psutil.Process] = []
         self._paused_at = -math.inf
 
@@ -40,17 +40,17 @@ class Pauser:
     def is_paused(self) -> bool:
         return self._paused_at > -math.inf
 
-    def apply(self, lease_ends_at: float) -> float:
+    def apply(self) -> float:
         """Pauses or resumes them. Returns when to call it again."""
         now = time.monotonic()
-        if lease_ends_at == math.inf or self._agent is None or not _is_stopped(self._agent):
+        if self.lease_ends_at == math.inf or self._agent is None or not _is_stopped(self._agent):
             self._agent_ran_at = now
         elif now - self._agent_ran_at > FROZEN_SECONDS + _LOOK_SECONDS:
-            self._void_lease = lease_ends_at
-        if now < lease_ends_at != self._void_lease:
+            self.lease_ends_at = -math.inf
+        if now < self.lease_ends_at:
             _send(self._paused, signal.SIGCONT)
             self._paused, self._paused_at = [], -math.inf
-            return lease_ends_at if lease_ends_at == math.inf else min(lease_ends_at, now + _LOOK_SECONDS)
+            return math.inf if self.lease_ends_at == math.inf else min(self.lease_ends_at, now + _LOOK_SECONDS)
         if now >= self._paused_at + _AGAIN_SECONDS:
             self._paused_at = now
             self._pause()
@@ -86,24 +86,24 @@ def _send(processes: list[psutil.Process], number: int) -> None:
 
 def _guard_children_of_parent() -> None:
     """If the agent is killed, its seat is lost, so the workers that were last seen are killed too."""
-    pauser, lease_ends_at, unread = Pauser(psutil.Process(os.getppid()), os.getppid()), math.inf, b""
+    pauser, unread = Pauser(psutil.Process(os.getppid()), os.getppid()), b""
     known: list[psutil.Process] = []
     listed_at = -math.inf
     while True:
-        due = min(pauser.apply(lease_ends_at) - time.monotonic(), _AGAIN_SECONDS)
+        due = min(pauser.apply() - time.monotonic(), _AGAIN_SECONDS)
         if not select.select([sys.stdin], [], [], max(due, 0))[0]:
             if not known or time.monotonic() >= listed_at + _AGAIN_SECONDS:
                 known, listed_at = pauser.family() or known, time.monotonic()
             continue
         if not (data := os.read(sys.stdin.fileno(), 4096)):
-            _send(known if lease_ends_at < math.inf else [], signal.SIGKILL)
+            _send(known if pauser.lease_ends_at < math.inf else [], signal.SIGKILL)
             return
         *lines, unread = (unread + data).split(b"\n")
         for line in lines:
             if line == b"kill":
                 _send(pauser.family(), signal.SIGKILL)
             else:
-                lease_ends_at = float(line)
+                pauser.lease_ends_at = float(line)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ its descendants.
 The socket is its stdin, since anything in a Python process may print to stdout. Each line on it is a JSON array.
 
     From the agent                              To the agent
-    start ENVIRONMENT WORKERS FILES             started SLOT PID, or unstartable SLOT REASON
+    start ENVIRONMENT WORKERS FILES LEASE       started SLOT PID, or unstartable SLOT REASON
                                                 exited SLOT CODE, where a negative code is a signal
     remove FILES, as well as those
     lease TIME, until which they may run
@@ -69,7 +69,6 @@ class Supervisor:
         self._unread = b""
         self._descriptors: list[int] = []  # for the next generation
         self._generation: _Generation | None = None
-        self._lease_ends_at = math.inf
 
     def run(self) -> None:
         adopt_orphans()
@@ -88,7 +87,7 @@ class Supervisor:
                 os.read(signals, _READ_BYTES)
             if _AGENT_SOCKET in ready:
                 self._receive()
-            if self._generation is not None and self._generation.advance(self._lease_ends_at):
+            if self._generation is not None and self._generation.advance():
                 self._generation = None
                 _send("stopped")
 
@@ -107,16 +106,18 @@ class Supervisor:
     def _handle(self, message: list[Any]) -> None:
         """A `forward` or `stop` that was sent just as its generation ended is dropped."""
         match message:
-            case ["start", environment, workers, folders]:
+            case ["start", environment, workers, folders, lease_ends_at]:
                 self._generation = _Generation(environment, workers, folders, self._descriptors)
+                self._generation.pauser.lease_ends_at = lease_ends_at
                 while self._descriptors:
                     os.close(self._descriptors.pop())
-            case ["lease", ends_at]:
-                self._lease_ends_at = ends_at
+            case ["lease", ends_at] if self._generation is not None:
+                self._generation.pauser.lease_ends_at = ends_at
             case ["remove", folders] if self._generation is not None:
                 self._generation.folders += folders
             case ["release"] if self._generation is not None:
-                self._generation.advance(math.inf)
+                self._generation.pauser.lease_ends_at = math.inf
+                self._generation.pauser.apply()
                 remove_folders(self._generation.folders)
                 _send("stopped")
                 sys.exit()
@@ -148,7 +149,7 @@ class _Generation:
         from rendezvous.agent.workers.pausing import Pauser
         from rendezvous.agent.workers.termination import Signaller
 
-        self._signaller, self._pauser = Signaller(), Pauser(psutil.Process(), os.getppid())
+        self._signaller, self.pauser = Signaller(), Pauser(psutil.Process(), os.getppid())
 
     @property
     def seconds_to_wait(self) -> float:
@@ -161,20 +162,20 @@ class _Generation:
         if not self._is_stopping:
             self._is_stopping, self._stop_order = True, (number, spared_pids)
 
-    def advance(self, lease_ends_at: float) -> bool:
+    def advance(self) -> bool:
         """Reports exits, and sends the signals that are due. Returns whether a stop is complete."""
-        self._pause_at = self._pauser.apply(lease_ends_at)
+        self._pause_at = self.pauser.apply()
         has_processes = self._reap()
-        if has_processes and not self._pauser.is_paused:
+        if has_processes and not self.pauser.is_paused:
             self._send_signals()
         if not self._is_stopping:
             return False
         if not has_processes:
             remove_folders(self.folders)
         elif time.monotonic() < self._kill_at:
-            if not self._pauser.is_paused:
+            if not self.pauser.is_paused:
                 self._signaller.continue_stop()
-        elif (pids := self._signaller.kill(self._pauser.family())) and not self._has_killed:
+        elif (pids := self._signaller.kill(self.pauser.family())) and not self._has_killed:
             self._has_killed = True
             _send("killing", pids[:_REPORTED_PIDS_MAX])
         return not has_processes

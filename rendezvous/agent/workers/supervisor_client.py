@@ -93,8 +93,7 @@ class SupervisorClient:
         self._on_message, self._folders, self._has_workers = on_message, folders, are_workers
         self._idle.clear()
         specs = [(each.command, each.variables, each.cpus, list(each.inherited)) for each in workers]
-        self._send("lease", self._lease_ends_at)
-        self._send("start", environment, specs, folders)
+        self._send("start", environment, specs, folders, self._lease_ends_at)
 
     def take_over(self, folders: list[str], on_message: Callable[[list[Any]], None]) -> None:
         """The processes that it has started are workers from now on, with more folders."""

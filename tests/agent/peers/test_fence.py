@@ -112,6 +112,7 @@ def test_training_runs_on_while_the_server_alone_is_away(processes, daemon, size
     since = time.time()
     wait_until(lambda: all(steps(processes, 1, rank)[-1] > since + 7 for rank in range(size)), pause=0.1)
     assert not [agent.stderr for agent in agents if "pausing" in agent.stderr]
+    assert [agent.stderr.count("the server is away, and the workers run on") for agent in agents] == [1] * size
 
 
 @pytest.mark.long
