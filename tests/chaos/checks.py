@@ -53,12 +53,17 @@ def check_no_overlap(cluster, work):
 
 
 def check_nothing_forgotten(cluster, work):
-    """With no stored state, hosts that are all new cannot know what an agent that is out of reach remembers."""
+    """Agents that are all new, in a job with no members, are a new launch and count their restarts afresh."""
     lives = [[each for each in work if _is_of(life, each)] for life in cluster.lives]
+    continued = {each.port for life in lives for each in life[1:]}
+    launches = [each.steps[0] for each in work if each.port not in continued]
     for story in [*lives, *[work] * (cluster.kind == "lasting")]:
         for old, new in pairwise(story):
             assert old.port == new.port or old.generation < new.generation, f"{new[:4]} came after {old[:4]}"
-            assert old.restarts <= new.restarts, f"the count of restarts went back from {old[:4]} to {new[:4]}"
+            is_afresh = any(old.steps[0] < at <= new.steps[0] for at in launches) and old.port != new.port
+            assert old.restarts <= new.restarts or is_afresh, (
+                f"the count of restarts went back from {old[:4]} to {new[:4]}"
+            )
     for host, since, until in cluster.cordons:
         starts = [each[:4] for each in work if each.host == host and since + _SPEAK_SECONDS < each.steps[0] < until]
         assert not starts, f"a cordoned host started {starts}"
@@ -81,10 +86,10 @@ def check_causes(cluster):
         assert len(texts) == 1 or cluster.kind != "lasting", f"generation {generation} had the causes {[*texts]}"
         for text, at in texts.items():
             if named := re.match(r"host h(\d+) \(node rank \d+\) (failed|left)", text):
-                culprits = {int(named[1]), "all"}
-                is_true = any(
-                    h in culprits and since - 1 < at < until + _CAUSE_SECONDS for h, since, until in cluster.harmed
-                )
+                ends = [
+                    until for host, since, until in cluster.harmed if host in (int(named[1]), "all") and since - 1 < at
+                ]
+                is_true = ends and at < max(ends + [each for each in cluster.outages if each < at]) + _CAUSE_SECONDS
                 assert is_true, f"nothing had happened to the host in: {text}"
 
 

@@ -48,6 +48,7 @@ class Cluster:
         self.endpoint = f"{address_of(self.server_host)}:{PORT}"
         self.lives, self.agents, self.server = [], {}, None
         self.harmed = []  # (host, from, until): when a cause may name it
+        self.outages = []  # when each fault of the server has ended, which puts its verdicts off
         self.cordons = []  # (host, from, until)
         self.thaws = []  # (host, when): a whole machine that was frozen runs for a moment before it can know
         self.unclean = set()  # the hosts that lost power, and so could not clean up

@@ -65,6 +65,7 @@ def _do_harm(cluster, chance):
                 heapq.heappush(due, (time.time() + seconds, next(order), target, since, steps))
                 continue
             cluster.note(f"mended {(fault := busy.pop(target)).__name__} {target}")
+            cluster.outages += [time.time()] * (fault in faults.OF_THE_SERVER)
             parts_all = fault is faults.cut_off_server or (target == cluster.server_host and fault in faults.OF_A_HOST)
             if parts_all or fault in faults.OF_A_HOST:
                 cluster.harmed.append(("all" if parts_all else target, since, time.time()))

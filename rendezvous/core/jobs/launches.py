@@ -108,8 +108,8 @@ class Launches(Wait):
         self.late_reply = Reply.of_error(closed)
         self._context.timers.set(self._expiry_timer, self._context.now + LATE_SECONDS_MAX)
 
-    def job_deserted(self) -> None:
-        """With no outcome, there is nothing to be late for."""
+    def job_begins_afresh(self) -> None:
+        """The last launch has had no outcome, so there is nothing to be late for."""
         if self.late_reply is None:
             self.forget()
 

@@ -119,7 +119,7 @@ class Recall:
             self.story = story
             self._take_past(story)
         elif story is not None:  # Others have begun without it.
-            job.last_generation, job.restarts = memory.generation, max(job.restarts, story.restarts)
+            job.restarts = max(job.restarts, story.restarts)
             job.recorder.changed()
 
     def resume_rules(self) -> None:

@@ -42,6 +42,7 @@ class NamedJob(Job):
         self.briefings = Briefings(self)
         self._recall = Recall(self, records)
         self.reclaims = Reclaims(self, self._recall)
+        self._claimed_number = 0  # the highest that a late member has had from another server
         self._is_claimed = False  # by a member whose session the server had forgotten
         self._records = records
 
@@ -108,8 +109,7 @@ class NamedJob(Job):
         elif self.membership.job_spec is None and self.record is None:
             raise StateLost(f"{self.title} ended while this member was away, too long ago to say how")
         else:
-            self.last_generation, self._is_claimed = max(self.last_generation, number), True
-            self.recorder.changed()
+            self._claimed_number, self._is_claimed = max(self._claimed_number, number), True
             ending = self.history.endings.get(number)
             claimant.request.answer(
                 Reply.of_error(ending if isinstance(ending, GroupFailed) else superseded(self, claim))
@@ -180,6 +180,8 @@ class NamedJob(Job):
     def forms_anew(self, sessions: Iterable[Session]) -> None:
         if self._goes_on(sessions := list(sessions)):
             self._records.reopen(self.name)
+        else:
+            self.launches.job_begins_afresh()
         super().forms_anew(sessions)
         self._recall.resume_rules()
 
@@ -196,7 +198,7 @@ class NamedJob(Job):
         return f"{text}: to start without them, use another name, or `rdzv abort` first" if keys else ""
 
     def next_number(self) -> int:
-        return self.last_generation + 1
+        return max(self.last_generation, self._claimed_number, self._recall.memory.generation) + 1
 
     def new_generation(self, number: int, size: int) -> Generation:
         generation = super().new_generation(number, size)
@@ -257,7 +259,6 @@ class NamedJob(Job):
 
     def _deserted(self) -> None:
         super()._deserted()
-        self.launches.job_deserted()
         self._records.run_ended(self.name, None)
 
     def _forget_members(self) -> None:

@@ -33,6 +33,7 @@ from rendezvous.core.sessions.session import Session
 _PROBE = Reply("probe")
 _STANDBY = {is_spare: Reply("standby", is_spare) for is_spare in (True, False)}
 _WAITING_DELAY_SECONDS = 0.05  # so that a wave of newcomers costs each member one message
+_OUTAGE_SECONDS = 2.0  # One that has waited for less was only started together with the server.
 CLAIMS_DUE_AT = 3.5  # By this time after a server's start, every agent that had lost it has tried again.
 
 
@@ -96,8 +97,8 @@ class Membership:
     def join(self, candidate: Candidate) -> None:
         """For a join that has passed `check_join`."""
         candidate.request.wait, candidate.seater, candidate.arrived_at = candidate, self, self._context.now
-        if (launch := candidate.launch) is not None and launch.age > self._context.now and not self._context.agent:
-            self._may_be_claimed = True  # It has waited through an outage, in which those ran on.
+        if (launch := candidate.launch) is not None and launch.age > self._context.now + _OUTAGE_SECONDS:
+            self._may_be_claimed = self._context.agent is None  # The members may have run on through its wait.
         self._admit(candidate)
         if self.generation is not None or len(self.queue.by_name) >= candidate.job_spec.min_size:
             self._job.settle_later()
@@ -148,6 +149,8 @@ class Membership:
         absent = [member.generation.absentee(member.rank) for member in islice(awaited, DETAILED_MEMBERS)]
         if absent:
             text += f"; seats are kept for:{describe_absentees(absent, len(awaited), self.of_agents)}"
+        elif self._awaits_claims:
+            text += "; the server has only just started, and hosts that were running the job may yet return"
         elif self._is_server_leaving:
             text += "; the agent that runs the job's server is leaving"
         elif self.backoff_seconds_left:
@@ -169,6 +172,10 @@ class Membership:
     @property
     def backoff_seconds_left(self) -> float:
         return 0 if self._backoff_ends_at is None else max(self._backoff_ends_at - self._context.now, 0)
+
+    @property
+    def _awaits_claims(self) -> bool:
+        return self._may_be_claimed and self.generation is None and self._context.now < CLAIMS_DUE_AT
 
     @property
     def _is_server_leaving(self) -> bool:
@@ -332,7 +339,7 @@ class Membership:
         if self.generation is not None and not self.generation.ended:
             context.timers.set(self._waiting_timer, context.now + _WAITING_DELAY_SECONDS)
             return
-        if self._may_be_claimed and self.generation is None and context.now < CLAIMS_DUE_AT:
+        if self._awaits_claims:
             context.timers.set(self._seal_timer, CLAIMS_DUE_AT)
             return
         if self.backoff_seconds_left:

@@ -178,3 +178,13 @@ def test_a_job_that_finished_long_ago_is_not_run_again():
     fleet.world.advance(3 * SESSION_LINGER_SECONDS)
     error = fleet.world.peer().reclaim(fleet.agents["b"]).error
     assert (type(error), error.failed) == (rdzv.JobClosed, False)
+
+
+def test_a_launch_keeps_its_id_through_a_time_with_no_members():
+    fleet = agents("a", 1, launch=("a", "id", "sum", False, 0, True))
+    fleet.agents["a"].disconnect()
+    fleet.world.advance(2)
+    fleet.agents["a"].connect().rejoin()
+    spare = fleet.add("b", launch=("b", "id", "sum", False, 0, True))
+    fleet.agents["a"].close()
+    assert (type(spare.joining.error), spare.joining.error.failed) == (rdzv.JobClosed, False)
