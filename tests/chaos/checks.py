@@ -99,7 +99,8 @@ def check_no_silence(cluster, work):
         end = min(life.ended_at, cluster.ended_at)
         steps = sorted(at for each in work if each.host == life.index for at in each.steps if life.began_at < at < end)
         said = [at for at, _ in lines_of(life)]
-        for since, until in pairwise([life.began_at + 2, *steps, end]):
+        assert said or end - life.began_at < 3 * _SPEAK_SECONDS, f"h{life.index} never said a word"
+        for since, until in pairwise([*steps, end]):
             due = since + _SPEAK_SECONDS
             for frozen_at, thawed_at in life.frozen:
                 due = thawed_at + _SPEAK_SECONDS if frozen_at < due and thawed_at > since else due

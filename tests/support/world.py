@@ -235,13 +235,13 @@ class Peer:
         )
         return self.joining
 
-    def reclaim(self, old, failure=(None, -1, ""), launch=None, server_seat=None, is_unsure=False, **changes):
+    def reclaim(self, old, failure=(None, -1, ""), launch=None, server_seat=None, doubts=(False, False), **changes):
         """As the new session of `old`, a peer in another world."""
         self._application, self._policy, self._last_seat = old._application, old._policy, old.seat._replace(**changes)
         seat, self.joining = self._last_seat, Pending(self, 0, 0, "join", ())
         kind, rank, reason = failure
         claim = seat.generation, seat.rank, seat.size, seat.restarts, rank, kind and Fault(kind, reason)
-        claim += server_seat, bool(old.told("stopping")), is_unsure, old.memory
+        claim += server_seat, bool(old.told("stopping")), *doubts, old.memory
         return self.send("reclaim", *self._application, *claim, self._policy, launch and Launch(*launch))
 
     @property

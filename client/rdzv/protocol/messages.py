@@ -158,7 +158,8 @@ class Claim(NamedTuple):
     fault: Fault | None  # the first cause, if that was announced
     server_seat: int | None  # the rank of the agent that ran the server
     is_stopping: bool  # whether the workers have agreed on a step to stop at
-    is_unsure: bool  # whether the job may have ended unheard: it waits in the exit barrier, or was cut off
+    has_finished: bool  # whether it waits in the exit barrier with its work done
+    was_cut_off: bool  # whether the lost server may have gone on without it
 
 
 class Peer(NamedTuple):

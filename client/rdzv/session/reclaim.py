@@ -72,4 +72,4 @@ def _claim_of(
     has_finished = not is_stopping and any(call.operation.name == "close" for call in waiting)
     was_cut_off = peers is not None and briefing.server_host is None and briefing.outage_since != heard_at
     place = seat.generation, seat.rank, seat.size, seat.restarts
-    return *place, rank, fault, server_seat, is_stopping, has_finished or was_cut_off
+    return *place, rank, fault, server_seat, is_stopping, has_finished, was_cut_off

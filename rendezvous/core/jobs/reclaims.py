@@ -66,7 +66,9 @@ class Reclaims(Wait):
         context.timers.set(self._timer, _return_deadline(request.session))
         # A member that is only late must not be replaced, since its workers may be running. The server's is gone.
         has_lost_server = claim.server_seat is not None and claim.server_seat not in self._by_rank
-        if len(self._by_rank) + has_lost_server >= claim.size:
+        is_whole = len(self._by_rank) + has_lost_server >= claim.size
+        # If all of them were cut off, the members of a later generation may yet come.
+        if is_whole and not all(each.was_cut_off for _, each in self.by_session.values()):
             self._resume()
 
     def add_spare(self, request: LaneRequest) -> None:
@@ -153,7 +155,7 @@ class Reclaims(Wait):
             raise StateLost(f"the server has lost its state, and nearly all of {job.title} is gone")
         if (
             absent
-            and all(claim.is_unsure for _, claim in claimants)
+            and all(claim.has_finished or claim.was_cut_off for _, claim in claimants)
             and not (job.membership.queue or self._spares.requests)
         ):
             raise StateLost(

@@ -90,9 +90,18 @@ def test_hosts_that_waited_through_the_outage_do_not_begin_before_the_members_ca
     assert (claimed.result, newcomer.seat) == (None, None)
 
 
-def test_a_job_that_may_have_finished_is_not_run_again():
+def test_a_generation_that_was_cut_off_does_not_come_back_in_place_of_a_later_one():
+    world, olds = World(), second_generation(1)
+    _, [stale] = claim(world, olds, generation=1, doubts=(False, True))
+    world.advance(RETURN_SECONDS - 1)
+    _, [latest] = claim(world, olds)
+    assert (type(stale.error), latest.result) == (rdzv.GroupFailed, None)
+
+
+@pytest.mark.parametrize("doubts", [(True, False), (False, True)], ids=["finished", "cut off"])
+def test_a_job_that_may_have_ended_is_not_run_again(doubts):
     world = World()
-    _, [claimed] = claim(world, second_generation(2, (1, 2))[1:], is_unsure=True)
+    _, [claimed] = claim(world, second_generation(2, (1, 2))[1:], doubts=doubts)
     world.advance(RETURN_SECONDS)
     assert (type(claimed.error), "may have ended" in str(claimed.error)) == (rdzv.StateLost, True)
 

@@ -105,7 +105,7 @@ def reclaim(chance, peer):
     launch = chance.choice((None, (chance.choice("abcde"), None, "sum", False, 0, False)))
     world.last_generation = max(world.last_generation + (chance.random() < 0.2), 2)
     claim = world.last_generation, chance.randrange(most), most, 1, *failure, chance.choice((None, None, 0))
-    claim += chance.random() < 0.1, chance.random() < 0.1, a_memory(chance, world)
+    claim += *(chance.random() < 0.1 for _ in range(3)), a_memory(chance, world)
     peer.send("reclaim", *job_spec, *spec, *claim, Policy(bench_hosts=True), launch)
 
 
