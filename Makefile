@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+MICROMAMBA ?= micromamba
 JOBS ?= 3
 SEEDS ?= 0:2000
 FUZZ_SECONDS ?= 300
@@ -198,7 +199,7 @@ dask-pin = $(if $(filter $(OLDEST),$*),==$(OLDEST_DASK))
 
 .PRECIOUS: .tools/versions/%/.installed
 .tools/versions/%/.installed: pyproject.toml
-	test -x $(@D)/bin/torchrun || micromamba create --quiet --yes --prefix $(abspath $(@D)) \
+	test -x $(@D)/bin/torchrun || $(MICROMAMBA) create --quiet --yes --prefix $(abspath $(@D)) \
 	    --override-channels --channel conda-forge \
 	    pip python=$(word 1,$(subst -, ,$*)) 'pytorch=$(word 2,$(subst -, ,$*))=cpu*'
 	$(version-pip) --editable '.[test,dask]' 'dask$(dask-pin)'
