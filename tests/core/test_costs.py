@@ -119,6 +119,19 @@ def joins_that_are_explained(world, size):
         ask_why(world.applicant(f"m{rank}", 100 * size, rank=rank).joining)
 
 
+def joins_that_are_explained_beside_unfit_hosts(world, size):
+    for index in range(size):
+        world.peer().send("host_check", f"bad{index}", "no disk")
+    yield from joins_that_are_explained(world, size)
+
+
+def agents_that_join_with_as_many_spares(world, size):
+    yield
+    world.group(size, is_agent=True)
+    for index in range(size):
+        world.applicant(f"spare{index}", size, is_agent=True)
+
+
 def joins_that_are_given_up_in_the_last_call(world, size):
     applicants = [world.applicant(f"m{index}", (size // 2, 2 * size)) for index in range(size)]
     yield
@@ -233,6 +246,8 @@ CASES = [
     a_barrier_that_is_explained_after_each_arrival,
     barriers_while_half_are_closing,
     joins_that_are_explained,
+    joins_that_are_explained_beside_unfit_hosts,
+    agents_that_join_with_as_many_spares,
     joins_that_are_given_up_in_the_last_call,
     meetings_that_are_explained,
     an_mpi_start_that_is_explained,
