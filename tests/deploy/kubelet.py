@@ -123,7 +123,18 @@ class Pod:
         user = (self._spec["securityContext"] | container["securityContext"])["runAsUser"]
         child = self._cluster.processes.start(
             *inside(self._namespace),
-            *("unshare", "--mount", "--uts", "--pid", "--fork", "sh", "-ec", self._set_up(container), "set-up"),
+            *(
+                "unshare",
+                "--mount",
+                "--ipc",
+                "--uts",
+                "--pid",
+                "--fork",
+                "sh",
+                "-ec",
+                self._set_up(container),
+                "set-up",
+            ),
             *("setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups", "--no-new-privs", *READ_ANYTHING),
             *("env", "-i", "-C", "/workdir", *map("=".join, (IMAGE | variables).items()), *command),
         )
