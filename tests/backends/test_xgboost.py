@@ -10,6 +10,7 @@ import pytest
 import xgboost
 from xgboost import collective
 from xgboost.core import XGBoostError
+from xgboost.tracker import RabitTracker
 
 import rdzv
 from rdzv.handoff.xgboost import Batches, communicator
@@ -322,3 +323,29 @@ def test_a_missing_library_is_named(processes, module, absent, extra):
     child = processes.python(f"import sys; sys.modules['{absent}'] = None; import rdzv.{module}")
     assert child.wait() == 1
     assert f"there is no module '{absent}': install rdzv with its [{extra}] extra" in child.stderr
+
+
+def test_the_trackers_port_is_closed_on_leaving_also_if_the_groups_failure_began_to_close_it(monkeypatch):
+    began, left = threading.Event(), threading.Event()
+    free = RabitTracker.free
+
+    def free_slowly(tracker):
+        began.set()
+        left.wait(0.5)  # runs out, unless the block is left with the port open
+        free(tracker)
+
+    def fail_first(*args, **kwargs):
+        peer.abort("no")
+        assert began.wait(PATIENCE)
+        raise KeyError
+
+    monkeypatch.setattr(RabitTracker, "free", free_slowly)
+    host, peer = join_all(2)
+    monkeypatch.setattr(type(host), "broadcast", fail_first)
+    before = listeners()
+    with pytest.raises(KeyError), host, communicator(host):
+        pass
+    after = listeners()
+    left.set()
+    peer.leave()
+    assert after == before

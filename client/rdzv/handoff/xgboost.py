@@ -104,18 +104,18 @@ class _Tracker:
             self.close()
 
     def close(self) -> None:
-        with self._freeing:
+        with self._freeing:  # held throughout, so that a second caller also returns to a closed port
             rabit, self._rabit = self._rabit, None
-        if rabit is None:
-            return
-        if self.all_connected:
-            with suppress(XGBoostError):  # both calls raise unless every member has finalized
-                rabit.wait_for(_FINALIZE_SECONDS)
-        # This closes the port at once. It then waits for the tracker's thread, which may have missed that, or may be
-        # held by a frozen member.
-        freed = threading.Event()
-        run_in_thread("rdzv-tracker", lambda: _free_tracker(rabit, freed))
-        freed.wait(_FREE_SECONDS)
+            if rabit is None:
+                return
+            if self.all_connected:
+                with suppress(XGBoostError):  # both calls raise unless every member has finalized
+                    rabit.wait_for(_FINALIZE_SECONDS)
+            # This closes the port at once. It then waits for the tracker's thread, which may have missed that, or may
+            # be held by a frozen member.
+            freed = threading.Event()
+            run_in_thread("rdzv-tracker", lambda: _free_tracker(rabit, freed))
+            freed.wait(_FREE_SECONDS)
 
 
 def _free_tracker(rabit: RabitTracker, freed: threading.Event) -> None:
