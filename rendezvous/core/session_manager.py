@@ -39,7 +39,7 @@ class SessionManager:
         context = self._context = jobs.context
         self._limits = context.limits
         self._jobs = jobs
-        self._access = access
+        self._access, context.link_correction = access, access.link_correction
         self.tombstones = tombstones
         self.sessions: dict[bytes, Session] = {}
         self.connections: dict[int, Connection] = {}
@@ -117,7 +117,7 @@ class SessionManager:
                 self.hang_up(session)
                 self._jobs.settle()  # The end of the old connection is a step of its own.
 
-        session.attempt = attempt
+        session.attempt, session.expiry = attempt, challenge.expiry
         self._attach(number, session, job, address)
         self.leases.watch(session)
         welcome = self._welcome

@@ -179,6 +179,7 @@ class Peers(NamedTuple):
     server_seat: int | None  # the rank of the agent that runs the server
     first: Peer  # rank 0
     neighbours: Sequence[Peer]
+    correction: bytes = b""  # for an agent whose token has an expiry: see `tokens.link_key`
 
 
 class Rivals(NamedTuple):

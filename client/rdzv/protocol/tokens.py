@@ -38,3 +38,13 @@ def proofs(token: str, client_nonce: bytes, server_nonce: bytes) -> tuple[bytes,
     """The server's and the client's. The nonces stop a replay, and the labels keep one from passing for the other."""
     key, nonces = token.encode(), client_nonce + server_nonce
     return hmac.digest(key, b"rdzv server" + nonces, "sha256"), hmac.digest(key, b"rdzv client" + nonces, "sha256")
+
+
+def link_key(token: str, secret: bytes, correction: bytes = b"") -> bytes:
+    """The key of a generation's agents, from a job's token.
+
+    Tokens that differ in their expiry give different keys. So the server sends what turns one into the common key,
+    which tells nothing to those who have neither.
+    """
+    own = hmac.digest(token.encode(), b"rdzv link" + secret, "sha256")
+    return bytes(a ^ b for a, b in zip(own, correction or bytes(len(own)), strict=False))

@@ -23,8 +23,8 @@ class Briefing:
 
     def note(self, event: str, payload: Any) -> None:
         if event == "peers":
-            *facts, first, neighbours = payload
-            self.peers = Peers._make([*facts, Peer(*first), [Peer(*each) for each in neighbours]])
+            *facts, first, neighbours, correction = payload
+            self.peers = Peers._make([*facts, Peer(*first), [Peer(*each) for each in neighbours], correction])
         elif event == "rivals":
             self.rivals = Rivals(*payload)
         elif event == "memory":

@@ -10,6 +10,7 @@ every member. Nothing is agreed or taken back: a promise only runs out.
     state STAMP IS_LOST UNTIL   The sender's clock, and its promise on the receiver's clock.
     failed TEXT REASON          The job has failed for good while the server was away.
     echo BYTES                  For the network check, answered with: echo BYTES ADDRESSES
+    snapshots                   The rest of the connection is for snapshots/transfer.py.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from typing import Any
 
 from rdzv.aio.timeouts import within
 from rdzv.protocol.messages import Peer, Peers
-from rendezvous.agent.peers.connection import ANSWER_SECONDS, Caller, Connection, Keys, dial
+from rendezvous.agent.peers.connection import ANSWER_SECONDS, PIECE_BYTES, Caller, Connection, Keys, Seat, dial
 from rendezvous.server.net.listeners import bind
 
 _BACKLOG = 4096  # Every agent comes to rank 0 once, for the network check.
@@ -58,11 +59,13 @@ class PeerLink:
     def __init__(
         self,
         keys: Keys,
+        name: str,
         promise_seconds: float,
         own_addresses: Callable[[], Awaitable[dict[str, str]]],
         on_change: Callable[[], object],
     ) -> None:
-        self.keys = keys
+        self.keys, self._name = keys, name
+        self.serve_snapshots: Callable[[Connection], Awaitable[None]] | None = None
         self._promise_seconds = promise_seconds
         self._own_addresses, self._on_change = own_addresses, on_change
         self._listeners: list[asyncio.Server] = []
@@ -80,12 +83,12 @@ class PeerLink:
         """Returns the port. Raises `CannotListen`."""
         for listener in bind(host, port, _BACKLOG, loopback_only=None):
             port = listener.getsockname()[1]
-            self._listeners.append(await asyncio.start_server(self._accepted, sock=listener))
+            self._listeners.append(await asyncio.start_server(self._accepted, sock=listener, limit=PIECE_BYTES))
             listener.listen(_BACKLOG)
         return port
 
     def follow(self, peers: Peers | None, caller: Caller, neighbours: Sequence[Peer]) -> None:
-        """From now on it keeps connections to these, and to no others."""
+        """From now on it keeps connections to these, and to no others. With no `caller`, it can only be called."""
         self._peers = peers  # A server that has lost its state gives a new secret.
         if (following := peers and (peers.generation, caller)) == self._following:
             return
@@ -154,9 +157,10 @@ class PeerLink:
     def _accepted(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._start(self._admit(Connection(reader, writer)))
 
-    def _seat(self) -> tuple[Peers | None, Caller]:
+    def _seat(self) -> Seat:
         self._on_change()  # The caller may have been quicker to act on a new generation.
-        return self._peers, None if self._following is None else self._following[1]
+        own = None if self._following is None else self._following[1]
+        return Seat(self._peers, own if isinstance(own, int) else None, self._name)
 
     async def _admit(self, connection: Connection) -> None:
         try:
@@ -192,3 +196,5 @@ class PeerLink:
                 self._on_change()
             case ["echo", bytes(payload)]:
                 channel.connection.send("echo", payload, await self._own_addresses())
+            case ["snapshots"] if self.serve_snapshots is not None:
+                await self.serve_snapshots(channel.connection)

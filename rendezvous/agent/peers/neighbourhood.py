@@ -45,7 +45,7 @@ class Neighbourhood:
         self._tick_seconds = max(min(promise_seconds / _TICKS_A_PROMISE, _TICK_SECONDS_MAX), 0.02)
         self._addresses = OwnAddresses(environment, self._peers)
         keys = Keys(options.job, options.token and options.token.text)
-        self._link = PeerLink(keys, promise_seconds, self._addresses.for_peers, self._update)
+        self._link = PeerLink(keys, session.name, promise_seconds, self._addresses.for_peers, self._update)
         self._fence: Fence | None = None
         self._on_trouble: Callable[[rdzv.Unavailable], object] | None = None
         self._ticking: asyncio.Task[None] | None = None
@@ -154,7 +154,7 @@ class Neighbourhood:
         elif peers is not None and not peers.neighbours and session.is_server_away:
             link.follow(peers, session.name, [peers.first])
         else:
-            link.follow(None, None, [])
+            link.follow(peers, None, [])
         limit = fence.limit_of_promises() if fence is not None and is_member else math.inf
         link.exchange(session.is_server_away, limit, self._tick_seconds)
         if fence is not None:

@@ -186,14 +186,10 @@ class NetworkCheck:
             why = f"what answers there {error}"
         elif isinstance(error, socket.gaierror):
             why = "that name does not resolve"
+        elif isinstance(error, TimeoutError):
+            why = "no answer"
         else:
-            why = (
-                "no answer"
-                if isinstance(error, TimeoutError)
-                else os.strerror(error.errno)
-                if error.errno
-                else str(error)
-            )
+            why = os.strerror(error.errno) if error.errno else str(error)
         return f"{self._own_host} cannot reach {place} ({why})"
 
 

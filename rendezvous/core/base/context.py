@@ -71,6 +71,7 @@ class Context:
     def __init__(self, limits: Limits, unix_time: Callable[[], float]) -> None:
         self.limits = limits
         self.unix_time = unix_time  # for the record alone: no rule goes by it
+        self.link_correction: Callable[[str, int, bytes], bytes] = lambda job, expiry, secret: b""
         self.now = 0.0
         self.batch = Batch()
         self.agent: ServingAgent | None = None  # if the server runs in one

@@ -42,15 +42,14 @@ class Briefings:
             self._story, self._rivals, self._memory = write_story(self._job), None, None
             peers = self._peers_of_spare(generation)
             for member in generation.members:
-                _tell(member, self._peers_of(member, peers))
-            event = Reply("peers", peers)
+                self._tell_peers(member, peers)
             for candidate in self._job.membership.queue.by_session.values():
-                _tell(candidate, event)
+                self._tell_peers(candidate, peers)
 
     def newcomer_came(self, candidate: Candidate) -> None:
         membership = self._job.membership
         if (generation := membership.generation) is not None and generation.live and generation.of_agents:
-            _tell(candidate, Reply("peers", self._peers_of_spare(generation)))
+            self._tell_peers(candidate, self._peers_of_spare(generation))
         if len(membership.queue) <= _KEEPERS or candidate in membership.queue.cordoned:
             _tell(candidate, self._memory_event())
 
@@ -103,7 +102,7 @@ class Briefings:
                     _tell(member, event)
 
     def _repeat_for(self, member: Member) -> None:
-        _tell(member, self._peers_of(member, self._peers_of_spare(member.generation)))
+        self._tell_peers(member, self._peers_of_spare(member.generation))
         if member.rank % _stride(member.generation) == 0:
             _tell(member, self._memory_event())
         if member.rank == 0:
@@ -136,10 +135,13 @@ class Briefings:
         server_seat = None if agent is None else self._job.membership.seats.last_ranks.get(agent.name)
         return Peers(generation.number, secret, server_seat, _as_peer(first), ())
 
-    def _peers_of(self, member: Member, common: Peers) -> Reply:
-        members = member.generation.members
-        neighbours = [_as_peer(members[rank]) for rank in neighbours_of(member.rank, len(members))]
-        return Reply("peers", (*common[:-1], neighbours))
+    def _tell_peers(self, agent: Member | Candidate, common: Peers) -> None:
+        neighbours = []
+        if isinstance(agent, Member):
+            members = agent.generation.members
+            neighbours = [_as_peer(members[rank]) for rank in neighbours_of(agent.rank, len(members))]
+        correction = self._job.context.link_correction(self._job.name, agent.session.expiry, common.secret)
+        _tell(agent, Reply("peers", (*common[:-2], neighbours, correction)))
 
 
 def _stride(generation: Generation) -> int:

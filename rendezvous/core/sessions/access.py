@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rdzv.protocol.errors import AuthError
 from rdzv.protocol.messages import NO_JOB, make_record
-from rdzv.protocol.tokens import NONCE_BYTES, REMEDIES, expiry_of, job_token, proofs
+from rdzv.protocol.tokens import NONCE_BYTES, REMEDIES, expiry_of, job_token, link_key, proofs
 
 
 def session_id(secret: bytes) -> bytes:
@@ -62,6 +62,12 @@ class Access:
         client = "a client" if challenge.job == NO_JOB else f"a client of job {challenge.job!r}"
         fact = "has a token, and this server is open" if self.is_open else "has another token than this server"
         return AuthError(f"{client} {fact}: {REMEDIES}")
+
+    def link_correction(self, job: str, expiry: int, secret: bytes) -> bytes:
+        if not expiry or self._token is None or self._own_expiry is not None:
+            return b""
+        common = link_key(self._job_token(self._token, job, 0), secret)
+        return link_key(self._job_token(self._token, job, expiry), secret, common)
 
     # HTTP has no challenge, so there the token itself comes.
 

@@ -100,7 +100,7 @@ class LaneRequest(Request):
 
 class Session:
     __slots__ = (
-        *("attempt", "context", "id", "scope"),  # identity
+        *("attempt", "context", "expiry", "id", "scope"),  # identity
         *("connection", "disconnected_at", "heard_at", "lease_check_at", "reconnect_grace", "ttl"),  # lease
         *("lane_bytes", "lanes"),
     )
@@ -108,6 +108,7 @@ class Session:
     def __init__(self, scope: SessionScope, session_id: bytes, ttl: float, reconnect_grace: float) -> None:
         self.scope = scope
         self.context = scope.job.context
+        self.expiry = 0  # of the token that it has proved
         self.id = session_id
         self.attempt = 0  # the client numbers its connections, so that an older one cannot replace a newer
 

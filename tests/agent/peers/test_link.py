@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from contextlib import AsyncExitStack
+from itertools import product
 
 import pytest
 
@@ -14,6 +15,7 @@ from rendezvous.agent.peers.connection import Keys, Rejected, Unanswered, connec
 from rendezvous.agent.peers.link import PeerLink
 from rendezvous.core.jobs.briefings import neighbours_of
 from tests.support.waiting import until
+from tests.support.world import World
 
 KEYS, SECONDS = Keys("job", "the server's"), 60.0
 PEERS = Peers(1, b"secret", None, Peer(0, "", "", 0), ())
@@ -22,7 +24,7 @@ PEERS = Peers(1, b"secret", None, Peer(0, "", "", 0), ())
 class Member:
     def __init__(self, keys=KEYS):
         self.is_lost = False
-        self.link = PeerLink(keys, SECONDS, self.addresses, self.exchange)
+        self.link = PeerLink(keys, "name", SECONDS, self.addresses, self.exchange)
 
     async def addresses(self):
         return {}
@@ -39,9 +41,9 @@ class Member:
 async def listening():
     async with AsyncExitStack() as stack:
 
-        async def listen(member, rank=0):
+        async def listen(member, rank=0, peers=PEERS):
             stack.push_async_callback(member.link.close)
-            member.link.follow(PEERS, rank, [])
+            member.link.follow(peers, rank, [])
             return Peer(rank, "", "127.0.0.1", await member.link.listen("127.0.0.1", 0))
 
         yield listen
@@ -68,13 +70,50 @@ async def test_a_promise_needs_every_member_and_is_never_longer_than_any_has_giv
         assert len(holder.link._channels) <= 10
 
 
-@pytest.mark.parametrize("token", [KEYS.token, job_token(KEYS.token, "job"), job_token(KEYS.token, "job", 2**33)])
-async def test_the_servers_token_and_the_jobs_open_each_others_links(listening, token):
-    for listener, caller in ((KEYS, Keys("job", token)), (Keys("job", token), KEYS)):
-        connection = await dial(await listening(Member(listener)), caller, PEERS, None)
-        connection.send("echo", b"x")
-        assert await connection.receive() == ["echo", b"x", {}]
+TOKENS = [KEYS.token, *(job_token(KEYS.token, "job", expiry) for expiry in (0, 2**33, 2**33 + 1))]
+
+
+@pytest.mark.parametrize("tokens", list(product(TOKENS, repeat=2)), ids=lambda each: "-".join(t[:14] for t in each))
+async def test_any_two_tokens_of_a_job_open_each_others_links(listening, tokens):
+    world = World(KEYS.token)
+    agents = [world.peer(token=each) for each in tokens]
+    for index, agent in enumerate(agents):
+        agent.join(f"m{index}", 2, is_agent=True)
+    first, second = (Peers(*each.told("peers")[-1]) for each in agents)
+    listener = await listening(Member(Keys("job", tokens[0])), peers=first)
+    connection = await dial(listener, Keys("job", tokens[1]), second, None)
+    connection.send("echo", b"x")
+    assert await connection.receive() == ["echo", b"x", {}]
+    connection.close()
+    with pytest.raises(Rejected):  # The server's words alone are no key.
+        await dial(listener, Keys("job", None), second, None)
+
+
+@pytest.mark.parametrize("changes", [False, True])
+async def test_what_follows_the_proof_can_be_neither_read_nor_changed_on_the_way(listening, changes):
+    peer, seen = await listening(Member()), bytearray()
+
+    async def forward(reader, writer):
+        while data := await reader.read(4096):
+            seen.extend(data)
+            writer.write(data[:-1] + bytes([data[-1] ^ (changes and len(data) > 200)]))
+        writer.close()
+
+    async def spy(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection(peer.address, peer.port)
+        await asyncio.gather(forward(reader, far_writer), forward(far_reader, writer))
+
+    async with await asyncio.start_server(spy, "127.0.0.1", 0) as server:
+        connection = await dial(peer._replace(port=server.sockets[0].getsockname()[1]), KEYS, PEERS, None)
+        connection.send("echo", weights := b"weights " * 50)
+        if changes:
+            with pytest.raises(ConnectionResetError):
+                await connection.receive()
+        else:
+            assert await connection.receive() == ["echo", weights, {}]
         connection.close()
+    assert len(seen) > len(weights)
+    assert b"weights" not in seen
 
 
 @pytest.mark.parametrize(
@@ -95,7 +134,7 @@ async def test_a_stranger_is_not_believed(listening, keys, peers, error):
 @pytest.mark.parametrize("proof", [[("proof", bytes(32))], []])
 async def test_a_caller_with_no_proof_is_not_heard(listening, proof):
     connection = await connect(Endpoint(*(await listening(member := Member()))[2:]))
-    for message in [("hello", 2, 1, None, bytes(16), 1), *proof, ("failed", "text", "reason")]:
+    for message in [("hello", 2, 1, bytes(16), 1, False), *proof, ("failed", "text", "reason")]:
         connection.send(*message)
     assert (await connection.receive())[0] == "challenge"
     with pytest.raises(ConnectionError):
