@@ -177,7 +177,8 @@ class Launcher(Agent):
             self.console.say("; ".join([*self._plan.hints, self._how_to_look()]))
 
     def _environment(self) -> dict[str, str]:
-        return {**self._plan.environment, **client_variables(self.join_options, _PASSED_TO_WORKERS)}
+        client = client_variables(self.join_options, _PASSED_TO_WORKERS)
+        return {**self._plan.environment, **client, **self.snapshots.variables}
 
     def _how_to_look(self) -> str:
         status = ["rdzv", "status", self.join_options.job, "--endpoint", self.join_options.endpoint or DEFAULT_ENDPOINT]

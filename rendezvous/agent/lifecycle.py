@@ -23,6 +23,7 @@ from rendezvous.agent.console import Console
 from rendezvous.agent.host_check import HostCheck
 from rendezvous.agent.peers.fence import Fenced
 from rendezvous.agent.peers.neighbourhood import FirstHostLost, Neighbourhood
+from rendezvous.agent.peers.snapshots.keeper import SnapshotKeeper
 from rendezvous.agent.plan.agent import AgentPlan
 from rendezvous.agent.session import AgentSession, grow_when_due
 from rendezvous.agent.watch.failures import Failure, OnExit
@@ -76,6 +77,8 @@ class Agent(ABC):
 
     session: AgentSession  # a new one in each `serve`
     _neighbourhood: Neighbourhood  # likewise
+    snapshots: SnapshotKeeper  # likewise
+    snapshots_socket: Path | None = None  # for workers in another container
     workers_environment: Mapping[str, str] | None = None  # if this agent knows it
 
     def __init__(self, plan: AgentPlan, console: Console, temporary_folder: Path | None = None) -> None:
@@ -94,6 +97,7 @@ class Agent(ABC):
 
     async def _run_generations(self) -> None:
         await self._neighbourhood.open(self._agent_plan.peer_port)
+        self.snapshots.open(self.snapshots_socket)
         while True:
             await self.check()
             if self._host_check:
@@ -156,8 +160,10 @@ class Agent(ABC):
         try:
             self._workers = self.make_workers(events.put_nowait, defaults)
             self._neighbourhood.guard(self._workers)
+            self.snapshots.begin()
             await self._workers.start()
-            self._monitor = Monitor(self.session, self._workers.watched, self._agent_plan.hang_times, self.on_notice)
+            watched = self._workers.watched._replace(agent_moved_at=lambda: self.snapshots.moved_at)
+            self._monitor = Monitor(self.session, watched, self._agent_plan.hang_times, self.on_notice)
         except (OSError, RuntimeError) as error:  # The second is for a thread that cannot start.
             events.put_nowait(Failure.of_agent(f"the workers could not be started: {error}"))
         return events
@@ -222,6 +228,7 @@ class Agent(ABC):
             await (self._workers.release() if have_succeeded else self._workers.stop(number))
             self._workers = None
             self._neighbourhood.guard(None)
+            await self.snapshots.end()
         await self.workers_store.workers_stopped(have_succeeded)
 
     @abstractmethod
@@ -299,6 +306,7 @@ class Agent(ABC):
             self.session = AgentSession(self.join_options, self.on_wait, self.on_standby)
             environment, say = self.workers_environment, self.console.say
             self._neighbourhood = Neighbourhood(self.session, environment, self.runs_server, say)
+            self.snapshots = SnapshotKeeper(self.session, self._neighbourhood.link, self.console)
             await self._take_part()
         except rdzv.Error as error:
             if isinstance(error, rdzv.JobClosed) and not error.failed:
@@ -346,6 +354,7 @@ class Agent(ABC):
             self._neighbourhood.give_up()
             await self.stop()
             await self._neighbourhood.close()
+            self.snapshots.close()
             self.workers_store.generation_ended()
             await self._leave()
             if self._host_check:

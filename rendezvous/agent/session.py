@@ -9,6 +9,9 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Container
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from typing import Any
+
+import msgpack
 
 import rdzv
 import rdzv.aio
@@ -18,6 +21,7 @@ from rdzv.handoff.relay.tunnel import Tunnel
 from rdzv.protocol.errors import FailureKind
 from rdzv.protocol.messages import JOB_STORE, NO_JOB, OWN_KEYS, REASON_LENGTH_MAX, Fault, JobSpec, Progress
 from rdzv.protocol.reports import HostReport
+from rdzv.protocol.snapshots import Choice, Holder, Mark, Offer, Report, Verdict
 from rdzv.protocol.tokens import is_job_token
 from rdzv.session.arguments import clipped
 from rdzv.session.briefing import Briefing
@@ -246,6 +250,32 @@ class AgentSession:
         if not await self._try(Operation("check", (JOB_STORE, [key]), bool, quiet=True), _CALL_SECONDS):
             return None
         return await self._try(Operation("get", (JOB_STORE, key), bytes.decode, quiet=True), _CALL_SECONDS)
+
+    # Their snapshots. The first three wait for the other agents, and raise when the generation ends.
+
+    async def ask_for_choice(self, generation: int, offer: Offer) -> Choice:
+        run, refusal, mark, world_size, holders, partner = await self._ask("offer", generation, generation, *offer)
+        holders = [[Holder(*each) for each in its] for its in holders]
+        return Choice(run, refusal, Mark(*mark), world_size, holders, partner and Holder(*partner))
+
+    async def offer_as_spare(self, generation: int, offer: Offer) -> tuple[float, Mark] | None:
+        """Returns the launch, and the oldest snapshot that it may still need."""
+        answer = await self._ask("offer", 0, generation, *offer)
+        return None if answer is None else (answer[0], Mark(*answer[1]))
+
+    async def ask_for_verdict(self, generation: int, report: Report) -> tuple[Verdict, Holder | None]:
+        """With the partner for the next round."""
+        (number, safe, *rest), partner = await self._ask("snapshot", generation, generation, *report)
+        return Verdict(number, safe and Mark(*safe), *rest), partner and Holder(*partner)
+
+    def outdate_snapshots(self, floor: Mark, refusal: str = "") -> None:
+        self._send("outdate", 0, *floor, clipped(refusal, REASON_LENGTH_MAX))
+
+    async def _ask(self, name: str, ends_with: int, *arguments: object) -> Any:
+        as_lists = msgpack.unpackb(msgpack.packb(arguments))
+        return await self._link.call(
+            Operation(name, as_lists, lambda it: it, generation=ends_with, quiet=True), math.inf
+        )
 
     async def _try(self, operation: Operation[T], timeout: float) -> T | None:
         with suppress(rdzv.Error):

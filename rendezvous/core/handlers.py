@@ -26,6 +26,7 @@ from rdzv.protocol.messages import (
 )
 from rdzv.protocol.operations import check_join
 from rdzv.protocol.reports import decode_report
+from rdzv.protocol.snapshots import Held, Mark, Offer, Report, Verdict
 from rendezvous.core.base.requests import OK, PONG, Reply
 from rendezvous.core.compat.pmi import Pmi
 from rendezvous.core.compat.tcpstore import TcpStore
@@ -171,6 +172,13 @@ class Handlers:
         elif live_member(request, job, number):
             request.answer(ANSWERS[False])
 
+    def await_signal(self, request: LaneRequest, job: Job, number: int) -> None:
+        stop = job.root.planned_stop
+        if stop is not None and stop.has_asked(request.session, number):
+            stop.await_signal(request)
+        elif live_member(request, job, number):
+            request.answer(OK)
+
     def history(self, request: LaneRequest, job: Job) -> None:
         request.answer(job.history.failures())
 
@@ -187,6 +195,34 @@ class Handlers:
         if (member := unended_member(request, job, number)) and job.watch is not None:
             job.watch.add_report(member, serial, decode_report(report))
         request.answer(PONG)
+
+    # Snapshots
+
+    def offer(self, request: LaneRequest, job: Job, number: int, run: float, floor: list[int], *rest: Any) -> None:
+        offer, generation = Offer(run, Mark(*floor), list(map(Held.of, rest[0])), *rest[1:]), job.membership.generation
+        if not offer.layouts:  # It has no seat.
+            if (
+                generation is None
+                or generation.number != number
+                or unended_member(request, job, number)
+                or generation.ended
+            ):
+                request.answer(OK)
+            else:
+                named(job).snapshots_of(generation).offer(request, offer)
+        elif member := live_member(request, job, number):
+            if len(offer.layouts) != member.spec.slots:
+                raise InvalidRequest(f"this member has {member.spec.slots} slots, and needs a layout for each")
+            named(job).snapshots_of(member.generation).offer(request, offer)
+
+    def snapshot(self, request: LaneRequest, job: Job, number: int, previous: list[Any], *rest: Any) -> None:
+        if member := live_member(request, job, number):
+            named(job).snapshots_of(member.generation).report(request, Report(Verdict(*previous), *rest))
+
+    def outdate(self, request: LaneRequest, job: Job, number: int, call: int, refusal: str) -> None:
+        if member := unended_member(request, job, number):
+            named(job).snapshots_of(member.generation).outdate(call, refusal)
+        request.answer(OK)
 
     # Barriers and collectives
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from rdzv.protocol.messages import shown_name
 from rendezvous.core.base.wording import counted
-from rendezvous.core.views.shapes import GenerationView, MemberView, Overview, StandingView, WholeJob
+from rendezvous.core.views.shapes import GenerationView, MemberView, Overview, SnapshotsView, StandingView, WholeJob
 from rendezvous.text.hangs import stack_lines
 from rendezvous.text.terminal import duration, escape_controls, one_line, rank_list, table, time_of_day
 
@@ -28,8 +28,20 @@ def run_lines(job: Overview) -> Iterator[str]:
     if job["step"] is not None and job["step_at"] is not None:
         pace = "" if job["step_seconds"] is None else f", {job['step_seconds']:.3g} s a step"
         yield f"step {job['step']} at {time_of_day(job['step_at'])}{pace}"
+    if job["snapshots"]:
+        yield one_line(_snapshots(job["snapshots"]))
     if job["lost_seconds"] or job["failures"]:
         yield from _loss_lines(job)
+
+
+def _snapshots(view: SnapshotsView) -> str:
+    if view["trouble"]:
+        return f"snapshots are off: {view['trouble']}"
+    process, host = (
+        "no step" if each is None else f"step {each}"
+        for each in (view["safe_from_lost_process"], view["safe_from_lost_host"])
+    )
+    return f"snapshots: {process} is safe from a lost process, and {host} from a lost host"
 
 
 def _loss_lines(job: Overview) -> Iterator[str]:
@@ -57,6 +69,9 @@ def generation_lines(job: Overview, whole: bool) -> Iterator[str]:
             steps = "" if each["first_step"] is None else f", steps {each['first_step']} to {each['last_step']}"
             yield f"     {_span(each['started_at'], each['ended_at'])}{steps}"
             yield one_line(f"     on {_hosts(each, whole)}")
+        if resumed := each["resumed"]:
+            step, refusal = resumed["step"], resumed["refusal"]
+            yield one_line(f"     from no snapshot: {refusal}" if refusal else f"     from the snapshot of step {step}")
         if each["hang"] and not (each["cause"] and each["cause"]["kind"] == "hung"):
             yield one_line(f"     hung since {time_of_day(each['hang']['since'])}: {each['hang']['text']}")
         if whole or each is latest:

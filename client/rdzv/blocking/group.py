@@ -112,6 +112,10 @@ class Group(BaseGroup):
 
         It sends nothing until a stop is asked for.
         """
+        self._state.stop.is_programs = True
+        return self._is_stop_step(step, timeout)
+
+    def _is_stop_step(self, step: int, timeout: Duration | None = None) -> bool:
         stop = self._state.stop
         if stop.note(step) and not stop.is_reached:
             stop.is_reached = self._link.call(stop.question(self.generation), timeout)

@@ -30,6 +30,7 @@ from rdzv.protocol.messages import (
     StepSource,
 )
 from rdzv.protocol.pmi import LINE_BYTES_MAX
+from rdzv.protocol.snapshots import CALLS_MAX, DIGEST_BYTES_MAX, HELD_MAX
 from rdzv.protocol.tokens import NONCE_BYTES
 
 COLLECTIVES = ("broadcast", "broadcast_object_list", "all_gather", "gather", "scatter")
@@ -172,13 +173,14 @@ LAUNCH = {
 }
 _RECORDS = {"policy": _record(_POLICY).or_none(), "launch": _record(LAUNCH).or_none()}
 _KIND = _one_of(*get_args(FailureKind))
+_SIGNATURE, _MESSAGE = _text(SIGNATURE_LENGTH_MAX), _text(2 * REASON_LENGTH_MAX)
 _FAULT = _record(
     {
         "kind": _KIND,
         "reason": _REASON,
         "detail": _text(DETAIL_LENGTH_MAX),
         "symptom": _one_of(*get_args(Symptom)).or_none(),
-        "signature": _text(SIGNATURE_LENGTH_MAX),
+        "signature": _SIGNATURE,
     }
 )
 _STEP, _AGE = _integer(-STEP_MAX, STEP_MAX), Rule((float, int), "a finite number of seconds", bounds=(0, _COUNT_MAX))
@@ -194,7 +196,6 @@ _STEPS = _record(
 )
 
 _TIME = Rule((float, int), "a finite time", bounds=(0, 2**34))
-_SIGNATURE, _MESSAGE = _text(SIGNATURE_LENGTH_MAX), _text(2 * REASON_LENGTH_MAX)
 _PAST_GENERATION = {
     "number": _integer(1),
     "started_at": _TIME,
@@ -243,6 +244,18 @@ _MEMORY = _record(
         "story": _record(_STORY).or_none(),
     }
 )
+
+_CALL, _INTERVAL, _DIGEST = _integer(0, CALLS_MAX), _integer(1, CALLS_MAX), _bytes(DIGEST_BYTES_MAX)
+_SNAPSHOT = _record({"generation": _GENERATION, "call": _CALL})
+_HELD = {
+    "rank": _integer(0),
+    "mark": _SNAPSHOT,
+    "step": _STEP,
+    "world_size": _integer(1),
+    "layout": _DIGEST,
+    "digest": _DIGEST,
+}
+_VERDICT = {"round": _CALL, "safe": _SNAPSHOT.or_none(), "due": _CALL, "interval": _INTERVAL, "trouble": _REASON}
 
 OPERATIONS: dict[str, dict[str, Rule]] = {
     "hello": {
@@ -325,6 +338,29 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         "rewinds": _integer(0, INT64_MAX),
         "step": _integer(INT64_MIN, INT64_MAX).or_none(),
     },
+    "await_signal": {"generation": _GENERATION},
+    "offer": {
+        "generation": _GENERATION,
+        "run": _TIME,
+        "floor": _SNAPSHOT,
+        "held": _several(_record(_HELD), HELD_MAX),
+        "reached": _several(_record({"generation": _GENERATION, "step": _STEP}), REMEMBERED_GENERATIONS_MAX),
+        "layouts": _several(_DIGEST, HELD_MAX),
+        "checkpoint_step": _STEP.or_none(),
+    },
+    "snapshot": {
+        "generation": _GENERATION,
+        "previous": _record(_VERDICT),
+        "first_call": _CALL,
+        "last_call": _CALL,
+        "step": _STEP,
+        "interval": _INTERVAL,
+        "partner": _text(_NAME_LENGTH_MAX),
+        "is_copied": _FLAG,
+        "is_for_stop": _FLAG,
+        "trouble": _REASON,
+    },
+    "outdate": {"generation": _GENERATION, "call": _CALL, "refusal": _REASON},
     "progress": {
         "generation": _GENERATION,
         "warning": _seconds(HANG_SECONDS_MIN),

@@ -25,12 +25,13 @@ class StopState:
     reports the step. So either the server hears of a step before it chooses one, or the program asks before it goes on.
     """
 
-    __slots__ = ("_position", "announcement", "is_asked", "is_reached")
+    __slots__ = ("_position", "announcement", "is_asked", "is_programs", "is_reached")
 
     def __init__(self) -> None:
         # How often the steps have gone backwards, as at each epoch, and the step. It is one value, for two threads.
         self._position: tuple[int, float] = -1, math.inf
         self.is_asked = self.is_reached = False
+        self.is_programs = False  # whether the program itself asks, and not only its snapshots
         self.announcement: str | None = None  # what an agent was told, once its workers have agreed on a step
 
     def note(self, step: int) -> bool:
@@ -39,6 +40,10 @@ class StopState:
         self._position = rewinds + (step < last), step
         tell_probe(step)
         return self.is_asked
+
+    def withdraw(self) -> None:
+        """No more steps will come, so a stop must not wait for one."""
+        self._position = -1, math.inf
 
     def question(self, generation: int) -> Operation[bool]:
         """It outlasts the generation, which a member ends if it stops first and exits with no `close()`."""

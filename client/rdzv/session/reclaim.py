@@ -14,7 +14,9 @@ from rdzv.session.causes import to_wire
 from rdzv.session.generation_state import GenerationState
 
 # These rest on nothing that the server has lost. A store would give wrong answers, since it is empty now.
-_OPERATIONS_THAT_GO_ON = frozenset({"abort", "close", "give_up", "members", "plan_stop", "pmi", "quit", "report"})
+_OPERATIONS_THAT_GO_ON = frozenset(
+    {"abort", "close", "give_up", "members", "offer", "outdate", "plan_stop", "pmi", "quit", "report", "snapshot"}
+)
 _SPEC_LENGTH = len(JobSpec._fields) + len(MemberSpec._fields)
 
 

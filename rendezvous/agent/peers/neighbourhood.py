@@ -45,7 +45,7 @@ class Neighbourhood:
         self._tick_seconds = max(min(promise_seconds / _TICKS_A_PROMISE, _TICK_SECONDS_MAX), 0.02)
         self._addresses = OwnAddresses(environment, self._peers)
         keys = Keys(options.job, options.token and options.token.text)
-        self._link = PeerLink(keys, session.name, promise_seconds, self._addresses.for_peers, self._update)
+        self.link = PeerLink(keys, session.name, promise_seconds, self._addresses.for_peers, self._update)
         self._fence: Fence | None = None
         self._on_trouble: Callable[[rdzv.Unavailable], object] | None = None
         self._ticking: asyncio.Task[None] | None = None
@@ -70,7 +70,7 @@ class Neighbourhood:
         is_local = all(map(is_loopback, [address] if address else server_hosts))
         own = address or ("127.0.0.1" if server_hosts[0].startswith("127.") else server_hosts[0])
         try:
-            self._session.offer_peer_port(await self._link.listen(own if is_local else every_interface(), port))
+            self._session.offer_peer_port(await self.link.listen(own if is_local else every_interface(), port))
         except OSError as error:
             raise rdzv.Unavailable(f"the port for other agents (--peer-port): {error}", "refused") from None
         if not is_local:
@@ -81,11 +81,11 @@ class Neighbourhood:
         for task in filter(None, (self._ticking, self._checking)):
             task.cancel()
         self._fence = self._on_trouble = None
-        await self._link.close()
+        await self.link.close()
 
     async def keep_promises(self) -> None:
         """Before a join. Other hosts' workers may be running on this agent's word."""
-        if (seconds := self._link.promised_until - time.monotonic()) > 0:
+        if (seconds := self.link.promised_until - time.monotonic()) > 0:
             await asyncio.sleep(seconds)
 
     async def begin(
@@ -96,8 +96,8 @@ class Neighbourhood:
         `on_trouble` is called once if the workers must be stopped without the server's word.
         """
         session, is_first = self._session, self._checking is None
-        fence = self._fence = Fence(session, self._link, self._say)
-        self._on_trouble, self.finding, promised_until = on_trouble, "", self._link.promised_until
+        fence = self._fence = Fence(session, self.link, self._say)
+        self._on_trouble, self.finding, promised_until = on_trouble, "", self.link.promised_until
         if self._ticking is None:
             fence.lift()
             return {}
@@ -132,7 +132,7 @@ class Neighbourhood:
             self._update()
 
     def announce_failure(self, outcome: rdzv.JobClosed) -> None:
-        self._link.announce_failure(str(outcome), outcome.reason)
+        self.link.announce_failure(str(outcome), outcome.reason)
 
     def _peers(self) -> Peers | None:
         return self._session.briefing.peers
@@ -147,7 +147,7 @@ class Neighbourhood:
                 raise
 
     def _update(self) -> None:
-        session, link, fence, peers = self._session, self._link, self._fence, self._peers()
+        session, link, fence, peers = self._session, self.link, self._fence, self._peers()
         is_member = peers is not None and session.has_joined and peers.generation == session.group.generation
         if peers is not None and is_member:
             link.follow(peers, session.group.rank, peers.neighbours)
@@ -173,8 +173,8 @@ class Neighbourhood:
             self._say(f"{session.describe_lost_server()}: {session.describe_outage()}")
         self._is_outage_said = has_lost_host
         trouble: rdzv.Unavailable | None = None
-        if self._link.failure is not None:
-            session.end(rdzv.JobClosed(self._link.failure[0], True, self._link.failure[1]))
+        if self.link.failure is not None:
+            session.end(rdzv.JobClosed(self.link.failure[0], True, self.link.failure[1]))
         elif has_lost_host:
             trouble = FirstHostLost(session.describe_lost_server())
         elif self._fence is not None and now - self._fence.paused_since > (limit := session.options.session.timeout):
@@ -194,7 +194,7 @@ class Neighbourhood:
         return {GLOO: name} if name else {}
 
     async def _check(self, peers: Peers, store: Endpoint | None) -> None:
-        session, link, host = self._session, self._link, self._session.options.config.member_spec.host
+        session, link, host = self._session, self.link, self._session.options.config.member_spec.host
         check = NetworkCheck(link.keys, peers, host, link.is_linked_to, self._passed)
         findings = await check.run(session.group.rank, session.group.size, store)
         if findings and session.ending is None and not session.is_server_away:

@@ -19,7 +19,7 @@ from rendezvous.agent.plan.agent import JoinOptions
 
 # An outer agent or MPI launcher set these for the agent. They name descriptors and files that the workers do not get.
 # The plan sets those of TLS anew.
-_OUTER_LAUNCH = re.compile(r"RDZV_PROBE_.*|PMI_FD|HYDI_CONTROL_FD|RDZV_TLS(_CA|_CERT|_KEY|_SERVER_NAME)?")
+_OUTER_LAUNCH = re.compile(r"RDZV_(PROBE_.*|SNAPSHOTS)|PMI_FD|HYDI_CONTROL_FD|RDZV_TLS(_CA|_CERT|_KEY|_SERVER_NAME)?")
 # Libraries take a process's rank from these, and several workers must not all claim their agent's.
 _OUTER_RANK = re.compile(
     r"PMI_(RANK|SIZE|PORT|ID|JOBID|KVS|SPAWNED)|MPI_LOCAL(RANKID|NRANKS)|(OMPI|MV2)_COMM_WORLD_.*"

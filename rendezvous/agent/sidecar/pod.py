@@ -35,6 +35,7 @@ class PodAgent(Agent):
         session = self.join_options.session
         token = access_variables(session.token, session.job).get("RDZV_TOKEN")
         self.volume = Volume(plan.folder, plan.agent.has_probe, session.tls, token)
+        self.snapshots_socket = self.volume.snapshots_socket
         self.variables = client_variables(self.join_options, _PASSED_TO_COMMAND)  # for the command
         self.running_group: rdzv.aio.Group | None = None
         self._is_joining = False

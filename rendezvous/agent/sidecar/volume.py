@@ -34,6 +34,7 @@ if [ -r "${RDZV_DIR-/rdzv}/token" ]; then
     read -r RDZV_TOKEN <"${RDZV_DIR-/rdzv}/token" && export RDZV_TOKEN
 fi
 """
+_SNAPSHOTS_VARIABLE = 'export RDZV_SNAPSHOTS="${RDZV_DIR-/rdzv}/snapshots"\n'
 _OPEN_SERVER = "unset RDZV_TOKEN\nexport RDZV_INSECURE=1\n"
 _CERTIFICATE = re.compile(r"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----.*?-----END \1-----", re.DOTALL)
 
@@ -59,6 +60,7 @@ class Volume:
         self._fifo, self._lifeline = self._control / "bell", self._control / "lifeline"
         self._site_folder = folder / "probe" if with_probe else None
         self.probe_file, self.error_file = self._control / "probe.json", self._control / "error.json"
+        self.snapshots_socket = folder / "snapshots"
         self.probe_folder = self._control / "probes"
 
     def prepare(self) -> None:
@@ -91,6 +93,7 @@ class Volume:
             self.probe_folder.mkdir(exist_ok=True)
             self.probe_folder.chmod(0o777)
             lines.append(_PROBE_VARIABLES)
+        lines.append(_SNAPSHOTS_VARIABLE)
         lines.append(_OPEN_SERVER if self._token is None else _TOKEN_VARIABLE)
         if self._tls is not None:
             lines.append(self._publish_tls(self._tls))

@@ -32,7 +32,7 @@ from rendezvous.agent.watch.worker_reports import WorkerProcess, describe_worker
 
 _POLL_SECONDS = 0.5
 _SUMMARY_SECONDS_MIN = 2.0
-_SNAPSHOT_SECONDS_MIN = 1.0
+_EVIDENCE_SECONDS_MIN = 1.0
 _CATCH_UP_SECONDS = 10.0
 _UNREAD_SECONDS = 1.0
 _FLUSH_SECONDS = 0.2
@@ -47,6 +47,7 @@ class Watched(NamedTuple):
     folder: Path
     ranks: range | None
     process_of: Callable[[int], WorkerProcess | None] = lambda rank: None
+    agent_moved_at: Callable[[], float] = lambda: -math.inf  # when it last did something that a worker may wait for
 
 
 class Monitor:
@@ -56,6 +57,7 @@ class Monitor:
         self._session, self._generation, self._times, self._say = session, session.group.generation, times, say
         self._loop = asyncio.get_running_loop()
         self._folder, self._process_of = ProbeFolder(watched.folder), watched.process_of
+        self._agent_moved_at = watched.agent_moved_at
         self._given_ranks, self._ranks = watched.ranks, (watched.ranks or range(0))[:WATCHED_WORKERS_MAX]
         self._progress = HostProgress(time.monotonic())
         self._events: SimpleQueue[tuple[float, Inspect | Future[None]] | None] = SimpleQueue()
@@ -68,7 +70,7 @@ class Monitor:
         self._sent_moves, self._sent_still_seconds = 0, 0.0
         self._sent_works, self._sent_idle_seconds = 0, 0.0
         self._latest = -math.inf, HostReport()  # the last report, and when it was finished
-        self._snapshot = -1, 0.0, HostReport()  # a report from during a wait, with the moves and the wait's age then
+        self._evidence = -1, 0.0, HostReport()  # a report from during a wait, with the moves and the wait's age then
         self._longest_waits: dict[str, float] = defaultdict(float)  # of each sort, that ended well
         self._unread_since: dict[str, float] = {}  # by backend whose moves cannot be read
         # A summary comes a little before the session's own heartbeat would, and so takes its place.
@@ -94,7 +96,7 @@ class Monitor:
 
     def was_waiting(self, rank: int) -> bool:
         """For a worker that has just exited: whether it did so from an unusually long wait, with no move since."""
-        moves, _, report = self._snapshot
+        moves, _, report = self._evidence
         is_shown = any(each.rank == rank and each.wait for each in report.workers)
         return is_shown and moves == self._progress.moves and rank in self._seen_waiting_at
 
@@ -139,7 +141,7 @@ class Monitor:
             event.set_result(None)
         else:
             self._send_summary_if_due()
-            self._take_snapshot_if_due()
+            self._keep_evidence_if_due()
 
     def _in_loop(self, function: Callable[..., object], *arguments: object) -> None:
         with suppress(RuntimeError):  # The loop has closed.
@@ -166,6 +168,7 @@ class Monitor:
         waited, sort = now - self._progress.moved_at, self._sort_of_wait
         was_waiting, moves = bool(self._progress.wait_kinds), self._progress.moves
         self._progress.note(ranks, now)
+        self._progress.note_move(min(self._agent_moved_at(), now))
         self._progress.note_work(self._times_of_work(ranks, now), now)
         if was_waiting and self._progress.moves != moves:
             self._longest_waits[sort] = max(self._longest_waits[sort], waited)
@@ -234,16 +237,16 @@ class Monitor:
         summary = Progress._make([*self._times, *facts, *progress.shares(ranks), *work])
         self._in_loop(self._session.send_progress, self._generation, summary)
 
-    def _take_snapshot_if_due(self) -> None:
+    def _keep_evidence_if_due(self) -> None:
         """When the backend's timeout ends a wait, the evidence is gone, so it is kept beforehand.
 
         A look is costly, so a wait gets one only once it is longer than all before it, and again when it has doubled.
         """
-        progress, (moves, age, _) = self._progress, self._snapshot
+        progress, (moves, age, _) = self._progress, self._evidence
         longest = min(self._longest_waits[self._sort_of_wait], min(self._times))
         seconds = time.monotonic() - progress.moved_at
-        if progress.wait_kinds and seconds > max(_SNAPSHOT_SECONDS_MIN, longest, 2 * age * (moves == progress.moves)):
-            self._snapshot = progress.moves, seconds, self._with_earlier_evidence(self._report())
+        if progress.wait_kinds and seconds > max(_EVIDENCE_SECONDS_MIN, longest, 2 * age * (moves == progress.moves)):
+            self._evidence = progress.moves, seconds, self._with_earlier_evidence(self._report())
 
     def _before_failure(self, report: HostReport) -> HostReport:
         has_timed_out = any(each.symptom == "timed_out" for each in self._last_words)
@@ -251,7 +254,7 @@ class Monitor:
 
     def _with_earlier_evidence(self, report: HostReport) -> HostReport:
         """Workers that have failed, given up a wait or fallen silent are shown as they were in this standstill."""
-        moves, _, earlier = self._snapshot
+        moves, _, earlier = self._evidence
         if moves != self._progress.moves or len(earlier.workers) != len(report.workers):
             return report
         pairs = zip(earlier.workers, report.workers, strict=True)

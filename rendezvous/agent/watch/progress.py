@@ -49,7 +49,11 @@ class HostProgress:
         self.wait_kinds = {sample.wait_kind for sample in self._last.values()} - {""}
         self._polls.append(poll)
         if poll.moved:
-            self.moves, self.moved_at = self.moves + 1, now
+            self.note_move(now)
+
+    def note_move(self, at: float) -> None:
+        if at > self.moved_at:
+            self.moves, self.moved_at = self.moves + 1, at
 
     def note_work(self, times: Iterable[float], now: float) -> None:
         """`times` are when each process last worked, and are read only as far as needed."""

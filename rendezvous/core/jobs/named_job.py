@@ -8,6 +8,7 @@ from functools import partial
 
 from rdzv.protocol.errors import Conflict, GroupFailed, InvalidRequest, JobClosed, StateLost
 from rdzv.protocol.messages import OWN_KEYS, Claim, Fault, Launch, Steps
+from rdzv.protocol.snapshots import Mark
 from rendezvous.core.base.context import Context
 from rendezvous.core.base.limits import Account
 from rendezvous.core.base.requests import OK, Reply
@@ -20,6 +21,7 @@ from rendezvous.core.jobs.memory import Memory, Recall
 from rendezvous.core.jobs.planned_stop import PlannedStop
 from rendezvous.core.jobs.reclaims import Claimant, Reclaims, superseded
 from rendezvous.core.jobs.records import JobRecord, Records
+from rendezvous.core.jobs.snapshots.rounds import SnapshotRounds
 from rendezvous.core.jobs.workers_job import WorkersJob
 from rendezvous.core.membership.causes import Cause
 from rendezvous.core.membership.generation import Ending, Generation
@@ -45,6 +47,8 @@ class NamedJob(Job):
         self._claimed_number = 0  # the highest that a late member has had from another server
         self._is_claimed = False  # by a member whose session the server had forgotten
         self._records = records
+        self._snapshots: SnapshotRounds | None = None  # of the generation, once an agent speaks of them
+        self._snapshot_floor = Mark()
 
     @property
     def session_count(self) -> int:
@@ -175,12 +179,18 @@ class NamedJob(Job):
             self.log("steps_lost", text, logging.WARNING)
             self.watch.tell_agents(f"{text}: the script probably does not resume, or had saved no checkpoint since")
 
+    def snapshots_of(self, generation: Generation) -> SnapshotRounds:
+        """For the generation that has not ended."""
+        self._snapshots = self._snapshots or SnapshotRounds(self, generation, self._records, self._snapshot_floor)
+        return self._snapshots
+
     # A generation begins
 
     def forms_anew(self, sessions: Iterable[Session]) -> None:
         if self._goes_on(sessions := list(sessions)):
             self._records.reopen(self.name)
         else:
+            self._snapshot_floor = Mark()
             self.launches.job_begins_afresh()
         super().forms_anew(sessions)
         self._recall.resume_rules()
@@ -236,7 +246,10 @@ class NamedJob(Job):
             self.watch.stop(Reply.of_error(ending))
         if self.planned_stop is not None:
             self.planned_stop.close(Reply.of_error(ending))
-        self.watch = self.planned_stop = None
+        if self._snapshots is not None:
+            self._snapshots.close(Reply.of_error(ending))
+            self._snapshot_floor = self._snapshots.floor
+        self.watch = self.planned_stop = self._snapshots = None
 
     def close(self, outcome: JobClosed) -> None:
         if outcome.failed:

@@ -43,6 +43,8 @@ class PlannedStop:
         self._positions: dict[Session, Position] = {}  # of the workers that call `should_stop`
         self._without_step: set[Session] = set()
         self._questions = WaitList("for all workers to agree on the step at which they stop")
+        self._awaiting_signal = WaitList("for the other workers to reach the step at which they stop")
+        self._ready_for_signal: set[Session] = set()
         self._timer = Timer(self._poll)
 
     @property
@@ -102,6 +104,13 @@ class PlannedStop:
             self._recorder.changed(self)
         request.answer(ANSWERS[is_reached])
 
+    def await_signal(self, request: LaneRequest) -> None:
+        """For a worker that has its snapshot at the agreed step, and whose program does not stop by itself."""
+        self._awaiting_signal.add(request)
+        self._ready_for_signal.add(request.session)
+        if len(self._ready_for_signal) == len(self._asked) and self._generation.live:
+            self.end_generation()
+
     def end_generation(self, remark: str = "") -> None:
         stopped = "" if self.stopped_at is None else f"the workers stopped at step {self.stopped_at}"
         reason = "; ".join(filter(None, [self.cause.reason, remark or stopped]))
@@ -110,6 +119,7 @@ class PlannedStop:
     def close(self, ending: Reply) -> None:
         self._context.timers.cancel(self._timer)
         self._questions.answer_all(ending)
+        self._awaiting_signal.answer_all(ending)
         self._recorder.ended()
 
     def _agree_if_complete(self) -> None:
@@ -141,10 +151,11 @@ class PlannedStop:
             self._agree_if_complete()
         if not self._generation.live:
             return
-        if self.last_position is None and not self._positions and now >= self._first_step_due:
+        needs_signal = self._without_step or self._ready_for_signal  # Their programs never call `should_stop`.
+        if (self.last_position is None and not self._positions and now >= self._first_step_due) or (
+            self.last_position is not None and needs_signal and all(map(self._is_done, self._positions))
+        ):
             self.end_generation()
-        elif self.last_position is not None and self._without_step and all(map(self._is_done, self._positions)):
-            self.end_generation()  # The others never call `should_stop`, and need the signal.
         elif now >= self.asked_at + self._seconds:
             self.end_generation(f"the workers had not all stopped within {self._seconds:g} s (--stop-timeout)")
         else:
@@ -155,4 +166,4 @@ class PlannedStop:
 
     def _is_done(self, session: Session) -> bool:
         member = self._workers and self._workers.seats.by_session.get(session)
-        return not member or member.generation.rounds.is_closing(member.rank)
+        return not member or session in self._ready_for_signal or member.generation.rounds.is_closing(member.rank)

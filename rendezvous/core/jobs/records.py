@@ -51,6 +51,21 @@ def _weight(ending: Ending) -> int:
     return ENTRY_BYTES + len(str(ending)) + len(ending.reason) + len(ending.detail)
 
 
+class Resumed(NamedTuple):
+    """The step of the snapshot that a generation has restored, or why it has restored none."""
+
+    step: int | None
+    refusal: str = ""
+
+
+class SafeSteps(NamedTuple):
+    """The latest snapshot that would outlast a lost process, and a lost host."""
+
+    process: int | None = None
+    host: int | None = None
+    trouble: str = ""  # why snapshots are off
+
+
 class GenerationRecord(NamedTuple):
     """Times are Unix times."""
 
@@ -61,6 +76,7 @@ class GenerationRecord(NamedTuple):
     ending: Ending | None = None
     hang: Hang | None = None  # the one that ended it, or that stood when it ended
     steps: Steps | None = None  # once a later generation has begun; until then, they are in the `Run`
+    resumed: Resumed | None = None
 
     @property
     def size(self) -> int:
@@ -74,7 +90,8 @@ class GenerationRecord(NamedTuple):
     def weight(self) -> int:
         ending = 0 if self.ending is None else 2 * len(str(self.ending)) + len(self.ending.detail)
         hang = 0 if self.hang is None else _HANG_BYTES + self.hang.stacks.weight
-        return _GENERATION_BYTES + len(self.hosts) + 8 * len(self.slots) + ending + hang
+        refusal = 0 if self.resumed is None else len(self.resumed.refusal)
+        return _GENERATION_BYTES + len(self.hosts) + 8 * len(self.slots) + ending + hang + refusal
 
 
 class Run(NamedTuple):
@@ -90,6 +107,7 @@ class Run(NamedTuple):
     stopped_for: Loss | None = None  # what the time since then is lost to, unless the job has finished
     resumed_at: float | None = None  # when that generation began
     steps: Steps | None = None  # of that generation
+    safe_steps: SafeSteps | None = None  # likewise
 
     def ledger_at(self, now: float) -> Ledger:
         if self.resumed_at is None:
@@ -168,6 +186,15 @@ class Records:
             record.steps_stored_at = now
             self._recorder.run_changed(name, record.run)
         return is_first
+
+    def note_resumed(self, name: str, number: int, resumed: Resumed) -> None:
+        if (record := self.by_name.get(name)) is not None and number in record.generations:
+            self.put_generation(name, number, record.generations[number]._replace(resumed=resumed))
+
+    def note_safe_steps(self, name: str, steps: SafeSteps) -> None:
+        """They are stored with the next change of the run, since they may change many times a second."""
+        if (record := self.by_name.get(name)) is not None:
+            record.run = record.run._replace(safe_steps=steps)
 
     def generation_ended(
         self, name: str, generation: Generation, ending: Ending, hang: Hang | None, asked_to_stop_at: float | None

@@ -14,7 +14,7 @@ from rendezvous.core.jobs.hangs.diagnosis import Diagnosis, Suspect, WaitingSet
 from rendezvous.core.jobs.hangs.stacks import MergedStack, MergedStacks, Ranks
 from rendezvous.core.jobs.hangs.watch import Hang
 from rendezvous.core.jobs.ledger import LOSSES, Ledger, Peak
-from rendezvous.core.jobs.records import GenerationRecord, RecordRecorder, Records, Run
+from rendezvous.core.jobs.records import GenerationRecord, RecordRecorder, Records, Resumed, Run, SafeSteps
 from rendezvous.core.persistence.changes import RowTree, Writer
 
 
@@ -64,6 +64,7 @@ def _run(fields: Sequence[Any]) -> Run:
     else:
         ledger = Ledger(*row.ledger)
         ledger = ledger._replace(peak=ledger.peak and Peak(*ledger.peak))
+    row = row._replace(safe_steps=row.safe_steps and SafeSteps(*row.safe_steps))
     run: Run = row._replace(ledger=ledger, outcome=outcome, steps=row.steps and Steps(*row.steps))
     return run
 
@@ -72,6 +73,7 @@ def _generation(fields: Sequence[Any]) -> GenerationRecord:
     row: Any = GenerationRecord(*fields)
     ending, hang = row.ending and error_from_wire(row.ending), row.hang and _hang(row.hang)
     assert isinstance(ending, GroupFailed | JobClosed | None)
+    row = row._replace(resumed=row.resumed and Resumed(*row.resumed))
     record: GenerationRecord = row._replace(ending=ending, hang=hang, steps=row.steps and Steps(*row.steps))
     return record
 

@@ -9,9 +9,9 @@ from rdzv.protocol.errors import GroupFailed, InvalidRequest, JobClosed
 from rdzv.protocol.messages import Steps
 from rendezvous.core.jobs.hangs.stacks import MergedStacks
 from rendezvous.core.jobs.job import Job
-from rendezvous.core.jobs.records import GenerationRecord, Run
+from rendezvous.core.jobs.records import GenerationRecord, Run, SafeSteps
 from rendezvous.core.views import hangs
-from rendezvous.core.views.shapes import CauseView, GenerationView, HostView, Page, RunView, page
+from rendezvous.core.views.shapes import CauseView, GenerationView, HostView, Page, RunView, SnapshotsView, page
 
 _HOSTS_SHOWN = 16
 
@@ -48,7 +48,12 @@ def times(job: Job) -> RunView:
         "step_at": None if steps is None else round(steps.last_at, 3),
         "step_seconds": None if steps is None else steps.seconds and float(f"{steps.seconds:.4g}"),
         "steps_redone": None if lost["steps_redone"] is None else ledger.steps_redone,
+        "snapshots": None if run.safe_steps is None else _snapshots(run.safe_steps),
     }
+
+
+def _snapshots(safe: SafeSteps) -> SnapshotsView:
+    return {"safe_from_lost_process": safe.process, "safe_from_lost_host": safe.host, "trouble": safe.trouble}
 
 
 def _last_steps(job: Job, run: Run) -> Steps | None:
@@ -66,6 +71,7 @@ def history(job: Job, offset: int, limit: int) -> Page[GenerationView]:
         record = records.get(number)
         ending, hang = job.history.endings.get(number) or (record and record.ending), record and record.hang
         steps = job.record.run.steps if job.record and job.record.latest == number else record and record.steps
+        resumed = None if record is None else record.resumed
         state = job.state if current is not None and current.number == number else "ended"
         return {
             "generation": number,
@@ -77,6 +83,7 @@ def history(job: Job, offset: int, limit: int) -> Page[GenerationView]:
             "world_size": record and record.world_size,
             "first_step": steps.first if steps else None,
             "last_step": steps.last if steps else None,
+            "resumed": None if resumed is None else {"step": resumed.step, "refusal": resumed.refusal},
             "hosts": [] if record is None else _hosts(record, 0, _HOSTS_SHOWN)["items"],
             "hang": record and hang and hangs.describe(hang, (record.ended_at or hang.since) - hang.since),
             **hangs.stacks(MergedStacks() if hang is None else hang.stacks),

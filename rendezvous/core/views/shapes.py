@@ -158,6 +158,17 @@ class CauseView(Placed):
     text: str
 
 
+class ResumedView(TypedDict):
+    step: int | None
+    refusal: str
+
+
+class SnapshotsView(TypedDict):
+    safe_from_lost_process: int | None
+    safe_from_lost_host: int | None
+    trouble: str
+
+
 class GenerationView(StacksView):
     generation: int
     state: str
@@ -168,6 +179,7 @@ class GenerationView(StacksView):
     world_size: int | None
     first_step: int | None
     last_step: int | None
+    resumed: ResumedView | None
     hosts: list[HostView]
     hang: HangView | None
 
@@ -191,6 +203,7 @@ class RunView(TypedDict):
     step_at: float | None
     step_seconds: float | None
     steps_redone: int | None
+    snapshots: SnapshotsView | None
 
 
 class Summary(RunView):

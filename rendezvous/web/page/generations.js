@@ -51,6 +51,7 @@ function generation(each, view) {
       startedAt && endedAt && `ran ${duration(endedAt - startedAt)}`,
       Number.isInteger(each.first_step) && `steps ${each.first_step} to ${each.last_step}`,
     ),
+    each.resumed && faint(each.resumed.refusal ? `From no snapshot: ${each.resumed.refusal}` : `From the snapshot of step ${each.resumed.step}.`),
     cause && paragraph(cause.text),
     cause?.detail && fold(cause.kind === "raised" ? "Traceback" : "Detail", element("pre", {}, cause.detail)),
     hang && fold("The hang", pastHang(hang)),

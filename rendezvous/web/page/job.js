@@ -5,7 +5,7 @@ import { generations, loadGenerations } from "./generations.js";
 import { rankGrid } from "./grid.js";
 import { currentHang, stragglers } from "./hang.js";
 import { loadMembers, members } from "./members.js";
-import { losses, stepFacts } from "./progress.js";
+import { losses, safeSteps, stepFacts } from "./progress.js";
 import { badge, facts, fold, paragraph, section, stateOf, time } from "./parts.js";
 import { plannedStop, standing } from "./recovery.js";
 import { ask } from "./server.js";
@@ -34,6 +34,7 @@ export function jobView({ job, memberPage, history, workersHistory }) {
       job.ended_at && ["ended ", time(job.ended_at)],
       ...stepFacts(job),
     ),
+    safeSteps(job),
     job.hang && currentHang(job.hang),
     failure(job),
     plannedStop(job),

@@ -9,6 +9,13 @@ export function stepFacts({ step, step_at: at, step_seconds: seconds }) {
   return Number.isInteger(step) ? [[`step ${step} at `, time(at)], seconds > 0 && `${Number(seconds.toPrecision(3))} s a step`] : [];
 }
 
+export function safeSteps({ snapshots }) {
+  if (!snapshots) return false;
+  if (snapshots.trouble) return paragraph(`Snapshots are off: ${snapshots.trouble}`);
+  const [process, host] = [snapshots.safe_from_lost_process, snapshots.safe_from_lost_host].map((step) => (step === null ? "no step" : `step ${step}`));
+  return paragraph(`Snapshots: ${process} is safe from a lost process, and ${host} from a lost host.`);
+}
+
 export function losses({ lost, lost_seconds: total, failures, useful_share: share, steps_redone: redone }) {
   if (!(total > 0 || failures > 0)) return false;
   const hasUnknown = Object.values(lost).includes(null);

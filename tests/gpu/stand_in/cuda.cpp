@@ -115,6 +115,8 @@ cudaError_t cudaGetDriverEntryPointByVersion(
 
 cudaError_t cudaMalloc(void** memory, size_t size) { return give(memory, aligned_alloc(512, (size | 511) + 1)); }
 cudaError_t cudaHostAlloc(void** memory, size_t size, unsigned) { return cudaMalloc(memory, size); }
+cudaError_t cudaHostRegister(void*, size_t, unsigned) { return getenv("STAND_IN_NO_PINS") ? cudaErrorMemoryAllocation : cudaSuccess; }
+cudaError_t cudaHostUnregister(void*) { return cudaSuccess; }
 cudaError_t cudaFree(void* memory) { return cudaDeviceSynchronize(), free(memory), cudaSuccess; }
 cudaError_t cudaFreeHost(void* memory) { return cudaFree(memory); }
 cudaError_t cudaMemGetInfo(size_t* unused, size_t* total) { return give(unused, 1L << 34), give(total, 1L << 34); }
@@ -125,7 +127,10 @@ cudaError_t cudaMemsetAsync(void* target, int value, size_t size, cudaStream_t s
 }
 
 cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t size, cudaMemcpyKind kind, cudaStream_t stream) {
-  if (kind != cudaMemcpyHostToDevice) return on(stream, [=] { memmove(target, source, size); });
+  // A copy to the host takes a microsecond for each byte beyond STAND_IN_SLOW_BYTES, if that is set.
+  const char* slow = kind == cudaMemcpyDeviceToHost ? getenv("STAND_IN_SLOW_BYTES") : nullptr;
+  std::chrono::microseconds time(slow ? std::max(long(size) - atol(slow), 0L) : 0);
+  if (kind != cudaMemcpyHostToDevice) return on(stream, [=] { std::this_thread::sleep_for(time), memmove(target, source, size); });
   return on(stream, [target, staged = std::string((char*)source, size)] { staged.copy((char*)target, staged.size()); });
 }
 

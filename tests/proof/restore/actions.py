@@ -5,6 +5,7 @@ import random
 
 from rdzv.protocol.messages import Fault, Policy
 from rdzv.protocol.reports import HostReport, Stack, WorkerReport, WorkerWait
+from rdzv.protocol.snapshots import Held, Mark, Offer, Report, Verdict
 from rdzv.protocol.tcpstore import Command, as_relayed
 
 LARGE = bytes(500)  # a reply of this size has a row of its own
@@ -181,6 +182,18 @@ def hang(chance, peer):
     report(chance, peer)
 
 
+def snapshots(chance, peer):
+    """Each agent of the job offers one, or reports on a round."""
+    has_chosen, previous = chance.random() < 0.5, Verdict(chance.randrange(2))
+    for each in peer.world.peers:
+        held = [Held(rank, Mark(1, 1), 1, 2, b"") for rank in range(chance.randrange(3))]
+        if has_chosen:
+            report = Report(previous, 1, chance.choice((1, 1, 2)), trouble=chance.choice(("", "", "", "no room")))
+            each.send("snapshot", generation_of(each), *report)
+        else:
+            each.send("offer", generation_of(each), *Offer(0.0, Mark(), held, [], [b""] * chance.choice((0, 1, 1, 2))))
+
+
 def time_out(chance, peer):
     if peer.waiting:
         peer.timed_out = chance.choice(list(peer.waiting.values())).cancel()
@@ -253,6 +266,9 @@ ACTIONS = {
     "progress": progress,
     "report": report,
     "hang": hang,
+    **dict.fromkeys(("offer", "snapshot"), snapshots),
+    "outdate": lambda chance, peer: peer.send("outdate", generation_of(peer), 2, chance.choice(("", "why"))),
+    "await_signal": lambda chance, peer: peer.send("await_signal", generation_of(peer)),
     "abort_job": lambda chance, peer: peer.send("abort_job", "enough"),
     "drop_job": lambda chance, peer: peer.send("drop_job", ""),
     "too_large": lambda chance, peer: peer.send("too_large", generation_of(peer), peer.world.collective, 0, False, 9),

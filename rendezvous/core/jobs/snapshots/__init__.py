@@ -1,0 +1,1 @@
+"""Which snapshots the agents keep, and which one a generation restores."""
