@@ -15,7 +15,8 @@ from loadtest.healing.cluster import Line
 FAULT_SECONDS, FAULTS = 14, chaos.FAULTS[:5]
 STEPS = round(len(FAULTS) * FAULT_SECONDS / chaos.STEP_SECONDS)
 STORY = re.compile(
-    r"^generation .* ended: |seems hung|is benched|to stop after|warm|has done step|has finished|the weights"
+    r"^generation .* ended: |seems hung|is benched|to stop after|warm|resume from|has done step"
+    r"|has finished|the weights"
 )
 shown = [""]
 

@@ -28,6 +28,7 @@ _MODULES = {
     "healthy": "hangs.healthy",
     "stalls": "hangs.stalls",
     "warm": "healing.warm",
+    "snapshots": "healing.snapshots",
     "chaos": "healing.chaos",
     "torchrun": "torchrun",
     "dask": "dask_memory",

@@ -7,6 +7,7 @@ import pytest
 from loadtest import network
 from loadtest.figures import report
 from loadtest.groups import replay, scripts, traffic
+from loadtest.healing import snapshots
 from loadtest.million import runs
 from loadtest.side_by_side.contenders import Cost
 from loadtest.side_by_side.driver import Driver
@@ -111,3 +112,11 @@ def test_each_phase_of_a_large_job_is_measured():
 
 def test_the_benchmark_of_the_network_check_comes_to_its_verdicts(capsys):
     assert (len(network.benchmark(1)[1]), capsys.readouterr().out) == (2, "")
+
+
+@pytest.mark.long
+@pytest.mark.wide
+def test_a_host_holds_four_times_its_state():
+    text, verdicts = snapshots.benchmark(1, 10**8)
+    assert "| An agent's slots, GB | 0.400 |" in text
+    assert list(verdicts.values())[-1]

@@ -52,5 +52,12 @@ def test_a_job_heals_itself_through_every_kind_of_fault(processes):
     command = shown("production.md", "overnight.py").replacing({"examples": ROOT / "examples"})
     story = command.start(processes).succeeds(500)
     assert story.endswith("ended with the same weights as an undisturbed run.\n")
-    for event in ("was killed by SIGKILL", "it hung: rank 1", "is benched", "stopped at step", "start warm"):
+    for event in (
+        "was killed by SIGKILL",
+        "it hung: rank 1",
+        "is benched",
+        "stopped at step",
+        "start warm",
+        "snapshot",
+    ):
         assert event in story

@@ -166,7 +166,7 @@ def test_a_real_ddp_job_restarts_warm_and_its_hang_is_still_seen():
         os.kill(running.worker_of(1)[1], signal.SIGKILL)
         running.wait_for(cluster.FIRST_STEP, 4)
         assert (len(running.found("the workers start warm")), running.found("cold")) == (2, [])
-        running.wait_for("saved step", since=running.lines[-1].at)  # In its second step DDP also broadcasts.
+        running.wait_for("reached step", since=running.lines[-1].at)  # In its second step DDP also broadcasts.
         os.kill(running.worker_of(1)[1], signal.SIGSTOP)
         running.wait_for(
             r"rank 1 on node1 is stopped, while rank 0 waits in all_reduce .*resilient_ddp.py:\d+ in train"

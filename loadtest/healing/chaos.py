@@ -24,12 +24,12 @@ STEP_SECONDS = 0.1
 
 _SPARES, _RETURN_SECONDS, _POLL_SECONDS = 2, 5.0, 0.1
 _STALL_SECONDS = 180
-_FAULT_SECONDS, _TIMED_STEPS, _USEFUL_TARGET = 60, 200, 0.95
-_WEIGHTS, _SAVED = r"the weights have the hash (\w+)", r"saved step (\d+)"
+_FAULT_SECONDS, _TIMED_STEPS, _USEFUL_TARGET = 60, 200, 0.97
+_WEIGHTS, _REACHED = r"the weights have the hash (\w+)", r"reached step (\d+)"
 
 
 class Result(NamedTuple):
-    steps_in_time: int  # that were saved when the time was up
+    steps_in_time: int  # that stood when the time was up
     weights: str | None  # if it was left to finish
     lines: list[Line]
 
@@ -87,32 +87,34 @@ def run(
     faults: Sequence[str] = FAULTS,
     show: Callable[[Line], object] = lambda line: None,
     by_steps: bool = False,
+    spares: int = _SPARES,
 ) -> Result:
     """The time runs from the first step, and there is a fault in the middle of each `fault_seconds`.
 
-    With `by_steps`, only the time of saved steps counts, so a slow machine gets over each fault before the next.
+    With `by_steps`, only the time of steps counts, so a slow machine gets over each fault before the next.
     """
     worker = EXAMPLE if is_rdzv else PLAIN_WORKER, steps, STEP_SECONDS
-    # With spares, c10d's agents take each other's seats for ever after a failure, so torchrun does better with none.
-    with running_cluster(RDZV_FLAGS if is_rdzv else None, worker, _SPARES * is_rdzv) as cluster:
+    with running_cluster(RDZV_FLAGS if is_rdzv else None, worker, spares) as cluster:
         began_at, inflicted = cluster.found(FIRST_STEP)[-1][0].at, _Faults(cluster)
         for line in list(cluster.lines):
             show(line)
         cluster.listeners.append(show)
 
-        def saved_steps() -> int:
-            return max((int(match[1]) for _, match in cluster.found(_SAVED)), default=0)
+        def steps_standing() -> int:
+            """A restart shows how many it has kept."""
+            lines = cluster.found(f"{_REACHED}|has done step (\\d+)")
+            return next((int(match[1] or match[2]) for _, match in reversed(lines)), 0)
 
         def clock() -> float:
-            return saved_steps() * STEP_SECONDS if by_steps else time.monotonic() - began_at
+            return steps_standing() * STEP_SECONDS if by_steps else time.monotonic() - began_at
 
         for index, fault in enumerate(faults):
             inflicted.wait_until(clock, (index + 0.5) * fault_seconds)
             show(Line(time.monotonic(), "fault", f"{fault}: {inflicted.inflict(fault, index % SEATS)}"))
         inflicted.wait_until(clock, len(faults) * fault_seconds)
-        saved = saved_steps()
+        standing = steps_standing()
         weights = cluster.wait_for(_WEIGHTS)[0][1][1] if is_rdzv else None
-        return Result(saved, weights, list(cluster.lines))
+        return Result(standing, weights, list(cluster.lines))
 
 
 def undisturbed_weights(steps: int) -> str:
@@ -124,20 +126,22 @@ def undisturbed_step_seconds() -> float:
     """With no rdzv in the workers, no probe and no standbys, so that what those cost counts as lost."""
     with running_cluster(["--no-probe"], (PLAIN_WORKER, _TIMED_STEPS, STEP_SECONDS)) as cluster:
         cluster.wait_for(_WEIGHTS)
-        (first, first_match), *_, (last, last_match) = cluster.found(_SAVED)
+        (first, first_match), *_, (last, last_match) = cluster.found(_REACHED)
         return (last.at - first.at) / (int(last_match[1]) - int(first_match[1]))
 
 
 def benchmark(runs: int) -> Figures:
-    """One run of each launcher, whatever is asked for, since it takes a quarter of an hour."""
+    """One run of each launcher, whatever is asked for, since it takes twenty minutes."""
     seconds = len(FAULTS) * _FAULT_SECONDS
     steps = round(seconds / undisturbed_step_seconds())
-    ours, theirs = (run(is_rdzv, steps, _FAULT_SECONDS) for is_rdzv in (True, False))
+    ours = run(True, steps, _FAULT_SECONDS)
+    # With spares, c10d's agents take each other's seats after a failure, so torchrun also gets a run with none.
+    theirs, alone = (run(False, steps, _FAULT_SECONDS, spares=spares) for spares in (_SPARES, 0))
     rows = [
         (name, str(each.steps_in_time), f"{each.steps_in_time / steps:.1%}")
-        for name, each in (("`rdzv run`", ours), ("torchrun", theirs))
+        for name, each in (("`rdzv run`", ours), ("torchrun", theirs), ("torchrun with no spares", alone))
     ]
-    return table((f"{len(FAULTS)} faults in {seconds} s", f"Steps saved, of {steps}", "Useful time"), rows), {
+    return table((f"{len(FAULTS)} faults in {seconds} s", f"Steps done, of {steps}", "Useful time"), rows), {
         "the weights are those of an undisturbed run": ours.weights == undisturbed_weights(steps),
         f"the useful time is at least {_USEFUL_TARGET:.0%}": ours.steps_in_time >= _USEFUL_TARGET * steps,
     }

@@ -53,7 +53,7 @@ def benchmark(runs: int) -> Figures:
 
 def restart_seconds(rdzv_flags: list[str] | None) -> float:
     with running_cluster(rdzv_flags, _WORKER) as cluster:
-        cluster.wait_for("saved step", 2)
+        cluster.wait_for("reached step", 2)
         if rdzv_flags:
             _wait_for_standbys(cluster, SEATS)
         began_at = time.monotonic()

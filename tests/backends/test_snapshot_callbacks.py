@@ -42,9 +42,8 @@ def test_a_newer_checkpoint_wins_and_a_planned_stop_loses_no_step(server, proces
     gang = Gang(
         processes, 1, framework, 0.1, "checkpoints", "seldom", script=SCRIPT, flags=["--nproc-per-node=2"]
     ).add()
-    checkpoint = 8 if framework == "Trainer" else STEPS_AN_EPOCH
-    assert gang.restored(2, 2) == checkpoint
-    assert gang.has_said(f"that of step 1 is older than the checkpoint, of step {checkpoint}")
+    assert gang.restored(2, 2) == 8
+    assert gang.has_said("that of step 1 is older than the checkpoint, of step 8")
     gang.wait_for("did step 12", 2)
     processes.start(BIN / "rdzv", "restart", "job").succeeds()
     assert f"the workers stopped at step {gang.restored(3, 2)}\n" in gang.log

@@ -226,7 +226,8 @@ def test_another_user_gets_nothing_from_the_agents_socket(server, processes):
         import os, sys
         from rdzv.protocol.messages import VERSION
         import msgpack, socket
-        (channel := socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)).connect("\\0" + os.environ["RDZV_SNAPSHOTS"][1:])
+        channel = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        channel.connect("\\0" + os.environ["RDZV_SNAPSHOTS"][1:])
         try:
             channel.send(msgpack.packb(["restore", VERSION, 1, 0, b"", None]))
             print(os.getuid(), "is answered:", bool(channel.recv(999)))

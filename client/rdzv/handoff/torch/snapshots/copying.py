@@ -7,6 +7,7 @@ those are queued on the program's own stream, ahead of its next kernels.
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -62,6 +63,8 @@ class Copier:
         for target, source in copies:
             if source.is_cuda:
                 from_gpu.append((target, source))
+            elif source.is_cpu and torch.get_num_threads() == 1:  # On one thread, PyTorch takes a third longer.
+                ctypes.memmove(target.data_ptr(), source.data_ptr(), source.numel())
             else:
                 target.copy_(source)
         devices = {source.device for _, source in from_gpu}
