@@ -65,7 +65,7 @@ spec:
             failureThreshold: 6
           resources:
             requests: {cpu: 100m, memory: 128Mi}
-            limits: {memory: 256Mi}
+            limits: {memory: 256Mi} # For snapshots, add five times the size of the pod's training state.
           securityContext:
             runAsUser: 65532
             allowPrivilegeEscalation: false

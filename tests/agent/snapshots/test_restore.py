@@ -9,6 +9,7 @@ from itertools import pairwise
 import pytest
 
 from tests.support import hangs
+from tests.support.manual import shown
 from tests.support.pods import Pod
 from tests.support.processes import BIN, python
 from tests.support.snapshots import LINE, PATIENCE, TRAINER, Gang
@@ -240,3 +241,18 @@ def test_another_user_gets_nothing_from_the_agents_socket(server, processes):
             for user in ((), WITH_PYTHON)
         ]
     assert answers == ["0 is answered: True\n", "65534 is answered: False\n"]
+
+
+@long
+def test_the_manuals_loop_goes_on_after_a_failure(processes):
+    source = f"""
+import os, torch
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+schedule, steps, load_checkpoint = torch.optim.lr_scheduler.StepLR(optimizer, 1), 3, lambda: 0
+def train_one_step():
+    assert (os.environ["RDZV_GENERATION"], step) != ("1", 2)
+    print("step", step)
+{shown("snapshots.md", "load_checkpoint").text}"""
+    agent = processes.plain_agent("--max-restarts=1", worker=[sys.executable, "-c", source])
+    assert agent.succeeds() == "step 1\nstep 2\n"
