@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Awaitable, Callable, Container, Coroutine
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
-from rdzv.protocol.messages import LIVE_GENERATION, PAGE_LENGTH_MAX, REASON_LENGTH_MAX, Member
+from rdzv.protocol.messages import LIVE_GENERATION, PAGE_LENGTH_MAX, REASON_LENGTH_MAX, LogQuery, Member
 from rdzv.session.arguments import clipped
 from rdzv.session.calls import Operation, T, nothing
 from rdzv.session.group_operations import decode_members
 from rendezvous.core.views.shapes import (
     GenerationView,
     HostView,
+    LogsView,
     Overview,
     Page,
     ServerView,
@@ -40,6 +41,35 @@ def get_overview() -> Operation[Overview]:
 
 def get_stacks() -> Operation[StacksView]:
     return Operation("stacks", (), _as_it_is, quiet=True)
+
+
+def get_logs(query: LogQuery) -> Operation[LogsView]:
+    return Operation("logs", query, _as_it_is, quiet=True)
+
+
+def get_view(view: str, of_workers: bool, offset: int, limit: int) -> Operation[Any]:
+    return Operation("status", (view, of_workers, offset, limit), _as_it_is)
+
+
+def get_hosts(generation: int, offset: int, limit: int = PAGE_LENGTH_MAX) -> Operation[Any]:
+    return Operation("hosts", (generation, offset, limit), _as_it_is)
+
+
+def find_members(word: str, offset: int, limit: int) -> Operation[Any]:
+    return Operation("find", (word, offset, limit), _as_it_is)
+
+
+def fetch_now(call: Callable[[Operation[Any]], Any], fetch: Callable[[Ask], Coroutine[None, None, T]]) -> T:
+    """For a link that blocks. The coroutine then never pauses, and needs no event loop."""
+
+    async def ask(operation: Operation[Any]) -> Any:
+        return call(operation)
+
+    try:
+        fetch(ask).send(None)
+    except StopIteration as done:
+        return cast(T, done.value)
+    raise AssertionError
 
 
 async def fetch_jobs(ask: Ask) -> list[Summary]:
@@ -72,7 +102,7 @@ def lacks_hosts(generation: GenerationView) -> bool:
 
 
 async def fetch_hosts(ask: Ask, generation: int) -> list[HostView]:
-    return (await _pages(ask, partial(_hosts, generation)))["items"]
+    return (await _pages(ask, partial(get_hosts, generation)))["items"]
 
 
 def live_members() -> Operation[list[Member]]:
@@ -102,11 +132,7 @@ def standalone_barrier(name: str, size: int, rank: int | None, host: str) -> Ope
 
 
 def _status(view: str, offset: int = 0, limit: int = PAGE_LENGTH_MAX) -> Operation[Any]:
-    return Operation("status", (view, False, offset, limit), _as_it_is)
-
-
-def _hosts(generation: int, offset: int) -> Operation[Any]:
-    return Operation("hosts", (generation, offset, PAGE_LENGTH_MAX), _as_it_is)
+    return get_view(view, False, offset, limit)
 
 
 def _as_it_is(view: T) -> T:

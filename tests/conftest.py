@@ -42,7 +42,8 @@ def no_leaks():
 
 
 @pytest.fixture(autouse=True)
-def clean_environment(no_leaks, monkeypatch):
+def clean_environment(no_leaks, monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state" / os.urandom(4).hex()))
     for name in list(os.environ):
         if name.startswith(("RDZV_", "SLURM", "OMPI_", "PMI", "TORCHELASTIC_", "PET_")) or name in (
             "RANK",

@@ -7,6 +7,7 @@ not the event loop, which sends the heartbeats.
 from __future__ import annotations
 
 import asyncio
+import errno
 import os
 import select
 import threading
@@ -43,6 +44,10 @@ class Console:
         """Returns at once. The text may come from another host, so its control characters are escaped."""
         line = f"rdzv: {time.strftime('%Y-%m-%d %H:%M:%S')} {escape_controls(masked(text))}\n"
         self._messages.put(line.encode(errors="backslashreplace"))
+
+    @property
+    def has_lost_output(self) -> bool:
+        return self.files[STDOUT].has_lost_output
 
     def in_background(self, work: Coroutine[object, None, None], what: str) -> asyncio.Task[None]:
         """For a task that nobody awaits, whose exception would otherwise pass in silence."""
@@ -85,7 +90,7 @@ class _SharedFile:
     """A file with several writers. It breaks lines so that none holds the text of two."""
 
     def __init__(self, say: Callable[[str], None]) -> None:
-        self._say, self._has_complained = say, False
+        self._say, self.has_lost_output = say, False
         self._lock = threading.Lock()
         self._last_writer: object = None
         self._is_mid_line = False
@@ -110,8 +115,9 @@ class _SharedFile:
         try:
             write_all(descriptor, data)
         except OSError as error:
-            if descriptor == STDOUT and not (self._has_complained or isinstance(error, BrokenPipeError)):
-                self._has_complained = True
+            is_reader_gone = error.errno in (errno.EPIPE, errno.EIO, errno.EBADF)
+            if os.path.sameopenfile(descriptor, STDOUT) and not (self.has_lost_output or is_reader_gone):
+                self.has_lost_output = True
                 self._say(f"cannot write to stdout ({error.strerror}), so the workers' output there is lost")
             raise
 

@@ -4,31 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import os
-import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
-from tempfile import TemporaryFile
-from typing import Any
 
 import rdzv
-from rdzv.aio.timeouts import within
-from rdzv.session.masking import masked
 from rendezvous.agent.plan.environment import with_access
 from rendezvous.agent.session import AgentSession
-from rendezvous.agent.watch.failures import describe_exit
-from rendezvous.agent.workers.supervisor_client import SupervisorClient, WorkerSpec
+from rendezvous.agent.shell_command import ShellCommand
 
-_OUTPUT_LENGTH_MAX = 1500
 _RETRY_SECONDS_MIN, _RETRY_SECONDS_MAX = 1.0, 10.0
 
 
 class HostCheck:
-    """The command has a supervisor of its own, so nothing that it starts outlives it or the agent."""
-
     def __init__(self, command: str, seconds: float, folder: Path | None, say: Callable[[str], None]) -> None:
-        self._command, self._seconds, self._folder, self._say = command, seconds, folder, say
-        self._supervisor = SupervisorClient()
+        self._command, self._say = ShellCommand(command, seconds, "--check-timeout", folder), say
         self._variables: dict[str, str] = {}
 
     async def wait_until_passed(self, session: AgentSession) -> None:
@@ -53,39 +43,8 @@ class HostCheck:
         self._say("this host's check has passed")
 
     async def close(self) -> None:
-        await self._supervisor.close()
+        await self._command.close()
 
     async def _run(self) -> str | None:
-        """Returns what went wrong in one line, and under it the end of the output."""
-        try:
-            with TemporaryFile(dir=self._folder) as output, open(os.devnull) as nothing:
-                ending = await self._run_with([nothing.fileno(), output.fileno(), output.fileno()])
-                output.seek(max(output.seek(0, os.SEEK_END) - 2 * _OUTPUT_LENGTH_MAX, 0))  # No token is cut in two.
-                text = masked(output.read().decode(errors="replace"))[-_OUTPUT_LENGTH_MAX:].strip()
-        except OSError as error:
-            ending, text = f"could not be started: {error}", ""
-        return None if ending is None else f"its check {ending}\n{text}".strip()
-
-    async def _run_with(self, streams: list[int]) -> str | None:
-        endings: asyncio.Queue[str | None] = asyncio.Queue()
-
-        def on_message(message: list[Any]) -> None:
-            match message:
-                case ["exited", _, code]:
-                    endings.put_nowait(describe_exit(code) if code else None)
-                case ["unstartable" | "died", _, reason]:
-                    endings.put_nowait(f"could not be run: {reason}")
-
-        # A process that is stuck in a driver outlasts KILL, and the host is unfit for as long as it does.
-        try:
-            await within(_RETRY_SECONDS_MAX, self._supervisor.wait_stopped())
-        except TimeoutError:
-            return "has left a process that KILL cannot end"
-        shell = WorkerSpec(["/bin/sh", "-c", self._command], {}, None, streams, {})
-        await self._supervisor.start(self._variables, [shell], [], on_message, are_workers=False)
-        try:
-            return await within(self._seconds, endings.get())
-        except TimeoutError:
-            return f"took over {self._seconds:g} s (--check-timeout)"
-        finally:
-            self._supervisor.stop(signal.SIGKILL, 0)
+        problem = await self._command.run(self._variables)
+        return problem and f"its check {problem}"

@@ -16,15 +16,17 @@ from rdzv.session.arguments import DEFAULT_ENDPOINT
 from rendezvous.agent.console import Console
 from rendezvous.agent.job_server import JobServer
 from rendezvous.agent.lifecycle import Agent, Event, Interrupted
+from rendezvous.agent.listing import Listing, describe_launch
 from rendezvous.agent.plan import LaunchPlan
 from rendezvous.agent.plan.environment import client_variables
-from rendezvous.agent.record_files import RecordFiles, write_own_error_file
+from rendezvous.agent.record_files import Ending, RecordFiles, write_own_error_file
 from rendezvous.agent.watch.failures import OnExit
 from rendezvous.agent.workers.local import LocalWorkers
 from rendezvous.agent.workers.routing import Routing
 from rendezvous.agent.workers.stop_signals import handle_stop_signals, is_ignored
 from rendezvous.agent.workers.supervisor_client import SupervisorClient
 from rendezvous.agent.workers.warm.starts import WarmStarts
+from rendezvous.exit_codes import JOB_FAILED
 
 # This stands for TERM where a scheduler signals every process, since other programs ignore it.
 _NOTICE_SIGNAL = signal.SIGURG
@@ -53,6 +55,7 @@ class Launcher(Agent):
         workers_store = self.workers_store.new_connection if shares_port else None
         self._server = JobServer(self.join_options, console.say, workers_store)
         self._record_files = RecordFiles(console.say)
+        self._listing: Listing | None = None
 
     async def check(self) -> None:
         """The supervisor starts up during the join, and one that has died is replaced."""
@@ -78,6 +81,15 @@ class Launcher(Agent):
         self._warm.follow(self.session.group, workers.import_logs)
         return workers
 
+    def session_began(self) -> None:
+        kept, about = self._routing.kept, describe_launch(self.join_options.command, self._routing.log_folder)
+        self._listing = Listing(self.session, about, self._plan.token_file, self.runs_server, kept.latest)
+        self.session.answer_logs_with(kept.answer)
+
+    async def before_leaving(self) -> None:
+        if not self.session.is_server_away:
+            await self._routing.kept.wait_for_followers()
+
     def runs_server(self) -> bool:
         return self._server.server is not None
 
@@ -102,6 +114,7 @@ class Launcher(Agent):
         events = await super().start()
         is_writer = self.session.group.rank == 0 or self._server.server is not None
         self._record_files.write_to(self._routing.record_folder if is_writer else None, self.join_options)
+        self._refresh_listing()
         return events
 
     async def stop(self, number: signal.Signals = signal.SIGTERM) -> None:
@@ -115,6 +128,11 @@ class Launcher(Agent):
     def on_notice(self, text: str) -> None:
         super().on_notice(text)
         self._record_files.refresh()
+        self._refresh_listing()
+
+    def _refresh_listing(self) -> None:
+        if self._listing is not None:
+            self._listing.refresh()
 
     def describe_launch(self) -> list[str]:
         return [*self._routing.describe(), self._how_to_look()]
@@ -130,25 +148,43 @@ class Launcher(Agent):
         if self.last_error is not None:
             write_own_error_file(self.last_error, code, self.console.say)
         self._flush(wait_for_reader=True)
-        return code
+        return code or JOB_FAILED * self.console.has_lost_output  # The workers' own writes would have failed.
 
     def _flush(self, wait_for_reader: bool) -> None:
         self._routing.close(wait_for_reader)
         self.console.close(wait_for_reader)
 
     async def _main(self) -> int:
+        ending = Ending("stopped", "its agent has failed")
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._server.stop)
-            stack.push_async_callback(self._record_files.finish)
+            stack.push_async_callback(lambda: self._close_records(ending))
             stack.push_async_callback(lambda: self._supervisor.close())  # A warm start changes the supervisor.
             stack.push_async_callback(self._warm.close)
             self._handle_signals()
             try:
-                return await self.serve()
-            except Interrupted:
+                code = await self.serve()
+                ending = self._ending_for(self.last_error)
+                return code
+            except Interrupted as interruption:
+                ending = self._ending_for(interruption)
                 seconds = self._plan.agent.stop_seconds + _STOP_SLACK_SECONDS
                 await self._server.wait_for_other_workers(seconds, lambda: self._is_hurried)
                 raise
+
+    def _ending_for(self, error: Exception | None) -> Ending:
+        if error is None:
+            return Ending("finished")
+        is_news = isinstance(error, rdzv.Error) and self.is_end_of_job(error)
+        if is_news or isinstance(error, rdzv.JobClosed | rdzv.Timeout):
+            return Ending("failed", str(error), is_news, self.has_failed_here)
+        reason = f"its agent on {self.join_options.config.member_spec.host} has left, and it may have gone on without"
+        return Ending("stopped", f"{reason}: {error}", False, self.has_failed_here)
+
+    async def _close_records(self, ending: Ending) -> None:
+        await self._record_files.finish(ending)
+        if self._listing is not None:
+            await self._listing.finish(ending)
 
     async def prepare(self) -> None:
         await self.check()  # so that the supervisor starts up while the server does

@@ -21,8 +21,9 @@ from rdzv.protocol.messages import Fault
 from rendezvous.agent.bridges.workers_store import WorkersStore
 from rendezvous.agent.console import Console
 from rendezvous.agent.host_check import HostCheck
+from rendezvous.agent.on_event import OnEvent
 from rendezvous.agent.peers.fence import Fenced
-from rendezvous.agent.peers.neighbourhood import FirstHostLost, Neighbourhood
+from rendezvous.agent.peers.neighbourhood import FailedWithoutServer, FirstHostLost, Neighbourhood
 from rendezvous.agent.peers.snapshots.keeper import SnapshotKeeper
 from rendezvous.agent.plan.agent import AgentPlan
 from rendezvous.agent.session import AgentSession, grow_when_due
@@ -88,6 +89,10 @@ class Agent(ABC):
         self.last_error: rdzv.Error | None = None
         self._agent_plan = plan
         self._host_check = plan.check and HostCheck(plan.check, plan.check_seconds, temporary_folder, console.say)
+        self._temporary_folder = temporary_folder
+        self._on_event: OnEvent | None = None
+        self._waiting_for_command: asyncio.Task[None] | None = None
+        self.has_failed_here = False  # in any generation
         self._has_given_up = False  # for a worker here that has exited with one of --final-exit-codes
         self._monitor: Monitor | None = None
         self._workers: Workers | None = None
@@ -117,6 +122,12 @@ class Agent(ABC):
 
     async def prepare(self) -> None:  # noqa: B027
         """Runs once, before the session is opened."""
+
+    def session_began(self) -> None:  # noqa: B027
+        """Runs once, before the first join."""
+
+    async def before_leaving(self) -> None:  # noqa: B027
+        """The workers have gone, and the session may be about to end."""
 
     def planned_stop_began(self) -> None:  # noqa: B027
         """This host is leaving, but its workers are to get no signal until the generation has ended."""
@@ -182,6 +193,7 @@ class Agent(ABC):
                 return event
         self._work = Work.SUCCEEDED
         await self.stop()
+        await self.before_leaving()
         try:
             await self.session.pass_exit_barrier(self._agent_plan.finish_seconds, "--finish-timeout", self.console.say)
         except rdzv.GroupFailed as failure:
@@ -203,6 +215,8 @@ class Agent(ABC):
                     reports.append(self.console.in_background(self._report(failure), "the report of a failure"))
                 if isinstance(event, FirstHostLost):
                     self.console.say("stopping the workers, since the job cannot go on without that host")
+                    if self._on_event is not None and not self._has_no_restart_left:
+                        self._on_event.tell_without_server("generation_ended", str(event), host=self._server_host)
                     self._neighbourhood.give_up()
                     await self.stop()
                 event = await events.get()
@@ -249,6 +263,7 @@ class Agent(ABC):
 
     async def _report(self, failure: Failure) -> None:
         fault = failure.fault
+        self.has_failed_here |= fault.symptom is None
         if self._monitor is not None:
             await self._monitor.flush()
         if self._monitor is not None and failure.is_unexplained:
@@ -294,7 +309,23 @@ class Agent(ABC):
 
     def _failure_without_server(self, fault: Fault) -> rdzv.JobClosed:
         text = f"job {self.join_options.job!r} failed with no restarts left (--max-restarts), and its server is away"
-        return rdzv.JobClosed(f"{text}: {fault.reason}", True, fault.reason, fault.detail)
+        return FailedWithoutServer(f"{text}: {fault.reason}", True, fault.reason, fault.detail)
+
+    @property
+    def _server_host(self) -> str:
+        return self.session.briefing.server_host or ""
+
+    def is_end_of_job(self, error: rdzv.Error) -> bool:
+        """For this agent's last error: whether the job cannot go on either, though the server has not said so."""
+        if isinstance(error, rdzv.Unavailable | rdzv.StateLost):
+            return (
+                self._neighbourhood.depends_on_other_agent
+                or self.session.is_server_down
+                or self.join_options.size == (1, 1)
+            )
+        return isinstance(error, FailedWithoutServer) or (
+            isinstance(error, rdzv.Timeout) and self.join_options.size == (1, 1)
+        )
 
     # The whole run, and its end by a signal
 
@@ -307,19 +338,38 @@ class Agent(ABC):
             environment, say = self.workers_environment, self.console.say
             self._neighbourhood = Neighbourhood(self.session, environment, self.runs_server, say)
             self.snapshots = SnapshotKeeper(self.session, self._neighbourhood.link, self.console)
+            if (plan := self._agent_plan).on_event is not None:
+                arguments = self._temporary_folder, self.session, self.runs_server, self.console
+                self._on_event = OnEvent(plan.on_event, plan.on_event_seconds, *arguments)
+            self.session_began()
             await self._take_part()
+        except Interrupted:
+            await self._wait_for_on_event()
+            raise
         except rdzv.Error as error:
             if isinstance(error, rdzv.JobClosed) and not error.failed:
                 self.console.say("; ".join(filter(None, ["the job has finished without this host", error.reason])))
             else:
                 self.console.say(_with_detail(str(error), getattr(error, "detail", "")))
                 code, self.last_error = exit_code(error), error
+                if self._on_event is not None and self.is_end_of_job(error):
+                    host = self._server_host * self._neighbourhood.depends_on_other_agent
+                    self._on_event.tell_without_server("job_failed", str(error), getattr(error, "detail", ""), host)
         with suppress(Interrupted):  # A signal only cuts this short.
             await self._until_interrupted(self.finish())
+        await self._wait_for_on_event()
         return code
+
+    async def _wait_for_on_event(self) -> None:
+        """Only Ctrl-C cuts it short, since a scheduler's TERM may be the very news."""
+        if self._on_event is not None:
+            self._waiting_for_command = asyncio.create_task(self._on_event.finish())
+            await asyncio.wait([self._waiting_for_command])
 
     def interrupt(self, number: signal.Signals) -> None:
         """Leaves the job. The workers stop at an agreed step, or get the signal. Their exits are no failures now."""
+        if self._waiting_for_command is not None and number in KEYBOARD_SIGNALS:
+            self._waiting_for_command.cancel()
         if self._interruptible and self._stopping is Stopping.NO:
             self._signal = number
             if self._work is Work.RUNNING and number not in KEYBOARD_SIGNALS:
@@ -329,6 +379,8 @@ class Agent(ABC):
                 self._stop_now()
 
     def kill_workers(self) -> None:
+        if self._waiting_for_command is not None:
+            self._waiting_for_command.cancel()
         if self._stopping is Stopping.BY_PLAN:
             self._stop_now()
         if self._workers is not None:
@@ -356,6 +408,7 @@ class Agent(ABC):
             await self._neighbourhood.close()
             self.snapshots.close()
             self.workers_store.generation_ended()
+            await self.before_leaving()
             await self._leave()
             if self._host_check:
                 await self._host_check.close()

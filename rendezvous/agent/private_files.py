@@ -25,7 +25,7 @@ class PrivatePath:
     """A new folder, or a path in it. Once its owner lets others read the folder, they can read what is new too."""
 
     root: Path
-    descriptor: int
+    descriptor: int | None
     name: PurePath
 
     @classmethod
@@ -37,6 +37,11 @@ class PrivatePath:
                 if os.fstat(sample.fileno()).st_uid != owner:
                     raise PermissionError(errno.EPERM, "another user has replaced the new folder")
         return cls(Path(root), descriptor, PurePath())
+
+    @classmethod
+    def inside_private(cls, folder: Path) -> PrivatePath:
+        """Nobody else can rename it, so it need not be held open."""
+        return cls(folder, None, folder)
 
     def __truediv__(self, name: str) -> PrivatePath:
         return replace(self, name=self.name / name)
@@ -73,7 +78,7 @@ class PrivatePath:
 
     def _share(self, own: int, sharable: int) -> None:
         with suppress(OSError):  # Some file systems have no modes.
-            if shared := (folder := os.fstat(self.descriptor)).st_mode & sharable:
+            if self.descriptor is not None and (shared := (folder := os.fstat(self.descriptor)).st_mode & sharable):
                 os.chown(self.name, -1, folder.st_gid, dir_fd=self.descriptor)
                 os.chmod(self.name, own | shared, dir_fd=self.descriptor)
 

@@ -1,8 +1,8 @@
-"""The job's record under `--log-dir`, as `rdzv status JOB --all` and `--json` give it.
+"""The job's record as files, as `rdzv status JOB --all` and `--json` give it.
 
-One agent writes it: that of node rank 0, and also one that runs the job's server, since the record ends with that.
-It keeps what a server that lost its state has forgotten. A long list of hosts is fetched and written only once, to a
-file of its own, and is put into the record at the end.
+Under `--log-dir`, the agent of node rank 0 writes it, and also one that runs the job's server, since the record ends
+with that. It keeps what a server that lost its state has forgotten. A long list of hosts is fetched and written only
+once, to a file of its own, and is put into the record at the end.
 """
 
 from __future__ import annotations
@@ -10,76 +10,141 @@ from __future__ import annotations
 import asyncio
 import json
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, cast
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, NamedTuple, cast
 
 import rdzv
 from rdzv.session.arguments import given_or_environment
 from rdzv.session.masking import masked
+from rendezvous import saved_jobs
 from rendezvous.agent.plan.agent import JoinOptions
 from rendezvous.agent.private_files import PrivatePath, write_private_file
 from rendezvous.agent.session import ask_for_record
-from rendezvous.core.views.shapes import GenerationView, HostView, WholeJob
+from rendezvous.core.jobs.records import HISTORY_LENGTH
+from rendezvous.core.views.shapes import ENDED_STATES, GenerationView, HostView, WholeJob, blank_job
 from rendezvous.text.status import describe_job
+from rendezvous.text.terminal import time_of_day
 
+SMALL_JOB_HOSTS = 32
 _SETTLE_SECONDS = 1.0  # The workers' start comes first.
-_GENERATIONS_MAX = 100
+_ANSWER_SECONDS = 3.0
 
 
-class RecordFiles:
-    def __init__(self, say: Callable[[str], object]) -> None:
-        self._say = say
-        self._target: tuple[PrivatePath, JoinOptions] | None = None
-        self._writing: asyncio.Task[None] | None = None
-        self._has_complained = False
+def refresh_seconds(hosts: int) -> float:
+    """A record that is not written again in time shows that its job has died."""
+    return 15.0 if hosts <= SMALL_JOB_HOSTS else 120.0
+
+
+class Ending(NamedTuple):
+    """Why an agent has left, for a record that the server has not closed."""
+
+    state: str
+    reason: str | None = None
+    is_news: bool = False  # whether it is the job's end, and the agent that writes the record may not know
+    has_failed_here: bool = False
+
+
+class Record:
+    def __init__(self, options: JoinOptions) -> None:
+        self._options = options
+        self.job: WholeJob | None = None
         self._generations: dict[int, GenerationView] = {}
         self._hosts_on_disk: set[int] = set()  # by generation
 
-    def write_to(self, folder: PrivatePath | None, options: JoinOptions) -> None:
-        """For a new generation. With no folder, another agent writes from now on."""
-        self._target = None if folder is None else (folder, options)
-        self.refresh()
+    def take_over(self, job: WholeJob) -> None:
+        """From another agent's files."""
+        self.job = job
+        self._generations = {each["generation"]: each for each in job["generations"]}
 
-    def refresh(self) -> None:
-        if self._writing is not None:
-            self._writing.cancel()
-        self._writing = asyncio.create_task(self._write(is_last=False))
-
-    async def finish(self) -> None:
-        if self._writing is not None:
-            self._writing.cancel()
-            await asyncio.wait([self._writing])
-        await self._write(is_last=True)
-
-    async def _write(self, is_last: bool) -> None:
-        if self._target is None:
-            return
-        folder, options = self._target
-        await asyncio.sleep(0 if is_last else _SETTLE_SECONDS)
+    async def fetch(self, folder: PrivatePath, on_disk: Callable[..., Awaitable[None]], timeout: float) -> None:
+        """Raises what the client and the disk do."""
 
         async def keep_hosts(number: int, hosts: list[HostView]) -> None:
-            await asyncio.to_thread((folder / f"hosts-{number}.json").replace_with, [json.dumps(hosts).encode()])
+            await on_disk((folder / f"hosts-{number}.json").replace_with, [json.dumps(hosts).encode()])
             self._hosts_on_disk.add(number)
 
-        try:
-            job = await ask_for_record(options, self._generations, self._hosts_on_disk, keep_hosts)
-            if job["state"] != "unknown":
-                self._merge(job)
-                whole = self._hosts_on_disk & set(self._generations if is_last else list(self._generations)[:1])
-                await asyncio.to_thread(_write_files, folder, job, whole)
-        except (rdzv.Error, OSError, RuntimeError) as error:
-            if not self._has_complained:
-                self._has_complained = True
-                self._say(f"cannot bring the job's record in {folder} up to date: {error}")
-
-    def _merge(self, job: WholeJob) -> None:
+        job = await ask_for_record(self._options, self._generations, self._hosts_on_disk, keep_hosts, timeout)
+        if job["state"] == "unknown":
+            return
         known = self._generations
         for new in job["generations"]:
             old = known.get(new["generation"])
             is_poorer = old is not None and old["cause"] and (new["last_step"] is None or not new["cause"])
             known[new["generation"]] = old if old is not None and is_poorer else new
-        self._generations = {number: known[number] for number in sorted(known, reverse=True)[:_GENERATIONS_MAX]}
+        self._generations = {number: known[number] for number in sorted(known, reverse=True)[:HISTORY_LENGTH]}
         job["generations"], job["generation_count"] = list(self._generations.values()), len(self._generations)
+        self.job = job
+
+    def stamped(self, ending: Ending | None, defaults: dict[str, Any], every: float) -> dict[str, Any]:
+        """`defaults` are for what the server has not said."""
+        job: dict[str, Any] = {**self.job} if self.job else {**blank_job(self._options.job), **defaults}
+        job |= {name: defaults.get(name) for name in ("about", "started_at") if job[name] is None}
+        is_final = job["state"] in ENDED_STATES and job.get("written", {}).get("is_final", True)
+        if ending is not None and not is_final:
+            job = saved_jobs.concluded(job, ending.state, ending.reason and masked(ending.reason), time.time())
+        elif not is_final and job["state"] in ENDED_STATES:  # Only the agent that wrote it had gone.
+            job |= {"state": defaults.get("state", "running"), "reason": None, "ended_at": None}
+        return saved_jobs.stamped(job, every, is_final)
+
+    def write(self, folder: PrivatePath, job: dict[str, Any], is_last: bool) -> None:
+        """It blocks on the disk."""
+        numbers = [each["generation"] for each in job["generations"]]
+        _write_files(folder, job, self._hosts_on_disk & set(numbers if is_last else numbers[:1]))
+
+
+class RecordFiles:
+    """For `--log-dir`."""
+
+    def __init__(self, say: Callable[[str], object]) -> None:
+        self._say = say
+        self._folder: PrivatePath | None = None
+        self._record: Record | None = None
+        self._every = 0.0
+        self._writing: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._has_complained = False
+
+    def write_to(self, folder: PrivatePath | None, options: JoinOptions) -> None:
+        """For a new generation. With no folder, another agent writes from now on."""
+        self._folder, self._record = folder, self._record or Record(options)
+        self._every = refresh_seconds(options.size[1])
+        self.refresh()
+
+    def refresh(self) -> None:
+        self._cancel()
+        if self._folder is not None:
+            self._writing = asyncio.create_task(self._write(None))
+            self._timer = asyncio.get_running_loop().call_later(self._every, self.refresh)
+
+    async def finish(self, ending: Ending) -> None:
+        self._cancel()
+        if self._writing is not None:
+            await asyncio.wait([self._writing])
+        await self._write(ending)
+
+    def _cancel(self) -> None:
+        for each in (self._writing, self._timer):
+            if each is not None:
+                each.cancel()
+
+    async def _write(self, ending: Ending | None) -> None:
+        if (folder := self._folder) is None or (record := self._record) is None:
+            return
+        await asyncio.sleep(_SETTLE_SECONDS * (ending is None))
+        try:
+            try:
+                await record.fetch(folder, asyncio.to_thread, _ANSWER_SECONDS)
+            except rdzv.Unavailable:  # That is said elsewhere, and the record must still show that this agent lives.
+                if record.job is None:
+                    raise
+            if record.job is not None:
+                await asyncio.to_thread(
+                    record.write, folder, record.stamped(ending, {}, self._every), ending is not None
+                )
+        except (rdzv.Error, OSError, RuntimeError) as error:
+            if not self._has_complained:
+                self._has_complained = True
+                self._say(f"cannot bring the job's record in {folder} up to date: {error}")
 
 
 class _HostsOnDisk:
@@ -96,7 +161,7 @@ class _HostsOnDisk:
             yield from json.load(file)
 
 
-def _write_files(folder: PrivatePath, job: WholeJob, whole: set[int]) -> None:
+def _write_files(folder: PrivatePath, job: dict[str, Any], whole: set[int]) -> None:
     """`whole` has the generations whose hosts are to be read from their files."""
     generations: list[Any] = [
         {**each, "hosts": _HostsOnDisk(folder / f"hosts-{each['generation']}.json", each["size"] or 0)}
@@ -113,7 +178,12 @@ def _write_files(folder: PrivatePath, job: WholeJob, whole: set[int]) -> None:
         yield "]}\n"
 
     (folder / "record.json").replace_with(map(str.encode, pieces()))
-    text = describe_job(cast(WholeJob, {**job, "generations": generations}), whole=True)
+    shown = job | {"generations": generations}
+    if job["state"] == saved_jobs.UNFINISHED:
+        as_of = f"unfinished at {time_of_day(job['written']['at'])} (`rdzv status FOLDER` says if it is still alive)"
+        shown |= {"state": as_of, "ranks": "", "members": [], "member_count": 0, "workers": None}
+        shown["generations"] = [each if each["ended_at"] else each | {"state": "unfinished"} for each in generations]
+    text = describe_job(cast(WholeJob, shown), whole=True)
     (folder / "record.txt").replace_with([f"{text}\n".encode(errors="backslashreplace")])
 
 

@@ -19,7 +19,18 @@ from rdzv.aio.link import Link
 from rdzv.handoff.pmi_bridge import Bridge
 from rdzv.handoff.relay.tunnel import Tunnel
 from rdzv.protocol.errors import FailureKind
-from rdzv.protocol.messages import JOB_STORE, NO_JOB, OWN_KEYS, REASON_LENGTH_MAX, Fault, JobSpec, Progress
+from rdzv.protocol.messages import (
+    JOB_STORE,
+    NO_JOB,
+    OWN_KEYS,
+    REASON_LENGTH_MAX,
+    About,
+    Fault,
+    JobEvent,
+    JobSpec,
+    LogQuery,
+    Progress,
+)
 from rdzv.protocol.reports import HostReport
 from rdzv.protocol.snapshots import Choice, Holder, Mark, Offer, Report, Verdict
 from rdzv.protocol.tokens import is_job_token
@@ -32,9 +43,10 @@ from rdzv.session.join_config import JoinConfig
 from rdzv.session.liveness import Lease
 from rendezvous import operations
 from rendezvous.agent.plan.agent import JoinOptions
+from rendezvous.core.base.folding import Line
 from rendezvous.core.views.shapes import HostView, Outcome, ServerView, WholeJob
 
-_CALL_SECONDS, _LEAVE_SECONDS, _STATUS_SECONDS = 5.0, 1.0, 3.0
+_CALL_SECONDS, _LEAVE_SECONDS = 5.0, 1.0
 _POLL_SECONDS = 0.25
 _OUTAGE_SECONDS_MIN = 2.0  # A heartbeat that is unanswered for a shorter time does not show that the server is away.
 _DOUBT_SECONDS_MAX = 0.3  # But that long is enough to ask the other agents whether they have lost it too.
@@ -51,11 +63,14 @@ class AgentSession:
 
     def __init__(self, options: JoinOptions, on_wait: Say, on_standby: Callable[[bool], object] | None = None) -> None:
         self.options = options
-        self.has_joined = False
+        self.has_joined = self._was_away_at_end = False
         self._config = JoinConfig(**options.arguments(), on_wait=on_wait)
         self._link = Link(self._config.options._replace(on_standby=on_standby))
         self._progress: Call | None = None
         self.name = self._config.member_spec.name
+        self._on_connection: list[Callable[[], object]] = []
+        self._listen("welcome", lambda _: [each() for each in self._on_connection])
+        self.answer_logs_with(lambda _: ([], "keeps no output, which only `rdzv run` does"))
 
     # Its seat
 
@@ -87,6 +102,7 @@ class AgentSession:
         await self._try(Operation("quit", (reason,), nothing, quiet=True), _LEAVE_SECONDS)
 
     async def leave(self) -> None:
+        self._was_away_at_end = self.is_server_lost
         await (self.group.leave() if self.has_joined else self._link.close())
 
     def end(self, outcome: rdzv.JobClosed) -> None:
@@ -108,6 +124,18 @@ class AgentSession:
     @property
     def lease(self) -> Lease:
         return self._link.session.lease
+
+    @property
+    def generation_number(self) -> int:
+        """The latest that it has heard of, or 0."""
+        return 0 if self.briefing.peers is None else self.briefing.peers.generation
+
+    @property
+    def is_server_lost(self) -> bool:
+        """Also once this session has ended: whether the server was out of reach by then."""
+        return (
+            self.is_server_down or self._was_away_at_end or (self._link.session.ended is None and self.is_server_away)
+        )
 
     def confirm_lease(self) -> None:
         self._link.session.confirm_lease(time.monotonic())
@@ -251,6 +279,35 @@ class AgentSession:
             return None
         return await self._try(Operation("get", (JOB_STORE, key), bytes.decode, quiet=True), _CALL_SECONDS)
 
+    # For those who look on
+
+    def on_connection(self, callback: Callable[[], object]) -> None:
+        """For what a server must be told again if it has been restarted."""
+        self._on_connection.append(callback)
+
+    def describe_job(self, about: About) -> None:
+        self._send("describe", 0, *about)
+
+    def subscribe(self, runs_server: bool, had: list[str]) -> None:
+        self._send("subscribe", 0, runs_server, had)
+
+    def on_job_event(self, take: Callable[[JobEvent], object], set_deputy: Callable[[bool], object]) -> None:
+        self._listen("event", lambda fields: take(JobEvent(*fields)))
+        self._listen("deputy", set_deputy)
+        self._on_connection.insert(0, lambda: set_deputy(False))
+
+    def answer_logs_with(self, answer: Callable[[LogQuery], tuple[list[Line], str]]) -> None:
+        def send(question: list[Any]) -> None:
+            (lines, note), now = answer(LogQuery(*question[1])), time.time()
+            self._send(
+                "lines", 0, question[0], [[*each[:2], list(each.ranks), max(now - each.at, 0)] for each in lines], note
+            )
+
+        self._listen("logs", send)
+
+    def _listen(self, event: str, listener: Callable[[Any], object]) -> None:
+        self.briefing.listeners[event] = lambda payload: asyncio.get_running_loop().call_soon(listener, payload)
+
     # Their snapshots. The first three wait for the other agents, and raise when the generation ends.
 
     async def ask_for_choice(self, generation: int, offer: Offer) -> Choice:
@@ -344,10 +401,11 @@ async def ask_for_record(
     known: Container[int],
     with_hosts: Container[int],
     keep_hosts: Callable[[int, list[HostView]], Awaitable[None]],
+    timeout: float,
 ) -> WholeJob:
     """It may leave out old generations that are `known`. Long lists of hosts that are new go to `keep_hosts`."""
     async with _operator(options, options.job) as link:
-        ask = partial(link.call, timeout=_STATUS_SECONDS)
+        ask = partial(link.call, timeout=timeout)
         job = await operations.fetch_job(ask, whole=True, known=known)
         for each in job["generations"]:
             if operations.lacks_hosts(each) and (number := each["generation"]) not in with_hosts:

@@ -115,6 +115,13 @@ recovery_options = together(
     ),
     _seconds("--check-timeout", None, "The check fails if it takes longer.  [default: 30]"),
     option(
+        "--on-event",
+        type=_shell_command,
+        metavar="COMMAND",
+        help="Run this once, with JSON on stdin, when the job fails, hangs, restarts, benches a host or finishes.",
+    ),
+    _seconds("--on-event-timeout", None, "That command is killed if it takes longer.  [default: 30]"),
+    option(
         "--no-bench",
         "bench_hosts",
         flag_value=False,

@@ -16,9 +16,8 @@ import rdzv
 from rdzv import launchers
 from rdzv.blocking.link import Link
 from rdzv.session.arguments import given_or_environment, parse_seconds
-from rdzv.session.credentials import read_token
-from rdzv.session.options import session_options
-from rdzv.tls import Tls, chosen_tls
+from rdzv.tls import Tls
+from rendezvous.cli.finding import Connection, Found, find
 from rendezvous.core.views.shapes import Summary
 from rendezvous.exit_codes import UnknownJob, exit_code
 from rendezvous.text.terminal import escape_controls
@@ -79,7 +78,7 @@ CONNECTION = ("endpoint", "token_file", "insecure", "timeout")
 def client_options(timeout: float) -> Decorator:
     """A command takes these as `**connection`, and passes them to `session_on`."""
     return together(
-        click.option("--endpoint", help="The server.  [default: RDZV_ENDPOINT, else 127.0.0.1:29400]"),
+        click.option("--endpoint", help="The server.  [default: RDZV_ENDPOINT, else the job's own, or port 29400]"),
         token_options,
         tls_options,
         seconds_option("--timeout", str(timeout), "Longest wait."),
@@ -96,30 +95,46 @@ def usage_errors() -> Iterator[None]:
 
 
 @contextmanager
-def session_on(
-    job: str | None,
-    endpoint: str | None,
-    token_file: Path | None,
-    insecure: bool,
-    timeout: float,
-    *,
-    is_operator: bool = False,
-) -> Iterator[Link]:
-    """A session for a short command. It says what it waits for, and turns an error into a message and an exit code."""
-    if not (given_or_environment(job, "RDZV_JOB") or launchers.job_name()):
-        is_flag = any("--job" in each.opts for each in click.get_current_context().command.params)
-        raise click.UsageError(f"the job has no name: {'pass --job' if is_flag else 'give one'}, or set RDZV_JOB")
+def told_errors() -> Iterator[None]:
+    """Turns an error into a message and an exit code."""
     with usage_errors():
         try:
-            token, tls = read_token(token_file), chosen_tls(tls_flags()) or False
-            options = session_options(job, endpoint, token, tls, timeout, insecure=insecure)
-            with closing(Link(options._replace(on_wait=say, is_operator=is_operator))) as link:
-                yield link
+            yield
         except rdzv.Error as error:
             say(str(error))
             raise click.exceptions.Exit(exit_code(error)) from None
         except KeyboardInterrupt:
             raise click.exceptions.Exit(128 + signal.SIGINT) from None
+
+
+def connection_from(flags: dict[str, Any]) -> Connection:
+    return Connection(**flags, tls=tls_flags())
+
+
+def found_job(typed: str, connection: Connection, *, looks_only: bool, is_for_script: bool = False) -> Found:
+    found = find(typed, connection, looks_only=looks_only, is_for_script=is_for_script)
+    if found.job != typed.strip() and not looks_only:
+        say(f"{typed!r} is job {found.job!r}")
+    return found
+
+
+@contextmanager
+def session_on(job: str | None, *, is_operator: bool = False, looks_only: bool = False, **flags: Any) -> Iterator[Link]:
+    """A session for a short command. It says what it waits for, and turns an error into a message and an exit code."""
+    if not (given_or_environment(job, "RDZV_JOB") or launchers.job_name()):
+        is_flag = any("--job" in each.opts for each in click.get_current_context().command.params)
+        raise click.UsageError(f"the job has no name: {'pass --job' if is_flag else 'give one'}, or set RDZV_JOB")
+    with told_errors():
+        connection = connection_from(flags)
+        if job is not None and job.strip():
+            found = found_job(job, connection, looks_only=looks_only, is_for_script=not is_operator)
+            if (entry := found.entry) is not None and not entry.is_live and (found.job != job.strip() or looks_only):
+                raise UnknownJob(f"job {found.job!r} is not running: it is {entry.job['state']}")
+            if why := found.why_out_of_reach():
+                raise (rdzv.Unavailable if entry and entry.is_live else UnknownJob)(f"job {found.job!r}: {why}")
+            job, connection = found.job, found.connection
+        with closing(Link(connection.options(job, is_operator)._replace(on_wait=say))) as link:
+            yield link
 
 
 def check_is_known(status: Summary) -> None:

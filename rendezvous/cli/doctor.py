@@ -23,7 +23,8 @@ from rdzv.session.arguments import DEFAULT_ENDPOINT, given_or_environment
 from rdzv.session.credentials import read_token
 from rdzv.session.options import SessionOptions, session_options
 from rdzv.tls import Tls, chosen_tls
-from rendezvous.cli.common import client_options, tls_flags, usage_errors
+from rendezvous.cli.common import client_options, found_job, tls_flags, told_errors
+from rendezvous.cli.finding import Connection
 from rendezvous.core.base.limits import RESERVED_DESCRIPTORS
 from rendezvous.core.base.wording import counted
 from rendezvous.core.views.shapes import ServerView
@@ -214,9 +215,13 @@ def doctor(
     """
     if not timeout:
         raise click.UsageError("--timeout must be above 0")
-    with usage_errors():
-        token = read_token(token_file)
-    findings = Doctor(job, token, insecure, tls_flags(), timeout).run(**checked)
+    with told_errors():
+        connection = Connection(checked.pop("endpoint"), token_file, insecure, timeout, tls_flags())
+        if job:
+            found = found_job(job, connection, looks_only=False, is_for_script=True)
+            job, connection = found.job, found.connection
+        token = read_token(connection.token_file)
+    findings = Doctor(job, token, connection.insecure, connection.tls, timeout).run(connection.endpoint, **checked)
     if as_json:
         rows = [{"check": f.check, "verdict": f.verdict, "text": f.text, "mend": f.remedy} for f in findings]
         click.echo(json.dumps(rows))

@@ -10,7 +10,7 @@ import rdzv
 from rendezvous.cli.common import HELP_OPTIONS
 
 _MODULES = {
-    **{name: name for name in ("doctor", "run", "sidecar")},
+    **{name: name for name in ("doctor", "logs", "page", "run", "sidecar")},
     **dict.fromkeys(("abort", "cordon", "restart", "token", "uncordon"), "control"),
     **dict.fromkeys(("barrier", "kv"), "scripts"),
     **dict.fromkeys(("hostfile", "stacks", "status"), "status"),

@@ -33,7 +33,8 @@ _SECTIONS = {
     "Hosts": "node-rank spare name host address peer-port topology role multiple-of",
     "Workers": "store mpi no-python run-path no-probe numa-binding virtual-local-rank signals-to-handle",
     "Hangs": "hang-warning hang-timeout",
-    "Recovery": "warm check check-timeout no-bench final-exit-codes restart-backoff restart-window",
+    "Recovery": "warm check check-timeout on-event on-event-timeout no-bench final-exit-codes restart-backoff "
+    "restart-window",
     "Output": "prefix redirects local-ranks-filter duplicate-stdout-filters duplicate-stderr-filters "
     "log-line-prefix-template",
     "Times": "last-call join-timeout rejoin-timeout stop-timeout linger-timeout ttl reconnect-grace server-timeout "

@@ -8,9 +8,10 @@ import shutil
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Generator
+from contextlib import closing
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import click
 
@@ -18,11 +19,21 @@ import rdzv
 from rdzv.blocking.link import Link
 from rdzv.protocol.messages import NO_JOB, Member
 from rdzv.protocol.tokens import is_job_token
-from rdzv.session.calls import Operation, T
-from rendezvous.cli.common import check_is_known, client_options, say, session_on
-from rendezvous.operations import Ask, fetch_job, fetch_jobs, get_stacks, get_summary, live_members
+from rendezvous.cli.common import (
+    check_is_known,
+    client_options,
+    connection_from,
+    found_job,
+    say,
+    session_on,
+    told_errors,
+)
+from rendezvous.cli.finding import Connection, own_jobs
+from rendezvous.cli.viewer import Viewer
+from rendezvous.exit_codes import UnknownJob
+from rendezvous.operations import fetch_jobs, fetch_now, get_stacks, get_summary, live_members
 from rendezvous.text.hangs import stack_lines
-from rendezvous.text.status import describe_job, describe_jobs
+from rendezvous.text.status import describe_job, describe_jobs, describe_own_jobs
 
 _WATCH_SECONDS = 1.0
 _LINES = {"openmpi": "{host} slots={slots}", "mpich": "{host}:{slots}"}
@@ -36,17 +47,19 @@ _HOST = re.compile(r"\w[\w.%:-]*|::[\w.:]+", re.ASCII)  # Anything else could pa
 @click.option("--json", "as_json", is_flag=True, help="Print JSON: with --watch, one line for each look.")
 @click.option("--all", "whole", is_flag=True, help="Show every member, generation, host, traceback and stack.")
 def status(job: str | None, watch: bool, whole: bool, as_json: bool, **connection: Any) -> None:
-    """List the jobs, or say whether JOB is hung, whom it waits for, and how each of its generations went."""
-    while True:
-        with session_on(NO_JOB if job is None else job, **connection, is_operator=True) as link:
-            if job is None and (token := link.session.options.token) and is_job_token(token.text):
-                raise click.UsageError("a job's token cannot list the jobs: name the job")
-            if job is None and whole:
-                raise click.UsageError("--all is for one job: name it")
-            if not watch:
-                click.echo(_status_text(link, job, as_json, whole, must_exist=True))
-                return
-            _watch(link, job, as_json, whole)
+    """List your jobs, or say whether JOB is hung, whom it waits for, and how each of its generations went.
+
+    JOB is a name, the start of one, or a folder of --log-dir. With --endpoint, the jobs are that server's.
+    """
+    if job is None and whole:
+        raise click.UsageError("--all is for one job: name it")
+    look = partial(_list_jobs, as_json) if job is None else partial(_describe, job, whole, as_json, watch)
+    with told_errors():
+        looks = partial(look, connection_from(connection))
+        if watch:
+            _watch(looks, clears=not as_json and sys.stdout.isatty())
+        with closing(looks()) as texts:
+            click.echo(next(texts))
 
 
 @click.command()
@@ -56,48 +69,56 @@ def status(job: str | None, watch: bool, whole: bool, as_json: bool, **connectio
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every stack and every frame.")
 def stacks(job: str, whole: bool, as_json: bool, **connection: Any) -> None:
     """Show the Python stacks of JOB's workers and their data loaders. Equal ones are merged, the rarest first."""
-    with session_on(job, **connection, is_operator=True) as link:
+    with session_on(job, **connection, is_operator=True, looks_only=True) as link:
         check_is_known(link.call(get_summary(), None))
         found = link.call(get_stacks(), None)
     click.echo(json.dumps(found) if as_json else "\n".join(stack_lines(found, whole)))
 
 
-def _watch(link: Link, job: str | None, as_json: bool, whole: bool) -> None:
-    """Returns when the server is lost, so that the caller can open a new session."""
-    try:
-        while True:
-            text = _status_text(link, job, as_json, whole, must_exist=False)
-            if not as_json and sys.stdout.isatty():
-                click.clear()
-                text = "\n".join(text.splitlines()[: shutil.get_terminal_size().lines - 1])
-            click.echo(text)
+def _watch(looks: Callable[[], Generator[str, None, None]], clears: bool) -> None:
+    """It outlasts a server that is lost, and waits for a job that has not begun."""
+    said = ""
+    while True:
+        try:
+            with closing(looks()) as texts:
+                for text in texts:
+                    if clears:
+                        click.clear()
+                    click.echo("\n".join(text.splitlines()[: shutil.get_terminal_size().lines - 1]) if clears else text)
+                    time.sleep(_WATCH_SECONDS)
+        except (rdzv.StateLost, rdzv.Unavailable, UnknownJob) as error:
+            if said != (said := str(error)):
+                say(said)
             time.sleep(_WATCH_SECONDS)
-    except (rdzv.StateLost, rdzv.Unavailable) as error:
-        say(str(error))
-        time.sleep(_WATCH_SECONDS)
 
 
-def _status_text(link: Link, job: str | None, as_json: bool, whole: bool, must_exist: bool) -> str:
-    if job is None:
-        jobs = _fetch(link, fetch_jobs)
-        return json.dumps({"items": jobs}) if as_json else describe_jobs(jobs)
-    found = _fetch(link, partial(fetch_job, whole=whole or as_json))
-    if must_exist:
-        check_is_known(found)
-    return json.dumps(found) if as_json else describe_job(found, whole)
+def _list_jobs(as_json: bool, connection: Connection) -> Generator[str, None, None]:
+    while not connection.has_endpoint:
+        own = own_jobs(connection)
+        yield json.dumps({"items": [each for _, each in own]}) if as_json else describe_own_jobs(own)
+    options = connection.options(NO_JOB)._replace(on_wait=say)
+    if options.token and is_job_token(options.token.text):
+        raise click.UsageError("a job's token cannot list the jobs: name the job")
+    with closing(Link(options)) as link:
+        while True:
+            jobs = fetch_now(partial(link.call, timeout=None), fetch_jobs)
+            yield json.dumps({"items": jobs}) if as_json else describe_jobs(jobs)
 
 
-def _fetch(link: Link, fetch: Callable[[Ask], Coroutine[None, None, T]]) -> T:
-    """The link blocks, so the coroutine never pauses and needs no event loop."""
-
-    async def ask(operation: Operation[T]) -> T:
-        return link.call(operation, None)
-
-    try:
-        fetch(ask).send(None)
-    except StopIteration as done:
-        return cast(T, done.value)
-    raise AssertionError
+def _describe(
+    job: str, whole: bool, as_json: bool, is_watching: bool, connection: Connection
+) -> Generator[str, None, None]:
+    """It ends if the job must be found anew."""
+    with closing(Viewer(found_job(job, connection, looks_only=True), say)) as viewer:
+        while True:
+            found = viewer.job(whole or as_json)
+            if not is_watching:
+                check_is_known(found)
+            if notice := viewer.notice:
+                say(notice)
+            yield json.dumps(found) if as_json else describe_job(found, whole)
+            if viewer.link is None or (viewer.entry is not None and not viewer.link.session.is_connected):
+                return
 
 
 @click.command()

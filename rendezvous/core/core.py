@@ -13,12 +13,15 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from rdzv.protocol.errors import Error
+from rdzv.protocol.messages import LogQuery
 from rdzv.protocol.tcpstore import Command
 from rendezvous.core.base.context import Batch, Context
 from rendezvous.core.base.limits import ENTRY_BYTES, Limits
+from rendezvous.core.base.requests import Reply, Request
 from rendezvous.core.compat.tcpstore import TcpStoreClient
 from rendezvous.core.dispatch import Dispatcher
 from rendezvous.core.handlers import Handlers
+from rendezvous.core.jobs.named_job import NamedJob
 from rendezvous.core.jobs.registry import JobRegistry, Recorder
 from rendezvous.core.persistence.changes import ChangeLog, RowTree
 from rendezvous.core.persistence.server import ServerWriter
@@ -168,6 +171,15 @@ class Core:
         except Error as refusal:
             return refusal
         return TcpStoreClient(opened.session, opened.job.kv)
+
+    @_step
+    def ask_for_logs(self, job: NamedJob, request: Request, query: LogQuery, now: float) -> None:
+        """For the HTTP port, whose requests have no session."""
+        self._context.now = now
+        try:
+            job.ask_for_logs(request, query)
+        except Error as refusal:
+            request.answer(Reply.of_error(refusal))
 
     @_step
     def disconnected(self, connection: int, now: float) -> None:

@@ -18,6 +18,7 @@ _SESSION_OPERATIONS = frozenset({"ping", "cancel", "explain", "bye", "hello", "o
 _NO_MOVES = frozenset(
     {"abort", "join", "members", "quit", "reclaim", "remind", "stacks", "warn"}
     | {"cordon", "plan_stop", "restart_job", "should_stop", "uncordon"}
+    | {"await_signal", "logs", "offer", "snapshot"}
 )
 
 

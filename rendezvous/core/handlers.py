@@ -14,10 +14,12 @@ from rdzv.protocol.messages import (
     JOB_STORE,
     LIVE_GENERATION,
     NO_JOB,
+    About,
     Claim,
     Fault,
     JobSpec,
     Launch,
+    LogQuery,
     MemberSpec,
     Policy,
     Progress,
@@ -196,6 +198,19 @@ class Handlers:
             job.watch.add_report(member, serial, decode_report(report))
         request.answer(PONG)
 
+    def lines(self, request: LaneRequest, job: Job, serial: int, lines: list[list[Any]], note: str) -> None:
+        named(job).logs.add(request.session, serial, lines, note)
+        request.answer(PONG)
+
+    def describe(self, request: LaneRequest, job: Job, *about: str) -> None:
+        if request.session in job.membership.seats.by_session:
+            named(job).describe(About(*about))
+        request.answer(OK)
+
+    def subscribe(self, request: LaneRequest, job: Job, runs_server: bool, had: list[str]) -> None:
+        named(job).events.subscribe(request.session, runs_server, had)
+        request.answer(PONG)
+
     # Snapshots
 
     def offer(self, request: LaneRequest, job: Job, number: int, run: float, floor: list[int], *rest: Any) -> None:
@@ -302,6 +317,14 @@ class Handlers:
             state = job.state if job.is_known else "not on this server"
             raise InvalidRequest(f"{job.title} is {state}, so it has no stacks; `rdzv status` has those of past hangs")
         job.watch.list_stacks(request, lambda found: Reply("ok", hangs.stacks(found), found.weight))
+
+    def find(self, request: LaneRequest, job: Job, word: str, offset: int, limit: int) -> None:
+        job.viewers.add(request.session)
+        request.answer(Reply("ok", status.members(job, offset, limit, word), _VIEW_BYTES))
+
+    def logs(self, request: LaneRequest, job: Job, *query: Any) -> None:
+        job.viewers.add(request.session)
+        named(job).ask_for_logs(request, LogQuery(*query))
 
     def abort_job(self, request: LaneRequest, job: Job, reason: str) -> None:
         steering.abort_job(request, job, reason)

@@ -183,7 +183,8 @@ class Server:
     def _state(self) -> ServerState:
         role = self.role
         connections = 0 if role.driver is None else len(role.driver.connections)
-        return ServerState(self.core, role.why_not, role.is_standby, connections, self.drop_log.total)
+        begin_serving = float if role.driver is None else role.driver.begin_serving
+        return ServerState(self.core, role.why_not, role.is_standby, connections, self.drop_log.total, begin_serving)
 
     def _note_queue(self, seconds: float) -> None:
         if (driver := self.role.driver) is not None:

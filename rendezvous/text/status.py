@@ -7,11 +7,14 @@ from collections.abc import Iterator, Sequence
 
 from rdzv.protocol.messages import shown_name
 from rdzv.protocol.ranges import format_ranges, to_ranges
+from rdzv.session.arguments import clipped
 from rendezvous.core.base.wording import rank_noun
 from rendezvous.core.views.shapes import RANK_STATES, Overview, Summary, WaitView, WholeJob
 from rendezvous.text.hangs import hang_lines, slow_lines
 from rendezvous.text.record import generation_lines, member_lines, run_lines, standing_lines
 from rendezvous.text.terminal import duration, one_line, rank_list, table, time_of_day
+
+_SCRIPT_LENGTH_MAX = 60
 
 
 def describe_jobs(jobs: Sequence[Summary]) -> str:
@@ -19,7 +22,7 @@ def describe_jobs(jobs: Sequence[Summary]) -> str:
         (
             job["job"],
             _state(job),
-            *(job["generation"], job["size"], job["spares"], job["restarts"], job["bytes"]),
+            *(job["generation"], members_of(job), job["spares"], job["restarts"], job["bytes"]),
             "-" if job["waited_seconds"] is None else duration(job["waited_seconds"]),
             "-" if job["ended_at"] is None else time_of_day(job["ended_at"]),
             "-" if job["step"] is None else job["step"],
@@ -27,6 +30,24 @@ def describe_jobs(jobs: Sequence[Summary]) -> str:
         for job in jobs
     ]
     titles = ("JOB", "STATE", "GENERATION", "MEMBERS", "SPARES", "RESTARTS", "BYTES", "LONGEST WAIT", "ENDED", "STEP")
+    return "\n".join(table(titles, rows)) if jobs else "no jobs"
+
+
+def describe_own_jobs(jobs: Sequence[tuple[str, Summary]]) -> str:
+    """Each has the name by which the commands find it."""
+    rows = [
+        (
+            name,
+            _state(job),
+            members_of(job) if job["size"] or job["joined"] else "-",
+            "-" if job["step"] is None else job["step"],
+            job["failures"],
+            *("-" if at is None else time_of_day(at) for at in (job["started_at"], job["ended_at"])),
+            clipped(job["about"]["script"], _SCRIPT_LENGTH_MAX) if job["about"] else "-",
+        )
+        for name, job in jobs
+    ]
+    titles = ("JOB", "STATE", "MEMBERS", "STEP", "FAILURES", "STARTED", "ENDED", "SCRIPT")
     return "\n".join(table(titles, rows)) if jobs else "no jobs"
 
 
@@ -38,8 +59,15 @@ def describe_job(job: WholeJob, whole: bool = False) -> str:
     return "\n".join(lines)
 
 
+def members_of(job: Summary) -> str:
+    """Of a job that forms, those who have come."""
+    if job["joined"] is None or job["min_size"] is None:
+        return str(job["size"])
+    return f"{job['joined']} of {job['min_size']}{'+' * (job['max_size'] != job['min_size'])}"
+
+
 def _state(job: Summary) -> str:
-    return "hung" if job["hang"] else job["state"]
+    return "hung" if job["hang"] and job["state"] in ("running", "failing") else job["state"]
 
 
 def _job_lines(job: Overview, title: str, whole: bool) -> Iterator[str]:
@@ -49,9 +77,10 @@ def _job_lines(job: Overview, title: str, whole: bool) -> Iterator[str]:
     facts = [_state(job), *[f"generation {job['generation']}"] * bool(job["generation"])]
     facts += [f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count]
     yield one_line(f"{title}: {', '.join(facts)}")
-    if job["state"] == "failed" and job["outcome"]:
-        yield one_line(f"reason: {job['outcome']['reason']}")
+    if job["reason"]:
+        yield one_line(f"reason: {job['reason']}")
     yield from run_lines(job)
+    yield from (one_line(f"{name}: {value}") for name, value in (job["about"] or {}).items() if value)
     if job["ranks"]:
         marks: Counter[str] = Counter(job["ranks"])
         yield f"{noun}s: " + ", ".join(f"{marks[mark]} {state}" for mark, state in RANK_STATES.items() if marks[mark])
@@ -64,8 +93,11 @@ def _job_lines(job: Overview, title: str, whole: bool) -> Iterator[str]:
         yield "\n" + one_line(f"stopping {step}, for {duration(stop['seconds'])} now: {stop['reason']}")
     yield from standing_lines(job)
 
-    if job["joining"]:
-        yield from _wait_lines(job["joining"], "the next generation", noun)
+    if joining := job["joining"]:
+        needed = f"; it needs {joining['needed']}" * (joining["needed"] < joining["size"])
+        seconds = joining["last_call_seconds"]
+        last_call = f", and starts in {duration(seconds)} unless it fills up" if seconds else ""
+        yield from _wait_lines(joining, "the next generation", noun, needed + last_call)
     for barrier in job["barriers"]:
         yield from _wait_lines(barrier, barrier["title"], "rank" if barrier["kind"] in ("pmi", "meeting") else noun)
     of_workers = job["workers"]["open_barriers"] if job["workers"] else 0
@@ -80,8 +112,8 @@ def _job_lines(job: Overview, title: str, whole: bool) -> Iterator[str]:
     yield from generation_lines(job, whole)
 
 
-def _wait_lines(wait: WaitView, title: str, noun: str) -> Iterator[str]:
-    line = f"{title}, open for {duration(wait['seconds'])}: {wait['arrived']} of {wait['size']} have arrived"
+def _wait_lines(wait: WaitView, title: str, noun: str, more: str = "") -> Iterator[str]:
+    line = f"{title}, open for {duration(wait['seconds'])}: {wait['arrived']} of {wait['size']} have arrived{more}"
     if wait["missing"]:
         line += f"; missing {noun}s {rank_list(wait['missing'])}"
     yield "\n" + one_line(line)

@@ -54,7 +54,7 @@ def _job_gauges(core: Core) -> Iterator[Metric]:
     barrier_ages = (core.now - wait.opened_at for wait in waits if not (isinstance(wait, Round) and wait.key == EXIT))
     join_ages = (core.now - since for since in map(status.joining_since, with_workers) if since is not None)
     states = GaugeMetricFamily("rdzv_jobs", "Jobs, by state.", labels=["state"])
-    yield _labelled(states, JOB_STATES, Counter(job.state for job in jobs))
+    yield _labelled(states, JOB_STATES, Counter(status.state_of(job)[0] for job in jobs))
     yield _gauge("members", "Members with a seat.", sum(len(job.membership.seats.by_name) for job in jobs))
     yield _gauge("spares", "Members that wait beside a live generation.", sum(map(status.spares_of, jobs)))
     yield _gauge("sessions", "Sessions, connected or not.", len(core.sessions))
@@ -64,7 +64,7 @@ def _job_gauges(core: Core) -> Iterator[Metric]:
     )
     yield _gauge("longest_join_wait_seconds", "Longest wait for a generation to seal.", max(join_ages, default=0))
     watches = [job.watch for job in jobs if job.watch is not None]
-    hang_ages = [core.now - hang.began_at for watch in watches if (hang := watch.hang)]
+    hang_ages = [core.access.unix_time() - hang.since for watch in watches if (hang := watch.hang)]
     yield _gauge("hung_jobs", "Jobs that have been hung or stalled for --hang-warning.", len(hang_ages))
     yield _gauge("longest_hang_seconds", "Time since the last move in the oldest of those.", max(hang_ages, default=0))
     yield _gauge(

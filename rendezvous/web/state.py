@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from rendezvous.core.core import Core
@@ -13,3 +14,4 @@ class ServerState(NamedTuple):
     is_standby: bool
     connections: int
     dropped_connections: int
+    begin_serving: Callable[[], float]  # before a request goes to the core; it returns the time

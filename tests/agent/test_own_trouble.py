@@ -134,7 +134,7 @@ async def test_each_generations_hosts_are_fetched_once_and_the_last_record_is_wh
         await files._writing
     assert host_counts() == [20, 16, 16]
     await asyncio.gather(*(each.close() for each in groups))
-    await files.finish()
+    await files.finish(record_files.Ending("finished"))
     os.close(folder.descriptor)
     assert (host_counts(), sorted(fetched)) == ([20] * 3, [1, 2, 3])
     assert (folder.root / "record.txt").read_text().count(" (19)") == 3
@@ -142,4 +142,4 @@ async def test_each_generations_hosts_are_fetched_once_and_the_last_record_is_wh
 
 def test_output_that_a_full_disk_loses_is_told_of_once(processes):
     agent = processes.agent(worker=["seq", "100000"], before=("sh", "-c", 'exec "$@" >/dev/full', "sh"))
-    assert (agent.wait(), agent.stderr.count("cannot write to stdout (No space left on device)")) == (0, 1)
+    assert (agent.wait(), agent.stderr.count("cannot write to stdout (No space left on device)")) == (1, 1)

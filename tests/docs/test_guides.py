@@ -1,19 +1,22 @@
-"""The README and the four guides, followed step by step."""
+"""The README and the guides, followed step by step."""
 
+import json
 import re
 import signal
 import stat
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from rdzv.host import free_port
+from rendezvous import saved_jobs
 from rendezvous.text.hangs import slow_lines
 from tests.support.hangs import watch_status
 from tests.support.http import get, http_port_of
 from tests.support.manual import shown
 from tests.support.processes import ROOT
 from tests.support.programs import need
-from tests.support.waiting import wait_until
+from tests.support.waiting import in_background, wait_until
 
 
 def ranks(*agents):
@@ -53,6 +56,37 @@ def test_a_failure_and_its_record(processes, tmp_path):
     (tmp_path / "flaky.py").write_text(shown("launch.md", "bad batch").text)
     shown("launch.md", "--log-dir").run(processes)
     assert "ValueError: bad batch" in shown("launch.md", "record.txt").run(processes)
+
+
+def test_watching_a_job(processes, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import os; print('loading' + '\\nloss 2.31' * (os.environ['RANK'] == '0')); input()"
+    )
+    agent = processes.plain_agent("--job=bert-7", "--nproc-per-node=2", "--prefix", worker=["train.py"])
+    agent.expect("loss")
+    agent.expect("(?s)loading.*loading")
+    wait_until(saved_jobs.entries)
+    shown("watching.md", "rdzv status").run(processes)
+    shown("watching.md", "rdzv status bert").run(processes)
+    shown("watching.md", "rdzv logs").run(processes)
+    shown("watching.md", "rdzv page").start(processes, env={"BROWSER": "true"}).expect("^http://127.0.0.1.*bert")
+
+
+def test_telling_a_webhook(processes, tmp_path):
+    class Chat(BaseHTTPRequestHandler):
+        def do_POST(self):
+            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    need("curl")
+    (tmp_path / "train.py").write_text("raise ValueError('a \"bad\" batch')")
+    with HTTPServer(("127.0.0.1", 0), Chat) as chat:
+        posts, answering = [], in_background(chat.handle_request)
+        variables = {"WEBHOOK": f"http://127.0.0.1:{chat.server_port}/", "no_proxy": "127.0.0.1"}
+        assert shown("watching.md", "curl").start(processes, env=variables).wait() == 1
+        answering.result(10)
+    assert [(each["event"], 'a "bad" batch' in each["text"]) for each in posts] == [("job_failed", True)]
 
 
 @pytest.mark.long

@@ -11,6 +11,8 @@ from rdzv.protocol.messages import RankAssignment
 from rdzv.protocol.operations import OPERATIONS
 from rendezvous.cli.control import abort, cordon, restart, token
 from rendezvous.cli.doctor import doctor
+from rendezvous.cli.logs import logs
+from rendezvous.cli.page import page as page_command
 from rendezvous.cli.run import run as run_command
 from rendezvous.cli.scripts import barrier, kv
 from rendezvous.cli.server import main as server_command
@@ -85,7 +87,18 @@ def test_the_api_page_has_every_public_name():
         (token, "docs/security.md"),
         *(
             (each, "docs/operating.md")
-            for each in (status, stacks, doctor, cordon, restart, abort, barrier, kv.commands["get"])
+            for each in (
+                status,
+                logs,
+                page_command,
+                stacks,
+                doctor,
+                cordon,
+                restart,
+                abort,
+                barrier,
+                kv.commands["get"],
+            )
         ),
     ],
 )

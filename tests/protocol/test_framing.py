@@ -110,3 +110,11 @@ def test_ranges_read_well():
 def test_errors_survive_the_wire_and_pickle(error):
     for twin in (error_from_wire(through_msgpack(error.to_wire())), pickle.loads(pickle.dumps(error)), error.copy()):
         assert (type(twin), str(twin), vars(twin)) == (type(error), str(error), vars(error))
+
+
+@pytest.mark.parametrize("count", [1, 1000])
+def test_records_within_lists_are_read_at_any_size(count):
+    """An agent's memory of its job is such an argument, and so are its workers' lines."""
+    records = [[number, "a line of some length", [0, 8]] for number in range(count)]
+    message = [1, 0, "reclaim", ["x" * 5000, [7, records, [[records[:2]]]]]]
+    assert decode_request(msgpack.packb(message), 10_000) == message

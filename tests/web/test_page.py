@@ -13,7 +13,9 @@ from selenium.webdriver import ActionChains, Keys
 
 import rdzv
 from rdzv.protocol.tokens import job_token
+from rendezvous import saved_jobs
 from rendezvous.core.jobs.hangs.stragglers import Straggler
+from tests.support.certificates import Certificates
 from tests.support.http import get, http_port_of
 from tests.support.processes import BIN, ROOT, python
 from tests.support.programs import need
@@ -119,6 +121,7 @@ def chromium():
     options.binary_location = shutil.which("chromium")
     for flag in (*QUIET.split(), "--disable-sync", "--window-size=1200,1200", *["--no-sandbox"] * (os.geteuid() == 0)):
         options.add_argument(flag)
+    options.accept_insecure_certs = True  # The tests' CA is their own.
     options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
         yield browser
@@ -260,6 +263,7 @@ def test_a_hang_is_named_first_and_stays_in_the_story(page, served, processes):
     page.shows("Rank 3 on gpu-b", "load_batch", within="#hang details")
     page.shows("Workers: barrier 'step'", "Missing ranks: 2–3", "1 waits for key 'shard-17'", within="#waits")
     page.lists("#members .state", ["running", "suspect"])
+    assert [page.run(COLOUR_OF_RANK, rank) for rank in (0, 1)] == ["running", "suspect"]
 
     fail(processes, "llm", "it hung")
     page.shows("The job failed", "it hung", "Hosts of generation 1")
@@ -334,6 +338,7 @@ def test_a_cut_list_says_so_and_leads_to_the_rest(page, served):
     page.shows("These are the first 16")
     page.click("Show all 40")
     page.shows("gpu rank 39", within="#generations")
+    assert page.run("return document.activeElement.className") == "hosts"
     for group in groups:
         group.leave()
 
@@ -447,9 +452,95 @@ def test_benched_cordoned_and_unfit_hosts_and_a_planned_stop(page, served, proce
     page.open(f"{daemon.url}#job=job")
     page.shows("benched", "first cause twice in a row", "unfit", MARKUP, within="#standing")
     page.shows("benched", within="#members")
+    page.shows("spare 0", "benched 1")
     page.shows("The workers that use rdzv", "generation 3")
     wait_until(lambda: get(http_port_of(daemon), "/api/v1/job", job="job").json["workers"]["state"] == "running")
     processes.start(BIN / "rdzv", "cordon", "job", "a", "--reason", "new fans").succeeds()
     page.shows("Stopping after step 7", "An operator cordoned a: new fans", within="#planned-stop")
     page.shows("cordoned with a seat", within="#standing")
     assert page.run("return document.title") != "1"
+
+
+RESTARTING = python("""
+    import os, time, rdzv
+    group, is_first = rdzv.join(), os.environ["RDZV_GENERATION"] == "1"
+    for step in range(0, 8) if is_first else range(5, 10):
+        group.should_stop(step)
+        print("step", step)
+    assert not is_first, "<b>bad</b> batch"
+    print("<i>done</i> on", group.rank)
+    input()
+""")
+
+
+def test_rdzv_page_shows_the_steps_restarts_and_logs_of_a_job_with_no_server(page, processes):
+    agent = processes.agent("--job=bert-7", "--nproc-per-node=2", worker=RESTARTING)
+    agent.expect("(?s)done.*done")
+    wait_until(saved_jobs.entries)
+    page.open(processes.start(BIN / "rdzv", "page", "bert", "--no-browser").expect(r"^http\S+\n")[0].strip())
+    page.shows("running", "generation 2", "step 9", str(processes.folder))
+    page.shows("<b>bad</b> batch", within="#timeline")
+    assert [len(page.texts(f"#timeline {each}")) for each in ("polyline", ".restart")] == [2, 1]
+    page.click("Show the output")
+    page.shows("[0–1] step 9", "[1] <i>done</i> on 1", within="#logs")
+    page.type("#logs [name=generation]", "1")
+    page.shows("step 0", "AssertionError", within="#logs")
+
+    agent.end()
+    page.shows("The job was lost", "without a word")
+    page.run("location.hash = ''")
+    page.shows("bert-7", "lost", within="#jobs")
+
+
+def test_the_page_works_over_tls_and_rdzv_page_reaches_such_a_server(page, processes, tmp_path):
+    files = Certificates(tmp_path / "tls")
+    daemon = processes.server("--http-port=0", "--tls-cert", files.server, env={"RDZV_TOKEN": "s3cret"})
+    (tmp_path / "secret").write_text("s3cret")
+    flags = "--job=job", "--endpoint", daemon.endpoint, "--tls-ca", files.ca, "--token-file=secret"
+    processes.agent(*flags, worker="echo over TLS; sleep 600").expect("over TLS")
+    page.open(f"https://127.0.0.1:{http_port_of(daemon)}/#job=job&logs=1")
+    wait_until(lambda: page.focus == "token")
+    page.browser.switch_to.active_element.send_keys("s3cret", Keys.ENTER)
+    page.shows("generation 1", "[0] over TLS")
+
+    wait_until(saved_jobs.entries)
+    address = processes.start(BIN / "rdzv", "page", "job", "--no-browser", cwd="/").expect(r"^(http\S+)\n")[1]
+    page.open(f"{address}&logs=1")
+    assert "from the files" not in page.shows("generation 1", "[0] over TLS")
+
+
+def test_signing_in_opens_the_job_of_the_link(page, served):
+    daemon = served(RDZV_TOKEN="s3cret")
+    with rdzv.join("first", size=1), rdzv.join("second", size=1):
+        page.open(f"{daemon.url}#job=first")
+        wait_until(lambda: page.focus == "token")
+        page.run("location.hash = 'job=second'")
+        wait_until(lambda: page.find("#job").get_property("value") == "second")
+        page.find("#token").send_keys("s3cret", Keys.ENTER)
+        page.shows("generation 1")
+        assert page.texts("main h1") == ["second"]
+
+
+def test_back_keeps_the_scroll_position_and_a_long_name_moves_no_column_away(page, served):
+    daemon = served()
+    for name in ("x" * 255, *(f"old-{number}" for number in range(60))):
+        rdzv.join(name, size=1).close()
+    page.resize(1200, 400)
+    page.open(daemon.url)
+    page.shows("61 jobs")
+    assert page.run("return document.querySelector('#jobs table').getBoundingClientRect().right <= innerWidth")
+    page.run("scrollTo(0, 700); [...document.querySelectorAll('td a')][25].click()")
+    page.shows("generation 1")
+    page.browser.back()
+    page.shows("61 jobs")
+    wait_until(lambda: page.run("return scrollY") == 700)
+
+
+def test_a_job_whose_host_has_died_is_among_the_failed(page, served, processes):
+    daemon = served()
+    agent = processes.agent("--job=job", "--host=gpu-3", worker="echo ready; sleep 600")
+    agent.expect("ready")
+    agent.end()
+    page.open(daemon.url)
+    page.click("failed 1")
+    page.shows("job", "gpu-3", within="#jobs")

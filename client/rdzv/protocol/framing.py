@@ -28,7 +28,8 @@ _REPLY_HEAD_LENGTH = _REPLY_HEAD.size - _LENGTH_BYTES
 _pack_reply_head = _REPLY_HEAD.pack
 _KINDS: dict[str, bytes] = {}
 _ARRAY_MARKERS = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
-_REQUEST_DEPTH_MAX = 3
+_ARGUMENT_DEPTH, _REQUEST_DEPTH_MAX = 3, 8
+_RECORD_FIELDS_MAX = 32  # A longer list has items of one kind.
 
 
 class FrameReader:
@@ -151,19 +152,21 @@ class BoundedDecoder:
             raise ValueError("bytes follow the message")
         return message
 
+    def _is_at_array(self) -> bool:
+        return (position := self._unpacker.tell()) < len(self._frame) and self._frame[position] in _ARRAY_MARKERS
+
     def _next(self, depth: int) -> Any:
         unpacker = self._unpacker
-        position = unpacker.tell()
-        if position == len(self._frame) or self._frame[position] not in _ARRAY_MARKERS:
+        if not self._is_at_array():
             return unpacker.unpack()
         count = unpacker.read_array_header()
-        if depth == _REQUEST_DEPTH_MAX and count > self._max_items:
+        if depth == _ARGUMENT_DEPTH and count > self._max_items:
             self._cut_short = True
             return TooLong(count)
         self._items_left -= count
-        if self._items_left < 0:
+        if self._items_left < 0 or depth > _REQUEST_DEPTH_MAX:
             raise ValueError("too many items")
-        if depth == _REQUEST_DEPTH_MAX:
+        if depth >= _ARGUMENT_DEPTH and count > _RECORD_FIELDS_MAX and not self._is_at_array():
             if len(items := list(islice(unpacker, count))) < count:
                 raise ValueError("the frame ends within a list")
             return items

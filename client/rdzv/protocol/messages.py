@@ -30,6 +30,7 @@ WATCHED_WORKERS_MAX = 1024  # of one agent
 RESTARTS_WITHOUT_LIMIT = 2**31 - 1  # as `max_restarts`, since workers expect a number
 PLANNED_STOP_SECONDS = 600.0
 REMEMBERED_GENERATIONS_MAX, REMEMBERED_MARKS_MAX, REMEMBERED_HOSTS_LENGTH_MAX = 20, 1000, 2000
+LOG_LINES_MAX, LOG_LINE_LENGTH_MAX = 5000, 2000
 WINDOW_RESTARTS_MAX = 1000  # the time of each restart in a window is kept
 
 # `make_record(Type, values)` is `Type(*values)` in a third of the time, for records that are made for every member.
@@ -180,6 +181,7 @@ class Peers(NamedTuple):
     first: Peer  # rank 0
     neighbours: Sequence[Peer]
     correction: bytes = b""  # for an agent whose token has an expiry: see `tokens.link_key`
+    run: float = 0.0  # when the launch began, by which its agents know it
 
 
 class Rivals(NamedTuple):
@@ -232,6 +234,39 @@ class Progress(NamedTuple):
     works: int = 0  # rises while a worker computes or moves data, or may be doing so unseen
     idle_seconds: float = 0.0  # since that last rose
     steps: Steps | None = None
+
+
+class About(NamedTuple):
+    """What a job is, in the words of its first host."""
+
+    script: str
+    owner: str
+    folder: str
+    logs: str
+
+
+class JobEvent(NamedTuple):
+    """For `--on-event`. Its `key` tells it from the job's others."""
+
+    event: str
+    key: str
+    generation: int
+    text: str
+    detail: str = ""
+    host: str = ""  # that is at fault
+
+    @property
+    def is_end(self) -> bool:
+        return self.event in ("job_failed", "job_finished")
+
+
+class LogQuery(NamedTuple):
+    first_generation: int
+    last_generation: int | None
+    ranks: Sequence[int] | None = None  # as ranges
+    host: str | None = None
+    lines: int = 40
+    reader: str | None = None  # one that follows, and gets only what is new to it
 
 
 class RankAssignment(NamedTuple):

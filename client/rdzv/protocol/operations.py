@@ -14,6 +14,8 @@ from rdzv.protocol.errors import FailureKind, Symptom
 from rdzv.protocol.messages import (
     DETAIL_LENGTH_MAX,
     HANG_SECONDS_MIN,
+    LOG_LINE_LENGTH_MAX,
+    LOG_LINES_MAX,
     PAGE_LENGTH_MAX,
     REASON_LENGTH_MAX,
     REMEMBERED_GENERATIONS_MAX,
@@ -24,6 +26,7 @@ from rdzv.protocol.messages import (
     STEP_MAX,
     WATCHED_WORKERS_MAX,
     WINDOW_RESTARTS_MAX,
+    About,
     JobSpec,
     MemberSpec,
     Policy,
@@ -256,6 +259,8 @@ _HELD = {
     "digest": _DIGEST,
 }
 _VERDICT = {"round": _CALL, "safe": _SNAPSHOT.or_none(), "due": _CALL, "interval": _INTERVAL, "trouble": _REASON}
+_RANGES = Rule((list,), "ranks as ranges", lambda ends: len(ends) % 2 == 0 and all(type(each) is int for each in ends))
+_LINE = {"generation": _GENERATION, "text": _text(LOG_LINE_LENGTH_MAX), "ranks": _RANGES, "age": _AGE}
 
 OPERATIONS: dict[str, dict[str, Rule]] = {
     "hello": {
@@ -305,7 +310,19 @@ OPERATIONS: dict[str, dict[str, Rule]] = {
         "limit": _integer(1, PAGE_LENGTH_MAX),
     },
     "hosts": {"generation": _GENERATION, "offset": _integer(0), "limit": _integer(1, PAGE_LENGTH_MAX)},
+    "find": {"word": _NAME, "offset": _integer(0), "limit": _integer(1, PAGE_LENGTH_MAX)},
     "stacks": {},
+    "logs": {
+        "first_generation": _GENERATION,
+        "last_generation": _GENERATION.or_none(),
+        "ranks": _RANGES._replace(bounds=(2, 2 * PAGE_LENGTH_MAX)).or_none(),
+        "host": _NAME.or_none(),
+        "lines": _integer(1, LOG_LINES_MAX),
+        "reader": _NAME.or_none(),
+    },
+    "lines": {"serial": _integer(1, INT64_MAX), "lines": _several(_record(_LINE), LOG_LINES_MAX), "note": _REASON},
+    "describe": dict.fromkeys(About._fields, _REASON),
+    "subscribe": {"runs_server": _FLAG, "had": _several(_REASON, PAGE_LENGTH_MAX)},
     "abort_job": {"reason": _REASON},
     "drop_job": {"reason": _REASON},
     "restart_job": {"reason": _REASON},

@@ -18,6 +18,17 @@ def to_ranges(sorted_ranks: Iterable[int]) -> list[int]:
     return bounds
 
 
+def merge_ranges(bounds: Sequence[int]) -> list[int]:
+    """Of ranges in any order, which may overlap."""
+    merged: list[int] = []
+    for start, stop in sorted(_pairs(bounds)):
+        if merged and start <= merged[-1]:
+            merged[-1] = max(merged[-1], stop)
+        else:
+            merged += start, stop
+    return merged
+
+
 def from_ranges(bounds: Sequence[int]) -> list[int]:
     return [rank for start, stop in _pairs(bounds) for rank in range(start, stop)]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from rdzv.protocol.errors import Error, error_from_wire
@@ -20,11 +21,12 @@ class Briefing:
         self.reclaimed = 0  # the latest generation that a server knows only from its members' claims
         self.outage_since: float | None = None  # the last confirmation, if the server is known to have gone after it
         self.warning: str | None = None  # another agent's, until it is shown
+        self.listeners: dict[str, Callable[[Any], object]] = {}  # by event
 
     def note(self, event: str, payload: Any) -> None:
         if event == "peers":
-            *facts, first, neighbours, correction = payload
-            self.peers = Peers._make([*facts, Peer(*first), [Peer(*each) for each in neighbours], correction])
+            *facts, first, neighbours, correction, run = payload
+            self.peers = Peers._make([*facts, Peer(*first), [Peer(*each) for each in neighbours], correction, run])
         elif event == "rivals":
             self.rivals = Rivals(*payload)
         elif event == "memory":
@@ -35,3 +37,5 @@ class Briefing:
             self.unseated, self.is_succeeded = payload
         elif event == "warning":
             self.warning = payload
+        elif event in self.listeners:
+            self.listeners[event](payload)

@@ -418,6 +418,7 @@ class Session:
         if kind == "welcome":
             self.briefing.server_host = payload[2]
             self._on_welcome(payload[1], now)
+            self.briefing.note(kind, None)
         elif kind == "pong":
             self._liveness.ponged(is_seat_known=not self.is_claiming)
         elif kind == "refused":

@@ -29,6 +29,10 @@ class FirstHostLost(rdzv.Unavailable):
     """The server has gone with the agent that ran it, which may yet return."""
 
 
+class FailedWithoutServer(rdzv.JobClosed):
+    """An agent has found that the job cannot go on, and the server does not know."""
+
+
 class Neighbourhood:
     """`environment` is the workers', if it is known. `runs_server` says whether this agent does."""
 
@@ -174,7 +178,7 @@ class Neighbourhood:
         self._is_outage_said = has_lost_host
         trouble: rdzv.Unavailable | None = None
         if self.link.failure is not None:
-            session.end(rdzv.JobClosed(self.link.failure[0], True, self.link.failure[1]))
+            session.end(FailedWithoutServer(self.link.failure[0], True, self.link.failure[1]))
         elif has_lost_host:
             trouble = FirstHostLost(session.describe_lost_server())
         elif self._fence is not None and now - self._fence.paused_since > (limit := session.options.session.timeout):

@@ -19,7 +19,7 @@ from rdzv.session.options import SessionOptions
 from rdzv.tls import Tls, TlsArgument
 from rendezvous.agent.plan.flags import AgentFlags, JoinFlags
 
-_STOP_SECONDS = _CHECK_SECONDS = 30.0
+_STOP_SECONDS = _CHECK_SECONDS = _ON_EVENT_SECONDS = 30.0
 _REJOIN_SECONDS = 30.0  # what a host gets to rejoin beyond the time for its workers' stop and its check
 
 
@@ -83,6 +83,8 @@ class AgentPlan:
     hang_times: HangTimes
     check: str | None
     check_seconds: float
+    on_event: str | None
+    on_event_seconds: float
     final_exit_codes: frozenset[int]
     stop_seconds: float  # between TERM and KILL
     linger_seconds: float
@@ -96,6 +98,8 @@ def plan_agent(
     """For flags whose job, endpoint, size and rank are settled. Raises `ValueError`."""
     if flags.check_timeout is not None and (flags.check is None or not flags.check_timeout):
         raise ValueError("--check-timeout needs --check, and must be above 0")
+    if flags.on_event_timeout is not None and (flags.on_event is None or not 0 < flags.on_event_timeout < math.inf):
+        raise ValueError("--on-event-timeout needs --on-event, and must be above 0 and not inf")
     check_seconds = 0 if flags.check is None else flags.check_timeout or _CHECK_SECONDS
     stop_seconds = _STOP_SECONDS if flags.stop_timeout is None else flags.stop_timeout
     rejoin_seconds = flags.rejoin_timeout or 0
@@ -134,6 +138,8 @@ def plan_agent(
         hang_times=hang_times,
         check=flags.check,
         check_seconds=check_seconds,
+        on_event=flags.on_event,
+        on_event_seconds=flags.on_event_timeout or _ON_EVENT_SECONDS,
         final_exit_codes=frozenset(final_exit_codes),
         stop_seconds=stop_seconds,
         # A thread may still be writing a checkpoint. But an MPI rank waits for the others, and would never exit.

@@ -66,6 +66,8 @@ class AgentFlags(JoinFlags):
     final_exit_codes: frozenset[int] | None
     check: str | None
     check_timeout: float | None
+    on_event: str | None
+    on_event_timeout: float | None
     linger_timeout: float | None
     finish_timeout: float
     peer_port: int

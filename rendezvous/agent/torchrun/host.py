@@ -19,9 +19,11 @@ from rdzv.protocol.tokens import is_job_token
 from rdzv.session.arguments import given_or_environment
 from rendezvous.agent.bridges.relay import HOST, Relay
 from rendezvous.agent.job_server import JobServer
+from rendezvous.agent.listing import Listing, describe_launch
 from rendezvous.agent.peers.neighbourhood import Neighbourhood
 from rendezvous.agent.plan.environment import ACCESS_VARIABLES, access_variables
 from rendezvous.agent.private_files import guarded_folder
+from rendezvous.agent.record_files import Ending
 from rendezvous.agent.session import AgentSession, grow_when_due
 from rendezvous.agent.torchrun.config import TOKENS_BEHIND, Config, say
 from rendezvous.agent.torchrun.guard import Guard
@@ -36,6 +38,7 @@ class Host:
     session: AgentSession
     _monitor: Monitor
     _server: JobServer
+    _listing: Listing
     _neighbourhood: Neighbourhood
 
     def __init__(self, config: Config) -> None:
@@ -53,6 +56,9 @@ class Host:
             options = replace(options, address=options.address or server.own_address)
         self.session = AgentSession(options, say)
         server.belongs_to(self.session.name)
+        about, ending = describe_launch(options.command), Ending("stopped", "its torchrun has ended")
+        self._listing = Listing(self.session, about, None, lambda: server.server is not None)
+        self._whole_run.push_async_callback(self._listing.finish, ending)
         self._whole_run.push_async_callback(self.session.leave)
         self._neighbourhood = Neighbourhood(self.session, dict(os.environ), lambda: server.server is not None, say)
         self._whole_run.push_async_callback(self._neighbourhood.close)
@@ -69,6 +75,7 @@ class Host:
         self._neighbourhood.guard(None)
         await self.session.leave()
         await self._server.wait_for_other_workers(_STOP_SECONDS, lambda: False)
+        await self._listing.finish(Ending("stopped", "its torchrun was stopped by a signal"))
 
     async def join(self) -> tuple[str, int]:
         """Returns where the workers of the next generation find their store."""
@@ -84,6 +91,7 @@ class Host:
             group.on_failure(lambda error: say(str(error)))
             defaults = await self._neighbourhood.begin(None, self._note_trouble)
         self._pass_on(defaults, ())
+        self._listing.refresh()
         stack.callback((guard := Guard()).close)
         self._neighbourhood.guard(guard)
         stack.callback(self._neighbourhood.guard, None)

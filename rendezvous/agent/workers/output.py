@@ -1,4 +1,4 @@
-"""Carries workers' output through the agent, which keeps the end of it for the cause of a failure."""
+"""Carries workers' output through the agent, which keeps the end of it for `rdzv logs` and for a failure's cause."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from contextlib import ExitStack, suppress
 
 from rendezvous.agent.private_files import PrivatePath
 from rendezvous.agent.watch.last_words import DUMP_START, TAIL_BYTES
+from rendezvous.agent.workers.kept_output import Tail
 from rendezvous.agent.workers.sinks import Sink
 
 _READ_BYTES = 64 * 1024
@@ -35,12 +36,12 @@ class Stream:
     It is a terminal if that is one, and else a pipe.
     """
 
-    def __init__(self, sink: Sink, home: PrivatePath | int | None, copier: Copier) -> None:
+    def __init__(self, sink: Sink, home: PrivatePath | int | None, copier: Copier, kept: Tail) -> None:
         self._terminal = home if isinstance(home, int) and os.isatty(home) else None
         self.reader, self.writer = os.pipe() if self._terminal is None else _open_terminal(self._terminal)
         self._modes = None if self._terminal is None else termios.tcgetattr(self.reader)
         os.set_blocking(self.reader, False)
-        self._sink, self._home, self._copier = sink, home, copier
+        self._sink, self._home, self._copier, self._kept = sink, home, copier, kept
         self._reading = threading.Lock()
         self._backlog: deque[bytes] = deque()  # read, and not yet given to the sink
         self._tail = self._start_of_dump = b""
@@ -60,8 +61,9 @@ class Stream:
 
     def finish(self, has_heirs: bool) -> None:
         """Stops copying once the channel is empty. With `has_heirs`, processes that still hold it can go on writing."""
+        self._read_all()
+        self._kept.end()
         if not has_heirs:  # The copier may be waiting for a reader, for any number of generations.
-            self._read_all()
             self._close_reader()
         self._has_heirs, self._is_finishing = has_heirs, True
         self._copier.finished(self)
@@ -122,6 +124,7 @@ class Stream:
                 self._keep(self._tail + data)
                 self.written_at = time.monotonic()
                 self._backlog.append(data)
+                self._kept.add(id(self), data)
             self._ended = not data
             return len(data)
 

@@ -1,7 +1,6 @@
 """The log folder, in torchrun's layout, and the streams that each worker gets.
 
-A worker's stdout is the agent's own unless something needs it. Its stderr passes through the agent, and if the two go
-to one place they share a channel, which keeps their order.
+Both of a worker's streams pass through the agent. If they go to one place, they share a channel to keep their order.
 """
 
 from __future__ import annotations
@@ -21,6 +20,7 @@ from rendezvous.agent.console import FLUSH_SECONDS, STDERR, STDOUT, Console
 from rendezvous.agent.plan import LaunchPlan
 from rendezvous.agent.plan.output import STREAM_NAMES
 from rendezvous.agent.private_files import PrivatePath
+from rendezvous.agent.workers.kept_output import KeptOutput
 from rendezvous.agent.workers.output import Copier, Stream
 from rendezvous.agent.workers.sinks import LogFile, MatchingLines, PrefixedLines, Sink, Unchanged
 
@@ -32,6 +32,7 @@ class Routing:
     def __init__(self, plan: LaunchPlan, console: Console) -> None:
         """Raises `ValueError` if the folder cannot be made."""
         self._output, self._console = plan.output, console
+        self.kept = KeptOutput()
         self._role = plan.agent.join.config.member_spec.role
         self._copiers: dict[int | None, Copier] = defaultdict(partial(Copier, console.say))  # None for files
         self._has_files = any(route.to_file for route in plan.output.routes.values())
@@ -40,6 +41,10 @@ class Routing:
         if self.record_folder is not None:
             host = plan.agent.join.name or plan.agent.join.config.member_spec.host
             console.copy_to(self.record_folder / f"agent-{_file_name(host.strip())}.log")
+
+    @property
+    def log_folder(self) -> str:
+        return "" if self._folder is None else str(self._folder)
 
     def describe(self) -> list[str]:
         if self._folder is None:
@@ -66,34 +71,34 @@ class Routing:
             with suppress(OSError), path.open_to_read() as file:
                 path.replace_with(map(_masked, iter(partial(file.read, _PIECE_BYTES), b"")))
 
-    def open_streams(self, folder: PrivatePath | None, slot: int, rank: int) -> Iterator[Stream]:
-        """stderr's, and then stdout's unless that is the agent's own. The caller has the first if the second fails."""
-        yield (stderr := self._open(folder, slot, rank, STDERR))
+    def open_streams(self, folder: PrivatePath | None, slot: int, rank: int, generation: int) -> Iterator[Stream]:
+        """stderr's, and then stdout's. The caller has the first if the second fails."""
+        kept = self.kept.tail_for(generation, rank)
+        yield (stderr := Stream(*self._open(folder, slot, rank, STDERR), kept))
         out, err = (self._output.routes[slot, descriptor] for descriptor in STREAM_NAMES)
-        is_only_shown = out.to_console and not out.to_file
-        if is_only_shown and out == err and self._console.is_one_file:
-            yield stderr
-        elif out.prefix or not is_only_shown:
-            yield self._open(folder, slot, rank, STDOUT)
+        is_shared = out.to_console and not out.to_file and out == err and self._console.is_one_file
+        yield stderr if is_shared else Stream(*self._open(folder, slot, rank, STDOUT), kept)
 
     def close(self, wait_for_reader: bool) -> None:
         for copier in self._copiers.values():
             copier.close(None if wait_for_reader else FLUSH_SECONDS)
 
-    def _open(self, folder: PrivatePath | None, slot: int, rank: int, descriptor: int) -> Stream:
+    def _open(
+        self, folder: PrivatePath | None, slot: int, rank: int, descriptor: int
+    ) -> tuple[Sink, PrivatePath | int | None, Copier]:
         route, name, console = self._output.routes[slot, descriptor], STREAM_NAMES[descriptor], self._console
         prefix = route.prefix_for(self._role, slot, rank)
         shown: Sink = PrefixedLines(console, descriptor, prefix) if prefix else Unchanged(console, descriptor)
         copier = self._copiers[(STDERR if console.is_one_file else descriptor) if route.to_console else None]
         if folder is None or not route.to_file:
-            return Stream(shown, descriptor, copier) if route.to_console else Stream(Sink(), None, copier)
+            return (shown, descriptor, copier) if route.to_console else (Sink(), None, copier)
         path = folder / str(slot) / f"{name}.log"
         if not route.to_console:
-            return Stream(LogFile(path, console, shown), path, copier)
+            return LogFile(path, console, shown), path, copier
         sinks = [LogFile(path, console, Sink()), shown]
         if wanted := self._output.filters[descriptor]:
             sinks.append(MatchingLines(wanted, prefix, LogFile(folder / f"filtered_{name}.log", console, Sink())))
-        return Stream(Sink(*sinks), path, copier)
+        return Sink(*sinks), path, copier
 
 
 def _masked(data: bytes) -> bytes:

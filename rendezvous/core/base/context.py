@@ -112,5 +112,8 @@ class JobScope(ABC):
     def settle(self) -> None:
         """Draws the conclusions: who may have a seat now, whether to seal, and whether all have gone."""
 
+    def tell(self, event: str, text: str, detail: str = "", host: str = "", key: object = "") -> None:  # noqa: B027
+        """For `--on-event`. `key` tells it from others of its name in this generation."""
+
     def log(self, event: str, text: str, level: int = logging.INFO) -> None:
         self.context.batch.log_lines.append(LogLine(f"{self.title}: {text}", level, event, self.name))

@@ -133,7 +133,8 @@ class Briefings:
         first, agent = generation.members[0], self._job.serving_agent
         secret = session_id(b"peers %b%d" % (first.session.id, generation.number))
         server_seat = None if agent is None else self._job.membership.seats.last_ranks.get(agent.name)
-        return Peers(generation.number, secret, server_seat, _as_peer(first), ())
+        run = 0.0 if self._job.record is None else self._job.record.run.started_at
+        return Peers(generation.number, secret, server_seat, _as_peer(first), (), run=run)
 
     def _tell_peers(self, agent: Member | Candidate, common: Peers) -> None:
         neighbours = []
@@ -141,7 +142,7 @@ class Briefings:
             members = agent.generation.members
             neighbours = [_as_peer(members[rank]) for rank in neighbours_of(agent.rank, len(members))]
         correction = self._job.context.link_correction(self._job.name, agent.session.expiry, common.secret)
-        _tell(agent, Reply("peers", (*common[:-2], neighbours, correction)))
+        _tell(agent, Reply("peers", common._replace(neighbours=neighbours, correction=correction)))
 
 
 def _stride(generation: Generation) -> int:

@@ -30,7 +30,7 @@ from rendezvous.core.membership.standing import Standing, StandingRecorder
 from rendezvous.core.sessions.session import LaneRequest, Participants, Session, SessionRecorder, SessionScope
 from rendezvous.core.sync.standalone import StandaloneBarriers
 
-JOB_STATES = ("forming", "running", "failing", "recovering", "finished", "failed", "idle")
+JOB_STATES = ("forming", "running", "failing", "recovering", "finished", "failed", "stopped", "idle")
 
 
 class JobRecorder:
@@ -143,8 +143,9 @@ class Job(JobScope):
         if membership.is_deserted and membership.generation is not None:
             membership.generation.announce()  # which may close the job
         if membership.is_deserted:
+            shortfall = membership.describe_shortfall()
             membership.reset()
-            self._deserted()
+            self._deserted(shortfall)
         membership.settle()
 
     # Requests, and what happens to sessions
@@ -192,7 +193,7 @@ class Job(JobScope):
         if generation is not None and generation.live:
             message = f"generation {generation.number} of {self.title} ended: {text}"
             self._end(generation, GroupFailed(message, kind="aborted", reason=text, generation=generation.number))
-            self.context.counters.generations_failed["aborted"] += 1
+            self.context.counters.generations_failed["aborted"] += self.root is self
         elif generation is not None:
             generation.announce()  # it keeps its first cause, which may close the job by itself
         if self.is_in_use:
@@ -258,8 +259,11 @@ class Job(JobScope):
     def forms_anew(self, sessions: Iterable[Session]) -> None:
         """Before a generation that follows none. One who had a seat before all seats were lost carries the job on."""
         if not self._goes_on(sessions):
-            self.restarts = 0
-            self.restart_rules.start_afresh()
+            self._begin_afresh()
+
+    def _begin_afresh(self) -> None:
+        self.restarts = 0
+        self.restart_rules.start_afresh()
 
     def _goes_on(self, sessions: Iterable[Session]) -> bool:
         return any(map(self.participants.generations.get, sessions))
@@ -300,7 +304,7 @@ class Job(JobScope):
         for request in self.member_list_waits.take_all():
             generation.list_members(request)
         self.lateness.keep_only(self.membership.seats.by_name)
-        self.context.counters.generations_sealed += 1
+        self.context.counters.generations_sealed += self.root is self  # The workers' own is the same generation.
 
     # A generation ends
 
@@ -314,8 +318,8 @@ class Job(JobScope):
         why_shared = self.standing.judge(generation, cause, self._new_work_seconds()) if cause.spends_restart else ""
         told = told.shared(why_shared, culprit) if why_shared else told
         generation.is_last = self._is_restart_unasked(generation, cause)
-        self._end(generation, told.as_error(self.title, generation.number, culprit))
-        self.context.counters.generations_failed[cause.kind] += 1
+        self._end(generation, error := told.as_error(self.title, generation.number, culprit))
+        self.context.counters.generations_failed[cause.kind] += self.root is self
         quoted = told._replace(reason=told.reason and quote(told.reason)).describe(culprit)
         level = logging.WARNING if cause.spends_restart else logging.INFO
         self.log("generation_ended", f"generation {generation.number} ended: {quoted}", level)
@@ -326,10 +330,11 @@ class Job(JobScope):
         if cause.spends_restart:
             rules.note_failure(generation.number, told.describe(culprit))
         if generation.closes_job:
-            self.fail(told.describe(culprit), cause.detail, exit_code=generation.exit_code)
+            self.fail(told.describe(culprit), cause.detail, exit_code=generation.exit_code, host=error.host)
         elif when := rules.why_spent(self.restarts, max_restarts, culprit.is_agent):
-            self.fail(told.describe(culprit), cause.detail, when)
+            self.fail(told.describe(culprit), cause.detail, when, host=error.host)
         else:
+            self.tell("job_failed" if generation.is_last else "generation_ended", str(error), cause.detail, error.host)
             if cause.spends_restart and not why_shared:
                 spares = (each.spec for each in self.membership.queue.by_name.values())
                 self.standing.note_failure(generation, cause, spares if rules.policy.bench_hosts else None)
@@ -352,6 +357,7 @@ class Job(JobScope):
             generation.announce()
             return
         outcome = JobClosed(f"{self.title} has finished")
+        self.tell("job_finished", str(outcome))  # An agent reads nothing after its answer.
         listeners = {request.session for request in closers if request.listening}
         for request in closers:
             request.answer(OK)
@@ -381,11 +387,13 @@ class Job(JobScope):
         self.kv.clear(reply)
         self.standalone_barriers.fail_all(reply)
 
-    def fail(self, reason: str, detail: str, when: str = "", exit_code: int | None = None) -> None:
+    def fail(self, reason: str, detail: str, when: str = "", exit_code: int | None = None, host: str = "") -> None:
         self.log("job_failed", f"failed{when}: {quote(reason)}", logging.WARNING)
         if self.restarts:
             reason += self.restart_rules.describe_first_failure(self.last_generation)
-        self.close(JobClosed(f"{self.title} failed{when}: {reason}", True, reason, detail, exit_code))
+        outcome = JobClosed(f"{self.title} failed{when}: {reason}", True, reason, detail, exit_code)
+        self.tell("job_failed", str(outcome), detail, host)
+        self.close(outcome)
 
     def free(self) -> None:
         """A job's parts refer to each other. So what may be large goes now, and does not wait for the collector."""
@@ -395,8 +403,11 @@ class Job(JobScope):
         self.account.clear()
         self.recorder.dropped()
 
-    def _deserted(self) -> None:
-        """All members have gone, so the next launch starts the job afresh. Its own store stays."""
+    def _deserted(self, shortfall: str) -> None:
+        """All members have gone, so the next launch starts the job afresh. Its own store stays.
+
+        `shortfall` says who came, if they have given up waiting for more.
+        """
         self._forget_members()
 
     def _forget_members(self) -> None:

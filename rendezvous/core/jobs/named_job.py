@@ -7,16 +7,29 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
 from rdzv.protocol.errors import Conflict, GroupFailed, InvalidRequest, JobClosed, StateLost
-from rdzv.protocol.messages import OWN_KEYS, Claim, Fault, Launch, Steps
+from rdzv.protocol.messages import (
+    DETAIL_LENGTH_MAX,
+    OWN_KEYS,
+    About,
+    Claim,
+    Fault,
+    JobEvent,
+    Launch,
+    LogQuery,
+    Policy,
+    Steps,
+)
 from rdzv.protocol.snapshots import Mark
 from rendezvous.core.base.context import Context
 from rendezvous.core.base.limits import Account
-from rendezvous.core.base.requests import OK, Reply
-from rendezvous.core.base.wording import counted
+from rendezvous.core.base.requests import OK, Reply, Request
+from rendezvous.core.base.wording import counted, quote
 from rendezvous.core.jobs.briefings import Briefings
+from rendezvous.core.jobs.events import Events
 from rendezvous.core.jobs.hangs.watch import HangWatch
 from rendezvous.core.jobs.job import Job, JobRecorder
 from rendezvous.core.jobs.launches import AgentJoin, Launches
+from rendezvous.core.jobs.logs import Logs
 from rendezvous.core.jobs.memory import Memory, Recall
 from rendezvous.core.jobs.planned_stop import PlannedStop
 from rendezvous.core.jobs.reclaims import Claimant, Reclaims, superseded
@@ -24,9 +37,10 @@ from rendezvous.core.jobs.records import JobRecord, Records
 from rendezvous.core.jobs.snapshots.rounds import SnapshotRounds
 from rendezvous.core.jobs.workers_job import WorkersJob
 from rendezvous.core.membership.causes import Cause
-from rendezvous.core.membership.generation import Ending, Generation
+from rendezvous.core.membership.generation import Ending, Generation, Member
 from rendezvous.core.membership.join_queue import Candidate
 from rendezvous.core.membership.membership import Membership
+from rendezvous.core.membership.standing import is_same_host
 from rendezvous.core.sessions.session import LaneRequest, Session
 
 _LAUNCH_IDS_SHOWN = 16
@@ -42,6 +56,8 @@ class NamedJob(Job):
         self.children: dict[int, WorkersJob] = {}  # by the generation of their agents
         self.launches = Launches(self, self.recorder.launch)
         self.briefings = Briefings(self)
+        self.events, self.logs = Events(context), Logs(self)
+        self._agents_at_end: dict[Session, str] = {}  # with their hosts, until they have left
         self._recall = Recall(self, records)
         self.reclaims = Reclaims(self, self._recall)
         self._claimed_number = 0  # the highest that a late member has had from another server
@@ -66,8 +82,13 @@ class NamedJob(Job):
 
     @property
     def workers_membership(self) -> Membership | None:
-        meeting = self._meeting(self.watch is not None and self.watch.has_agents)
-        return None if meeting is None else meeting.membership
+        """Only a member with one slot is a worker that could be asked for its step."""
+        meeting, generation = (
+            self._meeting(self.watch is not None and self.watch.has_agents),
+            self.membership.generation,
+        )
+        has_slots = meeting is self and generation is not None and generation.world_size > generation.size
+        return None if meeting is None or has_slots else meeting.membership
 
     @property
     def record(self) -> JobRecord | None:
@@ -79,6 +100,7 @@ class NamedJob(Job):
     def settle(self) -> None:
         super().settle()
         self.briefings.settle()
+        self.events.settle()
         for child in [each for each in self.children.values() if not each.sessions and each.is_orphan]:
             self.children.pop(child.parent_generation).free()
 
@@ -144,11 +166,45 @@ class NamedJob(Job):
         if session.heard_at + session.ttl <= session.disconnected_at and session in self.participants.generations:
             self.briefings.silent.add(session)
             self.settle_later()
+        self.events.died(session)
         super().member_died(session, reason, at)
 
     def remove_session(self, session: Session, fault: Fault | None, reason: str) -> None:
         self.briefings.silent.discard(session)
+        self.events.remove(session)
+        self._agents_at_end.pop(session, None)
         super().remove_session(session, fault, reason)
+
+    def tell(self, event: str, text: str, detail: str = "", host: str = "", key: object = "") -> None:
+        generation = self.membership.generation
+        number = self.last_generation if generation is None else generation.number
+        self.events.tell(JobEvent(event, f"{event} {number} {key}", number, text, detail[-DETAIL_LENGTH_MAX:], host))
+
+    def describe(self, about: About) -> None:
+        if self.record is not None and self.membership.generation is not None:
+            self._records.change_run(self.name, about=about)
+
+    def ask_for_logs(self, request: Request, query: LogQuery) -> None:
+        hosts, generation = self._agents(), self.membership.generation
+        if query.host is not None:
+            hosts = {session: host for session, host in hosts.items() if is_same_host(host, query.host)}
+        if (
+            generation is not None
+            and query.ranks
+            and query.first_generation == query.last_generation == generation.number
+        ):
+            ends = min(query.ranks), max(query.ranks) - 1
+            first, last = (generation.member_of(min(max(each, 0), generation.world_size - 1)) for each in ends)
+            owners = (member.session for member in generation.members[first : last + 1])
+            hosts = {session: hosts[session] for session in owners if session in hosts}
+        self.logs.ask(request, query, hosts)
+
+    def _agents(self) -> dict[Session, str]:
+        """Those that may have run workers, with their hosts."""
+        seated, waiting = self.membership.seats.by_session.values(), self.membership.queue.by_session.values()
+        everyone: list[Member | Candidate] = [*seated, *waiting]
+        have_run = (each for each in everyone if each.spec.is_agent and self.participants.generations.get(each.session))
+        return {each.session: each.spec.host for each in have_run} or self._agents_at_end
 
     def reconnected(self, session: Session) -> None:
         self.briefings.reconnected(session)
@@ -186,13 +242,17 @@ class NamedJob(Job):
 
     # A generation begins
 
+    def first_member_came(self, policy: Policy | None) -> None:
+        super().first_member_came(policy)
+        self.events.job_begins()
+
     def forms_anew(self, sessions: Iterable[Session]) -> None:
-        if self._goes_on(sessions := list(sessions)):
+        if self._goes_on(sessions):
             self._records.reopen(self.name)
         else:
             self._snapshot_floor = Mark()
             self.launches.job_begins_afresh()
-        super().forms_anew(sessions)
+            self._begin_afresh()
         self._recall.resume_rules()
 
     def _goes_on(self, sessions: Iterable[Session]) -> bool:
@@ -212,7 +272,7 @@ class NamedJob(Job):
 
     def new_generation(self, number: int, size: int) -> Generation:
         generation = super().new_generation(number, size)
-        self.watch = HangWatch(generation, self._meeting)
+        self.watch = HangWatch(generation, self._meeting, self._records.hung_since(self.name))
         return generation
 
     def generation_sealed(self, generation: Generation, launches: Iterable[Launch]) -> None:
@@ -221,13 +281,15 @@ class NamedJob(Job):
             self.launches.remember(*launch[:3])
         self.reclaims.release_spares()
         self._records.generation_sealed(self.name, generation, self.restarts)
+        self.events.job_begins()
         self.briefings.generation_sealed(generation)
         self._is_claimed = False
 
     def _meeting(self, has_agents: bool) -> Job | None:
         """The job whose members are the workers. Agents' own barriers and keys say nothing of those."""
         generation = self.membership.generation
-        is_of_workers = not has_agents and generation is not None and generation.world_size == generation.size
+        stands_for_workers = generation is not None and generation.of_agents and generation.world_size > generation.size
+        is_of_workers = not has_agents and generation is not None and not stands_for_workers
         return self.workers_job or (self if is_of_workers else None)
 
     # The end of a generation, and of the job
@@ -257,7 +319,7 @@ class NamedJob(Job):
         self._recall.story, self._is_claimed = None, False
         self.reclaims.refuse_all(outcome)
         self.reclaims.release_spares()
-        candidates = list(self.membership.queue.by_session.values())
+        candidates, self._agents_at_end = list(self.membership.queue.by_session.values()), self._agents()
         if not outcome.failed and (others := self.launches.of_other_launches(candidates)):
             self.participants.keep_outcome([each.session for each in others], self.launches.second_launch_refusal())
         super().close(outcome)
@@ -268,11 +330,20 @@ class NamedJob(Job):
     def free(self) -> None:
         self._records.run_ended(self.name, None)  # An agent may have brought one that nobody has taken up.
         self.launches.forget()
+        self.events.close()
+        self.logs.close()
         super().free()
 
-    def _deserted(self) -> None:
-        super()._deserted()
+    def _deserted(self, shortfall: str) -> None:
+        super()._deserted(shortfall)
+        if shortfall:
+            self._records.note_shortfall(self.name, shortfall, self._goes_on(self.participants.generations))
         self._records.run_ended(self.name, None)
+        may_go_on = self.standing.unfit or self.membership.queue.cordoned
+        if not may_go_on and (desertion := self.record and self.record.desertion) and desertion.has_failed:
+            self.context.counters.jobs_closed["failed"] += 1
+            self.log("job_failed", f"failed: {quote(desertion.reason)}", logging.WARNING)
+            self.tell("job_failed", f"{self.title} failed: {desertion.reason}")
 
     def _forget_members(self) -> None:
         self._stop_watching(JobClosed(f"{self.title} has no members any more"))

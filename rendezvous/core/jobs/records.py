@@ -5,21 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rdzv.protocol.errors import GroupFailed, JobClosed
-from rdzv.protocol.messages import Steps
+from rdzv.protocol.messages import About, Steps
 from rendezvous.core.base.context import Context
 from rendezvous.core.base.limits import ENTRY_BYTES, Account
 from rendezvous.core.base.requests import Reply
 from rendezvous.core.base.timers import Timer
-from rendezvous.core.jobs.hangs.watch import Hang
+from rendezvous.core.jobs.hangs.watch import Hang, HungSince
 from rendezvous.core.jobs.ledger import Ledger, Loss
 from rendezvous.core.membership.generation import Ending, Generation
 
 _JOB_BYTES, _GENERATION_BYTES, _HANG_BYTES = 4 * ENTRY_BYTES, 4 * ENTRY_BYTES, 40 * ENTRY_BYTES
 HISTORY_LENGTH = 100
 _STORE_STEPS_SECONDS = 60.0
+_POINTS_MAX, _POINT_BYTES = 300, 128
+
+Point = tuple[float, int, int]  # a time, the step then, and its generation
 
 
 class HistoryRecorder:
@@ -108,6 +111,10 @@ class Run(NamedTuple):
     resumed_at: float | None = None  # when that generation began
     steps: Steps | None = None  # of that generation
     safe_steps: SafeSteps | None = None  # likewise
+    about: About | None = None
+    shortfall: str = ""  # who came, if the last members have given up waiting for more
+    hung_since: float | None = None  # in the latest generation
+    trail: Sequence[Point] = ()  # the steps over time, without the latest
 
     def ledger_at(self, now: float) -> Ledger:
         if self.resumed_at is None:
@@ -115,6 +122,13 @@ class Run(NamedTuple):
         stopped_at = now if self.stopped_at is None else self.stopped_at
         ledger = self.ledger.with_generation(self.resumed_at, stopped_at, self.steps)
         return ledger if self.stopped_for is None else ledger.plus(self.stopped_for, now - stopped_at)
+
+
+class Desertion(NamedTuple):
+    """How a job has ended whose members have all gone without closing it."""
+
+    has_failed: bool
+    reason: str
 
 
 class JobRecord:
@@ -129,9 +143,27 @@ class JobRecord:
         return next(reversed(self.generations), 0) if self.run.resumed_at is not None else 0
 
     @property
+    def desertion(self) -> Desertion | None:
+        if not self.run.is_over or self.run.outcome is not None:
+            return None
+        ending = self.generations[self.latest].ending if self.latest else None
+        cause = str(ending).partition(" ended: ")[2] if isinstance(ending, GroupFailed) else ""
+        if shortfall := self.run.shortfall:
+            after = f", after {cause}" * bool(cause)
+            return Desertion(True, f"its members gave up waiting for each other{after}: {shortfall}")
+        has_failed = isinstance(ending, GroupFailed) and ending.kind not in ("left", "resize")
+        return Desertion(has_failed, f"all of its members have gone{', after ' * bool(cause)}{cause}")
+
+    @property
+    def trail(self) -> list[Point]:
+        steps = self.run.steps
+        return [*self.run.trail, *([] if steps is None else [(steps.last_at, steps.last, self.latest)])]
+
+    @property
     def run_weight(self) -> int:
-        outcome = self.run.outcome
-        return _JOB_BYTES + (0 if outcome is None else 2 * len(str(outcome)) + len(outcome.detail))
+        run, outcome = self.run, self.run.outcome
+        more = sum(map(len, run.about or ())) + len(run.shortfall) + _POINT_BYTES * len(run.trail)
+        return _JOB_BYTES + more + (0 if outcome is None else 2 * len(str(outcome)) + len(outcome.detail))
 
 
 class RecordRecorder:
@@ -160,10 +192,10 @@ class Records:
             self.put_run(name, record.run._replace(changed_at=now, resumed_at=recalled.started_at))
             return
         run = Run(now, now, ledger=Ledger(unknown=["steps_redone"] if restarts else ()), resumed_at=now)
-        if record is not None and record.latest and record.run.steps is not None:
-            self.put_generation(name, record.latest, record.generations[record.latest]._replace(steps=record.run.steps))
+        self._keep_steps(name)
         if record is not None and not record.run.is_over:
             run = Run(record.run.started_at, now, record.run.failures, record.run.ledger_at(now), resumed_at=now)
+            run = run._replace(about=record.run.about, trail=_thinned(record.trail))
         specs = [member.spec for member in generation.members]
         slots = [spec.slots for spec in specs]
         hosts = "\n".join([spec.host for spec in specs])
@@ -181,11 +213,39 @@ class Records:
         is_first = known is None or known[:2] != steps[:2]
         if known is not None and not is_first:  # It must not change with the host that tells it.
             steps = steps._replace(first_at=known.first_at)
-        record.run = record.run._replace(steps=steps)
+        trail = record.run.trail
+        if is_first:
+            trail = [*(each for each in trail if each[2] != number), (steps.first_at, steps.first, number)]
+        elif known is not None and trail and known.last_at - trail[-1][0] > (known.last_at - trail[0][0]) / _POINTS_MAX:
+            trail = _thinned(record.trail)
+        self.used_bytes += _POINT_BYTES * (len(trail) - len(record.run.trail))
+        record.run = record.run._replace(steps=steps, trail=trail)
         if is_first or record.run.stopped_at is not None or now - record.steps_stored_at >= _STORE_STEPS_SECONDS:
             record.steps_stored_at = now
             self._recorder.run_changed(name, record.run)
         return is_first
+
+    def change_run(self, name: str, **changes: Any) -> None:
+        if (record := self.by_name.get(name)) is not None and (run := record.run._replace(**changes)) != record.run:
+            self.put_run(name, run)
+
+    def hung_since(self, name: str) -> HungSince:
+        def get() -> float | None:
+            return self.by_name[name].run.hung_since if name in self.by_name else None
+
+        return HungSince(get, lambda since: self.change_run(name, hung_since=since))
+
+    def note_shortfall(self, name: str, shortfall: str, is_of_last_run: bool) -> None:
+        now, record = self._context.unix_time(), self.by_name.get(name)
+        if record is None or (record.run.is_over and not (is_of_last_run and record.run.outcome is None)):
+            self._keep_steps(name)
+            self.put_run(name, Run(now, now, is_over=True))
+        self.change_run(name, shortfall=shortfall)
+
+    def _keep_steps(self, name: str) -> None:
+        """Before the run forgets those of its latest generation."""
+        if (record := self.by_name.get(name)) is not None and record.latest and record.run.steps is not None:
+            self.put_generation(name, record.latest, record.generations[record.latest]._replace(steps=record.run.steps))
 
     def note_resumed(self, name: str, number: int, resumed: Resumed) -> None:
         if (record := self.by_name.get(name)) is not None and number in record.generations:
@@ -229,7 +289,7 @@ class Records:
     def reopen(self, name: str) -> None:
         """Members have returned after all had gone."""
         if (record := self.by_name.get(name)) is not None and record.run.is_over and record.run.outcome is None:
-            self.put_run(name, record.run._replace(is_over=False))
+            self.put_run(name, record.run._replace(is_over=False, shortfall=""))
 
     def put_run(self, name: str, run: Run) -> None:
         if (record := self.by_name.get(name)) is None:
@@ -281,3 +341,12 @@ class Records:
         self._recorder.generation_removed(name, number)
         if len(generations) == 1:
             del self._with_past[name]
+
+
+def _thinned(trail: list[Point]) -> list[Point]:
+    """Past the bound it loses every other point, but for each generation's ends."""
+    if len(trail) <= _POINTS_MAX:
+        return trail
+    inner = range(1, len(trail) - 1, 2)
+    dropped = {place for place in inner if trail[place - 1][2] == trail[place + 1][2]}
+    return [each for place, each in enumerate(trail) if place not in dropped][-_POINTS_MAX:]

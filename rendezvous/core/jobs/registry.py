@@ -57,7 +57,7 @@ class JobRegistry:
         job = self.by_name[scope.name]
         return job.children[scope.parent_generation] if scope.parent_generation else job
 
-    def for_view(self, name: str) -> Job | None:
+    def for_view(self, name: str) -> NamedJob | None:
         """A job of which only the record is left is shown as an empty one with that record."""
         job = self.by_name.get(name)
         if name in self.records.by_name:

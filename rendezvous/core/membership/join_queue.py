@@ -72,7 +72,7 @@ class JoinQueue:
         self.meant_as_spares: set[str] = set()  # the names of those in `by_name`
         self._newcomers: dict[Candidate, None] = {}  # those who were not in the last generation
         self._blocked_by: dict[Session, dict[Candidate, None]] = {}
-        self._timed_out: dict[str, MemberSpec] = {}  # so that later timeouts do not call these missing
+        self.timed_out: dict[str, MemberSpec] = {}  # so that later timeouts do not call these missing
         self.last_conflict = ""
         self._missing: _MissingRanks | None = None  # made on demand
 
@@ -89,7 +89,7 @@ class JoinQueue:
             self.meant_as_spares.add(spec.name)
         if is_newcomer:
             self._newcomers[candidate] = None
-        if self._timed_out and self._timed_out.pop(spec.name, spec).rank != spec.rank:
+        if self.timed_out and self.timed_out.pop(spec.name, spec).rank != spec.rank:
             self._missing = None
         if self._missing is not None and not self._missing.take_out(spec):
             self._missing = None
@@ -119,8 +119,8 @@ class JoinQueue:
         self._newcomers.pop(candidate, None)
         if spec.rank is not None:
             del self.by_requested_rank[spec.rank]
-        if timed_out and len(self._timed_out) < candidate.job_spec.max_size:
-            self._timed_out[spec.name] = spec
+        if timed_out and len(self.timed_out) < candidate.job_spec.max_size:
+            self.timed_out[spec.name] = spec
         else:
             self._missing = None
 
@@ -162,25 +162,25 @@ class JoinQueue:
         return next(islice(self._newcomers, newcomers_needed - 1, None)).arrived_at + job_spec.last_call
 
     def forget_past(self) -> None:
-        self._timed_out.clear()
+        self.timed_out.clear()
         self.last_conflict = ""
         self._missing = None
 
     def describe(self, job_spec: JobSpec, last_ranks: dict[str, int], of_agents: bool) -> tuple[str, Sequence[int]]:
         """Who came, in words, and the ranges of the ranks that are known to be missing."""
         here = (who(candidate.spec) for candidate in self.by_name.values())
-        gone = (f"{who(spec)} (gave up waiting)" for spec in self._timed_out.values())
-        came, needed = len(self) + len(self._timed_out), job_spec.smallest
+        gone = (f"{who(spec)} (gave up waiting)" for spec in self.timed_out.values())
+        came, needed = len(self) + len(self.timed_out), job_spec.smallest
         wanted = (
             f"{'at least ' * (job_spec.min_size < job_spec.max_size)}{needed} {'hosts' if of_agents else 'members'}"
         )
-        if came < needed or not self._timed_out:
+        if came < needed or not self.timed_out:
             text = f"{came} of {wanted} came: {listing(chain(here, gone), came)}"
         else:  # they missed each other, or one keeps trying under new names
             text = f"{len(self)} of {wanted} are here: {listing(here, len(self))}"
-            text += f"; before them: {listing(gone, len(self._timed_out))}"
+            text += f"; before them: {listing(gone, len(self.timed_out))}"
         if self._missing is None:
-            specs = [*(candidate.spec for candidate in self.by_name.values()), *self._timed_out.values()]
+            specs = [*(candidate.spec for candidate in self.by_name.values()), *self.timed_out.values()]
             self._missing = _MissingRanks(specs, job_spec, last_ranks)
         if missing := self._missing.ranks.ranges:
             text += f"; missing {rank_noun(of_agents)}s: {format_ranges(missing)}"

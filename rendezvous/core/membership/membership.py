@@ -155,9 +155,19 @@ class Membership:
             text += "; the agent that runs the job's server is leaving"
         elif self.backoff_seconds_left:
             text += f"; it keeps failing, so it restarts in {self.backoff_seconds_left:.1f} s (--restart-backoff)"
-        elif self._last_call_ends_at is not None and self._last_call_ends_at > self._context.now:
-            text += f"; the last call for more ends in {self._last_call_ends_at - self._context.now:.1f} s"
+        elif seconds := self.last_call_seconds_left:
+            text += f"; the last call for more ends in {seconds:.1f} s"
         return WaitReport(text, missing, absent)
+
+    def describe_shortfall(self) -> str:
+        """If any who came have given up waiting for the others."""
+        if self.job_spec is None or (first := next(iter(self.queue.timed_out.values()), None)) is None:
+            return ""
+        return self.queue.describe(self.job_spec, self.seats.last_ranks, first.is_agent)[0]
+
+    @property
+    def last_call_seconds_left(self) -> float | None:
+        return None if self._last_call_ends_at is None else max(self._last_call_ends_at - self._context.now, 0)
 
     @property
     def of_agents(self) -> bool:

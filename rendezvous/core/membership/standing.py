@@ -188,6 +188,7 @@ class Standing:
         if host.casefold() not in self.benched:
             self._job.context.counters.hosts_benched += 1
             self._job.log("host_benched", f"{host} is benched, since {quote(reason, 300)}", logging.WARNING)
+            self._job.tell("host_benched", f"{host} is benched, since {reason}", host=host, key=host)
         self.remove("cleared", host)
         self.put("benched", mark)
         for each in [each for each in self.benched if each in hosts][: -(len(hosts) // 2)]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rdzv.protocol.errors import Error, GroupFailed, JobClosed, WireError, error_from_wire
-from rdzv.protocol.messages import Steps
+from rdzv.protocol.messages import About, Steps
 from rendezvous.core.jobs.hangs.diagnosis import Diagnosis, Suspect, WaitingSet
 from rendezvous.core.jobs.hangs.stacks import MergedStack, MergedStacks, Ranks
 from rendezvous.core.jobs.hangs.watch import Hang
@@ -64,7 +64,7 @@ def _run(fields: Sequence[Any]) -> Run:
     else:
         ledger = Ledger(*row.ledger)
         ledger = ledger._replace(peak=ledger.peak and Peak(*ledger.peak))
-    row = row._replace(safe_steps=row.safe_steps and SafeSteps(*row.safe_steps))
+    row = row._replace(safe_steps=row.safe_steps and SafeSteps(*row.safe_steps), about=row.about and About(*row.about))
     run: Run = row._replace(ledger=ledger, outcome=outcome, steps=row.steps and Steps(*row.steps))
     return run
 

@@ -14,7 +14,7 @@ from rendezvous.core.views.shapes import HangView, RanksView, SlowView, StacksVi
 def current(job: Job, with_stacks: bool) -> HangView | None:
     if job.watch is None or (hang := job.watch.hang) is None:
         return None
-    view = describe(hang, job.context.now - hang.began_at)
+    view = describe(hang, max(job.context.unix_time() - hang.since, 0))
     return cast(HangView, {**view, **stacks(hang.stacks)}) if with_stacks else view
 
 

@@ -11,9 +11,20 @@ from rendezvous.core.jobs.hangs.stacks import MergedStacks
 from rendezvous.core.jobs.job import Job
 from rendezvous.core.jobs.records import GenerationRecord, Run, SafeSteps
 from rendezvous.core.views import hangs
-from rendezvous.core.views.shapes import CauseView, GenerationView, HostView, Page, RunView, SnapshotsView, page
+from rendezvous.core.views.shapes import (
+    AboutView,
+    CauseView,
+    GenerationView,
+    HostView,
+    Page,
+    RestartView,
+    RunView,
+    SnapshotsView,
+    TimelineView,
+    page,
+)
 
-_HOSTS_SHOWN = 16
+_HOSTS_SHOWN, _CAUSE_LENGTH_MAX = 16, 200
 
 
 def outcome(job: Job) -> JobClosed | None:
@@ -38,6 +49,7 @@ def times(job: Job) -> RunView:
     total, steps = sum(filter(None, lost.values())), run.steps or _last_steps(job, run)
     is_whole = None not in lost.values() and end > run.started_at
     return {
+        "about": None if run.about is None else cast(AboutView, run.about._asdict()),
         "started_at": round(run.started_at, 3) if has_run else None,
         "ended_at": round(run.changed_at, 3) if run.is_over else None,
         "failures": run.failures,
@@ -50,6 +62,23 @@ def times(job: Job) -> RunView:
         "steps_redone": None if lost["steps_redone"] is None else ledger.steps_redone,
         "snapshots": None if run.safe_steps is None else _snapshots(run.safe_steps),
     }
+
+
+def timeline(job: Job) -> TimelineView:
+    record = job.record
+    if record is None or (record.run.is_over and job.membership.job_spec is not None):
+        return {"steps": [], "restarts": []}
+    restarts: list[RestartView] = [
+        {
+            "generation": number,
+            "at": round(ended_at, 3),
+            "kind": ending.kind,
+            "text": _cause(job, ending)["text"][:_CAUSE_LENGTH_MAX],
+        }
+        for number, (started_at, _, _, ended_at, ending, *_) in record.generations.items()
+        if started_at >= record.run.started_at and ended_at is not None and isinstance(ending, GroupFailed)
+    ]
+    return {"steps": [[round(at, 3), step, number] for at, step, number in record.trail], "restarts": restarts}
 
 
 def _snapshots(safe: SafeSteps) -> SnapshotsView:

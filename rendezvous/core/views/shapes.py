@@ -6,7 +6,8 @@ Times of day are Unix times. A run of ranks is its first and its last.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from types import NoneType
+from typing import Generic, TypeVar, cast, get_args, get_origin, get_type_hints
 
 from typing_extensions import TypedDict
 
@@ -18,6 +19,8 @@ V = TypeVar("V")
 Runs = list[list[int]]
 
 RANK_STATES = {".": "running", "+": "arrived", "?": "awaited", "s": "silent", "x": "dead"}
+RANK_STATES |= {"!": "suspect", "c": "cordoned", "b": "benched", "_": "spare", "j": "joining"}
+ENDED_STATES = ("finished", "failed", "stopped", "lost")
 
 
 class Page(TypedDict, Generic[V]):
@@ -95,6 +98,13 @@ class WaitView(TypedDict):
     missing: Runs
     absent: list[AbsentView]
     text: str
+
+
+class JoiningView(WaitView):
+    """Its `size` is the most that the job takes."""
+
+    needed: int
+    last_call_seconds: float | None
 
 
 class BarrierView(WaitView):
@@ -192,7 +202,48 @@ class Outcome(TypedDict):
     exit_code: int | None
 
 
+class AboutView(TypedDict):
+    script: str
+    owner: str
+    folder: str
+    logs: str
+
+
+class RestartView(TypedDict):
+    generation: int
+    at: float
+    kind: FailureKind
+    text: str
+
+
+class TimelineView(TypedDict):
+    steps: list[list[float]]  # each a time, the step then, and its generation
+    restarts: list[RestartView]
+
+
+class LineView(TypedDict):
+    generation: int
+    text: str
+    at: float
+    ranks: Runs
+    count: int
+
+
+class NoteView(TypedDict):
+    text: str  # continues a sentence about each of the hosts
+    hosts: list[str]
+    count: int
+
+
+class LogsView(TypedDict):
+    lines: list[LineView]
+    left_out: int
+    notes: list[NoteView]
+    hosts: int  # that were asked
+
+
 class RunView(TypedDict):
+    about: AboutView | None
     started_at: float | None
     ended_at: float | None
     failures: int
@@ -209,6 +260,7 @@ class RunView(TypedDict):
 class Summary(RunView):
     job: str
     state: str
+    reason: str | None  # why it has ended without finishing
     generation: int
     of_agents: bool
     size: int
@@ -216,6 +268,7 @@ class Summary(RunView):
     min_size: int | None
     max_size: int | None
     spares: int
+    joined: int | None  # of those for the next generation
     restarts: int
     open_barriers: int
     waited_seconds: float | None
@@ -228,13 +281,15 @@ class Summary(RunView):
 
 class Overview(Summary):
     ranks: str  # a key of `RANK_STATES` for each member
+    unseated: str  # likewise, for those who wait without a seat
+    timeline: TimelineView
     silent: list[SilentView]
     slow: list[SlowView]
     planned_stop: StopView | None
     standing: list[StandingView]
     standing_count: int
     key_waits: list[KeyWaitView]
-    joining: WaitView | None
+    joining: JoiningView | None
     barriers: list[BarrierView]
     late: list[LateView]
     generations: list[GenerationView]
@@ -245,6 +300,13 @@ class Overview(Summary):
 class WholeJob(Overview):
     members: list[MemberView]
     member_count: int
+
+
+def blank_job(name: str) -> WholeJob:
+    """For a job of which the server could not be asked."""
+    hints = get_type_hints(WholeJob)
+    empty = {key: None if NoneType in get_args(hint) else (get_origin(hint) or hint)() for key, hint in hints.items()}
+    return cast(WholeJob, empty | {"job": name, "timeline": {"steps": [], "restarts": []}})
 
 
 class ServerView(TypedDict):

@@ -33,17 +33,28 @@ OpenWait = Round | StandaloneBarrier | ProcessManagerWait
 _SHOWN = 10  # barriers, late members and generations in a job's overview
 
 
+def state_of(job: Job) -> tuple[str, str | None]:
+    """With the reason, if it has ended without finishing."""
+    state, outcome = job.state, job.outcome if job.is_known else record.outcome(job)
+    has_nobody = job.membership.job_spec is None and not (job.standing.unfit or job.membership.queue.cordoned)
+    if has_nobody and state != "recovering" and (desertion := job.record and job.record.desertion):
+        return "failed" if desertion.has_failed else "stopped", desertion.reason
+    if outcome is not None and (state in ("finished", "failed") or not job.is_known):
+        return ("failed", outcome.reason) if outcome.failed else ("finished", None)
+    return state, None
+
+
 def summary(job: Job) -> Summary:
     membership, generation = job.membership, job.membership.generation
-    job_spec, state, outcome = membership.job_spec, job.state, job.outcome
-    if not job.is_known and (outcome := record.outcome(job)):
-        state = "failed" if outcome.failed else "finished"
+    job_spec, (state, reason) = membership.job_spec, state_of(job)
+    outcome = job.outcome if job.is_known else record.outcome(job) or job.outcome
     waits = [wait for each in filter(None, (job, job.workers_job)) for wait in open_waits(each)]
     beginnings = [*(wait.opened_at for wait in waits), joining_since(job)]
     began_at = min((moment for moment in beginnings if moment is not None), default=None)
     return {
         "job": job.name,
         "state": state,
+        "reason": reason,
         "generation": job.last_generation if job.is_known else record.last_generation(job),
         "of_agents": membership.of_agents,
         "size": len(generation.members) if generation else 0,
@@ -51,6 +62,7 @@ def summary(job: Job) -> Summary:
         "min_size": job_spec and job_spec.min_size,
         "max_size": job_spec and job_spec.max_size,
         "spares": spares_of(job),
+        "joined": None if joining_since(job) is None else len(membership.queue),
         "restarts": job.restarts,
         "open_barriers": len(waits),
         "waited_seconds": None if began_at is None else _age(job, began_at),
@@ -71,6 +83,8 @@ def overview(job: Job) -> Overview:
     return {
         **summary(job),
         "ranks": ranks,
+        "unseated": "".join(_state_without_seat(job, each.spec) for each in _unseated(job)),
+        "timeline": record.timeline(job),
         "silent": _silent(job, ranks),
         "hang": hangs.current(job, with_stacks=True),
         "slow": hangs.slow(job),
@@ -93,24 +107,17 @@ def jobs(all_jobs: JobRegistry, offset: int, limit: int) -> Page[Summary]:
 
 
 def members(job: Job, offset: int, limit: int, find: str = "") -> Page[shapes.MemberView]:
-    """By rank, and then those who wait for a seat. `find` is a worker's rank, or a part of a host or a name."""
-    seated, candidates = _members(job), job.membership.queue.by_name
+    """By rank, and then those who wait for a seat. `find` is a rank of either kind, or in a host or a name."""
+    seated = _members(job)
     span = range(len(seated)) if find else range(len(seated))[offset : offset + limit]
     states = _rank_states(job, span)
-    others = [each for each in candidates.values() if each.session not in job.membership.seats.by_session]
-    others += job.membership.queue.cordoned
-
-    def other_state(spec: MemberSpec) -> str:
-        if job.standing.is_cordoned(spec):
-            return "cordoned"
-        return "joining" if job.state != "running" else "benched" if job.standing.is_benched(spec) else "spare"
 
     def describe(each: Member | Candidate) -> shapes.MemberView:
         rank, spec = each.rank if isinstance(each, Member) else None, each.spec
         return {
             "rank": rank,
             "worker_ranks": _worker_ranks(each) if isinstance(each, Member) else None,
-            "state": other_state(spec) if rank is None else RANK_STATES[states[rank - span.start]],
+            "state": RANK_STATES[_state_without_seat(job, spec) if rank is None else states[rank - span.start]],
             "name": spec.name,
             "host": spec.host,
             "address": spec.address,
@@ -121,8 +128,22 @@ def members(job: Job, offset: int, limit: int, find: str = "") -> Page[shapes.Me
             "activity": each.session.activity(),
         }
 
-    everyone: list[Member | Candidate] = [*seated, *others]
+    everyone: list[Member | Candidate] = [*seated, *_unseated(job)]
     return page(_matching(everyone, find) if find else everyone, offset, limit, describe)
+
+
+def _unseated(job: Job) -> list[Candidate]:
+    """Those who wait for a seat, but for members of the last generation, which are shown in their places."""
+    queue, generation = job.membership.queue, job.membership.generation
+    waiting = [*queue.by_name.values(), *queue.cordoned]
+    placed = {each.session for each in generation.members} if waiting and generation and generation.ended else set()
+    return [each for each in waiting if each.session not in placed]
+
+
+def _state_without_seat(job: Job, spec: MemberSpec) -> str:
+    if job.standing.is_cordoned(spec):
+        return "c"
+    return "j" if job.state != "running" else "b" if job.standing.is_benched(spec) else "_"
 
 
 def barriers(job: Job, offset: int, limit: int) -> Page[shapes.BarrierView]:
@@ -190,7 +211,7 @@ def of_job(job: Job, view: str, of_workers: bool, offset: int, limit: int) -> ob
     found = summary(shown) if view == "summary" else overview(shown)
     # A sidecar reads the summary for the outcome, which a job's name keeps for a shorter time than its record.
     is_known = shown.is_known or (view == "job" and job.root.record is not None)
-    return found if is_known else {**found, "state": "unknown", "outcome": None}
+    return found if is_known else {**found, "state": "unknown", "reason": None, "outcome": None}
 
 
 def server(facts: dict[str, object], limits: Limits, connections: int) -> shapes.ServerView:
@@ -199,7 +220,9 @@ def server(facts: dict[str, object], limits: Limits, connections: int) -> shapes
 
 
 def spares_of(job: Job) -> int:
-    return len(job.membership.queue) if job.state == "running" else 0
+    queue = job.membership.queue
+    benched = sum(job.standing.is_benched(each.spec) for each in queue.by_name.values()) if job.standing.benched else 0
+    return len(queue) - benched if job.state == "running" else 0
 
 
 def open_waits(job: Job) -> Iterator[OpenWait]:
@@ -238,27 +261,28 @@ def _rank_states(job: Job, ranks: range) -> str:
     for rank in ranks:
         member = generation.members[rank]
         if member not in job.membership.seats:
-            states[rank] = "+" if generation.rounds.is_closing(rank) and generation.live else "x"
+            waiting = job.membership.queue.by_session.get(member.session)
+            is_done = generation.rounds.is_closing(rank) and generation.live
+            states[rank] = "c" if waiting in job.membership.queue.cordoned else "+" if is_done or waiting else "x"
         elif member.session.is_silent:
             states[rank] = "s"
         elif generation.ended:
             states[rank] = "+" if member.spec.name in candidates else "?"
+    if job.root.watch is not None and (hang := job.root.watch.hang) is not None:
+        suspects = (
+            generation.member_of(each.rank) for each in hang.diagnosis.suspects if each.rank < generation.world_size
+        )
+        states.update({rank: "!" for rank in suspects if states.get(rank) in (".", "+", "?")})
     return "".join(states.values())
 
 
-def _joining(job: Job) -> shapes.WaitView | None:
+def _joining(job: Job) -> shapes.JoiningView | None:
     membership, began_at = job.membership, joining_since(job)
-    if began_at is None or membership.job_spec is None:
+    if began_at is None or (job_spec := membership.job_spec) is None:
         return None
-    job_spec, arrived = membership.job_spec, len(membership.queue)
-    report, size = membership.who_is_missing(job_spec), job_spec.smallest
-    if arrived >= size:
-        size = max(job_spec.largest, arrived)
-        if not report.absent and not membership.backoff_seconds_left:
-            report = report._replace(
-                text=f"enough have come: it starts when the last call of {job_spec.last_call:g} s ends"
-            )
-    return _wait_view(job, size, arrived, report, began_at)
+    view = _wait_view(job, job_spec.largest, len(membership.queue), membership.who_is_missing(job_spec), began_at)
+    seconds = membership.last_call_seconds_left
+    return {**view, "needed": job_spec.smallest, "last_call_seconds": seconds and round(seconds, 3)}
 
 
 def _wait_view(job: Job, size: int, arrived: int, report: WaitReport, began_at: float) -> shapes.WaitView:
@@ -283,11 +307,12 @@ def _worker_ranks(member: Member) -> list[int]:
 
 
 def _matching(everyone: list[Member | Candidate], find: str) -> list[Member | Candidate]:
-    """The member that has a rank comes before those whose names merely hold its digits."""
+    """The members with that rank or node rank come before those whose names merely hold its digits."""
     word, first = find.casefold(), everyone[0] if everyone else None
     found: list[Member | Candidate] = []
     if isinstance(first, Member) and word.isdecimal() and int(word) < first.generation.world_size:
-        found.append(everyone[first.generation.member_of(int(word))])
+        ranks = dict.fromkeys([first.generation.member_of(int(word)), int(word)])
+        found += [everyone[rank] for rank in ranks if rank < first.generation.size]
     named = (each for each in everyone if word in f"{each.spec.host}\n{each.spec.name}".casefold())
     return found + [each for each in named if each not in found]
 

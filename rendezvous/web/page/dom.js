@@ -17,7 +17,7 @@ export function patch(parent, children) {
   }
   let next = parent.firstChild;
   for (const [key, child] of wanted) {
-    const node = kept.get(key) ?? (child.tag ? document.createElement(child.tag) : new Text());
+    const node = kept.get(key) ?? (child.tag ? create(child.tag) : new Text());
     keys.set(node, key);
     // Moving a node drops its focus and selection, so the others move around one that has either.
     if (node === next || (kept.has(key) && isInUse(node) && follows(node, next))) next = node.nextSibling;
@@ -26,6 +26,9 @@ export function patch(parent, children) {
     else patchText(node, String(child));
   }
 }
+
+const SVG_TAGS = ["svg", "g", "line", "polyline", "text", "title", "circle"];
+const create = (tag) => (SVG_TAGS.includes(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag));
 
 // A child with no key is known by its place. Empty places count, so one that comes or goes does not shift the rest.
 function withKeys(child, place) {

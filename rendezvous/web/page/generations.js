@@ -63,10 +63,15 @@ function generation(each, view) {
 function hostList(each) {
   const { generation: number, hosts, size } = each;
   const ranks = (one) => element("span", { class: "faint" }, ` rank${hasNodes(each) ? "s" : ""} ${rankRange(one.worker_ranks)}`);
-  const showAll = element("button", { onclick: () => adjust({ hosts: number }) }, `Show all ${size}`);
+  // The button is about to go, and would take the keyboard's place with it.
+  const onclick = ({ target }) => {
+    target.closest("details").querySelector("ul").focus();
+    adjust({ hosts: number });
+  };
+  const showAll = element("button", { onclick }, `Show all ${size}`);
   return fold(
     counted(size, "host"),
-    element("ul", { class: "hosts" }, hosts.map((one) => element("li", {}, one.host, ranks(one)))),
+    element("ul", { class: "hosts", tabindex: 0 }, hosts.map((one) => element("li", {}, one.host, ranks(one)))),
     hosts.length < size && faint(`These are the first ${hosts.length}. `, showAll),
   );
 }

@@ -7,14 +7,16 @@ import { duration, hasNodes, rankNoun, rankRange, shownName } from "./words.js";
 const LABEL_WIDTH = 52;
 const TIP_DELAY_MS = 60;
 const RANK_STATES = { ".": "running", "+": "arrived", "?": "awaited", s: "silent", x: "dead", _: "spare" };
+const RARE_STATES = { "!": "suspect", b: "benched", c: "cordoned", j: "joining" }; // in the legend only if they occur
 
 const tip = document.getElementById("tip");
 const painted = new WeakMap();
 let pointed = null;
 
 export function rankGrid(name, view, ofWorkers) {
-  const cells = view.ranks + "_".repeat(view.spares);
-  const legend = Object.entries(RANK_STATES).map(([mark, state]) =>
+  const cells = view.ranks + view.unseated;
+  const shown = [...Object.entries(RANK_STATES), ...Object.entries(RARE_STATES).filter(([mark]) => cells.includes(mark))];
+  const legend = shown.map(([mark, state]) =>
     element("span", {}, element("i", { class: state }), `${state} ${cells.split(mark).length - 1}`),
   );
   const shape = gridShape(cells.length, document.getElementById("view").clientWidth - LABEL_WIDTH - 3);
@@ -54,10 +56,10 @@ function paint(canvas, cells, { columns, pitch }) {
   const step = [1, 5, 10, 20].find((each) => each * pitch >= 20);
   for (let row = 0; row < rows; row += step) pen.fillText(row * columns, LABEL_WIDTH - 8, row * pitch);
 
-  for (const [mark, state] of Object.entries(RANK_STATES)) {
+  for (const [mark, state] of Object.entries({ ...RANK_STATES, ...RARE_STATES })) {
     pen.fillStyle = colourOf(state);
     // A lone missing rank must stand out among thousands, so its cell is a little larger.
-    const inset = ["awaited", "silent", "dead"].includes(state) && pitch <= 10 ? -1 : pitch > 4 ? 1 : 0;
+    const inset = ["awaited", "silent", "dead", "suspect"].includes(state) && pitch <= 10 ? -1 : pitch > 4 ? 1 : 0;
     for (let index = cells.indexOf(mark); index >= 0; index = cells.indexOf(mark, index + 1)) {
       const [x, y] = [LABEL_WIDTH + (index % columns) * pitch, Math.floor(index / columns) * pitch];
       pen.fillRect(x + inset, y + inset, pitch - 2 * inset, pitch - 2 * inset);

@@ -4,27 +4,32 @@ import { element } from "./dom.js";
 import { generations, loadGenerations } from "./generations.js";
 import { rankGrid } from "./grid.js";
 import { currentHang, stragglers } from "./hang.js";
+import { loadLogs, logs } from "./logs.js";
 import { loadMembers, members } from "./members.js";
 import { losses, safeSteps, stepFacts } from "./progress.js";
-import { badge, facts, fold, paragraph, section, stateOf, time } from "./parts.js";
+import { badge, code, facts, faint, fold, paragraph, section, stateOf, time } from "./parts.js";
 import { plannedStop, standing } from "./recovery.js";
 import { ask } from "./server.js";
+import { timeline } from "./timeline.js";
 import { late, loadBarriers, silent, waits } from "./waits.js";
 import { capitalised, counted, hasNodes, rankNoun } from "./words.js";
 
+const ENDINGS = { failed: "The job failed", stopped: "The job was stopped", lost: "The job was lost" };
+
 export async function loadJob(name) {
   const job = await ask("job", { job: name });
-  const [memberPage, history, workersHistory] = await Promise.all([
+  const [output, memberPage, history, workersHistory] = await Promise.all([
+    loadLogs(job),
     loadMembers(job),
     loadGenerations(name, job, false),
     loadGenerations(name, job.workers, true),
     loadBarriers(name, job, false),
     loadBarriers(name, job.workers, true),
   ]);
-  return { job, memberPage, history, workersHistory };
+  return { job, output, memberPage, history, workersHistory };
 }
 
-export function jobView({ job, memberPage, history, workersHistory }) {
+export function jobView({ job, output, memberPage, history, workersHistory }) {
   const { workers } = job;
   return [
     element("h1", {}, job.job),
@@ -34,6 +39,8 @@ export function jobView({ job, memberPage, history, workersHistory }) {
       job.ended_at && ["ended ", time(job.ended_at)],
       ...stepFacts(job),
     ),
+    job.notice && faint(`${capitalised(job.notice)}.`),
+    about(job),
     safeSteps(job),
     job.hang && currentHang(job.hang),
     failure(job),
@@ -43,6 +50,8 @@ export function jobView({ job, memberPage, history, workersHistory }) {
     stragglers(job),
     waits(job),
     standing(job),
+    timeline(job),
+    logs(job, output),
     losses(job),
     job.ranks && section("ranks", `${capitalised(rankNoun(job))}s`, rankGrid(job.job, job, false)),
     members(job, memberPage),
@@ -72,9 +81,13 @@ function sizes(job) {
   );
 }
 
+function about({ about: it }) {
+  return it && element("div", { id: "about" }, paragraph(code(it.script)), faint(`Started by ${it.owner} in ${it.folder}`, it.logs && `, with logs in ${it.logs}`));
+}
+
 // Why the job is not running now.
-function failure({ state, outcome, generations: [last] }) {
+function failure({ state, reason, outcome, generations: [last] }) {
   const why = (title, text, detail) => section("failure", title, paragraph(text), detail && fold("Detail", element("pre", {}, detail)));
-  if (state === "failed") return why("The job failed", outcome.reason, outcome.detail);
+  if (reason) return why(ENDINGS[state], reason, outcome?.detail);
   return state === "recovering" && last?.cause && why(`Generation ${last.generation} ended`, last.cause.text, last.cause.detail);
 }

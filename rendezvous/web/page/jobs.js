@@ -8,14 +8,14 @@ import { askAll } from "./server.js";
 import { byteSize, counted, duration } from "./words.js";
 
 const JOBS_A_PAGE = 100;
-const STATES = ["hung", "failing", "recovering", "forming", "running", "idle", "failed", "finished"]; // the most urgent first
+const STATES = ["hung", "failing", "recovering", "forming", "running", "idle", "failed", "lost", "stopped", "finished"]; // the most urgent first
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 // A title, a job's cell, and the number to sort by: the largest first.
 const COLUMNS = [
   ["Job", (job) => element("a", { href: linkTo({ job: job.job }) }, job.job)],
   ["State", stateCell, (job) => -STATES.indexOf(stateOf(job))],
-  ["Members", (job) => job.size > 0 && unbroken(job.size + (job.spares ? ` + ${job.spares} spare` : "")), (job) => job.size],
+  ["Members", membersCell, (job) => job.size],
   ["Step", (job) => Number.isInteger(job.step) && `${job.step}`, (job) => job.step],
   ["Generation", (job) => job.generation || "", (job) => job.generation],
   ["Failures", (job) => job.failures || "", (job) => job.failures],
@@ -33,7 +33,7 @@ export async function loadJobs() {
 
 export function jobsView(jobs) {
   const [word, state, offset] = [searched().toLowerCase(), place().get("state") ?? "", offsetOf("offset")];
-  const matches = (job) => [job.job, reasonOf(job) ?? ""].some((text) => text.toLowerCase().includes(word));
+  const matches = (job) => [job.job, reasonOf(job) ?? "", job.about?.script ?? ""].some((text) => text.toLowerCase().includes(word));
   const shown = sorted(jobs.filter((job) => (!state || stateOf(job) === state) && matches(job)));
   return [
     element("h1", {}, shown.length < jobs.length && `${shown.length} of `, counted(jobs.length, "job")),
@@ -44,9 +44,14 @@ export function jobsView(jobs) {
   ];
 }
 
-function reasonOf({ hang, state, outcome }) {
+function reasonOf({ hang, reason }) {
   if (hang) return hangHeadline(hang) + (hang.suspects[0]?.where ? ` at ${hang.suspects[0].where}` : "");
-  return state === "failed" ? outcome?.reason : null;
+  return reason;
+}
+
+function membersCell({ size, spares, joined, min_size: least, max_size: most }) {
+  if (joined !== null && least !== null) return unbroken(`${joined} of ${least}${most > least ? "+" : ""}`);
+  return size > 0 && unbroken(size + (spares ? ` + ${spares} spare` : ""));
 }
 
 function stateCell(job) {

@@ -17,21 +17,20 @@ export async function loadMembers(job) {
 
   // An ended job has no members, but its record says where each rank ran.
   const hosts = await hostsOf(job.job, last);
-  const ranked = /^\d+$/.test(find) ? hosts.filter((one) => holds(one, Number(find))) : [];
+  const ranked = /^\d+$/.test(find) ? [...hosts.filter((one) => holds(one, Number(find))), ...hosts.filter((one) => one.rank === Number(find))] : [];
   const found = [...new Set([...ranked, ...hosts.filter((one) => one.host.toLowerCase().includes(find.toLowerCase()))])];
   return { items: found.slice(offset, offset + MEMBERS_A_PAGE), total: found.length, ofGeneration: last };
 }
 
 export function members(job, { items, total, ofGeneration }) {
   const ofNodes = hasNodes(ofGeneration ?? job);
-  const isSuspect = (one) => job.hang?.suspects.some(({ rank }) => holds(one, rank));
   const columns = [
     ["Host", (one) => one.host],
     [ofNodes ? "Ranks" : "Rank", (one) => one.worker_ranks && rankRange(one.worker_ranks)],
     ofNodes && ["Node rank", (one) => one.rank],
   ];
   const liveColumns = [
-    ["State", (one) => badge(isSuspect(one) ? "suspect" : one.state)],
+    ["State", (one) => badge(one.state)],
     ["Name", (one) => shownName(one.name)],
     ["Address", (one) => one.address],
     items.some((one) => one.role !== "default") && ["Role", (one) => one.role],

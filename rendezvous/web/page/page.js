@@ -20,6 +20,8 @@ let shown = null; // the latest answer, with the job that it is about and its ti
 let trouble = null; // why the latest request failed
 let turn = 0; // An answer counts only if no later request has begun.
 let timer;
+let offeredJob = null; // the one that the form for signing in was last filled for
+let scrollWanted = null; // after Back, until the page is there again
 
 function refreshIn(milliseconds) {
   turn++;
@@ -67,10 +69,15 @@ function render() {
 
   const empty = !needsToken && [name && element("h1", {}, name), !trouble && faint("Loading…")];
   patch(byId("view"), element("div", { key: `of ${name ?? ""}` }, shown ? (name ? jobView : jobsView)(shown.answer) : empty));
+  if (shown && scrollWanted !== null) {
+    scrollTo(0, scrollWanted);
+    scrollWanted = null;
+  }
 }
 
 function focusSignIn() {
-  if (!byId("job").value) byId("job").value = jobName() ?? "";
+  if (!byId("job").value || offeredJob !== jobName()) byId("job").value = jobName() ?? "";
+  offeredJob = jobName();
   if (document.activeElement.tagName !== "INPUT") byId(token.isOfJob() && !jobName() ? "job" : "token").focus();
 }
 
@@ -93,8 +100,16 @@ byId("sign-out").onclick = () => {
   token.forget();
   startAfresh();
 };
+// The browser would restore the position at once, when the page is still empty.
+history.scrollRestoration = "manual";
+scrollWanted = history.state?.scroll ?? null;
+const noteScroll = () => scrollWanted === null && history.replaceState({ scroll: scrollY }, "");
+addEventListener("scrollend", noteScroll);
+addEventListener("click", noteScroll, true);
 addEventListener("hashchange", () => {
   hideTip();
+  scrollWanted = history.state?.scroll ?? 0;
+  if (!byId("sign-in").hidden) byId("job").value = offeredJob = jobName();
   show(shown, trouble?.status ? null : trouble); // A refusal was about the last address.
   refreshIn(0);
 });

@@ -15,6 +15,6 @@ export function adjust(changes) {
     if (value) parameters.set(name, value);
     else parameters.delete(name);
   }
-  history.replaceState(null, "", linkTo(parameters));
+  history.replaceState(history.state, "", linkTo(parameters));
   dispatchEvent(new Event("adjust"));
 }

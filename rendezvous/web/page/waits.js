@@ -47,7 +47,8 @@ function barrier(wait, view, prefix) {
   const count = rankCount(wait.missing);
   const unlisted = wait.absent.length > 0 && count - wait.absent.length;
   return [
-    element("h3", {}, prefix, strong(wait.title), ", open for ", unbroken(duration(wait.seconds)), `: ${wait.arrived} of ${wait.size} have arrived.`),
+    element("h3", {}, prefix, strong(wait.title), ", open for ", unbroken(duration(wait.seconds)), `: ${wait.arrived} of ${wait.size} have arrived${wait.needed < wait.size ? `; it needs ${wait.needed}` : ""}.`),
+    wait.last_call_seconds > 0 && paragraph(`It starts in ${duration(wait.last_call_seconds)}, unless it fills up.`),
     count > 0 && paragraph(`Missing ${noun}s: ${rankList(wait.missing)}`),
     table([...whoColumns(noun), ...HEARD_COLUMNS], wait.absent, (one) => `${one.rank} ${one.name}`) || faint(wait.text),
     unlisted > 0 && fold(`and ${unlisted} more: all ${count} missing ${noun}s`, paragraph(wait.missing.map(rankRange).join(", "))),

@@ -167,7 +167,7 @@ def test_arguments_have_a_fault_unless_they_keep_all_rules(message):
     *_, name, arguments = message
     keeps_all = all(keeps(rule, value) for rule, value in zip(OPERATIONS[name].values(), arguments, strict=True))
     assert signature(name)(arguments) == keeps_all
-    assert keeps_all or re.search(" must be |^(fault|policy|launch) takes ", str(fault_in(name, arguments)))
+    assert keeps_all or re.search(r" must be |^\w+ takes ", str(fault_in(name, arguments)))
     assert not signature(name)([*arguments, None])
     assert " takes " in str(fault_in(name, [*arguments, None]))
 

@@ -170,4 +170,4 @@ def test_the_last_call_is_given_as_the_reason_for_a_wait(world):
     for name in "abc":
         world.applicant(name, (2, 4))
     joining = look(world)["joining"]
-    assert (joining["arrived"], joining["size"], "last call of 5 s" in joining["text"]) == (3, 4, True)
+    assert (joining["arrived"], joining["size"], "last call for more ends in 5.0 s" in joining["text"]) == (3, 4, True)

@@ -9,11 +9,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
+from rdzv.protocol.messages import WATCHED_WORKERS_MAX
 from rdzv.protocol.ranges import format_ranges
 from rdzv.protocol.reports import ON_GPU, WorkerReport, WorkerWait
 from rendezvous.core.base.rank_set import RankSet
 from rendezvous.core.jobs.hangs.stacks import Ranks
-from rendezvous.core.membership.generation import Generation
+from rendezvous.core.membership.generation import Generation, Member
 from rendezvous.core.membership.membership import Membership
 from rendezvous.core.sync.round import EXIT
 from rendezvous.core.sync.standalone import StandaloneBarriers
@@ -324,18 +325,26 @@ def waits_in_mpi(generation: Generation) -> Iterator[OwnWait]:
 
 def _waits_of_members(generation: Generation) -> Iterator[OwnWait]:
     """Ranks that finish early wait in the exit barrier, which is no hang. `finished_ranks` lists them."""
-    ranks = [member.rank if member.spec.rank is None else member.spec.rank for member in generation.members]
+    ranks = [_workers_of(member) for member in generation.members]
     for round_ in generation.rounds:
         if round_.key != EXIT:
-            came = [ranks[rank] for rank, _ in round_.requests]
-            yield OwnWait(round_.describe(), came, map(ranks.__getitem__, round_.absent))
-    by_title = defaultdict(list)
+            came = [each for rank, _ in round_.requests for each in ranks[rank]]
+            yield OwnWait(round_.describe(), came, (each for rank in round_.absent for each in ranks[rank]))
+    by_title = defaultdict[str, list[int]](list)
     for member in generation.members:
         for request in member.session.parked():
             if request.wait is not None and request.wait.is_for_keys:
-                by_title[request.wait.describe()].append(ranks[member.rank])
+                by_title[request.wait.describe()].extend(ranks[member.rank])
     for title, waiters in by_title.items():
         yield OwnWait(title, waiters, None)
+
+
+def _workers_of(member: Member) -> Sequence[int]:
+    """A member with several slots waits for all of its workers."""
+    generation = member.generation
+    if generation.world_size > generation.size:
+        return generation.worker_ranks(member.rank)[:WATCHED_WORKERS_MAX]
+    return (member.rank if member.spec.rank is None else member.spec.rank,)
 
 
 def finished_ranks(job: Meeting) -> Iterator[int]:
@@ -344,4 +353,4 @@ def finished_ranks(job: Meeting) -> Iterator[int]:
     if generation is not None and generation.rounds.exit is not None:
         for member in generation.members:
             if generation.rounds.is_closing(member.rank):
-                yield member.rank if member.spec.rank is None else member.spec.rank
+                yield from _workers_of(member)

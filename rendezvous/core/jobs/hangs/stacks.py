@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from rdzv.protocol.ranges import merge_ranges
 from rdzv.protocol.reports import Stack
 
 _DISTINCT_MAX = 4096
@@ -24,12 +25,7 @@ class Ranks(NamedTuple):
     @classmethod
     def of_runs(cls, runs: Iterable[range]) -> Ranks:
         """Its cost does not grow with a run's length, since one member may stand for a million workers."""
-        bounds: list[int] = []
-        for start, stop in sorted((run.start, run.stop) for run in runs):
-            if bounds and start <= bounds[-1]:
-                bounds[-1] = max(bounds[-1], stop)
-            else:
-                bounds += start, stop
+        bounds = merge_ranges([end for run in runs for end in (run.start, run.stop)])
         return cls(sum(bounds[1::2]) - sum(bounds[::2]), bounds[: 2 * _RANGES_MAX])
 
 

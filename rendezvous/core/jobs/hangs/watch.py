@@ -1,8 +1,8 @@
 """Watches one generation for a hang: nothing has moved for a time, and ranks wait, or none of them works.
 
 Agents say with their heartbeats how long ago a worker last moved, and the server sees its own barriers and keys. Only
-when all that has stood still does it ask the agents where each worker is. Nothing here is stored: after a restart of
-the server, the agents' next summaries bring it all back.
+when all that has stood still does it ask the agents where each worker is. Only a hang's start is stored: after a
+restart of the server, the agents' next summaries bring the rest back.
 """
 
 from __future__ import annotations
@@ -42,6 +42,15 @@ _KEPT_STACKS_BYTES, _SHOWN_STACKS_BYTES = 32 * 1024, 1024 * 1024
 _CLEAR_SECONDS = 1.0
 _REPEAT_SECONDS_MIN = 5.0
 _STALL_SECONDS_MIN = 5.0  # Work is measured over seconds.
+_RETURN_SECONDS = 5.0  # Requests that are sent again to a restarted server look like moves.
+_SAME_MOMENT_SECONDS = 2.0
+
+
+class HungSince(NamedTuple):
+    """The stored start of the current hang, in Unix time."""
+
+    get: Callable[[], float | None]
+    set: Callable[[float | None], None]
 
 
 class _Evidence(NamedTuple):
@@ -53,7 +62,7 @@ class _Evidence(NamedTuple):
 class HangWatch:
     """`meeting` gives the job in which the workers meet: the workers' job, or with no agents the job itself."""
 
-    def __init__(self, generation: Generation, meeting: Callable[[bool], Meeting | None]) -> None:
+    def __init__(self, generation: Generation, meeting: Callable[[bool], Meeting | None], stored: HungSince) -> None:
         self._generation = generation
         self._job = generation.job
         self._context = generation.context
@@ -69,8 +78,10 @@ class HangWatch:
         self._timer = Timer(self._check)
         self._hang: Hang | None = None
         self._fatal: Hang | None = None  # the hang that was offered as the generation's cause
-        self._job.moved_at = self._worked_at = self._context.now
-        self._context.timers.set(self._timer, self._context.now + self._warning)
+        self._job.moved_at = self._worked_at = self._began_at = self._context.now
+        self._stored = stored
+        self._agents_moved_at = self._agents_worked_at = -math.inf  # which may be before this watch began
+        self._context.timers.set(self._timer, self._context.now + _RETURN_SECONDS)
 
     @property
     def hang(self) -> Hang | None:
@@ -109,9 +120,11 @@ class HangWatch:
             self._timeout = min(self._timeout, progress.timeout)
         self._progress[member.rank] = progress
         if last is None or last.moves != progress.moves:  # The time alone would creep with the network's delay.
-            self._job.moved_at = max(self._job.moved_at, self._context.now - progress.still_seconds)
+            self._agents_moved_at = max(self._agents_moved_at, self._context.now - progress.still_seconds)
+            self._job.moved_at = max(self._job.moved_at, self._agents_moved_at)
         if last is None or last.works != progress.works:
-            self._worked_at = max(self._worked_at, self._context.now - progress.idle_seconds)
+            self._agents_worked_at = max(self._agents_worked_at, self._context.now - progress.idle_seconds)
+            self._worked_at = max(self._worked_at, self._agents_worked_at)
         if self._hang is not None and self.hang is None:
             self._context.timers.set(self._timer, self._context.now)
         elif last is None or progress.is_waiting > last.is_waiting:
@@ -125,7 +138,13 @@ class HangWatch:
 
     @property
     def _patience(self) -> float:
-        return min(self._warning, self._timeout)
+        """A hang that stood when the server was restarted need not last all that time again."""
+        may_go_on = self._has_no_own_move and self._stored.get() is not None
+        return min(self._warning, self._timeout, _RETURN_SECONDS if may_go_on else math.inf)
+
+    @property
+    def _has_no_own_move(self) -> bool:
+        return self._job.moved_at <= self._began_at + _RETURN_SECONDS and self._agents_moved_at < self._began_at
 
     @property
     def _idle_since(self) -> float:
@@ -190,14 +209,19 @@ class HangWatch:
         is_new, self._hang = self.hang is None, hang
         if is_new:
             self._context.counters.hangs += 1
-            seconds = f"{self._context.now - hang.began_at:.0f} s"
-            text = hang.diagnosis.describe()
+            seconds, text = f"{self._context.unix_time() - hang.since:.0f} s", hang.diagnosis.describe()
+            if hang.since != self._stored.get():
+                self._stored.set(hang.since)
+                host = next((each.host for each in hang.diagnosis.suspects), "")
+                self._job.tell("hang", f"nothing has moved for {seconds}: {text}", host=host, key=round(hang.since))
             self._job.log("hang", f"nothing has moved for {seconds}: {quote(text, 1000)}", logging.WARNING)
             self.tell_agents(f"the job seems hung, as nothing has moved for {seconds}: {text}")
 
     def _clear(self) -> None:
+        if self._hang is not None or not self._has_no_own_move:
+            self._stored.set(None)
         if self._hang is not None:
-            seconds = f"{self._context.now - self._hang.began_at:.0f} s"
+            seconds = f"{self._context.unix_time() - self._hang.since:.0f} s"
             self._hang = None
             self._job.log("hang_cleared", f"it moves again, after {seconds}")
             self.tell_agents(f"the job moves again, after {seconds}")
@@ -335,10 +359,20 @@ class HangWatch:
         suspect = diagnosis.suspects[0].rank if diagnosis.suspects else -1
         stacks = inspection.stacks.merged(_KEPT_STACKS_BYTES, suspect) if inspection else MergedStacks()
         began_at = self._still_since(diagnosis)
-        since = (
-            self._hang.since if self._hang and self._hang.began_at == began_at else self._context.unix_time_of(began_at)
-        )
+        is_known = self._hang is not None and self._hang.began_at == began_at
+        since = self._hang.since if self._hang and is_known else self._true_start(began_at, diagnosis)
         return Hang(diagnosis, stacks, evidence.members[suspect].rank if suspect >= 0 else -1, began_at, since)
+
+    def _true_start(self, began_at: float, diagnosis: Diagnosis) -> float:
+        """In Unix time. The limits count from a restart of the server, but the hang may be older."""
+        if not self._has_no_own_move:
+            return self._context.unix_time_of(began_at)
+        moved_at = max(self._agents_moved_at, self._agents_worked_at if diagnosis.verdict == "stalled" else -math.inf)
+        since = self._context.unix_time_of(moved_at if self.has_agents else began_at)
+        stored = self._stored.get()
+        return (
+            stored if stored is not None and (not self.has_agents or since < stored + _SAME_MOMENT_SECONDS) else since
+        )
 
 
 class Hang(NamedTuple):
