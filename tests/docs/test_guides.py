@@ -144,7 +144,7 @@ def test_surviving_a_bad_host(processes, tmp_path, monkeypatch, head):
 
     shown("bad-hosts.md", "touch").run(processes)
     assert runs_on(3) == ["node0", "node2"]
-    watch_status(lambda job: job["spares"], "demo")
+    watch_status(lambda job: job["unseated"] == "b", "demo")
     shown("bad-hosts.md", "rdzv status").run(processes)
 
     shown("bad-hosts.md", "rm node1").run(processes)
