@@ -30,7 +30,7 @@ def entries(count, state="running"):
 def test_running_and_ended_jobs_are_listed_and_found_by_a_prefix(processes, command, tmp_path):
     assert command("status").succeeds() == "no jobs\n"
     assert processes.plain_agent("--job=bert-small", worker="echo out of data >&2; exit 3").wait() == 1
-    agent = processes.plain_agent("--job=bert-large", "--log-dir=logs", worker=WAITS)
+    agent = processes.agent("--job=bert-large", "--log-dir=logs", worker=WAITS)
     entries(1)
     rows = [line.split()[:2] for line in command("status").succeeds().splitlines()[1:]]
     assert rows == [["bert-large", "running"], ["bert-small", "failed"]]
@@ -143,7 +143,7 @@ def test_old_and_broken_entries_go_or_are_passed_over(processes, command):
 def test_the_index_is_private_and_one_that_is_not_is_not_believed(processes, command, tmp_path):
     (tmp_path / "secret").write_text("s3cret-s3cret-s3cret")
     worker = 'echo "$RDZV_TOKEN"'
-    token = processes.plain_agent("--job=job", "--token-file=secret", worker=worker).succeeds().strip()
+    token = processes.agent("--job=job", "--token-file=secret", worker=worker).succeeds().split()[1]
     (entry,) = saved_jobs.entries()
     assert {each.stat().st_mode & 0o077 for each in (entry.folder.parent, *entry.folder.iterdir())} == {0}
     assert not [each for each in entry.folder.iterdir() if re.search(f"s3cret|{token}", each.read_text())]

@@ -77,8 +77,8 @@ def test_output_stays_text_and_has_no_token(server, processes, command):
 
 
 def test_a_flood_keeps_its_end_and_reaches_the_console_whole(server, processes, command):
-    agent = processes.plain_agent("--job=job", worker="seq 1000000; sleep 600")
-    agent.expect("^1000000$")
+    agent = processes.agent("--job=job", worker="seq 1000000; sleep 600")
+    agent.expect(" 1000000$")
     lines = command("logs", "job", "-n", 5000).succeeds().splitlines()
     assert lines == [f"[0] {n}" for n in range(995_001, 1_000_001)]
     assert agent.stdout.count("\n") == 1_000_000
@@ -89,3 +89,14 @@ def test_a_host_that_does_not_answer_is_named_and_the_rest_are_shown(gang, comma
     frozen.signal(signal.SIGSTOP)
     reader = command("logs", "job", "-n", 1)
     assert (reader.succeeds(), "node1: its agent has not answered" in reader.stderr) == ("[0-1] ready\n", True)
+
+
+def test_stdout_is_kept_from_a_pipe_and_said_to_be_missing_if_it_is_a_file(server, processes, command):
+    worker = "echo out; echo err >&2; sleep 600"
+    for job, before in {"pipe": ("sh", "-c", '"$@" | cat', "sh"), "file": ()}.items():
+        agent = processes.plain_agent(f"--job={job}", worker=worker, before=before)
+        agent.expect("^out")
+        agent.expect("^err", "stderr")
+    assert sorted(command("logs", "pipe").succeeds().splitlines()) == ["[0] err", "[0] out"]
+    reader = command("logs", "file")
+    assert (reader.succeeds(), "straight to a file" in reader.stderr) == ("[0] err\n", True)

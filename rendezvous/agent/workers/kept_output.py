@@ -81,6 +81,7 @@ class KeptOutput:
         self._tails: dict[int, dict[int, Tail]] = {}  # by generation and rank
         self._read_up_to: dict[str, int] = {}  # by reader
         self._followed_at = 0.0
+        self.note = ""  # on what is never kept
         self._is_asked = asyncio.Event()
 
     def tail_for(self, generation: int, rank: int) -> Tail:
@@ -108,7 +109,7 @@ class KeptOutput:
             folding.add(Line(generation, _text(data, rank), (rank, rank + 1), at) for at, data in lines[-query.lines :])
         found = _bounded(folding.last(query.lines))
         has_lost |= after >= 0 and len(found) < len(folding)
-        return found, "writes more than can be followed, so lines are missing" * has_lost
+        return found, "writes more than can be followed, so lines are missing" if has_lost else self.note
 
     def latest(self) -> list[Line]:
         return self.answer(LogQuery(0, None, lines=_SAVED_LINES))[0]

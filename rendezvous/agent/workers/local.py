@@ -18,7 +18,7 @@ from rdzv.protocol.messages import Fault
 from rendezvous.agent import process_tree
 from rendezvous.agent.bridges.pmi import PmiConnections
 from rendezvous.agent.bridges.workers_store import WorkersStore
-from rendezvous.agent.console import Console
+from rendezvous.agent.console import STDOUT, Console
 from rendezvous.agent.plan import LaunchPlan
 from rendezvous.agent.plan.environment import worker_variables
 from rendezvous.agent.private_files import PrivatePath, guarded_folder
@@ -47,7 +47,7 @@ def _is_python_with_path(command: list[str]) -> bool:
 
 
 class _Worker:
-    stdout: Stream
+    stdout: Stream | None
     stderr: Stream
 
     def __init__(self, rank: int, stem: Path) -> None:
@@ -151,7 +151,7 @@ class LocalWorkers:
         worker = self._workers[rank - self._workers[0].rank]
         if worker.pid is None:
             return WorkerProcess(None, None, b"")
-        latest = max(worker.stdout, worker.stderr, key=lambda stream: stream.written_at)
+        latest = max(worker.stdout or worker.stderr, worker.stderr, key=lambda stream: stream.written_at)
         return WorkerProcess(worker.pid, worker.code, latest.tail())
 
     def _prepare(self, slot: int, log_folder: PrivatePath | None) -> WorkerSpec:
@@ -168,12 +168,12 @@ class LocalWorkers:
         if self.plan.warm:
             variables["RDZV_PROBE_IMPORTS"] = str(self.import_logs[slot])
         opened = self.routing.open_streams(log_folder, slot, worker.rank, self.group.generation)
-        worker.stderr, worker.stdout = map(self._own, opened)
+        worker.stderr, worker.stdout, *_ = *map(self._own, opened), None
         inherited = {}
         if self._pmi is not None:
             inherited["PMI_FD"] = self._close_after_start(self._pmi.open(worker.rank))
             variables |= self._pmi.variables(worker.rank)
-        streams = [_STDIN, worker.stdout.writer, worker.stderr.writer]
+        streams = [_STDIN, STDOUT if worker.stdout is None else worker.stdout.writer, worker.stderr.writer]
         return WorkerSpec(command, variables, cpus, streams, inherited)
 
     def _own(self, stream: Stream) -> Stream:

@@ -1,11 +1,14 @@
 """The log folder, in torchrun's layout, and the streams that each worker gets.
 
-Both of a worker's streams pass through the agent. If they go to one place, they share a channel to keep their order.
+A worker's streams pass through the agent. If they go to one place, they share a channel to keep their order. But a
+stdout that is a file of its own stays one, since a program may seek in it.
 """
 
 from __future__ import annotations
 
+import os
 import re
+import stat
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
@@ -72,12 +75,17 @@ class Routing:
                 path.replace_with(map(_masked, iter(partial(file.read, _PIECE_BYTES), b"")))
 
     def open_streams(self, folder: PrivatePath | None, slot: int, rank: int, generation: int) -> Iterator[Stream]:
-        """stderr's, and then stdout's. The caller has the first if the second fails."""
+        """stderr's, and stdout's unless that is the agent's own. The caller has the first if the second fails."""
         kept = self.kept.tail_for(generation, rank)
         yield (stderr := Stream(*self._open(folder, slot, rank, STDERR), kept))
         out, err = (self._output.routes[slot, descriptor] for descriptor in STREAM_NAMES)
-        is_shared = out.to_console and not out.to_file and out == err and self._console.is_one_file
-        yield stderr if is_shared else Stream(*self._open(folder, slot, rank, STDOUT), kept)
+        is_only_shown = out.to_console and not out.to_file
+        if is_only_shown and out == err and self._console.is_one_file:
+            yield stderr
+        elif is_only_shown and not out.prefix and stat.S_ISREG(os.fstat(STDOUT).st_mode):
+            self.kept.note = "leaves out stdout, which its workers write straight to a file"
+        else:
+            yield Stream(*self._open(folder, slot, rank, STDOUT), kept)
 
     def close(self, wait_for_reader: bool) -> None:
         for copier in self._copiers.values():

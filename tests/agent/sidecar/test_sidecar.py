@@ -131,7 +131,7 @@ def test_each_container_can_use_the_others_files_whatever_their_umasks(pods):
     readable = dict.fromkeys(("env", "ranks.json", "order", "lease", "report", "stderr", "request", *modules), 4) | {
         "probes": 7
     }
-    writable = dict.fromkeys(("bell", "lifeline", "probe.json"), 6)
+    writable = dict.fromkeys(("bell", "lifeline", "probe.json", "snapshots"), 6)
     assert for_others == {"run": 5, "probe": 5, "control": 7, "token": 0, **writable, **readable}
 
 
