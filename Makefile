@@ -47,6 +47,7 @@ SHORT_VERSION_TESTS ?= \
     tests/agent/test_torchrun_lines.py::test_the_store_outlasts_worker_0_and_is_at_the_master_port \
     tests/backends/test_dask_gangs.py::test_a_gang_runs_again_after_a_member_raises \
     tests/client/test_group.py \
+    tests/handoff/test_exits.py \
     tests/handoff/test_torch.py::test_a_hand_off_that_failed_halfway_does_not_spoil_the_next \
     tests/handoff/test_torch_contract.py \
     tests/handoff/test_torchrun.py::test_a_worker_is_killed_and_then_rank_0s_node_is_replaced_by_a_spare[relay] \

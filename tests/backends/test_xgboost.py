@@ -349,3 +349,16 @@ def test_the_trackers_port_is_closed_on_leaving_also_if_the_groups_failure_began
     left.set()
     peer.leave()
     assert after == before
+
+
+def test_training_on_another_thread_is_refused_only_within_the_block(server):
+    def train_on_a_thread():
+        return in_background(lambda: train(xgboost.DMatrix(np.eye(4), label=np.arange(4)))).exception(60)
+
+    def work(group):
+        refusal = train_on_a_thread()
+        group.barrier()
+        return refusal
+
+    assert ["would train alone" in str(each) for each in in_communicators(join_all(2), work)] == [True, True]
+    assert train_on_a_thread() is None

@@ -65,7 +65,6 @@ if __name__ == "__main__":
 @pytest.mark.parametrize(
     "start", ["torch.multiprocessing.spawn(work)", "multiprocessing.get_context('fork').Process(target=work).start()"]
 )
-@pytest.mark.xfail(sys.version_info >= (3, 13), reason="Python hides the exception: see docs/pytorch.md", strict=True)
 def test_an_exception_in_a_child_of_multiprocessing_is_no_success(server, processes, tmp_path, start):
     (tmp_path / "script.py").write_text(f"""{START}import multiprocessing
 def work(*_):
@@ -77,7 +76,9 @@ if __name__ == "__main__":
 """)
     processes.start(sys.executable, "script.py").wait()
     endings = peek(server, lambda core: list(map(str, core.jobs.by_name["job"].history.endings.values())))
-    assert [ending.partition(") ")[2] for ending in endings] == ["failed: KeyError: 'no such shard'"]
+    is_told = "spawn" in start or sys.version_info < (3, 12)  # Later, a plain child leaves only its exit code.
+    assert len(endings) == 1
+    assert "failed: " + "KeyError: 'no such shard'" * is_told in endings[0]
 
 
 def test_an_uncaught_exception_fails_the_others_with_its_text(server, processes):

@@ -6,7 +6,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import partial
+from functools import cache, partial, wraps
 from typing import Any
 
 import rdzv
@@ -19,7 +19,7 @@ from rdzv.threads import run_in_thread
 
 with needs("XGBoost", "xgboost"):
     import numpy as np
-    from xgboost import DataIter, collective
+    from xgboost import Booster, DataIter, collective
     from xgboost.core import XGBoostError
     from xgboost.tracker import RabitTracker
 
@@ -31,6 +31,8 @@ _FINALIZE_SECONDS = 1
 _FREE_SECONDS = 3
 _LEFT_EARLY = "it left XGBoost's communicator while others were in a collective"
 _FIELDS_BY_ROW = {"data", "label", "weight", "base_margin", "qid", "label_lower_bound", "label_upper_bound"}
+
+_open_blocks: list[rdzv.Group] = []
 
 
 @contextmanager
@@ -63,6 +65,10 @@ def communicator(group: rdzv.Group, *, timeout: Duration | None = None) -> Itera
                 tracker.all_connected = True
             sockets.find(limit)  # else a frozen peer would hold all others until XGBoost's timeout
             check_rank("XGBoost", collective.get_rank(), collective.get_world_size(), group)
+            if group.size > 1:
+                _guard_training()
+                _open_blocks.append(group)
+                teardown.callback(_open_blocks.remove, group)
             yield
         except Exception as error:
             # Report before the connections close, or a peer's resulting error could become the first cause.
@@ -73,6 +79,29 @@ def communicator(group: rdzv.Group, *, timeout: Duration | None = None) -> Itera
             group.barrier("rdzv.handoff.xgboost.leave", timeout=limit)
         _finalize()
         group.barrier("rdzv.handoff.xgboost", timeout=limit)  # each member needs the tracker to finalize
+
+
+def _check_thread() -> None:
+    """XGBoost's communicator belongs to a thread. A Dask worker's other tasks have nothing to do with its gang."""
+    if _open_blocks and not collective.is_distributed() and not threading.current_thread().name.startswith("Dask-"):
+        raise RuntimeError(
+            "XGBoost would train alone on this thread: use the one that entered `communicator`, "
+            "or train a local model outside that block"
+        )
+
+
+@cache
+def _guard_training() -> None:
+    def guarded(method: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(method)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            _check_thread()
+            return method(*arguments, **keywords)
+
+        return call
+
+    for name in ("update", "boost"):
+        setattr(Booster, name, guarded(getattr(Booster, name)))
 
 
 def _finalize() -> None:
@@ -157,6 +186,7 @@ class Batches(DataIter):  # type: ignore[misc]
 
     def next(self, input_data: Callable[..., None]) -> bool:
         if self._pass is None:
+            _check_thread()
             self._pass = self._own_batches() if self._placeholder is None else iter([self._placeholder])
         batch = next(self._pass, None)
         if batch is None:

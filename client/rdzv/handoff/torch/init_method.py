@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import multiprocessing.util
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import timedelta
@@ -13,11 +12,11 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
 import rdzv
+from rdzv.handoff.exits import exit_watch
 from rdzv.handoff.torch.backends import reset_group_count, restore_group_count
 from rdzv.handoff.torch.gpu import publish_local_rank, uses_nccl
 from rdzv.handoff.torch.hand_off import HandOff, end_last_start
 from rdzv.session.arguments import parse_seconds
-from rdzv.session.causes import is_normal_exit
 
 _OPTIONS: dict[str, Callable[[str], object]] = {
     "rank": int,
@@ -79,6 +78,7 @@ def _current_group(endpoint: str | None, job: str | None, options: dict[str, Any
         group = _join(job, endpoint=endpoint, timeout=timeout, **options)
     _memberships[key] = _Membership(group, options, [])
     group.on_failure(_memberships[key].failures.append)
+    exit_watch().begin()
     # A forked child of multiprocessing runs no atexit function, but it runs these.
     multiprocessing.util.Finalize(None, _close_groups, exitpriority=0)
     return group
@@ -97,13 +97,9 @@ def _join(job: str | None, **options: Any) -> rdzv.Group:
 @atexit.register
 def _close_groups() -> None:
     """On a normal exit, arrive in the exit barrier without waiting there. Otherwise report the exception."""
-    # multiprocessing calls this while a child's exception is still propagating.
-    exception = sys.exc_info()[1] or getattr(sys, "last_value", None)
-    if isinstance(exception, SystemExit) and not is_normal_exit(exception):
-        exception = exception.__context__ or exception  # PyTorch's spawn catches the real one, and exits
     for key in [key for key in _memberships if key[0] == os.getpid()]:
         group = _memberships.pop(key).group
-        if exception is None or is_normal_exit(exception):
+        if (exception := exit_watch().failure()) is None:
             with suppress(rdzv.Error):
                 group.close(wait=False)
         else:

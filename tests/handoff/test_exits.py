@@ -1,0 +1,38 @@
+import sys
+
+import pytest
+
+OPENING = """
+import atexit, multiprocessing, multiprocessing.util, sys
+from rdzv.handoff.exits import exit_watch
+
+def work():
+    exit_watch().begin()
+    multiprocessing.util.Finalize(None, lambda: print(exit_watch().failure() is not None), exitpriority=0)
+    {ending}
+
+if __name__ == "__main__":
+    {start}
+"""
+ENDINGS = {
+    "pass": False,
+    "sys.exit()": False,
+    "sys.exit(0)": False,
+    "import contextlib\n    with contextlib.suppress(SystemExit): sys.exit(2)": False,
+    "sys.exit(3)": True,
+    "sys.exit('no data')": True,
+    "raise KeyError": True,
+}
+STARTS = {"main": "work()", "with": "with open(__file__): work()"}
+STARTS |= {name: f"multiprocessing.get_context({name!r}).Process(target=work).start()" for name in ("fork", "spawn")}
+
+
+@pytest.mark.parametrize("start", STARTS)
+def test_an_exit_handler_learns_whether_the_program_has_failed(processes, tmp_path, start):
+    children = {}
+    for number, ending in enumerate(ENDINGS):
+        (script := tmp_path / f"script{number}.py").write_text(OPENING.format(ending=ending, start=STARTS[start]))
+        children[ending] = processes.start(sys.executable, script)
+    for child in children.values():
+        child.wait()
+    assert {ending: child.stdout for ending, child in children.items()} == {k: f"{v}\n" for k, v in ENDINGS.items()}
