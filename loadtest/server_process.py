@@ -68,6 +68,14 @@ def stock_server() -> Iterator[ServerProcess]:
 
 
 @contextmanager
+def agents_store() -> Iterator[ServerProcess]:
+    """The workers' store of a plain `rdzv run`."""
+    worker = "echo $MASTER_ADDR:$MASTER_PORT; exec sleep 600"
+    with processes([sys.executable, "-m", "rendezvous.cli.main", "run", "sh", "-c", worker]) as (agent,):
+        yield ServerProcess(agent.pid, read_line(agent).strip())
+
+
+@contextmanager
 def server_process(
     arguments: Sequence[str] = (), token: str | None = None, tree: Path | None = None
 ) -> Iterator[ServerProcess]:

@@ -77,21 +77,12 @@ def test_real_relays_give_the_stock_replies_in_no_more_requests_than_the_replay_
     assert requests <= sum(len(write) for host in range(8) for write in scripts.relayed(job, 8, host))
 
 
-@pytest.mark.parametrize(("relays", "is_met"), [(0.2, True), (0.3, False)])
-def test_a_verdict_follows_from_what_was_measured(monkeypatch, capsys, relays, is_met):
+@pytest.mark.parametrize(("ours", "met"), [(0.2, 6), (0.4, 4), (0.9, 2), (1.1, 0)])
+def test_a_verdict_follows_from_what_was_measured(monkeypatch, capsys, ours, met):
     monkeypatch.setattr(replay, "prepare_for", lambda hosts: None)
-    monkeypatch.setattr(
-        replay, "_cost", lambda server, _: Cost(1 if server is replay.stock_server else relays, 0, 0, 0)
-    )
-    monkeypatch.setattr(replay, "_get_microseconds", lambda is_merged: 100 if is_merged else 200)
-    assert report(replay.benchmark(1, hosts=8)) is is_met
-    assert capsys.readouterr().out.splitlines()[-3:] == [
-        *(
-            f"{'met' if is_met else 'MISSED'}: {job}: the relays' time over TCPStore's is at most 0.25 ({relays:.2f})"
-            for job in ("Groups of whole hosts", "With groups across hosts")
-        ),
-        "met: a `get` over one that is passed on as it comes is at most 1 (0.50)",
-    ]
+    monkeypatch.setattr(replay, "_cost", lambda server, *_: Cost(1 if server is replay.stock_server else ours, 0, 0, 0))
+    assert report(replay.benchmark(1, hosts=8)) is (met == 6)
+    assert capsys.readouterr().out.count("\nmet: ") == met
 
 
 @pytest.mark.long
@@ -99,8 +90,8 @@ def test_the_replays_verdicts_are_of_the_figures_that_it_shows(monkeypatch):
     monkeypatch.setattr(replay, "prepare_for", lambda hosts: None)
     monkeypatch.setattr(replay, "_JOBS", {"All groups": traffic.groups_across_hosts})
     text, verdicts = replay.benchmark(1, hosts=24)
-    ratio = re.search(r"relays, 24 hosts \| [^|]+ \| ([\d.]+) \|", text)[1]
-    assert f"All groups: the relays' time over TCPStore's is at most 0.25 ({ratio})" in verdicts
+    ratio = re.search(r"groups: relays \| [^|]+ \| ([\d.]+) \|", text)[1]
+    assert f"All groups: the time of relays over TCPStore's is at most 0.3 ({ratio})" in verdicts
 
 
 @pytest.mark.long

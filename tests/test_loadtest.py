@@ -101,7 +101,7 @@ def test_the_light_drivers_scripts_are_understood_by_both_servers():
         for recipe in (stock_scripts.linear_with_barrier, stock_scripts.quadratic):
             with Driver(server.port, 20) as driver:
                 assert contenders.cost_of(server, driver, recipe(20)).server_cpu > 0
-    for measure in (contenders.on_rdzv, contenders.on_stock, contenders.on_tcpstore_port):
+    for measure in (contenders.on_rdzv, contenders.on_stock):
         assert measure(20).server_cpu > 0
     assert contenders.on_bare_server(20, stock_scripts.linear).server_cpu > 0
 

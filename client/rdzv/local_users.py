@@ -10,7 +10,7 @@ import os
 import socket
 import struct
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 SocketAddress = tuple[Any, ...]
@@ -23,7 +23,12 @@ _NO_COOKIE = b"\xff" * 8
 
 def plain_host(address: SocketAddress) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     """A socket that takes both families shows an IPv4 peer in IPv6's form."""
-    host = ipaddress.ip_address(address[0].partition("%")[0])
+    return _parsed(address[0])
+
+
+@lru_cache(1024)
+def _parsed(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    host = ipaddress.ip_address(text.partition("%")[0])
     return getattr(host, "ipv4_mapped", None) or host
 
 

@@ -11,9 +11,11 @@ from loadtest.side_by_side import native_scripts, stock_scripts
 from loadtest.side_by_side.driver import Script, Step
 from loadtest.side_by_side.stock_scripts import SLOTS
 from rdzv.protocol.framing import encode_request, reply_frame, request_frame
+from rdzv.protocol.messages import Fault
 from rdzv.protocol.tcpstore import READY, Command, Fetched, as_relayed, encode_blobs, encode_number
 
 _INIT = b"init/"
+_LATER_ID = 1000
 
 
 def of_workers(job: Job, hosts: int) -> list[Script]:
@@ -31,7 +33,21 @@ def of_workers(job: Job, hosts: int) -> list[Script]:
 def of_relays(job: Job, hosts: int) -> list[Script]:
     """Each also joins, since that is a relay's connection."""
     joins = zip(native_scripts.joins(hosts, ttl=600), native_scripts.ranks_of(hosts), strict=True)
-    return [[*join, *_steps(relayed(job, hosts, host))] for join, host in joins]
+    return [[*join, *_steps(relayed(job, hosts, host), 1, 2)] for join, host in joins]
+
+
+def of_restart(job: Job, hosts: int) -> list[Script]:
+    """After `of_relays`. The last host reports a killed worker, and each joins again when it hears of that."""
+    report = native_scripts.request(_LATER_ID, "abort", Fault("died", "rank 0 was killed"), False), 1
+    hearing = native_scripts.PING[0], len(reply_frame(0, "pong")) + 1  # A script cannot wait without a request.
+    return [
+        [
+            report if place == hosts - 1 else hearing,
+            (native_scripts.join(hosts, host, _LATER_ID + 1, None), 1),
+            *_steps(relayed(job, hosts, host), 2, _LATER_ID + 2),
+        ]
+        for place, host in enumerate(native_scripts.ranks_of(hosts))
+    ]
 
 
 def relayed(job: Job, hosts: int, host: int) -> Iterator[list[tuple[Command, bytes]]]:
@@ -66,11 +82,11 @@ def _fetch(exchange: Exchange) -> tuple[Command, bytes]:
     return Command("fetch", list(exchange.keys), []), Fetched(0, True, False, values).encode()
 
 
-def _steps(writes: Iterator[list[tuple[Command, bytes]]]) -> Iterator[Step]:
+def _steps(writes: Iterator[list[tuple[Command, bytes]]], generation: int, first_id: int) -> Iterator[Step]:
     """Replies are checked by their length, since they hold a time or a sum."""
-    ids = count(2)
+    ids = count(first_id)
     for commands in writes:
-        requests = (encode_request("tcpstore", (1, *as_relayed(command))) for command, _ in commands)
+        requests = (encode_request("tcpstore", (generation, *as_relayed(command))) for command, _ in commands)
         data = b"".join(request_frame(next(ids), lane, each) for lane, each in enumerate(requests))
         yield data, sum(len(reply_frame(0, "ok", reply)) for _, reply in commands)
 

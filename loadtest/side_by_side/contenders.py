@@ -14,7 +14,6 @@ from loadtest.processes import processes, read_line
 from loadtest.server_process import ServerProcess, server_process, stock_server
 from loadtest.side_by_side import native_scripts, stock_scripts
 from loadtest.side_by_side.driver import Driver, Script
-from rdzv.host import free_port
 
 Name = TypeVar("Name")
 Result = TypeVar("Result")
@@ -81,12 +80,6 @@ def on_rdzv(hosts: int) -> Cost:
 def on_stock(hosts: int, recipe: Callable[[int], list[Script]] = stock_scripts.linear) -> Cost:
     with stock_server() as server, Driver(server.port, hosts) as driver:
         return cost_of(server, driver, recipe(hosts))
-
-
-def on_tcpstore_port(hosts: int) -> Cost:
-    port = free_port()
-    with server_process([f"--tcpstore-port={port}"], native_scripts.TOKEN) as server, Driver(port, hosts) as driver:
-        return cost_of(server, driver, stock_scripts.linear(hosts))
 
 
 def on_bare_server(hosts: int, recipe: Callable[[int], list[Script]]) -> Cost:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import select
 import socket
 import ssl
 import time
@@ -31,7 +30,7 @@ from rendezvous.server.connections.tcpstore import OwnUsersConnection, TcpStoreP
 from rendezvous.server.driver import log
 from rendezvous.server.drop_log import DropLog
 from rendezvous.server.net.epoll import EpollSockets
-from rendezvous.server.net.listeners import CannotListen, LoopSockets, bind
+from rendezvous.server.net.listeners import CannotListen, LoopSockets, bind, new_sockets
 from rendezvous.server.net.tls import TlsConnection
 from rendezvous.server.role import Role
 from rendezvous.server.settings import Settings
@@ -136,10 +135,7 @@ class Server:
             (native, self._main_port_connection if self._workers_store else self._native_connection),
             (tcpstore, self._tcpstore_connection),
         ]
-        if hasattr(select, "epoll"):
-            self._sockets = EpollSockets(self._note_queue, self.drop_log.add)
-        else:
-            self._sockets = LoopSockets(backlog)
+        self._sockets = new_sockets(backlog, self._note_queue, self.drop_log.add)
         for listeners, factory in factories:
             for listener in listeners:
                 await self._sockets.listen(listener, factory)

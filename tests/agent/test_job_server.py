@@ -9,9 +9,11 @@ import pytest
 
 from rdzv.protocol.endpoints import Endpoint
 from rendezvous.agent.bridges.hosted_store import HostedStore
+from rendezvous.agent.bridges.workers_store import WorkersStore
+from rendezvous.agent.session import AgentSession, JoinOptions
 from tests.support.gangs import GLOO_WORKER, finish, reduced
 from tests.support.network import SUBNET, bridged_hosts, inside, ip, with_hosts_file
-from tests.support.processes import BIN, ROOT
+from tests.support.processes import BIN, ROOT, python
 from tests.support.service import unassignable_port
 from tests.support.slurm import start_slurm
 from tests.support.waiting import until
@@ -233,3 +235,33 @@ async def test_the_workers_store_frees_thousands_of_sessions_that_close_at_once(
     workers.tell()
     await until(lambda: not (store._driver.core.sessions or store._driver.connections))
     store.stop()
+
+
+def test_heartbeats_hold_while_the_workers_store_is_busy(server, processes):
+    """Its connections never leave it idle, for several times the `ttl`."""
+    worker = python("""
+        import os, time
+        from itertools import takewhile, repeat
+        from loadtest.side_by_side.driver import Driver
+        from loadtest.side_by_side.stock_scripts import HELLO, add_one
+        ends_at = time.monotonic() + 3
+        steps = lambda: [HELLO, *[add_one(b"count")] * 5]
+        with Driver(int(os.environ["MASTER_PORT"]), 800) as driver:
+            driver.run(steps() for _ in range(800))
+            driver.run(takewhile(lambda _: time.monotonic() < ends_at, repeat(add_one(b"count"))) for _ in range(800))
+    """)
+    agent = processes.plain_agent("--job=job", "--ttl=1", worker=worker, cwd=ROOT)
+    assert (agent.wait(), agent.stderr.count("rdzv: ")) == (0, 1), agent.stderr
+
+
+@pytest.mark.parametrize(("mode", "slots", "times"), [("agent", 4096, 1), ("agent", 4095, 0), ("relay", 4096, 0)])
+async def test_a_large_job_is_told_of_the_relay_once(server, mode, slots, times):
+    session = AgentSession(JoinOptions(job="job", size=(1, 1), command=(), agree_on="-", slots=slots), print)
+    await session.join()
+    store = WorkersStore(mode, (said := []).append)
+    for _ in range(2):
+        await store.start(session, pytest.fail)
+        await store.workers_stopped(False)
+        store.generation_ended()
+    await session.leave()
+    assert len([each for each in said if "--store relay" in each]) == times

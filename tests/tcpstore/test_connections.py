@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rdzv.protocol.tcpstore import Command, CommandReader
+import rdzv
+from rdzv.protocol.tcpstore import GREETING, Command, CommandReader, encode_blobs, encode_number
 from rendezvous.core.base.limits import Limits
 from tests.support import tcpstore as wire
 from tests.support.tcpstore import RawClient, request, stock_client
@@ -170,3 +171,17 @@ def test_blocking_pops_each_get_one_item_and_a_barrier_holds(port):
         for index in range(8):
             pusher.send(wire.QUEUE_PUSH, b"/q", b"%d" % index)
         assert sorted(popping.result()) == [b"%d" % index for index in range(8)]
+
+
+def test_a_list_of_keys_that_is_known_is_not_taken_for_one_that_only_starts_alike():
+    def read(keys, bounds):
+        (reader := CommandReader(bounds)).feed(
+            GREETING + b"\x06" + encode_number(len(keys)) + encode_blobs(keys) + b"\x07"
+        )
+        return [(each.name, each.keys) for each in iter(reader.next_command, None)][1:]
+
+    keys, bounds = [b"/default_pg/%d" % n for n in range(40)], Limits().tcpstore_bounds
+    for each in (keys, keys, [*keys[:-1], b"/default_pg/xx"], keys):
+        assert read(each, bounds) == [("wait", each), ("num_keys", [])]
+    with pytest.raises(rdzv.LimitError):
+        read(keys, bounds._replace(max_key_bytes=13))

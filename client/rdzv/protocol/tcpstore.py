@@ -24,6 +24,7 @@ _SIGNED, _UNSIGNED = struct.Struct("=q"), struct.Struct("=Q")
 _FETCHED_HEAD = struct.Struct("<d??")
 _unpack_unsigned = _UNSIGNED.unpack_from
 _WORD_BYTES, _NONCE_BYTES = 8, 4
+_FEW_KEYS, _START_BYTES, _KEPT_BYTES_MAX = 8, 128, 2 * 2**20
 _RAW_KEY = "\0"  # marks a key that is not UTF-8, kept as Latin-1
 
 
@@ -98,6 +99,35 @@ class _Unfinished(NamedTuple):
     began_at: int  # the command's start, as an offset from the bytes still buffered, so it is negative
 
 
+class _KeyList(NamedTuple):
+    encoded: bytes
+    keys: tuple[bytes, ...]
+    longest: int
+
+
+class _KeyLists:
+    """Each rank of a group asks for the same keys. Parsing them again was a quarter of the store's work."""
+
+    def __init__(self) -> None:
+        self._by_start: dict[tuple[int, bytes], _KeyList] = {}
+        self._bytes = 0
+
+    def find(self, data: bytes, at: int, count: int, bounds: Bounds) -> _KeyList | None:
+        known = self._by_start.get((count, data[at : at + _START_BYTES]))
+        is_same = known is not None and data.startswith(known.encoded, at) and known.longest <= bounds.max_key_bytes
+        return known if known and is_same and 1 + _WORD_BYTES + len(known.encoded) <= bounds.max_frame_bytes else None
+
+    def keep(self, keys: list[bytes]) -> None:
+        if (size := encoded_size(keys)) <= _KEPT_BYTES_MAX // 8:
+            if self._bytes + size > _KEPT_BYTES_MAX:
+                self._by_start, self._bytes = {}, 0
+            encoded, self._bytes = encode_blobs(keys), self._bytes + size
+            self._by_start[len(keys), encoded[:_START_BYTES]] = _KeyList(encoded, tuple(keys), max(map(len, keys)))
+
+
+_key_lists = _KeyLists()
+
+
 class CommandReader:
     """Parses a byte stream into commands, which may span chunks. `validate` must come first, and only once."""
 
@@ -148,6 +178,12 @@ class CommandReader:
                     _check(self._bounds, "max_request_keys", count, "the number of keys")
                     blobs *= count
                 at += _WORD_BYTES
+                if (
+                    count > _FEW_KEYS
+                    and name != "multi_set"
+                    and (known := _key_lists.find(data, at, count, self._bounds))
+                ):
+                    keys, blobs, at = list(known.keys), "", at + len(known.encoded)
         else:
             raise InvalidRequest(f"{data[at]} is no TCPStore operation that may come here")
 
@@ -170,6 +206,8 @@ class CommandReader:
                     self._data, self._at, self.has_more = b"", 0, False
                 else:
                     self._at = stop
+                if len(blobs) > _FEW_KEYS and not values:
+                    _key_lists.keep(keys)
                 if tail == _NONCE_BYTES:
                     values.append(data[at:stop])
                 number = _SIGNED.unpack_from(data, at)[0] if tail == _WORD_BYTES else 0
@@ -215,7 +253,9 @@ def decode_number(data: bytes) -> int:
 
 
 def encode_blobs(blobs: Iterable[bytes | bytearray]) -> bytes:
-    return b"".join([piece for blob in blobs for piece in (_UNSIGNED.pack(len(blob)), blob)])
+    pieces = 2 * (blobs := list(blobs))
+    pieces[::2], pieces[1::2] = map(_UNSIGNED.pack, map(len, blobs)), blobs
+    return b"".join(pieces)
 
 
 def encoded_size(blobs: Collection[bytes | bytearray]) -> int:
@@ -252,6 +292,12 @@ def decode_key(key: bytes) -> str:
     except UnicodeDecodeError:
         text = _RAW_KEY
     return _RAW_KEY + key.decode("latin-1") if text.startswith(_RAW_KEY) else text
+
+
+def decode_keys(keys: list[bytes]) -> list[str]:
+    if (joined := b"".join(keys)).isascii() and 0 not in joined:
+        return list(map(bytes.decode, keys))
+    return list(map(decode_key, keys))
 
 
 def encode_key(key: str) -> bytes:

@@ -17,7 +17,7 @@ from rendezvous.core.core import Core
 from rendezvous.server.connections.tcpstore import TcpStorePortConnection
 from rendezvous.server.driver import Driver
 from rendezvous.server.drop_log import DropLog
-from rendezvous.server.net.listeners import LoopSockets, bind
+from rendezvous.server.net.listeners import bind, new_sockets
 from rendezvous.server.system import largest_backlog, raise_descriptor_limit
 
 
@@ -26,7 +26,7 @@ class HostedStore:
         self._drop_log = drop_log = DropLog(lambda text: say(f"the workers' store {text}"))
         core = Core(Limits(idle_job_seconds=math.inf, descriptors=raise_descriptor_limit()), keeps_rows=False)
         self._driver = Driver(core, None, drop_log, lambda fault: on_failure(f"the workers' store failed: {fault!r}"))
-        self._sockets = LoopSockets(largest_backlog())
+        self._sockets = new_sockets(largest_backlog(), lambda _: None, drop_log.add)
         self._guard: StoreGuard | None = None
 
     def close_to_others(self, secret: bytes, hosts: int, in_pod: bool) -> None:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _HOST_HAS_SUCCEEDED = "rdzv/worker-0-has-succeeded"  # a key of the agents' own store
 _POLL_SECONDS = 0.5
+_RELAY_WORKERS_MIN = 4096  # With fewer, a relay saves under a second.
 
 
 class WorkersStore:
@@ -27,6 +28,7 @@ class WorkersStore:
         self._mode = mode
         self._say = say
         self._in_pod = in_pod
+        self._has_advised = False
         self._relay: relay.Relay | None = None
         self._hosted: HostedStore | None = None
         self._announcing: asyncio.Task[object] | None = None  # It outlasts the workers, since other hosts may need it.
@@ -47,6 +49,9 @@ class WorkersStore:
             await started.start()
             self._relay = started
             self.variables |= {"MASTER_ADDR": relay.HOST, "MASTER_PORT": str(started.port)}
+        elif group.rank == 0 and group.world_size >= max(_RELAY_WORKERS_MIN, 2 * group.size) and not self._has_advised:
+            self._has_advised = True
+            self._say(f"{group.world_size} workers would make their process groups sooner with --store relay")
         if self._mode != "agent":
             return
         self.at_rank_0 = master

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from itertools import repeat
 
 from rdzv.protocol.errors import InvalidRequest, LimitError
 from rdzv.protocol.operations import INT64_MAX, INT64_MIN
@@ -19,6 +20,7 @@ from rdzv.protocol.tcpstore import (
     WAITS_MAX,
     Command,
     decode_key,
+    decode_keys,
     encode_blob,
     encode_blobs,
     encode_key,
@@ -75,7 +77,7 @@ class TcpStore:
         if name == "fetch":
             fetch(request, values[0], bool(number), self._kv, self._waits)
             return
-        texts = list(map(decode_key, keys))
+        texts = decode_keys(keys)
         self._kv.limits.check_keys(texts)
         self.serve(request, name, texts, values, number)
 
@@ -112,7 +114,7 @@ class TcpStore:
             case "delete_key":
                 request.commit(_reply(encode_number(self._kv.remove(keys[0]))))
             case "multi_get":
-                request.answer(_reply(self._blobs([store.get(key) or b"" for key in keys])))
+                request.answer(_reply(self._blobs(list(map(store.values.get, keys, repeat(b""))))))
             case "check":
                 request.answer(READY_REPLY if all(map(self._is_present, keys)) else _NOT_READY)
             case "await_count":
@@ -166,7 +168,7 @@ class TcpStore:
         else:
             request.answer(_reply(encode_blob(expected if current is None else current)))
 
-    def _blobs(self, blobs: list[bytes]) -> bytes:
+    def _blobs(self, blobs: Sequence[bytes | bytearray]) -> bytes:
         self._kv.limits.check("max_frame_bytes", encoded_size(blobs), "the size of the reply")
         return encode_blobs(blobs)
 
@@ -210,7 +212,7 @@ class TcpStoreClient:
         if session.connection is None:
             raise InvalidRequest("an operator has dropped the job")
         name, raw_keys, values, number = command
-        keys = [decode_key(raw_keys[0])] if len(raw_keys) == 1 else list(map(decode_key, raw_keys))
+        keys = [decode_key(raw_keys[0])] if len(raw_keys) == 1 else decode_keys(raw_keys)
         if name == "cancel_wait":
             self._cancel_waits()
         elif self._request.wait is None:

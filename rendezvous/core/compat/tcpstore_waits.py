@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Sequence
+from itertools import filterfalse
 
 from rdzv.protocol.tcpstore import READY
 from rendezvous.core.base.limits import ENTRY_BYTES
@@ -36,8 +37,8 @@ class TcpStoreWaits:
         self._promised: dict[str, int] = {}  # for each queue, how many items have ended a wait and are not yet popped
 
     def absent_among(self, keys: Sequence[str]) -> list[str]:
-        values, queues = self.store.values, self.store.queues
-        return [key for key in keys if key not in values and key not in queues]
+        absent = filterfalse(self.store.values.__contains__, keys)
+        return list(filterfalse(self.store.queues.__contains__, absent))
 
     def wait_for_keys(
         self,

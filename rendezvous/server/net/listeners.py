@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import errno
 import ipaddress
+import select
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from rdzv.protocol.endpoints import Endpoint
+from rendezvous.server.net.epoll import EpollSockets
 
 _ABSENT_FAMILY = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 # Plain asyncio makes as many accepts a turn as the backlog that it is given, even while each fails for want of a
@@ -39,6 +41,12 @@ class LoopSockets:
             server.close()
 
     close = stop_listening
+
+
+def new_sockets(
+    backlog: int, note_queue: Callable[[float], None], log_drop: Callable[[str], object]
+) -> EpollSockets | LoopSockets:
+    return EpollSockets(note_queue, log_drop) if hasattr(select, "epoll") else LoopSockets(backlog)
 
 
 def bind(host: str, port: int, backlog: int, *, loopback_only: str | None) -> list[socket.socket]:
