@@ -86,6 +86,10 @@ class Launcher(Agent):
         self._listing = Listing(self.session, about, self._plan.token_file, self.runs_server, kept.latest)
         self.session.answer_logs_with(kept.answer)
 
+    def first_host_lost(self, text: str) -> None:
+        if self._listing is not None:
+            self._listing.refresh(text)
+
     async def before_leaving(self) -> None:
         if not self.session.is_server_away:
             await self._routing.kept.wait_for_followers()
@@ -121,7 +125,7 @@ class Launcher(Agent):
         self._warm.read_logs()
         await super().stop(number)
 
-    def on_standby(self, is_spare: bool) -> None:
+    def on_spare(self, is_spare: bool) -> None:
         if is_spare:
             self._warm.become_spare()
 
@@ -175,11 +179,15 @@ class Launcher(Agent):
     def _ending_for(self, error: Exception | None) -> Ending:
         if error is None:
             return Ending("finished")
-        is_news = isinstance(error, rdzv.Error) and self.is_end_of_job(error)
+        has_begun = self._listing is not None
+        is_news = has_begun and isinstance(error, rdzv.Error) and self.is_end_of_job(error)
         if is_news or isinstance(error, rdzv.JobClosed | rdzv.Timeout):
             return Ending("failed", str(error), is_news, self.has_failed_here)
-        reason = f"its agent on {self.join_options.config.member_spec.host} has left, and it may have gone on without"
-        return Ending("stopped", f"{reason}: {error}", False, self.has_failed_here)
+        host, is_alone = self.join_options.config.member_spec.host, self.join_options.size == (1, 1)
+        reason = f"its agent on {host} was {error}" if isinstance(error, Interrupted) else f"on {host}: {error}"
+        return Ending(
+            "stopped", reason + "; other hosts may have gone on" * (not is_alone), False, self.has_failed_here
+        )
 
     async def _close_records(self, ending: Ending) -> None:
         await self._record_files.finish(ending)

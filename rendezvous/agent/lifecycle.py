@@ -126,6 +126,9 @@ class Agent(ABC):
     def session_began(self) -> None:  # noqa: B027
         """Runs once, before the first join."""
 
+    def first_host_lost(self, text: str) -> None:  # noqa: B027
+        """The workers are about to be stopped for that."""
+
     async def before_leaving(self) -> None:  # noqa: B027
         """The workers have gone, and the session may be about to end."""
 
@@ -215,6 +218,7 @@ class Agent(ABC):
                     reports.append(self.console.in_background(self._report(failure), "the report of a failure"))
                 if isinstance(event, FirstHostLost):
                     self.console.say("stopping the workers, since the job cannot go on without that host")
+                    self.first_host_lost(str(event))
                     if self._on_event is not None and not self._has_no_restart_left:
                         self._on_event.tell_without_server("generation_ended", str(event), host=self._server_host)
                     self._neighbourhood.give_up()
@@ -252,7 +256,7 @@ class Agent(ABC):
     def on_wait(self, text: str) -> None:
         self.console.say(text)
 
-    def on_standby(self, is_spare: bool) -> None:  # noqa: B027
+    def on_spare(self, is_spare: bool) -> None:  # noqa: B027
         """Whether its join waits beside a running job."""
 
     def on_notice(self, text: str) -> None:
@@ -321,6 +325,7 @@ class Agent(ABC):
             return (
                 self._neighbourhood.depends_on_other_agent
                 or self.session.is_server_down
+                or not self.session.has_joined
                 or self.join_options.size == (1, 1)
             )
         return isinstance(error, FailedWithoutServer) or (
@@ -334,7 +339,7 @@ class Agent(ABC):
         self._work, self._stopping, code = Work.NOT_RUNNING, Stopping.NO, 0
         try:
             await self._until_interrupted(self.prepare())
-            self.session = AgentSession(self.join_options, self.on_wait, self.on_standby)
+            self.session = AgentSession(self.join_options, self.on_wait, self.on_spare)
             environment, say = self.workers_environment, self.console.say
             self._neighbourhood = Neighbourhood(self.session, environment, self.runs_server, say)
             self.snapshots = SnapshotKeeper(self.session, self._neighbourhood.link, self.console)

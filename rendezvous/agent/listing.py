@@ -70,16 +70,21 @@ class Listing:
         self._folder: Path | None = None
         self._is_writer = self._is_forming = False
         self._saved_output: list[Line] = []
+        self._trouble: str | None = None
+        self._began_at = time.time()
         self._due = asyncio.Event()
         self._keeping = asyncio.create_task(self._keep())
         session.on_connection(self._describe)
 
-    def refresh(self) -> None:
-        """For a new generation, or a hang."""
+    def refresh(self, trouble: str | None = None) -> None:
+        """For a new generation, a hang, or a `trouble` that has stopped the workers and that no server can tell of."""
+        self._trouble = trouble
         self._describe()
         self._due.set()
 
     async def finish(self, ending: Ending) -> None:
+        if self._trouble and not ending.is_news and ending.reason:
+            ending = ending._replace(reason=f"{self._trouble}, and then {ending.reason}")
         self._keeping.cancel()
         await asyncio.wait([self._keeping])
         has_come_to_job = self._session.briefing.peers is not None or self._is_writer or ending.is_news
@@ -104,7 +109,7 @@ class Listing:
     async def _keep(self) -> None:
         while True:
             await asyncio.sleep(_FIRST_SECONDS)
-            if not self._is_first:
+            if not self._is_first and self._size > 1:
                 await asyncio.sleep(_OTHERS_SECONDS * (1 + random.random() * (self._size > SMALL_JOB_HOSTS)))
             self._due.clear()
             with suppress(*_TROUBLES):
@@ -125,7 +130,8 @@ class Listing:
             self._is_first or is_left_to_it or (self._is_forming and entry is not None and not entry.is_live)
         )
         is_among_first = is_small or (self._session.has_joined and self._session.group.rank < SMALL_JOB_HOSTS)
-        if self._is_writer or (ending is not None and ending.is_news and is_among_first):
+        has_news = bool(self._trouble) if ending is None else ending.is_news
+        if self._is_writer or (has_news and is_among_first):
             record = self._record
             if entry is not None and record.job is None and not self._is_forming:
                 with suppress(*_TROUBLES):
@@ -136,6 +142,9 @@ class Listing:
                 with suppress(rdzv.Error):
                     await record.fetch(private, _on_disk, _ANSWER_SECONDS)
             job = record.stamped(ending, self._default_job(), refresh_seconds(self._size))
+            if self._trouble and ending is None and not job["written"]["is_final"]:
+                stamp, job = job["written"], saved_jobs.concluded(job, "lost", self._trouble, time.time())
+                job |= {"state": saved_jobs.UNFINISHED, "ended_at": None, "written": stamp | {"state": "recovering"}}
             await _on_disk(self._write_files, private, job, place, ending is not None)
         # Other hosts cannot ask a server on loopback, so they read this while the job runs.
         if place.is_loopback if ending is None else is_among_first or self._is_writer or ending.has_failed_here:
@@ -169,7 +178,7 @@ class Listing:
     def _default_job(self) -> dict[str, Any]:
         """What this agent knows without the server."""
         session, peers = self._session, self._session.briefing.peers
-        facts = {"about": self._about._asdict(), "started_at": round(peers.run if peers else time.time(), 3)}
+        facts = {"about": self._about._asdict(), "started_at": round(peers.run if peers else self._began_at, 3)}
         return facts | {"state": "running" if peers else "forming", "generation": session.generation_number}
 
     def _write_files(self, folder: PrivatePath, job: dict[str, Any], place: Place, is_last: bool) -> None:

@@ -36,7 +36,9 @@ class OnEvent:
         self._session, self._runs_server, self._console = session, runs_server, console
         self._had: deque[str] = deque(maxlen=_KEYS_KEPT)
         self._running: list[asyncio.Task[None]] = []
-        self._is_deputy = self._has_had_end = False
+        rank, size = session.options.config.member_spec.rank, session.options.size[1]
+        self._is_deputy = size == 1 or rank == size - 1  # until a server says otherwise
+        self._has_had_end = False
         session.on_connection(self._subscribe)
         session.on_job_event(self._take, self._set_deputy)
 

@@ -61,11 +61,11 @@ class AgentSession:
     group: rdzv.aio.Group  # of the latest generation, once it `has_joined`
     _state: GenerationState
 
-    def __init__(self, options: JoinOptions, on_wait: Say, on_standby: Callable[[bool], object] | None = None) -> None:
+    def __init__(self, options: JoinOptions, on_wait: Say, on_spare: Callable[[bool], object] | None = None) -> None:
         self.options = options
         self.has_joined = self._was_away_at_end = False
         self._config = JoinConfig(**options.arguments(), on_wait=on_wait)
-        self._link = Link(self._config.options._replace(on_standby=on_standby))
+        self._link = Link(self._config.options._replace(on_spare=on_spare))
         self._progress: Call | None = None
         self.name = self._config.member_spec.name
         self._on_connection: list[Callable[[], object]] = []

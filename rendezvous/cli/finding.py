@@ -61,6 +61,11 @@ class Found:
     connection: Connection
     entry: Entry | None = None
 
+    @property
+    def is_on_other_loopback(self) -> bool:
+        place = None if self.entry is None else self.entry.place
+        return place is not None and place.is_loopback and place.host != socket.gethostname()
+
     def why_out_of_reach(self) -> str | None:
         """Of the server of an entry, as far as that shows at once."""
         if self.entry is None:
@@ -70,7 +75,7 @@ class Found:
             return "that is a log folder: give the job's name"
         if place.is_in_agent and self.entry.stamp["is_final"]:
             return f"it has {self.entry.job['state']}, and its server has gone with it"
-        if place.is_loopback and place.host != socket.gethostname():
+        if self.is_on_other_loopback:
             return f"its server listens only on {place.host} itself, so run this command there"
         return None if _is_listening(place.endpoint) else f"its server at {place.endpoint} does not answer"
 
@@ -133,7 +138,7 @@ def own_jobs(connection: Connection) -> list[tuple[str, Summary]]:
 
 def is_same_launch(entry: Entry, job: Summary) -> bool:
     if entry.stamp["state"] == "forming":
-        return job["state"] != "unknown"
+        return job["state"] not in ("unknown", "idle")
     return job["state"] != "unknown" and job["started_at"] == entry.job["started_at"]
 
 

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import click
@@ -17,7 +17,7 @@ from rdzv.protocol.ranges import merge_ranges
 from rendezvous.cli.common import check_is_known, client_options, connection_from, found_job, say, told_errors
 from rendezvous.cli.finding import Found
 from rendezvous.cli.viewer import Viewer
-from rendezvous.core.base.wording import counted
+from rendezvous.core.membership.standing import is_same_host
 from rendezvous.core.views.shapes import ENDED_STATES, LineView, LogsView
 from rendezvous.text.terminal import escape_controls, rank_list
 
@@ -80,7 +80,7 @@ def logs(
         query = LogQuery(first, last, bounds or None, host and host.strip(), lines)
         printer = _Printer(as_json, None if generation == 0 else first)
         if follow and overview["state"] not in ENDED_STATES:
-            _follow(found, query, printer)
+            _follow_files(viewer, query, printer) if found.is_on_other_loopback else _follow(found, query, printer)
         else:
             printer.show(view := viewer.logs(query))
             if (remark := _remark(view, query, overview)) and not as_json:
@@ -91,6 +91,10 @@ class _Printer:
     def __init__(self, as_json: bool, generation: int | None) -> None:
         self._as_json, self._generation = as_json, generation
         self._notes: list[str] = []
+
+    def show_news(self, view: LogsView) -> None:
+        if view["lines"] or view["notes"]:
+            self.show(view)
 
     def show(self, view: LogsView) -> None:
         if self._as_json:
@@ -118,7 +122,7 @@ def _who(line: LineView) -> str:
 
 def _remark(view: LogsView, query: LogQuery, job: Any) -> str | None:
     if view["left_out"]:
-        return f"{counted(view['left_out'], 'earlier line')} not shown: pass --lines, --rank or --host"
+        return "earlier lines are not shown: pass --lines, --rank or --host"
     if view["lines"] or view["notes"]:
         return None
     if not view["hosts"] and query.host:
@@ -132,30 +136,36 @@ def _remark(view: LogsView, query: LogQuery, job: Any) -> str | None:
 
 
 def _follow(found: Found, query: LogQuery, printer: _Printer) -> None:
-    """Agents know what is new to a reader. In their files, the times tell."""
-    viewer, query, shown_until = Viewer(found, say), query._replace(reader=os.urandom(8).hex()), 0.0
-    try:
-        while True:
-            try:
-                is_over, view = viewer.summary()["state"] in ENDED_STATES, viewer.logs(query)
-            except rdzv.StateLost:
-                viewer.close()
-                viewer = Viewer(found, say)
-                continue
-            except rdzv.Unavailable:
-                if viewer.has_ended():
-                    return
-                raise
-            if viewer.link is None:
-                view["lines"] = [each for each in view["lines"] if each["at"] > shown_until]
-                shown_until = max([shown_until, *(each["at"] for each in view["lines"])])
-            if view["lines"] or view["notes"]:
-                printer.show(view)
-            if is_over and (viewer.link is None or not view["hosts"]):
+    """Agents know what is new to a reader, so it goes on where it was when a server has been away."""
+    query = query._replace(reader=os.urandom(8).hex())
+    while True:
+        with closing(Viewer(found, say)) as viewer:
+            with suppress(rdzv.StateLost, rdzv.Unavailable):
+                while viewer.link is not None:
+                    is_over, view = viewer.summary()["state"] in ENDED_STATES, viewer.logs(query)
+                    printer.show_news(view)
+                    if is_over and not view["hosts"]:
+                        return
+                    query = query._replace(lines=LOG_LINES_MAX)
+                    time.sleep(max(_FOLLOW_SECONDS, _SECONDS_FOR_EACH_HOST * view["hosts"]))
+                    if not viewer.link.session.is_connected:
+                        break
+            if viewer.has_ended():
                 return
-            query = query._replace(lines=LOG_LINES_MAX)
-            time.sleep(max(_FOLLOW_SECONDS, _SECONDS_FOR_EACH_HOST * view["hosts"]))
-            if viewer.link is not None and not viewer.link.session.is_connected and viewer.has_ended():
-                return
-    finally:
-        viewer.close()
+        time.sleep(_FOLLOW_SECONDS)
+
+
+def _follow_files(viewer: Viewer, query: LogQuery, printer: _Printer) -> None:
+    """For a server that only another host can reach. Each host writes its file in its own time."""
+    assert viewer.entry is not None
+    shown_until: dict[str, float] = {}
+    while True:
+        has_ended, hosts = viewer.has_ended(), {host for host, _ in viewer.entry.output()}
+        for host in sorted(each for each in hosts if query.host is None or is_same_host(each, query.host)):
+            view = viewer.logs(query._replace(host=host, lines=LOG_LINES_MAX if host in shown_until else query.lines))
+            view["lines"] = [each for each in view["lines"] if each["at"] > shown_until.get(host, 0)]
+            shown_until[host] = max((each["at"] for each in view["lines"]), default=shown_until.get(host, 0))
+            printer.show_news(view)
+        if has_ended:
+            return
+        time.sleep(_FOLLOW_SECONDS)

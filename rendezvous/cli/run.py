@@ -119,7 +119,7 @@ class _RunCommand(click.Command):
 @option("--log-dir", type=_folder, metavar="DIR", help="For the job's record, and the files of --tee and --redirects.")
 @option("--prefix", is_flag=True, help="Start each line of output with its rank.")
 @option("--spare", is_flag=True, help="This host is an extra one, for a job that may be running already.")
-@option("--warm", is_flag=True, help="Keep standby workers with their libraries imported, for quick restarts.")
+@option("--warm", is_flag=True, help="Keep workers ready with their libraries imported, for quick restarts.")
 @recovery_options
 @timing_options
 @torchrun_options

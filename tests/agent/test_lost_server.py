@@ -137,3 +137,15 @@ def test_a_spare_does_not_run_a_job_again_that_finished_around_the_loss(processe
     assert finish(processes, agents)
     spare.signal(signal.SIGCONT)
     assert spare.succeeds() == ""
+
+
+def test_a_worker_that_only_closes_its_group_succeeds_after_the_server_has_lost_its_state(processes):
+    server = processes.server(port=unassignable_port())
+    worker = python("import rdzv\nwith rdzv.join(): print('joined'); input()")
+    agent = processes.plain_agent("--job=job", "--endpoint", server.endpoint, worker=worker)
+    agent.expect("joined")
+    server.end()
+    processes.server(port=server.port)
+    agent.expect("formed again", "stderr")
+    agent.tell()
+    assert (agent.wait(), "Traceback" in agent.stderr) == (0, False)

@@ -97,3 +97,9 @@ def test_a_command_that_fails_is_told_of_and_changes_no_outcome(processes, hook,
 def test_a_time_limit_needs_a_command(processes):
     agent = processes.plain_agent("--on-event-timeout=5", worker="true")
     assert (agent.wait(), "needs --on-event" in agent.stderr) == (2, True)
+
+
+def test_a_server_that_never_answers_is_told_of_once(processes):
+    flags = "--nnodes=3", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--join-timeout=1", NOTE
+    agents = [processes.plain_agent(*flags, f"--node-rank={n}", worker="true") for n in (1, 2)]
+    assert ([agent.wait() for agent in agents], names(processes)) == ([4, 4], ["job_failed"])

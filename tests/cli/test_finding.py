@@ -11,6 +11,7 @@ import pytest
 
 from rdzv.host import free_port
 from rendezvous import saved_jobs
+from tests.support.service import Service
 from tests.support.waiting import wait_until
 
 WAITS = "echo ready; read line"
@@ -154,3 +155,36 @@ def test_the_index_is_private_and_one_that_is_not_is_not_believed(processes, com
 def test_a_job_runs_with_no_place_for_its_entry(processes):
     agent = processes.plain_agent(worker="echo done", env={"XDG_STATE_HOME": "/dev/null/state"})
     assert (agent.succeeds(), "Traceback" in agent.stderr) == ("done\n", False)
+
+
+def test_the_saved_record_goes_on_after_a_restart_of_the_server(processes, command, tmp_path):
+    service = Service(processes, "--state-dir", tmp_path / "state")
+    agent = processes.agent("--job=job", "--endpoint", service.endpoint, worker="echo ready; read code; exit $code")
+    entries(1)
+    (old := service.active()).end()
+    agent.expect("the server is away", "stderr")
+    server = processes.server("--state-dir", tmp_path / "state", port=old.port)
+    agent.tell(1)
+    agent.expect("(?s)ready.*ready")
+    agent.tell(0)
+    agent.succeeds()
+    server.end()
+    found = json.loads(command("status", "job", "--json").succeeds())
+    assert (found["failures"], [each["state"] for each in found["generations"]]) == (1, ["finished", "ended"])
+
+
+def test_a_job_that_has_lost_its_first_host_is_not_running(processes, command):
+    flags = "--job=job", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--ttl=2"
+    first, second = (processes.agent(*flags, f"--node-rank={n}", f"--host=node{n}", worker=WAITS) for n in range(2))
+    entries(1)
+    second.expect("ready")
+    first.end()
+    entries(1, "recovering")
+    assert re.search("^reason: .*on node0, is lost", command("status", "job").succeeds(), re.MULTILINE)
+
+
+def test_a_job_that_is_killed_while_it_forms_is_lost(processes, command):
+    agent = processes.agent("--job=job", "--nnodes=2", "--endpoint", processes.server().endpoint, worker="true")
+    entries(1, "forming")
+    agent.end()
+    wait_until(lambda: [each["state"] for each in listed(command)] == ["lost"])

@@ -5,6 +5,7 @@ import pytest
 
 from rendezvous import saved_jobs
 from tests.support.processes import python
+from tests.support.service import unassignable_port
 from tests.support.waiting import wait_until
 
 SPEAKER = 'echo loading; echo "rank $RANK" >&2; echo ready; sleep 600'
@@ -100,3 +101,27 @@ def test_stdout_is_kept_from_a_pipe_and_said_to_be_missing_if_it_is_a_file(serve
     assert sorted(command("logs", "pipe").succeeds().splitlines()) == ["[0] err", "[0] out"]
     reader = command("logs", "file")
     assert (reader.succeeds(), "straight to a file" in reader.stderr) == ("[0] err\n", True)
+
+
+@pytest.mark.parametrize("flags", [(), ("--state-dir", "state")], ids=["no state", "state"])
+def test_a_follower_goes_on_where_it_was_after_a_restart_of_the_server(processes, command, flags):
+    server = processes.server(*flags, port=unassignable_port())
+    agent = processes.agent("--job=job", "--endpoint", server.endpoint, worker="echo 1; head -n 1; head -n 1")
+    wait_until(lambda: [each for each in saved_jobs.entries() if each.job["state"] == "running"])
+    follower = command("logs", "job", "-f")
+    follower.expect("1")
+    server.end()
+    processes.server(*flags, port=server.port)
+    agent.tell(2)
+    follower.expect("2")
+    agent.tell(3)
+    assert follower.succeeds() == "[0] 1\n[0] 2\n[0] 3\n"
+
+
+def test_it_says_when_there_are_earlier_lines(server, processes, command):
+    processes.agent("--job=job", worker="seq 4; sleep 600").expect("4")
+    readers = [command("logs", "job", "-n", count) for count in (3, 4)]
+    assert [(each.succeeds().count("\n"), "earlier lines" in each.stderr) for each in readers] == [
+        (3, True),
+        (4, False),
+    ]

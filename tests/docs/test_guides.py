@@ -43,7 +43,7 @@ def test_the_readmes_program_runs(server, processes):
 
 @pytest.mark.long
 def test_a_launch_on_one_host(processes, tmp_path):
-    (tmp_path / "train.py").write_text(shown("launch.md", "all_reduce").text)
+    (tmp_path / "train.py").write_text(shown("launch.md", "all_reduce(workers)").text)
     assert shown("launch.md", "--prefix train.py").run(processes).count("counts 2 workers") == 2
 
 
@@ -56,6 +56,19 @@ def test_a_failure_and_its_record(processes, tmp_path):
     (tmp_path / "flaky.py").write_text(shown("launch.md", "bad batch").text)
     shown("launch.md", "--log-dir").run(processes)
     assert "ValueError: bad batch" in shown("launch.md", "record.txt").run(processes)
+
+
+@pytest.mark.long
+def test_the_script_that_resumes_redoes_only_the_steps_since_its_checkpoint(processes, tmp_path):
+    crash = """    optimizer.step()
+    if dist.get_rank() == 0:
+        print(step)
+        assert (step, os.environ["TORCHELASTIC_RESTART_COUNT"]) != (55, "0")
+"""
+    script = shown("launch.md", "latest.pt").replacing({"    optimizer.step()\n": crash})
+    (tmp_path / "resumes.py").write_text(script.text)
+    steps = shown("launch.md", "resumes.py").run(processes).split()
+    assert list(map(int, steps)) == [*range(56), *range(50, 100)]
 
 
 def test_watching_a_job(processes, tmp_path):

@@ -135,3 +135,21 @@ def test_each_promise_names_tests_that_exist():
     names = re.findall(r"`(test_\w+)`", page("docs/reliability.md"))
     assert names
     assert not [name for name in names if f"def {name}(" not in sources]
+
+
+def source_text():
+    return "".join(path.read_text() for folder in ("client", "rendezvous") for path in (ROOT / folder).rglob("*.py"))
+
+
+def test_each_message_in_troubleshooting_is_in_the_source():
+    messages = re.findall(
+        r"^\| `([^`]+)` \|", page("docs/troubleshooting.md").partition("## Variables")[0], re.MULTILINE
+    )
+    source = source_text()
+    assert (len(messages) > 10, [each for each in messages if each not in source]) == (True, [])
+
+
+def test_each_variable_is_listed():
+    listed = page("docs/troubleshooting.md") + page("docs/run.md") + page("docs/kubernetes.md")
+    names = set(re.findall(r"\bRDZV_(?!PROBE|STANDBY|SERVER)[A-Z_]+", source_text()))
+    assert {name for name in names if f"`{name}`" not in listed} == set()

@@ -8,7 +8,7 @@ from typing import Any
 
 from rdzv.aio.link import Link
 from rdzv.aio.store import GenerationStore, Store
-from rdzv.protocol.errors import Error, FailureKind, GroupFailed, JobClosed, Timeout
+from rdzv.protocol.errors import Error, FailureKind, GroupFailed, JobClosed, StateLost, Timeout
 from rdzv.protocol.messages import Fault, Member, RankAssignment
 from rdzv.session import causes
 from rdzv.session.arguments import Duration
@@ -144,6 +144,9 @@ class Group(BaseGroup):
             await self._link.call(self._operations.close(), self._exit_timeout if timeout is None else timeout)
         except JobClosed as closed:
             if closed.failed:
+                raise
+        except StateLost:
+            if not self._link.session.options.workers_of:  # Else the agents' own exit barrier decides the outcome.
                 raise
         await self._link.close(self._finished_reason())
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from rdzv.blocking.link import Link
 from rdzv.blocking.store import GenerationStore, Store
-from rdzv.protocol.errors import Error, FailureKind, GroupFailed, JobClosed, Timeout
+from rdzv.protocol.errors import Error, FailureKind, GroupFailed, JobClosed, StateLost, Timeout
 from rdzv.protocol.messages import Fault, Member, RankAssignment
 from rdzv.session import causes
 from rdzv.session.arguments import Duration
@@ -141,6 +141,9 @@ class Group(BaseGroup):
             self._link.call(self._operations.close(), limit)
         except JobClosed as closed:
             if closed.failed:
+                raise
+        except StateLost:
+            if not self._link.session.options.workers_of:  # Else the agents' own exit barrier decides the outcome.
                 raise
         self._link.close(self._finished_reason())
 

@@ -31,7 +31,7 @@ class SessionOptions(NamedTuple):
     server_timeout: float = math.inf
     workers_of: int = 0  # for a worker of `rdzv run`, the generation of its agent
     on_wait: Callable[[str], object] | None = None
-    on_standby: Callable[[bool], object] | None = None  # is told whether a join waits as a spare
+    on_spare: Callable[[bool], object] | None = None  # is told whether a join waits as a spare
     tls: Tls | None = None
     is_operator: bool = False  # a server at its limit of sessions still admits an operator
     outlives_server: bool = False  # it claims its seat again from a server that has lost its state

@@ -70,7 +70,7 @@ class ReconnectPolicy:
     def reached(self, now: float) -> None:
         self._failures.clear()
         self._was_reached = True
-        self._failures_in_a_row, self._reached_at = 0, now
+        self._failures_in_a_row, self._reached_at, self.is_refused = 0, now, False
         self._step, self._step_began_at = ("silence", "has gone silent"), now
 
     def failed(self, error: OSError | None, now: float) -> float:
@@ -78,7 +78,6 @@ class ReconnectPolicy:
         reached_at, self._reached_at = self._reached_at, None
         step, self._step = self._step, None
         if reached_at is not None and not isinstance(error, TimeoutError):
-            self.is_refused = False
             return 0.0 if now - reached_at > _BACKOFF_SECONDS_MIN else _BACKOFF_SECONDS_MIN * self._jitter()
         self.is_refused = isinstance(error, ConnectionRefusedError)
         self._failures[self.endpoint] = step if step and isinstance(error, TimeoutError) else _classify(error)

@@ -196,7 +196,7 @@ class Session:
         self._liveness.connection_ended(now)
         self._output.clear()
         self._held_back.clear()
-        self._set_standby(False, now)
+        self._set_spare(False, now)
         if self._established:
             self._liveness.mark_unreachable(now)
             self.wake_at = min(self.wake_at, self._liveness.next_check_at)
@@ -429,12 +429,12 @@ class Session:
             self.end(error, failed=True)
         elif kind == "probe":
             self._ping(now)
-        elif kind == "standby":
+        elif kind == "spare":
             if self._reclaim is not None:
                 self._reclaim.is_spare = payload
-            self._set_standby(payload, now)
-            if self.options.on_standby is not None:
-                self._run_callback(self.options.on_standby, payload)
+            self._set_spare(payload, now)
+            if self.options.on_spare is not None:
+                self._run_callback(self.options.on_spare, payload)
         elif kind == "waiting":
             self.generation_state(payload[0]).set_waiting(payload[1])
         elif kind == "inspect":
@@ -466,11 +466,11 @@ class Session:
             if self._calls.in_flight.get(call.id) is call:
                 self._transmit(call, now)
 
-    def _set_standby(self, standby: bool, now: float) -> None:
+    def _set_spare(self, is_spare: bool, now: float) -> None:
         """A spare's join has no deadline while a generation is live. It gets a new one when that is no longer known."""
         for call in self._calls.in_flight.values():
             if call.operation.resume_key == "join" and not call.expired:
-                call.deadline = math.inf if standby else min(call.deadline, now + call.timeout)
+                call.deadline = math.inf if is_spare else min(call.deadline, now + call.timeout)
                 self.wake_at = min(self.wake_at, call.deadline)
 
     def _on_ended(self, generation: int, error: Error) -> None:

@@ -58,6 +58,10 @@ class Events:
         self._subscribers.pop(session, None)
         self._choose_deputy()
 
+    def job_is_deserted(self) -> None:
+        """What is still untold is no news to the next launch."""
+        self._pending.clear()
+
     def job_begins(self) -> None:
         self._has_told_end = False
 

@@ -334,7 +334,8 @@ class Job(JobScope):
         elif when := rules.why_spent(self.restarts, max_restarts, culprit.is_agent):
             self.fail(told.describe(culprit), cause.detail, when, host=error.host)
         else:
-            self.tell("job_failed" if generation.is_last else "generation_ended", str(error), cause.detail, error.host)
+            text = str(error) + ", and the job is over, since no restarts were asked for" * generation.is_last
+            self.tell("job_failed" if generation.is_last else "generation_ended", text, cause.detail, error.host)
             if cause.spends_restart and not why_shared:
                 spares = (each.spec for each in self.membership.queue.by_name.values())
                 self.standing.note_failure(generation, cause, spares if rules.policy.bench_hosts else None)

@@ -8,7 +8,7 @@ from itertools import count, islice
 from typing import Any
 
 from rdzv.protocol.errors import LimitError
-from rdzv.protocol.messages import LogQuery
+from rdzv.protocol.messages import LOG_LINES_MAX, LogQuery
 from rendezvous.core.base.context import JobScope
 from rendezvous.core.base.folding import Folding, Line
 from rendezvous.core.base.limits import ENTRY_BYTES, Account
@@ -32,7 +32,8 @@ class Logs:
         if len(self._open) >= _OPEN_MAX:
             raise LimitError(f"{_OPEN_MAX} others are reading the logs of {self._job.title}: try again")
         serial, share = next(self._serials), max(_LINES_OF_ALL_HOSTS // max(len(hosts), 1), _LINES_OF_A_HOST_MIN)
-        question = Reply("logs", (serial, query._replace(lines=min(query.lines, share))))
+        asked = query.lines + (query.reader is None)  # One more shows whether there are earlier ones.
+        question = Reply("logs", (serial, query._replace(lines=min(asked, share, LOG_LINES_MAX))))
         for session in hosts:
             session.send(question)
         collection = self._open[serial] = _Collection(

@@ -336,6 +336,7 @@ class NamedJob(Job):
 
     def _deserted(self, shortfall: str) -> None:
         super()._deserted(shortfall)
+        self.events.job_is_deserted()
         if shortfall:
             self._records.note_shortfall(self.name, shortfall, self._goes_on(self.participants.generations))
         self._records.run_ended(self.name, None)

@@ -31,7 +31,7 @@ from rendezvous.core.sessions.access import session_id
 from rendezvous.core.sessions.session import Session
 
 _PROBE = Reply("probe")
-_STANDBY = {is_spare: Reply("standby", is_spare) for is_spare in (True, False)}
+_SPARE = {is_spare: Reply("spare", is_spare) for is_spare in (True, False)}
 _WAITING_DELAY_SECONDS = 0.05  # so that a wave of newcomers costs each member one message
 _OUTAGE_SECONDS = 2.0  # One that has waited for less was only started together with the server.
 CLAIMS_DUE_AT = 3.5  # By this time after a server's start, every agent that had lost it has tried again.
@@ -213,7 +213,7 @@ class Membership:
             self._owner.first_member_came(candidate.policy)
             if seconds := self._owner.pause_seconds_for(candidate.session):
                 self._backoff_ends_at = self._context.now + seconds
-                _tell_standby([candidate], True)
+                _tell_spare([candidate], True)
         may_differ = candidate.job_spec is not self.job_spec or candidate.policy is not None
         blocker = self._find_other_terms(candidate, self.job_spec) if may_differ else None
         if blocker := blocker or find_holder(candidate, self.queue, seats, self.generation):
@@ -228,7 +228,7 @@ class Membership:
             if name in seats.last_ranks:
                 self._last_call_ends_at = None
             if self.generation.live or self._backoff_ends_at is not None:
-                _tell_standby([candidate], True)
+                _tell_spare([candidate], True)
             if self.generation.live and self._standing.is_benched(candidate.spec):
                 self._tell_why(candidate)
 
@@ -245,14 +245,14 @@ class Membership:
         self.queue.add_cordoned(candidate)
         self._tell_why(candidate)
         if self.generation is not None and (self.generation.live or self._backoff_ends_at is not None):
-            _tell_standby([candidate], True)
+            _tell_spare([candidate], True)
         self.release(candidate.session)
 
     def _tell_why(self, candidate: Candidate) -> None:
         candidate.session.explain(candidate.request.id, candidate.request.lane)
 
     def _tell_candidates(self, is_spare: bool) -> None:
-        _tell_standby(chain(self.queue.by_name.values(), self.queue.cordoned), is_spare)
+        _tell_spare(chain(self.queue.by_name.values(), self.queue.cordoned), is_spare)
 
     def _refuse_all(self, error: LimitError) -> None:
         refusal = Reply.of_error(error)
@@ -453,6 +453,6 @@ class Membership:
                 member.session.send(event)
 
 
-def _tell_standby(candidates: Iterable[Candidate], is_spare: bool) -> None:
+def _tell_spare(candidates: Iterable[Candidate], is_spare: bool) -> None:
     for candidate in candidates:
-        candidate.session.send(_STANDBY[is_spare])
+        candidate.session.send(_SPARE[is_spare])

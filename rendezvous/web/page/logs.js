@@ -35,7 +35,7 @@ function content({ error, lines, left_out: leftOut, notes }) {
   if (error) return faint(error);
   const text = lines.map((line) => `[${rankList(line.ranks, line.count)}] ${line.text}`).join("\n");
   const note = ({ text, hosts, count }) => faint(`${hosts.join(", ")}${count > hosts.length ? ` and ${count - hosts.length} more` : ""}: its agent ${text}.`);
-  return [leftOut > 0 && faint(`${leftOut} earlier lines are not shown.`), lines.length ? element("pre", { draw: keepAtEnd, onscroll }, text) : faint("There is no output."), notes.map(note)];
+  return [leftOut > 0 && faint("Earlier lines are not shown."), lines.length ? element("pre", { draw: keepAtEnd, onscroll }, text) : faint("There is no output."), notes.map(note)];
 }
 
 // It shows the newest lines, until the reader scrolls up.

@@ -79,7 +79,7 @@ def fail(processes, generation):
 def test_a_warm_worker_sees_what_a_cold_one_does(processes, project, command):
     project("print('the library speaks', file=sys.stderr); seen = os.environ['LOCAL_RANK']")
     agent = processes.agent("--warm", "--nproc-per-node", 2, worker=[*command, "--lr", "0.1", "a b"])
-    agent.expect(f"{READY}, with 2 standbys of [1-9]", "stderr")
+    agent.expect(f"{READY}, with 2 workers of [1-9]", "stderr")
     fail(processes, 1)
     for rank in range(2):
         cold, warm = (report(agent, generation, rank) for generation in (1, 2))
@@ -208,7 +208,7 @@ def test_a_worker_that_sets_a_variable_too_late_begins_again_cold(processes, pro
     (tmp_path / "resume").touch()
     fail(processes, 1)
     assert (report(agent, 2)[0], report(agent, 2)[3]["seen"]) == ([], "1")
-    agent.expect("a warm worker has set NEW, which its libraries had read in the standby", "stderr")
+    agent.expect("a warm worker has set NEW, which its libraries had read before", "stderr")
 
 
 @pytest.mark.parametrize(
@@ -273,7 +273,9 @@ def test_too_little_memory_makes_it_cold(processes, project):
         main(["run", "--prefix", "--max-restarts=1", "--warm", "train.py"])
     """)
     agent = processes.start(*short)
-    agent.expect("the next start will be cold, as too little memory is free: 700 MB, and standbys need 800\n", "stderr")
+    agent.expect(
+        "the next start will be cold, as too little memory is free: 700 MB, and warm workers need 800\n", "stderr"
+    )
     fail(processes, 1)
     assert report(agent, 2)[0] == []
 
@@ -289,7 +291,7 @@ def test_a_standby_is_the_first_to_be_killed_and_its_death_is_no_failure(process
     with open(f"/proc/{standby.pid}/oom_score_adj") as score:
         assert (score.read(), os.sched_getscheduler(standby.pid)) == ("1000\n", os.SCHED_BATCH)
     standby.kill()
-    agent.expect("the next start will be cold, as a standby has died", "stderr")
+    agent.expect("the next start will be cold, as a warm worker has died", "stderr")
     fail(processes, 1)
     assert report(agent, 2)[0] == []
     agent.expect("generation 1 .* ended: .*bad batch$", "stderr")

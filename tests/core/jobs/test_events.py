@@ -37,3 +37,12 @@ def test_an_event_that_was_lost_with_a_connection_comes_again_until_it_is_confir
     agents[1].send("subscribe", False, [key])
     world.advance(2)
     assert got(agents) == [[], ["generation_ended"] * 2]
+
+
+def test_the_next_launch_is_not_told_of_the_last_ones_end(world):
+    for agent in subscribed(world, 2):
+        agent.disconnect()
+    world.advance(3)
+    agents = subscribed(world, 2)
+    world.advance(3)
+    assert got(agents) == [[], []]

@@ -23,7 +23,7 @@ def lose_state(fleet, but_for=""):
     for host, old in olds.items():
         if host not in but_for:
             agent = fleet.agents[host] = fleet.world.peer()
-            is_spare = old.told("standby")[-1:] == [True] and not old.joining.done
+            is_spare = old.told("spare")[-1:] == [True] and not old.joining.done
             if old.seat is None or is_spare:
                 agent._application, agent._policy, agent._last_seat = old._application, old._policy, None
                 waiting.append((agent, agent.send("remind", is_spare, old.memory)))

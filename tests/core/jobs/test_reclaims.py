@@ -59,7 +59,7 @@ def test_newcomers_cannot_seal_while_claims_wait_and_become_spares():
     [last], [claimed] = claim(world, olds[1:])
     world.advance(5)
     assert (claimed.result, last.ending) == (None, None)
-    assert [(spare.seat, spare.told("standby")) for spare in spares] == [(None, [True])] * 2
+    assert [(spare.seat, spare.told("spare")) for spare in spares] == [(None, [True])] * 2
 
 
 @pytest.mark.parametrize("rank", [0, None])

@@ -31,11 +31,11 @@ def test_those_who_wait_out_a_backoff_are_told_so_and_have_no_deadline_meanwhile
     world.advance(49.9)
     assert world.peer().send("host_check", "u", None).result is True
     assert look(world)["joining"]["text"].endswith("it keeps failing, so it restarts in 50.0 s (--restart-backoff)")
-    assert [agent.told("standby")[-1] for agent in fleet.agents.values()] == [True] * 3
+    assert [agent.told("spare")[-1] for agent in fleet.agents.values()] == [True] * 3
     for host in "bs":
         fleet.agents.pop(host).bye()
     world.advance(51)
-    assert fleet.agents["a"].told("standby")[-1] is False
+    assert fleet.agents["a"].told("spare")[-1] is False
 
 
 def test_only_restarts_within_the_window_count_even_across_a_restart_of_the_server(world):

@@ -121,7 +121,7 @@ def test_a_cordon_replaces_a_host_and_spends_no_restart(world):
     assert fleet.rejoin() == "sb"
     assert str(fleet.agents["b"].ending) == "generation 1 of job 'job' ended: an operator cordoned A: new fans"
     assert last_words(fleet.agents["a"]) == "waiting to join job 'job': a is cordoned: new fans"
-    assert fleet.agents["a"].told("standby")[-1] is True
+    assert fleet.agents["a"].told("spare")[-1] is True
 
 
 def test_a_cordoned_host_is_no_last_resort_until_it_is_uncordoned(world):

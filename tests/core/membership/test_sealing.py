@@ -50,7 +50,7 @@ def test_the_highest_ranks_past_multiple_of_are_spares(world):
     peers = [world.applicant(name, (2, 8), multiple_of=2) for name in "cab"]
     world.advance(5)
     assert places(peers) == [None, (1, 0), (1, 1)]
-    assert (peers[0].told("standby"), peers[1].told("waiting")) == ([True], [])
+    assert (peers[0].told("spare"), peers[1].told("waiting")) == ([True], [])
     peers.append(world.applicant("d", (2, 8), multiple_of=2))
     world.advance(0.1)
     assert peers[1].told("waiting") == [[1, 2]]
@@ -86,7 +86,7 @@ def test_a_seat_is_kept_against_a_spare_until_rejoin_timeout(world):
     world.advance(1)
     assert places([a, spare]) == [(2, 0), (2, 1)]
     assert not slow.rejoin().done
-    assert slow.told("standby") == [True]
+    assert slow.told("spare") == [True]
 
 
 def test_a_rejoin_that_times_out_gives_up_its_seat(world):
@@ -102,7 +102,7 @@ def test_a_spare_has_a_deadline_again_while_no_generation_is_live(world):
     a, b = world.group(2)
     spare = world.applicant("spare", 2)
     rejoin([a, b])
-    assert spare.told("standby") == [True, False, True]
+    assert spare.told("spare") == [True, False, True]
 
 
 @pytest.mark.parametrize("before_the_death_is_known", [True, False])

@@ -82,7 +82,7 @@ class WarmStarts:
         if variable := next(filter(None, (each.late_variable for each in self._imports)), None):
             self._imports, self._are_outdated = self._empty_lists(), True
             self._say(
-                f"a warm worker has set {variable}, which its libraries had read in the standby. Unless it has a "
+                f"a warm worker has set {variable}, which its libraries had read before. Unless it has a "
                 "process group by now, it begins again cold, and so does the next start"
             )
         if reason := next(filter(None, (each.why_cut for each in self._imports)), None):
@@ -115,7 +115,7 @@ class WarmStarts:
             try:
                 await self._advance()
             except OSError as error:
-                self._pause(f"the standbys could not be started: {error}")
+                self._pause(f"the warm workers could not be started: {error}")
             if self._is_paused or self._are_outdated:
                 await self._discard()
         await self._discard()
@@ -129,13 +129,13 @@ class WarmStarts:
                 self._standbys = Standbys(self._supervisor, self._plan.probes_folder, self._on_cold)
                 await self._start(self._standbys)
         elif standbys.has_lost_one:
-            self._pause("a standby has died")
+            self._pause("a warm worker has died")
         elif self._has_room(0) and not self._are_outdated:
             standbys.catch_up(self._imports)
             if standbys.are_ready and not self._has_said_ready:
                 self._has_said_ready = True
                 size = f"{standbys.private_bytes() / _MB:.0f} MB"
-                self._say(f"ready for a warm start, with {counted(len(self._slots), 'standby')} of {size}")
+                self._say(f"ready for a warm start, with {counted(len(self._slots), 'worker')} of {size}")
 
     async def _start(self, standbys: Standbys) -> None:
         specs = [
@@ -156,7 +156,7 @@ class WarmStarts:
 
     def _has_room(self, more_bytes: int) -> bool:
         if (free := free_bytes()) < (needed := more_bytes + _RESERVE_BYTES):
-            self._pause("too little memory is free", f": {free / _MB:.0f} MB, and standbys need {needed / _MB:.0f}")
+            self._pause("too little memory is free", f": {free / _MB:.0f} MB, and warm workers need {needed / _MB:.0f}")
         return free >= needed
 
     def _on_cold(self, reason: str) -> None:
