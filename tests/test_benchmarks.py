@@ -9,6 +9,7 @@ from loadtest.figures import report
 from loadtest.groups import replay, scripts, traffic
 from loadtest.healing import snapshots
 from loadtest.million import runs
+from loadtest.side_by_side import start
 from loadtest.side_by_side.contenders import Cost
 from loadtest.side_by_side.driver import Driver
 from rdzv.protocol.tcpstore import CommandReader
@@ -111,3 +112,10 @@ def test_a_host_holds_four_times_its_state():
     text, verdicts = snapshots.benchmark(1, 10**8)
     assert "| An agent's slots, GB | 0.400 |" in text
     assert list(verdicts.values())[-1]
+
+
+@pytest.mark.long
+def test_each_contender_starts_a_small_job(monkeypatch):
+    monkeypatch.setattr(start, "_STARTS_PER_RUN", 1)
+    text, verdicts = start.benchmark(1, hosts=20)
+    assert (len(re.findall(r"\| \d+ \(", text)), len(verdicts)) == (14, 3)

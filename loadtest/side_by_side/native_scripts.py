@@ -68,6 +68,8 @@ def greet(rank: int, ttl: float, then: bytes, expected: bytes | int, attempt: in
 
 
 def _prove(nonce: bytes, template: bytes, challenge: bytes) -> bytes:
+    if not challenge:  # For the server that does no work.
+        return template
     _, _, (server_nonce, server_proof) = decode_reply(challenge[4:])
     expected, proof = proofs(_JOB_TOKEN, nonce, server_nonce)
     if server_proof != expected:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 
-from rdzv.protocol.tcpstore import FETCH_BYTES_MAX, Fetched, decode_blobs, decode_key, encode_blobs, encoded_size
+from rdzv.protocol.tcpstore import FETCH_BYTES_MAX, Fetched, decode_blobs, decode_keys, encode_blobs, encoded_size
 from rendezvous.core.base.limits import Limits
 from rendezvous.core.base.requests import Reply, Request
 from rendezvous.core.compat.tcpstore_waits import TcpStoreWaits
@@ -23,7 +23,7 @@ class _KeyList:
     """Every host of a job fetches the same hundreds of keys, so their decoding and their last reply are kept."""
 
     def __init__(self, packed_keys: bytes, limits: Limits) -> None:
-        self.keys = list(map(decode_key, islice(decode_blobs(packed_keys), limits.max_request_keys + 1)))
+        self.keys = decode_keys(list(islice(decode_blobs(packed_keys), limits.max_request_keys + 1)))
         limits.check_keys(self.keys)
         self._values: list[bytes] = []
         self._encoded = b""
