@@ -12,17 +12,14 @@ from loadtest.figures import report
 # Imported on demand, since no one environment need have both PyTorch and Dask.
 _MODULES = {
     "side-by-side": "side_by_side.start",
-    "scale": "side_by_side.scale",
     "million": "million.sizes",
     "groups": "groups.replay",
     "running": "side_by_side.running",
     "latency": "side_by_side.latency",
-    "start-up": "start_up",
     "launch": "launch",
     "network": "network",
     "recovery": "recovery",
     "durability": "durability",
-    "looking": "looking",
     "probe": "hangs.probe",
     "hangs": "hangs.scale",
     "healthy": "hangs.healthy",

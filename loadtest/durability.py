@@ -16,10 +16,9 @@ import rdzv.aio
 from loadtest import etcd
 from loadtest.figures import Figures, spread, table
 from loadtest.hosts import CheckFailed
-from loadtest.processes import processes
+from loadtest.processes import processes, report_of
 from loadtest.run import prepare_for, run_on_new_loop
 from loadtest.server_process import ServerProcess, server_process
-from loadtest.start_up import report_of
 
 _HOSTS = 4000
 _RATIO_TARGET, _RESTART_TARGET, _FAILOVER_TARGET = 1.3, 3.0, 6.0

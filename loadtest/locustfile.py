@@ -2,7 +2,7 @@
 
     locust -f loadtest/locustfile.py --headless --host HOST:29400 -u 500 -r 500 -t 5m SteadyBarriers
 
-A run ends when every user has done its `--rounds`. docs/performance.md has more.
+A run ends when every user has done its `--rounds`. docs/testing.md has more.
 """
 
 from __future__ import annotations

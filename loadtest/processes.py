@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
 import subprocess
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
@@ -41,6 +43,12 @@ def kill_tree(process: subprocess.Popen[str]) -> None:
         for each in (root, *root.children(recursive=True)):
             with suppress(psutil.NoSuchProcess):
                 each.kill()
+
+
+def report_of(hosts: int, *options: str) -> dict[str, float]:
+    """Of the load test, in a fresh process."""
+    command = [sys.executable, "-m", "loadtest", f"--hosts={hosts}", "--barriers=0", "--json", "--quiet", *options]
+    return dict(json.loads(subprocess.check_output(command)))
 
 
 def read_line(process: subprocess.Popen[str]) -> str:

@@ -10,10 +10,8 @@ from loadtest import torchrun
 from loadtest.hangs import healthy
 from loadtest.healing import cluster
 from loadtest.hosts import CheckFailed, Hosts, Plan
-from loadtest.server_process import stock_server
 from loadtest.side_by_side import contenders, latency, native_scripts, running, stock_scripts
 from loadtest.side_by_side.driver import Driver
-from loadtest.side_by_side.plot import plot
 from loadtest.soak import Sample, figures_of
 from rendezvous.core.base.requests import OK
 from rendezvous.core.membership import membership
@@ -28,7 +26,7 @@ def loadtest(processes, *options):
 
 
 def test_messages_and_bytes_per_host_do_not_grow_from_100_hosts_to_4000(processes):
-    command = shown("performance.md", "loadtest --hosts 4000").adding("--json")
+    command = shown("testing.md", "loadtest --hosts 4000").adding("--json")
     small, large = (json.loads(command.replacing({"4000": hosts}).run(processes, cwd=ROOT)) for hosts in (100, 4000))
     assert [phase["name"] for phase in large["phases"]] == ["join", "barrier", "exit barrier"]
     assert large["server_cpu_seconds"] > 0
@@ -63,7 +61,7 @@ def test_the_cores_work_per_host_does_not_grow_from_100_hosts_to_4000():
 
 
 def test_the_table_for_a_server_started_elsewhere(server, processes):
-    command = shown("performance.md", "loadtest --endpoint").replacing({"HOST:PORT": server.endpoint})
+    command = shown("testing.md", "loadtest --endpoint").replacing({"HOST:PORT": server.endpoint})
     run = command.adding("--hosts", 20, "--barriers", 2).start(processes, cwd=ROOT)
     for expected in ("20 hosts, 160 workers", "p99", "barrier 2", "exit barrier", "started elsewhere"):
         assert expected in run.succeeds()
@@ -97,10 +95,7 @@ async def test_it_notices_a_barrier_that_opens_one_arrival_early(server, monkeyp
 
 @pytest.mark.long
 def test_the_light_drivers_scripts_are_understood_by_both_servers():
-    with stock_server() as server:
-        for recipe in (stock_scripts.linear_with_barrier, stock_scripts.quadratic):
-            with Driver(server.port, 20) as driver:
-                assert contenders.cost_of(server, driver, recipe(20)).server_cpu > 0
+    assert contenders.on_stock(20, stock_scripts.linear_with_barrier).server_cpu > 0
     for measure in (contenders.on_rdzv, contenders.on_stock):
         assert measure(20).server_cpu > 0
     assert contenders.on_bare_server(20, stock_scripts.linear).server_cpu > 0
@@ -128,11 +123,6 @@ def test_the_benchmarks_of_a_running_job_and_of_one_client_come_to_their_verdict
 def test_a_start_up_of_agents_is_given_up_at_its_timeout():
     assert torchrun.start_up("c10d", 8, timeout=0.01) == 0.01
     assert not torchrun.is_given_up([torchrun.start_up("rdzv", 8)])
-
-
-def test_the_plot_names_its_lines(tmp_path):
-    plot({"ours": {100: [0.1, 0.2], 1000: [1.0]}, "theirs": {100: [3.0]}}, path := tmp_path / "new" / "plot.svg")
-    assert all(f">{text}<" in path.read_text() for text in ("ours", "theirs", "1,000"))
 
 
 @pytest.mark.long

@@ -9,12 +9,11 @@ from statistics import median
 from timeit import repeat
 
 from loadtest.figures import Figures, at_most, spread, table
-from loadtest.processes import processes, read_line
+from loadtest.processes import processes, read_line, report_of
 from loadtest.run import prepare_for
 from loadtest.server_process import stock_server
 from loadtest.side_by_side import native_scripts, stock_scripts
 from loadtest.side_by_side.contenders import Cost, in_turn, on_bare_server, on_rdzv, on_stock, typical
-from loadtest.start_up import report_of
 
 _TIME_TARGET = 0.65
 _DRIVER_SHARE_MAX = 0.75

@@ -32,18 +32,6 @@ def linear_with_barrier(hosts: int) -> list[Script]:
     return [[*steps, barrier(hosts, 0)] for steps in ranks(hosts)]
 
 
-def quadratic(hosts: int) -> list[Script]:
-    """The old way: each host sets a key and gets everyone's, once for the ranks and once to exit."""
-
-    def exchange(pattern: bytes, values: Sequence[bytes]) -> list[Script]:
-        gets = [step for host, value in enumerate(values) for step in _get(pattern % host, value)]
-        rest = gets[1:]
-        return [chain([_after(set_key(pattern % host, value), gets[0])], rest) for host, value in enumerate(values)]
-
-    both = zip(exchange(_ROLE, _roles(hosts)), exchange(_EXIT + b"%d", [b"%d" % n for n in range(hosts)]), strict=True)
-    return [chain([HELLO], *exchanges) for exchanges in both]
-
-
 def ranks(hosts: int) -> list[list[Step]]:
     roles, assigned = _roles(hosts), [json.dumps([n * SLOTS, hosts * SLOTS] * 2).encode() for n in range(hosts)]
     role_keys, rank_keys = ([pattern % host for host in range(hosts)] for pattern in (_ROLE, _RANKS))

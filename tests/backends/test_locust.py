@@ -32,7 +32,7 @@ def test_each_scenario_runs_its_rounds_and_ends(server, processes, scenario, exp
 
 def test_the_documented_command_passes_its_barriers(server, processes):
     smaller = {"HOST:29400": server.endpoint, "-u 200": "-u 3"}
-    command = shown("performance.md", "locust -f").replacing(smaller).adding("--json")
+    command = shown("testing.md", "locust -f").replacing(smaller).adding("--json")
     assert counts(command.start(processes, cwd=ROOT)) == {"join": 3, "barrier": 30, "done": 3}
 
 

@@ -67,7 +67,7 @@ def test_pip_would_install_the_clone(processes, command):
         shown("launch.md", "pip install"),
         shown("backends.md", "pip install"),
         shown("dask.md", "pip install"),
-        shown("performance.md", "pip install"),
+        shown("testing.md", "pip install"),
         shown("frameworks.md", "pip install transformers"),
         shown("frameworks.md", "pip install lightning"),
         shown("frameworks.md", "pip install accelerate"),

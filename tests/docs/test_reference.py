@@ -229,7 +229,7 @@ def test_the_whole_session_of_the_protocol():
 
 
 def test_choosing_one_of_several_servers():
-    exec(shown("performance.md", "zlib.crc32").text, scope := {})
+    exec(shown("server.md", "zlib.crc32").text, scope := {})
     assert scope["endpoint"] in scope["servers"]
 
 
