@@ -173,10 +173,10 @@ class JobServer:
             )
 
     async def _listen(self, address: Endpoint) -> None:
-        from rendezvous.server.server import HostingAgent, Server  # Most agents need no server.
+        from rendezvous.server.server import HostingAgent, Server, ServerPlan  # Most agents need no server.
 
         agent = HostingAgent(self._session.token, lambda text: self._say(f"the server {text}"), self._workers_store)
-        await (server := Server(rendezvous.Settings(host=address.host, port=address.port), agent)).start()
+        await (server := Server(ServerPlan(*address), agent)).start()
         self.server = server
         self._describe_agent(self._agent)
 

@@ -14,13 +14,13 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, NamedTuple, cast
 
 import rdzv
+from rdzv.protocol.messages import HISTORY_LENGTH
 from rdzv.session.arguments import given_or_environment
 from rdzv.session.masking import masked
 from rendezvous import saved_jobs
 from rendezvous.agent.plan.agent import JoinOptions
 from rendezvous.agent.private_files import PrivatePath, write_private_file
 from rendezvous.agent.session import ask_for_record
-from rendezvous.core.jobs.records import HISTORY_LENGTH
 from rendezvous.core.views.shapes import ENDED_STATES, GenerationView, HostView, WholeJob, blank_job
 from rendezvous.text.status import describe_job
 from rendezvous.text.terminal import time_of_day

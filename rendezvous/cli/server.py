@@ -111,7 +111,7 @@ def _print_addresses(server: Server) -> None:
     if server.tcpstore_address is not None:
         click.echo(f"TCPStore protocol on {server.tcpstore_address}")
     if server.http_address is not None:
-        click.echo(f"status page on {'https' if server.settings.tls_cert else 'http'}://{server.http_address}/")
+        click.echo(f"status page on {'https' if server.plan.tls.cert else 'http'}://{server.http_address}/")
 
 
 if __name__ == "__main__":

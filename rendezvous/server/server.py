@@ -21,8 +21,10 @@ from rdzv.protocol.messages import NO_JOB
 from rdzv.session.arguments import given_or_environment
 from rdzv.session.credentials import Token, choose_token, default_token
 from rdzv.tls import Tls, new_context
+from rendezvous.core.base.limits import Limits
 from rendezvous.core.core import Core
 from rendezvous.core.sessions.access import Access
+from rendezvous.journal import Storage
 from rendezvous.server.connections.base import InactiveConnection
 from rendezvous.server.connections.native import NativeConnection
 from rendezvous.server.connections.shared_port import Factory, SharedPortConnection
@@ -33,12 +35,12 @@ from rendezvous.server.net.epoll import EpollSockets
 from rendezvous.server.net.listeners import CannotListen, LoopSockets, bind, new_sockets
 from rendezvous.server.net.tls import TlsConnection
 from rendezvous.server.role import Role
-from rendezvous.server.settings import Settings
 from rendezvous.server.storages import storage_for
 from rendezvous.server.system import largest_backlog, raise_descriptor_limit
 from rendezvous.web.state import ServerState
 
 if TYPE_CHECKING:
+    from rendezvous.server.settings import Settings
     from rendezvous.web.port import HttpPort
 
 _NO_TOKENS = "TCPStore clients cannot give a token, so drop --tcpstore-port or pass --insecure"
@@ -55,6 +57,20 @@ class HostingAgent(NamedTuple):
     workers_store: Factory | None  # makes the protocol for a TCPStore client that comes to the main port
 
 
+class ServerPlan(NamedTuple):
+    """What a server makes of its `Settings`. An agent gives this itself, as pydantic would add 0.1 s to each launch."""
+
+    host: str
+    port: int
+    http_port: int | None = None
+    tcpstore_port: int | None = None
+    insecure: bool = False
+    backlog: int | None = None
+    tls: Tls = Tls()
+    limits: Callable[[int], Limits] = lambda descriptors: Limits(descriptors=descriptors)
+    new_storage: Callable[[str], Storage | None] = lambda _: None
+
+
 class Server:
     """`async with Server(Settings(port=0)) as server:` serves at `server.endpoint`."""
 
@@ -64,13 +80,17 @@ class Server:
     role: Role
     _sockets: EpollSockets | LoopSockets
 
-    def __init__(self, settings: Settings, agent: HostingAgent | None = None) -> None:
+    def __init__(self, settings: Settings | ServerPlan, agent: HostingAgent | None = None) -> None:
         """Raises `ValueError` if it needs the user's own secret, and cannot use that."""
         self._workers_store = None if agent is None else agent.workers_store
         self._runs_in_agent = agent is not None
-        self.settings = settings
+        self.plan = settings if isinstance(settings, ServerPlan) else _plan_for(settings)
         self.drop_log = DropLog() if agent is None else DropLog(agent.warn)
-        self.token = _token_for(settings) if agent is None else agent.token
+        if agent is None:
+            assert not isinstance(settings, ServerPlan)
+            self.token = _token_for(settings)
+        else:
+            self.token = agent.token
         self.access = Access(None if self.token is None else self.token.text, time.time, os.urandom)
         self._http: HttpPort | None = None
         self._tls: ssl.SSLContext | None = None
@@ -95,28 +115,30 @@ class Server:
 
     async def start(self) -> None:
         """Raises `CannotListen`, or `BadState`."""
-        settings = self.settings
-        descriptors, backlog = raise_descriptor_limit(), settings.backlog or largest_backlog()
+        plan = self.plan
+        descriptors, backlog = raise_descriptor_limit(), plan.backlog or largest_backlog()
+        limits = plan.limits(descriptors)
+        self._greeting_seconds = limits.greeting_seconds
         with ExitStack() as on_failure:
             # While the state is loaded, clients wait in the backlog, which costs them less than trying again.
             def listen(port: int | None, loopback_only: str | None) -> list[socket.socket]:
-                restriction = None if settings.insecure else loopback_only
-                sockets = [] if port is None else bind(settings.host, port, backlog, loopback_only=restriction)
+                restriction = None if plan.insecure else loopback_only
+                sockets = [] if port is None else bind(plan.host, port, backlog, loopback_only=restriction)
                 return [on_failure.enter_context(each) for each in sockets]
 
-            tcpstore = listen(settings.tcpstore_port, _NO_TOKENS)
-            self._is_store_open = settings.insecure or not (tcpstore and can_tell_users())
-            if tcpstore and self._is_store_open and not settings.insecure:
+            tcpstore = listen(plan.tcpstore_port, _NO_TOKENS)
+            self._is_store_open = plan.insecure or not (tcpstore and can_tell_users())
+            if tcpstore and self._is_store_open and not plan.insecure:
                 log.warning("this system cannot tell local users apart, so the TCPStore port is open to all of them")
-            native = listen(settings.port, None)
-            http = listen(settings.http_port, None)
+            native = listen(plan.port, None)
+            http = listen(plan.http_port, None)
             self.address = _address_of(native)
             self.tcpstore_address, self.http_address = (
                 _address_of(each) if each else None for each in (tcpstore, http)
             )
             try:
                 self._tls = self._tls_context()
-                storage = storage_for(settings, f"{socket.gethostname()}, port {self.address.port}")
+                storage = plan.new_storage(f"{socket.gethostname()}, port {self.address.port}")
             except ValueError as problem:
                 raise CannotListen(str(problem)) from None
             self._http = self._new_http_port() if http else None  # before the clock runs, or it would count as a stall
@@ -127,7 +149,11 @@ class Server:
                 "runs_in_agent": self._runs_in_agent,
                 "loopback_only": is_loopback(self.address.host),
             }
-            self.role = Role(partial(Core, settings.limits(descriptors), self.access, **facts), storage, self.drop_log)
+            self.role = Role(
+                partial(Core, limits, self.access, **facts),
+                storage,
+                self.drop_log,
+            )
             await self.role.start()
             on_failure.pop_all()
 
@@ -143,9 +169,9 @@ class Server:
             await self._http.start(http)
         text = f"serving on {self.address}, with a backlog of {backlog} and {descriptors} descriptors"
         if self.token is not None and not self._runs_in_agent:
-            if settings.insecure and not tcpstore:
+            if plan.insecure and not tcpstore:
                 log.warning("--insecure has no effect, since a token is given: drop that to open the server")
-            elif not settings.insecure and given_or_environment(None, "RDZV_INSECURE") not in (None, "0"):
+            elif not plan.insecure and given_or_environment(None, "RDZV_INSECURE") not in (None, "0"):
                 log.warning("RDZV_INSECURE is for clients, whom this server will refuse: it needs --insecure")
         whom = "open to anyone who can reach it" if self.token is None else f"for those with {self.token.source}"
         log.info("%s, %s", text, whom, extra={"event": "serving"})
@@ -167,14 +193,13 @@ class Server:
             loop.default_exception_handler(context)
 
     def _tls_context(self) -> ssl.SSLContext | None:
-        files = Tls(self.settings.tls_client_ca, self.settings.tls_cert, self.settings.tls_key)
-        return None if files.cert is None else new_context(files, for_server=True)
+        return None if self.plan.tls.cert is None else new_context(self.plan.tls, for_server=True)
 
     def _new_http_port(self) -> HttpPort:
         from rendezvous.web.port import HttpPort  # aiohttp is slow to import
 
-        settings, is_local_only = self.settings, self.access.is_open and is_loopback(self.address.host)
-        return HttpPort(self._state, self.access, self._tls_context(), settings.greeting_seconds, is_local_only)
+        is_local_only = self.access.is_open and is_loopback(self.address.host)
+        return HttpPort(self._state, self.access, self._tls_context(), self._greeting_seconds, is_local_only)
 
     def _state(self) -> ServerState:
         role = self.role
@@ -188,12 +213,12 @@ class Server:
 
     def _main_port_connection(self) -> asyncio.Protocol:
         assert self._workers_store is not None
-        return SharedPortConnection(self._native_connection, self._workers_store, self.settings.greeting_seconds)
+        return SharedPortConnection(self._native_connection, self._workers_store, self._greeting_seconds)
 
     def _native_connection(self) -> asyncio.Protocol:
         connection: asyncio.Protocol
         if self.role.driver is None:
-            connection = InactiveConnection(self.role.why_not, self.settings.greeting_seconds)
+            connection = InactiveConnection(self.role.why_not, self._greeting_seconds)
         else:
             connection = NativeConnection(self.role.driver, self.tcpstore_address)
         return (
@@ -202,8 +227,14 @@ class Server:
 
     def _tcpstore_connection(self) -> asyncio.Protocol:
         if self.role.driver is None:
-            return InactiveConnection(None, self.settings.greeting_seconds)
+            return InactiveConnection(None, self._greeting_seconds)
         return (TcpStorePortConnection if self._is_store_open else OwnUsersConnection)(self.role.driver)
+
+
+def _plan_for(settings: Settings) -> ServerPlan:
+    ports = settings.host, settings.port, settings.http_port, settings.tcpstore_port
+    tls = Tls(settings.tls_client_ca, settings.tls_cert, settings.tls_key)
+    return ServerPlan(*ports, settings.insecure, settings.backlog, tls, settings.limits, partial(storage_for, settings))
 
 
 def _token_for(settings: Settings) -> Token | None:

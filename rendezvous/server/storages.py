@@ -5,11 +5,14 @@ from __future__ import annotations
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rdzv.session.credentials import secret_in_file
 from rdzv.tls import Tls, new_context
 from rendezvous.journal import Storage
-from rendezvous.server.settings import Settings
+
+if TYPE_CHECKING:
+    from rendezvous.server.settings import Settings
 
 
 def storage_for(settings: Settings, own_address: str) -> Storage | None:

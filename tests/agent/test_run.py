@@ -125,3 +125,10 @@ def test_arguments_reach_the_program_as_they_are(processes):
 def test_a_command_starts_without_the_slow_libraries(processes, command, needed):
     source = f"import sys, rendezvous.cli.{command}; print(*{{'aiohttp', 'pydantic', 'torch'}} & sys.modules.keys())"
     assert processes.python(source).succeeds() == f"{needed}\n"
+
+
+def test_an_agent_that_runs_the_server_loads_no_slow_library(processes):
+    agent = processes.plain_agent(worker="true", env={"PYTHONPROFILEIMPORTTIME": 1})
+    agent.succeeds()
+    loaded = {line.rpartition("|")[2].strip() for line in agent.stderr.splitlines()}
+    assert loaded & {"rendezvous.server.server", "pydantic", "aiohttp", "torch"} == {"rendezvous.server.server"}

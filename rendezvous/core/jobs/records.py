@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from rdzv.protocol.errors import GroupFailed, JobClosed
-from rdzv.protocol.messages import About, Steps
+from rdzv.protocol.messages import HISTORY_LENGTH, About, Steps
 from rendezvous.core.base.context import Context
 from rendezvous.core.base.limits import ENTRY_BYTES, Account
 from rendezvous.core.base.requests import Reply
@@ -18,7 +18,6 @@ from rendezvous.core.jobs.ledger import Ledger, Loss
 from rendezvous.core.membership.generation import Ending, Generation
 
 _JOB_BYTES, _GENERATION_BYTES, _HANG_BYTES = 4 * ENTRY_BYTES, 4 * ENTRY_BYTES, 40 * ENTRY_BYTES
-HISTORY_LENGTH = 100
 _STORE_STEPS_SECONDS = 60.0
 _POINTS_MAX, _POINT_BYTES = 300, 128
 
