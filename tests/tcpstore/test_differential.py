@@ -156,7 +156,7 @@ def story_of(parked, arriving):
     return story
 
 
-# What the waiting client has been told, by the stock server and by ours. docs/tcpstore.md lists those that differ.
+# What the waiting client has been told, by the stock server and by ours. core/compat/tcpstore.py says why.
 @pytest.mark.parametrize(
     ("story", "theirs", "ours"),
     [

@@ -4,6 +4,23 @@ Each result is the bytes to write to the client, so the server's port and an age
 Four commands come only from a relay. It sends a barrier as `count` and `await_count`, so that a retry cannot count
 twice. `watch` is a wait that will not pop a queue, so it leaves each item's wake-up to a client that will.
 `fetch` is a wait that brings the values too.
+
+It differs from PyTorch's server in these cases, and tests/tcpstore/test_differential.py finds no other:
+
+- A `compare_set` fails on an absent key. PyTorch: the key's waiters are released. Here: nobody is released.
+- Another write changes a barrier's key. PyTorch: the barrier opens. Here: it opens only if the count is reached.
+- A client waits on a barrier's key. PyTorch: the wait ends with the barrier. Here: it ends at the first arrival.
+- Arrivals at a barrier give different sizes. PyTorch: the latest size applies to all. Here: each waits for its own
+  size.
+- A counter has very long text. PyTorch: all of it is read. Here: the first 64 bytes are read.
+- One connection has two waits. PyTorch: it gets one reply. Here: it gets two, and may have up to 64 waits.
+- A queue that a client once waited for gets an item. PyTorch: that client's unrelated wait ends. Here: the wait goes
+  on.
+- The greeting arrives in two pieces. PyTorch: the connection is closed. Here: it works.
+- The greeting is skipped. PyTorch: the client is served from its second write. Here: the connection is closed.
+- A client never greets. PyTorch: it stays connected. Here: the server's port drops it after 10 s.
+- The largest value. PyTorch: 8 MiB, or any size through `append`. Here: 16 MiB, also through `append`.
+- The largest request, and the largest store. PyTorch: no limit. Here: 64 MiB, and 1 GiB.
 """
 
 from __future__ import annotations

@@ -34,4 +34,16 @@ order of its fields is part of the format.
           RANK            ArrivalRow
 
 Connections, the join queue and requests that wait for a key have no rows: clients send those again.
+
+To add state that must survive a restart:
+
+- Add a method to the owner's `*Recorder`, and call it. A recorder's methods do nothing, and on a server with a storage
+  a writer from here takes its place. So the rules never ask whether rows are kept.
+- Add a row type, the writer's method and the restore, and list the path above.
+- Free it in `Job.free`, or in `Job._forget_members` if it belongs to the members. If it should keep an idle job, add it
+  to `is_empty`.
+- Say what must hold of it in `core/invariants.py`.
+- Let the restore proof send it (`tests/proof/restore/actions.py`), and compare it in `walk.py`.
+- If the last release has the current format, raise `FORMAT_VERSION` in `journal/storage.py`, so that an older server
+  refuses the new rows, and add a fixture to `tests/journal/formats/`.
 """
