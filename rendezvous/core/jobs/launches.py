@@ -1,7 +1,7 @@
 """Keeps launches apart. A launch is one start of a job's command on all its hosts.
 
 An agent's first join says what it knows of its launch. It gets a job's outcome only if it belongs to the launch that
-did the work. Otherwise it starts the job afresh, or is refused. docs/failures.md has the rules as a table.
+did the work. Otherwise it starts the job afresh, or is refused. docs/failures.md has the rules.
 """
 
 from __future__ import annotations
