@@ -21,7 +21,7 @@ from loadtest.run import prepare_for, run_on_new_loop
 from loadtest.server_process import server_process
 
 _AGENTS, _WORKERS_PER_AGENT, _HOSTS = 3, 2, 4000
-_WORKER = ("sh", "-c", "echo $$; exec sleep 60")
+_WORKER = ("sh", "-c", "echo $$$$; exec sleep 60")  # A launcher reads two as one.
 _VICTIM = (
     "import rdzv, sys, time; rdzv.join('job', size=int(sys.argv[1]), endpoint=sys.argv[2], host='a'); time.sleep(60)"
 )

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from loadtest import network
+from loadtest import network, recovery
 from loadtest.figures import report
 from loadtest.groups import replay, scripts, traffic
 from loadtest.healing import snapshots
@@ -119,3 +119,10 @@ def test_each_contender_starts_a_small_job(monkeypatch):
     monkeypatch.setattr(start, "_STARTS_PER_RUN", 1)
     text, verdicts = start.benchmark(1, hosts=20)
     assert (len(re.findall(r"\| \d+ \(", text)), len(verdicts)) == (14, 3)
+
+
+@pytest.mark.long
+def test_the_benchmark_of_recovery_comes_to_its_verdicts(monkeypatch):
+    monkeypatch.setattr(recovery, "_HOSTS", 20)
+    monkeypatch.setattr(recovery, "prepare_for", lambda hosts: None)
+    assert len(recovery.benchmark(1)[1]) == 3

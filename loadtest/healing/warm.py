@@ -39,7 +39,7 @@ def benchmark(runs: int) -> Figures:
     rows = [
         *((f"A worker is killed under {name}, s", spread(seconds)) for name, seconds in workers.items()),
         ("A host is killed, and a warm spare replaces it, s", spread(hosts)),
-        ("A standby's own memory, MB", spread([each.uss / 1e6 for each in memory], 0)),
+        ("A warm worker's own memory, MB", spread([each.uss / 1e6 for each in memory], 0)),
         ("With what it shares with the workers, MB", spread([each.rss / 1e6 for each in memory], 0)),
         ("A call of `should_stop`, µs", spread(calls)),
     ]
