@@ -30,5 +30,5 @@ def test_a_lost_worker_costs_one_step_and_a_lost_host_two(server, processes, nam
     )
     if "buckets" in name:  # Its first step after any restart adds the gradients up in another order.
         found, expected = ([float(each.split()[-1]) for each in endings] for endings in (found, expected))
-        expected = pytest.approx(expected, abs=0.05)
+        expected = pytest.approx(expected, abs=1e-4)
     assert found == expected

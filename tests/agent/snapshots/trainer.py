@@ -55,7 +55,9 @@ def say(text):
 def make_model():
     torch.manual_seed(0)
     width = int(Path("width").read_text()) if Path("width").exists() else 17
-    model = nn.Sequential(nn.Linear(8, width), nn.BatchNorm1d(width), nn.Dropout(0.2), nn.Tanh(), nn.Linear(width, 1))
+    # A bias before a norm has no gradient but rounding, which Adam would blow up where that may differ.
+    first = nn.Linear(8, width, bias=args.kind != "plain ddp")
+    model = nn.Sequential(first, nn.BatchNorm1d(width), nn.Dropout(0.2), nn.Tanh(), nn.Linear(width, 1))
     if args.ballast:
         model.register_buffer("ballast", torch.zeros(args.ballast * 2**20, dtype=torch.uint8))
     if args.kind != "fsdp2":
