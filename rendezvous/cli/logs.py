@@ -79,8 +79,11 @@ def logs(
         last = generation or (None if follow or generation == 0 else latest)
         query = LogQuery(first, last, bounds or None, host and host.strip(), lines)
         printer = _Printer(as_json, None if generation == 0 else first)
-        if follow and overview["state"] not in ENDED_STATES:
-            _follow_files(viewer, query, printer) if found.is_on_other_loopback else _follow(found, query, printer)
+        follows = follow and overview["state"] not in ENDED_STATES
+        if follows and found.is_on_other_loopback:
+            _follow_files(viewer, query, printer)
+        elif follows:
+            _follow(found, query, printer)
         else:
             printer.show(view := viewer.logs(query))
             if (remark := _remark(view, query, overview)) and not as_json:

@@ -32,9 +32,8 @@ PIECE_BYTES = 2**19
 _GREETING_BYTES_MAX, _FRAME_BYTES_MAX = 1024, 2**20
 _UNSENT_BYTES_MAX = 2 * _FRAME_BYTES_MAX
 
-Caller = (
-    int | str | None
-)  # a member's rank, a spare's name, or None from one that checks the network or moves snapshots
+# A member's rank, a spare's name, or None from one that checks the network or moves snapshots.
+Caller = int | str | None
 
 
 class Rejected(ConnectionError):

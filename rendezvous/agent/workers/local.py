@@ -167,8 +167,8 @@ class LocalWorkers:
                 variables |= probe.path_variables(self.environment.get("PYTHONPATH"))
         if self.plan.warm:
             variables["RDZV_PROBE_IMPORTS"] = str(self.import_logs[slot])
-        opened = self.routing.open_streams(log_folder, slot, worker.rank, self.group.generation)
-        worker.stderr, worker.stdout, *_ = *map(self._own, opened), None
+        opened = list(map(self._own, self.routing.open_streams(log_folder, slot, worker.rank, self.group.generation)))
+        worker.stderr, worker.stdout = opened[0], opened[1] if len(opened) > 1 else None
         inherited = {}
         if self._pmi is not None:
             inherited["PMI_FD"] = self._close_after_start(self._pmi.open(worker.rank))

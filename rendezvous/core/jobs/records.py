@@ -15,7 +15,7 @@ from rendezvous.core.base.requests import Reply
 from rendezvous.core.base.timers import Timer
 from rendezvous.core.jobs.hangs.watch import Hang, HungSince
 from rendezvous.core.jobs.ledger import Ledger, Loss
-from rendezvous.core.membership.generation import Ending, Generation
+from rendezvous.core.membership.generation import Ending, Generation, is_failure
 
 _JOB_BYTES, _GENERATION_BYTES, _HANG_BYTES = 4 * ENTRY_BYTES, 4 * ENTRY_BYTES, 40 * ENTRY_BYTES
 _STORE_STEPS_SECONDS = 60.0
@@ -150,8 +150,7 @@ class JobRecord:
         if shortfall := self.run.shortfall:
             after = f", after {cause}" * bool(cause)
             return Desertion(True, f"its members gave up waiting for each other{after}: {shortfall}")
-        has_failed = isinstance(ending, GroupFailed) and ending.kind not in ("left", "resize")
-        return Desertion(has_failed, f"all of its members have gone{', after ' * bool(cause)}{cause}")
+        return Desertion(is_failure(ending), f"all of its members have gone{', after ' * bool(cause)}{cause}")
 
     @property
     def trail(self) -> list[Point]:

@@ -336,3 +336,7 @@ class Seats:
         del self.by_name[member.spec.name], self.by_session[member.session]
         self.awaited.pop(member.spec.name, None)
         member.generation.recorder.member_unseated(member)
+
+
+def is_failure(ending: Ending | None) -> bool:
+    return isinstance(ending, GroupFailed) and ending.kind not in ("left", "resize")

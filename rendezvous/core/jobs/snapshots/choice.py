@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from rdzv.protocol.errors import GroupFailed
 from rdzv.protocol.ranges import format_ranges, to_ranges
 from rdzv.protocol.snapshots import Held, Holder, Mark, Offer
-from rendezvous.core.membership.generation import Ending
+from rendezvous.core.membership.generation import Ending, is_failure
 
 Copies = dict[int, list[tuple[Held, Holder]]]  # of one snapshot, by rank
 _RANKS_SHOWN = 64
@@ -66,13 +65,9 @@ def _step_of_two_failures(offers: Sequence[Offer], endings: Mapping[int, Ending]
     reached: dict[int, int] = {}
     for generation, step in (each for offer in offers for each in offer.reached):
         reached[generation] = max(step, reached.get(generation, step))
-    failed = [number for number in sorted(reached) if _has_failed(endings.get(number))][-2:]
+    failed = [number for number in sorted(reached) if is_failure(endings.get(number))][-2:]
     is_twice = len(failed) == 2 and failed[1] == max(reached) and reached[failed[0]] == reached[failed[1]]
     return reached[failed[1]] if is_twice else None
-
-
-def _has_failed(ending: Ending | None) -> bool:
-    return isinstance(ending, GroupFailed) and ending.kind not in ("left", "resize")
 
 
 def _misfit(copies: Copies, layouts: Sequence[bytes]) -> Refusal | None:

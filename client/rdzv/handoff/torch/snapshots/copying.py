@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from rdzv.handoff.torch.snapshots.packing import local_part
+from rdzv.handoff.torch.snapshots.packing import is_sharded, local_part
 from rdzv.threads import run_in_thread
 
 Copy = tuple[torch.Tensor, torch.Tensor]  # a target and its source
@@ -101,7 +101,7 @@ class _GpuCopier:
             for state in optimizer.state.values()
             if isinstance(state, dict)
             for value in state.values()
-            if type(value) is torch.Tensor or hasattr(value, "placements")
+            if type(value) is torch.Tensor or is_sharded(value)
         }
         self._stepped, self._unfenced = {}, {optimizer for optimizer, _ in owners.values()}
         versions = [(optimizer, value, value._version) for optimizer, value in owners.values()]
