@@ -88,7 +88,7 @@ def request_length(encoded: bytes) -> int:
 def decode_request(frame: bytes | bytearray, max_items: int) -> Any:
     """Decode untrusted bytes in memory proportional to `max_items`, whatever they claim or nest."""
     try:
-        if len(frame) <= GREETING_FRAME_BYTES:
+        if len(frame) <= max(GREETING_FRAME_BYTES, max_items):  # An item takes a byte at least.
             return msgpack.unpackb(frame)
         return BoundedDecoder(frame, max_items).decode()
     except (ValueError, TypeError, msgpack.UnpackException) as error:

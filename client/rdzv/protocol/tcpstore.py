@@ -18,13 +18,14 @@ READY, NOT_READY = b"\x00", b"\x01"  # the replies to check, wait and barrier
 WAIT_CANCELLED = b"\x01"
 WAITS = frozenset({"wait", "await_count", "watch", "fetch"})  # the commands whose reply the server may delay
 WAITS_MAX = 64  # at once, on one connection
+FEW_KEYS = 4  # A longer list is likely to be a whole group's.
 FETCH_BYTES_MAX = 60 * 1024  # Larger values do not come with a wait, whose caller may not want them.
 
 _SIGNED, _UNSIGNED = struct.Struct("=q"), struct.Struct("=Q")
 _FETCHED_HEAD = struct.Struct("<d??")
 _unpack_unsigned = _UNSIGNED.unpack_from
 _WORD_BYTES, _NONCE_BYTES = 8, 4
-_FEW_KEYS, _START_BYTES, _KEPT_BYTES_MAX = 8, 128, 2 * 2**20
+_START_BYTES, _OBJECT_BYTES, _KEPT_BYTES_MAX = 128, 100, 32 * 2**20
 _RAW_KEY = "\0"  # marks a key that is not UTF-8, kept as Latin-1
 
 
@@ -99,33 +100,49 @@ class _Unfinished(NamedTuple):
     began_at: int  # the command's start, as an offset from the bytes still buffered, so it is negative
 
 
-class _KeyList(NamedTuple):
-    encoded: bytes
-    keys: tuple[bytes, ...]
-    longest: int
+class KeyList(list[bytes]):
+    """Each rank of a group asks for the same keys, so one object serves them all. Nobody may change it."""
+
+    __slots__ = ("encoded", "longest", "read_at", "texts", "values")
+
+    def __init__(self, keys: Iterable[bytes], encoded: bytes) -> None:
+        super().__init__(keys)
+        self.encoded, self.texts, self.longest = encoded, decode_keys(self), max(map(len, self), default=0)
+        self.read_at: object = None  # the version of a store in which the keys had these `values`
+        self.values = b""
 
 
 class _KeyLists:
-    """Each rank of a group asks for the same keys. Parsing them again was a quarter of the store's work."""
+    """The latest lists, within a budget of memory."""
 
     def __init__(self) -> None:
-        self._by_start: dict[tuple[int, bytes], _KeyList] = {}
+        self._by_start: dict[bytes, KeyList] = {}
         self._bytes = 0
 
-    def find(self, data: bytes, at: int, count: int, bounds: Bounds) -> _KeyList | None:
-        known = self._by_start.get((count, data[at : at + _START_BYTES]))
-        is_same = known is not None and data.startswith(known.encoded, at) and known.longest <= bounds.max_key_bytes
-        return known if known and is_same and 1 + _WORD_BYTES + len(known.encoded) <= bounds.max_frame_bytes else None
+    def find(self, data: bytes, at: int = 0) -> KeyList | None:
+        known = self._by_start.get(data[at : at + _START_BYTES])
+        return known if known is not None and data.startswith(known.encoded, at) else None
 
-    def keep(self, keys: list[bytes]) -> None:
-        if (size := encoded_size(keys)) <= _KEPT_BYTES_MAX // 8:
-            if self._bytes + size > _KEPT_BYTES_MAX:
-                self._by_start, self._bytes = {}, 0
-            encoded, self._bytes = encode_blobs(keys), self._bytes + size
-            self._by_start[len(keys), encoded[:_START_BYTES]] = _KeyList(encoded, tuple(keys), max(map(len, keys)))
+    def keep(self, keys: Iterable[bytes], encoded: bytes) -> KeyList:
+        key_list = KeyList(keys, encoded)
+        if self._make_room(3 * len(encoded) + _OBJECT_BYTES * (2 + len(key_list))):
+            self._by_start[encoded[:_START_BYTES]] = key_list
+        return key_list
+
+    def keep_values(self, keys: KeyList, version: object, values: bytes) -> None:
+        if self._make_room(len(values) - len(keys.values)):
+            keys.read_at, keys.values = version, values
+
+    def _make_room(self, size: int) -> bool:
+        if size > _KEPT_BYTES_MAX // 4:
+            return False
+        if self._bytes + size > _KEPT_BYTES_MAX:
+            self._by_start, self._bytes = {}, 0
+        self._bytes += max(size, 0)
+        return True
 
 
-_key_lists = _KeyLists()
+key_lists = _KeyLists()
 
 
 class CommandReader:
@@ -178,12 +195,8 @@ class CommandReader:
                     _check(self._bounds, "max_request_keys", count, "the number of keys")
                     blobs *= count
                 at += _WORD_BYTES
-                if (
-                    count > _FEW_KEYS
-                    and name != "multi_set"
-                    and (known := _key_lists.find(data, at, count, self._bounds))
-                ):
-                    keys, blobs, at = list(known.keys), "", at + len(known.encoded)
+                if count > FEW_KEYS and name != "multi_set" and (known := self._known_keys(at, count)):
+                    keys, blobs, at = known, "", at + len(known.encoded)
         else:
             raise InvalidRequest(f"{data[at]} is no TCPStore operation that may come here")
 
@@ -206,14 +219,20 @@ class CommandReader:
                     self._data, self._at, self.has_more = b"", 0, False
                 else:
                     self._at = stop
-                if len(blobs) > _FEW_KEYS and not values:
-                    _key_lists.keep(keys)
+                if blobs and len(keys) > FEW_KEYS and not values:
+                    keys = key_lists.keep(keys, encode_blobs(keys))
                 if tail == _NONCE_BYTES:
                     values.append(data[at:stop])
                 number = _SIGNED.unpack_from(data, at)[0] if tail == _WORD_BYTES else 0
                 return make_record(Command, (name, keys, values, number))
         self._unfinished = _Unfinished(name, blobs[done:], tail, keys, values, began_at - at)
         return self._wait(at, stop)
+
+    def _known_keys(self, at: int, count: int) -> KeyList | None:
+        known, bounds = key_lists.find(self._data, at), self._bounds
+        if known is None or len(known) != count or known.longest > bounds.max_key_bytes:
+            return None
+        return known if 1 + _WORD_BYTES + len(known.encoded) <= bounds.max_frame_bytes else None
 
     def _greeting(self) -> Command | None:
         if len(self._data) < len(GREETING):

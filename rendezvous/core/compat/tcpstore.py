@@ -16,6 +16,8 @@ It differs from PyTorch's server in these cases, and tests/tcpstore/test_differe
 - One connection has two waits. PyTorch: it gets one reply. Here: it gets two, and may have up to 64 waits.
 - A queue that a client once waited for gets an item. PyTorch: that client's unrelated wait ends. Here: the wait goes
   on.
+- Several clients wait for the same five keys or more, and a queue among them gets an item. PyTorch: one wait ends.
+  Here: all do.
 - The greeting arrives in two pieces. PyTorch: the connection is closed. Here: it works.
 - The greeting is skipped. PyTorch: the client is served from its second write. Here: the connection is closed.
 - A client never greets. PyTorch: it stays connected. Here: the server's port drops it after 10 s.
@@ -36,6 +38,7 @@ from rdzv.protocol.tcpstore import (
     WAIT_CANCELLED,
     WAITS_MAX,
     Command,
+    KeyList,
     decode_key,
     decode_keys,
     encode_blob,
@@ -46,7 +49,7 @@ from rdzv.protocol.tcpstore import (
 )
 from rendezvous.core.base.requests import Reply, Request
 from rendezvous.core.base.wording import quote
-from rendezvous.core.compat.tcpstore_fetch import fetch
+from rendezvous.core.compat.tcpstore_fetch import fetch, read
 from rendezvous.core.compat.tcpstore_waits import READY_REPLY, TcpStoreWaits
 from rendezvous.core.kv.service import KeyValueService
 from rendezvous.core.kv.store import COUNTER_BYTES_MAX
@@ -97,6 +100,15 @@ class TcpStore:
         texts = decode_keys(keys)
         self._kv.limits.check_keys(texts)
         self.serve(request, name, texts, values, number)
+
+    def serve_list(self, request: Request, name: str, keys: KeyList) -> None:
+        if name == "wait":
+            if not self._waits.wait_for_list(request, keys):
+                request.answer(READY_REPLY)
+        elif name == "multi_get" and (values := read(keys, self._store, self._kv.limits.max_frame_bytes)):
+            request.answer(_reply(values))
+        else:
+            self.serve(request, name, keys.texts, [], 0)
 
     def serve(self, request: Request, name: str, keys: list[str], values: list[bytes], number: int) -> None:
         store = self._store
@@ -228,14 +240,18 @@ class TcpStoreClient:
         session.heard_at = session.context.now
         if session.connection is None:
             raise InvalidRequest("an operator has dropped the job")
-        name, raw_keys, values, number = command
-        keys = [decode_key(raw_keys[0])] if len(raw_keys) == 1 else decode_keys(raw_keys)
+        name, keys, values, number = command
         if name == "cancel_wait":
             self._cancel_waits()
-        elif self._request.wait is None:
-            self._store.serve(self._request, name, keys, values, number)
+            return
+        request = self._request if self._request.wait is None else self._free_request()
+        if type(keys) is KeyList:
+            self._store.serve_list(request, name, keys)
         else:
-            self._serve_beside_waits(name, keys, values, number)
+            texts = [decode_key(keys[0])] if len(keys) == 1 else decode_keys(keys)
+            self._store.serve(request, name, texts, values, number)
+        if request is not self._request and len(session.parked()) > WAITS_MAX:
+            raise LimitError(f"a TCPStore connection may have at most {WAITS_MAX} waits at once")
 
     def _cancel_waits(self) -> None:
         for request in self._session.parked():
@@ -243,11 +259,7 @@ class TcpStoreClient:
             request.listening = True
         self._request.answer(_WAIT_CANCELLED)
 
-    def _serve_beside_waits(self, name: str, keys: list[str], values: list[bytes], number: int) -> None:
+    def _free_request(self) -> LaneRequest:
         lanes = self._session.lanes
-        request = next((request for request in lanes.values() if request.wait is None), None)
-        if request is None:
-            request = lanes[len(lanes)] = _ReusedRequest(self._session, 0, len(lanes))
-        self._store.serve(request, name, keys, values, number)
-        if len(self._session.parked()) > WAITS_MAX:
-            raise LimitError(f"a TCPStore connection may have at most {WAITS_MAX} waits at once")
+        free = next((request for request in lanes.values() if request.wait is None), None)
+        return free or lanes.setdefault(len(lanes), _ReusedRequest(self._session, 0, len(lanes)))

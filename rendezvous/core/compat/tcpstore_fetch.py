@@ -1,72 +1,76 @@
-"""A relay's `fetch`: a wait that brings the keys' values, and says how long it took."""
+"""Reads of a whole group's keys, and a relay's `fetch`: a wait that brings their values, and says how long it took."""
 
 from __future__ import annotations
 
 import math
-from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 
-from rdzv.protocol.tcpstore import FETCH_BYTES_MAX, Fetched, decode_blobs, decode_keys, encode_blobs, encoded_size
+from rdzv.protocol.tcpstore import (
+    FETCH_BYTES_MAX,
+    Fetched,
+    KeyList,
+    decode_blobs,
+    encode_blobs,
+    encoded_size,
+    key_lists,
+)
 from rendezvous.core.base.limits import Limits
 from rendezvous.core.base.requests import Reply, Request
 from rendezvous.core.compat.tcpstore_waits import TcpStoreWaits
 from rendezvous.core.kv.service import KeyValueService
 from rendezvous.core.kv.store import Store
 
-_REMEMBERED_LISTS, _REMEMBERED_LIST_BYTES_MAX = 128, 32 * 1024
 _REMEMBERED_REPLIES = 32
 _TICK_SECONDS = 0.005
 
 
-class _KeyList:
-    """Every host of a job fetches the same hundreds of keys, so their decoding and their last reply are kept."""
-
-    def __init__(self, packed_keys: bytes, limits: Limits) -> None:
-        self.keys = decode_keys(list(islice(decode_blobs(packed_keys), limits.max_request_keys + 1)))
-        limits.check_keys(self.keys)
-        self._values: list[bytes] = []
-        self._encoded = b""
-
-    def read(self, store: Store) -> bytes | None:
-        """None if a key has no value, and empty if the values are large."""
-        with suppress(KeyError):
-            if (values := list(map(store.values.__getitem__, self.keys))) != self._values:
-                if encoded_size(values) > FETCH_BYTES_MAX:
-                    return b""
-                self._values, self._encoded = list(map(bytes, values)), encode_blobs(values)
-            return self._encoded
+def read(keys: KeyList, store: Store, bytes_max: int) -> bytes | None:
+    """The encoded values. None if a key has none, and empty if they are too large."""
+    if keys.read_at is store.version:
+        return keys.values if len(keys.values) <= bytes_max else b""
+    try:
+        values = list(map(store.values.__getitem__, keys.texts))
+    except KeyError:
         return None
-
-
-_remembered = lru_cache(_REMEMBERED_LISTS)(_KeyList)
+    if encoded_size(values) > bytes_max:
+        return b""
+    key_lists.keep_values(keys, store.version, encoded := encode_blobs(values))
+    return encoded
 
 
 def fetch(
     request: Request, packed_keys: bytes, wants_own_item: bool, kv: KeyValueService, waits: TcpStoreWaits
 ) -> None:
     """An item in a queue ends only one worker's wait. The relay asks again for the others, with `wants_own_item`."""
-    key_list = (_remembered if len(packed_keys) <= _REMEMBERED_LIST_BYTES_MAX else _KeyList)(packed_keys, kv.limits)
-    keys, store, asked_at = key_list.keys, kv.store, kv.context.now
+    keys, store, asked_at = _unpack(packed_keys, kv.limits), kv.store, kv.context.now
 
-    def reply_with(values: bytes | None, may_be_for_one: bool) -> Reply:
-        is_for_one = may_be_for_one and values is None and not store.queues.keys().isdisjoint(keys)
-        ticks = math.floor((kv.context.now - asked_at) / _TICK_SECONDS)
-        return _reply(Fetched(ticks * _TICK_SECONDS, values is not None, is_for_one, values or b""))
+    def reply(may_be_for_one: bool = True) -> Reply:
+        values = read(keys, store, FETCH_BYTES_MAX)
+        is_for_one = may_be_for_one and values is None and not store.queues.keys().isdisjoint(keys.texts)
+        return _reply(math.floor((kv.context.now - asked_at) / _TICK_SECONDS), is_for_one, values)
 
-    absent: list[str] = []
-    if (values := key_list.read(store)) is None:
-        absent = waits.absent_among(keys)
-        if wants_own_item and not absent:
-            absent = [key for key in keys if key not in store.values and not waits.promise_item(key)]
-    if absent:
-        waits.wait_for_keys(request, absent, may_pop=True, reply=lambda: reply_with(key_list.read(store), True))
+    if waits.wait_for_list(request, keys, reply):
+        return
+    queues = [key for key in keys.texts if key not in store.values] if wants_own_item else ()
+    if promised_to_others := [key for key in queues if not waits.promise_item(key)]:
+        waits.wait_for_keys(request, promised_to_others, True, reply)
     else:
-        request.answer(reply_with(values, wants_own_item))
+        request.answer(reply(wants_own_item))
+
+
+def _unpack(packed_keys: bytes, limits: Limits) -> KeyList:
+    if (keys := key_lists.find(packed_keys)) is None or len(keys.encoded) != len(packed_keys):
+        blobs = list(islice(decode_blobs(packed_keys), limits.max_request_keys + 1))
+        limits.check("max_request_keys", len(blobs), "the number of keys")
+        keys = key_lists.keep(blobs, packed_keys)
+    if len(keys) > limits.max_request_keys or keys.longest > limits.max_key_bytes:
+        limits.check_keys(keys.texts)
+    return keys
 
 
 @lru_cache(_REMEMBERED_REPLIES)
-def _reply(fetched: Fetched) -> Reply:
+def _reply(ticks: int, is_for_one: bool, values: bytes | None) -> Reply:
     """Hosts that have waited equally long share one, which is then held and encoded once."""
-    data = fetched.encode()
+    data = Fetched(ticks * _TICK_SECONDS, values is not None, is_for_one, values or b"").encode()
     return Reply("ok", data, len(data))

@@ -6,7 +6,7 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Sequence
 from itertools import filterfalse
 
-from rdzv.protocol.tcpstore import READY
+from rdzv.protocol.tcpstore import FEW_KEYS, READY, KeyList
 from rendezvous.core.base.limits import ENTRY_BYTES
 from rendezvous.core.base.requests import Reply, Request, Wait, WaitList
 from rendezvous.core.base.wording import listing, quote
@@ -14,6 +14,12 @@ from rendezvous.core.kv.service import KeyValueService
 
 READY_REPLY = Reply("ok", READY)
 _WAIT_BYTES = 2 * ENTRY_BYTES
+
+MakeReply = Callable[[], Reply]
+
+
+def _ready() -> Reply:
+    return READY_REPLY
 
 
 class _Waiters:
@@ -34,20 +40,30 @@ class TcpStoreWaits:
         self.account = kv.waits_account
         self.waited_keys = kv.waited_keys
         self.by_key: dict[str, _Waiters] = {}
+        self.by_list: dict[bytes, _KeyWait] = {}  # by encoded keys
         self._promised: dict[str, int] = {}  # for each queue, how many items have ended a wait and are not yet popped
 
     def absent_among(self, keys: Sequence[str]) -> list[str]:
         absent = filterfalse(self.store.values.__contains__, keys)
         return list(filterfalse(self.store.queues.__contains__, absent))
 
-    def wait_for_keys(
-        self,
-        request: Request,
-        absent_keys: Sequence[str],
-        may_pop: bool,
-        reply: Callable[[], Reply] = lambda: READY_REPLY,
-    ) -> None:
-        request.wait = _KeyWait(self, request, absent_keys, may_pop, reply)
+    def wait_for_keys(self, request: Request, absent: Sequence[str], may_pop: bool, reply: MakeReply = _ready) -> None:
+        _KeyWait(self, absent, may_pop).add(request, reply)
+
+    def wait_for_list(self, request: Request, keys: KeyList, reply: MakeReply = _ready) -> bool:
+        """Returns False if no key is absent. A group's ranks share one wait, or n of them would cost n² steps.
+
+        They may do so as long as nothing has been removed, since the first has then seen just what is there now.
+        """
+        wait = self.by_list.get(keys.encoded)
+        if wait is not None and wait.removals == self.store.removals:
+            self.account.charge(_WAIT_BYTES)
+        elif keys.read_at is not self.store.version and (absent := self.absent_among(keys.texts)):
+            wait = _KeyWait(self, absent, True, keys.encoded if len(keys) > FEW_KEYS else b"")
+        else:
+            return False
+        wait.add(request, reply)
+        return True
 
     def wait_for_count(self, request: Request, key: str, count: int) -> None:
         self.account.charge(_WAIT_BYTES + len(key))
@@ -86,8 +102,9 @@ class TcpStoreWaits:
         self._promised.clear()
         for waiters in list(self.by_key.values()):
             for wait in [*waiters.poppers, *waiters.watchers]:
-                wait.withdraw(wait.request)
-                wait.request.answer(reply)
+                for request in list(wait.requests):
+                    wait.withdraw(request)
+                    request.answer(reply)
             for count_wait in list(waiters.by_count.values()):
                 count_wait.answer_all(reply)
 
@@ -108,34 +125,48 @@ class TcpStoreWaits:
 class _KeyWait(Wait):
     """Over once each key has been seen, even if one was deleted again. It is filed under the one that it needs next."""
 
-    __slots__ = ("_description", "_keys", "_may_pop", "_next_key", "_reply", "_since", "_waits", "request")
+    __slots__ = ("_description", "_keys", "_list", "_may_pop", "_next_key", "_since", "_waits", "removals", "requests")
 
     is_for_keys = True
 
-    def __init__(
-        self, waits: TcpStoreWaits, request: Request, keys: Sequence[str], may_pop: bool, reply: Callable[[], Reply]
-    ) -> None:
+    def __init__(self, waits: TcpStoreWaits, keys: Sequence[str], may_pop: bool, shared_as: bytes = b"") -> None:
         self._waits = waits
-        self._reply = reply
-        self._keys = waits.waited_keys.hold(self, keys, _WAIT_BYTES, waits.store.values)
-        self._since = waits.waited_keys.version
+        self._keys = waits.waited_keys.hold(self, keys, _WAIT_BYTES + len(shared_as), waits.store.values)
+        self._since, self.removals = waits.waited_keys.version, waits.store.removals
         self._may_pop = may_pop
         self._description = -1, ""
-        self.request = request
+        self._list = shared_as
+        if shared_as:
+            waits.by_list[shared_as] = self
+        self.requests: dict[Request, MakeReply] = {}
         self._file_under(keys[-1])
+
+    def add(self, request: Request, reply: MakeReply) -> None:
+        self.requests[request], request.wait = reply, self
 
     def advance(self) -> None:
         """The key under which it was filed has been seen."""
         absent = self._waits.waited_keys.absent_among(self) if len(self._keys) > 1 else ()
         if (missing := next(filter(self._is_unseen, absent), None)) is not None:
             self._file_under(missing)
-        else:
-            self._waits.waited_keys.release(self, self._keys, _WAIT_BYTES)
-            self.request.answer(self._reply())
+            return
+        self._waits.account.adjust(-_WAIT_BYTES * (len(self.requests) - 1))
+        self._end()
+        for request, reply in self.requests.items():
+            request.answer(reply())
 
     def withdraw(self, request: Request) -> None:
-        self.unfile()
-        self._waits.waited_keys.release(self, self._keys, _WAIT_BYTES)
+        del self.requests[request]
+        if self.requests:
+            self._waits.account.adjust(-_WAIT_BYTES)
+        else:
+            self.unfile()
+            self._end()
+
+    def _end(self) -> None:
+        if self._waits.by_list.get(self._list) is self:
+            del self._waits.by_list[self._list]
+        self._waits.waited_keys.release(self, self._keys, _WAIT_BYTES + len(self._list))
 
     def unfile(self) -> None:
         del self._neighbours()[self]

@@ -37,6 +37,8 @@ class Store:
         self._recorder = recorder
         self.values: dict[str, bytes | bytearray] = {}  # a value that was appended to grows in place until it is read
         self.queues: dict[str, deque[bytes]] = {}
+        self.version = object()  # a new one whenever a value that was there changes or goes
+        self.removals = 0  # of values and of items
         self._sorted_keys: list[str] | None = None  # None until a client lists keys
 
     def __bool__(self) -> bool:
@@ -84,12 +86,14 @@ class Store:
         self._account.charge(len(piece))
         value = self.values[key] = old if isinstance(old, bytearray) else bytearray(old)
         value += piece
+        self.version = object()
         self._recorder.value_appended(key, piece, value)
 
     def delete(self, key: str) -> bool:
         value = self.values.pop(key, None)
         if value is None:
             return False
+        self.version, self.removals = object(), self.removals + 1
         self._account.adjust(-_weight(key, value))
         self._recorder.value_deleted(key)
         if self._sorted_keys is not None:
@@ -107,6 +111,7 @@ class Store:
         value = queue.popleft()
         if not queue:
             del self.queues[key]
+        self.removals += 1
         self._account.adjust(-_weight(key, value))
         self._recorder.item_popped(key)
         return value
@@ -123,6 +128,7 @@ class Store:
     def clear(self) -> None:
         if self:
             self.values, self.queues, self._sorted_keys = {}, {}, None
+            self.version, self.removals = object(), self.removals + 1
             self._account.clear()
             self._recorder.cleared()
 
@@ -136,7 +142,9 @@ class Store:
             self._limits.check("max_value_bytes", size, f"the size of the value for key {quote(key)}")
 
     def _put(self, key: str, value: bytes) -> None:
-        if self._sorted_keys is not None and key not in self.values:
+        if key in self.values:
+            self.version = object()
+        elif self._sorted_keys is not None:
             insort(self._sorted_keys, key)
         self.values[key] = value
         self._recorder.value_set(key, value)

@@ -45,19 +45,19 @@ class Outbox:
             if not self._rest:
                 self._release_room()
             return piece
-        replies, pieces, size = self._replies, [], 0
+        replies, pieces, size = self._replies, list[bytes](), 0
         while replies and size < _WRITE_BYTES and not self._rest:
             request_id, reply = replies[0]
             if reply.size > LARGE_BYTES and not self._claim_room(reply):
                 break
             replies.popleft()
             start, rest = frame_parts(request_id, reply)
-            pieces.append(start)
-            size += len(start)
-            if rest:
-                self._rest = memoryview(rest)
+            if len(rest) > _WRITE_BYTES:
+                self._rest, rest = memoryview(rest), b""
             elif reply.size > LARGE_BYTES:
                 self._release_room()
+            pieces += start, rest
+            size += len(start) + len(rest)
         return b"".join(pieces)
 
 
