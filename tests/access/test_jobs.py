@@ -1,5 +1,6 @@
 """A job with no set-up, as its owner, another user and other hosts see it."""
 
+import asyncio
 import re
 import shlex
 import shutil
@@ -8,7 +9,9 @@ import signal
 import psutil
 import pytest
 
+from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.tokens import job_token
+from rendezvous.agent.bridges.knock import HEARD, KNOCK, STAY, Knocker
 from tests.support.network import SUBNET, bridged_hosts, inside, ip
 from tests.support.processes import BIN, python
 from tests.support.service import unassignable_port
@@ -154,6 +157,36 @@ def test_hosts_with_a_shared_home_need_nothing_and_others_cannot_use_their_store
     assert from_outside(processes, hosts, agents[0]) == "False"
     assert f"from {SUBNET}.12, where this job has no agent" in agents[0].stderr + agents[1].stderr
     finish(agents)
+
+
+def test_on_the_jobs_other_hosts_too_the_store_serves_the_workers_user_and_no_other(processes, hosts, public):
+    agents = [launch(processes, hosts, rank) for rank in (0, 1)]
+
+    def answers():
+        others = [
+            processes.start(*inside(hosts[1]), *user, *STRANGER, *store_of(agents[1])) for user in ((), WITH_PYTHON)
+        ]
+        return [each.succeeds() for each in others]
+
+    assert answers() == ["True\n", "False\n"]
+    agents[0].expect(f"refused a connection of another user on {SUBNET}.11", "stderr")
+    finish(agents)
+    agents = [launch(processes, hosts, rank, worker=[*WITH_PYTHON, *WORKER]) for rank in (0, 1)]
+    assert answers() == ["True\n", "True\n"]
+    finish(agents)
+
+
+async def test_an_agent_whose_connection_to_the_store_has_broken_knocks_again():
+    knocks = asyncio.Queue()
+
+    async def store(reader, writer):
+        await knocks.put(KNOCK.unpack(await reader.readexactly(KNOCK.size))[1:3])
+        writer.write(STAY if knocks.qsize() < 2 else HEARD)
+        writer.close()
+
+    async with await asyncio.start_server(store, "127.0.0.1", 0) as server:
+        await Knocker(Endpoint(*server.sockets[0].getsockname()), bytes(16), 3, can_vouch=True).run()
+    assert [knocks.get_nowait() for _ in range(knocks.qsize())] == [(bytes(16), 3)] * 2
 
 
 def test_hosts_with_homes_of_their_own_are_both_told_and_either_remedy_works(processes, hosts, tmp_path):

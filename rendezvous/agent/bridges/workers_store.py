@@ -12,7 +12,7 @@ import rdzv.aio
 from rdzv.local_users import can_tell_users
 from rdzv.protocol.endpoints import Endpoint, is_loopback
 from rendezvous.agent.bridges import relay
-from rendezvous.agent.bridges.store_guard import knock
+from rendezvous.agent.bridges.knock import Knocker
 from rendezvous.agent.session import AgentSession
 
 if TYPE_CHECKING:
@@ -67,7 +67,8 @@ class WorkersStore:
             if master.port != self.shared_port:
                 await self._hosted.listen(master)
         if group.size > 1 and not is_open:
-            self._knocking = asyncio.create_task(knock(master, session.secret, group.rank))
+            knocker = Knocker(master, session.secret, group.rank, can_tell_users() and not self._in_pod)
+            self._knocking = asyncio.create_task(knocker.run())
 
     def new_connection(self) -> asyncio.Protocol | None:
         return None if self._hosted is None else self._hosted.new_connection()
