@@ -66,7 +66,9 @@ LINES = {
 }
 QUICK = ("torchtitan", "plain")
 # Those that we add, and PWD, which a shell sets where the launchers are scripts.
-MAY_DIFFER = re.compile(r"PWD|RDZV_\w+|PYTHONFAULTHANDLER|GLOO_ENABLE_STORE_V2_API|TORCH_FR_BUFFER_SIZE")
+MAY_DIFFER = re.compile(
+    r"PWD|RDZV_\w+|PYTHONFAULTHANDLER|GLOO_ENABLE_STORE_V2_API|TORCH_FR_BUFFER_SIZE|TORCH_NCCL_ASYNC_ERROR_HANDLING"
+)
 OUR_FILES = re.compile(r"record\.(txt|json)|agent-.*\.log")
 
 

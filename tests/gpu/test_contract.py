@@ -72,18 +72,20 @@ def test_what_the_probe_reads_of_unfinished_work(processes, nccl):
     ],
     ids=["a timeout", "a lost peer"],
 )
-def test_the_last_words_of_a_rank_that_only_waited(processes, nccl, timeout, peer, remark):
+def test_a_rank_that_only_waited_gets_no_undefined_data_and_its_last_words_are_known(
+    processes, nccl, timeout, peer, remark
+):
     need_stand_in()
     source = f"""
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds={timeout}))
     if rank:
         {peer}
-    while True:
-        dist.all_reduce(x)
-        x.cpu()
+    dist.all_reduce(x)
+    print("undefined:", x.tolist(), flush=True)
+    time.sleep(600)
     """
-    agent = two_ranks(processes, source, TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=250, STAND_IN_NOTICES_DEATHS=1)
-    assert agent.wait() == 1
+    agent = two_ranks(processes, source, TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=1000, STAND_IN_NOTICES_DEATHS=1)
+    assert (agent.wait(), "undefined" in agent.stdout) == (1, False)
     assert remark in agent.stderr, agent.stderr
 
 

@@ -108,7 +108,8 @@ def test_a_rank_whose_own_gpu_is_stuck_is_named(start):
     ("pattern", "variables"),
     [
         pytest.param("plain", {}, marks=wide),
-        ("plain", {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 2000}),  # `nccl2` lets the waiters run on for that long.
+        # With these, `nccl2` lets the waiters run on for two seconds.
+        ("plain", {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 2000, "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}),
         pytest.param("a_waiter_saves", {}, marks=wide),
         pytest.param("batch", {}, marks=wide),
         pytest.param("plain", {"STAND_IN_NOTICES_DEATHS": 1}, marks=wide),

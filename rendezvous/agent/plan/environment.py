@@ -26,6 +26,8 @@ _OUTER_RANK = re.compile(
     r"|PMIX_(RANK|NAMESPACE|ID|SERVER_URI.*)|OMPI_MCA_(ess|ess_base_.*|pmix|orte_(ess_.*|launch|.*_uri))"
 )
 ACCESS_VARIABLES = ("RDZV_TOKEN", "RDZV_INSECURE")
+# PyTorch's own default. torchrun's 1 aborts NCCL before it ends the process, so the program gets undefined data.
+NCCL_ERROR_HANDLING = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "3"}
 # A standby cannot know these.
 GENERATION_VARIABLES = (
     *("RANK", "WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE"),
@@ -46,7 +48,7 @@ def default_variables(slots: int) -> dict[str, str]:
     defaults = {
         "GLOO_ENABLE_STORE_V2_API": "1",  # gloo then reads its peers' addresses in batches.
         "PYTHONFAULTHANDLER": "1",  # A crash in native code then prints the Python stack.
-        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+        **NCCL_ERROR_HANDLING,
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
     }
     if slots > 1:  # Each worker would otherwise start a thread for every core.

@@ -21,7 +21,7 @@ from rendezvous.agent.bridges.relay import HOST, Relay
 from rendezvous.agent.job_server import JobServer
 from rendezvous.agent.listing import Listing, describe_launch
 from rendezvous.agent.peers.neighbourhood import Neighbourhood
-from rendezvous.agent.plan.environment import ACCESS_VARIABLES, access_variables
+from rendezvous.agent.plan.environment import ACCESS_VARIABLES, NCCL_ERROR_HANDLING, access_variables
 from rendezvous.agent.private_files import guarded_folder
 from rendezvous.agent.record_files import Ending
 from rendezvous.agent.session import AgentSession, grow_when_due
@@ -90,7 +90,7 @@ class Host:
             group = await session.join()
             group.on_failure(lambda error: say(str(error)))
             defaults = await self._neighbourhood.begin(None, self._note_trouble)
-        self._pass_on(defaults, ())
+        self._pass_on(defaults | {name: os.environ.get(name, value) for name, value in NCCL_ERROR_HANDLING.items()}, ())
         self._listing.refresh()
         stack.callback((guard := Guard()).close)
         self._neighbourhood.guard(guard)

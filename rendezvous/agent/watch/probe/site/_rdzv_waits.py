@@ -113,7 +113,7 @@ class Waits:
         return bool(_backends.groups()) or self.has_had_groups
 
     def has_just_failed(self) -> bool:
-        """`nccl2` frees the waiters before it ends the process. What they begin then must not clear the hang."""
+        """`nccl2` may free the waiters before it ends the process. What they begin then must not clear the hang."""
         self._failed_at = (self._failed_at or monotonic()) if self.uses_gpu and _backends.has_failed() else None
         return self._failed_at is not None and monotonic() - self._failed_at < _FAILURE_SECONDS
 
