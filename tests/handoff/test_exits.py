@@ -4,6 +4,7 @@ import pytest
 
 OPENING = """
 import atexit, multiprocessing, multiprocessing.util, sys
+from sys import exit
 from rdzv.handoff.exits import exit_watch
 
 def work():
@@ -22,6 +23,11 @@ ENDINGS = {
     "sys.exit(3)": True,
     "sys.exit('no data')": True,
     "raise KeyError": True,
+    "raise SystemExit(1)": True,
+    "raise SystemExit(0)": False,
+    "exit(1)": True,
+    "quit(1)": True,
+    "try: sys.exit(2)\n    except SystemExit as caught: assert caught.code == 2": False,
 }
 STARTS = {"main": "work()", "with": "with open(__file__): work()"}
 STARTS |= {name: f"multiprocessing.get_context({name!r}).Process(target=work).start()" for name in ("fork", "spawn")}
@@ -36,3 +42,9 @@ def test_an_exit_handler_learns_whether_the_program_has_failed(processes, tmp_pa
     for child in children.values():
         child.wait()
     assert {ending: child.stdout for ending, child in children.items()} == {k: f"{v}\n" for k, v in ENDINGS.items()}
+
+
+@pytest.mark.parametrize("code", [0, 2])
+def test_it_learns_what_the_main_function_has_returned(processes, code):
+    child = processes.python(OPENING.format(ending=f"return {code}", start="sys.exit(work())"))
+    assert (child.wait(), child.stdout) == (code, f"{bool(code)}\n")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-import dis
+import atexit
+import ctypes
+import gc
 import sys
 import threading
 from functools import cache, wraps
@@ -16,31 +18,27 @@ _BOOTSTRAP = BaseProcess._bootstrap.__code__  # type: ignore[attr-defined]
 
 
 class ExitWatch:
-    """It keeps the frame that the program runs under, which shows afterwards how it was left."""
+    """Python has no hook for an uncaught `SystemExit`, but reads its `code` with no frame left. That is watched."""
 
     def __init__(self) -> None:
-        self._frame: FrameType | None = None
-        self._last_exit: SystemExit | None = None
-        plain_exit = sys.exit
+        self._bootstrap: FrameType | None = None  # of a child of multiprocessing
+        self._uncaught: SystemExit | None = None
+        plain_code = vars(SystemExit)["code"]
 
-        @wraps(plain_exit)
-        def noted_exit(*status: Any) -> Any:
-            try:
-                plain_exit(*status)
-            except SystemExit as raised:
-                is_programs = sys._getframe(1).f_globals.get("__name__") != "multiprocessing.spawn"
-                if is_programs and threading.current_thread() is threading.main_thread():
-                    self._last_exit = raised
-                raise
+        def noted_code(raised: SystemExit) -> object:
+            if sys._getframe().f_back in (None, self._bootstrap):
+                self._uncaught = self._uncaught or raised
+            return plain_code.__get__(raised)
 
-        sys.exit = noted_exit
+        _set_code_attribute(property(noted_code, plain_code.__set__, plain_code.__delete__))
+        atexit.register(_set_code_attribute, plain_code)
 
     def begin(self) -> None:
         """Also after a fork, which has another frame."""
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        while frame is not None and frame.f_back is not None and frame.f_code is not _BOOTSTRAP:
+        while frame is not None and frame.f_code is not _BOOTSTRAP:
             frame = frame.f_back
-        self._frame, self._last_exit = frame, None
+        self._bootstrap, self._uncaught = frame, None
 
     def failure(self) -> BaseException | None:
         # Up to Python 3.12, multiprocessing runs its handlers while a child's exception is still propagating.
@@ -51,13 +49,33 @@ class ExitWatch:
         return (exception.__context__ or exception) if isinstance(exception, SystemExit) else exception
 
     def _exit(self) -> SystemExit | None:
-        if (frame := self._frame) is None:
-            return None
-        if frame.f_code is _BOOTSTRAP:
-            code = frame.f_locals.get("exitcode")
-            return (self._last_exit or SystemExit(code)) if code else None
-        has_returned = dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
-        return None if has_returned else self._last_exit
+        if self._bootstrap is not None and (code := self._bootstrap.f_locals.get("exitcode")):
+            return self._uncaught or SystemExit(code)
+        return self._uncaught
 
 
+def _set_code_attribute(descriptor: object) -> None:
+    """A built-in class can be changed only through the dictionary behind its `__dict__`."""
+    gc.get_referents(vars(SystemExit))[0]["code"] = descriptor
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
+
+
+def _wrap_exit() -> None:
+    """Before Python 3.12, `sys.exit` makes no exception object unless a handler looks at it."""
+    plain_exit = sys.exit
+
+    @wraps(plain_exit)
+    def exit_with_object(*status: Any) -> Any:
+        try:
+            plain_exit(*status)
+        except SystemExit:
+            raise
+
+    for module in (sys, sys.modules.get("__main__")):
+        if getattr(module, "exit", None) is plain_exit:
+            vars(module)["exit"] = exit_with_object
+
+
+if sys.version_info < (3, 12):
+    _wrap_exit()  # at once, since `sys.exit(main())` looks the function up first
 exit_watch = cache(ExitWatch)
