@@ -1,5 +1,6 @@
 """mpi4py on MPICH's wheel, and C programs on the system's MPICH and Open MPI."""
 
+import os
 import signal
 import socket
 import subprocess
@@ -179,18 +180,20 @@ def test_workers_start_their_own_mpi_when_mpirun_has_started_their_agent(process
     assert unprefixed(agent) == (SUMS if slots == 3 else ["rank 0 of 1: the sum is 1"])
 
 
-def test_a_gang_restarts_mpi_after_a_kill(processes):
+def test_a_gang_restarts_mpi_after_a_kill_and_leaves_no_shared_memory(processes):
     source = """
         import os
         from mpi4py import MPI
         world = MPI.COMM_WORLD
         world.Barrier()
         if (world.rank, os.environ["RDZV_GENERATION"]) == (1, "1"):
+            os.system(f"grep -o '/dev/shm/mpich.*' /proc/{os.getpid()}/maps >shared")
             os.kill(os.getpid(), 9)
         print(f"rank {world.rank} of {world.size}: the sum is {world.allreduce(world.rank + 1)}")
     """
     agent = gang(processes, source, "--max-restarts=1")
     assert unprefixed(agent) == SUMS
+    assert set(map(os.path.exists, (processes.folder / "shared").read_text().splitlines())) == {False}
     agent.expect(r"rank 1 \(pid \d+\) was killed by SIGKILL", "stderr")
 
 
