@@ -157,6 +157,11 @@ class AgentSession:
         """Whether its host says that it is not running. Silence may be a partition."""
         return self._link.session.reconnect.is_refused
 
+    @property
+    def has_server_exited(self) -> bool:
+        """A firewall may refuse connections too, but it would have reset the last one, and not closed it."""
+        return self.is_server_down and self._link.session.reconnect.was_closed_by_server
+
     def describe_outage(self) -> str:
         if self._link.session.is_claiming and self._link.session.is_connected:
             return "the server has lost its state, and waits for the other hosts to return"

@@ -24,6 +24,7 @@ class Proxy:
         self.refuse = False
         self._writers = set()
         self._muted = set()
+        self._spared = set()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
 
@@ -54,6 +55,13 @@ class Proxy:
     def mute(self):
         """Lose all that the present connections carry from now on, and let new ones work."""
         self._muted = self._writers.copy()
+
+    def reset_at_server(self):
+        """The clients notice nothing, and all that they send from now on is lost."""
+        self.swallow = {"up", "down"}
+        self._spared = {each for each in self._writers if each.get_extra_info("peername")[1] != self.upstream_port}
+        for writer in self._writers - self._spared:
+            self._loop.call_soon_threadsafe(writer.transport.abort)
 
     async def _cut(self):
         for writer in list(self._writers):
@@ -108,4 +116,5 @@ class Proxy:
                 await writer.drain()
         except (asyncio.IncompleteReadError, OSError):
             pass
-        writer.close()
+        if writer not in self._spared:
+            writer.close()

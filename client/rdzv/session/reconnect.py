@@ -37,6 +37,7 @@ class ReconnectPolicy:
         self._reached_at: float | None = None
         self._was_reached = False
         self.is_refused = False  # whether the last attempt found a host with no server that could be used
+        self.was_closed_by_server = False  # the last connection that had reached it
 
     @property
     def endpoint(self) -> Endpoint:
@@ -77,6 +78,8 @@ class ReconnectPolicy:
         """Returns the seconds until the next attempt. `error` is None if the server closed the connection."""
         reached_at, self._reached_at = self._reached_at, None
         step, self._step = self._step, None
+        if reached_at is not None:
+            self.was_closed_by_server = error is None
         if reached_at is not None and not isinstance(error, TimeoutError):
             return 0.0 if now - reached_at > _BACKOFF_SECONDS_MIN else _BACKOFF_SECONDS_MIN * self._jitter()
         self.is_refused = isinstance(error, ConnectionRefusedError)

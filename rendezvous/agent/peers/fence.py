@@ -17,6 +17,7 @@ from rendezvous.agent.session import AgentSession
 from rendezvous.agent.workers.pausing import FROZEN_SECONDS
 
 _TTL_SHARE, _GRACE_SHARE, _REJOIN_SHARE = 5 / 6, 1 / 2, 9 / 10  # The rest is the time for pausing.
+_SUSPENDED_SECONDS = 1.0  # by which the wall clock gains on the monotonic one, which stands still in a suspend
 
 
 class Fenced(Protocol):
@@ -39,6 +40,7 @@ class Fence:
         self._granted: float | None = None
         self._ended_at = math.inf
         self._updated_at = time.monotonic()
+        self._clock_lead, self._woke_at = time.time() - self._updated_at, -math.inf
         self._gap: tuple[float, float] | None = None  # in which this agent did not run, until the lease is renewed
         self._is_confirmed = False  # by all other hosts, at some time in this outage
         self._told_of: float | None = None  # the outage, by the last confirmation before it
@@ -56,8 +58,15 @@ class Fence:
     def give_up(self) -> None:
         """The workers are about to be stopped, and the server may never say whether they still have their seat."""
         self._has_given_up = True
-        if self._session.is_server_away and (self._is_rigid or self._promised_until() > time.monotonic()):
+        is_promised = self._promised_until() > time.monotonic()
+        if self._session.is_server_away and (self._is_rigid or is_promised or self._has_seen_server_end()):
             self.lift()
+
+    def _has_seen_server_end(self) -> bool:
+        """The agent that ran it has ended while this host had its seat. So it is no partition."""
+        briefing, confirmed_at = self._session.briefing, self._session.lease.confirmed_at
+        was_in_time = briefing.outage_since == confirmed_at >= self._woke_at
+        return briefing.server_host is not None and was_in_time and self._session.has_server_exited
 
     def lease_ends_at(self) -> float:
         session, briefing = self._session, self._session.briefing
@@ -70,6 +79,8 @@ class Fence:
         dropped = session.lease.dropped_at
         if self._gap is not None and self._gap[0] <= dropped < math.inf:  # It may have closed at any time in the gap.
             dropped = self._gap[0]
+        if session.lease.confirmed_at < self._woke_at:
+            dropped = -math.inf
         dropped += _GRACE_SHARE * session.options.session.reconnect_grace
         ends_at = max(min(contact_ends_at(session), dropped), self._promised_until())
         if session.is_server_away:  # A server that nobody reaches seals nothing.
@@ -123,6 +134,10 @@ class Fence:
         session, is_promised = self._session, self._promised_until() > now
         if session.ending is not None:
             self._ended_at = min(self._ended_at, now)
+        lead_before, self._clock_lead = self._clock_lead, time.time() - time.monotonic()
+        if self._clock_lead - lead_before > _SUSPENDED_SECONDS:
+            self._woke_at = now
+            session.confirm_lease()
         if now - self._updated_at > FROZEN_SECONDS:
             self._gap = self._updated_at if self._gap is None else self._gap[0], now
             session.confirm_lease()
@@ -144,6 +159,8 @@ class Fence:
     def _has_lost_seat(self) -> bool:
         """A server that has lost its state cannot vouch for a seat, unless all members have come back to theirs."""
         briefing = self._session.briefing
+        if self._link.is_superseded and self._session.generation_number == self._group.generation:
+            return True
         if briefing.reclaimed == self._group.generation and self._session.ending and self.paused_since < math.inf:
             return True
         return briefing.unseated == self._group.generation and (briefing.is_succeeded or self._group.size > 1)
@@ -156,6 +173,8 @@ class Fence:
         return "their time to rejoin is up (--rejoin-timeout)" if self._seat_ends_at() <= now else None
 
     def _why(self) -> str:
+        if self._session.lease.confirmed_at < self._woke_at:
+            return "the clock has jumped, as after a suspend"
         if self._session.away_since > contact_ends_at(self._session):
             return "this agent was frozen or held up"
         if self._link.held_until() <= time.monotonic():

@@ -9,6 +9,7 @@ every member. Nothing is agreed or taken back: a promise only runs out.
 
     state STAMP IS_LOST UNTIL   The sender's clock, and its promise on the receiver's clock.
     failed TEXT REASON          The job has failed for good while the server was away.
+    superseded                  A later generation has been sealed, so whoever still runs workers has lost its seat.
     echo BYTES                  For the network check, answered with: echo BYTES ADDRESSES
     snapshots                   The rest of the connection is for snapshots/transfer.py.
 """
@@ -19,7 +20,7 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from rdzv.aio.timeouts import within
@@ -30,6 +31,7 @@ from rendezvous.server.net.listeners import bind
 _BACKLOG = 4096  # Every agent comes to rank 0 once, for the network check.
 _PAUSE_SECONDS_MIN, _PAUSE_SECONDS_MAX = 0.01, 2.0
 _IDLE_SECONDS = 30.0  # A firewall may forget a connection that is quiet for longer.
+_NOTICE_SECONDS = 0.5  # New workers wait for this long if the old rank 0 is silent.
 _CLOCK_RATE = 0.999  # Two hosts' clocks differ by less.
 
 
@@ -78,6 +80,8 @@ class PeerLink:
         self._promises: dict[Caller, float] = {}  # that this agent holds, by whom
         self.promised_until = -math.inf  # by this agent
         self.failure: tuple[str, str] | None = None  # the job's, in this generation
+        self.is_superseded = False  # this generation, by another agent's word
+        self._watched: Peers | None = None  # the generation before, if this agent was its spare
 
     async def listen(self, host: str, port: int) -> int:
         """Returns the port. Raises `CannotListen`."""
@@ -89,6 +93,9 @@ class PeerLink:
 
     def follow(self, peers: Peers | None, caller: Caller, neighbours: Sequence[Peer]) -> None:
         """From now on it keeps connections to these, and to no others. With no `caller`, it can only be called."""
+        if peers and self._peers and self._following and peers.generation > self._peers.generation:
+            self._watched = None if isinstance(self._following[1], int) else self._peers
+            self._announce_superseded()
         self._peers = peers  # A server that has lost its state gives a new secret.
         if (following := peers and (peers.generation, caller)) == self._following:
             return
@@ -97,7 +104,7 @@ class PeerLink:
         for channel in self._channels:
             channel.connection.close()
         self._channels.clear()
-        self._following, self._promises, self.failure = following, {}, None
+        self._following, self._promises, self.failure, self.is_superseded = following, {}, None, False
         self._neighbours = {each.rank for each in neighbours}
         self._dialling = [self._start(self._stay(each, caller)) for each in neighbours if each.port]
 
@@ -139,6 +146,24 @@ class PeerLink:
             self.failure = text, reason
             for channel in self._channels:
                 channel.connection.send("failed", text, reason)
+
+    async def tell_old_rank_0(self) -> None:
+        """For a spare that has become rank 0. The old members may all be gone, and then none can tell the others."""
+        if (old := self._watched) is not None and old.first.port:
+            with suppress(OSError):
+                await within(_NOTICE_SECONDS, self._tell_superseded(old))
+
+    async def _tell_superseded(self, old: Peers) -> None:
+        with closing(await dial(old.first, self.keys, old, self._name)) as connection:
+            connection.send("superseded")
+            while await connection.receive() != ["superseded"]:
+                pass
+
+    def _announce_superseded(self) -> None:
+        if not self.is_superseded:
+            self.is_superseded = True
+            for channel in self._channels:
+                channel.connection.send("superseded")
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._tasks.add(task := asyncio.create_task(work))
@@ -193,6 +218,9 @@ class PeerLink:
                 self._on_change()
             case ["failed", str(text), str(reason)]:
                 self.announce_failure(text, reason)
+                self._on_change()
+            case ["superseded"]:
+                self._announce_superseded()
                 self._on_change()
             case ["echo", bytes(payload)]:
                 channel.connection.send("echo", payload, await self._own_addresses())

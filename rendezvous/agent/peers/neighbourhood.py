@@ -113,6 +113,8 @@ class Neighbourhood:
         if self._checking is not None:
             self._checking.cancel()
         self._checking = asyncio.create_task(self._check(peers, store))
+        if session.group.rank == 0:
+            await self.link.tell_old_rank_0()
         variables = await self._variables()
         while self._on_trouble is not None and session.ending is None:
             if is_first and not self._checking.done():

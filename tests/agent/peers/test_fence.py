@@ -87,13 +87,50 @@ def test_the_old_rank_0_stops_before_the_new_one_begins_and_never_runs_again(pro
     if harm == "Ctrl-Z and closed":
         way.cut()
     reduced(agents[-1], 2, 0, size)
-    assert is_paused(old.pid)
+    assert is_paused(old.pid) if isinstance(harm, str) else wait_until(lambda: is_gone(old))  # The others tell it.
     agents[0].signal(signal.SIGCONT)
     way.refuse, way.swallow = False, set()
     agents[0].expect("killing the workers, with no time to save: this host has lost its seat", "stderr")
     wait_until(lambda: is_gone(old))
     assert steps(processes, 1)[-1] < steps(processes, 2)[0]
     agents[0].expect("a spare for now", "stderr")
+
+
+@pytest.mark.parametrize("size", [2, 1])
+@pytest.mark.cases(quick=1)
+def test_a_host_whose_connection_is_reset_at_the_server_alone_is_told_by_the_others(processes, way, size):
+    first = start(processes, size, "a", "--endpoint", way.endpoint, "--ttl=600")
+    for _ in range(size - 1):
+        start(processes, size, "b")
+    old = psutil.Process(reduced(first, 1, 0, size))
+    (spare := start(processes, size, "c", "--spare")).expect("a spare for now", "stderr")
+    steps(processes, 1)
+    way.reset_at_server()
+    reduced(spare, 2, 0, size)
+    first.expect("killing the workers, with no time to save: this host has lost its seat", "stderr")
+    wait_until(lambda: is_gone(old))
+    assert steps(processes, 1)[-1] < steps(processes, 2)[0]
+
+
+def test_after_a_suspend_the_workers_wait_for_the_servers_word(processes, way):
+    suspendable = python("""
+        import os, time
+        from rendezvous.cli.main import main
+        clock = time.time
+        time.time = lambda: clock() + 3600 * os.path.exists("suspended")
+        main()
+    """)
+    options = "--job=job", "--nnodes=2", "--ttl=600", "--host=a", "--max-restarts=3", "--prefix"
+    agents = [processes.start(*suspendable, "run", *options, "--endpoint", way.endpoint, *STEPPER)]
+    agents.append(processes.plain_agent(*options, "--host=b", worker=STEPPER))
+    pid = reduced(agents[0], 1, 0, 2)
+    way.delay = 1
+    (processes.folder / "suspended").touch()
+    agents[0].expect("pausing the workers .* the clock has jumped", "stderr")
+    wait_until(lambda: is_paused(pid))
+    way.delay = 0
+    agents[0].expect("the workers run on, after a pause of", "stderr")
+    assert finish(processes, agents)
 
 
 @pytest.mark.parametrize(

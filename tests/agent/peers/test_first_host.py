@@ -31,7 +31,9 @@ def start(processes):
 
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL], ids=["silent", "killed"])
 @pytest.mark.cases(quick=0)
-def test_the_others_say_so_stop_their_workers_wait_and_exit_with_the_cause(start, number):
+def test_the_others_say_so_stop_their_workers_wait_and_exit_with_the_cause(processes, start, number):
+    """Silence may be a partition, and a save could then overwrite newer work."""
+    (processes.folder / "save").touch()
     first = start("a")
     first.expect("this host cannot be replaced: to survive its loss, run rdzv-server elsewhere", "stderr")
     other = start("b", "--join-timeout=6")
@@ -40,7 +42,7 @@ def test_the_others_say_so_stop_their_workers_wait_and_exit_with_the_cause(start
     other.expect("the agent that runs the job's server, on a, is lost or out of reach", "stderr")
     wait_until(lambda: is_gone(worker))
     assert other.process.poll() is None
-    assert other.wait() == 4
+    assert (other.wait(), "saved" in other.stdout) == (4, number == signal.SIGKILL)
     assert (
         "on a, is lost or out of reach, and has not returned in time (--join-timeout)" in other.stderr.splitlines()[-1]
     )
@@ -67,6 +69,7 @@ def test_when_it_leaves_the_others_save_and_start_nothing_until_it_is_back_and_t
 def test_when_it_returns_after_a_loss_it_is_the_cause(processes, start):
     first, other = start("a"), start("b")
     reduced(other, 1, 1, 2)
+    (processes.folder / "save").touch()
     first.end()
     other.expect("stopping the workers", "stderr")
     first = start("a")
