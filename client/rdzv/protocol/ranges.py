@@ -37,6 +37,11 @@ def in_ranges(rank: int, bounds: Sequence[int]) -> bool:
     return bisect_right(bounds, rank) % 2 == 1
 
 
+def runs_of(bounds: Sequence[int]) -> list[list[int]]:
+    """Each as its first rank and its last."""
+    return [[start, stop - 1] for start, stop in _pairs(bounds)]
+
+
 def format_ranges(bounds: Sequence[int]) -> str:
     """As text for messages: `0-2, 7`."""
     shown = _pairs(bounds[: 2 * _RANGES_SHOWN])

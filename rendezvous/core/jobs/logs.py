@@ -9,6 +9,7 @@ from typing import Any
 
 from rdzv.protocol.errors import LimitError
 from rdzv.protocol.messages import LOG_LINES_MAX, LogQuery
+from rdzv.protocol.ranges import runs_of
 from rendezvous.core.base.context import JobScope
 from rendezvous.core.base.folding import Folding, Line
 from rendezvous.core.base.limits import ENTRY_BYTES, Account
@@ -114,7 +115,5 @@ class _Collection(Wait):
 
 
 def describe_line(line: Line) -> dict[str, Any]:
-    starts, stops = line.ranks[::2], line.ranks[1::2]
-    runs = [[start, stop - 1] for start, stop in zip(starts, stops, strict=True)]
     facts = {"generation": line.generation, "text": line.text, "at": round(line.at, 3)}
-    return facts | {"ranks": runs, "count": sum(stops) - sum(starts)}
+    return facts | {"ranks": runs_of(line.ranks), "count": sum(line.ranks[1::2]) - sum(line.ranks[::2])}

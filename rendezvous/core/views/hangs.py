@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import cast
 
+from rdzv.protocol.ranges import runs_of
 from rendezvous.core.jobs.hangs.diagnosis import Suspect
 from rendezvous.core.jobs.hangs.stacks import MergedStacks, Ranks
 from rendezvous.core.jobs.hangs.watch import Hang
 from rendezvous.core.jobs.job import Job
-from rendezvous.core.views.shapes import HangView, RanksView, SlowView, StacksView, SuspectView, runs_of
+from rendezvous.core.views.shapes import HangView, RanksView, SlowView, StacksView, SuspectView
 
 
 def current(job: Job, with_stacks: bool) -> HangView | None:

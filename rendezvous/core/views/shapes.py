@@ -34,10 +34,6 @@ def page(items: Sequence[T], offset: int, limit: int, describe: Callable[[T], V]
     return {"items": list(map(describe, items[offset:end])), "total": total, "next": end if end < total else None}
 
 
-def runs_of(ranges: Sequence[int]) -> Runs:
-    return [[start, stop - 1] for start, stop in zip(ranges[::2], ranges[1::2], strict=True)]
-
-
 class Placed(TypedDict):
     rank: int
     host: str

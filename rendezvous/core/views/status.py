@@ -13,6 +13,7 @@ from typing import cast
 
 from rdzv.protocol.errors import Absentee, InvalidRequest
 from rdzv.protocol.messages import MemberSpec
+from rdzv.protocol.ranges import runs_of
 from rendezvous.core.base.limits import Limits
 from rendezvous.core.base.rank_set import RankSet
 from rendezvous.core.base.requests import WaitReport
@@ -26,7 +27,7 @@ from rendezvous.core.membership.standing import Mark, is_same_host
 from rendezvous.core.sync.round import Round
 from rendezvous.core.sync.standalone import StandaloneBarrier
 from rendezvous.core.views import hangs, record, shapes
-from rendezvous.core.views.shapes import RANK_STATES, Overview, Page, Summary, page, runs_of
+from rendezvous.core.views.shapes import RANK_STATES, Overview, Page, Summary, page
 
 OpenWait = Round | StandaloneBarrier | ProcessManagerWait
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from rendezvous.agent.workers.warm.import_list import ImportList
-from rendezvous.agent.workers.warm.standbys import free_bytes, parse_python
+from rendezvous.agent.workers.warm.standbys import parse_python
 from tests.support.processes import is_gone, python
 from tests.support.programs import need
 from tests.support.waiting import wait_until
@@ -269,7 +269,7 @@ def test_too_little_memory_makes_it_cold(processes, project):
     short = python("""
         from rendezvous.agent.workers.warm import starts
         from rendezvous.cli.main import main
-        starts.free_bytes = lambda: 7 * 10**8
+        starts.rooms = lambda rooms=starts.rooms: [next(rooms())._replace(free=7 * 10**8)]
         main(["run", "--prefix", "--max-restarts=1", "--warm", "train.py"])
     """)
     agent = processes.start(*short)
@@ -330,22 +330,3 @@ def test_a_list_from_the_server_names_only_modules_and_not_the_program():
     imports = ImportList("titan")
     imports.add("torch.nn\npip.__main__\nos; exit()\n\ntitan /a b.py\ntitan.model\ntorch.nn\n$HF_HOME\n!own\n")
     assert imports.text() == "torch.nn\n!titan\n$HF_HOME\n!own\n"
-
-
-@pytest.mark.parametrize(
-    ("membership", "folder", "files"),
-    [
-        ("0::/job/step", "job", ("memory.max", "memory.current", "inactive_file")),
-        ("0::/outside", "", ("memory.max", "memory.current", "inactive_file")),
-        ("5:memory:/job", "memory/job", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")),
-    ],
-)
-def test_free_memory_is_within_the_limit_of_any_control_group(tmp_path, membership, folder, files):
-    for path in (own := tmp_path / "proc/self", group := tmp_path / "sys/fs/cgroup" / folder):
-        path.mkdir(parents=True)
-    (own / "cgroup").write_text(f"3:cpu,cpuacct:/\n{membership}\n")
-    for name, text in [(files[0], "1000\n"), (files[1], "900\n"), ("memory.stat", f"anon 5\n{files[2]} 200\n")]:
-        (group / name).write_text(text)
-    assert free_bytes(tmp_path) == 300
-    (group / files[0]).write_text("max\n")
-    assert free_bytes(tmp_path) > 10**6

@@ -8,7 +8,7 @@ import os
 import re
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,11 +23,6 @@ from rendezvous.agent.workers.warm.import_list import ImportList
 
 # Warm workers all reach `init_process_group` at once, and one that finds no store yet sleeps for over half a second.
 _HEAD_START_SECONDS = 0.04
-# For each version of cgroups: its folder, the files of the limit and of the use, and the part of that which is cache.
-_VERSIONS = {
-    "": ("", "memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-}
 _OPTION = re.compile(r"-([bBdEiIOPqRsSuvx]*)(?:([cmWX])(.*))?", re.DOTALL)
 _TRIAL_SECONDS = 30.0
 
@@ -142,24 +137,6 @@ class Standbys:
 
 def _may_outrun_store(variables: dict[str, str]) -> bool:
     return variables["RANK"] != "0" and variables["TORCHELASTIC_USE_AGENT_STORE"] == "False"
-
-
-def free_bytes(root: Path = Path("/")) -> int:
-    return min(psutil.virtual_memory().available, *_room_in_groups(root), 2**63)
-
-
-def _room_in_groups(root: Path) -> Iterator[int]:
-    """A container sees its own group at the top, under a path that may not exist."""
-    memberships = []
-    with suppress(OSError):
-        memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
-    for _, controller, path in (each for each in memberships if each[1] in _VERSIONS):
-        top, limit, use, cache = _VERSIONS[controller]
-        for group in (own := Path(path.lstrip("/")), *own.parents):
-            folder = root / "sys/fs/cgroup" / top / group
-            with suppress(OSError, ValueError, KeyError):  # It has no limit.
-                statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                yield int((folder / limit).read_text()) - int((folder / use).read_text()) + int(statistics[cache])
 
 
 class PythonCommand(NamedTuple):

@@ -13,9 +13,10 @@ from rendezvous.agent.console import Console
 from rendezvous.agent.plan import LaunchPlan
 from rendezvous.agent.plan.environment import GENERATION_VARIABLES
 from rendezvous.agent.session import AgentSession
+from rendezvous.agent.watch.memory import rooms
 from rendezvous.agent.workers.supervisor_client import SupervisorClient, WorkerSpec
 from rendezvous.agent.workers.warm.import_list import ImportList
-from rendezvous.agent.workers.warm.standbys import PythonCommand, Standbys, free_bytes, is_held_by_probe, parse_python
+from rendezvous.agent.workers.warm.standbys import PythonCommand, Standbys, is_held_by_probe, parse_python
 from rendezvous.core.base.wording import counted
 
 _POLL_SECONDS = 0.25
@@ -155,7 +156,7 @@ class WarmStarts:
         return variables | {"LOCAL_WORLD_SIZE": str(len(self._slots))}
 
     def _has_room(self, more_bytes: int) -> bool:
-        if (free := free_bytes()) < (needed := more_bytes + _RESERVE_BYTES):
+        if (free := min(each.free for each in rooms())) < (needed := more_bytes + _RESERVE_BYTES):
             self._pause("too little memory is free", f": {free / _MB:.0f} MB, and warm workers need {needed / _MB:.0f}")
         return free >= needed
 
