@@ -52,6 +52,12 @@ def test_workers_that_cannot_be_started_are_a_failure_like_any_other(server, pro
     assert agent.stderr.endswith("could not be started: [Errno 24] Too many open files\n")
 
 
+@pytest.mark.parametrize("descriptors", [8, 12])
+def test_a_limit_of_open_files_that_no_agent_could_run_under_is_named(processes, descriptors):
+    agent = processes.plain_agent(worker="true", before=("sh", "-c", f'ulimit -n {descriptors} && exec "$@"', "sh"))
+    assert (agent.wait(), f"the limit of {descriptors} open files is too low" in agent.stderr) == (2, True)
+
+
 def test_it_shows_whom_it_waits_for_and_can_be_stopped_meanwhile(server, processes):
     agent = processes.agent("--job", "job", "--nnodes", 3, "--name", "me", "--host", "h", worker="true")
     agent.expect("^rdzv: waiting to join job 'job': 1 of 3 hosts came: 'me' on h$", "stderr")

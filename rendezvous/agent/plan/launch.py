@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import resource
 import signal
 import tempfile
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ from rendezvous.agent.plan.slots import Slot, plan_slots
 from rendezvous.agent.plan.synonyms import merge_synonyms
 from rendezvous.agent.private_files import guarded_folder
 
+_DESCRIPTORS_MIN = 32
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -42,6 +44,8 @@ class LaunchPlan:
 
 def plan_launch(flags: RunFlags) -> LaunchPlan:
     """Raises `ValueError` for a mistake, and names the flag or the variable."""
+    if 0 <= (descriptors := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < _DESCRIPTORS_MIN:
+        raise ValueError(f"the limit of {descriptors} open files is too low for an agent: raise it with ulimit -n")
     notices: list[str] = []
     say = notices.append
     flags = merge_synonyms(flags, say)
