@@ -84,7 +84,8 @@ def test_a_folder_of_this_format_opens_whole(tmp_path, version):
         assert outcome["reason"].endswith(
             "the first failure, in generation 1: rank 1 ('m1' on node1) failed: bad memory"
         )
-        assert call(resumed("deserted", "agent1"), 9, 0, "status", ["job", False, 0, 10])["step"] == 24
+        status = call(resumed("deserted", "agent1"), 9, 0, "status", ["job", False, 0, 10])
+        assert (status["step"], status["about"]["script"]) == (24, "train.py")
         refusal = call(resumed("deserted", "agent0"), 9, 0, "join", join_arguments(2, "m0"))[1]
         assert "from a checkpoint): host node1 ('m1', node rank 1) left" in refusal
 

@@ -100,6 +100,7 @@ def write(folder):
             wire.send("join", *arguments[:5], 0, *arguments[6:])
         for wire in agents:
             wait_until(lambda wire=wire: wire.read()[1] == "ok")
+        agents[0].call("describe", "train.py", "owner", "/folder", "logs")
         tell_steps(agents[0], 1)
         agents[1].send("abort", 1, ["left", "its agent got SIGTERM", "", None, ""], False)
         wait_until(lambda: agents[1].read()[1] == "error")
