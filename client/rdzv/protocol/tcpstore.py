@@ -103,13 +103,13 @@ class _Unfinished(NamedTuple):
 class KeyList(list[bytes]):
     """Each rank of a group asks for the same keys, so one object serves them all. Nobody may change it."""
 
-    __slots__ = ("encoded", "longest", "read_at", "texts", "values")
+    __slots__ = ("encoded", "last_read", "longest", "texts")
 
     def __init__(self, keys: Iterable[bytes], encoded: bytes) -> None:
         super().__init__(keys)
         self.encoded, self.texts, self.longest = encoded, decode_keys(self), max(map(len, self), default=0)
-        self.read_at: object = None  # the version of a store in which the keys had these `values`
-        self.values = b""
+        # A store's version, and the values in it. They are one field, since stores on several threads share the list.
+        self.last_read: tuple[object, bytes] = None, b""
 
 
 class _KeyLists:
@@ -130,8 +130,8 @@ class _KeyLists:
         return key_list
 
     def keep_values(self, keys: KeyList, version: object, values: bytes) -> None:
-        if self._make_room(len(values) - len(keys.values)):
-            keys.read_at, keys.values = version, values
+        if self._make_room(len(values) - len(keys.last_read[1])):
+            keys.last_read = version, values
 
     def _make_room(self, size: int) -> bool:
         if size > _KEPT_BYTES_MAX // 4:

@@ -95,7 +95,7 @@ async def _vouch(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> 
                 for number, port, host, its_port in QUESTION.iter_unpack(data)
             }
             others = () if all(map(is_own, users.values())) else await asyncio.to_thread(_users_of_workers)
-            writer.writelines(ANSWER.pack(number, is_own(user) or user in others) for number, user in users.items())
+            writer.write(b"".join(ANSWER.pack(each, is_own(user) or user in others) for each, user in users.items()))
 
 
 def _owner(source: SocketAddress, *targets: SocketAddress) -> int | None:

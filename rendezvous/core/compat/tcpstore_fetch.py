@@ -27,8 +27,9 @@ _TICK_SECONDS = 0.005
 
 def read(keys: KeyList, store: Store, bytes_max: int) -> bytes | None:
     """The encoded values. None if a key has none, and empty if they are too large."""
-    if keys.read_at is store.version:
-        return keys.values if len(keys.values) <= bytes_max else b""
+    version, encoded = keys.last_read
+    if version is store.version:
+        return encoded if len(encoded) <= bytes_max else b""
     try:
         values = list(map(store.values.__getitem__, keys.texts))
     except KeyError:

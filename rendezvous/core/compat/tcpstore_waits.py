@@ -58,7 +58,7 @@ class TcpStoreWaits:
         wait = self.by_list.get(keys.encoded)
         if wait is not None and wait.removals == self.store.removals:
             self.account.charge(_WAIT_BYTES)
-        elif keys.read_at is not self.store.version and (absent := self.absent_among(keys.texts)):
+        elif keys.last_read[0] is not self.store.version and (absent := self.absent_among(keys.texts)):
             wait = _KeyWait(self, absent, True, keys.encoded if len(keys) > FEW_KEYS else b"")
         else:
             return False
