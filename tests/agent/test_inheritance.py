@@ -31,7 +31,9 @@ def test_workers_get_every_variable_that_torchrun_sets(processes):
             "TORCHELASTIC_ERROR_FILE",
             "TORCHELASTIC_RUN_ID",
             "TORCHELASTIC_USE_AGENT_STORE",
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING",
         }
+        assert own["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "3"
 
 
 OUTER_LAUNCHES = {

@@ -206,6 +206,7 @@ def test_two_jobs_with_one_script_never_mix(torchrun, server, monkeypatch, store
         dist.all_gather_object(jobs := [None, None], os.environ["TORCHELASTIC_RUN_ID"])
         with rdzv.join() as group:
             assert group.all_gather(os.environ["TORCHELASTIC_RUN_ID"]) == jobs
+        assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "3"
         print(*jobs, os.environ["MASTER_ADDR"], os.environ["GLOO_ENABLE_STORE_V2_API"])
         dist.destroy_process_group()
     """)
