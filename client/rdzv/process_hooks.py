@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Protocol
 
 CLOSE_WAIT_SECONDS = 0.5  # the longest that closing a session may hold up a caller, or the exit of the process
+_MAIN_MODULES = "__main__", "runpy"
 
 
 class OpenLink(Protocol):
@@ -30,6 +31,14 @@ def tell_probe(step: int) -> None:
         steps.give(step)
 
 
+def uncaught_exception() -> BaseException | None:
+    """pytest and interactive consoles leave exceptions here too, but those never reached the outermost frame."""
+    if (traceback := getattr(sys, "last_traceback", None)) is None:
+        return None
+    is_outermost = traceback.tb_frame.f_back is None
+    return sys.last_value if is_outermost and traceback.tb_frame.f_globals.get("__name__") in _MAIN_MODULES else None
+
+
 def _after_fork_in_child() -> None:
     if not open_links:
         return
@@ -46,7 +55,7 @@ def _after_fork_in_child() -> None:
 def _at_exit() -> None:
     links = list(open_links)
     for link in links:
-        link.close_at_exit(getattr(sys, "last_value", None))
+        link.close_at_exit(uncaught_exception())
     give_up_at = time.monotonic() + CLOSE_WAIT_SECONDS
     for link in links:
         link.wait_closed(max(give_up_at - time.monotonic(), 0))

@@ -7,11 +7,12 @@ import ctypes
 import gc
 import sys
 import threading
-from functools import cache, wraps
+from functools import cache, update_wrapper
 from multiprocessing.process import BaseProcess
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
+from rdzv.process_hooks import uncaught_exception
 from rdzv.session.causes import is_normal_exit
 
 _BOOTSTRAP = BaseProcess._bootstrap.__code__  # type: ignore[attr-defined]
@@ -42,11 +43,12 @@ class ExitWatch:
 
     def failure(self) -> BaseException | None:
         # Up to Python 3.12, multiprocessing runs its handlers while a child's exception is still propagating.
-        exception = sys.exc_info()[1] or getattr(sys, "last_value", None) or self._exit()
+        exception = sys.exc_info()[1] or uncaught_exception() or self._exit()
         if is_normal_exit(exception):
             return None
         # PyTorch's spawn catches the real one, and exits.
-        return (exception.__context__ or exception) if isinstance(exception, SystemExit) else exception
+        is_wordless = isinstance(exception, SystemExit) and isinstance(exception.code, int)
+        return exception and ((is_wordless and exception.__context__) or exception)
 
     def _exit(self) -> SystemExit | None:
         if self._bootstrap is not None and (code := self._bootstrap.f_locals.get("exitcode")):
@@ -60,22 +62,28 @@ def _set_code_attribute(descriptor: object) -> None:
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
 
 
-def _wrap_exit() -> None:
-    """Before Python 3.12, `sys.exit` makes no exception object unless a handler looks at it."""
-    plain_exit = sys.exit
+class _Exit:
+    """In place of `sys.exit`, which before Python 3.12 makes no exception object. It must not bind as a method."""
 
-    @wraps(plain_exit)
-    def exit_with_object(*status: Any) -> Any:
+    def __init__(self) -> None:
+        self._plain = sys.exit
+        update_wrapper(self, sys.exit, updated=())
+
+    def __call__(self, status: Any = None, /) -> None:
         try:
-            plain_exit(*status)
-        except SystemExit:
+            self._plain(status)
+        except SystemExit:  # This makes the object.
             raise
 
-    for module in (sys, sys.modules.get("__main__")):
-        if getattr(module, "exit", None) is plain_exit:
-            vars(module)["exit"] = exit_with_object
+    def __reduce__(self) -> str:
+        return "exit"
+
+    def install(self) -> None:
+        for module in [each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType)]:
+            names = ModuleType.__getattribute__(module, "__dict__")  # A lazy module must not be loaded.
+            names.update({name: self for name, value in list(names.items()) if value is self._plain})
 
 
 if sys.version_info < (3, 12):
-    _wrap_exit()  # at once, since `sys.exit(main())` looks the function up first
+    _Exit().install()  # at once, since `sys.exit(main())` looks the function up first
 exit_watch = cache(ExitWatch)

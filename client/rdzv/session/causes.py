@@ -16,7 +16,9 @@ _CHAIN_LENGTH_MAX = 16
 
 
 def is_normal_exit(exception: BaseException | None) -> bool:
-    return exception is None or (isinstance(exception, SystemExit) and exception.code in (None, 0))
+    if isinstance(exception, SystemExit):
+        return exception.code is None or (isinstance(exception.code, int) and exception.code % 256 == 0)
+    return exception is None
 
 
 def describe_exception(exception: BaseException) -> str:
