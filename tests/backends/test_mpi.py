@@ -197,6 +197,21 @@ def test_a_gang_restarts_mpi_after_a_kill_and_leaves_no_shared_memory(processes)
     agent.expect(r"rank 1 \(pid \d+\) was killed by SIGKILL", "stderr")
 
 
+def test_a_killed_agent_leaves_no_shared_memory_either(processes):
+    source = """
+        import time
+        from mpi4py import MPI
+        MPI.COMM_WORLD.Barrier()
+        print(open("/proc/self/maps").read())
+        time.sleep(600)
+    """
+    agent = gang(processes, source)
+    file = agent.expect(r"(/dev/shm/mpich\w+)\n")[1]
+    assert os.path.exists(file)
+    agent.signal(signal.SIGKILL)
+    wait_until(lambda: not os.path.exists(file))
+
+
 @pytest.mark.parametrize(
     ("before", "after", "cause"),
     [

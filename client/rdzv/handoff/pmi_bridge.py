@@ -18,8 +18,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
+from glob import glob
 from itertools import count
-from pathlib import Path
 
 from rdzv.aio.link import Link
 from rdzv.handoff.lifetime import say
@@ -54,7 +54,8 @@ class Bridge:
         self._loop = asyncio.get_running_loop()
         self.closed = asyncio.Event()
         self.aborted = False
-        self._world: str | None = None  # its name, from MPI's start until it is finalized
+        self.on_shared_memory: Callable[[str], object] = lambda _: None
+        self._shared_memory = ""  # a pattern for its files, from MPI's start until it is finalized
         self.connection.setblocking(False)
         self._loop.add_reader(self.connection, self._read)
 
@@ -69,8 +70,9 @@ class Bridge:
             self.closed.set()
             self._loop.remove_reader(self.connection)
             self.connection.close()
-            if self._world is not None:
-                _remove_shared_memory(self._world)
+            for file in glob(self._shared_memory):
+                with suppress(OSError):
+                    os.unlink(file)
 
     def _read(self) -> bool:
         try:
@@ -99,7 +101,7 @@ class Bridge:
         # MPI may finalize as late as the exit of its process, when the job and even the server are gone.
         is_last = line == pmi.EXITED or command == "finalize"
         if command == "finalize":
-            self._world = None
+            self._shared_memory = ""
             self._write(pmi.FINALIZE_ACK)
         arguments = (self.generation, self.rank, next(self._sequence), line)
         operation = Operation("pmi", arguments, bytes, generation=self.generation, quiet=not self.reports_waits)
@@ -115,7 +117,9 @@ class Bridge:
                 self.on_error(error)
         else:
             if wants_reply:
-                self._world = pmi.decode_line(reply.rstrip()).get("kvsname", self._world)
+                if world := pmi.decode_line(reply.rstrip()).get("kvsname"):
+                    self._shared_memory = _shared_memory_of(world)
+                    self.on_shared_memory(self._shared_memory)
                 self._write(reply)
 
     def _write(self, reply: bytes) -> None:
@@ -123,12 +127,10 @@ class Bridge:
             self.connection.sendall(reply)
 
 
-def _remove_shared_memory(world: str) -> None:
-    """MPICH 5 does so only when it is finalized. Its files are named by the FNV-1a hash of the world's name."""
+def _shared_memory_of(world: str) -> str:
+    """MPICH 5 removes these files only when it is finalized. They are named by the FNV-1a hash of the world's name."""
     digest = reduce(lambda so_far, byte: (so_far ^ byte) * 16777619 % 2**32, world.encode(), 2166136261)
-    for file in Path("/dev/shm").glob(f"mpich_*_{digest:x}_*"):
-        with suppress(OSError):
-            file.unlink()
+    return f"/dev/shm/mpich_*_{digest:x}_*"
 
 
 async def _serve(options: SessionOptions, generation: int, rank: int, pid: int, descriptor: int) -> None:

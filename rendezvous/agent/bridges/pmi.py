@@ -24,10 +24,11 @@ class PmiConnections:
         self._accepting: asyncio.Task[None] | None = None
         self._has_greeted = False
 
-    def open(self, rank: int) -> int:
+    def open(self, rank: int, on_shared_memory: Callable[[str], object] = lambda _: None) -> int:
         """Returns the descriptor of the worker's end."""
         ours, theirs = socket.socketpair()
         self._bridges[rank] = self._session.pmi_bridge(rank, ours, partial(self._on_error, rank))
+        self._bridges[rank].on_shared_memory = on_shared_memory
         return theirs.detach()
 
     def listen(self) -> dict[str, str]:

@@ -171,7 +171,7 @@ class LocalWorkers:
         worker.stderr, worker.stdout = opened[0], opened[1] if len(opened) > 1 else None
         inherited = {}
         if self._pmi is not None:
-            inherited["PMI_FD"] = self._close_after_start(self._pmi.open(worker.rank))
+            inherited["PMI_FD"] = self._close_after_start(self._pmi.open(worker.rank, self.supervisor.unlink_later))
             variables |= self._pmi.variables(worker.rank)
         streams = [_STDIN, STDOUT if worker.stdout is None else worker.stdout.writer, worker.stderr.writer]
         return WorkerSpec(command, variables, cpus, streams, inherited)

@@ -10,6 +10,7 @@ The socket is its stdin, since anything in a Python process may print to stdout.
     start ENVIRONMENT WORKERS FILES LEASE       started SLOT PID, or unstartable SLOT REASON
                                                 exited SLOT CODE, where a negative code is a signal
     remove FILES, as well as those
+    unlink PATTERN, likewise
     lease TIME, until which they may run
     forward SIGNAL                              unhandled SLOT SIGNAL
     stop SIGNAL SECONDS SPARED_PIDS             killing PIDS, if the time runs out
@@ -115,6 +116,8 @@ class Supervisor:
                 self._generation.pauser.lease_ends_at = ends_at
             case ["remove", folders] if self._generation is not None:
                 self._generation.folders += folders
+            case ["unlink", pattern] if self._generation is not None:
+                self._generation.patterns.add(pattern)
             case ["release"] if self._generation is not None:
                 self._generation.pauser.lease_ends_at = math.inf
                 self._generation.pauser.apply()
@@ -131,7 +134,7 @@ class _Generation:
     """The processes of one generation. `SupervisorClient.start` describes the arguments."""
 
     def __init__(self, shared: dict[str, str], workers: list[Any], folders: list[str], descriptors: list[int]) -> None:
-        self.folders = folders
+        self.folders, self.patterns = folders, set[str]()
         self._workers: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}  # by pid, with their slots
         self._kill_at = math.inf
         self._has_killed = self._is_stopping = False
@@ -172,6 +175,7 @@ class _Generation:
             return False
         if not has_processes:
             remove_folders(self.folders)
+            _unlink(self.patterns)
         elif time.monotonic() < self._kill_at:
             if not self.pauser.is_paused:
                 self._signaller.continue_stop()
@@ -235,6 +239,14 @@ def remove_folders(folders: list[str]) -> None:
 
     for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _unlink(patterns: set[str]) -> None:
+    from glob import glob
+
+    for file in (each for pattern in patterns for each in glob(pattern)):
+        with suppress(OSError):
+            os.unlink(file)
 
 
 def _tell_of_signal(number: int, frame: object) -> None:

@@ -100,6 +100,10 @@ class SupervisorClient:
         self._on_message, self._folders, self._has_workers = on_message, self._folders + folders, True
         self._send("remove", folders)
 
+    def unlink_later(self, pattern: str) -> None:
+        """When the generation has stopped, even if this agent is killed."""
+        self._send("unlink", pattern)
+
     def run_until(self, lease_ends_at: float) -> None:
         self._lease_ends_at = lease_ends_at
         self._send("lease", lease_ends_at)
