@@ -68,5 +68,6 @@ def is_own(user: int | None) -> bool:
 
 
 def describe_stranger(user: int | None) -> str:
-    whose = "that closed before its user was known" if user is None else f"of user {user}"
-    return f"a connection {whose}: only --insecure lets other users in"
+    if user is None:
+        return "a connection that closed before its user was known"
+    return f"a connection of user {user}: only --insecure lets other users in"

@@ -63,6 +63,7 @@ def abort(job: str, reason: str, drop: bool, **connection: Any) -> None:
     """Close JOB as failed, and free its keys. Its members are told, its agents end their workers, nothing restarts."""
     with session_on(job, **connection, is_operator=True) as link:
         link.call(operations.abort_job(reason, drop=drop), None)
+    click.echo("the job is aborted" + ", and all that it held is freed" * drop)
 
 
 def _ask(job: str, operation: Callable[[], Operation[str]], connection: dict[str, Any]) -> None:

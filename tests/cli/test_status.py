@@ -48,7 +48,7 @@ def test_watch_follows_a_job_from_before_its_start_until_ctrl_c(server, command)
 def test_abort_ends_a_gang_with_no_restart(server, processes, command):
     agent = processes.agent("--job=job", worker="echo running; sleep 170")
     agent.expect("running")
-    command("abort", "job", "--reason", "wrong data").succeeds()
+    assert command("abort", "job", "--reason", "wrong data").succeeds() == "the job is aborted\n"
     assert agent.wait() == 1
     assert agent.stderr.endswith("rdzv: job 'job' failed: an operator aborted it: wrong data\n")
     assert "reason: an operator aborted it: wrong data" in command("status", "job").succeeds()

@@ -52,7 +52,7 @@ class Routing:
     def describe(self) -> list[str]:
         if self._folder is None:
             return []
-        return [f"logs in {self._folder}" if self._has_files else f"record in {self._folder}, and with --tee 3 output"]
+        return [f"logs in {self._folder}" if self._has_files else f"record in {self._folder} (--tee 3 adds the output)"]
 
     def attempt_folder(self, group: rdzv.aio.Group) -> PrivatePath | None:
         """It may block on the disk."""

@@ -19,7 +19,7 @@ def test_each_attempt_has_its_files_and_the_jobs_name_is_no_path(processes, tmp_
 
 def test_a_log_folder_alone_gets_the_record_and_leaves_the_output_on_the_console(processes, tmp_path):
     agent = processes.plain_agent("--log-dir", "logs", worker="echo out")
-    assert (agent.succeeds(), logs(tmp_path), "and with --tee 3 output" in agent.stderr) == ("out\n", {}, True)
+    assert (agent.succeeds(), logs(tmp_path), "--tee 3 adds the output" in agent.stderr) == ("out\n", {}, True)
     assert "job local: finished" in next(tmp_path.glob("logs/*/record.txt")).read_text()
 
 
