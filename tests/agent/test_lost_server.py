@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.gangs import GLOO_WORKER, cause, finish, reduced
 from tests.support.processes import BIN, python
+from tests.support.proxy import Proxy
 from tests.support.service import unassignable_port
 
 UNTIL_FINISH = (
@@ -47,6 +48,17 @@ def test_training_runs_on_and_a_later_failure_restarts_it(processes, daemon, sto
         reduced(agent, 2, rank, 2)
         assert f"failed: rank 1 (pid {pids[1]}) was killed by SIGKILL; " in cause(agent, 1)
     assert finish(processes, agents)
+
+
+def test_a_server_that_is_replaced_before_any_connection_is_refused_has_cut_nobody_off(processes, daemon):
+    with Proxy(daemon.port) as way:
+        agents, _ = start_gang(processes, 2, "--endpoint", way.endpoint, "--reconnect-grace=20")
+        way.upstream_port = processes.server().port
+        way.cut()
+        for agent in agents:
+            agent.expect(FORMED, "stderr")
+        assert not [agent.stderr for agent in agents if "2 of 2 are back" in agent.stderr]
+        assert finish(processes, agents)
 
 
 @pytest.mark.long

@@ -381,7 +381,9 @@ class Session:
     def _start_anew(self, reclaim: Reclaim, loss: StateLost, now: float) -> NoReturn:
         """Open another session on the next connection, and claim the seat before anything else is sent."""
         self._id, self._is_known, calls = b"", False, list(self._calls.in_flight.values())
-        reclaim.loss = loss
+        reclaim.loss, lease = loss, self.lease
+        if now < min(lease.confirmed_at + self.options.ttl, lease.dropped_at + self.options.reconnect_grace):
+            self.briefing.outage_since = lease.confirmed_at  # The new server came before the seat could be lost.
         if (reclaim.seat or reclaim.is_spare or self.briefing.memory) and reclaim.claim is None:
             self._report_wait("the server has lost its state, so the job is being formed again")
             state = None if reclaim.seat is None else self.generation_state(reclaim.seat.generation)
