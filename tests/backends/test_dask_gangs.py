@@ -326,13 +326,13 @@ def test_the_private_server_needs_its_token_and_everything_stays_on_loopback(das
     gang = in_background(run_gang, dask_client, member)
     wait_until(lambda: len(names_in(tmp_path, "started*")) == 2)
     (server,) = listeners() - before
-    everyone = listeners().union(*map(listeners, dask_client.run(os.getpid).values()))
+    everyone = (listeners() - before).union(*map(listeners, dask_client.run(os.getpid).values()))
     with pytest.raises(rdzv.AuthError), rdzv.Store("job", endpoint=f"{server.ip}:{server.port}") as store:
         store.keys()
     (tmp_path / "go").touch()
     gang.result(PATIENCE)
     assert all(ipaddress.ip_address(address.ip).is_loopback for address in everyone)
-    assert listeners() == before
+    assert listeners() <= before
 
 
 def test_the_users_server_is_used_and_its_token_shows_nowhere(dask_client):

@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 
@@ -16,6 +15,8 @@ pytestmark = pytest.mark.timeout(600)
 
 PATIENCE = 400  # Each start imports a framework, which takes 10 s on an idle core.
 PLACE = ("--no_python", "sh", "-c", 'echo "$TORCHELASTIC_RUN_ID: rank $RANK of $WORLD_SIZE"')
+# As under torchrun, a print and its newline are two writes, so another rank's text may follow at once.
+CHECKPOINT = r"None|checkpoint-\d+|epoch-\d+|latest\.ckpt"
 DOCUMENTED = {
     "hf_trainer.py": shown("frameworks.md", "examples/hf_trainer.py"),
     "lightning_trainer.py": shown("frameworks.md", "examples/lightning_trainer.py"),
@@ -55,7 +56,7 @@ def output(launchers):
 
 
 def results(text):
-    return re.findall(r"step \d+: the weights sum to -?[\d.]+", text)
+    return re.findall(r"step \d+: the weights sum to -?\d+\.\d{6}", text)
 
 
 @pytest.mark.parametrize(
@@ -79,8 +80,7 @@ def test_kills_in_a_step_and_in_a_save_change_no_result(processes, tmp_path, exa
     assert (tmp_path / "cut").read_text() == f"out/{cut}"
     assert results(text) == expected
     for rank in range(2):
-        starts = re.findall(rf"rank {rank} starts from (\S+)", text)
-        assert [Path(each).name for each in starts] == ["None", *checkpoints]
+        assert re.findall(rf"rank {rank} starts from \S*?({CHECKPOINT})", text) == ["None", *checkpoints]
         assert (tmp_path / f"steps-{rank}").read_text() == "20"
     if launch is rdzv_run:
         record = json.loads(next(tmp_path.glob("logs/*/record.json")).read_text())

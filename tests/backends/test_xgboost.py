@@ -89,6 +89,11 @@ def in_communicators(groups, work, **options):
     return on_each(groups, member)
 
 
+def tracker_ports():
+    """A member's own port is on all interfaces. A detached thread of XGBoost closes it a moment after the end."""
+    return {each for each in listeners() if each.ip != "0.0.0.0"}
+
+
 def train(rows):
     return xgboost.train({"nthread": 1}, rows, num_boost_round=5)
 
@@ -106,7 +111,8 @@ def test_xgboost_has_the_groups_ranks_and_leaves_nothing_open(size):
     before = listeners()
     places = in_communicators(join_all(size), lambda _: (collective.get_rank(), collective.get_world_size(), total(1)))
     assert places == [(rank, size, size) for rank in range(size)]
-    assert listeners() == before
+    assert tracker_ports() <= before
+    wait_until(lambda: listeners() <= before)
 
 
 def test_one_group_serves_for_several_communicators():
@@ -239,7 +245,7 @@ def test_a_peer_that_never_enters_is_named(server):
     with pytest.raises(rdzv.Timeout) as timeout, host, communicator(host, timeout=0.2):
         pass
     assert timeout.value.missing == [1]
-    assert listeners() == before
+    assert listeners() <= before
     absent.leave()
     wait_until(lambda: not parked(server))
 
@@ -348,7 +354,7 @@ def test_the_trackers_port_is_closed_on_leaving_also_if_the_groups_failure_began
     after = listeners()
     left.set()
     peer.leave()
-    assert after == before
+    assert after <= before
 
 
 def test_training_on_another_thread_is_refused_only_within_the_block(server):
