@@ -23,6 +23,7 @@ from typing import Any, NamedTuple, cast
 
 from typing_extensions import TypedDict
 
+from rdzv.protocol.errors import PLANNED_KINDS
 from rendezvous.core.base.folding import Line
 from rendezvous.core.views.shapes import ENDED_STATES, Summary, WholeJob
 from rendezvous.text.terminal import time_of_day
@@ -161,6 +162,8 @@ def concluded(job: Any, state: str, reason: str | None, at: float) -> dict[str, 
     ended = {**job, "state": state, "reason": reason, "ended_at": round(at, 3), "hang": None, "joined": None}
     ended |= {"size": 0, "world_size": 0, "spares": 0, "open_barriers": 0, "waited_seconds": None}
     if "generations" in job:
+        causes = [each["cause"] for each in job["generations"][:1] if each["cause"]]
+        ended["restarts"] = max(job["failures"] - sum(each["kind"] not in PLANNED_KINDS for each in causes), 0)
         ended |= {name: [] for name in ("members", "silent", "slow", "barriers", "key_waits")}
         ended |= {
             "ranks": "",

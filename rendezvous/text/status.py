@@ -9,7 +9,7 @@ from rdzv.protocol.messages import shown_name
 from rdzv.protocol.ranges import format_ranges, to_ranges
 from rdzv.session.arguments import clipped
 from rendezvous.core.base.wording import rank_noun
-from rendezvous.core.views.shapes import ENDED_STATES, RANK_STATES, Overview, Summary, WaitView, WholeJob
+from rendezvous.core.views.shapes import RANK_STATES, Overview, Summary, WaitView, WholeJob
 from rendezvous.text.hangs import hang_lines, slow_lines
 from rendezvous.text.record import generation_lines, member_lines, run_lines, standing_lines
 from rendezvous.text.terminal import duration, one_line, rank_list, table, time_of_day
@@ -73,8 +73,7 @@ def _state(job: Summary) -> str:
 def _job_lines(job: Overview, title: str, whole: bool) -> Iterator[str]:
     noun = rank_noun(of_nodes := job["of_agents"] or job["world_size"] > job["size"])
     counts = {"host" if job["of_agents"] else "member": job["size"], "worker": job["world_size"] * of_nodes}
-    restarts = job["restarts"] * (job["state"] not in ENDED_STATES)  # It counts failures, and the last brought none.
-    counts |= {"spare": job["spares"], "restart": restarts, "key": job["keys"]}
+    counts |= {"spare": job["spares"], "restart": job["restarts"], "key": job["keys"]}
     facts = [_state(job), *[f"generation {job['generation']}"] * bool(job["generation"])]
     facts += [f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count]
     yield one_line(f"{title}: {', '.join(facts)}")

@@ -49,6 +49,17 @@ def test_running_and_ended_jobs_are_listed_and_found_by_a_prefix(processes, comm
     assert (ambiguous.wait(), "any of these jobs: bert-large, bert-small" in ambiguous.stderr) == (2, True)
 
 
+@pytest.mark.parametrize(("allowed", "code", "restarts"), [(0, 1, 0), (1, 1, 1), (3, 0, 2)])
+@pytest.mark.parametrize("place", ["in the agent", "apart"])
+def test_a_job_that_has_ended_keeps_the_count_of_its_restarts(
+    request, processes, command, place, allowed, code, restarts
+):
+    flags = [f"--endpoint={request.getfixturevalue('server').endpoint}"] if place == "apart" else []
+    worker = "[ $TORCHELASTIC_RESTART_COUNT = 2 ]"
+    assert processes.plain_agent("--job=job", f"--max-restarts={allowed}", *flags, worker=worker).wait() == code
+    assert [each["restarts"] for each in listed(command)] == [restarts]
+
+
 def test_an_unknown_name_is_refused_with_no_wait_for_a_server(command):
     unknown = command("status", "bert", "--timeout=inf")
     assert (unknown.wait(), "`rdzv status` lists your jobs" in unknown.stderr) == (7, True)

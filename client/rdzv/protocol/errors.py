@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from rdzv.protocol.ranges import from_ranges
 
 FailureKind = Literal["died", "raised", "aborted", "left", "resize", "hung"]
+PLANNED_KINDS = ("left", "resize")  # These spend no restart.
 # A member that only gave up on another, or lost it, is not the cause of the failure that it reports.
 Symptom = Literal["timed_out", "lost_peer", "waited", "lost_server"]
 Outage = Literal["dns", "refused", "silence"]

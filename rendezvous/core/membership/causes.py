@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from rdzv.protocol.errors import FailureKind, GroupFailed, Symptom
+from rdzv.protocol.errors import PLANNED_KINDS, FailureKind, GroupFailed, Symptom
 from rdzv.protocol.messages import REASON_LENGTH_MAX, Fault, MemberSpec
 from rdzv.protocol.ranges import format_ranges, to_ranges
 from rendezvous.core.base.wording import counted, rank_noun, seated
@@ -47,7 +47,7 @@ class Cause(NamedTuple):
 
     @property
     def spends_restart(self) -> bool:
-        return self.kind not in ("left", "resize")
+        return self.kind not in PLANNED_KINDS
 
     def with_others(self, gone: Mapping[int, FailureKind], silent_ranks: Iterable[int], of_agents: bool) -> Cause:
         """Adds the members that went at the same time, or may have. A lost rack must not look like one bad host."""

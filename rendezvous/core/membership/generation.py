@@ -15,7 +15,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple, Protocol
 
-from rdzv.protocol.errors import Absentee, FailureKind, GroupFailed, JobClosed, LimitError
+from rdzv.protocol.errors import PLANNED_KINDS, Absentee, FailureKind, GroupFailed, JobClosed, LimitError
 from rdzv.protocol.messages import Fault, MemberSpec
 from rdzv.protocol.messages import Member as ListedMember
 from rdzv.protocol.ranges import format_ranges, to_ranges
@@ -339,4 +339,4 @@ class Seats:
 
 
 def is_failure(ending: Ending | None) -> bool:
-    return isinstance(ending, GroupFailed) and ending.kind not in ("left", "resize")
+    return isinstance(ending, GroupFailed) and ending.kind not in PLANNED_KINDS

@@ -36,6 +36,13 @@ def last_generation(job: Job) -> int:
     return max(_generations(job), default=job.last_generation)
 
 
+def restarts(job: Job) -> int:
+    """Of a run that has ended. A failure in its last generation brought none."""
+    if job.record is None:
+        return 0
+    return max(job.record.run.failures - (job.record.run.stopped_for in ("failures", "hangs")), 0)
+
+
 def times(job: Job) -> RunView:
     """Of the latest run under the job's name. A job that is forming again has had none yet."""
     record, now = job.record, job.context.unix_time()

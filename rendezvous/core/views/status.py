@@ -64,7 +64,7 @@ def summary(job: Job) -> Summary:
         "max_size": job_spec and job_spec.max_size,
         "spares": spares_of(job),
         "joined": None if joining_since(job) is None else len(membership.queue),
-        "restarts": job.restarts,
+        "restarts": record.restarts(job) if state in shapes.ENDED_STATES else job.restarts,
         "open_barriers": len(waits),
         "waited_seconds": None if began_at is None else _age(job, began_at),
         "sessions": job.session_count,

@@ -5,6 +5,8 @@ from functools import partial
 import pytest
 
 from rdzv.protocol.messages import Steps
+from rendezvous import saved_jobs
+from rendezvous.core.views.shapes import ENDED_STATES
 from rendezvous.text.status import describe_job, describe_jobs
 from tests.support.fleet import Fleet
 from tests.support.watched import Gang, look
@@ -131,6 +133,19 @@ def test_the_workers_own_group_is_no_second_generation(world):
     world.advance(5)
     counters = world.core.counters
     assert (counters.generations_sealed, counters.generations_failed.total()) == (1, 1)
+
+
+def test_a_failure_that_no_generation_follows_is_no_restart_once_the_job_has_ended(world):
+    gang = Gang(world, max_restarts=3)
+    gang.agents[0].abort("raised", "bad batch")
+    world.advance(2)
+    gang.rejoin()
+    gang.agents[0].abort("raised", "bad batch")
+    world.advance(2)
+    assert look(world)["restarts"] == 2
+    saved = saved_jobs.concluded(look(world) | {"generations": look(world, "history")["items"]}, "stopped", "", 0)
+    world.advance(120)
+    assert [(each["state"] in ENDED_STATES, each["restarts"]) for each in (look(world), saved)] == [(True, 1)] * 2
 
 
 def test_the_timeline_is_bounded_and_has_each_restart(world):
