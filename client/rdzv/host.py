@@ -24,6 +24,12 @@ def literal_address(endpoint: Endpoint) -> list[Address]:
     return [(family, tuple(endpoint))]
 
 
+def as_endpoint(address: Address) -> Endpoint:
+    """A link-local address keeps its scope."""
+    host, port, *more = address[1]
+    return Endpoint(f"{host}%{more[1]}" if more and more[1] else host, port)
+
+
 def look_up(endpoint: Endpoint) -> Future[list[Address]]:
     """Runs on a daemon thread, because a DNS look-up cannot be interrupted and must not hold up a caller or exit."""
     from concurrent.futures import Future  # slow to import, and a literal address needs none

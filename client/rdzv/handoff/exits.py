@@ -46,9 +46,9 @@ class ExitWatch:
         exception = sys.exc_info()[1] or uncaught_exception() or self._exit()
         if is_normal_exit(exception):
             return None
-        # PyTorch's spawn catches the real one, and exits.
-        is_wordless = isinstance(exception, SystemExit) and isinstance(exception.code, int)
-        return exception and ((is_wordless and exception.__context__) or exception)
+        if isinstance(exception, SystemExit) and isinstance(exception.code, int):
+            return exception.__context__ or exception  # PyTorch's spawn catches the real one, and exits.
+        return exception
 
     def _exit(self) -> SystemExit | None:
         if self._bootstrap is not None and (code := self._bootstrap.f_locals.get("exitcode")):

@@ -117,8 +117,8 @@ class Bridge:
                 self.on_error(error)
         else:
             if wants_reply:
-                if world := pmi.decode_line(reply.rstrip()).get("kvsname"):
-                    self._shared_memory = _shared_memory_of(world)
+                if reply.startswith(b"cmd=my_kvsname "):
+                    self._shared_memory = _shared_memory_of(pmi.decode_line(reply.rstrip())["kvsname"])
                     self.on_shared_memory(self._shared_memory)
                 self._write(reply)
 

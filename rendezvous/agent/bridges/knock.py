@@ -13,7 +13,7 @@ from contextlib import closing, suppress
 from ipaddress import ip_address
 
 from rdzv.aio.timeouts import within
-from rdzv.host import Address, literal_address, look_up
+from rdzv.host import Address, as_endpoint, literal_address, look_up
 from rdzv.local_users import SocketAddress, is_own, owner_of, plain_host
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.tcpstore import GREETING
@@ -62,10 +62,8 @@ class Knocker:
             pause = min(2 * pause, PAUSE_SECONDS_MAX)
 
     async def _knock_at(self, address: Address) -> None:
-        family, (host, port, *more) = address
-        scope = f"%{more[1]}" if more and more[1] else ""
         with suppress(OSError):
-            reader, writer = await within(_CONNECT_SECONDS, asyncio.open_connection(host + scope, port, family=family))
+            reader, writer = await within(_CONNECT_SECONDS, asyncio.open_connection(*as_endpoint(address)))
             reply = b""
             try:
                 own = plain_host(writer.get_extra_info("sockname")).packed

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import msgpack
 
 from rdzv.aio.timeouts import within
-from rdzv.host import literal_address, look_up
+from rdzv.host import as_endpoint, literal_address, look_up
 from rdzv.protocol.endpoints import Endpoint
 from rdzv.protocol.messages import VERSION, Peer, Peers
 from rdzv.protocol.tokens import NONCE_BYTES, link_key, narrowed, proofs
@@ -176,10 +176,9 @@ async def connect(endpoint: Endpoint) -> Connection:
     """Raises `OSError`. Like a worker, it tries each address of a name."""
     addresses = literal_address(endpoint) or await within(ANSWER_SECONDS, asyncio.wrap_future(look_up(endpoint)))
     error = OSError("it has no address")
-    for family, (host, port, *more) in addresses:
-        scope = f"%{more[1]}" if more and more[1] else ""
+    for address in addresses:
         try:
-            opening = asyncio.open_connection(host + scope, port, family=family, limit=PIECE_BYTES)
+            opening = asyncio.open_connection(*as_endpoint(address), limit=PIECE_BYTES)
             return Connection(*await within(ANSWER_SECONDS, opening))
         except OSError as each:
             error = each

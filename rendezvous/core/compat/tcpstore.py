@@ -49,7 +49,7 @@ from rdzv.protocol.tcpstore import (
 )
 from rendezvous.core.base.requests import Reply, Request
 from rendezvous.core.base.wording import quote
-from rendezvous.core.compat.tcpstore_fetch import fetch, read
+from rendezvous.core.compat.tcpstore_reads import fetch, read
 from rendezvous.core.compat.tcpstore_waits import READY_REPLY, TcpStoreWaits
 from rendezvous.core.kv.service import KeyValueService
 from rendezvous.core.kv.store import COUNTER_BYTES_MAX
