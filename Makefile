@@ -50,7 +50,7 @@ SHORT_VERSION_TESTS ?= \
     tests/handoff/test_exits.py \
     tests/handoff/test_torch.py::test_a_hand_off_that_failed_halfway_does_not_spoil_the_next \
     tests/handoff/test_torch_contract.py \
-    tests/handoff/test_torchrun.py::test_a_worker_is_killed_and_then_rank_0s_node_is_replaced_by_a_spare[relay] \
+    tests/handoff/test_torchrun.py::test_a_worker_is_killed_and_then_rank_0s_node_is_replaced_by_a_spare \
     tests/tcpstore/test_port.py
 
 .PHONY: demo test test-all test-long test-wide test-backends test-intel test-nccl test-gpu wheels test-torch
@@ -103,7 +103,7 @@ test-versions-short: $(SHORT_VERSIONS:%=.tools/versions/%/.installed)
 	$(call test-in,$(SHORT_VERSIONS),$(SHORT_VERSION_TESTS))
 
 test-in = status=0; for each in $(1); do \
-    .tools/versions/$$each/bin/python -m pytest --numprocesses $(JOBS) -m 'not gpu' $(2) $(ARGS) || status=1; \
+    .tools/versions/$$each/bin/python -m pytest --numprocesses $(JOBS) -m 'not gpu and not wide' $(2) $(ARGS) || status=1; \
 done; exit $$status
 
 test-torch:  ## the hand-offs on gloo with a release from PyPI, as in TORCH=2.15.0

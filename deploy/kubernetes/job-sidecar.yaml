@@ -1,6 +1,6 @@
 # A gang of three pods, whose image needs a shell but not rdzv. It expects `helm install rdzv deploy/helm/rdzv`
 # in its namespace, and `rdzv token train` in the Secret train-rdzv. Change the two images and the command, and the size
-# in its three places.
+# in its three places. The Job's name is also in the NetworkPolicy below.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -96,3 +96,17 @@ spec:
           configMap: {name: rdzv-server}
         - name: shm  # NCCL and data loaders need more than a container's 64 MB
           emptyDir: {medium: Memory}
+---
+# PyTorch's store, gloo and NCCL ask for no token, so only the Job's own pods may reach its pods.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: train
+spec:
+  podSelector:
+    matchLabels: {batch.kubernetes.io/job-name: train}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {batch.kubernetes.io/job-name: train}

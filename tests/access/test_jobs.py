@@ -105,6 +105,14 @@ def test_the_workers_store_refuses_other_users(processes, public, flags):
     finish([agent])
 
 
+@pytest.mark.long
+def test_the_store_of_the_torchrun_backend_refuses_other_users(server, processes, public):
+    agent = processes.start(BIN / "torchrun", "--rdzv-backend=rdzv", "--rdzv-id=job", "--no-python", *WORKER)
+    answers = [processes.start(*user, *STRANGER, *store_of(agent)).succeeds() for user in ((), WITH_PYTHON)]
+    assert answers == ["True\n", "False\n"]
+    finish([agent])
+
+
 @pytest.mark.parametrize("store", ["agent", "relay"])
 def test_a_worker_that_runs_as_another_user_is_served(processes, public, store):
     agent = processes.plain_agent(f"--store={store}", worker=[*WITH_PYTHON, *WORKER])

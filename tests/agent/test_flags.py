@@ -104,6 +104,10 @@ def test_where_the_agents_meet(parse, line, variables, meeting):
         ("--store RELAY --stop-timeout 5", {"PET_SHUTDOWN_TIMEOUT": "7"}, "relay", (5, 5, 60)),
         ("--shutdown-timeout 2m", {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "7"}, "agent", (120, 120, 150)),
         ("--rdzv-conf store=rank0,rejoin_timeout=9", {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "7"}, "rank0", (7, 7, 9)),
+        *(
+            (line, {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}, store, (30, 600, 60))
+            for line, store in [("--standalone", "rank0"), ("", "agent"), ("--standalone --store relay", "relay")]
+        ),
     ],
 )
 def test_the_defaults_are_torchruns_whatever_else_is_on_the_line(parse, line, variables, store, times):

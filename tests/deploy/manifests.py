@@ -25,8 +25,12 @@ def chart(values):
     return [each for each in yaml.safe_load_all(rendered.stdout) if each]
 
 
+def objects_in(name):
+    return list(yaml.safe_load_all((DEPLOY / "kubernetes" / name).read_text()))
+
+
 def job(name):
-    return yaml.safe_load((DEPLOY / "kubernetes" / name).read_text())
+    return of_kind(objects_in(name), "Job")[0]
 
 
 def of_kind(objects, kind):

@@ -14,7 +14,7 @@ import rdzv
 from rdzv.host import free_port
 from rdzv.protocol.tokens import job_token
 from tests.deploy import kubeflow
-from tests.deploy.manifests import CHART, DEPLOY, JOBS, NAMESPACE, chart, helm_template, job, of_kind
+from tests.deploy.manifests import CHART, DEPLOY, JOBS, NAMESPACE, chart, helm_template, job, objects_in, of_kind
 from tests.support.certificates import Certificates
 from tests.support.etcd import Etcd
 from tests.support.manual import shown
@@ -135,6 +135,15 @@ def test_the_job_of_the_kubeflow_runtime_is_accepted_and_has_the_labels_that_it_
     read = set(re.findall(r"metadata\.labels\['(.*?)'\]", json.dumps(made)))
     assert read
     assert read <= accepted["spec"]["template"]["metadata"]["labels"].keys()
+
+
+@pytest.mark.long
+def test_only_its_own_pods_may_reach_the_pods_of_the_sidecar_job(cluster):
+    accepted, policy, _ = cluster.accepts(objects_in("job-sidecar.yaml"))
+    own = {"batch.kubernetes.io/job-name": accepted["metadata"]["name"]}
+    assert own.items() <= accepted["spec"]["template"]["metadata"]["labels"].items()
+    assert policy["spec"]["podSelector"] == {"matchLabels": own}
+    assert policy["spec"]["ingress"] == [{"from": [{"podSelector": {"matchLabels": own}}]}]
 
 
 def test_kubeflows_own_models_know_every_field_of_its_manifests():

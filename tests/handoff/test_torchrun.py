@@ -38,8 +38,8 @@ def running(agents, unlike=()):
     return [pid(agent, rank) for rank, agent in enumerate(agents)]
 
 
-@pytest.mark.parametrize("store", ["rank0", pytest.param("relay", marks=pytest.mark.long)])
-@pytest.mark.cases(quick=0)
+@pytest.mark.parametrize("store", ["agent", "relay", "rank0"])
+@pytest.mark.cases(quick=0, long=2)
 def test_a_worker_is_killed_and_then_rank_0s_node_is_replaced_by_a_spare(torchrun, processes, store):
     agents = [torchrun(index, 2, conf=f",store={store}") for index in range(2)]
     pids = running(agents)
@@ -197,7 +197,8 @@ def test_sigterm_to_one_agent_closes_nothing(torchrun, processes):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("store", "master"), [("rank0", "localhost"), ("relay", "127.0.0.1")])
+@pytest.mark.parametrize(("store", "master"), [("agent", "localhost"), ("rank0", "localhost"), ("relay", "127.0.0.1")])
+@pytest.mark.cases(quick=0, long=2)
 def test_two_jobs_with_one_script_never_mix(torchrun, server, monkeypatch, store, master):
     monkeypatch.setenv("RDZV_ENDPOINT", server.endpoint)
     worker = python("""

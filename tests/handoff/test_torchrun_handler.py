@@ -1,8 +1,11 @@
 """The handler in this process, under torchrun's own agent code."""
 
 import os
+import re
+import socket
 
 import pytest
+from torch.distributed import TCPStore
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError, RendezvousParameters
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
@@ -10,6 +13,7 @@ import rdzv
 import rendezvous
 from loadtest.torchrun_agents import IdleAgent
 from rdzv.handoff.torchrun import register
+from rendezvous.agent.bridges.hosted_store import HostedStore
 from rendezvous.agent.torchrun.config import read_config
 from tests.support.versions import torch_lacks
 from tests.support.waiting import in_background, on_each, wait_until
@@ -99,13 +103,29 @@ def test_polling_costs_no_round_trip_and_growth_waits_for_the_last_call(server):
         newcomers[0].result(60).rejoin()
 
 
+def test_the_agent_hosts_the_store_unless_pytorchs_variable_forbids_it(monkeypatch):
+    assert handler().use_agent_store
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    assert (handler().use_agent_store, handler(store="agent").use_agent_store) == (False, True)
+
+
+def test_a_store_whose_port_is_taken_costs_a_generation_and_says_why(server, monkeypatch, caplog):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        listen, ports = HostedStore.listen, iter([taken.getsockname()[1]])
+        monkeypatch.setattr(HostedStore, "listen", lambda it, at: listen(it, at._replace(port=next(ports, at.port))))
+        place = (own := handler()).next_rendezvous().bootstrap_store_info
+    assert TCPStore(place.master_addr, place.master_port).add("count", 2) == 2
+    own.shutdown()
+    assert re.search("generation 1 .* the workers' store could not be started: .* in use", caplog.text)
+
+
 def test_c10ds_keys_are_understood(caplog, tmp_path):
     (tmp_path / "token").write_text("s3cret\r\n")
     conf = {"Join-Timeout": " 30 ", "last_call_timeout": "2", "keep_alive_interval": "2", "read_timeout": "9"}
     quiet = {"is_host": "0", "store_type": "tcp", "heartbeat_timeout": "5", "close_timeout": "7", "store": "Relay"}
     config = read_config(parameters(**conf, **quiet, token_file=str(tmp_path / "token")))
     assert [getattr(config.join, name) for name in ("timeout", "last_call", "ttl")] == [30, 2, 6]
-    assert (config.read_timeout, config.close_timeout, config.relay, caplog.text) == (9, 7, True, "")
+    assert (config.read_timeout, config.close_timeout, config.store, caplog.text) == (9, 7, "relay", "")
     with rendezvous.serve(token="s3cret") as server:
         own = handler(endpoint=f"tcp://{server.endpoint}/", token_file=str(tmp_path / "token"))
         assert own.next_rendezvous().rank == 0
@@ -120,7 +140,6 @@ def test_c10ds_keys_are_understood(caplog, tmp_path):
         ({"join_timeout": "soon"}, "--rdzv-conf join_timeout: 'soon' is not a time"),
         ({"finish_timeout": "0"}, "--rdzv-conf finish_timeout: it must be above 0"),
         ({"store": "etcd"}, "not rank0, relay or agent"),
-        ({"store": "agent"}, "only `rdzv run` has agent"),
         ({"token_file": "absent"}, "cannot read the token file absent"),
         ({"endpoint": "host:0"}, "port must be a number from 1"),
     ],

@@ -10,6 +10,8 @@ import math
 from collections.abc import Callable
 
 from rdzv.protocol.endpoints import Endpoint, is_loopback
+from rdzv.protocol.tcpstore import Command, CommandReader
+from rendezvous.agent.bridges.relay import RESTART_PREFIX
 from rendezvous.agent.bridges.store_guard import StoreGuard
 from rendezvous.agent.job_server import every_interface
 from rendezvous.core.base.limits import Limits
@@ -22,7 +24,8 @@ from rendezvous.server.system import largest_backlog, raise_descriptor_limit
 
 
 class HostedStore:
-    def __init__(self, say: Callable[[str], object], on_failure: Callable[[str], None]) -> None:
+    def __init__(self, say: Callable[[str], object], on_failure: Callable[[str], None], drops_prefix: bool) -> None:
+        self._reader_type = _PrefixDropper if drops_prefix else CommandReader
         self._drop_log = drop_log = DropLog(lambda text: say(f"the workers' store {text}"))
         core = Core(Limits(idle_job_seconds=math.inf, descriptors=raise_descriptor_limit()), keeps_rows=False)
         self._driver = Driver(core, None, drop_log, lambda fault: on_failure(f"the workers' store failed: {fault!r}"))
@@ -36,7 +39,7 @@ class HostedStore:
         return self._serve() if self._guard is None else self._guard.new_connection()
 
     def _serve(self) -> asyncio.Protocol:
-        return TcpStorePortConnection(self._driver)
+        return TcpStorePortConnection(self._driver, self._reader_type)
 
     async def listen(self, master: Endpoint) -> None:
         """Raises `CannotListen`."""
@@ -49,3 +52,9 @@ class HostedStore:
         if self._guard is not None:
             self._guard.stop()
         self._driver.abandon()
+
+
+class _PrefixDropper(CommandReader):
+    def next_command(self) -> Command | None:
+        command = super().next_command()
+        return command and command._replace(keys=[RESTART_PREFIX.sub(b"", key) for key in command.keys])

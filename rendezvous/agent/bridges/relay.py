@@ -39,7 +39,8 @@ from rendezvous.agent import process_tree
 from rendezvous.core.base.limits import Limits
 from rendezvous.server.system import largest_backlog
 
-_RESTART_PREFIX = re.compile(rb"\A//worker/attempt_\d+(?=/)")
+# Before 2.6, PyTorch's keys hold torchrun's count of restarts, which can differ between hosts.
+RESTART_PREFIX = re.compile(rb"\A//worker/attempt_\d+(?=/)")
 # An exchange is what one communicator needs: a key for each rank with gloo, and a single key with NCCL.
 _ADDRESS_KEY = re.compile(
     rb"""
@@ -131,7 +132,7 @@ class RoundKeys:
         return command._replace(keys=list(map(self._rewrite_key, command.keys)))
 
     def _rewrite_key(self, key: bytes) -> bytes:
-        key = _RESTART_PREFIX.sub(b"", key)
+        key = RESTART_PREFIX.sub(b"", key)
         match = _ADDRESS_KEY.fullmatch(key)
         if match is None:
             return key

@@ -24,10 +24,17 @@ _RELAY_WORKERS_MIN = 4096  # With fewer, a relay saves under a second.
 
 
 class WorkersStore:
-    def __init__(self, mode: str, say: Callable[[str], None], in_pod: bool = False) -> None:
+    def __init__(
+        self,
+        mode: str,
+        say: Callable[[str], None],
+        in_pod: bool = False,
+        relay_option: str = "--store relay",
+        drops_prefix: bool = False,
+    ) -> None:
         self._mode = mode
         self._say = say
-        self._in_pod = in_pod
+        self._in_pod, self._relay_option, self._drops_prefix = in_pod, relay_option, drops_prefix
         self._has_advised = False
         self._relay: relay.Relay | None = None
         self._hosted: HostedStore | None = None
@@ -51,7 +58,7 @@ class WorkersStore:
             self.variables |= {"MASTER_ADDR": relay.HOST, "MASTER_PORT": str(started.port)}
         elif group.rank == 0 and group.world_size >= max(_RELAY_WORKERS_MIN, 2 * group.size) and not self._has_advised:
             self._has_advised = True
-            self._say(f"{group.world_size} workers would make their process groups sooner with --store relay")
+            self._say(f"{group.world_size} workers would make their process groups sooner with {self._relay_option}")
         if self._mode != "agent":
             return
         self.at_rank_0 = master
@@ -61,7 +68,7 @@ class WorkersStore:
         if group.rank == 0:
             from rendezvous.agent.bridges.hosted_store import HostedStore  # Only one agent needs the core.
 
-            self._hosted = HostedStore(self._say, on_failure)
+            self._hosted = HostedStore(self._say, on_failure, self._drops_prefix)
             if not is_open:
                 self._hosted.close_to_others(session.secret, group.size, self._in_pod)
             if master.port != self.shared_port:

@@ -29,7 +29,7 @@ def say(text: str) -> None:
 @dataclass(frozen=True)
 class Config:
     join: JoinOptions
-    relay: bool
+    store: str
     serves: bool
     is_host: bool
     read_timeout: float
@@ -42,11 +42,9 @@ class Config:
 
 def read_config(parameters: RendezvousParameters) -> Config:
     given = synonyms.read_keys(parameters.config, say)
-    serves, store = given.get("serve", False), given.get("store", "rank0")
+    serves, store = given.get("serve", False), given.get("store", "rank0" if synonyms.is_store_unshared() else "agent")
     if given.get("is_host") and not serves:
         say("is_host has no effect: no agent hosts the rendezvous without --rdzv-conf serve=1")
-    if store == "agent":
-        raise ValueError("--rdzv-conf store: under torchrun it is rank0 or relay, and only `rdzv run` has agent")
     size, command, name = (parameters.min_nodes, parameters.max_nodes), tuple(_workers_command()), None
     job = inherited_name() if parameters.run_id.strip() in ("", "none") else parameters.run_id.strip()
     if job is None:  # torchrun's default id is `none`, under which two jobs on one server would meet.
@@ -75,7 +73,7 @@ def read_config(parameters: RendezvousParameters) -> Config:
         join = replace(join, token=token.text)
     return Config(
         join,
-        relay=store == "relay",
+        store=store,
         serves=serves and given.get("is_host") is not False,
         is_host=given.get("is_host", False),
         read_timeout=given.get("read_timeout", math.inf),

@@ -47,7 +47,7 @@ class Handler(api.RendezvousHandler):
 
     @property
     def use_agent_store(self) -> bool:
-        return self._config.relay
+        return self._config.store != "rank0"
 
     def next_rendezvous(self) -> api.RendezvousInfo:
         self._workers_running = False

@@ -11,13 +11,15 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 import rdzv
 from rdzv.aio.timeouts import within
 from rdzv.launchers import torchrun_job_name
 from rdzv.protocol.messages import Fault
 from rdzv.protocol.tokens import is_job_token
 from rdzv.session.arguments import given_or_environment
-from rendezvous.agent.bridges.relay import HOST, Relay
+from rendezvous.agent.bridges.workers_store import WorkersStore
 from rendezvous.agent.job_server import JobServer
 from rendezvous.agent.listing import Listing, describe_launch
 from rendezvous.agent.peers.neighbourhood import Neighbourhood
@@ -45,6 +47,9 @@ class Host:
         self._config = config
         self.trouble: rdzv.Unavailable | None = None  # for which the workers must stop without the server's word
         self._whole_run, self._generation = AsyncExitStack(), AsyncExitStack()
+        self._store = WorkersStore(
+            config.store, say, relay_option="--rdzv-conf store=relay", drops_prefix=torch.__version__ < "2.6"
+        )
 
     async def open(self) -> None:
         options, server = self._config.join, JobServer(self._config.join, say)
@@ -82,20 +87,22 @@ class Host:
         session, stack = self.session, self._generation
         if session.has_joined and session.ending is None and self.trouble is None:
             await self.report("a worker failed, as torchrun's log on that host tells")
-        await stack.aclose()
         defaults = None
         while defaults is None:  # The generation may end before its workers can start.
+            await stack.aclose()
             self.trouble = None
             await self._neighbourhood.keep_promises()
             group = await session.join()
             group.on_failure(lambda error: say(str(error)))
-            defaults = await self._neighbourhood.begin(None, self._note_trouble)
+            if await self._start_store():
+                defaults = await self._neighbourhood.begin(self._store.at_rank_0, self._note_trouble)
         self._pass_on(defaults | {name: os.environ.get(name, value) for name, value in NCCL_ERROR_HANDLING.items()}, ())
         self._listing.refresh()
         stack.callback((guard := Guard()).close)
         self._neighbourhood.guard(guard)
         stack.callback(self._neighbourhood.guard, None)
-        self._pass_on_token(group.job, master := await self._start_store())
+        place = {"MASTER_ADDR": group.master_addr, "MASTER_PORT": str(group.master_port)} | self._store.variables
+        self._pass_on_token(group.job, master := (place["MASTER_ADDR"], int(place["MASTER_PORT"])))
         self._monitor = Monitor(session, Watched(self._make_probe_folder(), None), self._config.hang_times, say)
         stack.callback(self._monitor.stop)
         stack.push_async_callback(self._monitor.flush)
@@ -106,13 +113,17 @@ class Host:
         self.trouble = trouble
         self._neighbourhood.give_up()
 
-    async def _start_store(self) -> tuple[str, int]:
-        session, stack = self.session, self._generation
-        if not self._config.relay:
-            return session.group.master_addr, session.group.master_port
-        await (relay := Relay(session.tunnel(), say, is_open=session.options.session.token is None)).start()
-        stack.push_async_callback(relay.stop)  # not before, since the workers' last writes may still be on their way
-        return HOST, relay.port
+    async def _start_store(self) -> bool:
+        """It stays until the next join or the end, since the workers' last writes may still be on their way."""
+        self._generation.callback(self._store.generation_ended)
+        self._generation.push_async_callback(self._store.workers_stopped, have_succeeded=False)
+        try:
+            await self._store.start(self.session, lambda reason: self._note_trouble(rdzv.Unavailable(reason)))
+        except OSError as error:
+            fault = Fault("raised", f"the workers' store could not be started: {error}")
+            await self.session.report(fault, False, self.session.group.timeout)
+            return False
+        return True
 
     async def finish(self, seconds: float) -> None:
         self._neighbourhood.guard(None)

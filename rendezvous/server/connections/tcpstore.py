@@ -26,9 +26,9 @@ _WRONG_PORT = InvalidRequest("that is the server's TCPStore port: an rdzv client
 class TcpStorePortConnection(PeerConnection):
     __slots__ = ("_client", "_is_lost", "_reader")
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: Driver, reader_type: type[CommandReader] = CommandReader) -> None:
         self._driver = driver
-        self._reader = CommandReader(driver.tcpstore_bounds)
+        self._reader = reader_type(driver.tcpstore_bounds)
         self._client: TcpStoreClient | None = None
         self._is_lost = False
 
