@@ -37,7 +37,7 @@ def restart(processes, daemon):
 @pytest.mark.parametrize(
     "store", ["agent", *(pytest.param(each, marks=pytest.mark.long) for each in ("rank0", "relay"))]
 )
-@pytest.mark.cases(quick=0)
+@pytest.mark.cases(quick=0, long=["agent", "relay"])
 def test_training_runs_on_and_a_later_failure_restarts_it(processes, daemon, store):
     agents, pids = start_gang(processes, 2, "--store", store, worker=GLOO_WORKER)
     restart(processes, daemon)

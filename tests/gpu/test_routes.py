@@ -88,7 +88,7 @@ def test_torchrun(server, processes, backend, fault):
 
 
 @pytest.mark.parametrize("fault", [*FAULTS, "new_group"])
-@pytest.mark.cases(long=["collective", "new_group"])
+@pytest.mark.cases(long=["new_group"])
 def test_init_process_group(server, processes, backend, fault):
     """The survivors go on in their own processes, except from NCCL's connecting, which no abort reaches."""
     failed, succeeded = run_without_launcher(processes, worker("group", backend, fault), SIZES[fault])

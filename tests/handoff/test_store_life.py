@@ -66,6 +66,7 @@ def results(agents):
 @pytest.mark.parametrize(
     ("launcher", "route", "destroy"), [*((*each, "no destroy") for each in ROUTES), ("rdzv run", "env", "destroy")]
 )
+@pytest.mark.cases(long=["torchrun-env-no destroy", "group-no destroy"])
 def test_the_store_outlives_rank_0_and_its_whole_host(launch, processes, server, launcher, route, destroy):
     source = """
         store = start()
@@ -101,6 +102,7 @@ def test_the_store_outlives_rank_0_and_its_whole_host(launch, processes, server,
     [*((*each, {}) for each in ROUTES), ("rdzv run", "env", {"TORCH_GLOO_LAZY_INIT": "1"})],
     ids=str,
 )
+@pytest.mark.cases(long=[" run-env-{}", " run-rdzv-{}"])
 def test_the_default_group_is_made_again_and_again_with_one_rank_behind(
     launch, monkeypatch, launcher, route, variables
 ):

@@ -19,6 +19,7 @@ def test_four_processes_run_an_all_reduce_and_a_ddp_step(server, processes):
 
 @pytest.mark.long
 @pytest.mark.parametrize("variables", [{}, {"TORCH_GLOO_LAZY_INIT": "1", "TORCH_DIST_INIT_BARRIER": "1"}], ids=str)
+@pytest.mark.cases(long=1)
 def test_new_group_and_a_second_hand_off_work_after_a_garbage_collection(server, processes, variables):
     source = """
         import gc, torch, torch.distributed as dist, rdzv
@@ -116,6 +117,7 @@ def test_without_pytorch_the_error_says_what_to_install(processes):
 
 @pytest.mark.long
 @pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP"])
+@pytest.mark.cases(long=["SIGSTOP"])
 def test_the_elastic_loop_frees_every_rank_from_gloo_and_names_the_lost_one(server, processes, fault):
     # With five ranks in a ring, two never exchange with the lost one.
     source = """

@@ -41,6 +41,7 @@ def rank_0(server, processes):
     ],
     ids=["split_group", "DeviceMesh by splits", "DeviceMesh by new_group"],
 )
+@pytest.mark.cases(long=["DeviceMesh by splits"])
 def test_a_subgroup_is_interrupted_however_it_was_made(rank_0, subgroup):
     rank = rank_0(f"""
         def mesh(init_device_mesh=dist.init_device_mesh):

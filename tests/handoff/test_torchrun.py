@@ -92,6 +92,7 @@ def test_a_frozen_node_is_dropped_and_spends_one_of_the_jobs_restarts(torchrun, 
 
 @pytest.mark.long
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
+@pytest.mark.cases(long=["dead"])
 def test_a_lost_peer_breaks_the_exit_barrier_and_that_is_no_success(torchrun, fault):
     early = torchrun(0, 2, worker=["true"])
     late = torchrun(1, 2, conf=",keep_alive_interval=1,keep_alive_max_attempt=4", worker=UNTIL_FINISH)
@@ -113,6 +114,7 @@ def test_the_job_finishes_without_an_agent_that_is_told_to_leave_the_exit_barrie
 
 @pytest.mark.long
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
+@pytest.mark.cases(long=["frozen"])
 def test_with_no_server_an_agent_whose_workers_succeeded_says_so_and_gives_up(torchrun, daemon, processes, fault):
     """As under `rdzv run`, only a job of one host knows its outcome."""
     options, settings = [f"--rdzv-endpoint={daemon.endpoint}"], {"conf": ",finish_timeout=1", "worker": UNTIL_FINISH}
@@ -198,7 +200,7 @@ def test_sigterm_to_one_agent_closes_nothing(torchrun, processes):
 
 @pytest.mark.long
 @pytest.mark.parametrize(("store", "master"), [("agent", "localhost"), ("rank0", "localhost"), ("relay", "127.0.0.1")])
-@pytest.mark.cases(quick=0, long=2)
+@pytest.mark.cases(long=1)
 def test_two_jobs_with_one_script_never_mix(torchrun, server, monkeypatch, store, master):
     monkeypatch.setenv("RDZV_ENDPOINT", server.endpoint)
     worker = python("""

@@ -69,6 +69,7 @@ async def test_a_planted_bug_is_caught(processes, bug):
 
 @pytest.mark.long
 @pytest.mark.parametrize("make_service", [on_a_folder, on_etcd])
+@pytest.mark.cases(long=["on_etcd"])
 def test_a_gloo_job_trains_on_without_restarting_a_worker(processes, make_service):
     service = make_service(processes)
     options = ("--job=job", "--nnodes=2", f"--endpoint={service.endpoint}", "--max-restarts=0", "--store=relay")

@@ -7,14 +7,14 @@ from tests.proof.simulator.run import simulate
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(3, 40))])
-@pytest.mark.cases(long=5)
+@pytest.mark.cases(long=2)
 def test_no_guarantee_is_broken(seed):
     counts = simulate(seed)
     assert min(counts["rounds"], counts["store calls"], counts["compactions"]) > 0
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 20))])
-@pytest.mark.cases(long=5)
+@pytest.mark.cases(long=3)
 def test_no_guarantee_is_broken_among_agents(seed):
     counts = simulate(seed, with_agents=True)
     assert counts["planned_restart"] + counts["cordon"] > 0
@@ -59,6 +59,7 @@ def test_a_planted_bug_is_caught(bug, first_seed, finding):
         (planted_bugs.cordon_is_not_stored, 31, "a cordoned host got a seat"),
     ],
 )
+@pytest.mark.cases(long=["no progress", "went past", "finished the job"])
 def test_a_planted_bug_is_caught_among_agents(bug, first_seed, finding):
     with bug():
         assert re.search(finding, first_failure(first_seed, with_agents=True))

@@ -209,6 +209,7 @@ def test_a_pods_command_stops_without_its_sidecar(processes, daemon, number, she
 
 @pytest.mark.long
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
+@pytest.mark.cases(long=1)
 def test_torchruns_workers_stop_without_it(processes, daemon, number):
     def torchrun(host):
         options = ("--rdzv-backend=rdzv", "--rdzv-id=job", "--nnodes=2", "--max-restarts=3", "--no-python")

@@ -281,7 +281,7 @@ SHELLS = [
 
 @pytest.mark.parametrize("shell", SHELLS, ids=lambda shell: shell[0])
 @pytest.mark.parametrize("script", scripts("TERM"))
-@pytest.mark.cases(quick=3)
+@pytest.mark.cases(quick=3, long=9)
 def test_a_program_gets_term_once_and_its_helpers_end_after_it(pods, script, shell):
     (pod,) = pods(1, "--stop-timeout", "inf")
     main = pod.start_main(script, shell, PYTHONUNBUFFERED=1)

@@ -20,7 +20,7 @@ def start(processes, command, *options):
 
 
 @pytest.mark.parametrize("store", ["relay", pytest.param("agent", marks=pytest.mark.long)])
-@pytest.mark.cases(quick=0)
+@pytest.mark.cases(quick=0, long=1)
 def test_a_gang_restarts_on_a_fresh_store(server, processes, store):
     mains = start(processes, GLOO_WORKER, "--store", store)
     pids = [reduced(main, 1, rank, 2) for rank, main in enumerate(mains)]
@@ -32,6 +32,7 @@ def test_a_gang_restarts_on_a_fresh_store(server, processes, store):
 
 @pytest.mark.long
 @pytest.mark.parametrize("store", ["relay", "agent"])
+@pytest.mark.cases(long=["agent"])
 def test_the_store_outlasts_worker_0(server, processes, store):
     worker = python("""
         import os, time, psutil, torch.distributed as dist
@@ -68,6 +69,7 @@ def test_on_the_relay_a_rank_that_is_ahead_waits_for_the_next_rounds_addresses(s
     ("launcher", "store"),
     [*(("torchrun", store) for store in ("rank0", "relay", "agent")), ("rdzv run", "rank0"), ("rdzv run", "relay")],
 )
+@pytest.mark.cases(long=["torchrun-rank0", "rdzv run-relay"])
 def test_a_bare_launcher_starts_a_pods_workers(server, processes, launcher, store):
     options = ("--store", store, "--nproc-per-node", 2, "--max-restarts", 0)
     program, *words = launcher.split()

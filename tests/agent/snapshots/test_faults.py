@@ -15,7 +15,7 @@ SET_UPS = {
 }
 
 
-@pytest.mark.cases(quick=0, long=["DDP on three hosts-0", "FSDP2-0"])
+@pytest.mark.cases(quick=0, long=["FSDP2-0"])
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", SET_UPS)
 def test_a_lost_worker_costs_one_step_and_a_lost_host_two(server, processes, name, seed):

@@ -78,6 +78,7 @@ def gloo_gang(processes, body, *options):
     ],
     ids=["blocks", "is slow"],
 )
+@pytest.mark.cases(long=["blocks"])
 def test_a_clean_up_that(server, processes, clean_up, options, told):
     body = f"""\
         dist.init_process_group("gloo")

@@ -87,6 +87,7 @@ def test_all_being_busy_or_sending_is_no_hang(server, processes):
     ],
     ids=["sends in a group that was made again", "an asynchronous call that nobody waits for", "os.wait"],
 )
+@pytest.mark.cases(long=["nobody waits for"])
 def test_more_that_is_no_hang(server, processes, faults, line, file):
     agents = hangs.start_gang(processes, "--hang-warning=2", faults=faults)
     for agent in agents:

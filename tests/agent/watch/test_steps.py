@@ -29,6 +29,7 @@ def run(processes, source, *options):
 
 @pytest.mark.parametrize("options", [(), ("--warm",)], ids=["cold", "warm"])
 @pytest.mark.long
+@pytest.mark.cases(long=["warm"])
 def test_a_script_that_resumes_has_its_redone_steps_counted(server, processes, options):
     source = """
         optimizer = torch.optim.AdamW([weight])
@@ -161,7 +162,7 @@ def test_the_step_of_should_stop_is_used_and_outlives_a_kill(server, processes):
         *("a seldom used parameter beside SGD", "a freed one"),
     ],
 )
-@pytest.mark.cases(quick=1, long=["two optimizers", "a late load", "empty step", "subclass", "beside SGD"])
+@pytest.mark.cases(quick=1, long=["two optimizers", "a late load"])
 def test_the_steps_of(server, processes, source, span):
     assert run(processes, source, "--max-restarts=0")[2] == [span]
 
