@@ -59,14 +59,20 @@ def local_address(own: tuple[Any, ...], peer: tuple[Any, ...]) -> str:
     return str(own[0])
 
 
-def free_port(other_than: int = 0) -> int:
-    """A port that nothing on this host uses now, in either family."""
+def hold_port(other_than: int = 0) -> socket.socket:
+    """A socket on a port that nothing else on this host uses, in either family."""
     try:
-        probe = socket.socket(socket.AF_INET6)
-        probe.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
+        holder = socket.socket(socket.AF_INET6)
+        holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
     except OSError:
-        probe = socket.socket(socket.AF_INET)
-    with probe:
-        probe.bind(("", 0))
-        port: int = probe.getsockname()[1]
-        return port if port != other_than else free_port()
+        holder = socket.socket(socket.AF_INET)
+    holder.bind(("", 0))
+    if holder.getsockname()[1] != other_than:
+        return holder
+    with holder:
+        return hold_port()
+
+
+def free_port(other_than: int = 0) -> int:
+    with hold_port(other_than) as holder:
+        return int(holder.getsockname()[1])

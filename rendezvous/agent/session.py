@@ -7,7 +7,7 @@ import math
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Container
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ import rdzv.aio
 from rdzv.aio.link import Link
 from rdzv.handoff.pmi_bridge import Bridge
 from rdzv.handoff.relay.tunnel import Tunnel
+from rdzv.host import hold_port
 from rdzv.protocol.errors import FailureKind
 from rdzv.protocol.messages import (
     JOB_STORE,
@@ -67,6 +68,7 @@ class AgentSession:
         self._config = JoinConfig(**options.arguments(), on_wait=on_wait)
         self._link = Link(self._config.options._replace(on_spare=on_spare))
         self._progress: Call | None = None
+        self._held_port = ExitStack()
         self.name = self._config.member_spec.name
         self._on_connection: list[Callable[[], object]] = []
         self._listen("welcome", lambda _: [each() for each in self._on_connection])
@@ -81,6 +83,10 @@ class AgentSession:
         """Waits until this host is in the next generation."""
         if self.briefing.outcome is not None:  # The server may have gone since.
             raise self.briefing.outcome.copy()
+        self.release_port()
+        if self.options.master_port is None:  # The wait may be long, and another program could take a free port.
+            holder = self._held_port.enter_context(hold_port(other_than=self._config.member_spec.port))
+            self._config.offer_master_port(holder.getsockname()[1])
         if self.has_joined:
             self.group = await self.group.rejoin()
         else:
@@ -89,6 +95,10 @@ class AgentSession:
             )
         self._state, self.has_joined = self._link.session.generation_state(self.group.generation), True
         return self.group
+
+    def release_port(self) -> None:
+        """The master port that it offered at its join."""
+        self._held_port.close()
 
     async def report_check(self, problem: str | None) -> bool:
         """With a problem, it gives up its seat. Returns whether the job is running, or raises its outcome."""
@@ -103,6 +113,7 @@ class AgentSession:
 
     async def leave(self) -> None:
         self._was_away_at_end = self.is_server_lost
+        self.release_port()
         await (self.group.leave() if self.has_joined else self._link.close())
 
     def end(self, outcome: rdzv.JobClosed) -> None:

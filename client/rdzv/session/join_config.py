@@ -147,6 +147,9 @@ class JoinConfig:
             self.member_spec = self.member_spec._replace(port=free_port(other_than=self.member_spec.port))
         return Operation("join", self._arguments(fault, launch), RankAssignment._make, resume_key="join")
 
+    def offer_master_port(self, port: int) -> None:
+        self.member_spec, self._has_fixed_port = self.member_spec._replace(port=port), True
+
     def offer_peer_port(self, port: int) -> None:
         self.member_spec = self.member_spec._replace(peer_port=port)
 

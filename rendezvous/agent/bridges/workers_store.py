@@ -51,6 +51,11 @@ class WorkersStore:
         if not (is_open or self._in_pod or self._mode == "rank0" or can_tell_users() or group.restarts):
             self._say("this system cannot tell local users apart, so the workers' store is open to all of them")
         self.variables = {"TORCHELASTIC_USE_AGENT_STORE": str(self._mode != "rank0")}
+        if self._mode == "agent" and group.rank == 0:
+            from rendezvous.agent.bridges.hosted_store import HostedStore  # Only one agent needs the core.
+
+            self._hosted = HostedStore(self._say, on_failure, self._drops_prefix)
+        session.release_port()  # after that slow import, so that the port is free only for an instant
         if self._mode == "relay":
             started = relay.Relay(session.tunnel(), self._say, is_open, self._in_pod)
             await started.start()
@@ -65,10 +70,7 @@ class WorkersStore:
         if group.size == 1 and not is_loopback(master.host):
             master = master._replace(host=relay.HOST)
             self.variables |= dict.fromkeys(["MASTER_ADDR", *["PET_MASTER_ADDR"] * self._in_pod], master.host)
-        if group.rank == 0:
-            from rendezvous.agent.bridges.hosted_store import HostedStore  # Only one agent needs the core.
-
-            self._hosted = HostedStore(self._say, on_failure, self._drops_prefix)
+        if self._hosted is not None:
             if not is_open:
                 self._hosted.close_to_others(session.secret, group.size, self._in_pod)
             if master.port != self.shared_port:
