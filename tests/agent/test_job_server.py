@@ -219,7 +219,7 @@ def test_an_agent_that_waits_says_what_may_be_the_reason_and_how_to_look(process
 
 
 async def test_the_workers_store_frees_thousands_of_sessions_that_close_at_once(processes):
-    store = HostedStore(pytest.fail, pytest.fail)
+    store = HostedStore(pytest.fail, pytest.fail, drops_prefix=False)
     await store.listen(Endpoint("127.0.0.1", port := unassignable_port()))
     workers = processes.python(
         f"""

@@ -30,7 +30,7 @@ def objects_in(name):
 
 
 def job(name):
-    return of_kind(objects_in(name), "Job")[0]
+    return objects_in(name)[0]
 
 
 def of_kind(objects, kind):
