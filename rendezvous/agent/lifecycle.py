@@ -401,6 +401,8 @@ class Agent(ABC):
                 await self.session.report(Fault("left", self._reason_to_leave), timeout=_LEAVE_SECONDS)
                 self._neighbourhood.give_up()
                 await self.stop(self._signal)
+            elif self._work is Work.SUCCEEDED and self.session.ending is None:
+                await self.workers_store.leaves_early(self.session.group, self._reason_to_leave)
             raise
         except rdzv.Unavailable as error:
             if self._neighbourhood.depends_on_other_agent and self._work is not Work.SUCCEEDED:

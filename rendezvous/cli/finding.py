@@ -111,6 +111,8 @@ def find(typed: str, connection: Connection, *, looks_only: bool, is_for_script:
         return _one_of(typed, fitting, connection)
     if names or has_server or is_for_script:
         return Found(names.pop() if names else typed, connection)
+    if looks_only and typed and Path(typed).is_dir():
+        raise UnknownJob(f"the folder {typed} has no record of a job: node rank 0 writes one, once the job has started")
     raise UnknownJob(
         f"you have no job {typed!r} here, and no server runs at {DEFAULT_ENDPOINT}: `rdzv status` lists your jobs, "
         "and for one on other hosts pass --endpoint"

@@ -106,7 +106,7 @@ def test_where_the_agents_meet(parse, line, variables, meeting):
         ("--rdzv-conf store=rank0,rejoin_timeout=9", {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "7"}, "rank0", (7, 7, 9)),
         *(
             (line, {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}, store, (30, 600, 60))
-            for line, store in [("--standalone", "rank0"), ("", "agent"), ("--standalone --store relay", "relay")]
+            for line, store in [("", "rank0"), ("--master-port 29555", "agent"), ("--store relay", "relay")]
         ),
     ],
 )
@@ -115,6 +115,12 @@ def test_the_defaults_are_torchruns_whatever_else_is_on_the_line(parse, line, va
     config = plan.join.config
     assert (plan.store, config.job_spec.max_restarts) == (store, 0)
     assert (plan.stop_seconds, config.policy.stop_timeout, config.job_spec.rejoin_timeout) == times
+
+
+@pytest.mark.parametrize("store", ["agent", "rank0", "relay"])
+def test_it_says_if_the_workers_do_not_get_the_master_port_that_was_given(parse, store):
+    notices = parse(f"--master-port 29555 --store {store} train.py").notices
+    assert any("MASTER_PORT is another port" in each for each in notices) == (store != "agent")
 
 
 def test_the_keys_of_rdzv_conf_reach_the_join(parse):

@@ -65,6 +65,11 @@ def test_an_unknown_name_is_refused_with_no_wait_for_a_server(command):
     assert (unknown.wait(), "`rdzv status` lists your jobs" in unknown.stderr) == (7, True)
 
 
+def test_a_folder_with_no_record_is_called_that(command, tmp_path):
+    empty = command("status", tmp_path)
+    assert (empty.wait(), "has no record of a job" in empty.stderr) == (7, True)
+
+
 def test_two_running_jobs_of_one_name_are_told_apart(processes, command):
     agents = [processes.plain_agent("--job=job", worker=f"echo {word}; read line") for word in ("one", "two")]
     entries(2)

@@ -187,7 +187,8 @@ def test_a_spare_exits_with_the_jobs_outcome(torchrun, processes, server, monkey
 
 
 @pytest.mark.long
-def test_sigterm_to_one_agent_closes_nothing(torchrun, processes):
+def test_sigterm_to_one_agent_closes_nothing(torchrun, processes, monkeypatch, tmp_path):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     worker = ["sh", "-c", "echo size $WORLD_SIZE; [ $WORLD_SIZE = 1 ] || exec sleep 600"]
     leaver, stayer = (
         torchrun(index, "1:2", restarts=0, conf=",last_call_timeout=600", worker=worker) for index in range(2)
@@ -196,6 +197,8 @@ def test_sigterm_to_one_agent_closes_nothing(torchrun, processes):
         agent.expect("size 2")
     leaver.signal(signal.SIGTERM)
     assert stayer.succeeds() == "size 2\nsize 1\n"
+    leaver.wait()
+    assert (list(tmp_path.glob("rdzv-*")), "atexit" in leaver.stderr) == ([], False)
 
 
 @pytest.mark.long

@@ -18,8 +18,8 @@ from rendezvous.agent.session import AgentSession
 if TYPE_CHECKING:
     from rendezvous.agent.bridges.hosted_store import HostedStore
 
-_HOST_HAS_SUCCEEDED = "rdzv/worker-0-has-succeeded"  # a key of the agents' own store
-_POLL_SECONDS = 0.5
+_WHY_GONE = "rdzv/why-the-workers-store-has-gone"  # a key of the agents' own store
+_POLL_SECONDS, _ANNOUNCE_SECONDS = 0.5, 2.0
 _RELAY_WORKERS_MIN = 4096  # With fewer, a relay saves under a second.
 
 
@@ -85,15 +85,22 @@ class WorkersStore:
     def rank_0_succeeded(self, group: rdzv.aio.Group) -> None:
         """With `--store rank0`, the store has ended with that worker, and any host may have to explain that."""
         if self._mode == "rank0" and group.world_size > 1:
-            self._announcing = asyncio.create_task(_announce(group))
+            advice = "--store agent keeps the store until all workers are done"
+            why = f"rank 0, which hosts PyTorch's store, has already exited with 0 ({advice})"
+            self._announcing = asyncio.create_task(_announce(group, why, math.inf))
+
+    async def leaves_early(self, group: rdzv.aio.Group, reason: str) -> None:
+        """The workers here have succeeded, but those of other hosts may still need the store."""
+        if self._hosted is not None and group.size > 1:
+            self._say("PyTorch's store ends with this agent, so a worker that still needs it will fail")
+            await _announce(group, f"PyTorch's store has ended with node rank 0, since {reason}", _ANNOUNCE_SECONDS)
 
     async def why_lost(self, group: rdzv.aio.Group, seconds: float) -> str | None:
         """The store closes a moment before rank 0 exits, so the word of that may come after a failure."""
         for _ in range(math.ceil(seconds / _POLL_SECONDS)):
             with suppress(rdzv.Error):
-                if await group.store.check(_HOST_HAS_SUCCEEDED, timeout=math.inf):
-                    advice = "--store agent keeps the store until all workers are done"
-                    return f"rank 0, which hosts PyTorch's store, has already exited with 0 ({advice})"
+                if await group.store.check(_WHY_GONE, timeout=math.inf):
+                    return (await group.store.get(_WHY_GONE, timeout=math.inf)).decode()
             await asyncio.sleep(_POLL_SECONDS)
         return None
 
@@ -111,6 +118,6 @@ class WorkersStore:
             self._hosted = None
 
 
-async def _announce(group: rdzv.aio.Group) -> None:
+async def _announce(group: rdzv.aio.Group, why: str, timeout: float) -> None:
     with suppress(rdzv.Error):
-        await group.store.set(_HOST_HAS_SUCCEEDED, b"", timeout=math.inf)
+        await group.store.set(_WHY_GONE, why, timeout=timeout)

@@ -18,7 +18,7 @@ from rendezvous.agent.plan.job_name import choose_names
 from rendezvous.agent.plan.meeting import Meeting, choose_meeting
 from rendezvous.agent.plan.output import OutputPlan, plan_output
 from rendezvous.agent.plan.slots import Slot, plan_slots
-from rendezvous.agent.plan.synonyms import merge_synonyms
+from rendezvous.agent.plan.synonyms import is_store_unshared, merge_synonyms
 from rendezvous.agent.private_files import guarded_folder
 
 _DESCRIPTORS_MIN = 32
@@ -54,6 +54,10 @@ def plan_launch(flags: RunFlags) -> LaunchPlan:
     if flags.spare and not flags.max_restarts:
         say("without --max-restarts a failure ends the job, so a spare replaces only a host that is told to leave")
     slots, meeting = plan_slots(flags), choose_meeting(flags, say)
+    if meeting.style != "static" and "store" not in flags.sources and is_store_unshared():
+        flags = replace(flags, store="rank0")
+    if meeting.style == "static" and flags.store != "agent" and flags.master_port:
+        say(f"the job's server takes {flags.sources['master_port']}, so with this store MASTER_PORT is another port")
     names = choose_names(flags, meeting, say)
     tls = None if meeting.serves == "private" else chosen_tls(flags.tls)  # The variables are meant for another server.
     if flags.tls is not None and tls is None:

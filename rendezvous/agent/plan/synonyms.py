@@ -13,7 +13,6 @@ from rdzv.tls import Tls
 from rendezvous.agent.plan.agent import parse_hang_seconds
 from rendezvous.agent.plan.flags import RunFlags
 
-_UNSHARED_VARIABLE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 _STOP_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 _SAME_NAME = (
     "store",
@@ -143,7 +142,7 @@ def join_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def is_store_unshared() -> bool:
     """Under torchrun this leaves the store to rank 0's worker, except with the static backend."""
-    return os.environ.get(_UNSHARED_VARIABLE, "").strip() == "1"
+    return os.environ.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "").strip() == "1"
 
 
 def merge_synonyms(flags: RunFlags, say: Callable[[str], None]) -> RunFlags:
@@ -181,8 +180,6 @@ def _synonyms(flags: RunFlags, say: Callable[[str], None]) -> Iterator[tuple[str
         conf.setdefault("join_timeout", conf["timeout"])
     for name, value in (join_arguments(conf) | {key: conf[key] for key in _SAME_NAME if key in conf}).items():
         yield name, value, f"{source} {name}"
-    if is_store_unshared() and "store" not in conf and (flags.standalone or flags.rdzv_backend not in (None, "static")):
-        yield "store", "rank0", _UNSHARED_VARIABLE
     if "probe" in conf:
         yield "no_probe", not conf["probe"], f"{source} probe"
     if "is_host" in conf or not conf.get("serve", True):

@@ -81,6 +81,7 @@ class Host:
         await self.session.leave()
         await self._server.wait_for_other_workers(_STOP_SECONDS, lambda: False)
         await self._listing.finish(Ending("stopped", "its torchrun was stopped by a signal"))
+        await self._generation.aclose()
 
     async def join(self) -> tuple[str, int]:
         """Returns where the workers of the next generation find their store."""

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import signal
 import sys
 
 import pytest
@@ -415,6 +416,22 @@ def test_the_loss_of_worker_0s_store_is_explained_on_another_host(server, proces
             r"\(--store agent .* rank 1 .*DistNetworkError",
             "stderr",
         )
+
+
+def test_the_loss_of_the_store_with_an_agent_that_left_the_exit_barrier_is_explained(server, processes):
+    loses_the_store = command(
+        "raise type('DistNetworkError', (Exception,), {'__module__': 'torch.distributed'})('pipe')"
+    )
+    worker = f"[ $RANK = 0 ] || {{ read line; exec {loses_the_store}; }}"
+    first, second = (
+        processes.plain_agent("--job=job", "--nnodes=2", f"--node-rank={rank}", worker=worker) for rank in range(2)
+    )
+    first.expect("waiting in the exit barrier", "stderr")
+    first.signal(signal.SIGTERM)
+    assert (first.wait(), "PyTorch's store ends with this agent" in first.stderr) == (143, True)
+    second.tell()
+    assert second.wait() == 1
+    assert "PyTorch's store has ended with node rank 0, since its agent got SIGTERM" in second.stderr
 
 
 @pytest.mark.parametrize("worker_0", ["exit 0", "exec sleep 600"])
