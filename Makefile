@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 MICROMAMBA ?= micromamba
-JOBS ?= 3
+JOBS ?= 4
 SEEDS ?= 0:2000
 FUZZ_SECONDS ?= 300
 BACKEND ?= nccl
