@@ -47,7 +47,8 @@ def case(patterns, name, *marks, **options):
         case(WAYS_TO_WAIT, "ways to wait"),
         case(TRAINING, "training"),
         case("plain after_a_batch batch receive_posted_ahead", "blocking waits", **BLOCKING),
-        case(f"{OPERATIONS} {TRAINING}", "nccl-lazy", wide, backend="nccl-lazy"),
+        case("plain after_a_batch", "nccl-lazy", backend="nccl-lazy"),
+        case(f"{OPERATIONS} {TRAINING}".replace("replayed_graph", ""), "more on nccl-lazy", wide, backend="nccl-lazy"),
         case(OPERATIONS, "beside gloo", wide, backend="cpu:gloo,cuda:nccl"),
     ],
 )

@@ -49,6 +49,7 @@ class Waits:
         self._failed_at: float | None = None
         self._moved_at = self._still_since = monotonic()
         self._position: object = None  # of the thread that may wait for the GPU
+        self._recorded: dict[tuple[str, str], int] = {}  # by backend and group, the last collective with an entry
         self._wait_lines: dict[tuple[str, int], bool] = {}
         self._entries: dict[str, tuple[object, Any]] = {}  # by backend: the state that they were read in, and a digest
 
@@ -79,7 +80,7 @@ class Waits:
         kind, name, call = self._blocking_call(frame, groups)
         likelihood, is_still = self._gpu_wait(frame, others)
         counts, on_gloo = self._read_gloo() if _backends.GLOO in self._counters else ({}, None)
-        counts.update(self._gpu_counts())
+        counts.update(self._recorded_counts(), **self._gpu_counts())
         remark = _remark_on_store(frame) if kind == "init" else ""
         wait: tuple[object, ...] | None = (kind, name + remark, "", 0, []) if kind else None
         is_in_torch = frame is not None and any(
@@ -149,6 +150,14 @@ class Waits:
             counts.update((group, count) for group, count in before.items() if group in counts)
         return {group: max(count + corrections.get(group, 0), 0) for group, count in counts.items()}
 
+    def _recorded_counts(self) -> "dict[str, int]":
+        """For a backend that tells no numbers, as `nccl-lazy`. They leave out what a graph replays."""
+        unnumbered = [key for key, number in self._numbers.items() if number is None and key[0] != _backends.GLOO]
+        if not unnumbered or self._graphs.open_captures:
+            return {}
+        self._read_gpu()
+        return {key[1] + _backends.ON_GPU: self._recorded[key] for key in unnumbered if key in self._recorded}
+
     def _pending(self) -> "list[tuple[str, str, int]]":
         """NCCL numbers sends apart from collectives, so its counters can fall."""
         return [
@@ -202,7 +211,9 @@ class Waits:
                 with self._graphs.no_capture_begins:
                     if self._graphs.open_captures:
                         return []
-                    self._entries[name] = state, _backends.unfinished(_backends.entries(name))
+                    entries = _backends.entries(name)
+                self._entries[name] = state, _backends.unfinished(entries)
+                self._recorded.update({(name, each["process_group"][0]): each["collective_seq_id"] for each in entries})
             found += self._entries[name][1]
         return sorted(found, key=lambda each: each["time_created_ns"])
 
