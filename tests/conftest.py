@@ -19,6 +19,8 @@ os.environ["RES_OPTIONS"] = "attempts:0"
 # A shell's background job ignores Ctrl-C and QUIT, and the children that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+    signal.signal(signal.SIGHUP, lambda *_: None)  # It still survives a hang-up, but a program inherits no handler.
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
