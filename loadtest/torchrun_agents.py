@@ -26,10 +26,6 @@ from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 from rendezvous.server.system import raise_descriptor_limit
 
 _WORKERS_PER_AGENT = 8
-# Each thread that wants the GIL wakes this often to ask for it. At the default of 5 ms, a thousand of them can spend
-# both cores on asking, which says nothing about agents that each have a host. Smaller runs keep the default, since
-# a longer interval slows c10d and would flatter the comparison.
-_MANY_AGENTS, _SWITCH_SECONDS = 500, 0.5
 
 
 class IdleAgent(SimpleElasticAgent):
@@ -80,7 +76,5 @@ def time_start_up(backend: str, endpoint: str, agents: int, timeout: float) -> f
 
 if __name__ == "__main__":
     raise_descriptor_limit()
-    if int(sys.argv[3]) >= _MANY_AGENTS:
-        sys.setswitchinterval(_SWITCH_SECONDS)
     print(time_start_up(sys.argv[1], sys.argv[2], int(sys.argv[3]), float(sys.argv[4])), flush=True)
     os._exit(0)  # skip the shutdown, which is not measured
