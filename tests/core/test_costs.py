@@ -320,3 +320,17 @@ def test_the_stacks_of_a_member_do_not_cost_more_for_its_slots(traced_megabytes)
     world.advance(5)
     assert [(each["count"], each["ranks"]) for each in stacks.result["stacks"]] == [(10**6, [[0, 10**6 - 1]])]
     assert traced_megabytes()[1] < 1
+
+
+def test_an_idle_job_is_charged_about_what_it_takes():
+    world, jobs = CountingWorld(), 100
+    tracemalloc.start()
+    try:
+        for index in range(jobs):
+            (peer := world.peer(f"job{index}")).on_job("set", "key", b"")
+            peer.bye()
+        gc.collect()
+        held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, f"{CORE}/*")])
+    finally:
+        tracemalloc.stop()
+    assert 0.5 < sum(trace.size for trace in held.traces) / world.core.used_bytes < 1.5

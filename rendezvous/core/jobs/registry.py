@@ -8,6 +8,7 @@ from functools import partial
 from rdzv.protocol.errors import JobClosed
 from rdzv.protocol.messages import NO_JOB
 from rendezvous.core.base.context import Context
+from rendezvous.core.base.limits import KIB
 from rendezvous.core.base.timers import Timer
 from rendezvous.core.jobs.job import Job, JobRecorder
 from rendezvous.core.jobs.named_job import NamedJob
@@ -17,7 +18,7 @@ from rendezvous.core.sessions.leases import TombstoneRecorder
 from rendezvous.core.sessions.session import Session
 
 OUTCOME_SECONDS = 600.0
-JOB_BYTES = 4096
+JOB_BYTES = 16 * KIB  # what Python spends on an idle job
 _RETIRED_NAMES_MAX = 65_536
 
 

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdzv import InvalidRequest, LimitError, Timeout
+from rendezvous.core.jobs.registry import JOB_BYTES
 from tests.support.world import World
 
 keys = st.sampled_from(["a", "b", "c"])
@@ -144,7 +145,7 @@ def test_jobs_and_generations_share_no_keys(world):
         ({"max_frame_bytes": 4096}, ("multi_get", ["k", "k"])),
         ({"max_job_bytes": 4000}, ("multi_set", ["k", "more"], [b"changed", bytes(4000)])),
         ({"max_job_bytes": 4000}, ("get", "x" * 4000)),
-        ({"max_total_bytes": 8000}, ("queue_push", "q", bytes(4000))),
+        ({"max_total_bytes": JOB_BYTES + 4000}, ("queue_push", "q", bytes(4000))),
     ],
 )
 def test_past_a_limit_the_error_names_it_and_nothing_changes(limit, call):

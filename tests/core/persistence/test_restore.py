@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rendezvous.core.jobs.registry import JOB_BYTES
 from tests.support.world import World
 
 SIZE = 3
@@ -162,7 +163,7 @@ def test_a_job_that_cannot_be_restored_is_kept_aside_and_the_others_are_served(w
     assert world.log[-1].startswith("job 'job': its stored rows could not be restored, and are kept aside (")
     assert (b.told("refused")[0][0], other.barrier().result) == ("StateLost", None)
     assert "kept aside" in world.peer().send("status", "job", False, 0, 1).result["outcome"]["reason"]
-    assert world.core.used_bytes == held_by_the_other + 4096
+    assert world.core.used_bytes == held_by_the_other + JOB_BYTES
 
     world.advance(100)
     world.restart()

@@ -1,6 +1,7 @@
 import pytest
 
 import rdzv
+from rendezvous.core.jobs.registry import JOB_BYTES
 from tests.support.world import World
 
 
@@ -161,7 +162,7 @@ def test_looking_neither_keeps_a_job_nor_makes_one():
 
 
 def test_a_full_server_still_says_who_has_filled_it():
-    world = World(max_total_bytes=10_000)
+    world = World(max_total_bytes=JOB_BYTES + 6000)
     world.peer().on_job("set", "key", bytes(5000))
     assert look(world, "jobs", job="(no job)")["items"][0]["bytes"] > 5000
 

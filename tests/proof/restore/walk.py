@@ -5,6 +5,7 @@ import random
 from rdzv.protocol.errors import Error
 from rdzv.protocol.tcpstore import Command
 from rendezvous.core.compat.pmi import Pmi
+from rendezvous.core.jobs.registry import JOB_BYTES
 from tests.proof.restore.actions import ACTIONS, LEASES, TCPSTORE_SHAPES, tcpstore_command
 from tests.support.invariants import check_invariants
 from tests.support.world import World, through_msgpack
@@ -15,7 +16,7 @@ ON_THE_PORT = {name: shape for name, shape in TCPSTORE_SHAPES.items() if name no
 ON_THE_PORT |= {"barrier": (1, 0), "cancel_wait": (0, 0)}
 TIGHT_LIMITS = (
     {"max_job_bytes": 3000},
-    {"max_total_bytes": 7000},
+    {"max_total_bytes": JOB_BYTES + 2900},
     {"max_value_bytes": 600},
     {"max_sessions": 4},
     {"max_job_workers": 3},
