@@ -61,7 +61,8 @@ def test_one_supervisor_runs_every_generation_and_nothing_is_left_of_the_last(se
         earlier = [worker, *sleepers(supervisor)]
         # stdin, stdout, stderr and the two ends of the pipe on which signals wake it
         wait_until(lambda supervisor=supervisor: len(descriptors(supervisor)) == 5)
-        assert len(descriptors(earlier[1])) == 3 + ("--mpi" in options)
+        # A program that has just started has its libraries open for an instant.
+        wait_until(lambda sleeper=earlier[1]: len(descriptors(sleeper)) == 3 + ("--mpi" in options))
         counts = counts or len(descriptors(agent))
         wait_until(lambda counts=counts: len(descriptors(agent)) <= counts)
         end_generation(processes, generation, 7)
