@@ -50,6 +50,12 @@ def counting_steps(counter):
         sys.settrace(before)
 
 
+def held_by_core():
+    gc.collect()
+    traces = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, f"{CORE}/*")]).traces
+    return sum(trace.size for trace in traces)
+
+
 def cost_of(case, size):
     """For each of `size`. A case is a generator: it sets up, yields, does the work, and may yield at its fullest."""
     world, steps, memory = CountingWorld(), [0], 0
@@ -62,9 +68,7 @@ def cost_of(case, size):
             with counting_steps(steps):
                 is_over = next(work, "over") == "over"
             check_invariants(world.core)
-            gc.collect()
-            traces = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, f"{CORE}/*")]).traces
-            memory = max(memory, sum(trace.size for trace in traces))
+            memory = max(memory, held_by_core())
             if is_over:
                 return Cost(steps[0] / size, memory / size, world.stored / size)
     finally:
@@ -322,15 +326,10 @@ def test_the_stacks_of_a_member_do_not_cost_more_for_its_slots(traced_megabytes)
     assert traced_megabytes()[1] < 1
 
 
+@pytest.mark.usefixtures("traced_megabytes")
 def test_an_idle_job_is_charged_about_what_it_takes():
-    world, jobs = CountingWorld(), 100
-    tracemalloc.start()
-    try:
-        for index in range(jobs):
-            (peer := world.peer(f"job{index}")).on_job("set", "key", b"")
-            peer.bye()
-        gc.collect()
-        held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, f"{CORE}/*")])
-    finally:
-        tracemalloc.stop()
-    assert 0.5 < sum(trace.size for trace in held.traces) / world.core.used_bytes < 1.5
+    world = CountingWorld()
+    for index in range(100):
+        (peer := world.peer(f"job{index}")).on_job("set", "key", b"")
+        peer.bye()
+    assert 0.5 < held_by_core() / world.core.used_bytes < 1.5
