@@ -130,7 +130,6 @@ class Monitor:
         if isinstance(event, Inspect):
             has_moved = event.purpose == "hang" and time.monotonic() - self._progress.moved_at < event.still_seconds
             report = HostReport() if has_moved else self._latest[1] if self._latest[0] > came_at else self._report()
-            self._poll()
             self._send_summary()
             report = self._before_failure(report) if event.purpose == "failure" else report
             report = report._replace(may_miss_moves=bool(self._unread_since) or self._folder.is_blind)
@@ -153,7 +152,7 @@ class Monitor:
             self._learn_ranks(processes)
         ranks = {process: self._rank_of(process) for process in processes}
         for each, rank in ranks.items():
-            if not each.is_alive and each.sample is not None and not _has_just_raised(self._gone.get(rank), now):
+            if not each.is_alive and each.sample is not None and not _has_just_raised(self._gone.get(rank)):
                 self._gone[rank] = each
             elif each.is_alive and each.sample is not None and each.sample.ending is None:
                 if each.sample.wait_kind:
@@ -265,6 +264,7 @@ class Monitor:
         looks: dict[int, dict[ProbedProcess, Look]] = defaultdict(dict)
         for process, look in self._folder.look().items():
             looks[self._rank_of(process)][process] = look
+        self._poll()  # A look takes time, in which a worker may move or exit.
         described = [
             describe_worker(rank, looks[rank], self._gone.get(rank), self._process_of(rank), self._has_gpus)
             for rank in self._ranks
@@ -282,7 +282,6 @@ def _has_lost_evidence(then: WorkerReport, now: WorkerReport) -> bool:
     return (is_unseen or has_given_up) and not now.is_culprit
 
 
-def _has_just_raised(process: ProbedProcess | None, now: float) -> bool:
+def _has_just_raised(process: ProbedProcess | None) -> bool:
     """It then stands for its worker, and not the processes that it has brought down."""
-    is_recent = process is not None and now - process.gone_at < _CATCH_UP_SECONDS
-    return is_recent and process is not None and process.sample is not None and bool(process.sample.raised)
+    return process is not None and process.has_just_gone() and bool(process.sample and process.sample.raised)

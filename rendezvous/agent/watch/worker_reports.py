@@ -200,30 +200,30 @@ def _threads(look: Look, owner: str) -> Iterator[tuple[str, list[str]]]:
 
 
 def _without_python(rank: int, gone: ProbedProcess | None, process: WorkerProcess | None) -> WorkerReport:
-    if process is None:
-        if gone is None or gone.sample is None:
-            return WorkerReport(rank, "unknown", note="has no Python with a probe")
-        ending = gone.sample.ending
-        return WorkerReport(
-            rank, "left" if ending == "" else "failed", note=f"has exited{' after ' * bool(ending)}{ending or ''}"
-        )
-    if process.code is not None:
+    """An exit code comes a moment after the exit, or much later if a script has more to do."""
+    if process is not None and process.code is not None:
         return WorkerReport(rank, "failed" if process.code else "left", note=f"has exited with code {process.code}")
-    name, status = _running_command(process.pid)
-    lines = lines_of(process.output)
+    if gone is not None and gone.sample is not None and (process is None or gone.has_just_gone()):
+        ending, done = gone.sample.ending, "has exited" if process is None else "has ended its Python"
+        return WorkerReport(
+            rank, "left" if ending == "" else "failed", note=f"{done}{' after ' * bool(ending)}{ending or ''}"
+        )
+    if process is None or process.pid is None:
+        return WorkerReport(rank, "unknown", note="has no Python with a probe")
+    if (command := _running_command(process.pid)) is None:
+        return WorkerReport(rank, "left", note="has exited")
+    (name, status), lines = command, lines_of(process.output)
     output = f"last wrote {lines[-1][-_OUTPUT_LENGTH_MAX:]!r}" if lines else "has written nothing"
     return WorkerReport(
         rank, "held" if status in STOPPED_STATES else "unknown", note=f"has no probe: {name} is {status}, and {output}"
     )
 
 
-def _running_command(pid: int | None) -> tuple[str, str]:
+def _running_command(pid: int) -> tuple[str, str] | None:
     """Of a script, it is the command that is running, unless some part of it is stopped."""
     found = []
     with suppress(psutil.Error):
-        for each in process_tree.through_shells([psutil.Process(pid)]) if pid else ():
+        for each in filter(process_tree.is_alive, process_tree.through_shells([psutil.Process(pid)])):
             with suppress(psutil.Error):
                 found.append((each.name(), str(each.status())))
-    return next(
-        (each for each in found if each[1] in STOPPED_STATES), found[-1] if found else ("its process", "not running")
-    )
+    return next((each for each in found if each[1] in STOPPED_STATES), found[-1] if found else None)

@@ -58,11 +58,11 @@ def test_an_exception_that_is_wrapped(processes, source, told):
     assert fail(processes, python(source))[0] == f"exited with code 1{told}"
 
 
-def gloo_gang(processes, body, *options):
+def gloo_gang(processes, body, *options, worker=("train.py",)):
     start = "import os, sys, time, traceback, datetime, torch, torch.distributed as dist\n"
-    (script := processes.folder / "train.py").write_text(start + textwrap.dedent(body))
+    (processes.folder / "train.py").write_text(start + textwrap.dedent(body))
     shared = "--job=job", "--nnodes=2", "--max-restarts=0", "--stop-timeout=1", *options
-    agents = [processes.agent(*shared, f"--host=node{n}", worker=[script]) for n in range(2)]
+    agents = [processes.agent(*shared, f"--host=node{n}", worker=worker) for n in range(2)]
     assert [agent.wait(hangs.PATIENCE) for agent in agents] == [1, 1]
     cause = hangs.status()["generations"][0]["cause"]
     return cause["host"], cause["reason"].replace(f"{processes.folder}/", "")
@@ -120,28 +120,58 @@ def test_a_rank_that_timed_out_is_not_blamed_though_its_framework_prints_that_an
 
 @pytest.mark.long
 @pytest.mark.needs_torch("_dump_fr_trace_json")
-@pytest.mark.parametrize(
-    ("seconds", "leave", "culprit"),
-    [(600, "raise SystemExit(1)", "node1"), (3, "raise SystemExit(1)", "node0"), (600, "os._exit(1)", "node1")],
-)
-@pytest.mark.cases(long=2)
-def test_a_rank_that_exits_without_a_word_is_blamed_only_if_its_wait_had_ended(
-    server, processes, seconds, leave, culprit
-):
+@pytest.mark.parametrize("leave", ["raise SystemExit(1)", "os._exit(1)"])
+@pytest.mark.cases(long=1)
+def test_a_rank_that_exits_without_a_word_is_not_blamed_if_its_wait_had_not_ended(server, processes, leave):
     body = f"""\
         dist.init_process_group("gloo")
         dist.barrier()
         group = dist.new_group(timeout=datetime.timedelta(seconds=6))
-        time.sleep({seconds} * dist.get_rank())
+        time.sleep(600 * dist.get_rank())
         try:
             dist.all_reduce(torch.ones(8), group=group)
-            for _ in range(dist.get_rank()):
-                dist.all_reduce(torch.ones(8), group=group)
         finally:
             {leave}
     """
     host, reason = gloo_gang(processes, body)
-    assert (host, reason.startswith("rank 0 (pid")) == (culprit, culprit == "node0"), reason
+    assert (host, reason.partition(",")[0]) == ("node1", "rank 1 on node1 is at train.py:5 in <module>")
+
+
+@pytest.mark.long
+@pytest.mark.needs_torch("_dump_fr_trace_json")
+@pytest.mark.parametrize("then", ["os._exit(1)", "time.sleep(600)"], ids=["has ended", "runs on"])
+@pytest.mark.cases(long=1)
+def test_it_is_blamed_if_its_wait_had_ended_and_its_peers_python(server, processes, then):
+    body = f"""\
+        dist.init_process_group("gloo")
+        dist.barrier()
+        time.sleep(3 * dist.get_rank())
+        dist.all_reduce(torch.ones(8))
+        if dist.get_rank() == 0:
+            os._exit(1)
+        try:
+            dist.all_reduce(torch.ones(8))
+        except RuntimeError:
+            open("lost", "w")
+            {then}
+    """
+    # The agent of rank 1 has no exit code when it is asked, as in the moment after any exit.
+    script = f"{sys.executable} train.py; [ $RANK = 0 ] || sleep 600; until [ -e lost ]; do sleep 0.05; done; exit 1"
+    host, reason = gloo_gang(processes, body, worker=script)
+    assert (host, reason.startswith("rank 0 (pid")) == ("node0", True), reason
+
+
+@pytest.mark.long
+def test_a_python_that_raised_is_the_cause_though_its_script_goes_on(server, processes):
+    body = """\
+        dist.init_process_group("gloo")
+        dist.barrier()
+        assert dist.get_rank() == 0, "no such metric"
+        dist.all_reduce(torch.ones(8))
+    """
+    script = f"{sys.executable} train.py; [ $RANK = 0 ] || sleep 600; exit 1"
+    host, reason = gloo_gang(processes, body, worker=script)
+    assert (host, "after AssertionError: no such metric; then rank 0" in reason) == ("node1", True), reason
 
 
 @pytest.mark.long

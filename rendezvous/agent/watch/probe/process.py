@@ -9,6 +9,7 @@ import ast
 import fcntl
 import math
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ BAD_FILE = (OSError, ValueError, SyntaxError, TypeError, LookupError, MemoryErro
 
 _SAMPLE_LATE_SECONDS, _CPU_SHARE = 1.5, 0.05
 _ERROR_LENGTH_MAX = 300
+_JUST_GONE_SECONDS = 30.0  # Its peers may take this long to fail and be reported.
 
 
 class Sample(NamedTuple):
@@ -90,6 +92,9 @@ class ProbedProcess:
         if self._use is None or use[2] != self._use[2] or use[1] - self._use[1] > _CPU_SHARE * (now - self._use[0] + 1):
             self._use = use
         return self._use[0]
+
+    def has_just_gone(self) -> bool:
+        return not self.is_alive and time.monotonic() - self.gone_at < _JUST_GONE_SECONDS
 
     def is_stopped(self) -> bool:
         return self.status() in STOPPED_STATES
