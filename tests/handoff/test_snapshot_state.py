@@ -1,5 +1,9 @@
 """A state as bytes and back, and `Snapshots` with no agent."""
 
+import os
+import socket
+
+import msgpack
 import pytest
 import torch
 from hypothesis import given
@@ -7,8 +11,10 @@ from hypothesis import strategies as st
 
 import rdzv
 from rdzv.handoff.torch import Snapshots
+from rdzv.handoff.torch.snapshots.channel import Channel
 from rdzv.handoff.torch.snapshots.checkpoints import CheckpointWatch
 from rdzv.handoff.torch.snapshots.packing import Meshes, Packed, unpack
+from rdzv.handoff.torch.snapshots.schedule import Schedule
 from rdzv.handoff.torch.snapshots.state import NamedObjects
 
 DTYPES = [torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float32, torch.float64, torch.complex64]
@@ -116,3 +122,19 @@ def test_with_no_agent_it_keeps_nothing_and_says_so(server, monkeypatch):
             Snapshots(group, every=0, model=torch.nn.Linear(1, 1))
         with pytest.raises(TypeError, match="name what to keep"):
             Snapshots(group)
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_a_rank_does_not_use_a_call_that_another_has_used_for_the_last_round(every):
+    """After an outage, one rank may hear of a verdict a call later than the rest."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(f"\0{(name := os.urandom(12).hex())}")
+        listener.listen()
+        schedule = Schedule(channel := Channel(f"@{name}"), 60)
+        with listener.accept()[0] as agent, channel._socket:
+            last, interval, due = 1 + every, 5, []
+            agent.send(msgpack.packb(["verdict", None, last + interval, interval]))
+            for step in range(1 + 3 * every):
+                schedule.note_call(step)
+                due += [schedule.call] * schedule.is_due(every)
+    assert due == [last + every, last + 2 * every]

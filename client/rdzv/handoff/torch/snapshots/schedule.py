@@ -41,7 +41,9 @@ class Schedule:
     def is_due(self, every: int | None) -> bool:
         if every is None:
             return not self._is_pending and self.call >= self._due and (self.call - self._due) % self._interval == 0
-        return (self.call - 1) % every == 0 and not self._is_late and self.wait_for_verdict()
+        is_free = (self.call - 1) % every == 0 and not self._is_late and self.wait_for_verdict()
+        # Another rank may have used this call for the last round. This one would then stay a round apart for good.
+        return is_free and self.call > self._due - self._interval
 
     def wait_for_verdict(self) -> bool:
         """Returns whether a slot is free."""
