@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -47,6 +47,7 @@ class Host:
         self._config = config
         self.trouble: rdzv.Unavailable | None = None  # for which the workers must stop without the server's word
         self._whole_run, self._generation = AsyncExitStack(), AsyncExitStack()
+        self._guarding = ExitStack()  # while there are workers
         self._store = WorkersStore(
             config.store, say, relay_option="--rdzv-conf store=relay", drops_prefix=torch.__version__ < "2.6"
         )
@@ -77,7 +78,7 @@ class Host:
         self._server.begin_leaving()
         if have_workers_succeeded:
             await self.session.leave_exit_barrier()
-        self._neighbourhood.guard(None)
+        self._guarding.close()
         await self.session.leave()
         await self._server.wait_for_other_workers(_STOP_SECONDS, lambda: False)
         await self._listing.finish(Ending("stopped", "its torchrun was stopped by a signal"))
@@ -99,9 +100,10 @@ class Host:
                 defaults = await self._neighbourhood.begin(self._store.at_rank_0, self._note_trouble)
         self._pass_on(defaults | {name: os.environ.get(name, value) for name, value in NCCL_ERROR_HANDLING.items()}, ())
         self._listing.refresh()
-        stack.callback((guard := Guard()).close)
+        stack.callback(self._guarding.close)
+        self._guarding.callback((guard := Guard()).close)
         self._neighbourhood.guard(guard)
-        stack.callback(self._neighbourhood.guard, None)
+        self._guarding.callback(self._neighbourhood.guard, None)
         place = {"MASTER_ADDR": group.master_addr, "MASTER_PORT": str(group.master_port)} | self._store.variables
         self._pass_on_token(group.job, master := (place["MASTER_ADDR"], int(place["MASTER_PORT"])))
         self._monitor = Monitor(session, Watched(self._make_probe_folder(), None), self._config.hang_times, say)
@@ -127,7 +129,7 @@ class Host:
         return True
 
     async def finish(self, seconds: float) -> None:
-        self._neighbourhood.guard(None)
+        self._guarding.close()
         await self._monitor.flush()
         await self.session.pass_exit_barrier(seconds, "--rdzv-conf finish_timeout", say)
 

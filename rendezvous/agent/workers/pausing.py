@@ -1,7 +1,8 @@
 """Pauses the workers' processes when their lease runs out.
 
 The one who does that must not be the agent, which may be frozen itself. `rdzv run` has its supervisor. Under torchrun,
-this file runs as a program beside the workers, and reads lines from the agent: a lease's end, or `kill`.
+this file runs as a program beside the workers, and reads lines from the agent: a lease's end, `kill` or `end`.
+Its arguments are the pids of the agent's children that are no workers.
 """
 
 from __future__ import annotations
@@ -12,8 +13,9 @@ import select
 import signal
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
-from itertools import filterfalse
+from itertools import chain, filterfalse
 
 import psutil
 
@@ -22,16 +24,20 @@ _LOOK_SECONDS, FROZEN_SECONDS = 0.1, 0.25
 
 
 class Pauser:
-    """For the descendants of a process. Times are monotonic, which all processes of a host share.
+    """For the descendants of a process, but for those under `spared`. Times are monotonic, as on the whole host.
 
     An agent that is stopped would not notice that its connection has closed, so its lease ends at once.
     """
 
-    def __init__(self, root: psutil.Process, agent_pid: int) -> None:
+    def __init__(self, root: psutil.Process, agent_pid: int, spared: Iterable[int] = ()) -> None:
         self.lease_ends_at = math.inf
         self._root, self._agent = root, None
         with suppress(psutil.Error):
             self._agent = psutil.Process(agent_pid)
+        self._spared: list[psutil.Process] = []
+        for pid in spared:
+            with suppress(psutil.Error):
+                self._spared.append(psutil.Process(pid))
         self._agent_ran_at = time.monotonic()
         self._paused: list[psutil.Process] = []
         self._paused_at = -math.inf
@@ -57,9 +63,13 @@ class Pauser:
         return self._paused_at + _AGAIN_SECONDS
 
     def family(self) -> list[psutil.Process]:
-        with suppress(psutil.Error):
-            return [each for each in self._root.children(recursive=True) if each.pid != os.getpid()]
-        return []
+        found = _descendants(self._root)
+        spared = {psutil.Process(), *self._spared, *chain.from_iterable(map(_descendants, self._spared))}
+        return [each for each in found if each not in spared]
+
+    def kill_paused(self) -> None:
+        """One whose parent has died is not in the family any more, and nobody else would resume it."""
+        _send(self._paused, signal.SIGKILL)
 
     def _pause(self) -> None:
         """One may fork between the listing and the signal. One that somebody else has stopped is not resumed."""
@@ -70,6 +80,12 @@ class Pauser:
             self._paused += set(running).difference(self._paused)
             if not running:
                 break
+
+
+def _descendants(process: psutil.Process) -> list[psutil.Process]:
+    with suppress(psutil.Error):
+        return process.children(recursive=True)
+    return []
 
 
 def _is_stopped(process: psutil.Process) -> bool:
@@ -84,9 +100,9 @@ def _send(processes: list[psutil.Process], number: int) -> None:
             process.send_signal(number)
 
 
-def _guard_children_of_parent() -> None:
+def _guard_children_of_parent(pauser: Pauser) -> None:
     """If the agent is killed, its seat is lost, so the workers that were last seen are killed too."""
-    pauser, unread = Pauser(psutil.Process(os.getppid()), os.getppid()), b""
+    unread = b""
     known: list[psutil.Process] = []
     listed_at = -math.inf
     while True:
@@ -100,6 +116,8 @@ def _guard_children_of_parent() -> None:
             return
         *lines, unread = (unread + data).split(b"\n")
         for line in lines:
+            if line == b"end":
+                return
             if line == b"kill":
                 _send(pauser.family(), signal.SIGKILL)
             else:
@@ -109,4 +127,5 @@ def _guard_children_of_parent() -> None:
 if __name__ == "__main__":
     for each in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(each, signal.SIG_IGN)  # A scheduler may signal every process of a job.
-    _guard_children_of_parent()
+    _guard_children_of_parent(pauser := Pauser(psutil.Process(os.getppid()), os.getppid(), map(int, sys.argv[1:])))
+    pauser.kill_paused()

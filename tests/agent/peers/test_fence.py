@@ -229,6 +229,30 @@ def test_torchruns_workers_stop_without_it(processes, daemon, number):
     assert steps(processes, old)[-1] < steps(processes, new)[0]
 
 
+@pytest.mark.parametrize("order", ["guard.kill()", "worker.kill(), worker.wait()"], ids=["the guard", "torchrun"])
+def test_a_paused_workers_child_is_not_left_behind_and_torchruns_tee_runs_on(processes, order):
+    agent = processes.python(f"""
+        import subprocess
+        from rendezvous.agent.torchrun.guard import Guard
+        tee = subprocess.Popen(["sleep", "600"])
+        guard = Guard()
+        worker = subprocess.Popen(["sh", "-c", "sleep 600 & echo $!; wait"], stdout=subprocess.PIPE)
+        print(tee.pid, int(worker.stdout.readline()), flush=True)
+        guard.run_until(0)
+        input()
+        {order}, guard.close()
+        print("closed", flush=True)
+        input()
+    """)
+    tee, child = (psutil.Process(int(pid)) for pid in agent.expect(r"(\d+) (\d+)\n").groups())
+    wait_until(lambda: is_paused(child.pid))
+    agent.tell()
+    agent.expect("closed")
+    wait_until(lambda: is_gone(child))
+    assert not is_gone(tee)
+    assert not is_paused(tee.pid)
+
+
 @pytest.mark.long
 def test_a_cordon_and_the_record_outlast_the_servers_state(processes, daemon):
     agents = [start(processes, "1:2", host, "--log-dir=logs") for host in "ab"]
