@@ -6,9 +6,11 @@ import signal
 import sys
 import textwrap
 
+import psutil
 import pytest
 
 from rdzv.protocol.tokens import job_token
+from rendezvous.agent.watch.probe.silence import Stillness
 from tests.agent.watch.test_probe import OTHER_PYTHONS
 from tests.support import hangs
 from tests.support.hangs import hang, suspects, waiting
@@ -157,6 +159,18 @@ def test_a_thread_that_watches_for_a_key_causes_no_restart(server, processes, fl
     (agent,) = gang(processes, source, "--hang-timeout=2", "--max-restarts=0", *flags, hosts=1)
     agent.succeeds()
     assert ("with no probe, the hang warning" in agent.stderr, "seems hung" in agent.stderr) == (bool(flags),) * 2
+
+
+def test_a_busy_thread_that_has_had_no_cpu_time_is_not_still(processes):
+    worker = processes.python("""
+        import threading, time
+        (probe := threading.Thread(target=time.sleep, args=[600])).start()
+        print(probe.native_id, flush=True)
+        while True: pass
+    """)
+    probe, process = int(worker.expect(r"(\d+)\n")[1]), psutil.Process(worker.pid)
+    wait_until(lambda: process.cpu_times().user > 0.3)
+    assert not Stillness(worker.pid, probe).is_still()
 
 
 @pytest.mark.long

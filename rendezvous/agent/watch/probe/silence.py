@@ -77,7 +77,8 @@ class Stillness:
             return False
         *others, busiest = sorted(seconds - self._before[0].get(thread, 0) for thread, seconds in after[0].items())
         is_alone = sum(others) <= _IDLE_SECONDS + _OTHERS_SHARE * busiest
-        return is_alone and (busiest <= _IDLE_SECONDS or after[1] - self._before[1] >= _WAKE_UPS_MIN)
+        is_idle = busiest <= _IDLE_SECONDS and not any(map(_is_runnable, after[0].keys() - {self._probe_thread}))
+        return is_alone and (is_idle or after[1] - self._before[1] >= _WAKE_UPS_MIN)
 
     def _use(self) -> tuple[dict[int, float], int] | None:
         """Each thread's CPU time, and how often the probe's has slept."""
@@ -85,3 +86,10 @@ class Stillness:
             times = {thread.id: thread.user_time for thread in psutil.Process(self._pid).threads()}
             return times, psutil.Process(self._probe_thread).num_ctx_switches().voluntary
         return None
+
+
+def _is_runnable(thread: int) -> bool:
+    """On a crowded host, a busy thread may get next to no CPU time."""
+    with suppress(psutil.Error):
+        return psutil.Process(thread).status() == psutil.STATUS_RUNNING
+    return False
