@@ -8,8 +8,8 @@ from tests.support.leaks import end_clients_of
 
 
 class Proxy:
-    def __init__(self, upstream_port, framed=True):
-        self._framed = framed
+    def __init__(self, upstream_port, framed=True, port=0):
+        self._framed, self._port = framed, port
         self.summaries = 0  # An agent sends these by the clock.
         self.upstream_port = upstream_port
         self.connections = 0
@@ -30,8 +30,9 @@ class Proxy:
 
     def __enter__(self):
         self._thread.start()
-        self._server = self._run(asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=4096))
-        self.endpoint = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        self._server = self._run(asyncio.start_server(self._serve, "127.0.0.1", self._port, backlog=4096))
+        self._port = self._server.sockets[0].getsockname()[1]
+        self.endpoint = f"127.0.0.1:{self._port}"
         return self
 
     def __exit__(self, *exc_info):
@@ -42,7 +43,7 @@ class Proxy:
                 await self._cut()
                 await asyncio.wait(tasks, timeout=0.1)
 
-        end_clients_of(self._server.sockets[0].getsockname()[1])
+        end_clients_of(self._port)
         self._run(stop())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
@@ -51,6 +52,18 @@ class Proxy:
     def cut(self):
         """Close every connection, and let new ones work."""
         self._run(self._cut())
+
+    def close_cleanly(self):
+        """As a process that ends with all of its input read. With any unread, the kernel would send a reset."""
+
+        async def close():
+            self._server.close()
+            self.swallow = {"up", "down"}
+            for writer in self._writers:
+                if writer.get_extra_info("sockname")[1] == self._port:
+                    writer.write_eof()
+
+        self._run(close())
 
     def mute(self):
         """Lose all that the present connections carry from now on, and let new ones work."""

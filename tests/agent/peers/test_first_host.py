@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.gangs import cause, finish, reduced
 from tests.support.processes import BIN, is_gone
+from tests.support.proxy import Proxy
 from tests.support.service import unassignable_port
 from tests.support.waiting import wait_until
 
@@ -19,8 +20,19 @@ WORKER = """
 
 
 @pytest.fixture
-def start(processes):
-    endpoint = f"127.0.0.1:{unassignable_port()}"
+def port():
+    return unassignable_port()
+
+
+@pytest.fixture
+def way(port):
+    with Proxy(port, port=unassignable_port()) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def start(processes, port):
+    endpoint = f"127.0.0.1:{port}"
 
     def agent(host, *options):
         options = ("--job=job", "--endpoint", endpoint, "--nnodes=1:2", "--last-call=60", "--ttl=3", *options)
@@ -31,13 +43,15 @@ def start(processes):
 
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL], ids=["silent", "killed"])
 @pytest.mark.cases(quick=0)
-def test_the_others_say_so_stop_their_workers_wait_and_exit_with_the_cause(processes, start, number):
+def test_the_others_say_so_stop_their_workers_wait_and_exit_with_the_cause(processes, start, way, number):
     """Silence may be a partition, and a save could then overwrite newer work."""
     (processes.folder / "save").touch()
     first = start("a")
     first.expect("this host cannot be replaced: to survive its loss, run rdzv-server elsewhere", "stderr")
-    other = start("b", "--join-timeout=6")
+    other = start("b", "--join-timeout=6", "--endpoint", way.endpoint)
     worker = psutil.Process(reduced(other, 1, 1, 2))
+    if number == signal.SIGKILL:
+        way.close_cleanly()
     first.signal_tree(number)
     other.expect("the agent that runs the job's server, on a, is lost or out of reach", "stderr")
     wait_until(lambda: is_gone(worker))
