@@ -39,6 +39,7 @@ def test_it_shares_the_core_with_native_clients_and_keeps_no_session():
     with rendezvous.serve(tcpstore_port=0) as server, rdzv.Store("tcpstore", endpoint=server.endpoint) as native:
         stock = stock_client(server.tcpstore_port)
         stock.set("from-stock", "1")
+        assert stock.get("from-stock") == b"1"  # A set has no reply.
         assert native.add("/from-stock") == 2
         native.queue_push("/q", "from-native")
         assert stock.queue_pop("q") == b"from-native"

@@ -32,6 +32,7 @@ WORKER = """
             result = store.get(*arguments).decode() if store.check(arguments) else None
         else:
             store.set(*arguments)
+            store.num_keys()  # A set has no reply, so another worker's call could overtake it.
         print(number, json.dumps(result))
 """
 
