@@ -1,7 +1,9 @@
 """A state as bytes and back, and `Snapshots` with no agent."""
 
 import os
+import signal
 import socket
+import threading
 
 import msgpack
 import pytest
@@ -15,6 +17,7 @@ from rdzv.handoff.torch.snapshots.channel import Channel
 from rdzv.handoff.torch.snapshots.checkpoints import CheckpointWatch
 from rdzv.handoff.torch.snapshots.packing import Meshes, Packed, unpack
 from rdzv.handoff.torch.snapshots.schedule import Schedule
+from rdzv.handoff.torch.snapshots.sigterm import wait_for_sigterm
 from rdzv.handoff.torch.snapshots.state import NamedObjects
 
 DTYPES = [torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float32, torch.float64, torch.complex64]
@@ -138,3 +141,14 @@ def test_a_rank_does_not_use_a_call_that_another_has_used_for_the_last_round(eve
                 schedule.note_call(step)
                 due += [schedule.call] * schedule.is_due(every)
     assert due == [last + every, last + 2 * every]
+
+
+def test_a_worker_stays_at_a_planned_stop_until_its_own_handler_has_run():
+    came, late = [], threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGTERM])
+    before = signal.signal(signal.SIGTERM, handler := lambda number, _: came.append(number))
+    try:
+        wait_for_sigterm(late.start)
+        assert (came, signal.getsignal(signal.SIGTERM)) == ([signal.SIGTERM], handler)
+    finally:
+        late.join()
+        signal.signal(signal.SIGTERM, before)

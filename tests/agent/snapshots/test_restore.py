@@ -125,7 +125,7 @@ def test_growth_a_pre_emption_and_a_restart_lose_no_step_with_no_checkpoint(serv
         change()
         step = gang.restored(generation + 1, size)
         stopped_at = {int(each) for each in re.findall(rf"generation {generation} .* stopped at step (\d+)", gang.log)}
-        assert stopped_at == {step}
+        assert stopped_at == {step} == {gang.last_step(generation)}
 
     goes_on_after(gang.add, 1, 2)
     goes_on_after(lambda: gang.agents[0].signal(signal.SIGTERM), 2, 1)

@@ -20,6 +20,7 @@ from rdzv.handoff.torch.snapshots.checkpoints import CheckpointWatch
 from rdzv.handoff.torch.snapshots.copying import Copier
 from rdzv.handoff.torch.snapshots.packing import Packed, unpack
 from rdzv.handoff.torch.snapshots.schedule import Off, Schedule
+from rdzv.handoff.torch.snapshots.sigterm import wait_for_sigterm
 from rdzv.handoff.torch.snapshots.state import NamedObjects, random_states, set_random_states
 from rdzv.process_hooks import tell_probe
 from rdzv.protocol.messages import STEP_MAX, VERSION
@@ -98,7 +99,7 @@ class Snapshots:
             schedule.turn_off(error)
         if self._has_stopped and not self._group._state.stop.is_programs:
             with suppress(rdzv.Error):
-                self._group._link.call(Operation("await_signal", (self._group.generation,), nothing, quiet=True), None)
+                wait_for_sigterm(self._ask_for_signal)
         return None
 
     def close(self) -> None:
@@ -197,6 +198,10 @@ class Snapshots:
             self._take(schedule, step)
         if watch is not None:
             watch.reset()
+
+    def _ask_for_signal(self) -> None:
+        with suppress(rdzv.GroupFailed):  # The generation's end is the answer.
+            self._group._link.call(Operation("await_signal", (self._group.generation,), nothing, quiet=True), None)
 
     def _take(self, schedule: Schedule, step: int) -> None:
         objects, pace, began_at = self._objects, schedule.pace(), time.monotonic()
