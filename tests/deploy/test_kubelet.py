@@ -16,7 +16,7 @@ from tests.support.certificates import Certificates
 from tests.support.gangs import GLOO_WORKER, reduced
 from tests.support.manual import shown
 from tests.support.network import SUBNET, bridged_hosts, inside
-from tests.support.processes import ROOT
+from tests.support.processes import BIN, ROOT
 from tests.support.programs import need
 from tests.support.waiting import wait_until
 
@@ -182,9 +182,10 @@ def test_a_pair_that_demands_client_certificates_passes_its_probes_and_admits_a_
 
 
 def test_the_sidecar_job_runs_mpi_in_pods_of_one_node(network, processes):
-    need("mpicc.mpich")
+    """With the wheel's MPICH: over TCP, Debian's 4.0 can deadlock in MPI_Finalize, under its own mpirun too."""
+    need("gcc")
     cluster, _ = install(processes, network, {})
-    subprocess.run(["mpicc.mpich", ROOT / "examples/mpi_allreduce.c", "-o", cluster.workdir / "allreduce"], check=True)
+    subprocess.run([BIN / "mpicc", ROOT / "examples/mpi_allreduce.c", "-o", cluster.workdir / "allreduce"], check=True)
     manifest = job("job-sidecar.yaml")
     pod = manifest["spec"]["template"]["spec"]
     pod["initContainers"][0]["args"] += ["--mpi", "--host=node", "--max-restarts=0"]
