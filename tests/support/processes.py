@@ -110,7 +110,9 @@ class Child:
             self.process.send_signal(number)
 
     def wait(self, patience=PATIENCE):
-        return self.process.wait(patience)
+        with suppress(subprocess.TimeoutExpired):
+            return self.process.wait(patience)
+        raise AssertionError(f"it still runs after {patience} s:\n{self.stdout}\n{self.stderr}")
 
     def succeeds(self, patience=PATIENCE):
         assert self.wait(patience) == 0, f"{self.stdout}\n{self.stderr}"
