@@ -149,8 +149,8 @@ class Connection:
             case _:
                 raise Rejected("is not an agent of rdzv")
 
-    async def admit(self, keys: Keys, seat: Callable[[], Seat]) -> Caller:
-        """Raises `OSError` for a stranger."""
+    async def admit(self, keys: Keys, seat: Callable[[], Seat]) -> tuple[Caller, int]:
+        """Returns who calls, and in which generation. Raises `OSError` for a stranger."""
         match await self.receive():
             case ["hello", version, generation, bytes(nonce), int() | str() | None as caller, bool(by_name)]:
                 peers, rank, name = seat()
@@ -164,7 +164,7 @@ class Connection:
                 match await self.receive():
                     case ["proof", bytes(theirs)] if hmac.compare_digest(expected, theirs):
                         self._receiving, self._sending = _ciphers(key, nonce + own_nonce)
-                        return caller
+                        return caller, peers.generation
         raise Rejected("has not proved that it is of this job")
 
 

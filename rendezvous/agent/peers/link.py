@@ -190,8 +190,10 @@ class PeerLink:
     async def _admit(self, connection: Connection) -> None:
         try:
             with suppress(OSError):
-                caller = await within(ANSWER_SECONDS, connection.admit(self.keys, self._seat))
-                await self._serve(connection, caller)
+                caller, generation = await within(ANSWER_SECONDS, connection.admit(self.keys, self._seat))
+                # The next generation may have begun during the handshake, and the caller's words are not about that.
+                if caller is None or (self._peers is not None and self._peers.generation == generation):
+                    await self._serve(connection, caller)
         finally:
             connection.close()
 

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 from itertools import product
 
 import pytest
@@ -156,3 +156,21 @@ async def test_bytes_that_are_no_frames_only_lose_their_connection(listening):
 async def test_an_agent_does_not_pass_for_another_of_its_job(listening):
     with pytest.raises(Rejected, match="is another agent"):
         await dial((await listening(Member(), rank=2))._replace(rank=1), KEYS, PEERS, 0)
+
+
+async def test_a_handshake_that_outlasts_its_generation_says_nothing_about_the_next(listening):
+    connection = await connect(Endpoint(*(await listening(member := Member()))[2:]))
+    send = connection.send
+
+    def send_late(*message):
+        if message[0] == "proof":
+            member.link.follow(PEERS._replace(generation=2), 0, [])
+        send(*message)
+
+    connection.send = send_late
+    with closing(connection):
+        await connection.greet(KEYS, PEERS, 1, 0)
+        connection.send("superseded")
+        with pytest.raises(ConnectionError):
+            await connection.receive()
+    assert not member.link.is_superseded
