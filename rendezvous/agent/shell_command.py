@@ -56,7 +56,7 @@ class ShellCommand:
         except TimeoutError:
             return "has left a process that KILL cannot end"
         shell = WorkerSpec(["/bin/sh", "-c", self._command], {}, None, streams, {})
-        await self._supervisor.start(variables, [shell], [], on_message, are_workers=False)
+        await self._supervisor.start(variables, [shell], on_message, are_workers=False)
         try:
             return await within(self._seconds, endings.get())
         except TimeoutError:

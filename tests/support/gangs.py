@@ -2,6 +2,13 @@
 
 from tests.support.processes import python
 
+# The start of its workers waits for a line on stdin.
+RDZV_ON_A_SLOW_DISK = python("""
+    from rendezvous.agent.workers.routing import Routing
+    from rendezvous.cli.main import main
+    Routing.attempt_folder = lambda *_: input("waiting for the disk") or None
+    main()
+""")
 # Reduces until the file `finish` exists, so that a fault always finds it inside gloo.
 GLOO_WORKER = python("""
     import os, time, torch, torch.distributed as dist

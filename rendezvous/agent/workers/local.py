@@ -97,11 +97,15 @@ class LocalWorkers:
 
     async def start(self) -> None:
         try:
+            await self.supervisor.remove_later(str(self.watched.folder))
             log_folder = self._log_folder = await asyncio.to_thread(self._make_folders)
+            if self._stopping:  # `kill` has come meanwhile.
+                remove_folders([str(self.watched.folder)])
+                return
             with self._worker_ends:
                 specs = [self._prepare(slot, log_folder) for slot in range(len(self._workers))]
                 start = self.supervisor.start if self.standbys is None else self.standbys.run
-                await start(self.environment, specs, [str(self.watched.folder)], self._on_message)
+                await start(self.environment, specs, self._on_message)
         except (OSError, RuntimeError) as error:  # The second is for a thread that cannot start.
             remove_folders([str(self.watched.folder)])
             self._fail(f"the workers could not be started: {error}")

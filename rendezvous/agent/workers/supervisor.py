@@ -7,9 +7,9 @@ its descendants.
 The socket is its stdin, since anything in a Python process may print to stdout. Each line on it is a JSON array.
 
     From the agent                              To the agent
-    start ENVIRONMENT WORKERS FILES LEASE       started SLOT PID, or unstartable SLOT REASON
+    start ENVIRONMENT WORKERS LEASE             started SLOT PID, or unstartable SLOT REASON
                                                 exited SLOT CODE, where a negative code is a signal
-    remove FILES, as well as those
+    remove FOLDER, after the next stop
     unlink PATTERN, likewise
     lease TIME, until which they may run
     forward SIGNAL                              unhandled SLOT SIGNAL
@@ -69,6 +69,7 @@ class Supervisor:
         self._agent_is_alive = True
         self._unread = b""
         self._descriptors: list[int] = []  # for the next generation
+        self._folders: list[str] = []  # to remove after this generation or the next, or at the end
         self._generation: _Generation | None = None
 
     def run(self) -> None:
@@ -89,8 +90,10 @@ class Supervisor:
             if _AGENT_SOCKET in ready:
                 self._receive()
             if self._generation is not None and self._generation.advance():
-                self._generation = None
+                remove_folders(self._folders)
+                self._generation, self._folders = None, []
                 _send("stopped")
+        remove_folders(self._folders)
 
     def _receive(self) -> None:
         data = b""
@@ -107,21 +110,21 @@ class Supervisor:
     def _handle(self, message: list[Any]) -> None:
         """A `forward` or `stop` that was sent just as its generation ended is dropped."""
         match message:
-            case ["start", environment, workers, folders, lease_ends_at]:
-                self._generation = _Generation(environment, workers, folders, self._descriptors)
+            case ["start", environment, workers, lease_ends_at]:
+                self._generation = _Generation(environment, workers, self._descriptors)
                 self._generation.pauser.lease_ends_at = lease_ends_at
                 while self._descriptors:
                     os.close(self._descriptors.pop())
             case ["lease", ends_at] if self._generation is not None:
                 self._generation.pauser.lease_ends_at = ends_at
-            case ["remove", folders] if self._generation is not None:
-                self._generation.folders += folders
+            case ["remove", folder]:
+                self._folders.append(folder)
             case ["unlink", pattern] if self._generation is not None:
                 self._generation.patterns.add(pattern)
             case ["release"] if self._generation is not None:
                 self._generation.pauser.lease_ends_at = math.inf
                 self._generation.pauser.apply()
-                remove_folders(self._generation.folders)
+                remove_folders(self._folders)
                 _send("stopped")
                 sys.exit()
             case ["forward", number] if self._generation is not None:
@@ -133,8 +136,8 @@ class Supervisor:
 class _Generation:
     """The processes of one generation. `SupervisorClient.start` describes the arguments."""
 
-    def __init__(self, shared: dict[str, str], workers: list[Any], folders: list[str], descriptors: list[int]) -> None:
-        self.folders, self.patterns = folders, set[str]()
+    def __init__(self, shared: dict[str, str], workers: list[Any], descriptors: list[int]) -> None:
+        self.patterns: set[str] = set()
         self._workers: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}  # by pid, with their slots
         self._kill_at = math.inf
         self._has_killed = self._is_stopping = False
@@ -174,7 +177,6 @@ class _Generation:
         if not self._is_stopping:
             return False
         if not has_processes:
-            remove_folders(self.folders)
             _unlink(self.patterns)
         elif time.monotonic() < self._kill_at:
             if not self.pauser.is_paused:

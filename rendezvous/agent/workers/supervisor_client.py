@@ -66,17 +66,18 @@ class SupervisorClient:
             )
             on_failure.pop_all()
         _supervisors.add(process.pid)
+        for folder in self._folders:  # The last one has died before their generation began.
+            self._send("remove", folder, when_idle=True)
         self._reading = asyncio.create_task(self._read(process, reader, self._writer, elders))
 
     async def start(
         self,
         environment: dict[str, str],
         workers: list[WorkerSpec],
-        folders: list[str],
         on_message: Callable[[list[Any]], None],
         are_workers: bool = True,
     ) -> None:
-        """Starts a generation. The caller still owns the descriptors. The `folders` are removed when it has stopped.
+        """Starts a generation. The caller still owns the descriptors.
 
         `on_message` gets the supervisor's messages, and `["died", PID, CODE]` if the supervisor itself ends. What it
         leaves behind is then killed, but only if these `are_workers`.
@@ -90,15 +91,20 @@ class SupervisorClient:
         except OSError:
             await self.close()  # It may hold some of them, and would give those to the next generation.
             raise
-        self._on_message, self._folders, self._has_workers = on_message, folders, are_workers
+        self._on_message, self._has_workers = on_message, are_workers
         self._idle.clear()
         specs = [(each.command, each.variables, each.cpus, list(each.inherited)) for each in workers]
-        self._send("start", environment, specs, folders, self._lease_ends_at)
+        self._send("start", environment, specs, self._lease_ends_at)
 
-    def take_over(self, folders: list[str], on_message: Callable[[list[Any]], None]) -> None:
-        """The processes that it has started are workers from now on, with more folders."""
-        self._on_message, self._folders, self._has_workers = on_message, self._folders + folders, True
-        self._send("remove", folders)
+    def take_over(self, on_message: Callable[[list[Any]], None]) -> None:
+        """The processes that it has started are workers from now on."""
+        self._on_message, self._has_workers = on_message, True
+
+    async def remove_later(self, folder: str) -> None:
+        """After the next stop. Call it before the folder is made, so that it goes whenever this agent is killed."""
+        await self.ensure_running()
+        self._folders.append(folder)
+        self._send("remove", folder, when_idle=True)
 
     def unlink_later(self, pattern: str) -> None:
         """When the generation has stopped, even if this agent is killed."""
@@ -132,8 +138,8 @@ class SupervisorClient:
             await asyncio.shield(self._reading)
             self._reading = None
 
-    def _send(self, *message: object) -> None:
-        if not self._idle.is_set() and self._writer is not None and not self._writer.is_closing():
+    def _send(self, *message: object, when_idle: bool = False) -> None:
+        if (when_idle or not self._idle.is_set()) and self._writer is not None and not self._writer.is_closing():
             self._writer.write(json.dumps(message).encode() + b"\n")
 
     async def _read(
@@ -148,6 +154,7 @@ class SupervisorClient:
             with suppress(ConnectionError):
                 async for line in reader:
                     if (message := json.loads(line)) == ["stopped"]:
+                        self._folders.clear()
                         self._idle.set()
                     else:
                         self._on_message(message)
@@ -160,6 +167,7 @@ class SupervisorClient:
                 if self._has_workers:
                     await _kill_orphans(elders)
                 supervisor.remove_folders(self._folders)
+                self._folders.clear()
                 self._idle.set()
                 self._on_message(["died", process.pid, code])
 

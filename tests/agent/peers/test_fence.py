@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from tests.support.gangs import finish, reduced
+from tests.support.gangs import RDZV_ON_A_SLOW_DISK, finish, reduced
 from tests.support.pods import Pod
 from tests.support.processes import BIN, is_gone, python
 from tests.support.proxy import Proxy
@@ -110,6 +110,21 @@ def test_a_host_whose_connection_is_reset_at_the_server_alone_is_told_by_the_oth
     first.expect("killing the workers, with no time to save: this host has lost its seat", "stderr")
     wait_until(lambda: is_gone(old))
     assert steps(processes, 1)[-1] < steps(processes, 2)[0]
+
+
+def test_workers_whose_seat_is_lost_during_their_start_never_run(processes, way):
+    options = "--job=job", "--nnodes=2", "--ttl=600", "--host=a", "--max-restarts=3", "--stop-timeout=600"
+    first = processes.start(*RDZV_ON_A_SLOW_DISK, "run", *options, "--endpoint", way.endpoint, *STEPPER)
+    start(processes, 2, "b")
+    first.expect("waiting for the disk")
+    (spare := start(processes, 2, "c", "--spare")).expect("a spare for now", "stderr")
+    way.reset_at_server()
+    reduced(spare, 2, 0, 2)
+    first.expect("killing the workers, with no time to save: this host has lost its seat", "stderr")
+    first.tell()
+    way.cut()
+    first.expect("a spare for now", "stderr")
+    assert first.stdout == "waiting for the disk"
 
 
 def test_after_a_suspend_the_workers_wait_for_the_servers_word(processes, way):

@@ -10,6 +10,7 @@ import pytest
 
 from rendezvous.agent.workers.warm.import_list import ImportList
 from rendezvous.agent.workers.warm.standbys import parse_python
+from tests.support.gangs import RDZV_ON_A_SLOW_DISK
 from tests.support.processes import is_gone, python
 from tests.support.programs import need
 from tests.support.waiting import wait_until
@@ -296,6 +297,21 @@ def test_a_standby_is_the_first_to_be_killed_and_its_death_is_no_failure(process
     assert report(agent, 2)[0] == []
     agent.expect("generation 1 .* ended: .*bad batch$", "stderr")
     wait_until(lambda: standbys_of(agent))
+
+
+def test_a_standby_that_dies_just_as_it_becomes_a_worker_is_a_failure(processes, project):
+    project()
+    agent = processes.start(*RDZV_ON_A_SLOW_DISK, "run", "--warm", "--max-restarts=1", "train.py")
+    agent.tell()
+    agent.expect(READY, "stderr")
+    (standby,) = standbys_of(agent)
+    fail(processes, 1)
+    agent.expect("(?s)waiting for the disk.*waiting for the disk")
+    standby.kill()
+    wait_until(lambda: not standby.is_running())
+    agent.tell()
+    assert agent.wait() == 1
+    assert f"rank 0 (pid {standby.pid}) was killed by SIGKILL" in agent.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, None], ids=["KILL", "TERM", "the job's end"])

@@ -11,6 +11,7 @@ import pytest
 
 from rendezvous.agent.workers.supervisor import DESCRIPTORS_PER_MESSAGE
 from rendezvous.agent.workers.supervisor_client import SupervisorClient, WorkerSpec
+from tests.support.gangs import RDZV_ON_A_SLOW_DISK
 from tests.support.processes import is_gone
 from tests.support.waiting import PATIENCE, parked, until, wait_until
 
@@ -109,6 +110,14 @@ def test_the_workers_files_are_removed_when_the_agent_is_killed(processes):
     assert wait_until(lambda: not os.path.exists(file))
 
 
+def test_the_workers_folder_is_removed_when_the_agent_is_killed_just_before_their_start(processes):
+    agent = processes.start(*RDZV_ON_A_SLOW_DISK, "run", "--", "true", env={"TMPDIR": processes.folder})
+    agent.expect("waiting for the disk")
+    (folder,) = processes.folder.glob("rdzv-*")
+    agent.signal(signal.SIGKILL)
+    assert wait_until(lambda: not folder.exists())
+
+
 class Generation:
     """Shell workers under a client in this process."""
 
@@ -126,7 +135,7 @@ class Generation:
             ]
             try:
                 shared = dict(os.environ) | (environment or {})
-                await self._client.start(shared, specs, [], self.messages.append)
+                await self._client.start(shared, specs, self.messages.append)
             finally:
                 for _, writer in pipes:
                     os.close(writer)

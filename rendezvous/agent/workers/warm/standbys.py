@@ -40,6 +40,7 @@ class Standbys:
         self._readers: list[asyncio.Task[None]] = []
         self._pids: dict[int, int] = {}
         self._imported: dict[int, int] = {}  # for each slot, the number of lines that it has got through
+        self._endings: list[list[Any]] = []  # the supervisor's messages
         self.has_lost_one = False
 
     @property
@@ -61,6 +62,7 @@ class Standbys:
         self, environment: dict[str, str], specs: list[WorkerSpec], imports: list[ImportList], unknown: tuple[str, ...]
     ) -> None:
         """Each spec has only a stdin. The `unknown` variables must not be read. Raises `OSError`."""
+        await self.supervisor.remove_later(str(self._folder))
         self._folder.mkdir(0o700)
         self.catch_up(imports)
         with ExitStack() as their_ends:
@@ -76,7 +78,7 @@ class Standbys:
                 own = {"RDZV_STANDBY_LIST": f"{self._folder}/{slot}", "RDZV_STANDBY_UNKNOWN": " ".join(unknown)}
                 own |= path_variables(environment.get("PYTHONPATH"))
                 started.append(WorkerSpec(spec.command, spec.variables | own, spec.cpus, streams, inherited))
-            await self.supervisor.start(environment, started, [str(self._folder)], self._on_message, are_workers=False)
+            await self.supervisor.start(environment, started, self._on_message, are_workers=False)
 
     def catch_up(self, imports: list[ImportList]) -> None:
         for slot, lines in enumerate(imports):
@@ -89,13 +91,14 @@ class Standbys:
         self,
         environment: dict[str, str],
         workers: list[WorkerSpec],
-        folders: list[str],
         on_message: Callable[[list[Any]], None],
     ) -> None:
         """In place of `SupervisorClient.start`."""
-        self.supervisor.take_over(folders, on_message)
+        self.supervisor.take_over(on_message)
         for slot, pid in self._pids.items():
             on_message(["started", slot, pid])
+        for ending in self._endings:  # since `can_run`
+            on_message(ending)
         has_waited = False
         for slot, worker in enumerate(workers):
             if _may_outrun_store(worker.variables) and not has_waited:
@@ -132,6 +135,7 @@ class Standbys:
             case ["started", slot, pid]:
                 self._pids[slot] = pid
             case ["exited" | "unstartable" | "died", *_]:
+                self._endings.append(message)
                 self.has_lost_one = True
 
 
