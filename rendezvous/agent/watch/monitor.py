@@ -256,8 +256,7 @@ class Monitor:
         moves, _, earlier = self._evidence
         if moves != self._progress.moves or len(earlier.workers) != len(report.workers):
             return report
-        pairs = zip(earlier.workers, report.workers, strict=True)
-        workers = [then if _has_lost_evidence(then, now) else now for then, now in pairs]
+        workers = [_with_lost_evidence(*pair) for pair in zip(earlier.workers, report.workers, strict=True)]
         return report if workers == report.workers else earlier._replace(workers=workers)
 
     def _report(self) -> HostReport:
@@ -276,10 +275,13 @@ class Monitor:
         return report
 
 
-def _has_lost_evidence(then: WorkerReport, now: WorkerReport) -> bool:
+def _with_lost_evidence(then: WorkerReport, now: WorkerReport) -> WorkerReport:
+    """One that has left is shown with both facts, since its wait may have timed out or ended well."""
     has_given_up = then.wait is not None and (now.wait is None or now.wait.kind == "gpu")
     is_unseen = now.state == "failed" or (now.state in ("unknown", "held") and bool(then.where) and not now.where)
-    return (is_unseen or has_given_up) and not now.is_culprit
+    if now.is_culprit or not (is_unseen or has_given_up):
+        return now
+    return then._replace(state="left", note=now.note) if now.state == "left" else then
 
 
 def _has_just_raised(process: ProbedProcess | None) -> bool:

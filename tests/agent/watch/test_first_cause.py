@@ -162,6 +162,23 @@ def test_it_is_blamed_if_its_wait_had_ended_and_its_peers_python(server, process
 
 
 @pytest.mark.long
+@pytest.mark.needs_torch("_dump_fr_trace_json")
+def test_a_rank_that_leaves_early_is_the_cause_though_it_was_last_seen_in_a_long_wait(server, processes):
+    body = """\
+        dist.init_process_group("gloo")
+        dist.barrier()
+        time.sleep(4 * (dist.get_rank() == 3))
+        dist.all_reduce(torch.ones(8))
+        if dist.get_rank() == 3:
+            dist.recv(torch.ones(8), 0)
+        time.sleep(600 * dist.get_rank())
+        dist.destroy_process_group()
+    """
+    host, reason = gloo_gang(processes, body, "--nproc-per-node=2")
+    assert (host, reason.partition(",")[0]) == ("node0", "rank 0 left early")
+
+
+@pytest.mark.long
 def test_a_python_that_raised_is_the_cause_though_its_script_goes_on(server, processes):
     body = """\
         dist.init_process_group("gloo")
