@@ -175,6 +175,7 @@ async def is_held_by_probe(python: PythonCommand, environment: dict[str, str]) -
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.DEVNULL,
+            start_new_session=True,  # or Ctrl-C would make it fail
         )
         try:
             output, _ = await within(_TRIAL_SECONDS, process.communicate())
