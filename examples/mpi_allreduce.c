@@ -1,4 +1,4 @@
-/* An ordinary MPI program. Build it with MPICH's compiler, which is mpicc.mpich on Debian:
+/* An ordinary MPI program. Build it with MPICH's compiler, which the mpi extra installs:
  *   mpicc mpi_allreduce.c -o allreduce && rdzv run --mpi --nproc-per-node 3 -- ./allreduce */
 #include <mpi.h>
 #include <stdio.h>
