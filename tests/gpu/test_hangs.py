@@ -43,7 +43,9 @@ def test_either_timeout_restarts_the_gang_with_the_suspect_as_the_cause(server, 
 def test_a_rank_that_lags_but_moves_is_slow_and_never_hung(server, processes, backend):
     agents = start_gang(processes, "--hang-warning=3", faults=["slow"], backend=backend)
     (slow,) = watch_status(lambda job: job["slow"])
-    assert (slow["rank"], slow["host"], slow["share"] > 0.5) == (2, "node1", True)
+    assert (slow["rank"], slow["host"]) == (2, "node1")
+    # The first estimate is from some twenty random samples.
+    watch_status(lambda job: [(each["rank"], each["share"] > 0.5) for each in job["slow"]] == [(2, True)])
     hangs.stays_healthy(server, seconds=5)
     (processes.folder / "finish").touch()
     assert [agent.wait() for agent in agents] == [0, 0]

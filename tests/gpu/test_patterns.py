@@ -75,7 +75,8 @@ def test_the_rank_that_stops_is_named_and_no_other(start, processes, patterns, o
 def test_a_healthy_job_is_not_called_hung_and_a_straggler_is_slow(start, server, processes, patterns, options):
     agent = start(f"straggler {patterns}", "--hang-warning=2", **options)
     (slow,) = watch_status(lambda job: job["slow"])
-    assert (slow["rank"], slow["share"] > 0.5) == (2, True)
+    assert slow["rank"] == 2
+    watch_status(lambda job: [(each["rank"], each["share"] > 0.5) for each in job["slow"]] == [(2, True)])
     (processes.folder / "straggler").touch()
     for pattern in patterns.split():
         agent.expect(f"healthy in {pattern}\n")
