@@ -108,7 +108,7 @@ class Supervisor:
             self._handle(json.loads(line))
 
     def _handle(self, message: list[Any]) -> None:
-        """A `forward` or `stop` that was sent just as its generation ended is dropped."""
+        """A message for a generation is dropped if there is none, as when that has just ended."""
         match message:
             case ["start", environment, workers, lease_ends_at]:
                 self._generation = _Generation(environment, workers, self._descriptors)

@@ -67,7 +67,7 @@ class SupervisorClient:
             on_failure.pop_all()
         _supervisors.add(process.pid)
         for folder in self._folders:  # The last one has died before their generation began.
-            self._send("remove", folder, when_idle=True)
+            self._send("remove", folder)
         self._reading = asyncio.create_task(self._read(process, reader, self._writer, elders))
 
     async def start(
@@ -104,7 +104,7 @@ class SupervisorClient:
         """After the next stop. Call it before the folder is made, so that it goes whenever this agent is killed."""
         await self.ensure_running()
         self._folders.append(folder)
-        self._send("remove", folder, when_idle=True)
+        self._send("remove", folder)
 
     def unlink_later(self, pattern: str) -> None:
         """When the generation has stopped, even if this agent is killed."""
@@ -138,8 +138,8 @@ class SupervisorClient:
             await asyncio.shield(self._reading)
             self._reading = None
 
-    def _send(self, *message: object, when_idle: bool = False) -> None:
-        if (when_idle or not self._idle.is_set()) and self._writer is not None and not self._writer.is_closing():
+    def _send(self, *message: object) -> None:
+        if self._writer is not None and not self._writer.is_closing():
             self._writer.write(json.dumps(message).encode() + b"\n")
 
     async def _read(
