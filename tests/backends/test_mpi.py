@@ -11,7 +11,7 @@ import pytest
 from tests.support.manual import shown
 from tests.support.pods import Pod
 from tests.support.processes import BIN, ROOT, python
-from tests.support.programs import MPI_WORKER, import_error, members, need
+from tests.support.programs import MPI_WORKER, compiled, import_error, members, need
 from tests.support.waiting import parked, wait_until
 
 SUMS = [f"rank {rank} of 3: the sum is 6" for rank in range(3)]
@@ -30,12 +30,6 @@ def no_listeners(monkeypatch):
 def open_mpi():
     need("mpirun.openmpi")
     return {"MPI4PY_MPIABI": "openmpi", "MPI4PY_LIBMPI": "libmpi.so.40"}
-
-
-def compiled(compiler, folder):
-    need(compiler)
-    subprocess.run([compiler, ROOT / "examples/mpi_allreduce.c", "-o", folder / "allreduce"], check=True)
-    return folder / "allreduce"
 
 
 def unprefixed(*agents):

@@ -2,7 +2,6 @@
 
 import re
 import signal
-import subprocess
 
 import pytest
 import yaml
@@ -16,8 +15,8 @@ from tests.support.certificates import Certificates
 from tests.support.gangs import GLOO_WORKER, reduced
 from tests.support.manual import shown
 from tests.support.network import SUBNET, bridged_hosts, inside
-from tests.support.processes import BIN, ROOT
-from tests.support.programs import need
+from tests.support.processes import BIN
+from tests.support.programs import compiled, need
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.long
@@ -185,7 +184,7 @@ def test_the_sidecar_job_runs_mpi_in_pods_of_one_node(network, processes):
     """With the wheel's MPICH: over TCP, Debian's 4.0 can deadlock in MPI_Finalize, under its own mpirun too."""
     need("gcc")
     cluster, _ = install(processes, network, {})
-    subprocess.run([BIN / "mpicc", ROOT / "examples/mpi_allreduce.c", "-o", cluster.workdir / "allreduce"], check=True)
+    compiled(BIN / "mpicc", cluster.workdir)
     manifest = job("job-sidecar.yaml")
     pod = manifest["spec"]["template"]["spec"]
     pod["initContainers"][0]["args"] += ["--mpi", "--host=node", "--max-restarts=0"]

@@ -2,10 +2,11 @@
 
 import os
 import shutil
+import subprocess
 
 import pytest
 
-from tests.support.processes import python
+from tests.support.processes import ROOT, python
 
 MPI_WORKER = python("""
     import os, rdzv
@@ -19,6 +20,12 @@ MPI_WORKER = python("""
 def need(*programs):
     if missing := [program for program in programs if not shutil.which(program)]:
         pytest.skip(f"not installed: {', '.join(missing)}")
+
+
+def compiled(compiler, folder):
+    need(compiler)
+    subprocess.run([compiler, ROOT / "examples/mpi_allreduce.c", "-o", folder / "allreduce"], check=True)
+    return folder / "allreduce"
 
 
 def members(processes, count, source, **options):
